@@ -1,0 +1,86 @@
+"""The `volnet` command: finds the subcommand, and turns failures into a message and an exit code."""
+
+import importlib
+import os
+import signal
+import sys
+from types import FrameType
+from typing import NoReturn
+
+import click
+
+from volnet import __version__
+from volnet.errors import Interrupted, VolnetError
+
+# The summaries stand here so that `volnet --help` imports no command.
+COMMANDS = {
+    "demo": "Run the whole pipeline on a generated sample.",
+    "init": "Write a spec planned from the data and the machine.",
+    "train": "Train a net, or resume its training.",
+    "infer": "Predict over a volume of any size.",
+    "segment": "Turn affinities into labels.",
+    "evaluate": "Score labels or affinities against true labels.",
+    "describe": "Show what a spec, a model or a volume holds.",
+    "convert": "Copy volumes into another format.",
+    "import-znn": "Turn a ZNN net and its checkpoint into a model.",
+    "export": "Write a model as ONNX.",
+    "bench": "Time volnet against plain PyTorch on this machine.",
+}
+
+
+class _LazyGroup(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            return None
+        return importlib.import_module(f".{cmd_name.replace('-', '_')}", __package__).command
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl(list(COMMANDS.items()))
+
+    def invoke(self, ctx: click.Context) -> None:
+        try:
+            super().invoke(ctx)
+        except VolnetError as error:
+            _fail(f"Error: {error}", error.exit_code)
+        except Interrupted as stop:
+            _fail(str(stop), 128 + stop.signal)
+        except KeyboardInterrupt:
+            _fail("Interrupted.", 128 + signal.SIGINT)
+        except MemoryError:
+            _fail("Error: out of memory. Use a smaller --memory, --block, --region or patch.", 1)
+        except BrokenPipeError:
+            raise  # click ends quietly when the reader of stdout has gone
+        except OSError as error:
+            where = f"{error.filename}: " if error.filename else ""
+            _fail(f"Error: {where}{os.strerror(error.errno) if error.errno else error}.", 1)
+
+
+def _fail(message: str, code: int) -> NoReturn:
+    click.echo(message, err=True)
+    sys.exit(code)
+
+
+def _interrupt(number: int, frame: FrameType | None) -> None:
+    raise Interrupted(number)
+
+
+@click.group(cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, prog_name="volnet")
+def volnet() -> None:
+    """Turn 3D microscopy into segmented objects.
+
+    \b
+    Example:
+      volnet train unet --raw em.h5:/raw --labels em.h5:/labels --minutes 10 --out run
+      volnet infer run new.h5 affinities.h5
+      volnet segment affinities.h5 labels.h5
+    """
+
+
+def main() -> None:
+    signal.signal(signal.SIGTERM, _interrupt)
+    volnet(prog_name="volnet")

@@ -1,0 +1,81 @@
+"""Options that several commands share, so that each means the same everywhere."""
+
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from volnet.errors import InputError
+from volnet.geometry import parse_triple
+from volnet.machine import parse_bytes
+
+from .console import show_notices
+
+Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
+
+
+class Parsed(click.ParamType):
+    """A value read by one of the library's parsers."""
+
+    def __init__(self, name: str, parse: Callable[[str], Any]) -> None:
+        self.name, self.parse = name, parse
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        try:
+            return self.parse(value) if isinstance(value, str) else value
+        except InputError as error:
+            self.fail(str(error), param, ctx)
+
+
+def together(*decorators: Decorator) -> Decorator:
+    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
+        for decorator in reversed(decorators):
+            function = decorator(function)
+        return function
+
+    return decorate
+
+
+def _set_verbosity(ctx: click.Context, param: click.Parameter, given: bool) -> None:
+    if given:
+        ctx.meta["verbosity"] = logging.WARNING if param.name == "quiet" else logging.DEBUG
+    show_notices(ctx.meta.get("verbosity", logging.INFO))
+
+
+def _verbosity_flag(*names: str, help: str) -> Decorator:
+    return click.option(*names, is_flag=True, expose_value=False, callback=_set_verbosity, help=help)
+
+
+TRIPLE = Parsed("z,y,x", parse_triple)
+
+verbosity = together(
+    _verbosity_flag("-q", "--quiet", help="Show only warnings, errors and results."),
+    _verbosity_flag("-v", "--verbose", help="Show details of the work."),
+)
+as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object and nothing else.")
+threads = click.option(
+    "--threads", type=click.IntRange(min=1), metavar="N", help="Threads to use.  [default: every usable core]"
+)
+memory = click.option("--memory", type=Parsed("size", parse_bytes), help="Memory to plan for, such as 4G.")
+overwrite = click.option(
+    "--overwrite", is_flag=True, help="Replace an output made from other inputs or options."
+)
+engine = click.option(
+    "--engine",
+    type=click.Choice(["auto", "direct", "fft", "winograd"], case_sensitive=False),
+    default="auto",
+    show_default=True,
+    help="How to convolve. auto times the engines for each layer; direct is plain PyTorch.",
+)
+device = click.option(
+    "--device", default="auto", show_default=True, metavar="auto|cpu|cuda[:N]", help="Where the net runs."
+)
+precision = click.option(
+    "--precision",
+    type=click.Choice(["float32", "bf16"], case_sensitive=False),
+    default="float32",
+    show_default=True,
+    help="bf16 is faster on devices that have it, and exact to about 1e-2.",
+)
+runtime = together(engine, device, precision, threads)

@@ -1,0 +1,27 @@
+"""Turn 3D microscopy into segmented objects.
+
+The names in `__all__` are the public interface. Each is imported on first use, so that `import volnet`
+costs nothing and only the jobs that need PyTorch load it. Submodules are private.
+"""
+
+import importlib
+from typing import Any
+
+__version__ = "0.1.0"
+
+_HOMES = {
+    "InputError": "errors",
+    "VolnetError": "errors",
+}
+
+__all__ = sorted(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'volnet' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"volnet.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,1 @@
+"""Affinities: their layouts, their targets from labels, and ZALIS."""

@@ -1,0 +1,101 @@
+"""Sizes and half-open boxes of voxels, always in z, y, x order."""
+
+import math
+import operator
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from volnet.errors import InputError
+
+Triple = tuple[int, int, int]
+Spacing = tuple[float, float, float]
+
+
+def triple(values: int | Iterable[int]) -> Triple:
+    """Three Python integers, from three or from one that stands for all."""
+    z, y, x = values if isinstance(values, Iterable) else (values,) * 3
+    return operator.index(z), operator.index(y), operator.index(x)
+
+
+def parse_triple(text: str, *, minimum: int = 1) -> Triple:
+    """Read `z,y,x`, or one number for all three."""
+    parts = re.split(r"\s*[,x]\s*|\s+", text.strip().strip("[]()").strip())
+    if len(parts) not in (1, 3) or not all(re.fullmatch(r"[-+]?[0-9]{1,18}", part) for part in parts):
+        raise InputError(f'"{text}" is not a size. Give whole numbers as z,y,x, or one for all three.')
+    values = triple(int(part) for part in parts * (3 // len(parts)))
+    if min(values) < minimum:
+        raise InputError(f'"{text}" is too small. Each of z,y,x must be at least {minimum}.')
+    return values
+
+
+def format_shape(shape: Iterable[float]) -> str:
+    """A shape as messages show it: `18 x 40 x 40`."""
+    return " x ".join(f"{size:g}" if isinstance(size, float) else str(size) for size in shape)
+
+
+@dataclass(frozen=True)
+class Box:
+    """The voxels from `start` up to, and not including, `stop`. It may reach outside a volume."""
+
+    start: Triple
+    stop: Triple
+
+    @classmethod
+    def of(cls, shape: Iterable[int], start: int | Iterable[int] = 0) -> "Box":
+        """The box of a shape, with its first voxel at `start`."""
+        return cls((0, 0, 0), triple(shape)).shift(start)
+
+    @property
+    def shape(self) -> Triple:
+        return triple(max(b - a, 0) for a, b in zip(self.start, self.stop, strict=True))
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def shift(self, by: int | Iterable[int]) -> "Box":
+        by = triple(by)
+        return Box(triple(map(operator.add, self.start, by)), triple(map(operator.add, self.stop, by)))
+
+    def grow(self, before: int | Iterable[int], after: int | Iterable[int] | None = None) -> "Box":
+        before = triple(before)
+        after = before if after is None else triple(after)
+        return Box(triple(map(operator.sub, self.start, before)), triple(map(operator.add, self.stop, after)))
+
+    def intersect(self, other: "Box") -> "Box":
+        """The voxels in both. Its `size` is 0 where there are none."""
+        start = triple(map(max, self.start, other.start))
+        return Box(start, triple(map(max, start, map(min, self.stop, other.stop))))
+
+    def contains(self, other: "Box") -> bool:
+        return self.intersect(other) == other
+
+    def relative_to(self, outer: "Box") -> "Box":
+        """This box, counted from the first voxel of `outer`."""
+        return self.shift(-a for a in outer.start)
+
+    @property
+    def slices(self) -> tuple[slice, ...]:
+        """An index for the last three axes of an array: `array[..., *box.slices]`."""
+        return tuple(slice(a, b) for a, b in zip(self.start, self.stop, strict=True))
+
+    def __str__(self) -> str:
+        return ",".join(f"{a}:{b}" for a, b in zip(self.start, self.stop, strict=True))
+
+
+def parse_region(text: str, shape: Triple) -> Box:
+    """Read `z0:z1,y0:y1,x0:x1` inside a volume of `shape`. A bound left out is the volume's own."""
+    ranges = [re.fullmatch(r"\s*([0-9]{0,18})\s*:\s*([0-9]{0,18})\s*", part) for part in text.split(",")]
+    bounds = [match.groups() for match in ranges if match]
+    if len(ranges) != 3 or len(bounds) != 3:
+        raise InputError(f'"{text}" is not a region. Write z0:z1,y0:y1,x0:x1, in voxels from 0.')
+    box = Box(
+        triple(int(low or 0) for low, _ in bounds),
+        triple(int(high or size) for (_, high), size in zip(bounds, shape, strict=True)),
+    )
+    if box.size == 0:
+        raise InputError(f"The region {box} is empty. Each range must end after it starts.")
+    if not Box.of(shape).contains(box):
+        raise InputError(f"The region {box} reaches outside the volume. Keep it within {Box.of(shape)}.")
+    return box

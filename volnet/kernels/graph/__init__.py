@@ -1,0 +1,1 @@
+"""Kernels on the voxel graph: union-find, sorting, segmentation and counting."""

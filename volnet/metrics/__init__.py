@@ -1,0 +1,1 @@
+"""Scores of labels and affinities against true labels."""

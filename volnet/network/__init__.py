@@ -1,0 +1,1 @@
+"""The graph as a PyTorch module, its engines and the model folder."""

@@ -1,0 +1,1 @@
+"""Training a net on labelled volumes."""
