@@ -1,0 +1,104 @@
+"""The loose values that people type in a spec, and the exact types that they become."""
+
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, WithJsonSchema
+
+from volnet.errors import InputError
+from volnet.geometry import Triple, triple
+
+AXES = "czyx"
+LARGEST = 2**31 - 1
+
+Place = tuple[str | int, ...]
+
+
+class SpecError(InputError):
+    """A fault at a `place`, the keys that lead to it. Whoever read the file adds its name and line."""
+
+    def __init__(self, place: Place, message: str) -> None:
+        super().__init__(message)
+        self.place = place
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return SpecError, (self.place, str(self))
+
+
+class Section(BaseModel):
+    """A part of a spec. It cannot be changed, and an unknown key is an error."""
+
+    model_config = ConfigDict(
+        frozen=True,
+        extra="forbid",
+        populate_by_name=True,
+        allow_inf_nan=False,
+        coerce_numbers_to_str=True,
+        use_attribute_docstrings=True,
+    )
+
+
+def plain_word(value: Any) -> Any:
+    """`Max-Pool` as `max_pool`."""
+    return re.sub(r"[- ]", "_", value.strip().lower()) if isinstance(value, str) else value
+
+
+def as_list(value: Any) -> Any:
+    """A list from `1,3,3`, `1x3x3`, `1 3 3` or a lone value."""
+    if isinstance(value, str):
+        return re.split(r"\s*,\s*|(?<=[0-9])\s*[xX]\s*(?=[0-9])|\s+", value.strip().strip("[]()").strip())
+    return value if isinstance(value, list | tuple | Mapping) else [value]
+
+
+def _whole(value: Any) -> int | None:
+    if isinstance(value, bool) or not re.fullmatch(r"[-+]?[0-9]{1,18}(\.0*)?", str(value)):
+        return None
+    return int(str(value).partition(".")[0])
+
+
+def _sizes(value: Any, least: int) -> Triple:
+    parts = as_list(value)
+    numbers = [number for part in parts if (number := _whole(part)) is not None]
+    if len(numbers) != len(parts) or len(numbers) not in (1, 2, 3):
+        raise ValueError("Give whole numbers as z,y,x, or one for all three")
+    if not least <= min(numbers) <= max(numbers) <= LARGEST:
+        raise ValueError(f"Each of z,y,x must be from {least} to {LARGEST}")
+    if len(numbers) == 2:  # y,x of a 2D net
+        return triple([least, *numbers])
+    return triple(numbers * (3 // len(numbers)))
+
+
+def _sizes_schema(least: int) -> WithJsonSchema:
+    number = {"type": "integer", "minimum": least}
+    array = {"type": "array", "items": number, "minItems": 1, "maxItems": 3}
+    return WithJsonSchema({"anyOf": [number, array, {"type": "string"}]})
+
+
+def _axis(value: Any) -> int:
+    word = plain_word(value)
+    if word in (*AXES, "channel", "channels"):
+        return AXES.index(word[0])
+    number = _whole(value)
+    if number is None or not -4 <= number < 4:
+        raise ValueError("Name an axis: c, z, y or x, or 0 to 3, or -4 to -1 from the end")
+    return number % 4
+
+
+def _count(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("Give a whole number")
+    return value
+
+
+Word = BeforeValidator(plain_word)
+"""Marks a `Literal` as one that may be typed in any case: `Annotated[Literal["a", "b"], Word]`."""
+
+Size = Annotated[Triple, BeforeValidator(lambda value: _sizes(value, 1)), _sizes_schema(1)]
+Margin = Annotated[Triple, BeforeValidator(lambda value: _sizes(value, 0)), _sizes_schema(0)]
+Count = Annotated[int, Field(ge=1, le=LARGEST), BeforeValidator(_count)]
+Axis = Annotated[
+    int,
+    PlainValidator(_axis),
+    WithJsonSchema({"enum": [*AXES, "channel", "channels", *range(-4, 4)]}),
+]
