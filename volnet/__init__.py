@@ -12,6 +12,7 @@ __version__ = "0.1.0"
 _HOMES = {
     "InputError": "errors",
     "VolnetError": "errors",
+    "affinities_from_labels": "affinities.targets",
 }
 
 __all__ = sorted(_HOMES)

@@ -1,0 +1,240 @@
+"""The sections of a spec that say how its net is trained: `data`, `target` and `train`."""
+
+from collections.abc import Callable
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from volnet.spec.fields import Section, Size
+from volnet.spec.normalization import Normalization
+
+Share = Annotated[float, Field(ge=0, le=1)]
+Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+Count = Annotated[int, Field(ge=0)]
+Id = Annotated[int, Field(ge=-(2**63), lt=2**64)]
+
+
+def _three(value: Any) -> Any:
+    """Three numbers, from a list, from `40,4,4`, or from one that stands for all."""
+    parts = value.split(",") if isinstance(value, str) else value
+    parts = list(parts) if isinstance(parts, list | tuple) else [parts]
+    return parts * 3 if len(parts) == 1 else parts
+
+
+def _listed(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+def _lower(value: Any) -> Any:
+    return value.lower() if isinstance(value, str) else value
+
+
+def _word_for(key: str) -> Callable[[Any], Any]:
+    """Let one word stand for a section that sets only `key`, as in `optimizer: sgd`."""
+    return lambda value: {key: value} if isinstance(value, str) else value
+
+
+def _weighted(value: Any) -> Any:
+    """Let `loss: dice` stand for `loss: {dice: 1}`."""
+    return {value: 1.0} if isinstance(value, str) else value
+
+
+Folded = BeforeValidator(_lower)
+Step = Annotated[int, Field(ge=-1024, le=1024)]
+Offset = Annotated[tuple[Step, Step, Step], BeforeValidator(_three)]
+Width = Annotated[int, Field(ge=0, le=64)]
+Names = str | dict[str, str]
+"""A volume's name, or one for each node."""
+LossName = Annotated[Literal["bce", "softmax", "square", "square_square", "dice", "zalis"], Folded]
+Loss = Annotated[dict[LossName, Amount], BeforeValidator(_weighted)]
+Balance = Annotated[Literal["patch", "overall", "none"], Folded]
+
+
+class Source(Section):
+    """An image with its labels."""
+
+    raw: Names
+    labels: Names
+    mask: Names | None = None
+    region: str | None = None
+    weight: Positive | None = None
+    """How often it is drawn. By default, in proportion to its labelled voxels."""
+    zero: Annotated[Literal["background", "unlabelled", "other"], Folded] | None = None
+    """What label 0 means. It must be given where most voxels are 0."""
+    ignore_ids: Annotated[tuple[Id, ...], BeforeValidator(_listed)] = ()
+    voxel_size: Annotated[tuple[Positive, Positive, Positive], BeforeValidator(_three)] | None = None
+    axes: str | None = None
+    input_dtype: str | None = None
+
+    def renamed(self, rename: Callable[[str], str]) -> Self:
+        """A copy with `rename` applied to every volume's name."""
+        named = {"raw": self.raw, "labels": self.labels, "mask": self.mask}
+        return self.model_copy(
+            update={
+                key: rename(names) if isinstance(names, str) else {n: rename(v) for n, v in names.items()}
+                for key, names in named.items()
+                if names is not None
+            }
+        )
+
+
+Sources = Annotated[tuple[Source, ...], BeforeValidator(_listed)]
+
+
+class Data(Section):
+    train: Sources = ()
+    validation: Sources = ()
+    holdout: Annotated[float, Field(ge=0, le=0.5)] = 0.15
+    """The share of each training volume that is kept for validation, where `validation` is empty."""
+    normalize: Normalization = Normalization()
+    normalize_inputs: dict[str, Normalization] = Field(default_factory=dict)
+    """Exceptions to `normalize`, by input node."""
+
+    def normalization(self, node: str) -> Normalization:
+        return self.normalize_inputs.get(node, self.normalize)
+
+    def renamed(self, rename: Callable[[str], str]) -> Self:
+        """A copy with `rename` applied to every volume's name."""
+        train = tuple(source.renamed(rename) for source in self.train)
+        validation = tuple(source.renamed(rename) for source in self.validation)
+        return self.model_copy(update={"train": train, "validation": validation})
+
+
+class OutputTarget(Section):
+    """What one output learns."""
+
+    type: Annotated[Literal["affinities", "boundary", "interior", "classes"], Folded] = "affinities"
+    offsets: tuple[Offset, ...] = Field(((-1, 0, 0), (0, -1, 0), (0, 0, -1)), min_length=1)
+    """The edges of the affinities; for a boundary or interior map, the neighbours that count."""
+    grow: Annotated[tuple[Width, Width, Width], BeforeValidator(_three)] = (0, 0, 0)
+    """Voxels taken off each side of every object, which widens the boundaries."""
+    classes: tuple[Id, ...] = ()
+    """The label of each channel, for `type: classes`."""
+    weight: Amount = 1.0
+    loss: Loss | None = None
+    """Instead of `train.loss`."""
+    balance: Balance | None = None
+    """Instead of `train.balance`."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if (0, 0, 0) in self.offsets or len(set(self.offsets)) < len(self.offsets):
+            raise ValueError("offsets must differ from each other and from [0, 0, 0].")
+        if len(set(self.classes)) < len(self.classes):
+            raise ValueError("classes lists a label twice. Give one label for each channel.")
+        if (self.type == "classes") != bool(self.classes):
+            raise ValueError(
+                '"type: classes" goes with a label for each channel, as in "classes: [0, 1, 2]".'
+            )
+        return self
+
+    @property
+    def channels(self) -> int:
+        """The channels of an output that states no count of its own."""
+        return {"affinities": len(self.offsets), "classes": len(self.classes)}.get(self.type, 1)
+
+    def accepts(self, channels: int) -> bool:
+        """Whether an output may have this many channels. A boundary map may be (interior, boundary)."""
+        return channels == self.channels or (self.type == "boundary" and channels == 2)
+
+
+class Target(OutputTarget):
+    """What the outputs learn: each as it says under `outputs`, or else as this section says."""
+
+    outputs: dict[str, OutputTarget] = Field(default_factory=dict)
+
+    def of(self, output: str) -> OutputTarget:
+        return self.outputs.get(output, self)
+
+
+class LayerRates(Section):
+    """What one edge's weights, or one node's bias and norm, use instead of the optimiser's values."""
+
+    rate: Amount | None = None
+    momentum: Annotated[float, Field(ge=0, lt=1)] | None = None
+    weight_decay: Amount | None = None
+
+
+class Optimizer(LayerRates):
+    """Values left out take the type's defaults. For AdamW, `momentum` is the first beta."""
+
+    type: Annotated[Literal["adamw", "sgd", "znn"], Folded] = "adamw"
+    layers: dict[str, LayerRates] = Field(default_factory=dict)
+
+
+class Schedule(Section):
+    """How the learning rate changes. `linear` and `cosine` reach 0 as the steps or minutes run out."""
+
+    decay: Annotated[Literal["linear", "cosine", "exponential", "none"], Folded] = "linear"
+    warmup: Count = 30
+    """Steps over which the rate rises."""
+    factor: Annotated[float, Field(gt=0, le=1)] = 0.997
+    every: Annotated[int, Field(ge=1)] = 100
+    """`exponential` multiplies the rate by `factor` after every so many steps."""
+
+
+class Zalis(Section):
+    """The options of the `zalis` loss."""
+
+    start: Count = 0
+    """Steps before it counts."""
+    constrained: bool = True
+    norm: Annotated[Literal["mean", "none", "frac", "num", "pair"], Folded] = "mean"
+    """`mean` makes the weights sum to 1. The others are ZNN's."""
+    loss: Annotated[Literal["bce", "square", "square_square"], Folded] = "bce"
+    """The loss per edge that the pair counts weigh."""
+
+
+class Augment(Section):
+    """Random changes to each patch. `augment: false` turns them all off."""
+
+    flip: bool = True
+    transpose: bool = True
+    rotate: Share = 0.0
+    """The chance of a turn about z, by any angle."""
+    elastic: Share = 0.0
+    """The chance of a smooth warp."""
+    intensity: Share = 0.1
+    """The largest change of contrast and brightness, in standard deviations of the image."""
+    noise: Amount = 0.0
+    """The largest Gaussian noise, in standard deviations of the image."""
+    misalign: Share = 0.0
+    """The chance that one section, or all from one on, is shifted sideways."""
+    missing: Share = 0.0
+    """The chance that a section is blank."""
+    blur: Share = 0.0
+    """The chance that a section is out of focus."""
+
+
+def _switch(value: Any) -> Any:
+    if isinstance(value, bool):
+        return {} if value else {"flip": False, "transpose": False, "intensity": 0}
+    return value
+
+
+class Train(Section):
+    steps: Count | None = None
+    minutes: Amount | None = None
+    """Training ends when either runs out. With neither, it takes 2000 steps."""
+    seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
+    patch: Size | None = None
+    """The size of the output. By default the valid size nearest to 40."""
+    batch: Annotated[int, Field(ge=1, le=4096)] = 1
+    loss: Loss | None = None
+    """Losses and their weights. By default cross-entropy after a sigmoid or softmax, and else `square`."""
+    balance: Balance = "patch"
+    margin: Annotated[float, Field(ge=0, lt=0.5)] = 0.2
+    """The error that `square_square` forgives."""
+    zalis: Zalis = Zalis()
+    optimizer: Annotated[Optimizer, BeforeValidator(_word_for("type"))] = Optimizer()
+    schedule: Annotated[Schedule, BeforeValidator(_word_for("decay"))] = Schedule()
+    clip: Amount = 1.0
+    """The largest norm of the gradient; 0 for no limit."""
+    average: Annotated[float, Field(ge=0, lt=1)] = 0.99
+    """The decay of the running average of the weights, which is what the model keeps; 0 for none."""
+    augment: Annotated[Augment, BeforeValidator(_switch)] = Augment()
+    validate_every: Annotated[int, Field(ge=1)] | None = None
+    """Steps between validations. By default, after each quarter of the run and every 2000 steps."""
+    start_from: str | None = None
+    """A model whose layers replace those of the same name before the first step."""
