@@ -1,0 +1,128 @@
+"""Measure a volume's scaling once, then read any box of it as the net should see it."""
+
+import itertools
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from volnet.errors import InputError
+from volnet.geometry import Box, triple
+from volnet.inference.statistics import require_finite, section_statistics
+from volnet.inference.units import unit_factor
+from volnet.progress import Progress, silent
+from volnet.spec.normalization import Normalization
+from volnet.volumes import Volume
+
+
+@dataclass(frozen=True)
+class Scaling:
+    """`(value - centre) * gain`. Both are `(channel, section)` from section `first`, or have one column."""
+
+    centre: np.ndarray
+    gain: np.ndarray
+    first: int = 0
+
+    def apply(self, values: np.ndarray, z: int) -> np.ndarray:
+        """A new float32 array from `(c, z, y, x)` values whose first section is the volume's `z`."""
+        start = z - self.first
+        sections = slice(None) if self.centre.shape[1] == 1 else slice(start, start + values.shape[1])
+        exact = np.result_type(values.dtype, np.float32)  # float32 cannot hold 32-bit grey values
+        scaled = values - self.centre[:, sections, None, None].astype(exact)
+        scaled *= self.gain[:, sections, None, None].astype(exact)
+        return scaled.astype(np.float32, copy=False)
+
+    def to_json(self) -> dict[str, Any]:
+        return {"centre": self.centre.tolist(), "gain": self.gain.tolist(), "first": self.first}
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> "Scaling":
+        return cls(np.array(stored["centre"]), np.array(stored["gain"]), stored["first"])
+
+
+def measure_scaling(
+    volume: Volume,
+    normalization: Normalization,
+    *,
+    mask: Volume | None = None,
+    needed: Box | None = None,
+    progress: Progress = silent,
+) -> Scaling:
+    """The scaling of a whole volume, from its voxels within `mask` (on the same grid) if there is one.
+
+    `needed` bounds the boxes that will be read. It spares reading other sections, and changes no value.
+    """
+    depth = volume.info.shape[0]
+    if not normalization.measured:
+        factor = unit_factor(volume, normalization.dtype, progress)
+        low, high = normalization.range or (-1, 1)
+        return Scaling(np.full((1, 1), (low + high) / 2 / factor), np.full((1, 1), factor * 2 / (high - low)))
+    if normalization.method == "section":
+        reach = range(depth) if needed is None else _mirrored(needed.start[0], needed.stop[0], depth)
+        return _section_scaling(volume, range(min(reach), max(reach) + 1), mask, progress)
+    whole = section_statistics(volume, range(depth), mask, progress).pooled()
+    if mask is not None and not whole.count.any():
+        raise InputError(f"{mask.name}: the mask is 0 everywhere in {volume.name}. Mark the voxels to use.")
+    if normalization.method == "range":
+        return Scaling((whole.low + whole.high) / 2, _gain((whole.high - whole.low) / 2))
+    return Scaling(whole.mean, _gain(whole.deviation))
+
+
+def read_normalized(
+    volume: Volume, scaling: Scaling, box: Box, mode: Literal["symmetric", "constant"] = "symmetric"
+) -> np.ndarray:
+    """The float32 `(c, z, y, x)` values in `box`. Beyond the volume they are mirrored, or 0."""
+    channels = volume.info.channels or 1
+    sources = [_mirrored(*axis) for axis in zip(box.start, box.stop, volume.info.shape, strict=True)]
+    source = Box(triple(map(np.min, sources)), triple(np.max(axis) + 1 for axis in sources))
+    values = volume.read(source).reshape(channels, *source.shape)
+    require_finite(values, source, volume.name)
+    values = scaling.apply(values, source.start[0])
+    if source == box:
+        return values
+    padded = np.zeros((channels, *box.shape), np.float32)
+    if mode == "constant":
+        inside = source.intersect(box)
+        padded[:, *inside.relative_to(box).slices] = values[:, *inside.relative_to(source).slices]
+        return padded
+    runs = [_runs(axis - start) for axis, start in zip(sources, source.start, strict=True)]
+    for pairs in itertools.product(*runs):
+        to, origin = zip(*pairs, strict=True)
+        padded[:, *to] = values[:, *origin]
+    return padded
+
+
+def _section_scaling(volume: Volume, sections: range, mask: Volume | None, progress: Progress) -> Scaling:
+    found = section_statistics(volume, sections, mask, progress)
+    mean, deviation = found.mean, found.deviation
+    # A section that the mask misses is still context for its neighbours, and is measured whole.
+    for missed, group in itertools.groupby(range(len(sections)), lambda z: found.count[0, z] == 0):
+        if missed:
+            run = list(group)
+            whole = section_statistics(volume, sections[run[0] : run[-1] + 1], None, progress)
+            mean[:, run], deviation[:, run] = whole.mean, whole.deviation
+    return Scaling(mean, _gain(deviation), sections.start)
+
+
+def _gain(spread: np.ndarray) -> np.ndarray:
+    """One over the spread. A blank section has none, and becomes all 0."""
+    return np.divide(1, spread, out=np.zeros_like(spread), where=spread > 0)
+
+
+def _mirrored(start: int, stop: int, size: int) -> np.ndarray:
+    """The voxel that each position shows. The edge voxel repeats:  1 0 | 0 1 2 | 2 1 0 0 1"""
+    phase = np.arange(start, stop) % (2 * size)
+    return np.minimum(phase, 2 * size - 1 - phase)
+
+
+def _runs(sources: np.ndarray) -> list[tuple[slice, slice]]:
+    """Mirrored positions as pairs of slices (to, from), which copy far faster than an index array."""
+    turns = [0, *(np.flatnonzero(np.diff(sources) == 0) + 1), len(sources)]
+    runs = []
+    for start, stop in itertools.pairwise(turns):
+        first, last = sources[start], sources[stop - 1]
+        forward = slice(first, last + 1)
+        runs.append(
+            (slice(start, stop), forward if first <= last else slice(first, last - 1 if last else None, -1))
+        )
+    return runs

@@ -1,0 +1,94 @@
+"""The mean, spread and extremes of a volume's sections, read a tile at a time."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from volnet.blocks.run import BlockJob, run_blocks
+from volnet.blocks.tiling import Tiling, streaming_block
+from volnet.errors import InputError
+from volnet.geometry import Box
+from volnet.progress import Progress, silent
+from volnet.volumes import Volume
+
+# Fixed, and not taken from --memory, so that the sums round the same way in every run.
+TILE_VOXELS = 1 << 22
+
+
+@dataclass(frozen=True)
+class Statistics:
+    """Arrays of `(channel, section)`. `squares` is the sum of squared distances from `mean`."""
+
+    count: np.ndarray
+    mean: np.ndarray
+    squares: np.ndarray
+    low: np.ndarray
+    high: np.ndarray
+
+    @property
+    def deviation(self) -> np.ndarray:
+        """The population standard deviation, and exactly 0 where all values are equal."""
+        return np.where(self.low < self.high, np.sqrt(self.squares / np.maximum(self.count, 1)), 0)
+
+    def add(self, at: tuple[int, int], values: np.ndarray) -> None:
+        """Take in more values of one channel and section, by Chan, Golub and LeVeque's update."""
+        if values.size == 0:
+            return
+        self.low[at], self.high[at] = min(self.low[at], values.min()), max(self.high[at], values.max())
+        centred = values.astype(np.float64).ravel()
+        mean = centred.mean()
+        centred -= mean
+        step, share = mean - self.mean[at], values.size / (self.count[at] + values.size)
+        self.squares[at] += np.einsum("i,i", centred, centred) + step**2 * self.count[at] * share
+        self.mean[at] += step * share
+        self.count[at] += values.size
+
+    def pooled(self) -> "Statistics":
+        """All sections as one."""
+        count = self.count.sum(1, keepdims=True)
+        mean = (self.mean * self.count).sum(1, keepdims=True) / np.maximum(count, 1)
+        squares = (self.squares + self.count * (self.mean - mean) ** 2).sum(1, keepdims=True)
+        return Statistics(count, mean, squares, self.low.min(1)[:, None], self.high.max(1)[:, None])
+
+
+def section_statistics(
+    volume: Volume, sections: range, mask: Volume | None = None, progress: Progress = silent
+) -> Statistics:
+    """Measure whole sections, within `mask` (on the volume's own grid) if there is one."""
+    info = volume.info
+    channels = info.channels or 1
+    count, mean, squares = np.zeros((3, channels, len(sections)))
+    found = Statistics(count, mean, squares, np.full_like(mean, np.inf), np.full_like(mean, -np.inf))
+
+    def read(box: Box) -> tuple[np.ndarray, np.ndarray | None] | None:
+        inside = None if mask is None else mask.read(box).reshape(box.shape) != 0
+        if inside is not None and not inside.any():
+            return None
+        return volume.read(box).reshape(channels, *box.shape), inside
+
+    def add(box: Box, tile: tuple[np.ndarray, np.ndarray | None] | None) -> None:
+        if tile is None:
+            return
+        values, inside = tile
+        require_finite(values, box, volume.name)
+        for channel, z in np.ndindex(values.shape[:2]):
+            section = values[channel, z] if inside is None else values[channel, z][inside[z]]
+            found.add((channel, box.start[0] + z - sections.start), section)
+
+    box = Box((sections.start, 0, 0), (sections.stop, *info.shape[1:]))
+    tiling = Tiling(box, streaming_block(box.shape, info.chunks, TILE_VOXELS // channels))
+    run_blocks(BlockJob("Measuring", tiling, read, lambda box, _: None, add), progress=progress)
+    return found
+
+
+def require_finite(values: np.ndarray, box: Box, name: str) -> None:
+    """Refuse a `(c, z, y, x)` block, read at `box`, that holds NaN or infinity."""
+    if values.dtype.kind != "f" or (finite := np.isfinite(values)).all():
+        return
+    channel, *voxel = np.unravel_index(finite.argmin(), finite.shape)
+    position = ",".join(str(start + at) for start, at in zip(box.start, voxel, strict=True))
+    raise InputError(
+        f"{name}: the voxel at z,y,x = {position}{f' of channel {channel}' if len(values) > 1 else ''} is "
+        f"{str(values[channel, *voxel]).replace('nan', 'NaN')}, which would spread through the net. "
+        "Replace such voxels with a grey value."
+    )
