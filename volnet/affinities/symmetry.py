@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from volnet.geometry import Spacing, Triple, triple
+from volnet.geometry import Box, Spacing, Triple, triple
 
 # Axes whose voxel sizes differ by less than this share may change places.
 _SAME_SIZE = 0.1
@@ -33,6 +33,12 @@ class Symmetry:
 
     def move_shape(self, shape: Sequence[int]) -> Triple:
         return triple(shape[axis] for axis in self.order)
+
+    def move_box(self, box: Box, within: Triple) -> Box:
+        """Where a box of a volume lies afterwards, if the volume had the shape `within`."""
+        axes = zip(*map(self.move_shape, (box.start, box.stop, within)), self.flips, strict=True)
+        start = (size - stop if flip else start for start, stop, size, flip in axes)
+        return Box.of(self.move_shape(box.shape), start)
 
     def move_offset(self, offset: Sequence[int]) -> Triple:
         """The step between two voxels afterwards, if it was `offset` before."""

@@ -5,29 +5,24 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from volnet.spec.fields import Section, Size
+from volnet.spec.fields import Margin, Section, Size, Word, as_list
 from volnet.spec.normalization import Normalization
 
 Share = Annotated[float, Field(ge=0, le=1)]
-Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
-Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
-Count = Annotated[int, Field(ge=0)]
-Id = Annotated[int, Field(ge=-(2**63), lt=2**64)]
+Amount = Annotated[float, Field(ge=0)]
+Positive = Annotated[float, Field(gt=0)]
+Steps = Annotated[int, Field(ge=0)]
+Ids = Annotated[tuple[Annotated[int, Field(ge=-(2**63), lt=2**64)], ...], BeforeValidator(as_list)]
 
 
 def _three(value: Any) -> Any:
     """Three numbers, from a list, from `40,4,4`, or from one that stands for all."""
-    parts = value.split(",") if isinstance(value, str) else value
-    parts = list(parts) if isinstance(parts, list | tuple) else [parts]
-    return parts * 3 if len(parts) == 1 else parts
+    parts = as_list(value)
+    return list(parts) * 3 if len(parts) == 1 else parts
 
 
 def _listed(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
-
-
-def _lower(value: Any) -> Any:
-    return value.lower() if isinstance(value, str) else value
 
 
 def _word_for(key: str) -> Callable[[Any], Any]:
@@ -40,15 +35,13 @@ def _weighted(value: Any) -> Any:
     return {value: 1.0} if isinstance(value, str) else value
 
 
-Folded = BeforeValidator(_lower)
-Step = Annotated[int, Field(ge=-1024, le=1024)]
-Offset = Annotated[tuple[Step, Step, Step], BeforeValidator(_three)]
-Width = Annotated[int, Field(ge=0, le=64)]
+Reach = Annotated[int, Field(ge=-1024, le=1024)]
+Offset = Annotated[tuple[Reach, Reach, Reach], BeforeValidator(as_list)]
 Names = str | dict[str, str]
 """A volume's name, or one for each node."""
-LossName = Annotated[Literal["bce", "softmax", "square", "square_square", "dice", "zalis"], Folded]
+LossName = Annotated[Literal["bce", "softmax", "square", "square_square", "dice", "zalis"], Word]
 Loss = Annotated[dict[LossName, Amount], BeforeValidator(_weighted)]
-Balance = Annotated[Literal["patch", "overall", "none"], Folded]
+Balance = Annotated[Literal["patch", "overall", "none"], Word]
 
 
 class Source(Section):
@@ -60,9 +53,9 @@ class Source(Section):
     region: str | None = None
     weight: Positive | None = None
     """How often it is drawn. By default, in proportion to its labelled voxels."""
-    zero: Annotated[Literal["background", "unlabelled", "other"], Folded] | None = None
+    zero: Annotated[Literal["background", "unlabelled", "other"], Word] | None = None
     """What label 0 means. It must be given where most voxels are 0."""
-    ignore_ids: Annotated[tuple[Id, ...], BeforeValidator(_listed)] = ()
+    ignore_ids: Ids = ()
     voxel_size: Annotated[tuple[Positive, Positive, Positive], BeforeValidator(_three)] | None = None
     axes: str | None = None
     input_dtype: str | None = None
@@ -104,12 +97,12 @@ class Data(Section):
 class OutputTarget(Section):
     """What one output learns."""
 
-    type: Annotated[Literal["affinities", "boundary", "interior", "classes"], Folded] = "affinities"
+    type: Annotated[Literal["affinities", "boundary", "interior", "classes"], Word] = "affinities"
     offsets: tuple[Offset, ...] = Field(((-1, 0, 0), (0, -1, 0), (0, 0, -1)), min_length=1)
     """The edges of the affinities; for a boundary or interior map, the neighbours that count."""
-    grow: Annotated[tuple[Width, Width, Width], BeforeValidator(_three)] = (0, 0, 0)
+    grow: Margin = (0, 0, 0)
     """Voxels taken off each side of every object, which widens the boundaries."""
-    classes: tuple[Id, ...] = ()
+    classes: Ids = ()
     """The label of each channel, for `type: classes`."""
     weight: Amount = 1.0
     loss: Loss | None = None
@@ -120,13 +113,11 @@ class OutputTarget(Section):
     @model_validator(mode="after")
     def _check(self) -> Self:
         if (0, 0, 0) in self.offsets or len(set(self.offsets)) < len(self.offsets):
-            raise ValueError("offsets must differ from each other and from [0, 0, 0].")
+            raise ValueError("offsets must differ from each other and from [0, 0, 0]")
         if len(set(self.classes)) < len(self.classes):
-            raise ValueError("classes lists a label twice. Give one label for each channel.")
+            raise ValueError("classes lists a label twice. Give one label for each channel")
         if (self.type == "classes") != bool(self.classes):
-            raise ValueError(
-                '"type: classes" goes with a label for each channel, as in "classes: [0, 1, 2]".'
-            )
+            raise ValueError('"type: classes" goes with a label for each channel, as in "classes: [0, 1, 2]"')
         return self
 
     @property
@@ -159,15 +150,15 @@ class LayerRates(Section):
 class Optimizer(LayerRates):
     """Values left out take the type's defaults. For AdamW, `momentum` is the first beta."""
 
-    type: Annotated[Literal["adamw", "sgd", "znn"], Folded] = "adamw"
+    type: Annotated[Literal["adamw", "sgd", "znn"], Word] = "adamw"
     layers: dict[str, LayerRates] = Field(default_factory=dict)
 
 
 class Schedule(Section):
     """How the learning rate changes. `linear` and `cosine` reach 0 as the steps or minutes run out."""
 
-    decay: Annotated[Literal["linear", "cosine", "exponential", "none"], Folded] = "linear"
-    warmup: Count = 30
+    decay: Annotated[Literal["linear", "cosine", "exponential", "none"], Word] = "linear"
+    warmup: Steps = 30
     """Steps over which the rate rises."""
     factor: Annotated[float, Field(gt=0, le=1)] = 0.997
     every: Annotated[int, Field(ge=1)] = 100
@@ -177,12 +168,12 @@ class Schedule(Section):
 class Zalis(Section):
     """The options of the `zalis` loss."""
 
-    start: Count = 0
+    start: Steps = 0
     """Steps before it counts."""
     constrained: bool = True
-    norm: Annotated[Literal["mean", "none", "frac", "num", "pair"], Folded] = "mean"
+    norm: Annotated[Literal["mean", "none", "frac", "num", "pair"], Word] = "mean"
     """`mean` makes the weights sum to 1. The others are ZNN's."""
-    loss: Annotated[Literal["bce", "square", "square_square"], Folded] = "bce"
+    loss: Annotated[Literal["bce", "square", "square_square"], Word] = "bce"
     """The loss per edge that the pair counts weigh."""
 
 
@@ -214,7 +205,7 @@ def _switch(value: Any) -> Any:
 
 
 class Train(Section):
-    steps: Count | None = None
+    steps: Steps | None = None
     minutes: Amount | None = None
     """Training ends when either runs out. With neither, it takes 2000 steps."""
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
