@@ -12,6 +12,7 @@ __version__ = "0.1.0"
 _HOMES = {
     "InputError": "errors",
     "VolnetError": "errors",
+    "load_model": "network.model",
     "affinities_from_labels": "affinities.targets",
 }
 

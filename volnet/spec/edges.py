@@ -45,7 +45,7 @@ class Weighted(Edge):
     padding: Padding = "valid"
 
 
-class _Strided(Edge):
+class Strided(Edge):
     """An edge whose stride is its size, unless it says otherwise."""
 
     size: Size
@@ -87,7 +87,7 @@ class Conv(Weighted):
         return _sliding(self.size, dilation, self.stride, self.padding)
 
 
-class ConvTranspose(Weighted, _Strided):
+class ConvTranspose(Weighted, Strided):
     """A learnt upsampling. Its weights are `(in, out, z, y, x)`."""
 
     type: Literal["conv_transpose"] = "conv_transpose"
@@ -130,7 +130,7 @@ class MaxFilter(Edge):
         return _sliding(self.size, dilation, ONE, self.padding)
 
 
-class _Pool(_Strided):
+class _Pool(Strided):
     def windows(self, dilation: Triple) -> list[Window]:
         return _sliding(self.size, ONE, self.stride, "valid")
 

@@ -21,6 +21,8 @@ class _Function(Section):
     @model_validator(mode="before")
     @classmethod
     def _complete(cls, value: Any) -> Any:
+        if isinstance(value, cls):
+            return value
         given = dict(value) if isinstance(value, Mapping) else {"type": value}
         if "type" not in given:
             raise ValueError("Give a name, or {type: NAME, args: [...]}")

@@ -12,6 +12,9 @@ def _norm(value: Any) -> Any:
     return None if value is False or plain_word(value) == "none" else plain_word(value)
 
 
+Norm = Annotated[Literal["batch", "group", "instance", None], BeforeValidator(_norm)]
+
+
 class Node(Section):
     """In a checked graph, `channels` and `bias` are filled in."""
 
@@ -22,7 +25,7 @@ class Node(Section):
     """The axis that `concat` joins along."""
     bias: bool | None = None
     """By default, a node has a bias if a convolution feeds it."""
-    norm: Annotated[Literal["batch", "group", "instance"] | None, BeforeValidator(_norm)] = None
+    norm: Norm = None
     groups: Count | None = None
     """The groups of channels for `norm: group`. By default, the largest divisor of `channels` up to 8."""
     activation: Activation = Activation(type="linear")

@@ -1,0 +1,13 @@
+# A small U-Net for isotropic data of about 10 nm, sized to train in 10 to 15 minutes on two cores.
+#   volnet train unet --raw em.h5:/raw --labels em.h5:/labels --minutes 15
+volnet: 1
+network:
+  unet:
+    widths: [16, 32, 64]
+    padding: same  # every voxel of a small patch gets a loss; inference still reads the whole context
+    skip: sum
+    norm: batch
+target: {type: affinities}
+train:
+  patch: 40
+  batch: 2

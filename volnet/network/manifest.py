@@ -1,0 +1,52 @@
+"""`model.json`: what a model folder says about itself. Reading it does not import PyTorch."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, Field, PositiveFloat, ValidationError
+
+from volnet.errors import InputError
+from volnet.network.folder import has_file, read_file
+from volnet.spec.normalization import Normalization
+
+VERSION = 1
+MANIFEST, SPEC, WEIGHTS = "model.json", "spec.yaml", "weights.safetensors"
+
+
+class Manifest(BaseModel):
+    volnet_model: int = VERSION
+    normalization: dict[str, Normalization] = Field(default_factory=dict)
+    voxel_size: tuple[PositiveFloat, PositiveFloat, PositiveFloat] | None = None
+    outputs: dict[str, dict[str, Any]] = Field(default_factory=dict)
+    engines: dict[str, str] = Field(default_factory=dict)
+    files: dict[str, str] = Field(default_factory=dict)
+    """The SHA-256 of each file that was written with this one."""
+
+
+def is_model(path: str | os.PathLike[str]) -> bool:
+    return has_file(Path(path), MANIFEST)
+
+
+def read_manifest(folder: Path) -> Manifest:
+    if not is_model(folder):
+        if is_model(folder.parent):
+            raise InputError(f"{folder} is one file of a model. Name its folder: {folder.parent}")
+        problem = f"is not a model: it has no {MANIFEST}" if os.path.exists(folder) else "does not exist"  # noqa: PTH110
+        raise InputError(f"{folder} {problem}. Name a folder that volnet train or volnet import-znn wrote.")
+    try:
+        fields = json.loads(read_file(folder, MANIFEST))
+        version = fields["volnet_model"]
+        newer = version > VERSION
+        manifest = None if newer else Manifest.model_validate(fields)
+    except (ValueError, TypeError, KeyError, RecursionError) as error:
+        first = error.errors()[0] if isinstance(error, ValidationError) else None
+        detail = f' ("{".".join(map(str, first["loc"]))}": {first["msg"]})' if first else ""
+        raise InputError(f"{folder / MANIFEST} is damaged{detail}. Copy the model again.") from None
+    if manifest is None:
+        raise InputError(
+            f"The model {folder} has format version {version}, and this volnet reads up to "
+            f"version {VERSION}. Upgrade volnet."
+        )
+    return manifest

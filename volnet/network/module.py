@@ -1,0 +1,159 @@
+"""A graph as a plain PyTorch module. Faster engines override its steps, and keep its parameters."""
+
+import math
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+
+from volnet.errors import InputError
+from volnet.geometry import format_shape
+from volnet.network import operations
+from volnet.network.initialise import block_means, initial_values
+from volnet.spec.edges import Conv, ConvTranspose, Weighted
+from volnet.spec.graph import Graph, Shapes
+from volnet.spec.nodes import Node
+
+
+def state_key(layer: str, part: str) -> str:
+    """The name in a state dict of an edge's `weight`, or a node's `bias` or `norm`."""
+    return f"{layer.replace('%', '%25').replace('.', '%2E')}/{part}"  # PyTorch splits names at dots
+
+
+def layer_of(key: str) -> str:
+    """The edge or node that an entry of a state dict belongs to."""
+    return key.rpartition("/")[0].replace("%2E", ".").replace("%25", "%")
+
+
+class Network(nn.Module):
+    """From `(n, c, z, y, x)` to the same, or dicts of them by node name where there are several."""
+
+    def __init__(self, graph: Graph, seed: int = 0) -> None:
+        super().__init__()
+        self.graph = graph
+        self.choices: dict[str, str] = {}
+        random = torch.Generator().manual_seed(seed)
+        for name, node in graph.nodes.items():
+            for edge_name in graph.into(name):
+                if isinstance(edge := graph.edges[edge_name], Weighted) and edge.share is None:
+                    weight = _initial_weight(edge, graph.weight_shape(edge_name), random)
+                    self.register_parameter(
+                        state_key(edge_name, "weight"), nn.Parameter(weight, not edge.frozen)
+                    )
+            if node.bias:
+                bias = initial_values(node.init, (node.channels,), node.channels, random)
+                self.register_parameter(state_key(name, "bias"), nn.Parameter(bias, not node.frozen))
+            if node.norm:
+                self.add_module(state_key(name, "norm"), _make_norm(node).requires_grad_(not node.frozen))
+        self.train()
+
+    def train(self, mode: bool = True) -> "Network":
+        super().train(mode)
+        for name, node in self.graph.nodes.items():
+            if node.frozen and (norm := self.norm(name)):
+                norm.eval()  # frozen statistics too
+        return self
+
+    def weight(self, edge_name: str) -> nn.Parameter:
+        """The stored weights of a convolution, which may be another edge's."""
+        return getattr(self, state_key(self.graph.owner(edge_name), "weight"))
+
+    def kernel(self, edge_name: str) -> Tensor:
+        """The weights as PyTorch's correlation takes them, with `repeat` and `flip` applied."""
+        edge, kernel = self.graph.edges[edge_name], self.weight(edge_name)
+        assert isinstance(edge, Weighted)
+        averaged = block_means(kernel, edge.repeat) if isinstance(edge, Conv) else kernel
+        return averaged.flip(2, 3, 4) if edge.flip else averaged
+
+    def bias(self, node: str) -> Tensor | None:
+        return getattr(self, state_key(node, "bias"), None)
+
+    def norm(self, node: str) -> nn.Module | None:
+        return getattr(self, state_key(node, "norm"), None)
+
+    def forward(
+        self, x: Tensor | Mapping[str, Tensor], *, logits: bool = False
+    ) -> Tensor | dict[str, Tensor]:
+        """With `logits`, outputs come without their final sigmoid or softmax."""
+        graph = self.graph
+        values = self.named_inputs(x)
+        shapes = graph.shapes({name: value.shape[1:] for name, value in values.items()})
+        for name, finished in graph.last_uses.items():
+            if name in values:
+                continue
+            bare = logits and not graph.out_of(name) and graph.squashing(name) is not None
+            if bare and graph.nodes[name].only_combines:  # the softmax is its one edge
+                values[name] = values[graph.edges[graph.into(name)[0]].source]
+            else:
+                values[name] = self.compute_node(name, values, shapes, activate=not bare)
+            for source in finished:
+                values.pop(source, None)
+        return (
+            {name: values[name] for name in graph.outputs} if graph.outputs[1:] else values[graph.outputs[0]]
+        )
+
+    def named_inputs(self, x: Tensor | Mapping[str, Tensor]) -> dict[str, Tensor]:
+        values = dict(x) if isinstance(x, Mapping) else {self.graph.inputs[0]: x}
+        for name, value in values.items():
+            if not isinstance(value, Tensor) or value.ndim != 5:
+                given = format_shape(value.shape) if isinstance(value, Tensor) else type(value).__name__
+                raise InputError(f'Input "{name}" must be a tensor of shape (n, c, z, y, x), not {given}.')
+        return values
+
+    def compute_node(
+        self, name: str, values: Mapping[str, Tensor], shapes: Shapes, *, activate: bool = True
+    ) -> Tensor:
+        """A node's value, from those of the nodes that its edges read."""
+        graph = self.graph
+        parts = [self.apply_edge(edge, values[graph.edges[edge].source], shapes) for edge in graph.into(name)]
+        combined = operations.combine(graph.nodes[name], parts, shapes[name])
+        del parts
+        return self.finish_node(name, combined, activate=activate)
+
+    def apply_edge(self, edge_name: str, x: Tensor, shapes: Shapes) -> Tensor:
+        edge = self.graph.edges[edge_name]
+        windows, dilation = self.graph.windows[edge_name], self.graph.dilation(edge_name)
+        if isinstance(edge, Weighted):
+            return operations.convolve(edge, x, self.kernel(edge_name), windows, dilation)
+        return operations.apply_fixed(edge, x, windows, dilation, self.training)
+
+    def finish_node(self, name: str, combined: Tensor, *, activate: bool = True) -> Tensor:
+        """Bias, norm and activation. `combined` is left as it is, since it may be another node's value."""
+        x = combined
+        if (bias := self.bias(name)) is not None:
+            x = x + bias.to(x.dtype).view(-1, 1, 1, 1)
+        if (norm := self.norm(name)) is not None:
+            self._check_enough_to_normalise(name, x, norm)
+            x = norm(x)
+        if not activate:
+            return x
+        return operations.activate(self.graph.nodes[name].activation, x, in_place=x is not combined)
+
+    def _check_enough_to_normalise(self, name: str, x: Tensor, norm: nn.Module) -> None:
+        node = self.graph.nodes[name]
+        if node.norm == "batch":
+            count = len(x) if norm.training else 2
+        else:
+            count = node.channels // (node.groups or node.channels)
+        if count * math.prod(x.shape[2:]) == 1:
+            raise InputError(
+                f'node "{name}" has one value at this size, and its {node.norm} norm needs more. '
+                "Use a larger patch or batch, or remove the norm."
+            )
+
+
+def _initial_weight(edge: Weighted, shape: tuple[int, ...], random: torch.Generator) -> Tensor:
+    if isinstance(edge, ConvTranspose):
+        return initial_values(
+            edge.init, shape, shape[0] * math.prod(edge.size) / math.prod(edge.stride), random
+        )
+    assert isinstance(edge, Conv)
+    return block_means(
+        initial_values(edge.init, shape, math.prod(shape[1:]), random), edge.repeat
+    ).contiguous()
+
+
+def _make_norm(node: Node) -> nn.Module:
+    if node.norm == "batch":
+        return nn.BatchNorm3d(node.channels)
+    return nn.GroupNorm(node.groups or node.channels, node.channels)  # an instance is a group of one channel

@@ -1,0 +1,132 @@
+"""Check that the edges into each node fit one another at every size, and work out the open crops."""
+
+import bisect
+import math
+from collections.abc import Mapping
+
+from volnet.geometry import Triple, triple
+from volnet.spec.edges import Crop
+from volnet.spec.fields import AXES, LARGEST, SpecError
+from volnet.spec.lengths import FIRST, fitting_sizes, solve_lengths
+from volnet.spec.mismatch import channel_mismatch, scale_mismatch, size_mismatch
+from volnet.spec.windows import SINGLE, Length, Window
+from volnet.spec.wiring import Wiring
+
+
+class Fit:
+    """Each node's `lengths`, the `crops` that were open, and the sizes that the first input may have."""
+
+    def __init__(
+        self,
+        net: Wiring,
+        windows: Mapping[str, list[Window]],
+        channels: Mapping[str, int],
+        delivered: Mapping[str, int],
+    ) -> None:
+        self._net, self._windows, self._delivered = net, windows, delivered
+        self._check_subsampling()
+        self._solved = [
+            solve_lengths(net, {e: w[axis] for e, w in windows.items()}, axis) for axis in range(3)
+        ]
+        self.lengths = {node: [solved[node] for solved in self._solved] for node in net.inputs}
+        self.crops: dict[str, Crop] = {}
+        self._arriving: dict[str, list[Length]] = {}
+        for node in net.nodes:
+            if net.into(node):
+                self.lengths[node] = self._combine(node)
+                self._check_channels(node, channels[node])
+        sizes = [self._sizes(axis) for axis in range(3)]
+        self.smallest: Triple = triple(least for least, _ in sizes)
+        self.step: Triple = triple(step for _, step in sizes)
+
+    def _check_subsampling(self) -> None:
+        """Keep the fractions of a runaway spec small enough to compute with."""
+        strides = dict.fromkeys(self._net.nodes, 1.0)
+        for node in self._net.nodes:
+            for name in self._net.into(node):
+                slopes = [float(window.forward(FIRST).slope) or 1 for window in self._windows[name]]
+                strides[node] = strides[self._net.edges[name].source] * math.prod(slopes)
+                if not LARGEST**-2 < strides[node] < LARGEST**2:
+                    raise SpecError(
+                        ("edges", name),
+                        f'By edge "{name}", the net has resampled its input more than any volume allows. '
+                        "Use fewer or smaller strides.",
+                    )
+
+    def _combine(self, node: str) -> list[Length]:
+        into = self._net.into(node)
+        for name in into:
+            edge = self._net.edges[name]
+            source = self.lengths[edge.source]
+            self._arriving[name] = [w.forward(n) for w, n in zip(self._windows[name], source, strict=True)]
+            if isinstance(edge, Crop) and edge.offset is None:
+                self._close_crop(name, edge)
+        lengths = []
+        for axis in range(3):
+            along = {name: self._arriving[name][axis] for name in into}
+            if self._net.nodes[node].joins(axis + 1):
+                lengths.append(sum(list(along.values())[1:], along[into[0]]))
+                continue
+            first, *others = [name for name in into if along[name] != SINGLE] or into
+            for other in others:
+                if along[other] != along[first]:
+                    raise self._mismatch(node, first, other)
+            lengths.append(along[first])
+        return lengths
+
+    def _close_crop(self, name: str, edge: Crop) -> None:
+        totals = []
+        for axis, length in enumerate(self._arriving[name]):
+            wanted = self._solved[axis][edge.target]
+            fits = length.slope == wanted.slope and not self._net.nodes[edge.target].joins(axis + 1)
+            totals.append(max(math.floor(length.extra - wanted.extra), 0) if fits else 0)
+            self._arriving[name][axis] = Length(length.slope, length.extra - totals[-1])
+        offset, end = triple(total // 2 for total in totals), triple(-(-total // 2) for total in totals)
+        self.crops[name] = edge.model_copy(update={"offset": offset, "end": end})
+
+    def _examples(self, *edges: str) -> dict[str, list[int]]:
+        """The shapes that some edges deliver, for a small input that fits the net up to there."""
+        shapes = {name: [self._delivered[name]] for name in edges}
+        for axis in range(3):
+            least, step = fitting_sizes(each[axis] for each in self._arriving.values()) or (1024, 1)
+            for name in edges:
+                # Two more steps, so that an axis of the example is not mistaken for a broadcast one.
+                shapes[name].append(math.floor(self._arriving[name][axis].at(least + 2 * step)))
+        return shapes
+
+    def _mismatch(self, node: str, first: str, second: str) -> SpecError:
+        shapes, excess = self._examples(first, second), []
+        for axis, (a, b) in enumerate(zip(self._arriving[first], self._arriving[second], strict=True), 1):
+            free = SINGLE in (a, b) or self._net.nodes[node].joins(axis)
+            if not free and (a.slope != b.slope or (a.extra - b.extra).denominator != 1):
+                return scale_mismatch(self._net, node, shapes, axis)
+            excess.append(0 if free else int(a.extra - b.extra))
+        return size_mismatch(self._net, node, shapes, excess)
+
+    def _check_channels(self, node: str, stated: int) -> None:
+        counts = {name: self._delivered[name] for name in self._net.into(node)}
+        if self._net.nodes[node].joins(0):
+            at_fault = list(counts) if sum(counts.values()) != stated else []
+        else:
+            right = [name for name, count in counts.items() if count == stated]
+            wrong = [name for name, count in counts.items() if count != stated and (count > 1 or not right)]
+            at_fault = [*right[:1], wrong[0]] if wrong else []
+        if at_fault:
+            raise channel_mismatch(self._net, node, self._examples(*at_fault), stated)
+
+    def _sizes(self, axis: int) -> tuple[int, int]:
+        along = {name: lengths[axis] for name, lengths in self._arriving.items()}
+        inputs = [self.lengths[node][axis] for node in self._net.inputs]
+        if sizes := fitting_sizes([*inputs, *along.values()]):
+            return sizes
+        names = list(along)
+        count = bisect.bisect_left(
+            range(len(names)),
+            True,
+            key=lambda n: not fitting_sizes([*inputs, *list(along.values())[: n + 1]]),
+        )
+        raise SpecError(
+            ("edges", names[count]),
+            f'No input size along {AXES[axis + 1]} suits both edge "{names[count]}" and the edges before it: '
+            "a window is never filled. Change its size or stride, or crop before it.",
+        )

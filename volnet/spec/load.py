@@ -1,0 +1,177 @@
+"""From a spec's name or file to its checked graph and sections."""
+
+import contextlib
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from volnet import specs
+from volnet.errors import InputError, did_you_mean
+from volnet.spec.costs import check_fits_in_memory
+from volnet.spec.document import Keys, Reader, locate
+from volnet.spec.fields import Place, SpecError
+from volnet.spec.graph import Graph
+from volnet.spec.messages import explain
+from volnet.spec.overrides import apply_override
+from volnet.spec.schema import MOST_NODES, VERSION, Net, SpecFile
+from volnet.spec.text import read_text
+from volnet.spec.training import Data, Target, Train
+from volnet.volumes import relative_name
+
+SHIPPED = Path(specs.__file__).parent
+
+
+@dataclass(frozen=True)
+class Spec:
+    """A checked spec. Its paths are absolute."""
+
+    name: str
+    graph: Graph
+    data: Data = field(default_factory=Data)
+    target: Target = field(default_factory=Target)
+    train: Train = field(default_factory=Train)
+    source: Keys = field(default_factory=lambda: Keys("the spec"), repr=False, compare=False)
+
+    def where(self, *place: str | int) -> str:
+        """The `file:line` of a key, to start a message with: `spec.where("train", "patch")`."""
+        return locate(self.source, place)
+
+
+def shipped_specs() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(SHIPPED.glob("*.yaml"))}
+
+
+def find_spec(name: str | os.PathLike[str], folder: Path = Path()) -> Path:
+    """The file that a name stands for: a path from `folder`, or else a shipped spec."""
+    path, shipped = folder / _expand_home(name), shipped_specs()
+    with contextlib.suppress(OSError):  # a name that no file can have
+        if path.exists() and not path.is_dir():
+            return path
+    if str(name).lower() in shipped:
+        return shipped[str(name).lower()]
+    nearby = [str(Path(name).parent / each.name) for each in path.parent.glob("*.y*ml")]
+    hint = did_you_mean(str(name), [*shipped, *nearby])
+    raise InputError(f'"{name}" is neither a file nor a shipped spec. {hint}')
+
+
+def load_spec(name: str | os.PathLike[str], overrides: Iterable[str] = ()) -> Spec:
+    """Read a spec. Each override is `key.key=value`, with the value in YAML."""
+    path = find_spec(name)
+    return parse_spec(read_text(path), path, overrides)
+
+
+def parse_spec(text: str, path: Path = Path("spec.yaml"), overrides: Iterable[str] = ()) -> Spec:
+    """Check a spec's text. `path` names it in messages, and the paths in it start from there."""
+    reader, typed = Reader(), set[str]()
+    root = _include_network(reader, _read_root(reader, text, path), path.parent)
+    for override in overrides:
+        root = _include_network(reader, apply_override(reader, root, override, typed), Path())
+
+    def folder_of(name: str) -> Path:
+        return Path.cwd() if name in typed else path.parent.absolute()
+
+    try:
+        parsed = _validate(root)
+        graph = _build_graph(parsed)
+        _check_names(parsed, graph)
+        check_fits_in_memory(graph)
+    except SpecError as error:
+        raise InputError(f"{locate(root, error.place)}: {error}") from None
+    data, train = parsed.data.renamed(lambda name: relative_name(name, folder_of(name))), parsed.train
+    if start := train.start_from:
+        train = train.model_copy(update={"start_from": str(folder_of(start) / _expand_home(start))})
+    return Spec(parsed.name or path.stem, graph, data, parsed.target, train, root)
+
+
+def _expand_home(name: str | os.PathLike[str]) -> str:
+    return os.path.expanduser(name)  # noqa: PTH111 - pathlib's twin raises on an unknown user
+
+
+def _read_root(reader: Reader, text: str, path: Path) -> Keys:
+    name = path.name if path.parent == SHIPPED else str(path)
+    if path.suffix.lower() == ".znn":
+        raise InputError(
+            f"{name} is a ZNN net. Turn it into a spec with: volnet import-znn {name} --out MODEL"
+        )
+    root = reader.read(text, name)
+    if not isinstance(root, Keys):
+        raise InputError(
+            f'{name}:1: This is not a spec. A spec is YAML with the keys "volnet" and "network".'
+        )
+    version = root.get("volnet")
+    if isinstance(version, int | float) and version > VERSION:
+        raise InputError(
+            f"{root.places['volnet']}: The spec has format version {version}, and this volnet reads up to "
+            f"version {VERSION}. Upgrade volnet."
+        )
+    return root
+
+
+def _include_network(reader: Reader, root: Keys, folder: Path) -> Keys:
+    """Replace `network: FILE` by the net in that file, which is a whole spec or only its `network`."""
+    seen = []
+    while isinstance(name := root.get("network"), str):
+        where = root.places["network"]
+        try:
+            path = find_spec(name, folder)
+        except InputError as error:
+            raise InputError(f"{where}: {error}") from None
+        if path.resolve() in seen:
+            raise InputError(
+                f'{where}: "{name}" includes itself. Name the file that holds the nodes and edges.'
+            )
+        seen.append(path.resolve())
+        other = _read_root(reader, read_text(path), path)
+        root, folder = root.copy(), path.parent
+        if "network" not in other:
+            other.pop("volnet", None)
+        root.put("network", other.get("network", other), other.places.get("network", other.where))
+    return root
+
+
+def _validate(root: Keys) -> SpecFile:
+    network = root.get("network")
+    nodes = network.get("nodes") if isinstance(network, Keys) else None
+    if isinstance(nodes, Keys) and len(nodes) > MOST_NODES:
+        raise SpecError(
+            ("network", "nodes"), f"The net has {len(nodes):,} nodes. Keep it to {MOST_NODES:,} at most."
+        )
+    try:
+        return SpecFile.model_validate(root)
+    except ValidationError as error:
+        raise explain(error, SpecFile) from None
+
+
+def _build_graph(parsed: SpecFile) -> Graph:
+    net = parsed.network
+    if net.unet:
+        nodes, edges = net.unet.expand()
+        net = Net.model_validate({"nodes": nodes, "edges": edges})
+    try:
+        return Graph(net.nodes, net.edges, lambda output: parsed.target.of(output).channels)
+    except SpecError as error:
+        raise SpecError(("network", *error.place), str(error)) from None
+
+
+def _check_names(parsed: SpecFile, graph: Graph) -> None:
+    """Refuse the nodes and edges that other sections name, unless the net has them."""
+    layers = [*graph.nodes, *graph.edges]
+    named: list[tuple[Place, Any, Sequence[str], str]] = [
+        (("target", "outputs"), parsed.target.outputs, graph.outputs, "an output"),
+        (("data", "normalize_inputs"), parsed.data.normalize_inputs, graph.inputs, "an input"),
+        (("train", "optimizer", "layers"), parsed.train.optimizer.layers, layers, "an edge or node"),
+    ]
+    for group in ("train", "validation"):
+        for index, source in enumerate(getattr(parsed.data, group)):
+            named.append((("data", group, index, "raw"), source.raw, graph.inputs, "an input"))
+            named.append((("data", group, index, "labels"), source.labels, graph.outputs, "an output"))
+    for place, names, valid, role in named:
+        for name in names if isinstance(names, dict) else ():
+            if name not in valid:
+                raise SpecError(
+                    (*place, name), f'"{name}" is not {role} of the net. {did_you_mean(name, valid)}'
+                )

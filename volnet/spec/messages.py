@@ -1,0 +1,93 @@
+"""Turn pydantic's findings into one message about one place in a spec."""
+
+import reprlib
+from collections.abc import Iterator, Mapping
+from typing import Any, get_args, get_origin
+
+from pydantic import BaseModel, ValidationError
+
+from volnet.errors import did_you_mean
+from volnet.spec.edges import EDGE_TYPES
+from volnet.spec.fields import Place, SpecError
+
+
+def explain(error: ValidationError, root: type[BaseModel]) -> SpecError:
+    # A misspelt key also makes the right one go missing, so it is the better thing to report.
+    finding = min(error.errors(), key=lambda finding: finding["type"] != "extra_forbidden")
+    kind, given, context = finding["type"], finding["input"], finding.get("ctx", {})
+    place, holder = _follow(root, finding["loc"])
+    if kind == "extra_forbidden":
+        keys = [field.alias or name for name, field in holder.model_fields.items()]
+        key = str(place[-1])
+        return SpecError(place, f'{_subject(place[:-1])} has no key "{key}". {did_you_mean(key, keys)}')
+    if kind == "missing" and isinstance(place[-1], str):
+        return SpecError(place, f'{_subject(place[:-1])} needs the key "{place[-1]}". Add it.')
+    if kind == "union_tag_not_found":
+        typed = [key for key in given if did_you_mean(key, ["type"]).startswith("Did")]
+        hint = f'Did you mean "type" by "{typed[0]}"?' if typed else did_you_mean("", EDGE_TYPES)
+        return SpecError((*place, *typed[:1]), f'{_subject(place)} needs the key "type". {hint}')
+    if kind == "union_tag_invalid":
+        hint = did_you_mean(context["tag"], EDGE_TYPES)
+        return SpecError(
+            (*place, "type"), f'{_subject(place)} has the unknown type "{context["tag"]}". {hint}'
+        )
+    if kind == "literal_error":
+        choices = [word.strip("'") for word in context["expected"].replace(" or ", ", ").split(", ")]
+        advice = did_you_mean(str(given), [choice.lower() for choice in choices])
+    elif kind in ("model_type", "dict_type", "model_attributes_type"):
+        advice = "Give keys and values, as in {key: value}"
+    elif kind in ("tuple_type", "list_type"):
+        advice = "Give a list, as in [a, b]"
+    else:
+        advice = finding["msg"].removeprefix("Value error, ").replace("Input should", "It should")
+    advice = advice[0].upper() + advice[1:] + "." * (advice[-1] not in ".?")
+    if isinstance(given, Mapping) and kind == "value_error":
+        return SpecError(place, f"{_subject(place)}: {advice}")
+    return SpecError(place, f"{_subject(place)} is {_shown(given)}. {advice}")
+
+
+def _shown(value: Any) -> str:
+    if value is None:
+        return "empty"
+    if isinstance(value, str):
+        return f'"{value[:60]}"'
+    return str(value).lower() if isinstance(value, bool) else reprlib.repr(value)
+
+
+def _subject(place: Place) -> str:
+    """`"size" of edge "conv1"`, or `train.steps`."""
+    if len(place) > 2 and place[:2] in (("network", "nodes"), ("network", "edges")):
+        key = f'"{place[3]}" of ' if place[3:] else ""
+        return f'{key}{str(place[1])[:-1]} "{place[2]}"'
+    return f'"{".".join(map(str, place))}"' if place else "The spec"
+
+
+def _sections(annotation: Any) -> Iterator[type[BaseModel]]:
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        yield annotation
+    for inner in get_args(annotation):
+        yield from _sections(inner)
+
+
+def _follow(root: type[BaseModel], steps: Place) -> tuple[Place, type[BaseModel]]:
+    """The keys in pydantic's location, without its own marks, and the section that holds the last."""
+    place: list[str | int] = []
+    holder = root
+    annotation: Any = root
+    remaining = list(steps)
+    while remaining:
+        step = remaining.pop(0)
+        if isinstance(step, str) and ("[" in step or step in ("str", "int", "float")) and not remaining:
+            break
+        place.append(step)
+        sections = list(_sections(annotation))
+        if not sections:
+            continue
+        if get_origin(annotation) in (dict, tuple, list):
+            edge = len(sections) > 1 and remaining
+            annotation = EDGE_TYPES[str(remaining.pop(0))] if edge else sections[0]
+            continue
+        holder = sections[0]
+        field = holder.model_fields.get(str(step))
+        annotation = field.annotation if field else None
+    return tuple(place), holder

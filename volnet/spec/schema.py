@@ -1,0 +1,52 @@
+"""The layout of a spec file, and its JSON Schema."""
+
+from typing import Annotated, Any, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from volnet.spec.edges import AnyEdge
+from volnet.spec.fields import Section
+from volnet.spec.nodes import Node
+from volnet.spec.training import Data, Target, Train
+from volnet.spec.unet import UNet
+
+VERSION = 1
+MOST_NODES = 10_000
+
+Name = Annotated[str, Field(min_length=1, max_length=200)]
+Blank = BeforeValidator(lambda value: {} if value is None else value)
+
+
+class Net(Section):
+    """Nodes and edges, or a template that expands to them."""
+
+    nodes: Annotated[dict[Name, Annotated[Node, Blank]], Blank] = Field(default_factory=dict)
+    edges: Annotated[dict[Name, AnyEdge], Blank] = Field(default_factory=dict)
+    unet: Annotated[UNet | None, Blank] = None
+
+    @model_validator(mode="after")
+    def _one_or_the_other(self) -> Self:
+        if self.unet and (self.nodes or self.edges):
+            raise ValueError('Give either "unet", or "nodes" and "edges"')
+        return self
+
+
+class SpecFile(Section):
+    """A volnet spec: a net, and how to train it."""
+
+    volnet: int = Field(VERSION, ge=1, le=VERSION)
+    """The version of the format."""
+    name: Name | None = None
+    """By default, the file's name."""
+    network: Net
+    """The net, or the name of a file or shipped spec that holds it."""
+    data: Annotated[Data, Blank] = Data()
+    target: Annotated[Target, Blank] = Target()
+    train: Annotated[Train, Blank] = Train()
+
+
+def json_schema() -> dict[str, Any]:
+    schema = SpecFile.model_json_schema()
+    network = schema["properties"]["network"]
+    network["anyOf"] = [{"$ref": network.pop("$ref")}, {"type": "string"}]
+    return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema, "title": "volnet spec"}
