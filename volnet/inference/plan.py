@@ -1,0 +1,146 @@
+"""Choose the blocks: the least work that fits in memory, with one patch size for all.
+
+Work is wasted on context, which larger blocks spread more thinly, and on the overhang of the last block
+along each axis, which blocks of equal size avoid:
+
+    region  |------------------|
+    largest |-------|-------|-------|
+    even    |------|------|------|
+"""
+
+import bisect
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from volnet.blocks.tiling import Tiling
+from volnet.errors import InputError
+from volnet.geometry import Box, Triple, format_shape, triple
+from volnet.inference.layout import Layout
+from volnet.machine import format_bytes
+from volnet.spec.edges import Conv, Weighted
+from volnet.spec.graph import Graph
+
+# Work is counted in multiplications. These are rough equivalents in time.
+_WORK_PER_VALUE = 30
+_WORK_PER_NODE = 2e7
+# A smaller block that costs no more than this share extra is the better one: it spares memory, lets
+# reading and writing overlap the work, and loses less to a kill.
+_NEAR_ENOUGH = 0.02
+_SIZES_PER_AXIS = 64
+_LONGEST_BLOCK = 1 << 14
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Blocks of the first output, and the size of the patch that the net computes for each."""
+
+    tiling: Tiling
+    patch: Triple
+
+    def to_json(self) -> dict[str, Any]:
+        box = self.tiling.box
+        return {"start": box.start, "stop": box.stop, "block": self.tiling.block, "patch": self.patch}
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> "Plan":
+        start, stop, block, patch = (triple(stored[key]) for key in ("start", "stop", "block", "patch"))
+        return cls(Tiling(Box(start, stop), block), patch)
+
+
+def given_plan(layout: Layout, block: Triple) -> Plan:
+    """Blocks of a given size, rounded up to the pooling grid."""
+    box, steps = _tiled_box(layout), layout.graph.patches.step
+    sizes = [-(-size // step) * step for size, step in zip(block, steps, strict=True)]
+    # The box may start a little before the region, which must not add a block to one that spans it.
+    spans = [size >= wanted for size, wanted in zip(sizes, layout.region.shape, strict=True)]
+    return _plan(layout, box, triple(box.shape[axis] if spans[axis] else sizes[axis] for axis in range(3)))
+
+
+def best_plan(layout: Layout, memory: int, needs: Callable[[Plan], int]) -> Plan:
+    """The plan of least work among those whose `needs`, in bytes, are within `memory`."""
+    box = _tiled_box(layout)
+    blocks, work = _worthwhile_blocks(layout, box)
+
+    def plan(index: int) -> Plan:
+        return _plan(layout, box, triple(blocks[index]))
+
+    if (least := needs(plan(0))) > memory:
+        raise InputError(
+            f"{format_bytes(memory)} of memory is too little for this net: its smallest block, "
+            f"{format_shape(blocks[0].tolist())}, needs {format_bytes(least)}. Give a larger --memory."
+        )
+    # Bisection ends just past a plan that it saw fit, even where needs do not quite rise with size.
+    largest = bisect.bisect_right(range(len(blocks)), memory, lo=1, key=lambda index: needs(plan(index))) - 1
+    near = np.flatnonzero(work[: largest + 1] <= work[largest] * (1 + _NEAR_ENOUGH))
+    return next(each for each in map(plan, near) if needs(each) <= memory)
+
+
+def _plan(layout: Layout, box: Box, block: Triple) -> Plan:
+    return Plan(Tiling(box, block), layout.patch_size(Box.of(block, box.start)))
+
+
+def _tiled_box(layout: Layout) -> Box:
+    """The region, from the first voxel that its first patch gives anyway. Then no patch starts with waste."""
+    region, patches = layout.region, layout.graph.patches
+    start, anchor = list(region.start), patches.cover(region).start
+    for back in range(1, max(patches.step)):
+        moved = patches.cover(region.grow(back, 0)).start
+        start = [
+            region.start[axis] - back if moved[axis] == anchor[axis] else start[axis] for axis in range(3)
+        ]
+    return Box(triple(start), region.stop)
+
+
+def _worthwhile_blocks(layout: Layout, box: Box) -> tuple[np.ndarray, np.ndarray]:
+    """Block shapes from small to large, each less work than all before it, and that work."""
+    graph = layout.graph
+    sizes = [_even_sizes(length, step) for length, step in zip(box.shape, graph.patches.step, strict=True)]
+    firsts = [_input_lengths(layout, box, axis, sizes[axis]) for axis in range(3)]
+    grid = [len(each) for each in sizes]
+    bulk, work = np.zeros(grid), np.full(grid, len(graph.nodes) * _WORK_PER_NODE)
+    for name, node in graph.nodes.items():
+        lengths = zip(graph.fit.lengths[name], firsts, strict=True)
+        voxels = _outer([float(length.slope) * first + float(length.extra) for length, first in lengths])
+        bulk += node.channels * voxels
+        work += _work_per_voxel(graph, name) * voxels
+    work *= _outer([-(-length // each) for length, each in zip(box.shape, sizes, strict=True)])
+    order = np.lexsort((work.ravel(), bulk.ravel()))
+    ranked = work.ravel()[order]
+    better = np.r_[True, ranked[1:] < np.minimum.accumulate(ranked)[:-1]]
+    picks = np.unravel_index(order[better], grid)
+    return np.stack([each[pick] for each, pick in zip(sizes, picks, strict=True)], 1), ranked[better]
+
+
+def _even_sizes(length: int, step: int) -> np.ndarray:
+    """Block lengths on the pooling grid that split `length` about evenly. Any length serves one block."""
+    counts = np.ceil(length / np.geomspace(step, max(min(length, _LONGEST_BLOCK), step), _SIZES_PER_AXIS))
+    return np.unique(np.minimum(np.ceil(length / counts / step).astype(int) * step, length))
+
+
+def _input_lengths(layout: Layout, box: Box, axis: int, sizes: np.ndarray) -> np.ndarray:
+    """The first input's length along an axis, for blocks of these lengths."""
+    patches = layout.graph.patches
+    long = patches.round_up(box.shape)[axis] * patches.step[axis]
+    margin = layout.patch_size(Box.of((long,) * 3, box.start))[axis] - long
+    lengths = np.where(sizes == box.shape[axis], layout.patch_size(box)[axis], sizes + margin)
+    beyond = np.maximum(lengths - patches.smallest[axis], 0)
+    return layout.graph.fit.smallest[axis] + beyond * float(patches.scale(layout.graph.outputs[0])[axis])
+
+
+def _outer(vectors: list[np.ndarray]) -> np.ndarray:
+    return np.einsum("z,y,x->zyx", *vectors)
+
+
+def _work_per_voxel(graph: Graph, node: str) -> float:
+    work = float(_WORK_PER_VALUE * graph.nodes[node].channels)
+    for name in graph.into(node):
+        if isinstance(edge := graph.edges[name], Weighted):
+            spread = (
+                1 if isinstance(edge, Conv) else math.prod(window.stride for window in graph.windows[name])
+            )
+            work += math.prod(graph.weight_shape(name)) / spread
+    return work

@@ -1,0 +1,104 @@
+"""Read one block with its context, and run the net on it."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from volnet.affinities.symmetry import Symmetry
+from volnet.geometry import Box
+from volnet.inference.layout import Layout, hull
+from volnet.inference.normalize import Scaling, read_normalized
+from volnet.inference.plan import Plan
+from volnet.inference.transfer import Transfer
+from volnet.inference.turns import Shifted, Turn
+from volnet.network.module import Network
+from volnet.volumes import Volume
+
+Context = dict[str, tuple[Box, Tensor]]
+"""For each input, a box and its normalised `(c, z, y, x)` values."""
+
+
+def device_of(network: Network) -> torch.device:
+    return next((tensor.device for tensor in network.state_dict().values()), torch.device("cpu"))
+
+
+@dataclass
+class Predictor:
+    """Computes the blocks of a plan. One that is cut short gets a whole patch too.
+
+    So the engine meets one shape, which it tunes and lays out memory for once.
+    """
+
+    network: Network
+    layout: Layout
+    volumes: Mapping[str, Volume]
+    scalings: Mapping[str, Scaling]
+    outputs: Sequence[str]
+    plan: Plan
+
+    def __post_init__(self) -> None:
+        self.transfer = Transfer(device_of(self.network))
+
+    def read(self, box: Box) -> Context:
+        """All that the passes over a block will need."""
+        passes = [placed for _, placed in self._passes(box)]
+        context = {}
+        for node, volume in self.volumes.items():
+            needed = hull([placed[node] for placed in passes])
+            values = read_normalized(
+                volume, self.scalings[node], needed.relative_to(self.layout.volumes[node])
+            )
+            context[node] = needed, self.transfer.upload(values)
+        return context
+
+    @torch.no_grad()
+    def compute(self, box: Box, context: Context) -> dict[str, Callable[[], np.ndarray]]:
+        """For each output, a function that gives the block's share of it, as float32 `(c, z, y, x)`."""
+        layout = self.layout
+        shares = {node: layout.share(box, node) for node in self.outputs}
+        totals = {
+            node: torch.zeros(
+                (layout.graph.nodes[node].channels, *share.shape),
+                dtype=torch.float32,
+                device=self.transfer.device,
+            )
+            for node, share in shares.items()
+        }
+        for turn, placed in self._passes(box):
+            predicted = self._run(turn.symmetry, context, placed)
+            for node, total in totals.items():
+                _add(total, predicted[node], shares[node].relative_to(placed[node]), turn.channels.get(node))
+            del predicted
+        if len(layout.turns) > 1:
+            for total in totals.values():
+                total /= len(layout.turns)
+        return {node: self.transfer.download(total) for node, total in totals.items()}
+
+    def _passes(self, box: Box) -> Iterator[tuple[Turn, dict[str, Box]]]:
+        return self.layout.passes(Box.of(self.plan.tiling.block, box.start), self.plan.patch)
+
+    def _run(self, symmetry: Symmetry, context: Context, placed: Mapping[str, Box]) -> dict[str, Tensor]:
+        inputs = {}
+        for node, (box, values) in context.items():
+            turned = _turned(values[:, *placed[node].relative_to(box).slices], symmetry)
+            inputs[node] = turned[None].contiguous(memory_format=torch.channels_last_3d)
+        predicted = self.network(inputs)
+        named = predicted if isinstance(predicted, dict) else {self.layout.graph.outputs[0]: predicted}
+        return {node: _turned(named[node][0], symmetry.inverse) for node in self.outputs}
+
+
+def _turned(values: Tensor, symmetry: Symmetry) -> Tensor:
+    moved = values.permute(0, *(1 + axis for axis in symmetry.order))
+    flips = [1 + axis for axis in range(3) if symmetry.flips[axis]]
+    return moved.flip(flips) if flips else moved
+
+
+def _add(total: Tensor, predicted: Tensor, box: Box, channels: Sequence[Shifted] | None) -> None:
+    if channels is None:
+        total += predicted[:, *box.slices]
+        return
+    for channel, (source, shift) in enumerate(channels):
+        total[channel] += predicted[source, *box.shift(shift).slices]

@@ -1,0 +1,110 @@
+"""The flips and transposes that a prediction is averaged over. Without `--tta` there is only the identity.
+
+A turned pass gives what the net would predict for the whole volume turned, pooling grid and all. So the
+average, too, is the same for any blocks.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from fractions import Fraction
+
+from volnet.affinities.symmetry import Symmetry, symmetries
+from volnet.geometry import Box, Spacing, Triple, triple
+from volnet.spec.graph import Graph
+
+Shifted = tuple[int, Triple]
+"""A channel of the turned prediction, and how far from a voxel its value lies."""
+
+
+@dataclass(frozen=True)
+class Turn:
+    """A symmetry of a whole volume. A flip takes the position `p` to `mirror - p`, in first-input voxels.
+
+    `channels` says, for each affinity output, where its channels are found once turned back. `before` and
+    `after` are the first-output voxels that those shifts reach beyond a block.
+    """
+
+    symmetry: Symmetry = field(default_factory=Symmetry)
+    mirror: Triple = (0, 0, 0)
+    channels: Mapping[str, list[Shifted]] = field(default_factory=dict)
+    before: Triple = (0, 0, 0)
+    after: Triple = (0, 0, 0)
+
+    def move(self, box: Box, scale: Sequence[Fraction]) -> Box:
+        """Where a box of voxels of this `scale` lies in the turned volume."""
+        return _transposed(self._flipped(box, scale), self.symmetry)
+
+    def move_back(self, box: Box, scale: Sequence[Fraction]) -> Box:
+        return self._flipped(_transposed(box, self.symmetry.inverse), scale)
+
+    def _flipped(self, box: Box, scale: Sequence[Fraction]) -> Box:
+        start, stop = list(box.start), list(box.stop)
+        for axis, flip in zip(self.symmetry.order, self.symmetry.flips, strict=True):
+            if flip:
+                mirror = self.mirror[axis] // scale[axis]
+                start[axis], stop[axis] = mirror - stop[axis], mirror - start[axis]
+        return Box(triple(start), triple(stop))
+
+
+def _transposed(box: Box, symmetry: Symmetry) -> Box:
+    return Box(symmetry.move_shape(box.start), symmetry.move_shape(box.stop))
+
+
+def common_unit(graph: Graph, nodes: Sequence[str]) -> Triple:
+    """The least distance, in first-input voxels, that is whole voxels of all these nodes."""
+    scales = [graph.patches.scale(node) for node in nodes]
+    return triple(math.lcm(*(scale.numerator for scale in along)) for along in zip(*scales, strict=True))
+
+
+def all_turns(
+    graph: Graph, volume: Box, voxel_size: Spacing | None, offsets: Mapping[str, Sequence[Triple]]
+) -> list[Turn]:
+    """Every turn of the first input's `volume` that suits the voxel size, the net and its `offsets`."""
+    unit = common_unit(graph, [*graph.inputs, *graph.outputs])
+    mirror = triple(-(-(a + b) // by) * by for a, b, by in zip(volume.start, volume.stop, unit, strict=True))
+    traits = _axis_traits(graph)
+    # A net that treats the positions along an axis one by one cannot tell a flip of it.
+    blind = [
+        extent == 1 and not any(offset[axis] for each in offsets.values() for offset in each)
+        for axis, extent in enumerate(_context(graph))
+    ]
+    turns = []
+    for symmetry in symmetries(voxel_size):
+        channels = {node: _shifted_channels(symmetry, each) for node, each in offsets.items()}
+        if (
+            all(channels.values())
+            and all(traits[old] == traits[new] for new, old in enumerate(symmetry.order))
+            and not any(flip and blind[old] for old, flip in zip(symmetry.order, symmetry.flips, strict=True))
+        ):
+            turns.append(Turn(symmetry, mirror, channels, *_reach(graph, channels)))
+    return turns
+
+
+def _context(graph: Graph) -> list[int]:
+    """Along each axis, the most voxels of an input that go into one voxel of output."""
+    sizes = graph.patches.input_sizes(graph.patches.cover(Box.of((1, 1, 1))).shape)
+    return [max(along) for along in zip(*sizes.values(), strict=True)]
+
+
+def _axis_traits(graph: Graph) -> list[tuple[object, ...]]:
+    """Two axes may change places only if the net pools, scales and sees as far along both."""
+    scales = [graph.patches.scale(node) for node in (*graph.inputs, *graph.outputs)]
+    return list(zip(_context(graph), graph.patches.step, graph.patches.smallest, *scales, strict=True))
+
+
+def _shifted_channels(symmetry: Symmetry, offsets: Sequence[Triple]) -> list[Shifted]:
+    """Empty if the turned prediction lacks some of the edges."""
+    sources = symmetry.edge_sources(offsets) or []
+    return [(source, offsets[c] if reverse else (0, 0, 0)) for c, (source, reverse) in enumerate(sources)]
+
+
+def _reach(graph: Graph, channels: Mapping[str, list[Shifted]]) -> tuple[Triple, Triple]:
+    first = graph.patches.scale(graph.outputs[0])
+    shifts = [
+        [step * own / unit for step, own, unit in zip(shift, graph.patches.scale(node), first, strict=True)]
+        for node, each in channels.items()
+        for _, shift in each
+    ]
+    steps = list(zip((0, 0, 0), *shifts, strict=True))
+    return triple(math.ceil(-min(along)) for along in steps), triple(math.ceil(max(along)) for along in steps)
