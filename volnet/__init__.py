@@ -13,6 +13,9 @@ _HOMES = {
     "InputError": "errors",
     "VolnetError": "errors",
     "load_model": "network.model",
+    "segment": "segmentation.segment",
+    "evaluate": "metrics.evaluate",
+    "zalis": "affinities.zalis",
     "affinities_from_labels": "affinities.targets",
 }
 

@@ -1,1 +1,1 @@
-"""Kernels on the voxel graph: union-find, sorting, segmentation and counting."""
+"""Kernels on the graph of voxels and on the graph of regions. They check nothing: their callers do."""

@@ -1,0 +1,198 @@
+"""Affinities in memory, checked and with 1 meaning one object, and the forms that the kernels take."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from volnet.affinities.layouts import DEFAULT_OFFSETS, Layout, Offsets, resolve_layout
+from volnet.errors import InputError
+from volnet.geometry import Box, Triple, triple
+
+log = logging.getLogger(__name__)
+
+_ROUNDING = 1e-3  # how far outside 0 to 1 averaging or resampling may have left a value
+
+
+def edge_ends(shape: Sequence[int], offset: Sequence[int]) -> tuple[tuple[slice, ...], tuple[slice, ...]]:
+    """Indices of the voxels `v` and `v + offset`, for every `v` where both lie in the volume."""
+    whole = Box.of(shape)
+    far = whole.intersect(whole.shift(offset))
+    if far.size == 0:
+        return (slice(0, 0),) * 3, (slice(0, 0),) * 3
+    return far.shift(-step for step in offset).slices, far.slices
+
+
+def full_scale(values: np.ndarray) -> int:
+    """The value that stands for an affinity of 1."""
+    return 255 if values.dtype == np.uint8 else 1
+
+
+def as_levels(values: np.ndarray) -> np.ndarray:
+    """Affinities rounded to bytes, so that sums are exact and every stored type gives the same segments."""
+    if values.dtype == np.uint8:
+        return values
+    levels = np.empty(values.shape, np.uint8)
+    flat, out, piece = values.reshape(-1), levels.reshape(-1), 2**16
+    for start in range(0, flat.size, piece):  # in pieces that stay in the cache
+        out[start : start + piece] = np.rint(flat[start : start + piece] * np.float32(255))
+    return levels
+
+
+@dataclass(frozen=True)
+class Affinities:
+    """`values[c, v]` is the edge from `v` to `v + offsets[c]`: a float from 0 to 1, or a byte up to 255.
+
+    The values of edges that leave the volume are never used.
+    """
+
+    values: np.ndarray
+    offsets: Offsets
+
+    @property
+    def shape(self) -> Triple:
+        return triple(self.values.shape[1:])
+
+    def nearest_channels(self) -> list[int | None]:
+        """For z, y and x, the channel between neighbours along it, in either direction."""
+        place = {offset: channel for channel, offset in enumerate(self.offsets)}
+        return [place.get(back, place.get(triple(-step for step in back))) for back in DEFAULT_OFFSETS]
+
+    def axes(self) -> np.ndarray:
+        """For z, y and x, whether there are edges between neighbours along it."""
+        return np.array([channel is not None for channel in self.nearest_channels()]) & (
+            np.array(self.shape) > 1
+        )
+
+    def nearest(self) -> np.ndarray:
+        """The edges between neighbours, in the default layout, with 0 along an axis that has none."""
+        if self.offsets[:3] == DEFAULT_OFFSETS:
+            return self.values[:3]
+        channels = self.nearest_channels()
+        if channels == [None] * 3:
+            raise InputError(
+                "No offset links neighbouring voxels, as -1,0,0 does. Only mutex can do without."
+            )
+        nearest = np.zeros((3, *self.shape), self.values.dtype)
+        for axis, channel in enumerate(channels):
+            if channel is not None:
+                kept, stored = self.nearest_places(axis, channel)
+                nearest[axis][kept] = self.values[channel][stored]
+        return nearest
+
+    def nearest_places(self, axis: int, channel: int) -> tuple[tuple[slice, ...], tuple[slice, ...]]:
+        """Where the edges along an axis lie in `nearest()`, and where in their own channel."""
+        return edge_ends(self.shape, DEFAULT_OFFSETS[axis])[0], edge_ends(self.shape, self.offsets[channel])[
+            0
+        ]
+
+    def cut(self, threshold: float) -> float:
+        """The value above which an edge is above `threshold`, compared at the precision that it has."""
+        if self.values.dtype == np.uint8:
+            return int(np.count_nonzero(np.arange(1, 256) / 255 <= threshold))
+        return float(self.values.dtype.type(threshold))
+
+
+def edges_within(mask: np.ndarray, offsets: Offsets) -> np.ndarray:
+    """For each edge, whether both of its voxels lie in the volume and in the mask."""
+    inside = np.zeros((len(offsets), *mask.shape), bool)
+    for channel, offset in zip(inside, offsets, strict=True):
+        near, far = edge_ends(mask.shape, offset)
+        channel[near] = mask[near] & mask[far]
+    return inside
+
+
+def check_values(values: np.ndarray, name: str) -> np.ndarray:
+    """Probabilities as C-ordered native bytes or floats, or a refusal that says what they seem to be."""
+    if values.dtype.kind not in "buif":
+        raise InputError(f"{name} holds {values.dtype}. Affinities are floats from 0 to 1, or uint8.")
+    values = np.ascontiguousarray(values, values.dtype.newbyteorder("="))
+    if values.dtype == np.uint8:
+        return values
+    low, high = values.min(), values.max()
+    if not (np.isfinite(low) and np.isfinite(high)):
+        first = np.unravel_index(np.argmin(np.isfinite(values)), values.shape)
+        raise InputError(
+            f"{name} holds {'NaN' if np.isnan(values[first]) else 'infinity'}, first at "
+            f"z,y,x = {','.join(map(str, first[-3:]))}. Predict it again, or set such values to 0."
+        )
+    if low >= -_ROUNDING and high <= 1 + _ROUNDING:
+        if values.dtype.kind != "f":
+            return values.astype(np.uint8) * np.uint8(255)
+        return values if low >= 0 and high <= 1 else values.clip(0, 1)
+    if low < 0:
+        cause = "They look like logits: apply a sigmoid first."
+    elif 32 < high <= 255:
+        cause = "They look like bytes: divide by 255, or store them as uint8."
+    else:
+        cause = "Scale them to that range, or store them as uint8 from 0 to 255."
+    raise InputError(
+        f"{name} holds {values.dtype} from {low:g} to {high:g}, not affinities from 0 to 1. {cause}"
+    )
+
+
+def weaker_voxels(interior: np.ndarray, offsets: Offsets) -> np.ndarray:
+    """Affinities from an interior map: the least probability on the line that each edge spans."""
+    values = np.zeros((len(offsets), *interior.shape), interior.dtype)
+    for channel, offset in zip(values, offsets, strict=True):
+        near, _ = edge_ends(interior.shape, offset)
+        if channel[near].size:
+            channel[near] = interior[near]
+            length = max(map(abs, offset))
+            for k in range(1, length + 1):
+                shift = (round(step * k / length) for step in offset)
+                on_line = tuple(slice(s.start + d, s.stop + d) for s, d in zip(near, shift, strict=True))
+                np.minimum(channel[near], interior[on_line], out=channel[near])
+    return values
+
+
+def _open_squares(nearest: np.ndarray) -> float:
+    """How often, and how clearly, just one edge of a square is cut. No labelling can do that."""
+    total = 0.0
+    for i, j in ((0, 1), (0, 2), (1, 2)):
+        a, b = (np.moveaxis(nearest[channel], (i, j), (0, 1)) for channel in (i, j))
+        sides = np.sort([a[1:, 1:], a[1:, :-1], b[1:, 1:], b[:-1, 1:]], axis=0)
+        total += float(np.square(sides[1] - sides[0]).sum())
+    return total
+
+
+def _doubt_order(name: str, affinities: Affinities, assumed: str) -> None:
+    """Warn if the middle of the volume fits the reverse order of channels clearly better."""
+    middle = [
+        slice(max(n // 2 - half, 0), n // 2 + half)
+        for n, half in zip(affinities.shape, (4, 48, 48), strict=True)
+    ]
+    sample = affinities.values[:, *middle] / np.float32(full_scale(affinities.values))
+    if _open_squares(sample[::-1]) < 0.7 * _open_squares(sample) - 1:
+        other = "volnet" if assumed == "znn" else "znn"
+        log.warning(
+            "The data in %s contradict the %s layout: its z and x channels seem swapped. Try --layout %s.",
+            *(name, assumed, other),
+        )
+
+
+def interpret(array: np.ndarray, layout: Layout, name: str) -> Affinities:
+    """The affinities that an array holds in a layout. The array is not changed."""
+    values, offsets = check_values(array, name), layout.offsets
+    if values.dtype == np.uint8 and values.max() == 1:
+        log.warning("%s is uint8 with only 0 and 1, so 1 is read as certainty, and not as 1/255.", name)
+        values = values * np.uint8(255)
+    if layout.inverted:
+        values = full_scale(values) - values
+    if layout.is_map:
+        return Affinities(weaker_voxels(values.reshape(values.shape[-3:]), offsets), offsets)
+    values = values.reshape(len(offsets), *values.shape[-3:])
+    if offsets != DEFAULT_OFFSETS and set(offsets) == set(DEFAULT_OFFSETS):  # so that ties fall alike
+        values, offsets = values[[offsets.index(offset) for offset in DEFAULT_OFFSETS]], DEFAULT_OFFSETS
+    affinities = Affinities(values, offsets)
+    if layout.assumed:
+        _doubt_order(name, affinities, layout.assumed)
+    return affinities
+
+
+def from_array(array: Any, layout: str | None, offsets: Any) -> Affinities:
+    """The affinities that a caller passed."""
+    array, name = np.asarray(array), "The array of affinities"
+    return interpret(array, resolve_layout(name, array.shape, layout=layout, offsets=offsets), name)

@@ -1,0 +1,180 @@
+"""Tables of integer statistics for pairs of ids: the overlaps of two labellings, and the contacts in one.
+
+Each thread fills a hash table of its own. The statistics are sums, minima and maxima of integers, so the
+combined table does not depend on how the volume was divided.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from volnet.kernels.graph.running import loop, parts, row_parts, run, step
+
+# The columns of a table. MARK is combined by its maximum, and a COUNT of 0 means a free row.
+A, B, COUNT, MARK, TOTAL = range(5)
+POSITION_BITS = 54
+_LAST_POSITION = 2**POSITION_BITS - 1
+
+
+@step
+def scramble(a: int, b: int, size: int) -> int:
+    """A pair's home in a hash table whose size is a power of two."""
+    mixed = np.uint64(a) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(b)
+    mixed = (mixed ^ (mixed >> np.uint64(32))) * np.uint64(0xD6E8FEB86659FD93)
+    return np.int64((mixed ^ (mixed >> np.uint64(32))) & np.uint64(size - 1))  # type: ignore[return-value]
+
+
+@step
+def _row_of(table: np.ndarray, a: int, b: int) -> int:
+    row = scramble(a, b, len(table))
+    while table[row, COUNT] != 0 and (table[row, A] != a or table[row, B] != b):
+        row = (row + 1) & (len(table) - 1)
+    return row
+
+
+@step
+def _add(table: np.ndarray, a: int, b: int, count: int, mark: int, total: int) -> int:
+    """Add to a pair's statistics. Returns 1 if the pair is new."""
+    row = _row_of(table, a, b)
+    new = table[row, COUNT] == 0
+    table[row, A], table[row, B] = a, b
+    table[row, COUNT] += count
+    table[row, MARK] = max(table[row, MARK], mark)
+    table[row, TOTAL] += total
+    return 1 if new else 0
+
+
+@loop
+def _add_rows(table: np.ndarray, rows: np.ndarray) -> None:
+    for i in range(len(rows)):
+        _add(table, rows[i, A], rows[i, B], rows[i, COUNT], rows[i, MARK], rows[i, TOTAL])
+
+
+def _table_of(rows: np.ndarray, room: int) -> np.ndarray:
+    """A hash table that holds `rows`, and is at most half full after `room` more."""
+    table = np.zeros((1 << (2 * (len(rows) + room)).bit_length(), 5), np.int64)
+    _add_rows(table, rows)
+    return table
+
+
+def _rows(table: np.ndarray) -> np.ndarray:
+    return table[table[:, COUNT] != 0]
+
+
+def _fill(kernel: Callable[..., int], arguments: tuple[Any, ...], stride: int, start: int, stop: int) -> Any:
+    """Run a kernel with ever larger tables. It stops when its table might not take `stride` more pairs."""
+    rows = np.zeros((0, 5), np.int64)
+    while start < stop:
+        table = _table_of(rows, 2 * len(rows) + stride + 4096)
+        start = kernel(*arguments, table, len(table) // 2 - len(rows) - stride, start, stop)
+        rows = _rows(table)
+    return rows
+
+
+def combine(rows: np.ndarray) -> np.ndarray:
+    """One row for each pair, in rising order of the pairs."""
+    rows = _rows(_table_of(rows, 0))
+    a, b = rows[:, A], rows[:, B]
+    small = not len(rows) or (rows[:, :2].min() >= 0 and rows[:, :2].max() < 2**31)
+    return rows[np.argsort(a << 32 | b) if small else np.lexsort((b, a))]
+
+
+def marked_position(marks: np.ndarray) -> np.ndarray:
+    """The flat index of the voxel that each mark names."""
+    return _LAST_POSITION - (marks & _LAST_POSITION)
+
+
+@loop
+def _count_overlaps(a: np.ndarray, b: np.ndarray, table: np.ndarray, room: int, start: int, stop: int) -> int:
+    while start < stop and room >= 0:
+        end = start + 1
+        while end < stop and a[np.uint64(end)] == a[start] and b[np.uint64(end)] == b[start]:
+            end += 1
+        if a[start] != 0:
+            room -= _add(
+                table, np.int64(a[start]), np.int64(b[start]), end - start, _LAST_POSITION - start, 0
+            )
+        start = end
+    return start
+
+
+def overlaps(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """For each pair of ids at one voxel, but where `a` is 0: the voxels' COUNT, and a MARK of the first."""
+    arguments = a.reshape(-1), b.reshape(-1)
+    return combine(np.concatenate(run(_fill, parts(a.size), _count_overlaps, arguments, 1)))
+
+
+@step
+def _paired_rows(labels: np.ndarray, offset: np.ndarray, row: int) -> tuple[int, int, int, int]:
+    """For a row of edges: the row that they lead to, where they start and arrive in x, and their number."""
+    depth, height, width = labels.shape
+    z, y = row // height + offset[0], row % height + offset[1]
+    count = max(width - abs(offset[2]), 0) if 0 <= z < depth and 0 <= y < height else 0
+    return z * height + y, max(-offset[2], 0), max(offset[2], 0), count
+
+
+@loop
+def _sum_contacts(
+    labels: np.ndarray,
+    levels: np.ndarray,
+    offsets: np.ndarray,
+    table: np.ndarray,
+    room: int,
+    start: int,
+    stop: int,
+) -> int:
+    width = labels.shape[2]
+    flat = labels.reshape(-1)
+    for row in range(start, stop):
+        if room < 0:
+            return row
+        for channel in range(len(offsets)):
+            other, here, there, count = _paired_rows(labels, offsets[channel], row)
+            first = row * width + here
+            ours, theirs, values = flat[first:], flat[other * width + there :], levels[channel, first:]
+            for x in range(count):
+                a, b = np.int64(ours[x]), np.int64(theirs[x])
+                if a != b and a != 0 and b != 0:
+                    level = np.int64(values[x])
+                    mark = (level + 1) << POSITION_BITS | (_LAST_POSITION - first - x) if channel < 3 else 0
+                    room -= _add(table, min(a, b), max(a, b), 1, mark, level)
+    return stop
+
+
+def contacts(labels: np.ndarray, levels: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+    """For each pair of segments that edges join: the edges' COUNT, and the TOTAL of their levels.
+
+    The first three channels are those between touching voxels. MARK names the strongest of their edges,
+    and is 0 for a pair that does not touch.
+    """
+    arguments = labels, levels.reshape(len(levels), -1), offsets
+    stride = len(offsets) * labels.shape[2]
+    return combine(np.concatenate(run(_fill, row_parts(labels.shape), _sum_contacts, arguments, stride)))
+
+
+@loop
+def _bin_contacts(
+    labels: np.ndarray, levels: np.ndarray, offsets: np.ndarray, table: np.ndarray, bins: np.ndarray
+) -> None:
+    depth, height, width = labels.shape
+    flat = labels.reshape(-1)
+    for row in range(depth * height):
+        for channel in range(len(offsets)):
+            other, here, there, count = _paired_rows(labels, offsets[channel], row)
+            for x in range(count):
+                a, b = np.int64(flat[row * width + here + x]), np.int64(flat[other * width + there + x])
+                if a != b and a != 0 and b != 0:
+                    pair = table[_row_of(table, min(a, b), max(a, b)), TOTAL]
+                    bins[pair, levels[channel, row * width + here + x]] += 1
+
+
+def contact_histograms(
+    labels: np.ndarray, levels: np.ndarray, offsets: np.ndarray, rows: np.ndarray
+) -> np.ndarray:
+    """For each of the `rows` from `contacts`, how many of its edges have each of the 256 levels."""
+    numbered = rows.copy()
+    numbered[:, TOTAL] = np.arange(len(rows))
+    bins = np.zeros((len(rows), 256), np.uint32)
+    _bin_contacts(labels, levels.reshape(len(levels), -1), offsets, _table_of(numbered, 0), bins)
+    return bins

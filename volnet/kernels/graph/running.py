@@ -1,0 +1,74 @@
+"""How the graph kernels are compiled and shared among threads.
+
+Each kernel is serial, releases the interpreter's lock and works on a part of the volume. That compiles
+several times faster than a parallel loop, and lets any thread call it, a training loader's too.
+"""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import ContextVar
+from typing import Any, TypeVar
+
+import numpy as np
+
+from volnet.kernels.compiler import kernel
+from volnet.machine import usable_cores
+
+T = TypeVar("T")
+
+# Callers allocate every array, so kernels need no reference counts, which would cost more than a `find`.
+loop = kernel(_nrt=False)
+step = kernel(_nrt=False, no_cpython_wrapper=True, no_cfunc_wrapper=True)  # called by kernels only
+
+NARROW_LIMIT = 2**31 - 1  # the most things that 32-bit indices serve
+PART_SIZE = 2**18  # the least work that is worth a thread
+
+_threads: ContextVar[int | None] = ContextVar("threads", default=None)
+
+
+def index_type(count: int) -> type[np.signedinteger]:
+    """The narrowest type that indexes `count` things and leaves the sign free."""
+    return np.int32 if count < NARROW_LIMIT else np.int64
+
+
+@contextlib.contextmanager
+def using_threads(threads: int | None) -> Iterator[None]:
+    """Run the kernels called inside on this many threads. None changes nothing."""
+    token = _threads.set(threads or _threads.get() or usable_cores())
+    try:
+        yield
+    finally:
+        _threads.reset(token)
+
+
+def thread_count() -> int:
+    return _threads.get() or usable_cores()
+
+
+def parts(count: int, weight: int = 1) -> list[tuple[int, int]]:
+    """Cut `count` items, each of `weight` units of work, into one range for each thread."""
+    number = max(1, min(thread_count(), count, count * weight // PART_SIZE))
+    return list(itertools.pairwise(count * i // number for i in range(number + 1)))
+
+
+def row_parts(shape: Sequence[int]) -> list[tuple[int, int]]:
+    """Ranges of the rows of a volume, where row `z * height + y` holds the voxels `[z, y, :]`."""
+    depth, height, width = shape[-3:]
+    return parts(depth * height, width)
+
+
+def run(function: Callable[..., T], calls: Iterable[tuple[Any, ...]], *shared: Any) -> list[T]:
+    """`function(*shared, *call)` for each call, side by side."""
+    calls = list(calls)
+    workers = min(len(calls), thread_count())
+    if workers <= 1:
+        return [function(*shared, *call) for call in calls]
+
+    def alone(call: tuple[Any, ...]) -> T:
+        with using_threads(1):
+            return function(*shared, *call)
+
+    with ThreadPoolExecutor(workers) as pool:
+        return list(pool.map(alone, calls))

@@ -1,0 +1,66 @@
+"""Union-find, by rank and with path compression (Tarjan, 1975).
+
+One signed array holds the forest. An element holds its parent, and a root holds `-1 - rank`.
+"""
+
+import numpy as np
+
+from volnet.kernels.graph.running import index_type, loop, step
+
+
+def new_sets(count: int) -> np.ndarray:
+    return np.full(count, -1, index_type(count))
+
+
+@step
+def find(parent: np.ndarray, element: int) -> int:
+    root = element
+    while parent[root] >= 0:
+        root = parent[root]
+    while element != root:
+        above = parent[element]
+        parent[element] = root
+        element = above
+    return root
+
+
+@step
+def attach(parent: np.ndarray, root: int, child: int) -> None:
+    """Hang the root `child` below `root`."""
+    parent[root] = min(parent[root], parent[child] - 1)
+    parent[child] = root
+
+
+@step
+def union(parent: np.ndarray, a: int, b: int) -> None:
+    a, b = find(parent, a), find(parent, b)
+    if a == b:
+        return
+    if parent[a] <= parent[b]:
+        attach(parent, a, b)
+    else:
+        attach(parent, b, a)
+
+
+@loop
+def join_pairs(parent: np.ndarray, pairs: np.ndarray) -> None:
+    for i in range(len(pairs)):
+        union(parent, pairs[i, 0], pairs[i, 1])
+
+
+@loop
+def _number(parent: np.ndarray, ids: np.ndarray, first: int) -> None:
+    count = 0
+    for element in range(first, len(parent)):
+        root = find(parent, element)
+        if ids[root] == 0:
+            count += 1
+            ids[root] = count
+        ids[element] = ids[root]
+
+
+def number_sets(parent: np.ndarray, *, first: int = 0) -> np.ndarray:
+    """Each element's set, numbered from 1 in order of first appearance. Elements before `first` get 0."""
+    ids = np.zeros_like(parent)
+    _number(parent, ids, first)
+    return ids

@@ -1,0 +1,145 @@
+"""Score arrays of labels or affinities against true labels."""
+
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from volnet.affinities.edges import Affinities, from_array
+from volnet.affinities.ids import check_labels, check_mask
+from volnet.affinities.layouts import DEFAULT_OFFSETS
+from volnet.affinities.zalis import Zalis, weigh
+from volnet.errors import InputError
+from volnet.kernels.graph.running import using_threads
+from volnet.metrics.edges import edge_scores
+from volnet.metrics.overlap import count_overlap
+from volnet.metrics.scores import score
+from volnet.metrics.scoring import Scoring, scored_truth
+from volnet.metrics.sweep import sweep_cuts
+from volnet.metrics.worst import worst_errors
+from volnet.progress import Progress, silent
+from volnet.segmentation.settings import Settings, check_voxel_size
+
+log = logging.getLogger(__name__)
+
+Report = dict[str, Any]
+
+
+def _report(prediction: np.ndarray, scored: np.ndarray, scoring: Scoring) -> Report:
+    overlap = count_overlap(prediction, scored, per_section=scoring.per_section)
+    report: Report = score(overlap)
+    report["unlabelled"] = int(overlap.voxels[overlap.prediction == 0].sum()) / report["voxels"]
+    if scoring.worst:
+        report |= worst_errors(
+            overlap, prediction, scored, count=scoring.worst, per_section=scoring.per_section
+        )
+    return report
+
+
+def score_labels(
+    prediction: np.ndarray, truth: np.ndarray, mask: np.ndarray | None, scoring: Scoring
+) -> Report:
+    report = _report(prediction, scored_truth(truth, mask, scoring), scoring)
+    if report["unlabelled"] == 1 and report["voi"] == 0:
+        raise InputError(
+            "The prediction is 0 all over the truth's one object, which would count as a perfect match. "
+            "Check that it is the right volume, and that it covers the truth."
+        )
+    if report["unlabelled"] > 0.05:
+        log.warning(
+            "The prediction is 0 on %.0f%% of the scored voxels. Those count as one segment.",
+            100 * report["unlabelled"],
+        )
+    return report
+
+
+def score_affinities(
+    affinities: Affinities,
+    truth: np.ndarray,
+    mask: np.ndarray | None,
+    scoring: Scoring,
+    settings: Settings,
+    thresholds: Sequence[float] | None = None,
+    progress: Progress = silent,
+) -> Report:
+    """The scores of the labels at the best threshold, with the sweep and the scores of single edges."""
+    scored = scored_truth(truth, mask, scoring)
+    rows, best = sweep_cuts(
+        affinities, scored, thresholds, settings, per_section=scoring.per_section, progress=progress
+    )
+    counted = scored == truth if mask is None else (scored == truth) & mask
+    return {
+        **_report(best.labels(), scored, scoring),
+        "method": settings.method,
+        "threshold": best.threshold,
+        "sweep": rows,
+        "edges": edge_scores(affinities, truth, counted, per_section=scoring.per_section),
+    }
+
+
+def _by_section(
+    affinities: Affinities, truth: np.ndarray, mask: np.ndarray | None, constrained: bool
+) -> Zalis:
+    """ZALIS without the edges along z, so that no path and no counted pair leaves its section."""
+    flat = Affinities(affinities.nearest()[1:], DEFAULT_OFFSETS[1:])
+    return weigh(flat, truth, constrained=constrained, mask=mask)
+
+
+def score_zalis(
+    affinities: Affinities, truth: np.ndarray, mask: np.ndarray | None, scoring: Scoring, *, constrained: bool
+) -> tuple[Report, Zalis]:
+    """The ZALIS error with its counts of pairs, and the weights."""
+    if scoring.per_section:
+        result = _by_section(affinities, truth, mask, constrained)
+        sizes = np.count_nonzero(truth if mask is None else truth * mask, axis=(1, 2)).tolist()
+        error = (result.fp + result.fn) / max(sum(size * (size - 1) // 2 for size in sizes), 1)
+    else:
+        result = weigh(affinities, truth, constrained=constrained, mask=mask)
+        error = result.rand_error
+    return {"rand_error": error, "tp": result.tp, "tn": result.tn, "fp": result.fp, "fn": result.fn}, result
+
+
+def evaluate(
+    prediction: np.ndarray,
+    truth: np.ndarray,
+    *,
+    mask: np.ndarray | None = None,
+    per_section: bool = False,
+    tolerance: float = 0.0,
+    voxel_size: Any = None,
+    worst: int = 0,
+    method: str = "agglomerate",
+    thresholds: Sequence[float] | None = None,
+    offsets: Any = None,
+    layout: str | None = None,
+    threads: int | None = None,
+) -> dict[str, Any]:
+    """Score `(z, y, x)` labels against true ones. Returns what `volnet evaluate --json` prints.
+
+    Voxels where the truth or `mask` is 0 are ignored, and a predicted 0 is an id like any other.
+    "voi_split" is H(prediction | truth) and "voi_merge" is H(truth | prediction), in bits.
+    "adapted_rand_error" is 1 minus the F-score on pairs of distinct voxels (Arganda-Carreras et al., 2015).
+    All three equal scikit-image's. `tolerance` ignores voxels within so many nm of another true id,
+    `per_section` takes an id in each section as an object of its own, and `worst` lists so many errors.
+
+    A `(channel, z, y, x)` prediction, or one with a `layout`, is affinities. They are segmented by `method`
+    at each of `thresholds`, and the scores are those of the best, beside "sweep", "edges" and "zalis".
+    """
+    scoring = Scoring(per_section, tolerance, check_voxel_size(voxel_size), worst)
+    shape = np.shape(prediction)
+    with using_threads(threads):
+        if layout is None and offsets is None and (len(shape) < 4 or shape[0] == 1):
+            labels = check_labels(prediction, "the prediction")
+            truth = check_labels(truth, "the truth", labels.shape)
+            return score_labels(labels, truth, check_mask(mask, labels.shape), scoring)
+        affinities = from_array(prediction, layout, offsets)
+        truth, mask = check_labels(truth, "the truth", affinities.shape), check_mask(mask, affinities.shape)
+        settings = Settings(method=method, voxel_size=scoring.voxel_size)
+        report = score_affinities(affinities, truth, mask, scoring, settings, thresholds)
+        if affinities.axes().any():
+            report["zalis"] = {
+                name: score_zalis(affinities, truth, mask, scoring, constrained=name == "constrained")[0]
+                for name in ("plain", "constrained")
+            }
+        return report

@@ -1,0 +1,81 @@
+"""The options that shape a segmentation, with their defaults."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from typing import Any
+
+from volnet.errors import InputError, did_you_mean
+from volnet.geometry import Spacing, Triple
+
+DEFAULT_THRESHOLDS = {"agglomerate": 0.5, "components": 0.5, "watershed": 0.999, "mutex": 0.5}
+METHODS = tuple(DEFAULT_THRESHOLDS)
+SINGLETONS = ("keep", "background")
+
+_METHODS_OF = {
+    "per_section": ("agglomerate", "watershed"),
+    "quantile": ("agglomerate",),
+    "long_range": ("agglomerate",),
+    "bias": ("mutex",),
+    "strides": ("mutex",),
+}
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Everything but the threshold. None leaves a choice to the method."""
+
+    method: str = "agglomerate"
+    voxel_size: Spacing | None = None
+    per_section: bool | None = None
+    quantile: float | None = None
+    long_range: bool | None = None
+    bias: tuple[float, ...] | None = None
+    strides: Triple | None = None
+    min_size: int = 0
+    singletons: str = "keep"
+
+    def __post_init__(self) -> None:
+        for name, valid in (("method", METHODS), ("singletons", SINGLETONS)):
+            if (given := getattr(self, name)) not in valid:
+                raise InputError(f'--{name} cannot be "{given}". {did_you_mean(str(given), valid)}')
+        for field in fields(self):
+            methods = _METHODS_OF.get(field.name, METHODS)
+            if getattr(self, field.name) is not None and self.method not in methods:
+                raise InputError(
+                    f"--{field.name.replace('_', '-')} is an option of --method {' or '.join(methods)}, "
+                    f"and the method is {self.method}. Leave it out, or change the method."
+                )
+        if self.quantile is not None and not 0 <= self.quantile <= 1:
+            raise InputError(f"--quantile is {self.quantile:g}. Give a share from 0 to 1: 0.5 is the median.")
+        if self.bias is not None and not all(-1 <= bias <= 1 for bias in self.bias):
+            raise InputError("--bias is added to affinities. Give numbers from -1 to 1.")
+        if self.strides is not None and min(self.strides) < 1:
+            raise InputError("--strides has a step below 1. Give 1 to use every edge along an axis.")
+        if self.min_size < 0:
+            raise InputError(f"--min-size is {self.min_size}. Give a number of voxels, or 0 for no limit.")
+
+
+def check_voxel_size(voxel_size: Any) -> Spacing | None:
+    """Three positive sizes, from three or from one that stands for all."""
+    if voxel_size is None:
+        return None
+    try:
+        z, y, x = (
+            float(size) for size in (voxel_size if hasattr(voxel_size, "__len__") else [voxel_size] * 3)
+        )
+    except (TypeError, ValueError):
+        z = y = x = math.nan
+    if not all(0 < size < math.inf for size in (z, y, x)):
+        raise InputError(f"The voxel size is {voxel_size!r}. Give three positive sizes, for z, y and x.")
+    return z, y, x
+
+
+def check_thresholds(thresholds: Sequence[float]) -> list[float]:
+    """The thresholds as floats, without repeats."""
+    for threshold in thresholds:
+        if not 0 <= threshold <= 1:
+            raise InputError(
+                f"The threshold is {threshold:g}. Give an affinity from 0 to 1, also for uint8 data."
+            )
+    return list(dict.fromkeys(map(float, thresholds)))
