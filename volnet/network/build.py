@@ -1,12 +1,17 @@
 """Build a graph's module on the chosen engine and device."""
 
+import logging
+
 import torch
 
 from volnet.errors import InputError
 from volnet.machine import usable_cores
+from volnet.network.accelerated import AcceleratedNetwork
 from volnet.network.module import Network
 from volnet.network.runtime import Runtime
 from volnet.spec.graph import Graph
+
+log = logging.getLogger(__name__)
 
 
 def find_device(name: str) -> torch.device:
@@ -22,7 +27,33 @@ def find_device(name: str) -> torch.device:
     return device
 
 
+def has_bf16(device: torch.device) -> bool:
+    """Whether the device multiplies in bf16. Emulating it is far slower than float32."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device)[0] >= 8
+    if device.type == "cpu":
+        from volnet.kernels.compiler import cpu_features
+
+        return bool({"avx512bf16", "amx-bf16", "bf16"} & cpu_features())
+    return True
+
+
 def build_network(graph: Graph, runtime: Runtime, *, seed: int = 0) -> Network:
     """A freshly initialised net. The same seed gives the same weights on every engine and device."""
-    torch.set_num_threads(runtime.threads or usable_cores())
-    return Network(graph, seed=seed).to(find_device(runtime.device))
+    torch.set_num_threads(runtime.threads or min(torch.get_num_threads(), usable_cores()))
+    device = find_device(runtime.device)
+    bf16 = runtime.precision == "bf16"
+    if bf16 and not has_bf16(device):
+        log.warning("This %s has no bf16 arithmetic, so the net runs in float32.", device.type.upper())
+        bf16 = False
+    if device.type == "cpu" and not bf16:
+        if runtime.engine == "direct":
+            return Network(graph, seed)
+        from volnet.network.tuned.module import TunedNetwork  # numba loads only where it is used
+
+        return TunedNetwork(graph, seed, runtime.engine)
+    if runtime.engine == "winograd":
+        raise InputError(
+            "The winograd engine runs on a CPU in float32. Use --engine auto, or --device cpu without bf16."
+        )
+    return AcceleratedNetwork(graph, seed, fft=runtime.engine == "fft", bf16=bf16).to(device)

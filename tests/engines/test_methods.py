@@ -1,0 +1,154 @@
+"""Every plan of the tuned engine against PyTorch in float64, one layer at a time."""
+
+import functools
+import math
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from volnet.geometry import Box
+from volnet.kernels.compiler import set_threads
+from volnet.kernels.net.activations import FUNCTIONS
+from volnet.kernels.net.algorithms import algorithms
+from volnet.kernels.net.transforms import multiply_by
+from volnet.network.operations import activate
+from volnet.network.spectral import SpectralConvolution
+from volnet.network.tuned.layer import Ending, Function, Layer
+from volnet.network.tuned.memory import Arena
+from volnet.network.tuned.plans import method_of, plans
+from volnet.network.tuned.voxelwise import scale
+from volnet.spec.functions import Activation
+
+
+def error(ours, exact):
+    assert ours.shape == exact.shape
+    return float((ours - exact).abs().max() / exact.abs().max())
+
+
+def dirty_arena():
+    """Any value that a kernel reads without having written it shows as NaN."""
+    arena = Arena()
+    arena.floats(2**21).fill_(math.nan)
+    return arena
+
+
+def check_layer(plan, layer, tolerance=1e-5):
+    random, arena, method = torch.Generator().manual_seed(1), dirty_arena(), method_of(plan, layer)
+    size = [max(extent - 2 * pad, 1) for extent, pad in zip(layer.extent, layer.pad, strict=True)]
+    x = torch.randn(layer.batch, layer.inputs, *size, generator=random)
+    weight = torch.randn(layer.outputs, layer.inputs, *layer.kernel, generator=random)
+    bias = torch.randn(layer.outputs, generator=random)
+    addend, gradient = torch.randn(2, *layer.shape, generator=random)
+    exact_weight = weight.double().requires_grad_()
+    whole = torch.nn.functional.pad(x.double(), layer.margins(x))[..., *Box.of(layer.extent).slices]
+    sums = torch.conv3d(whole, exact_weight, bias.double(), layer.stride, 0, layer.dilation) + addend
+    sums.backward(gradient.double())
+
+    ending = Ending(bias, addend, Function("leaky_relu", 0.5))
+    y = method.convolve(layer, x, method.filters(weight, arena), ending, arena)
+    assert error(y, torch.nn.functional.leaky_relu(sums.detach(), 0.5)) < tolerance
+    assert error(method.weight_gradient(layer, x, gradient, arena), exact_weight.grad) < 10 * tolerance
+
+
+@pytest.mark.parametrize("taps", [2, 3, 4, 5, 7, 20])
+@pytest.mark.parametrize("family", ["winograd", "fourier", "plain"])
+def test_each_algorithm_correlates_once_factored(family, taps):
+    random = np.random.default_rng(0)
+    for algorithm in algorithms(family, taps):
+
+        def apply(role, values, algorithm=algorithm):
+            for stage in algorithm.stages(role):
+                values = [value or 0.0 for value in multiply_by(stage, list(values))]
+            return np.array(values)
+
+        x, w, g = (random.normal(size=n) for n in (algorithm.inputs, taps, algorithm.outputs))
+        assert apply("output", apply("input", x) * apply("filter", w)) == pytest.approx(np.correlate(x, w))
+        adjoint = apply("filter_adjoint", apply("input", x) * apply("output_adjoint", g))
+        assert adjoint == pytest.approx(np.correlate(x, g))
+
+
+def triples(low, high):
+    return st.tuples(*[st.integers(low, high)] * 3)
+
+
+@pytest.mark.parametrize(
+    ("plan", "kernel"),
+    [
+        ("winograd w6,w6,w6", (3, 3, 3)),
+        ("winograd w4,w8,w8", (3, 3, 3)),
+        ("winograd p1,w8,w8", (1, 4, 5)),
+        ("winograd p3,p1,w6", (3, 1, 3)),
+        ("fft w4,f12,f16", (3, 7, 7)),
+        ("fft f12,p1,p1", (7, 1, 1)),
+        ("taps", (2, 1, 3)),
+        ("direct", (3, 2, 1)),
+    ],
+)
+@given(st.data())
+def test_any_channels_size_dilation_and_padding(plan, kernel, data):
+    set_threads(data.draw(st.integers(1, 2)))
+    dilation = data.draw(triples(1, 3))
+    pad = tuple(data.draw(st.integers(0, k // 2)) * d for k, d in zip(kernel, dilation, strict=True))
+    stride = data.draw(triples(1, 3)) if plan in ("taps", "direct") else (1, 1, 1)
+    channels = data.draw(st.integers(1, 19)), data.draw(st.sampled_from([1, 3, 8, 17, 24, 37, 70]))
+    check_layer(
+        plan,
+        Layer(
+            data.draw(st.integers(1, 2)), *channels, data.draw(triples(1, 13)), kernel, dilation, stride, pad
+        ),
+    )
+
+
+@pytest.mark.parametrize("plan", ["winograd w6,w6,w6", "winograd w4,w8,w8", "taps"])
+@pytest.mark.parametrize("size", [(3, 43, 101), (41, 5, 6)])
+def test_several_groups_of_tiles_and_runs_of_slices(plan, size):
+    set_threads(2)
+    check_layer(plan, Layer(1, 5, 9, size, (3, 3, 3), pad=(1, 0, 1)))
+
+
+def test_a_kernel_of_twenty():
+    check_layer("fft p1,f32,f32", Layer(1, 3, 5, (2, 15, 29), (1, 20, 20)))
+
+
+def test_inaccurate_tiles_are_never_offered():
+    assert "winograd w8,w8,w8" not in plans(Layer(1, 8, 8, (9, 9, 9), (3, 3, 3)))
+    assert "winograd w8,w8,w8" not in plans(Layer(1, 8, 8, (9, 9, 9), (7, 7, 7)))
+    assert "winograd p1,w8,w8" in plans(Layer(1, 8, 8, (9, 9, 9), (1, 7, 7)))
+
+
+@pytest.mark.parametrize("name", sorted(FUNCTIONS.keys() - {"identity"}))
+def test_activations_at_every_scale(name):
+    activation = Activation(type=name, args=(1.7, 0.6)[: len(Activation.DEFAULTS[name])])
+    values = torch.cat([torch.logspace(-8, 8, 500), -torch.logspace(-8, 8, 500), torch.tensor([0, math.nan])])
+    x = values.view(1, 3, 1, 1, -1)
+    y = scale(x, None, torch.ones(3), None, Function(name, *activation.args), Arena())
+    floor = {"gelu": 5e-7, "linear": 1e-7}.get(name, 1e-30)
+    torch.testing.assert_close(
+        y.double(), activate(activation, x.double()), rtol=1e-5, atol=floor, equal_nan=True
+    )
+
+
+@given(triples(1, 5), triples(1, 3), triples(1, 17))
+def test_the_portable_fft_and_its_gradients(kernel, dilation, size):
+    layer, random = Layer(2, 3, 4, size, kernel, dilation), torch.Generator().manual_seed(0)
+    draw = functools.partial(torch.randn, generator=random, dtype=torch.float64)
+    x, weight = draw(2, 3, *layer.extent, requires_grad=True), draw(4, 3, *kernel, requires_grad=True)
+    ours, exact = SpectralConvolution()(x, weight, dilation), torch.conv3d(x, weight, dilation=dilation)
+    gradient = draw(exact.shape)
+    torch.testing.assert_close(ours, exact)
+    torch.testing.assert_close(*(torch.autograd.grad(y, (x, weight), gradient) for y in (ours, exact)))
+
+
+def test_the_arena_reuses_memory_but_never_while_a_view_lives():
+    arena, random, held = Arena(), np.random.default_rng(0), {}
+    first = arena.floats(1).data_ptr()
+    for mark in range(300):
+        held[mark] = arena.floats(int(random.integers(2, 999))).fill_(mark)[1:]
+        if random.random() < 0.6:
+            del held[random.choice(list(held))]
+    assert all((part == mark).all() for mark, part in held.items())
+    held.clear()
+    assert arena.floats(10**6).data_ptr() == first

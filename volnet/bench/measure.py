@@ -1,0 +1,128 @@
+"""Time a model against plain PyTorch, in turns, so that both meet the same machine."""
+
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from volnet.bench.plain import PlainNetwork
+from volnet.geometry import Triple
+from volnet.kernels.compiler import set_threads
+from volnet.kernels.net.peak import spin
+from volnet.network.model import Model, load_model, write_model
+from volnet.network.module import Network
+from volnet.network.runtime import Runtime
+from volnet.spec import costs
+from volnet.spec.load import SHIPPED, Spec, load_spec
+
+Call = Callable[[], object]
+
+# The input sizes for inference and for training.
+NETS: dict[str, tuple[Triple, Triple]] = {
+    "unet": ((132, 132, 132), (84, 84, 84)),
+    "n4": ((4, 350, 350), (2, 194, 194)),
+    "zinet": ((68, 68, 68), (52, 52, 52)),
+}
+
+
+@dataclass(frozen=True)
+class Result:
+    seconds: float  # medians
+    plain_seconds: float
+    speedup: float
+    slowest_speedup: float  # of the single turns
+    fastest_speedup: float
+    operations: float  # of a direct convolution
+    error: float  # the largest difference of the outputs, over the largest output
+
+
+def bench_spec(name: str) -> Spec:
+    return load_spec(SHIPPED / "bench" / f"{name}.yaml")
+
+
+def loaded(spec: Spec, runtime: Runtime) -> Network:
+    """A freshly initialised net, opened as a user would open it."""
+    with tempfile.TemporaryDirectory() as folder:
+        write_model(Path(folder, "model"), Model(spec, Network(spec.graph).state_dict()))
+        network = load_model(Path(folder, "model"), **vars(runtime))
+    assert isinstance(network, Network)
+    return network
+
+
+def random_inputs(network: Network, size: Triple, batch: int = 1) -> dict[str, Tensor]:
+    random, graph, device = torch.Generator().manual_seed(0), network.graph, next(network.parameters()).device
+    return {
+        name: torch.randn(batch, graph.nodes[name].channels, *each, generator=random).to(device)
+        for name, each in graph.input_sizes(size).items()
+    }
+
+
+def seconds(call: Call) -> float:
+    start = time.perf_counter()
+    call()
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return time.perf_counter() - start
+
+
+def in_turns(calls: Mapping[str, Call], runs: int) -> dict[str, list[float]]:
+    times: dict[str, list[float]] = {name: [] for name in calls}
+    for _ in range(runs):
+        for name, call in calls.items():
+            times[name].append(seconds(call))
+    return times
+
+
+def inference(module: nn.Module, inputs: dict[str, Tensor]) -> Callable[[], Tensor]:
+    return torch.inference_mode()(lambda: module(inputs))
+
+
+def training_step(module: nn.Module, inputs: dict[str, Tensor]) -> Call:
+    """Forward, a squared loss, backward and AdamW. The rate is tiny, so every step does the same work."""
+    optimizer = torch.optim.AdamW(module.parameters(), lr=1e-9, fused=True)
+
+    def step() -> None:
+        optimizer.zero_grad()
+        (module(inputs) - 0.5).square().mean().backward()
+        optimizer.step()
+
+    return step
+
+
+def plain_forms(network: Network) -> list[PlainNetwork]:
+    """The ways to write a net in plain PyTorch that could be the fastest."""
+    flat = any(z.span == 1 and y.span > 1 for z, y, _ in network.graph.windows.values())
+    return [PlainNetwork(network, slices=slices) for slices in (False, True)[: 1 + flat]]
+
+
+def compare(network: Network, size: Triple, *, train: bool, runs: int, batch: int = 1) -> Result:
+    """Time `network` and each plain form of it after a warm-up. The fastest form is the peer."""
+    inputs, peers = random_inputs(network, size, batch), plain_forms(network.eval())
+    ours, theirs = inference(network, inputs)(), inference(peers[0], inputs)()
+    error = float((ours - theirs).abs().max() / theirs.abs().max())
+    modules = {"volnet": network} | {f"plain {index}": peer for index, peer in enumerate(peers)}
+    calls = {
+        name: (training_step if train else inference)(each.train(train), inputs)
+        for name, each in modules.items()
+    }
+    in_turns(calls, 1)
+    times = in_turns(calls, runs)
+    own = times.pop("volnet")
+    plain = min(times.values(), key=statistics.median)
+    ratios = [a / b for a, b in zip(plain, own, strict=True)]
+    shapes = network.graph.shapes({name: x.shape[1:] for name, x in inputs.items()})
+    operations = costs.operations(network.graph, shapes) * batch * (3 if train else 1)
+    medians = statistics.median(own), statistics.median(plain), statistics.median(ratios)
+    return Result(*medians, min(ratios), max(ratios), operations, error)
+
+
+def peak_operations_per_second(threads: int) -> float:
+    """What the processor reaches with nothing but float32 multiply-adds."""
+    threads, rounds = set_threads(threads), 10**7
+    each = spin(rounds)
+    return threads * each / min(seconds(lambda: spin(rounds)) for _ in range(5))

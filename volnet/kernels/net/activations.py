@@ -1,0 +1,122 @@
+"""Activations on vectors, and the routine that finishes a convolution with one."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from volnet.kernels.net.jobs import View, helper, voxel
+from volnet.kernels.net.routines import call, routine
+from volnet.kernels.net.vectors import LANES, Code, Int, Pointer, Vector
+
+
+def _polynomial(x: Vector, coefficients: list[float]) -> Vector:
+    """The polynomial with no constant term, from its highest coefficient down."""
+    total = x * coefficients[0]
+    for coefficient in coefficients[1:]:
+        total = (total + coefficient) * x
+    return total
+
+
+def _exp_parts(x: Vector) -> tuple[Vector, Vector]:
+    """(p, q) such that exp(x) = p * (1 + q), where p is a power of two. x is held within ±80."""
+    x = (x > 80).choose(80, (x < -80).choose(-80, x))
+    whole, power = (x * math.log2(math.e)).rounded_with_power()
+    high = 0.693359375  # the first bits of ln 2, whose product with `whole` is exact
+    rest = x - whole * high - whole * (math.log(2) - high)
+    return power, _polynomial(rest, [1 / math.factorial(n) for n in range(7, 0, -1)])
+
+
+def _exp(x: Vector) -> Vector:
+    power, rest = _exp_parts(x)
+    return power * rest + power
+
+
+def _expm1(x: Vector) -> Vector:
+    power, rest = _exp_parts(x)
+    return power * rest + (power - 1)
+
+
+def _tanh(x: Vector) -> Vector:
+    grown = _expm1(x * 2)
+    return grown / (grown + 2)
+
+
+def _gelu(x: Vector) -> Vector:
+    """x times the normal distribution function, by formula 7.1.26 of Abramowitz and Stegun (error 1.5e-7)."""
+    t = 1 / (abs(x) * (0.3275911 / math.sqrt(2)) + 1)
+    series = _polynomial(t, [1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592])
+    tail = series * _exp(x * x * -0.5) * 0.5
+    return x * (x < 0).choose(tail, 1 - tail)
+
+
+# Each takes the value and two arguments, a and b. NaN stays NaN, as in PyTorch.
+FUNCTIONS: dict[str, Callable[[Vector, Vector, Vector], Vector]] = {
+    "identity": lambda x, a, b: x,
+    "linear": lambda x, a, b: x * a + b,
+    "relu": lambda x, a, b: (x < 0).choose(0, x),
+    "leaky_relu": lambda x, a, b: (x < 0).choose(x * a, x),
+    "elu": lambda x, a, b: (x < 0).choose(_expm1(x) * a, x),
+    "gelu": lambda x, a, b: _gelu(x),
+    "sigmoid": lambda x, a, b: 1 / (_exp(-x) + 1),
+    "tanh": lambda x, a, b: _tanh(x * b) * a,
+    "soft_sign": lambda x, a, b: x / (abs(x) + 1),
+}
+
+# The gradient g, carried back through a function whose result was y. These hold for a > 0.
+GRADIENTS: dict[str, Callable[[Vector, Vector, Vector, Vector], Vector]] = {
+    "identity": lambda g, y, a, b: g,
+    "linear": lambda g, y, a, b: g * a,
+    "relu": lambda g, y, a, b: (y > 0).choose(g, 0),
+    "leaky_relu": lambda g, y, a, b: (y > 0).choose(g, g * a),
+    "elu": lambda g, y, a, b: (y > 0).choose(g, g * (y + a)),
+    "sigmoid": lambda g, y, a, b: g * y * (1 - y),
+    "tanh": lambda g, y, a, b: g * b * (a - y * y / a),
+    "soft_sign": lambda g, y, a, b: g * (1 - abs(y)) * (1 - abs(y)),
+}
+
+
+@routine
+def finish_rectangle(
+    code: Code,
+    function: str,
+    *,
+    source: Pointer,
+    source_row: Int,
+    addend: Pointer,
+    addend_row: Int,
+    addend_column: Int,
+    target: Pointer,
+    target_row: Int,
+    target_column: Int,
+    bias: Pointer,
+    rows: Int,
+    columns: Int,
+    floats: Int,
+) -> None:
+    """`target = function(source + addend + bias)`. The function's two arguments follow the bias."""
+    a, b = bias.broadcast(floats), bias.broadcast(floats + 1)
+    with code.range(rows) as row, code.range(columns) as column, code.range(floats, step=LANES) as lane:
+        total = source[row * source_row + column * floats + lane] + bias[lane]
+        total += addend[row * addend_row + column * addend_column + lane]
+        target[row * target_row + column * target_column + lane] = FUNCTIONS[function](total, a, b)
+
+
+class Finish(NamedTuple):
+    """Where a convolution's sums go, and what happens to them on the way."""
+
+    routine: int  # finish_rectangle
+    bias: int
+    floats: int
+    addend: View  # zeros with no steps, where there is none
+    target: View
+
+
+@helper
+def finish(
+    how: Any, sums: int, sums_row: int, place: tuple[int, ...], size: tuple[int, int], gaps: tuple[int, int]
+) -> None:
+    """Finish `size` rows and columns of sums into voxels `gaps` apart, from `place` = (n, z, y, x) on."""
+    n, z, y, x = place
+    addend = (voxel(how.addend, n, z, y, x), how.addend.y_step * gaps[0], how.addend.x_step * gaps[1])
+    target = (voxel(how.target, n, z, y, x), how.target.y_step * gaps[0], how.target.x_step * gaps[1])
+    call(how.routine, (sums, sums_row) + addend + target + (how.bias, size[0], size[1], how.floats))  # noqa: RUF005

@@ -1,0 +1,130 @@
+"""Run a driver on every thread, over a job that is a record of integers."""
+
+import functools
+import threading
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numba
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic, register_jitable
+
+from volnet.kernels.compiler import c_function, kernel
+from volnet.kernels.net.vectors import LINE
+
+helper = register_jitable(error_model="numpy", _nrt=False)
+
+
+class View(NamedTuple):
+    """A channels-last volume in memory, counted in floats. Each voxel's last vector may be read whole."""
+
+    address: int
+    batch: int
+    depth: int
+    height: int
+    width: int
+    batch_step: int
+    z_step: int
+    y_step: int
+    x_step: int
+
+
+@helper
+def voxel(view: Any, n: int, z: int, y: int, x: int) -> int:
+    return view.address + n * view.batch_step + z * view.z_step + y * view.y_step + x * view.x_step
+
+
+def record_type(kind: type) -> np.dtype:
+    """The record that holds a named tuple of integers and of other such tuples."""
+    fields = kind.__annotations__.items()
+    return np.dtype([(name, np.int64 if field is int else record_type(field)) for name, field in fields])
+
+
+def aligned_floats(count: int) -> np.ndarray:
+    """Uninitialised floats that start on a cache line."""
+    spare = np.empty(count + LINE, np.float32)
+    first = -address_of(spare) % LINE
+    return spare[first : first + count]
+
+
+def address_of(array: np.ndarray) -> int:
+    return array.ctypes.data // 4
+
+
+def staggered(floats: int) -> int:
+    """A stride of an odd number of cache lines, so that rows this far apart do not evict each other."""
+    return (-(-floats // LINE) | 1) * LINE
+
+
+class Worker(NamedTuple):
+    """What one thread knows of itself."""
+
+    index: int
+    count: int
+    scratch: int  # its own memory
+    counter: int  # shared by all, for `take`
+    item: int  # the piece of work that it took last
+
+
+@intrinsic
+def _count_up(typing: Any, counter: Any) -> Any:
+    def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> Any:
+        place = builder.inttoptr(values[0], values[0].type.as_pointer())
+        return builder.atomic_rmw("add", place, values[0].type(1), "monotonic")
+
+    return types.int64(types.int64), generate
+
+
+@helper
+def take(worker: Any, pieces: int) -> bool:
+    """Take the next piece of work, if one is left. So a thread that is held up does fewer."""
+    worker.item = _count_up(worker.counter)
+    return worker.item < pieces
+
+
+@intrinsic
+def _enter(typing: Any, entry: Any, job: Any, worker: Any) -> Any:
+    def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
+        kind = ir.FunctionType(ir.VoidType(), [values[0].type] * 2)
+        builder.call(builder.inttoptr(values[0], kind.as_pointer()), values[1:])
+
+    return types.none(types.int64, types.int64, types.int64), generate
+
+
+@kernel(parallel=True)
+def _run_on_threads(entry: int, job: int, workers: int, worker_bytes: int, count: int) -> None:
+    for index in numba.prange(count):  # type: ignore[attr-defined]
+        _enter(entry, job, workers + np.int64(index) * worker_bytes)
+
+
+class Driver:
+    """`function(job, worker)`, compiled on first use. It gets both named tuples as records."""
+
+    _scratch = aligned_floats(0)  # shared by all drivers, which run one at a time
+    _turn = threading.Lock()
+
+    def __init__(self, function: Callable[[Any, Any], None]) -> None:
+        self._function = function
+
+    @functools.cache  # noqa: B019 (drivers live as long as their module)
+    def _compile(self, job_kind: type) -> tuple[Any, np.dtype, np.dtype]:
+        records = record_type(job_kind), record_type(Worker)
+        return c_function(self._function, types.void(*map(numba.from_dtype, records))), *records
+
+    def __call__(self, job: tuple[Any, ...], *, scratch: int = 0) -> None:
+        """Run the job, with `scratch` floats for each thread."""
+        with self._turn:
+            self._run(job, scratch)
+
+    def _run(self, job: tuple[Any, ...], scratch: int) -> None:
+        compiled, job_record, worker_record = self._compile(type(job))
+        count, scratch = numba.get_num_threads(), staggered(scratch)
+        if Driver._scratch.size < count * scratch:
+            Driver._scratch = aligned_floats(count * scratch)
+        memory, counter = Driver._scratch, np.zeros(1, np.int64)
+        start, shared = address_of(memory), counter.ctypes.data
+        workers = np.array([(i, count, start + i * scratch, shared, 0) for i in range(count)], worker_record)
+        jobs = np.array([job], job_record)
+        _run_on_threads(compiled.address, jobs.ctypes.data, workers.ctypes.data, workers.itemsize, count)

@@ -1,0 +1,38 @@
+"""Multiply-adds that touch no memory: the most arithmetic that this processor can do."""
+
+from typing import Any, NamedTuple
+
+from volnet.kernels.net.jobs import Driver
+from volnet.kernels.net.routines import call, routine
+from volnet.kernels.net.vectors import LANES, Code, Int, Pointer, Register
+
+_CHAINS = 12  # independent sums, enough to hide the latency of each
+
+
+@routine
+def _spin_row(code: Code, *, memory: Pointer, rounds: Int) -> None:
+    for chain in range(_CHAINS + 1):
+        memory[chain * LANES] = memory[chain * LANES] * 0
+    factor = memory[_CHAINS * LANES]
+    sums = [Register(memory[chain * LANES]) for chain in range(_CHAINS)]
+    with code.range(rounds):
+        for total in sums:
+            total.value = total.value * factor + factor
+    for chain, total in enumerate(sums):
+        memory[chain * LANES] = total.value
+
+
+class _Spin(NamedTuple):
+    routine: int
+    rounds: int
+
+
+@Driver
+def _spin(job: Any, worker: Any) -> None:
+    call(job.routine, (worker.scratch, job.rounds))
+
+
+def spin(rounds: int) -> int:
+    """Keep every thread busy, and return the floating-point operations that each did."""
+    _spin(_Spin(_spin_row(), rounds), scratch=(_CHAINS + 1) * LANES)
+    return 2 * LANES * _CHAINS * rounds

@@ -1,0 +1,128 @@
+"""The transforms of `algorithms`, as routines over vectors of channels."""
+
+from typing import Any
+
+import numpy as np
+
+from volnet.kernels.net.algorithms import Algorithm
+from volnet.kernels.net.routines import routine
+from volnet.kernels.net.vectors import LANES, Code, Int, Pointer
+
+
+def multiply_by(matrix: np.ndarray, values: list[Any]) -> list[Any]:
+    """`matrix @ values` in few operations. A row of zeros gives None.
+
+    Two columns, or two rows, that differ only in signs share their work through a sum and a difference.
+    Repeating that butterfly on the halves that it leaves factors a Fourier matrix into an FFT, and pairs
+    the points p and -p of a Winograd one.
+    """
+    matrix = matrix.round(12)
+    if pairs := _twin_rows(matrix.T):
+        return _share_columns(matrix, values, pairs)
+    if pairs := _twin_rows(matrix):
+        return _share_rows(matrix, values, pairs)
+    return [_weighted_sum(row, values) for row in matrix]
+
+
+def _twin_rows(matrix: np.ndarray) -> list[tuple[int, int]]:
+    """Disjoint pairs of rows that are equal but for signs, and long enough for a butterfly to pay."""
+    waiting: dict[bytes, int] = {}
+    pairs = []
+    for index, row in enumerate(np.abs(matrix)):
+        if np.count_nonzero(row) > 2:
+            if (key := row.round(9).tobytes()) in waiting:
+                pairs.append((waiting.pop(key), index))
+            else:
+                waiting[key] = index
+    return pairs
+
+
+def _split_twins(matrix: np.ndarray, pairs: list[tuple[int, int]]) -> np.ndarray:
+    """Replace each pair of rows by the part on which they agree and the part on which they differ."""
+    split = matrix.copy()
+    for i, j in pairs:
+        agree = matrix[i] * matrix[j] > 0
+        split[i], split[j] = matrix[i] * agree, matrix[i] * ~agree
+    return split
+
+
+def _share_columns(matrix: np.ndarray, values: list[Any], pairs: list[tuple[int, int]]) -> list[Any]:
+    values = list(values)
+    for i, j in pairs:
+        values[i], values[j] = values[i] + values[j], values[i] - values[j]
+    return multiply_by(_split_twins(matrix.T, pairs).T, values)
+
+
+def _share_rows(matrix: np.ndarray, values: list[Any], pairs: list[tuple[int, int]]) -> list[Any]:
+    results = multiply_by(_split_twins(matrix, pairs), values)
+    for i, j in pairs:
+        parts = [results[i], results[j]]
+        results[i], results[j] = (_weighted_sum(np.array([1, sign]), parts) for sign in (1, -1))
+    return results
+
+
+def _weighted_sum(weights: np.ndarray, values: list[Any]) -> Any:
+    terms = [(float(w), value) for w, value in zip(weights, values, strict=True) if w and value is not None]
+    total = None
+    for weight, value in sorted(terms, key=lambda term: (term[0] != 1, term[0] != -1)):
+        term = value * weight  # LLVM drops a factor of 1 or -1
+        total = term if total is None else total + term
+    return total
+
+
+@routine
+def transform(
+    code: Code,
+    algorithm: Algorithm,
+    role: str,
+    *,
+    source: Pointer,
+    source_step: Int,
+    source_line: Int,
+    target: Pointer,
+    target_step: Int,
+    target_line: Int,
+    lines: Int,
+    floats: Int,
+    first: Int,
+) -> None:
+    """Transform `lines` lines of elements of `floats` floats each.
+
+    A line's elements are `step` apart, and lines `line` apart. The source is a ring that starts at its
+    element `first`.
+    """
+    stages = algorithm.stages(role)
+    size = stages[0].shape[1]
+    offsets = [(first + i).wrapped(size) * source_step for i in range(size)]
+    with code.range(lines) as line, code.range(floats, step=LANES) as lane:
+        read, write = source + (line * source_line + lane), target + (line * target_line + lane)
+        values = [read[offset] for offset in offsets]
+        for stage in stages:
+            values = [code.zero() if value is None else value for value in multiply_by(stage, values)]
+        for i, value in enumerate(values):
+            write[target_step * i] = value
+
+
+@routine
+def copy_rectangle(
+    code: Code,
+    *,
+    source: Pointer,
+    source_row: Int,
+    source_column: Int,
+    target: Pointer,
+    target_row: Int,
+    rows: Int,
+    columns: Int,
+    floats: Int,
+) -> None:
+    """Copy voxels of `floats` floats into rows where they lie side by side."""
+    with code.range(rows) as row, code.range(columns) as column, code.range(floats, step=LANES) as lane:
+        value = source[row * source_row + column * source_column + lane]
+        target[row * target_row + column * floats + lane] = value
+
+
+@routine
+def clear(code: Code, *, target: Pointer, floats: Int) -> None:
+    with code.range(floats, step=LANES) as lane:
+        target[lane] = 0.0

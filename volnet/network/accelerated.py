@@ -1,0 +1,59 @@
+"""The net on PyTorch's own fast paths, for GPUs and for bf16: channels-last, optional FFT convolution."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+
+import torch
+from torch import Tensor
+
+from volnet.network import operations
+from volnet.network.module import Network
+from volnet.network.spectral import SpectralConvolution
+from volnet.spec.edges import Conv
+from volnet.spec.graph import Graph, Shapes
+
+
+@contextlib.contextmanager
+def _full_float32() -> Iterator[None]:
+    """By default cuDNN rounds float32 operands to 10 bits, so that blocks would agree only to 1e-3."""
+    before, torch.backends.cudnn.allow_tf32 = torch.backends.cudnn.allow_tf32, False
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.allow_tf32 = before
+
+
+class AcceleratedNetwork(Network):
+    """Weights, inputs and outputs are float32 at either precision."""
+
+    def __init__(self, graph: Graph, seed: int = 0, *, fft: bool = False, bf16: bool = False) -> None:
+        super().__init__(graph, seed)
+        self._bf16 = bf16
+        self._spectral = {
+            name: SpectralConvolution()
+            for name, edge in graph.edges.items()
+            if fft and isinstance(edge, Conv) and edge.stride == (1, 1, 1) and edge.size != (1, 1, 1)
+        }
+
+    def forward(
+        self, x: Tensor | Mapping[str, Tensor], *, logits: bool = False
+    ) -> Tensor | dict[str, Tensor]:
+        inputs = self.named_inputs(x)
+        first = next(iter(inputs.values()))
+        lowered = self._bf16 and not first.is_meta
+        with torch.autocast(first.device.type, torch.bfloat16) if lowered else _full_float32():
+            result = super().forward(inputs, logits=logits)
+        if isinstance(result, dict):
+            return {name: y.to(first.dtype).contiguous() for name, y in result.items()}
+        return result.to(first.dtype).contiguous()
+
+    def kernel(self, edge_name: str) -> Tensor:
+        """A channels-last kernel makes a convolution's result channels-last too."""
+        return super().kernel(edge_name).to(memory_format=torch.channels_last_3d)
+
+    def apply_edge(self, edge_name: str, x: Tensor, shapes: Shapes) -> Tensor:
+        if edge_name not in self._spectral:
+            return super().apply_edge(edge_name, x, shapes)
+        kernel = self.kernel(edge_name)
+        whole = operations.pad(x.to(kernel.dtype), self.graph.windows[edge_name])  # there is no FFT in bf16
+        return self._spectral[edge_name](whole, kernel, self.graph.dilation(edge_name))

@@ -1,0 +1,115 @@
+"""What every way of convolving is told: the layer's geometry, and what follows its sums."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from volnet.geometry import Triple, triple
+from volnet.kernels.net.activations import Finish, finish_rectangle
+from volnet.kernels.net.jobs import View
+from volnet.kernels.net.products import panel_width
+from volnet.kernels.net.vectors import padded
+from volnet.network.tuned.memory import Arena, address, view
+
+
+@dataclass(frozen=True)
+class Layer:
+    """A correlation. The input has `pad` zeros in front, and behind it as many as the output's size needs."""
+
+    batch: int
+    inputs: int
+    outputs: int
+    size: Triple  # of the output
+    kernel: Triple
+    dilation: Triple = (1, 1, 1)
+    stride: Triple = (1, 1, 1)
+    pad: Triple = (0, 0, 0)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.batch, self.outputs, *self.size
+
+    @property
+    def reach(self) -> Triple:
+        """From a window's first voxel to its last."""
+        return triple((k - 1) * d for k, d in zip(self.kernel, self.dilation, strict=True))
+
+    @property
+    def extent(self) -> Triple:
+        """The size of the input with its padding."""
+        return triple((n - 1) * s + r + 1 for n, s, r in zip(self.size, self.stride, self.reach, strict=True))
+
+    @property
+    def products(self) -> int:
+        """The multiplications of a direct convolution."""
+        return math.prod((*self.shape, self.inputs, *self.kernel))
+
+    def reversed(self, input_size: Triple) -> "Layer":
+        """The layer that, with the kernel flipped, gives the gradient of the input. The stride is 1."""
+        pad = triple(r - p for r, p in zip(self.reach, self.pad, strict=True))
+        return replace(self, inputs=self.outputs, outputs=self.inputs, size=input_size, pad=pad)
+
+    def margins(self, x: Tensor) -> list[int]:
+        """The padding of `x`, as `torch.nn.functional.pad` takes it."""
+        axes = zip(self.pad, self.extent, x.shape[2:], strict=True)
+        return [n for pad, extent, size in reversed(list(axes)) for n in (pad, max(extent - size - pad, 0))]
+
+
+class Function(NamedTuple):
+    """An activation of `kernels.net.activations`, with its arguments."""
+
+    name: str = "identity"
+    a: float = 1.0
+    b: float = 0.0
+
+
+class Ending(NamedTuple):
+    """`function(sums + addend + bias)`."""
+
+    bias: Tensor | None = None
+    addend: Tensor | None = None
+    function: Function = Function()
+
+
+class Method(Protocol):
+    """A way to convolve."""
+
+    def filters(self, weight: Tensor, arena: Arena) -> Tensor:
+        """An (out, in, z, y, x) kernel in the form that `convolve` takes."""
+
+    def convolve(self, layer: Layer, x: Tensor, filters: Tensor, ending: Ending, arena: Arena) -> Tensor: ...
+
+    def weight_gradient(self, layer: Layer, x: Tensor, gradient: Tensor, arena: Arena) -> Tensor: ...
+
+
+def constants_table(channels: int, rows: list[Tensor | None], function: Function) -> Tensor:
+    """Per-channel constants in whole vectors, then the function's arguments, then a row of zeros."""
+    floats = padded(channels)
+    table = torch.zeros((len(rows) + 1) * floats + 2, dtype=torch.float32)
+    values = table.numpy()
+    for index, row in enumerate(rows):
+        if row is not None:
+            values[index * floats :][:channels] = row.detach().numpy()
+    values[len(rows) * floats :][:2] = function.a, function.b
+    return table
+
+
+def plan_finish(target: Tensor, ending: Ending, arena: Arena) -> tuple[Finish, list[Tensor]]:
+    """The kernels' record of an ending, and the tensors that it points into."""
+    floats = padded(target.shape[1])
+    table = constants_table(target.shape[1], [ending.bias], ending.function)
+    held, addend = [table], View(address(table) + floats + 2, 0, 0, 0, 0, 0, 0, 0, 0)
+    if ending.addend is not None:
+        held.append(arena.readable(ending.addend))
+        addend = view(held[-1])
+    return Finish(finish_rectangle(ending.function.name), address(table), floats, addend, view(target)), held
+
+
+def pack_panels(matrices: Tensor) -> Tensor:
+    """(..., depth, columns) matrices as (..., floats), panel after panel, in whole vectors."""
+    columns = padded(matrices.shape[-1])
+    whole = torch.nn.functional.pad(matrices, (0, columns - matrices.shape[-1]))
+    return torch.cat([panel.flatten(-2) for panel in whole.split(panel_width(columns), -1)], -1).contiguous()

@@ -1,0 +1,107 @@
+"""Channels-last tensors for the kernels, in memory that is used again.
+
+A fresh allocation costs a page fault for every page, which can take longer than the layer that fills it.
+"""
+
+import bisect
+import math
+import threading
+import weakref
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from volnet.kernels.net.jobs import View, aligned_floats
+from volnet.kernels.net.vectors import LINE, padded
+
+_SLAB_FLOATS = 2**27  # pages that are never touched cost nothing
+
+
+class Arena:
+    """Hands out the lowest free range of a few large slabs, and takes it back when its tensors are gone."""
+
+    def __init__(self) -> None:
+        self._slabs: list[np.ndarray] = []
+        self._free: list[tuple[int, int, int]] = []  # slab, start, stop; sorted
+        self._returned: list[tuple[int, int, int]] = []  # the collector may add to it at any moment
+        self._turn = threading.Lock()
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return Arena, ()  # a copy of a net starts with memory of its own
+
+    def floats(self, count: int) -> Tensor:
+        """Uninitialised floats, with a cache line to spare for a last whole vector."""
+        size = (count // LINE + 2) * LINE
+        with self._turn:
+            slab, start = self._reserve(size)
+        lease = self._slabs[slab][start : start + size]
+        weakref.finalize(lease, self._returned.append, (slab, start, start + size)).atexit = False
+        return torch.from_numpy(lease)[:count]
+
+    def _reserve(self, size: int) -> tuple[int, int]:
+        self._collect()
+        index = next((i for i, (_, start, stop) in enumerate(self._free) if stop - start >= size), None)
+        if index is None:
+            index = len(self._free)
+            self._slabs.append(aligned_floats(max(size, _SLAB_FLOATS)))
+            self._free.append((len(self._slabs) - 1, 0, self._slabs[-1].size))
+        slab, start, stop = self._free[index]
+        self._free[index] = slab, start + size, stop
+        return slab, start
+
+    def volume(self, shape: Sequence[int]) -> Tensor:
+        """An uninitialised (n, c, z, y, x) tensor, stored channels-last in whole vectors."""
+        batch, channels, depth, height, width = shape
+        steps = [math.prod((depth, height, width, padded(channels))[axis:]) for axis in range(4)]
+        flat = self.floats(batch * steps[0])
+        return torch.empty(0, dtype=flat.dtype).set_(
+            flat.untyped_storage(), 0, tuple(shape), (steps[0], 1, *steps[1:])
+        )
+
+    def zeros(self, shape: Sequence[int]) -> Tensor:
+        volume = self.volume(shape)
+        volume.as_strided((shape[0] * volume.stride(0),), (1,)).zero_()
+        return volume
+
+    def readable(self, x: Tensor, *, vectors: bool = True) -> Tensor:
+        """`x`, or a copy, with its channels side by side and, for `vectors`, room to read them whole."""
+        last = x.storage_offset() + sum((n - 1) * step for n, step in zip(x.shape, x.stride(), strict=True))
+        spill = padded(x.shape[1]) - x.shape[1] if vectors else 0
+        if (x.shape[1] == 1 or x.stride(1) == 1) and 4 * (last + spill) < x.untyped_storage().nbytes():
+            return x
+        return (self.zeros if spill else self.volume)(x.shape).copy_(x)
+
+    def _collect(self) -> None:
+        while self._returned:
+            slab, start, stop = freed = self._returned.pop()
+            first = last = bisect.bisect(self._free, freed)
+            while last < len(self._free) and self._free[last][:2] == (slab, stop):
+                stop, last = self._free[last][2], last + 1
+            while first and self._free[first - 1][::2] == (slab, start):
+                start, first = self._free[first - 1][1], first - 1
+            self._free[first:last] = [(slab, start, stop)]
+
+
+def address(x: Tensor) -> int:
+    return x.data_ptr() // 4
+
+
+def view(x: Tensor) -> View:
+    """How a kernel sees a readable tensor. The caller keeps the tensor alive."""
+    batch, _, depth, height, width = x.shape
+    batch_step, _, z_step, y_step, x_step = x.stride()
+    return View(address(x), batch, depth, height, width, batch_step, z_step, y_step, x_step)
+
+
+def windows(x: Tensor, count: Sequence[int], stride: Sequence[int]) -> View:
+    """The first voxel of each of `count` windows, `stride` apart."""
+    steps = (step * by for step, by in zip(x.stride()[2:], stride, strict=True))
+    return View(address(x), x.shape[0], *count, x.stride(0), *steps)
+
+
+def window_offsets(x: Tensor, size: Sequence[int], dilation: Sequence[int]) -> np.ndarray:
+    """From a window's first voxel to each of its voxels, in z, y, x order."""
+    steps = np.multiply(x.stride()[2:], dilation)
+    return np.tensordot(steps, np.indices(size, dtype=np.int64), 1).ravel()

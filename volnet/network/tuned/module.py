@@ -1,0 +1,162 @@
+"""The net on the vector kernels. What they do not cover is left to PyTorch, node by node."""
+
+import functools
+import math
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+
+from volnet.geometry import Box, triple
+from volnet.kernels.compiler import set_threads
+from volnet.kernels.net.activations import FUNCTIONS, GRADIENTS
+from volnet.network import operations
+from volnet.network.module import Network
+from volnet.network.tuned import selection, voxelwise
+from volnet.network.tuned.convolution import Convolver, Spreader
+from volnet.network.tuned.layer import Ending, Function, Layer
+from volnet.network.tuned.memory import Arena
+from volnet.spec import edges
+from volnet.spec.functions import Activation
+from volnet.spec.graph import Graph, Shapes
+
+
+def _suits_kernels(x: Tensor) -> bool:
+    """Whether `x` is plain float32 data on the CPU, and not a stand-in that a tracer follows."""
+    traced = torch.compiler.is_compiling() or torch.jit.is_tracing() or type(x) not in (Tensor, nn.Parameter)
+    return (
+        not traced
+        and x.is_cpu
+        and x.dtype == torch.float32
+        and x.numel() > 0
+        and not torch.is_autocast_enabled("cpu")
+    )
+
+
+def _fusable(activation: Activation) -> Function | None:
+    """The kernels' form of an activation, if they can compute it and, where needed, its gradient."""
+    if activation.is_identity:
+        return Function()
+    function = Function(activation.type, *activation.args)
+    if torch.is_grad_enabled():
+        return function if function.name in GRADIENTS and function.a > 0 else None
+    return function if function.name in FUNCTIONS else None
+
+
+class TunedNetwork(Network):
+    """`engine` is "auto", "winograd" or "fft". The kernels use as many threads as PyTorch does."""
+
+    def __init__(self, graph: Graph, seed: int = 0, engine: str = "auto") -> None:
+        super().__init__(graph, seed)
+        self._arena = Arena()
+        self._convolvers: dict[str, Convolver] = {}
+        for name, edge in graph.edges.items():
+            if isinstance(edge, edges.Conv):
+                self._convolvers[name] = Convolver(name, engine, self.choices, self._arena)
+            elif isinstance(edge, edges.ConvTranspose) and edge.size == edge.stride:
+                self._convolvers[name] = Spreader(name, engine, self.choices, self._arena)
+
+    def forward(
+        self, x: Tensor | Mapping[str, Tensor], *, logits: bool = False
+    ) -> Tensor | dict[str, Tensor]:
+        if not all(map(_suits_kernels, self.named_inputs(x).values())):
+            return super().forward(x, logits=logits)
+        threads = torch.get_num_threads()
+        set_threads(threads)
+        if torch.get_num_threads() != threads:  # starting numba's threads can reset PyTorch's count
+            torch.set_num_threads(threads)
+        result = super().forward(x, logits=logits)
+        # The caller gets ordinary tensors, which hold on to none of the arena.
+        own = functools.partial(torch.clone, memory_format=torch.contiguous_format)
+        return {name: own(y) for name, y in result.items()} if isinstance(result, dict) else own(result)
+
+    def compute_node(
+        self, name: str, values: Mapping[str, Tensor], shapes: Shapes, *, activate: bool = True
+    ) -> Tensor:
+        """One convolution into a summing node also does the node's sum, bias, norm and activation."""
+        graph, node = self.graph, self.graph.nodes[name]
+        inputs = {edge: values[graph.edges[edge].source] for edge in graph.into(name)}
+        whole = [
+            e
+            for e, x in inputs.items()
+            if self._tuned(e, x) and self._result_shape(e, x) == tuple(shapes[name])
+        ]
+        if not whole or (len(inputs) > 1 and node.combine != "sum"):
+            return super().compute_node(name, values, shapes, activate=activate)
+        x = inputs.pop(last := whole[-1])
+        addend = None
+        for edge, source in inputs.items():
+            part = self.apply_edge(edge, source, shapes)
+            addend = part if addend is None else addend + part
+        if addend is not None:
+            addend = addend.expand(len(x), *shapes[name])
+        kernel, bias, norm = self.kernel(last), self.bias(name), self.norm(name)
+        if isinstance(norm, nn.BatchNorm3d) and not norm.training and addend is None:
+            factor, bias = _folded(norm, bias)
+            axis = (-1, 1, 1, 1) if isinstance(graph.edges[last], edges.ConvTranspose) else (-1, 1, 1, 1, 1)
+            kernel, norm = kernel * factor.view(axis), None
+        function = _fusable(node.activation) if activate else Function()
+        if norm is None and function:
+            return self._convolve(last, x, kernel, Ending(bias, addend, function))
+        return self._normalise(name, self._convolve(last, x, kernel, Ending(bias, addend)), norm, activate)
+
+    def apply_edge(self, edge_name: str, x: Tensor, shapes: Shapes) -> Tensor:
+        edge, windows = self.graph.edges[edge_name], self.graph.windows[edge_name]
+        if self._tuned(edge_name, x):
+            return self._convolve(edge_name, x, self.kernel(edge_name), Ending())
+        if isinstance(edge, edges.MaxPool | edges.MaxFilter) and _suits_kernels(x):
+            window = selection.Window(
+                edge.size, self.graph.dilation(edge_name), triple(w.stride for w in windows)
+            )
+            size = triple(self._result_shape(edge_name, x)[1:])
+            return selection.maximum(operations.pad(x, windows, -math.inf), window, size, self._arena)
+        if isinstance(edge, edges.Crop) and _suits_kernels(x) and x.requires_grad:
+            box = Box.of(self._result_shape(edge_name, x)[1:], (-window.before for window in windows))
+            return selection.crop(x, box, self._arena)
+        return super().apply_edge(edge_name, x, shapes)
+
+    def _tuned(self, edge_name: str, x: Tensor) -> bool:
+        return edge_name in self._convolvers and _suits_kernels(x) and _suits_kernels(self.weight(edge_name))
+
+    def _result_shape(self, edge_name: str, x: Tensor) -> tuple[int, ...]:
+        channels = x.shape[1]
+        if edge_name in self._convolvers:
+            channels = self.weight(edge_name).shape[isinstance(self._convolvers[edge_name], Spreader)]
+        return channels, *(w.size(n) for w, n in zip(self.graph.windows[edge_name], x.shape[2:], strict=True))
+
+    def _convolve(self, edge_name: str, x: Tensor, kernel: Tensor, ending: Ending) -> Tensor:
+        edge, windows = self.graph.edges[edge_name], self.graph.windows[edge_name]
+        outputs, *size = self._result_shape(edge_name, x)
+        if isinstance(edge, edges.Conv):
+            geometry = (
+                edge.size,
+                self.graph.dilation(edge_name),
+                edge.stride,
+                triple(w.before for w in windows),
+            )
+            layer = Layer(len(x), x.shape[1], outputs, triple(size), *geometry)
+        else:
+            layer = Layer(len(x), x.shape[1], outputs, triple(x.shape[2:]), (1, 1, 1))
+        return self._convolvers[edge_name](layer, x, kernel, ending)
+
+    def _normalise(self, name: str, x: Tensor, norm: nn.Module | None, activate: bool) -> Tensor:
+        """The norm and activation of a sum that has its bias."""
+        activation = self.graph.nodes[name].activation
+        function = _fusable(activation) if activate else Function()
+        if norm is not None:
+            self._check_enough_to_normalise(name, x, norm)
+        if isinstance(norm, nn.BatchNorm3d) and norm.training:
+            x = voxelwise.batch_norm(x, norm, function or Function(), self._arena)
+        elif isinstance(norm, nn.BatchNorm3d) and not torch.is_grad_enabled():
+            x = voxelwise.scale(x, None, *_folded(norm, None), function or Function(), self._arena)
+        else:
+            x, function = x if norm is None else norm(x), None
+        return operations.activate(activation, x) if activate and not function else x
+
+
+def _folded(norm: nn.BatchNorm3d, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+    """The factor and shift to which a bias and then a batch norm at inference amount."""
+    assert norm.running_mean is not None and norm.running_var is not None
+    factor = norm.weight * (norm.running_var + norm.eps).rsqrt()
+    centre = norm.running_mean if bias is None else norm.running_mean - bias
+    return factor, norm.bias - centre * factor

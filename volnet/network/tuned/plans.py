@@ -1,0 +1,90 @@
+"""The plans that can compute a layer, how accurate they are, and roughly what each costs.
+
+A plan is text, so that models and ledgers can store it: "direct" (PyTorch), "taps", or an engine with an
+algorithm and tile size for each of z, y and x, as in "winograd w6,w6,w6" or "fft p1,f16,f16".
+"""
+
+import functools
+import itertools
+import math
+from typing import Literal
+
+from volnet.kernels.net.algorithms import Algorithm, algorithms
+from volnet.kernels.net.vectors import LANES, LINE, padded
+from volnet.network.tuned.direct import Direct
+from volnet.network.tuned.layer import Layer, Method
+from volnet.network.tuned.taps import Taps
+from volnet.network.tuned.tiled import GROUP, GROUP_FOR_GRADIENT, Tiled, tiles_along
+
+# "infer" keeps its transformed filters. The three passes of training transform them every time.
+Pass = Literal["infer", "forward", "backward", "weights"]
+
+# A layer's largest error is about 1e-7 of its largest output per unit of growth. This keeps it under 1e-5,
+# which leaves room for a deep net within 1e-4.
+MOST_GROWTH = 65
+MOST_FILTER_BYTES = 2**25
+MOST_SCRATCH_BYTES = 2**26  # per thread
+_CACHED_BYTES = 2**23
+
+
+@functools.lru_cache(maxsize=1024)
+def _methods(kernel: tuple[int, ...]) -> dict[str, Method]:
+    """Every plan for a kernel size that is accurate enough."""
+    found: dict[str, Method] = {"direct": Direct(), "taps": Taps()}
+    families = ("plain", "winograd", "fourier")
+    for along in itertools.product(*([a for f in families for a in algorithms(f, taps)] for taps in kernel)):
+        used = {algorithm.family for algorithm in along}
+        if used != {"plain"} and math.prod(algorithm.growth for algorithm in along) <= MOST_GROWTH:
+            tiles = ",".join(f"{algorithm.family[0]}{algorithm.inputs}" for algorithm in along)
+            found[f"{'fft' if 'fourier' in used else 'winograd'} {tiles}"] = Tiled(along)
+    return found
+
+
+def method_of(plan: str, layer: Layer) -> Method | None:
+    """The method that a plan names, or None if it cannot compute this layer."""
+    method = _methods(layer.kernel).get(plan)
+    return None if isinstance(method, Tiled) and layer.stride != (1, 1, 1) else method
+
+
+def plans(layer: Layer) -> list[str]:
+    """The plans that can compute a layer in a modest amount of memory."""
+
+    def fits(method: Method | None) -> bool:
+        if not isinstance(method, Tiled):
+            return method is not None
+        filters = 4 * method.points * layer.inputs * padded(layer.outputs)
+        scratch = 4 * method.points * GROUP * (padded(layer.inputs) + padded(layer.outputs))
+        return filters <= MOST_FILTER_BYTES and scratch <= MOST_SCRATCH_BYTES
+
+    return [plan for plan in _methods(layer.kernel) if fits(method_of(plan, layer))]
+
+
+def cycles(plan: str, layer: Layer, purpose: Pass, threads: int) -> float:
+    """An estimate of the processor cycles of all threads together. Timing corrects it for a machine."""
+    method = _methods(layer.kernel)[plan]
+    if isinstance(method, Tiled):
+        return _tiled_cycles(method.along, layer, purpose, threads)
+    vectors, depth = padded(layer.outputs) // LANES, layer.inputs * math.prod(layer.kernel)
+    per_vector = 0.55 * depth + 10 if plan == "taps" else 0.6 * depth + 60
+    return layer.batch * math.prod(layer.size) * vectors * per_vector
+
+
+def _tiled_cycles(along: tuple[Algorithm, ...], layer: Layer, purpose: Pass, threads: int) -> float:
+    z, y, x = map(tiles_along, along, layer.size, layer.dilation)
+    flat = along[0].points == 1
+    steps = 1 if flat else -(-layer.size[0] // (layer.dilation[0] * along[0].outputs))
+    tiles, points = layer.batch * z * y * x, math.prod(algorithm.points for algorithm in along)
+    inputs, outputs = padded(layer.inputs) // LANES, padded(layer.outputs) // LANES
+    products = tiles * points * layer.inputs * outputs * 0.55
+    transforms = (
+        tiles * points * (inputs + outputs) * (3 + 5 * along[0].outputs / along[0].points + 2 * (not flat))
+    )
+    # Every group of tiles reads all the filters, or reads and writes all the sums.
+    floats = points * layer.inputs * padded(layer.outputs)
+    group = GROUP_FOR_GRADIENT if purpose == "weights" else GROUP
+    readings = max(-(-tiles // (steps * group)) * steps, threads)
+    traffic = (
+        readings * floats / LINE * (2 if 4 * floats < _CACHED_BYTES else 8) * (1 + (purpose == "weights"))
+    )
+    renewal = {"infer": 0, "weights": threads}.get(purpose, 1) * floats / LANES * 14
+    return products + transforms + traffic + renewal

@@ -1,0 +1,151 @@
+"""Convolution by Winograd or Fourier tiles: plans the kernels' work and their scratch memory."""
+
+import functools
+import math
+from dataclasses import dataclass
+
+import numba
+import torch
+from torch import Tensor
+
+from volnet.kernels.net import tiled
+from volnet.kernels.net.algorithms import Algorithm
+from volnet.kernels.net.jobs import View, staggered
+from volnet.kernels.net.products import plan_panels
+from volnet.kernels.net.tiles import Axis, Side, Tiling
+from volnet.kernels.net.transforms import clear, copy_rectangle, transform
+from volnet.kernels.net.vectors import LANES, padded
+from volnet.network.tuned.layer import Ending, Layer, pack_panels, plan_finish
+from volnet.network.tuned.memory import Arena, address, view
+
+GROUP = 24  # columns of tiles that share each pass over the filters
+GROUP_FOR_GRADIENT = 48  # here they are the summed axis, and share each pass over the sums
+_FILTER_CHUNK = 128
+
+
+def _divide_up(count: int, by: int) -> int:
+    return -(-count // by)
+
+
+def tiles_along(algorithm: Algorithm, size: int, gap: int) -> int:
+    whole, rest = divmod(size, gap * algorithm.outputs)
+    return whole * gap + min(gap, rest)
+
+
+def _axis(algorithm: Algorithm, size: int, gap: int, pad: int) -> Axis:
+    return Axis(
+        algorithm.inputs, algorithm.points, algorithm.outputs, gap, pad, tiles_along(algorithm, size, gap)
+    )
+
+
+@functools.lru_cache(maxsize=4096)
+def plan_tiling(layer: Layer, along: tuple[Algorithm, ...], threads: int, group: int) -> Tiling:
+    """Cut a layer into pieces of work that keep every thread busy."""
+    depth = layer.size[0]
+    gaps = (
+        layer.dilation[0] if layer.kernel[0] > 1 else depth,
+        *layer.dilation[1:],
+    )  # 2D: a column per slice
+    z, y, x = map(_axis, along, layer.size, gaps, layer.pad)
+    z = z._replace(tiles=min(z.gap, depth))
+    columns, steps = layer.batch * z.tiles * y.tiles * x.tiles, _divide_up(depth, z.gap * z.outputs)
+
+    def span(choice: tuple[int, int]) -> float:
+        """The busiest thread's work. Each piece also reads the filters, and first has to fill its ring."""
+        count, run = choice
+        pieces = _divide_up(columns, count) * _divide_up(steps, run)
+        return _divide_up(pieces, threads) * (count + 3) * (run + 0.2 * (z.inputs - z.outputs) / z.outputs)
+
+    fewest = _divide_up(columns, group)
+    counts = {_divide_up(columns, groups) for groups in range(fewest, fewest + threads)}
+    counts |= {min(_divide_up(count, 6) * 6, group) for count in counts}  # whole blocks of registers
+    runs = {_divide_up(steps, parts) for parts in range(1, threads + 1)}
+    count, run = min(
+        ((count, run) for count in sorted(counts) for run in runs),
+        key=lambda c: span(c) * (1.03 if c[0] % 6 else 1),
+    )
+    return Tiling(z, y, x, columns, steps, count, run, _divide_up(columns, count) * _divide_up(steps, run))
+
+
+@dataclass(frozen=True)
+class Tiled:
+    """An algorithm for each of z, y and x."""
+
+    along: tuple[Algorithm, ...]
+
+    @property
+    def points(self) -> int:
+        return math.prod(algorithm.points for algorithm in self.along)
+
+    def filters(self, weight: Tensor, arena: Arena) -> Tensor:
+        taps = pack_panels(weight.permute(3, 4, 2, 1, 0)).flatten(0, 2)
+        filters = arena.floats(self.points * staggered(taps.shape[1])).view(self.points, -1)
+        self._transform_filters("filter", taps, filters, taps.shape[1])
+        return filters
+
+    def convolve(self, layer: Layer, x: Tensor, filters: Tensor, ending: Ending, arena: Arena) -> Tensor:
+        x, y = arena.readable(x), arena.volume(layer.shape)
+        tiling = plan_tiling(layer, self.along, numba.get_num_threads(), GROUP)
+        source, used = self._side(tiling, view(x), layer.inputs, "input", 0)
+        target, used = self._side(tiling, view(y), layer.outputs, "output", used)
+        finish, _held = plan_finish(y, ending, arena)
+        panels = plan_panels(target.floats)
+        job = tiled.Convolution(
+            tiling, source, target, layer.inputs, panels, address(filters), filters.stride(0), finish
+        )
+        tiled.convolve(job, scratch=used)
+        return y
+
+    def weight_gradient(self, layer: Layer, x: Tensor, gradient: Tensor, arena: Arena) -> Tensor:
+        x, gradient = arena.readable(x), arena.readable(gradient)
+        tiling = plan_tiling(layer, self.along, numba.get_num_threads(), GROUP_FOR_GRADIENT)
+        source, used = self._side(tiling, view(x), layer.inputs, "input", 0)
+        target, used = self._side(tiling, view(gradient), layer.outputs, "output_adjoint", used)
+        floats, workers = layer.inputs * target.floats, min(numba.get_num_threads(), tiling.pieces)
+        sums = arena.floats(workers * self.points * staggered(floats)).view(workers, self.points, -1)
+        panels = plan_panels(target.floats)
+        job = tiled.WeightGradient(
+            tiling, source, target, layer.inputs, panels, address(sums), sums.stride(1)
+        )
+        tiled.weight_gradient(job, scratch=used)
+        taps = arena.floats(workers * math.prod(layer.kernel) * floats).view(workers, -1, floats)
+        for points, result in zip(sums, taps, strict=True):
+            self._transform_filters("filter_adjoint", points, result, floats)
+        z, y, x_taps = layer.kernel
+        total = torch.sum(taps, 0).view(y, x_taps, z, layer.inputs, -1)
+        return total[..., : layer.outputs].permute(4, 3, 2, 0, 1)
+
+    def _side(self, tiling: Tiling, volume: View, channels: int, role: str, start: int) -> tuple[Side, int]:
+        """Lay out one side's scratch memory from `start` on, and say where it ends."""
+        floats = padded(channels)
+        z, y, x = (a.inputs if role == "input" else a.outputs for a in self.along)
+        point_step = staggered(tiling.group * floats)
+        slice_step = staggered(tiling.y.points * tiling.x.points * point_step)
+        stack = start + z * slice_step
+        half = stack + tiling.z.points * point_step
+        tile = half + staggered(tiling.y.points * x * floats)
+        routines = (transform(algorithm, role) for algorithm in self.along)
+        side = Side(
+            volume,
+            floats,
+            *routines,
+            point_step,
+            slice_step,
+            start,
+            stack,
+            half,
+            tile,
+            copy_rectangle(),
+            clear(),
+        )
+        return side, tile + staggered(y * x * floats)
+
+    def _transform_filters(self, role: str, source: Tensor, target: Tensor, floats: int) -> None:
+        order = 1 if role == "filter" else -1
+        z, y, x = (tiled.Pass(transform(a, role), *(a.taps, a.points)[::order]) for a in self.along)
+        elements = y.before * z.after * (x.before + x.after)
+        chunk = max(min(_FILTER_CHUNK, 2**16 // elements // LANES * LANES), 2 * LANES)
+        job = tiled.FilterTransform(
+            address(source), source.stride(0), address(target), target.stride(0), floats, chunk, z, y, x
+        )
+        tiled.transform_filters(job, scratch=elements * chunk)
