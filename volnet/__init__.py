@@ -12,6 +12,8 @@ __version__ = "0.1.0"
 _HOMES = {
     "InputError": "errors",
     "VolnetError": "errors",
+    "read_volume": "volumes",
+    "write_volume": "volumes",
     "load_model": "network.model",
     "segment": "segmentation.segment",
     "evaluate": "metrics.evaluate",

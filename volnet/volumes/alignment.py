@@ -1,0 +1,129 @@
+"""Volumes used together: placed by voxel size and offset where they state them, and else of one shape."""
+
+import logging
+
+import numpy as np
+
+from volnet.errors import InputError
+from volnet.geometry import Box, format_shape, parse_region, triple
+from volnet.volumes.names import Name
+from volnet.volumes.opening import open_volume
+from volnet.volumes.options import AS_STATED, ReadOptions
+from volnet.volumes.views import gather, read_padded
+from volnet.volumes.volume import View, Volume
+
+log = logging.getLogger(__name__)
+
+SIZE_TOLERANCE = 1e-3  # relative: TIFF and MRC round a voxel size
+SHIFT_TOLERANCE = 0.05  # in voxels
+
+
+def _placement(reference: Volume, other: Volume) -> tuple[np.ndarray, np.ndarray]:
+    """The size of `other`'s voxels, and where its first one starts, both in voxels of `reference`."""
+    ours, theirs = reference.info, other.info
+    size = np.array(ours.voxel_size or theirs.voxel_size or (1, 1, 1), float)
+    scale = np.divide(theirs.voxel_size or size, size)
+    scale[np.isclose(scale, 1, rtol=SIZE_TOLERANCE)] = 1
+    if ours.shape[0] == theirs.shape[0] == 1:
+        scale[0] = 1  # a lone section's thickness places nothing
+    unscaled = bool((scale == 1).all())
+    if unscaled and ours.offset is None and theirs.offset is None and ours.shape != theirs.shape:
+        raise InputError(_unequal_shapes(reference, other))
+    if unscaled and ours.shape == theirs.shape and (ours.offset is None or theirs.offset is None):
+        if any(ours.offset or theirs.offset or ()):
+            log.info(
+                f"Only one of {reference.name} and {other.name} states an offset. They are taken to coincide."
+            )
+        return scale, np.zeros(3)
+    if bool(ours.voxel_size) != bool(theirs.voxel_size):
+        log.info(f"Only one of {reference.name} and {other.name} states a voxel size. It is taken for both.")
+    # An offset without a voxel size counts in voxels.
+    here, there = (np.divide(info.offset or 0, size if info.voxel_size else 1) for info in (ours, theirs))
+    return scale, np.broadcast_to(there - here, 3)
+
+
+def _unequal_shapes(reference: Volume, other: Volume) -> str:
+    ours, theirs = reference.info.shape, other.info.shape
+    message = f"{reference.name} is {format_shape(ours)}, but {other.name} is {format_shape(theirs)}."
+    if sorted(ours) != sorted(theirs):
+        return f"{message} Crop them to one shape, or store the smaller one's offset and voxel size with it."
+    order = next(
+        o for o in ("xyz", "zxy", "yxz", "yzx", "xzy") if theirs == tuple(ours["zyx".index(a)] for a in o)
+    )
+    return f"{message} They look transposed: put the second right with volnet convert --axes {order}."
+
+
+def align(reference: Volume, other: Volume, *, resample: bool = False) -> tuple[Volume, Box]:
+    """`other` on the grid of `reference`, with 0 where it has no data, and the box in which it has.
+
+    With `resample`, as for a mask, its voxels may have another size: each voxel of the reference then takes
+    the value at its centre.
+    """
+    scale, shift = _placement(reference, other)
+    exact = bool((scale == 1).all()) and np.allclose(shift, np.round(shift), rtol=0, atol=SHIFT_TOLERANCE)
+    if not exact and not resample:
+        if (scale != 1).any():
+            sizes = [format_shape(volume.info.voxel_size or ()) for volume in (reference, other)]
+            raise InputError(
+                f"{reference.name} has voxels of {sizes[0]} nm, but {other.name} of {sizes[1]} nm. "
+                "Resample one, "
+                "or if a size is wrong, put it right with volnet convert --voxel-size."
+            )
+        raise InputError(
+            f"{other.name} starts {format_shape(shift.tolist())} voxels from {reference.name}, "
+            "which is between "
+            "voxels. Check that both offsets are in nm, as z,y,x."
+        )
+    covered = _covered(reference, other, scale, shift).intersect(reference.info.box)
+    if covered.size == 0:
+        raise InputError(
+            f"{reference.name} and {other.name} do not overlap: the second covers the voxels "
+            f"{_covered(reference, other, scale, shift)} of the first. Check their offsets, in nm as z,y,x."
+        )
+    ours = reference.info
+    info = other.info.replace(shape=ours.shape, voxel_size=ours.voxel_size or other.info.voxel_size)
+    info = info.replace(offset=ours.offset if ours.voxel_size or not info.voxel_size else other.info.offset)
+    if exact:
+        back = triple(-np.round(shift).astype(int))
+        if not any(back) and ours.shape == other.info.shape:
+            return other, covered
+        return View(other, info, lambda box: read_padded(other, box.shift(back), "constant"), back), covered
+
+    def read(box: Box) -> np.ndarray:
+        array = np.zeros(info.shape_of(box), info.dtype)
+        if (inside := box.intersect(covered)).size:
+            axes = zip(inside.start, inside.stop, shift, scale, other.info.shape, strict=True)
+            nearest = [
+                ((np.arange(a, b) + 0.5 - at) // step).astype(int).clip(0, n - 1)
+                for a, b, at, step, n in axes
+            ]
+            array[..., *inside.relative_to(box).slices] = gather(other, nearest)
+        return array
+
+    return View(other, info.replace(chunks=None), read, "nearest", scale, shift), covered
+
+
+def _covered(reference: Volume, other: Volume, scale: np.ndarray, shift: np.ndarray) -> Box:
+    """The voxels of the reference's grid whose centres lie in `other`."""
+    ends = (shift, shift + scale * other.info.shape)
+    return Box(*(triple(np.ceil(end - 0.5).astype(int)) for end in ends))
+
+
+def resolve_region(
+    volume: Volume,
+    region: str | Box | None = None,
+    region_of: Name | Volume | None = None,
+    options: ReadOptions = AS_STATED,
+) -> Box:
+    """The voxels of `volume` that `--region` or `--region-of` asks for, or else all of them."""
+    if region is not None and region_of is not None:
+        raise InputError("--region and --region-of each choose the region. Give only one.")
+    if region_of is None:
+        return volume.info.box if region is None else parse_region(str(region), volume.info.shape)
+    if not isinstance(region_of, Volume):
+        with open_volume(region_of, options.secondary()) as opened:
+            return resolve_region(volume, None, opened)
+    box = align(volume, region_of, resample=True)[1]
+    if box != _covered(volume, region_of, *_placement(volume, region_of)):
+        log.warning(f"{region_of.name} reaches outside {volume.name}. Using the part inside, {box}.")
+    return box

@@ -1,0 +1,52 @@
+"""Cutting a volume into chunks for storage, and into pieces small enough to stream."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from volnet.geometry import Box, Triple, triple
+from volnet.volumes.volume import VolumeInfo
+
+CHUNK_BYTES = 2 << 20
+PIECE_BYTES = 32 << 20
+
+
+def default_chunks(info: VolumeInfo) -> Triple:
+    """Chunks of at most 2 MB a channel, about as long in nm on every axis."""
+    chunks, size = [1, 1, 1], info.voxel_size or (1, 1, 1)
+    while 2 * math.prod(chunks) * info.dtype.itemsize <= CHUNK_BYTES:
+        if not (short := [axis for axis in (2, 1, 0) if chunks[axis] < info.shape[axis]]):
+            break
+        chunks[min(short, key=lambda axis: chunks[axis] * size[axis])] *= 2
+    return triple(map(min, chunks, info.shape))
+
+
+def piece_shape(shape: Triple, voxel_bytes: int, grain: Sequence[int], budget: int = PIECE_BYTES) -> Triple:
+    """Whole grains within `budget` bytes, and at least one. Rows grow first, as files hold them."""
+    piece = list(map(min, grain, shape))
+    for axis in (2, 1, 0):
+        times = max(budget // (math.prod(piece) * voxel_bytes), 1)
+        piece[axis] = min(piece[axis] * times, shape[axis])
+    return triple(piece)
+
+
+def cut(box: Box, shape: Triple) -> Iterator[Box]:
+    """The boxes of `shape` that fill `box`, in scan order. Those at its far faces are smaller."""
+    for start in itertools.product(*map(range, box.start, box.stop, shape)):
+        yield Box.of(shape, start).intersect(box)
+
+
+def pieces(info: VolumeInfo, grain: Sequence[int] | None = None) -> list[Box]:
+    """Boxes that cover a volume, each of whole chunks and light enough to hold."""
+    return list(cut(info.box, piece_shape(info.shape, info.voxel_bytes, grain or info.chunks or (1, 1, 1))))
+
+
+def samples(info: VolumeInfo, count: int = 5, voxels: int = 1 << 18) -> list[Box]:
+    """A few small boxes along the volume's diagonal, from which to judge the whole."""
+    depth = min(info.shape[0], 4)
+    side = math.isqrt(voxels // depth)
+    shape = np.minimum(info.shape, (depth, side, side))
+    starts = {triple((np.subtract(info.shape, shape) * at).astype(int)) for at in np.linspace(0, 1, count)}
+    return [Box.of(shape, start) for start in sorted(starts)]

@@ -1,0 +1,89 @@
+"""A C-ordered array at some offset in a file, read and written by region.
+
+Plain reads and writes, not a memory map: mapped pages count as the process's memory, and a full disk kills
+a process that writes to them.
+"""
+
+import math
+import os
+import threading
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from volnet.errors import InputError
+from volnet.geometry import format_shape
+from volnet.volumes.source import Index
+
+CALL_BYTES = 16 << 10  # reading this much more costs about as much as one more system call
+SPAN_BYTES = 16 << 20
+
+
+class FlatArray:
+    def __init__(
+        self, path: Path, shape: Sequence[int], dtype: np.dtype, offset: int = 0, mode: str = "r"
+    ) -> None:
+        self.shape, self.dtype, self.offset = tuple(shape), dtype, offset
+        self.strides = [math.prod(self.shape[axis + 1 :]) * dtype.itemsize for axis in range(len(shape))]
+        claimed, held = offset + math.prod(shape) * dtype.itemsize, path.stat().st_size
+        if held < claimed:
+            raise InputError(
+                f"{path} is truncated: {format_shape(shape)} {dtype.name} voxels need {claimed} bytes, "
+                f"and it has {held}. Copy it again."
+            )
+        self._file = path.open(mode + "b", buffering=0)
+        self._lock = threading.Lock()
+
+    def _span(self, sizes: Sequence[int], inner: int) -> int:
+        """The bytes from a region's first voxel to its last, along the axes from `inner` on."""
+        steps = zip(sizes[inner:], self.strides[inner:], strict=True)
+        return sum((size - 1) * stride for size, stride in steps) + self.dtype.itemsize
+
+    def _is_solid(self, sizes: Sequence[int], inner: int) -> bool:
+        return self._span(sizes, inner) == math.prod(sizes[inner:]) * self.dtype.itemsize
+
+    def _pieces(self, index: Index, array: np.ndarray, inner: int) -> Iterator[tuple[int, np.ndarray]]:
+        """Each part of `array` that the axes before `inner` pick out, with where it starts in the file."""
+        starts = np.int64(
+            self.offset + sum(r.start * step for r, step in zip(index, self.strides, strict=True))
+        )
+        for size, stride in zip(array.shape[:inner], self.strides, strict=False):
+            starts = np.add.outer(starts, np.arange(size, dtype=np.int64) * stride)
+        return zip(np.ravel(starts).tolist(), array.reshape(-1, *array.shape[inner:]), strict=True)
+
+    def read(self, index: Index) -> np.ndarray:
+        array = np.empty([r.stop - r.start for r in index], self.dtype)
+        sizes = array.shape
+        # Short rows are cheaper to read together with the gaps between them.
+        inner = min(
+            (k for k in range(array.ndim) if self._is_solid(sizes, k) or self._span(sizes, k) <= SPAN_BYTES),
+            key=lambda k: math.prod(sizes[:k]) * (self._span(sizes, k) + CALL_BYTES),
+        )
+        span = None if self._is_solid(sizes, inner) else np.empty(self._span(sizes, inner), np.uint8)
+        for start, piece in self._pieces(index, array, inner):
+            self._transfer(start, piece if span is None else span, write=False)
+            if span is not None:
+                piece[...] = np.ndarray(piece.shape, self.dtype, span, strides=self.strides[inner:])
+        return array
+
+    def write(self, index: Index, array: np.ndarray) -> None:
+        array = np.ascontiguousarray(array, self.dtype)
+        inner = next(k for k in range(array.ndim) if self._is_solid(array.shape, k))
+        for start, piece in self._pieces(index, array, inner):
+            self._transfer(start, piece, write=True)
+
+    def _transfer(self, start: int, piece: np.ndarray, *, write: bool) -> None:
+        rest = piece.reshape(-1).view(np.uint8).data
+        with self._lock:
+            self._file.seek(start)
+            while rest:
+                if not (count := self._file.write(rest) if write else self._file.readinto(rest)):
+                    raise EOFError("the file ends early")
+                rest = rest[count:]
+
+    def flush(self) -> None:
+        os.fsync(self._file.fileno())
+
+    def close(self) -> None:
+        self._file.close()

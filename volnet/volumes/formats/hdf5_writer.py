@@ -1,0 +1,191 @@
+"""Writing HDF5, which does not survive a kill while it is open for writing.
+
+Blocks are staged in a small HDF5 file's contiguous dataset, by plain writes, so the library never has it
+open. Often that file is the output. Otherwise it is packed into a new file, or into a copy of the file that
+holds the user's other data, which then takes the old one's place.
+"""
+
+import json
+import os
+import shutil
+import time
+import zlib
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import h5py
+import numpy as np
+
+from volnet.errors import InputError
+from volnet.geometry import Box, Triple, triple
+from volnet.machine import format_bytes, usable_cores
+from volnet.progress import Progress, Update
+from volnet.volumes.cutting import cut, default_chunks, pieces, samples
+from volnet.volumes.durable import move_file, sync
+from volnet.volumes.formats.hdf5 import STAMP_ATTR, close_readers, file_stamp, open_file
+from volnet.volumes.job import DEFAULT_DATASET
+from volnet.volumes.locks import exclusive
+from volnet.volumes.metadata import make_record, shared_attrs
+from volnet.volumes.source import blamed_on
+from volnet.volumes.volume import VolumeInfo
+from volnet.volumes.writer import FlatWriter
+
+
+def _deflate(array: np.ndarray) -> bytes:
+    """A chunk as HDF5's gzip filter stores it. Unlike the library, zlib lets threads work side by side."""
+    return zlib.compress(np.ascontiguousarray(array).data, level=1)
+
+
+class Writer(FlatWriter):
+    title = "HDF5"
+    accepts = ("chunks", "compression")
+
+    @property
+    def dataset(self) -> str:
+        return self.name.dataset or DEFAULT_DATASET
+
+    def exists(self) -> bool:
+        if not super().exists():
+            return False
+        if not h5py.is_hdf5(self.path):
+            return self.path.stat().st_size > 0
+        with (
+            blamed_on(self.path, "it cannot be read, so nothing can be added to it"),
+            open_file(self.path) as file,
+        ):
+            parts = self.dataset.split("/")
+            for parent in ("/".join(parts[:count]) for count in range(2, len(parts))):
+                if isinstance(file.get(parent), h5py.Dataset):
+                    raise InputError(
+                        f'{self.name}: "{parent}" is a dataset and not a group. Choose another name.'
+                    )
+            if isinstance(file.get(self.dataset), h5py.Group):
+                raise InputError(
+                    f"{self.name} is a group. Name a dataset in it, such as {self.dataset}/main."
+                )
+            return self.dataset in file
+
+    def check(self, info: VolumeInfo) -> None:
+        if self.path.suffix.lower() == ".mat" and not self.path.exists():
+            raise InputError(f"{self.name}: volnet writes no MATLAB header. Write .h5, which h5read opens.")
+        if np.prod(np.minimum(self.options.chunks or 1, info.shape)) * info.dtype.itemsize >= 1 << 32:
+            raise InputError(f"{self.name}: an HDF5 chunk must be under 4 GB. Give smaller --chunks.")
+
+    def _describe(self, dataset: h5py.Dataset) -> None:
+        info = self.info
+        native = {"resolution": info.voxel_size, "offset": info.offset, **shared_attrs(info.attrs)}
+        dataset.attrs.update({key: value for key, value in native.items() if value is not None})
+        dataset.attrs["volnet"] = json.dumps(make_record(info, self.fingerprint))
+        for dimension, axis in zip(dataset.dims, self.axes, strict=True):
+            dimension.label = axis
+
+    def create(self) -> None:
+        if self._holds_other_data() and not self.options.in_place:
+            needed = self.path.stat().st_size
+            if (free := shutil.disk_usage(self.folder).free) < needed:
+                raise InputError(
+                    f"{self.path} is changed in a copy, which needs {format_bytes(needed)}, and its disk has "
+                    f"{format_bytes(free)} free. Write another file, or give --in-place and risk a kill."
+                )
+        properties = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
+        properties.set_alloc_time(h5py.h5d.ALLOC_TIME_EARLY)
+        with h5py.File(self.staged, "w") as file:
+            dtype = self.info.dtype.newbyteorder("<")
+            shape = self.info.array_shape
+            self._describe(
+                file.create_dataset(self.dataset, shape, dtype, dcpl=properties, fill_time="never")
+            )
+
+    def data_offset(self) -> int:
+        with open_file(self.staged) as file:
+            return file[self.dataset].id.get_offset()
+
+    def _holds_other_data(self) -> bool:
+        if not self.path.exists() or not h5py.is_hdf5(self.path):
+            return False
+        with open_file(self.path) as file:
+            group = file
+            for part in self.dataset.split("/")[1:]:
+                if list(group) != [part] or set(group.attrs) - {STAMP_ATTR} or file.userblock_size:
+                    return True
+                group = group[part]
+        return False
+
+    def _is_worth_compressing(self) -> bool:
+        if self.options.compression != "auto":
+            return self.options.compression == "gzip"
+        blocks = [self.read(box) for box in samples(self.info, voxels=1 << 16)]
+        return 2 * sum(len(_deflate(block)) for block in blocks) < sum(block.nbytes for block in blocks)
+
+    def publish(self, progress: Progress) -> None:
+        if not self.staged.exists():
+            return
+        self.open(fresh=False)
+        compress = self._is_worth_compressing()
+        # Jobs that write other datasets of this file take turns, or the last copy would undo the others.
+        with exclusive(self.folder.with_name(f"{self.path.name[:200]}.lock"), self.name, wait=True):
+            shared = self._holds_other_data()
+            close_readers(self.path)
+            if not (shared or compress or self.options.chunks):
+                self.close()
+                return move_file(self.staged, self.path, self.folder)
+            draft = self.path if shared and self.options.in_place else self.folder / "packed"
+            stamp = None
+            if shared:
+                with open_file(self.path) as old:  # held open, so that no other program writes meanwhile
+                    stamp = file_stamp(old)
+                    if draft != self.path:
+                        shutil.copy(self.path, draft)
+            self._pack(draft, stamp, compress, progress)
+            self.close()
+            draft.replace(self.path)
+            sync(self.path.parent)
+
+    def _pack(self, path: Path, stamp: list[int] | None, compress: bool, progress: Progress) -> None:
+        info = self.info
+        chunks = triple(map(min, self.options.chunks or default_chunks(info), info.shape))
+        with open_file(path, "r+" if stamp else "w") as file:
+            # Under another name until it is whole, since the file may be the user's own.
+            draft = f"{self.dataset}.partial"
+            file.pop(draft, None)
+            dataset = file.create_dataset(
+                draft,
+                info.array_shape,
+                info.dtype.newbyteorder("<"),
+                chunks=(1, *chunks) if info.channels else chunks,
+                **({"compression": "gzip", "compression_opts": 1} if compress else {}),
+            )
+            try:
+                self._copy_chunks(dataset, chunks, compress, progress)
+                self._describe(dataset)
+            except BaseException:
+                del file[draft]
+                raise
+            file.pop(self.dataset, None)
+            file.move(draft, self.dataset)
+            # An even second in the past, which every file system can hold and no later write can produce.
+            moment = (int(time.time()) - 1) // 2 * 2 * 10**9
+            if stamp:
+                file.attrs[STAMP_ATTR] = [*stamp, moment]
+        if stamp:
+            os.utime(path, ns=(moment, moment))
+        sync(path)
+
+    def _copy_chunks(self, dataset: h5py.Dataset, chunks: Triple, compress: bool, progress: Progress) -> None:
+        def encode(part: np.ndarray) -> bytes | memoryview:
+            if part.shape != chunks:  # a chunk at the edge is stored whole
+                part = np.pad(part, [(0, full - size) for full, size in zip(chunks, part.shape, strict=True)])
+            return _deflate(part) if compress else np.ascontiguousarray(part).view(np.uint8).reshape(-1).data
+
+        boxes: list[Box] = pieces(self.info, chunks)
+        with ThreadPoolExecutor(usable_cores()) as pool:
+            for done, box in enumerate(boxes, 1):
+                array = self.read(box)
+                parts = {
+                    (*channel, *chunk.start): array[*channel, *chunk.relative_to(box).slices]
+                    for channel in np.ndindex(array.shape[:-3])
+                    for chunk in cut(box, chunks)
+                }
+                for start, data in zip(parts, pool.map(encode, parts.values()), strict=True):
+                    dataset.id.write_direct_chunk(start, data)
+                progress(Update("Packing", done, len(boxes), "blocks"))

@@ -1,0 +1,99 @@
+"""Raw tensors, as ZNN keeps them: little-endian, C-ordered and without a header.
+
+`<file>.size` holds x, y, z and, if there are several, the number of channels, as little-endian `uint32`.
+"""
+
+import logging
+import math
+import struct
+from pathlib import Path
+
+import numpy as np
+
+from volnet.errors import InputError
+from volnet.geometry import format_shape
+from volnet.progress import Progress
+from volnet.volumes.durable import sync
+from volnet.volumes.flat import FlatArray
+from volnet.volumes.formats.sidecar import SidecarWriter, beside, read_sidecar
+from volnet.volumes.names import VolumeName
+from volnet.volumes.options import ReadOptions
+from volnet.volumes.source import Source, file_stamps
+
+log = logging.getLogger(__name__)
+
+_USUAL_TYPES = {1: "uint8", 2: "uint16", 4: "float32", 8: "float64"}
+
+
+def read_size(path: Path) -> tuple[int, ...]:
+    """The shape in a `.size` file, slowest axis first."""
+    layout = "little-endian uint32 x, y, z and, if there are several, the number of channels"
+    if not path.is_file():
+        raise InputError(f"{path} is missing. A raw tensor needs it, holding {layout}.")
+    with path.open("rb") as file:
+        data = file.read(64)
+    if data and not data.strip(b"0123456789 ,x\t\r\n\xef\xbb\xbf"):
+        raise InputError(f"{path} is text. It must be binary: {layout}.")
+    if len(data) not in (12, 16):
+        raise InputError(f"{path} has {path.stat().st_size} bytes. It must have 12 or 16: {layout}.")
+    shape = struct.unpack(f"<{len(data) // 4}I", data)[::-1]
+    if 0 in shape:
+        raise InputError(f"{path} gives the empty shape {format_shape(shape)}. It must hold {layout}.")
+    return shape
+
+
+def read(name: VolumeName, options: ReadOptions) -> Source:
+    path, size_file = name.path, beside(name.path, ".size")
+    shape, length = read_size(size_file), path.stat().st_size
+    record, count = read_sidecar(path), math.prod(shape)
+    if record and tuple(record["shape"]) not in (shape, shape[1:] if shape[0] == 1 else None):
+        log.warning(f"{path}.json is stale, and is ignored: {size_file.name} has changed since. Delete it.")
+        record = {}
+    given = None if options.input_dtype is None else np.dtype(options.input_dtype)
+    if given is not None and not options.overrule and (record or given.itemsize * count != length):
+        given = None
+    if length % count or length // count not in _USUAL_TYPES:
+        raise InputError(
+            f"{name} has {length} bytes, but {size_file.name} says {format_shape(shape)}, which needs 1, 2, "
+            "4 "
+            f"or 8 times {count}. The file is truncated, or the .size is another file's: copy both again."
+        )
+    if given is not None and given.itemsize * count != length:
+        raise InputError(
+            f"{name} has {length // count} bytes a voxel, but {given.name} takes {given.itemsize}. "
+            f"Give another --input-dtype, such as {_USUAL_TYPES[length // count]}."
+        )
+    dtype = np.dtype(record["dtype"]) if given is None and record else given
+    if dtype is None:
+        dtype = _likely_type(path, count, length // count)
+        log.info(
+            f"{name} does not state its type. Reading it as {dtype.name}; give --input-dtype if it is not."
+        )
+    array = FlatArray(path, shape, dtype.newbyteorder("<"))
+    axes = "czyx"[-len(shape) :]
+    return Source(
+        shape, dtype, array.read, lambda: file_stamps([path]), axes, record=record, close=array.close
+    )
+
+
+def _likely_type(path: Path, count: int, itemsize: int) -> np.dtype:
+    """ZNN's floats, unless every value looked at is so small as a float that it must be an integer."""
+    dtype = np.dtype(_USUAL_TYPES[itemsize])
+    if dtype.kind == "f":
+        starts = range(0, count, max(count // 64, 4096))
+        bits = np.concatenate(
+            [np.fromfile(path, f"<u{itemsize}", 4096, offset=at * itemsize) for at in starts]
+        )
+        if 0 < bits.max() < np.array(1e-30 if itemsize == 4 else 1e-200, dtype).view(f"u{itemsize}"):
+            return np.dtype(f"u{itemsize}")
+    return dtype
+
+
+class Writer(SidecarWriter):
+    title = "a raw tensor"
+
+    def publish(self, progress: Progress) -> None:
+        shape, size_file = self.info.array_shape, beside(self.path, ".size")
+        size_file.write_bytes(struct.pack(f"<{len(shape)}I", *reversed(shape)))
+        sync(size_file)
+        super().publish(progress)

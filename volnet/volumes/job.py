@@ -1,0 +1,119 @@
+"""The folder beside an unfinished output, which says what it is to become and how far it is."""
+
+import dataclasses
+import json
+import os
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from volnet.errors import InputError
+from volnet.machine import cache_folder
+from volnet.volumes.durable import write_json
+from volnet.volumes.names import VolumeName, enclosing_store
+from volnet.volumes.volume import VolumeInfo, fingerprint, plain
+
+JOB_VERSION = 1
+DEFAULT_DATASET = "/main"
+
+
+@dataclass
+class Job:
+    """`written` counts voxels that are on the disk. A `whole` output has only to be put in place."""
+
+    fingerprint: str
+    info: VolumeInfo
+    scratch: str
+    dataset: str | None = None
+    written: int = 0
+    whole: bool = False
+
+    @property
+    def share_done(self) -> float:
+        return min(self.written / self.info.box.size, 1.0)
+
+    def save(self, folder: Path) -> None:
+        write_json(folder / "job.json", {"version": JOB_VERSION, **plain(self)})
+
+
+class UnfinishedError(InputError):
+    """An output that is still being written was named as an input."""
+
+    def __init__(self, name: object, job: Job) -> None:
+        super().__init__(
+            f"{name} is unfinished: {int(100 * job.share_done)}% of it is written. "
+            "Wait for the command that writes it, or repeat that command to finish it."
+        )
+        self.job = job
+
+
+def place_of(name: VolumeName) -> str:
+    """One spelling for all the names of a file, a store or a folder of slices."""
+    return name.location if name.remote else os.path.realpath(name.path.parent if name.is_glob else name.path)
+
+
+def job_folder(name: VolumeName) -> Path:
+    """`out.h5.partial` for `out.h5`. Arrays within one file or store each add a digest of their path."""
+    place = place_of(name)
+    if name.remote:
+        return cache_folder() / "uploads" / f"{fingerprint(place)}.partial"
+    store = enclosing_store(place)
+    root = Path(store[1] if store else place)  # outside the store, whose readers would list a stray folder
+    inside = place.removeprefix(str(root)) + ("" if name.dataset == DEFAULT_DATASET else name.dataset or "")
+    return root.parent / f"{_stem(root)}{'.' + fingerprint(inside)[:8] if inside else ''}.partial"
+
+
+def _stem(path: Path) -> str:
+    """The file's name, or a digest of one too long to take an ending."""
+    return path.name if len(os.fsencode(path.name)) <= 220 else fingerprint(path.name)
+
+
+def read_job(folder: Path) -> Job | None:
+    try:
+        stored: dict[str, Any] = json.loads((folder / "job.json").read_text(encoding="utf-8"))
+        if (version := stored.pop("version")) <= JOB_VERSION:
+            return dataclasses.replace(Job(**stored), info=VolumeInfo(**stored["info"]))
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except (ValueError, TypeError, KeyError, AttributeError) as error:
+        raise InputError(f"{folder}: this unfinished output is damaged. Delete the folder.") from error
+    raise InputError(
+        f"{folder} has format version {version}, and this volnet reads up to {JOB_VERSION}. Upgrade volnet."
+    )
+
+
+def find_job(name: VolumeName) -> Job | None:
+    """The unfinished output of this name. Without a dataset, any in the same file counts."""
+    folder = job_folder(name)
+    job = read_job(folder)
+    if (
+        job is None
+        and not name.remote
+        and not name.dataset
+        and not name.path.exists()
+        and folder.parent.is_dir()
+    ):
+        prefix = folder.name.removesuffix("partial")
+        others = (
+            path
+            for path in folder.parent.glob("*.partial")
+            if path.name[: -len("01234567.partial")] == prefix
+        )
+        job = next(filter(None, map(read_job, others)), None)
+    return job
+
+
+def scratch_folder(folder: Path, scratch: Path | str | None) -> Path:
+    """Where the job in `folder` stages its blocks."""
+    if scratch is None:
+        return folder / "staged"
+    return Path(scratch).expanduser().resolve() / f"volnet-{fingerprint(str(folder))[:16]}"
+
+
+def discard(folder: Path, job: Job | None) -> None:
+    """Delete a job. Its note goes first, so that a kill leaves no job that lacks its blocks."""
+    (folder / "job.json").unlink(missing_ok=True)
+    if job and job.scratch and (scratch := Path(job.scratch)) == scratch_folder(folder, scratch.parent):
+        shutil.rmtree(scratch, ignore_errors=True)
+    shutil.rmtree(folder, ignore_errors=True)

@@ -1,0 +1,99 @@
+"""Metadata that several formats share: units of length, names of axes, and volnet's own record."""
+
+import contextlib
+import json
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from volnet.errors import InputError
+from volnet.volumes.volume import VolumeInfo, plain, spacing
+
+RECORD_VERSION = 1
+
+# Attributes that other programs read and write too, and so stand beside the record where a format allows.
+SHARED_ATTRS = ("offsets", "method", "threshold")
+
+_NANOMETRES = {
+    1e-3: "pm picometer",
+    0.1: "a å angstrom ångström",
+    1.0: "nm nanometer",
+    1e3: "um µm μm \\u00b5m \\u03bcm micron micrometer",
+    1e6: "mm millimeter",
+    1e7: "cm centimeter",
+    1e9: "m meter",
+}
+
+
+def nanometres(length: Any, unit: Any) -> float | None:
+    """A length in nm, or None where the unit is none of length, such as "pixel"."""
+    word = str(unit).strip().lower().replace("metre", "meter").removesuffix("s")
+    factor = next((factor for factor, words in _NANOMETRES.items() if word in words.split()), None)
+    # Rounding takes 0.004 µm to 4 nm and not to 4.000000000000001.
+    return None if factor is None or length is None else float(f"{float(length) * factor:.12g}")
+
+
+def lengths(values: Any, units: Any = "nm") -> list[float | None] | None:
+    """An attribute that should be a list of lengths, in nm. `units` is one for all, or one each."""
+    with contextlib.suppress(TypeError, ValueError):
+        values = values if isinstance(values, list) else [values] * 3
+        units = [units] * len(values) if isinstance(units, str) else list(units)
+        # funlib gives a channel axis no voxel size, and some of its files no unit either.
+        found = [
+            nanometres(value, unit or "nm") for value, unit in zip(values, units[-len(values) :], strict=True)
+        ]
+        return found if any(length is not None for length in found) else None
+    return None
+
+
+def axis_letters(names: Iterable[Any] | None, count: int) -> str | None:
+    """The letters of `count` axes that a file names, such as `["c^", "z", "y", "x"]`, if all are known."""
+    words = {
+        "channel": "c",
+        "channels": "c",
+        "ch": "c",
+        "offset": "c",
+        "time": "t",
+        **{x: x for x in "tczyx"},
+    }
+    letters = [words.get(str(name).lower().rstrip("^'"), "?") for name in names or ()]
+    return "".join(letters) if len(letters) == count and "?" not in letters else None
+
+
+def stored_axes(info: VolumeInfo) -> str:
+    return "czyx" if info.channels else "zyx"
+
+
+def shared_attrs(attrs: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: plain(attrs[key]) for key in SHARED_ATTRS if attrs.get(key) is not None}
+
+
+def make_record(info: VolumeInfo, fingerprint: str, *geometry: str) -> dict[str, Any]:
+    """What volnet notes with an array. `geometry` names those fields that the format cannot hold itself."""
+    record = {
+        "version": RECORD_VERSION,
+        "fingerprint": fingerprint,
+        "attrs": info.attrs,
+        "colour": info.colour,
+    }
+    return plain(record | {key: getattr(info, key) for key in geometry})
+
+
+def read_record(stored: Any, name: object) -> dict[str, Any]:
+    """Check a record, given as JSON or as a mapping. An array that volnet did not write has an empty one."""
+    if stored is None:
+        return {}
+    try:
+        record = json.loads(stored) if isinstance(stored, str | bytes) else dict(stored)
+        if not (newer := record["version"] > RECORD_VERSION):
+            record["attrs"] = dict(record.get("attrs", {}))
+            record |= {key: spacing(record[key]) for key in ("voxel_size", "offset") if record.get(key)}
+    except (ValueError, TypeError, KeyError) as error:
+        raise InputError(
+            f"{name}: volnet's notes on this array are damaged. Remove them, or write it again."
+        ) from error
+    if newer:
+        raise InputError(
+            f"{name} has format version {record['version']}, and this volnet reads up to {RECORD_VERSION}. "
+            "Upgrade volnet."
+        )
+    return record

@@ -1,0 +1,173 @@
+"""Volume names, such as `em.h5:/raw@c=0:3`, and the format that each one stands for."""
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from volnet.errors import InputError
+
+Name = str | os.PathLike[str]
+
+SUFFIXES = {
+    "hdf5": (".h5", ".hdf5", ".hdf", ".he5", ".mat"),
+    "raw": (".raw", ".bin"),
+    "zarr": (".zarr",),
+    "n5": (".n5",),
+    "precomputed": (".precomputed",),
+    "tiff": (".tif", ".tiff", ".btf", ".tf8"),
+    "mrc": (".mrc", ".map", ".rec", ".mrcs"),
+    "npy": (".npy",),
+    "picture": (".png", ".jpg", ".jpeg", ".bmp"),
+}
+STORES = ("zarr", "n5", "precomputed")
+STORE_FILES = {
+    "zarr.json": "zarr",
+    ".zarray": "zarr",
+    ".zgroup": "zarr",
+    "attributes.json": "n5",
+    "info": "precomputed",
+}
+_PREFIXES = {"precomputed": "precomputed", "n5": "n5", "zarr": "zarr", "zarr2": "zarr", "zarr3": "zarr"}
+_SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+]+)://")  # at least two letters, because C: is a drive
+_CHANNELS = re.compile(r"([0-9]{1,9})|([0-9]{0,9}):([0-9]{0,9})")
+
+
+@dataclass(frozen=True)
+class VolumeName:
+    """`location` is a path, a glob or an address. `format` is set where a prefix such as `n5://` gave it."""
+
+    text: str
+    location: str
+    dataset: str | None = None
+    channels: slice | None = None
+    format: str | None = None
+
+    def __str__(self) -> str:
+        return self.text
+
+    @property
+    def remote(self) -> bool:
+        return bool(_SCHEME.match(self.location))
+
+    @property
+    def path(self) -> Path:
+        return Path(self.location)
+
+    @property
+    def is_glob(self) -> bool:
+        return (
+            not self.remote and bool(re.search(r"[*?[]", self.path.name)) and not os.path.lexists(self.path)
+        )
+
+
+def format_of_suffix(name: str) -> str | None:
+    return next((format for format, suffixes in SUFFIXES.items() if name.lower().endswith(suffixes)), None)
+
+
+def enclosing_store(location: str) -> tuple[str, str] | None:
+    """The format and the root of the innermost `.zarr`, `.n5` or `.precomputed` in a path or an address."""
+    found = list(re.finditer(r"\.(zarr|n5|precomputed)(?=[/\\]|$)", location, re.IGNORECASE))
+    return (found[-1][1].lower(), location[: found[-1].end()]) if found else None
+
+
+def parse_name(name: Name | VolumeName) -> VolumeName:
+    """Split a name into its parts. A file of that very name is meant, whatever the name holds."""
+    if isinstance(name, VolumeName):
+        return name
+    if not isinstance(name, str | os.PathLike):
+        raise InputError(f"A volume's name must be text or a path, and not {type(name).__name__}.")
+    text = rest = os.fspath(name)
+    channels = format = None
+    if "@c=" in rest and not os.path.lexists(rest):
+        head, _, tail = rest.rpartition("@c=")
+        if not re.search(r"[/\\.]", tail):
+            rest, channels = head, _parse_channels(text, tail)
+    if (scheme := _SCHEME.match(rest)) and scheme[1].lower() in _PREFIXES:
+        rest, format = rest[scheme.end() :], _PREFIXES[scheme[1].lower()]
+    rest = rest.removeprefix("file://")
+    if not rest.strip() or re.search("[\0\ud800-\udc7f\udd00-\udfff]", rest):
+        raise InputError(f"{text!r} is not a volume's name. Give a path such as em.h5:/raw or stack.tif.")
+    if scheme := _SCHEME.match(rest):
+        if scheme[1] not in ("http", "https", "s3", "gs") or not rest[scheme.end() :].strip("/"):
+            raise InputError(
+                f"{text}: this is not an address. Use http://, https://, s3:// or gs://, then a path."
+            )
+        return VolumeName(text, rest.rstrip("/"), None, channels, format)
+    location, dataset = _split_dataset(os.path.expanduser(rest))  # noqa: PTH111 (Path's raises for no such user)
+    if len(os.fsencode(location)) > 4000 or any(
+        len(os.fsencode(part)) > 255 for part in Path(location).parts
+    ):
+        raise InputError(f"{text[:60]}...: this name is too long for a file. Use a shorter one.")
+    return VolumeName(text, location, dataset, channels, format)
+
+
+def _parse_channels(text: str, picked: str) -> slice:
+    if match := _CHANNELS.fullmatch(picked):
+        start = int(match[1] or match[2] or 0)
+        stop = start + 1 if match[1] else int(match[3]) if match[3] else None
+        if stop is None or stop > start:
+            return slice(start, stop)
+    raise InputError(f'{text}: "@c={picked}" picks no channel. Write @c=1 for one, or @c=0:3 for three.')
+
+
+def _split_dataset(text: str) -> tuple[str, str | None]:
+    """Find the colon, or the slash after an HDF5 file, at which the path ends and the dataset begins."""
+    if os.path.lexists(text):
+        return text, None
+    cuts = [(text[: at.start()], at[0], text[at.end() :]) for at in re.finditer("[:/]", text)]
+    for must_exist in (True, False):
+        for path, separator, inside in cuts:
+            format = format_of_suffix(path)
+            if separator == ":" and format in STORES and inside.startswith("/") and not must_exist:
+                return path + inside, None
+            if must_exist:
+                found = os.path.isfile(path) and (format == "hdf5" or (separator + inside).startswith(":/"))  # noqa: PTH113
+            else:
+                found = format == "hdf5" and separator == ":"
+            if found:
+                parts = [part for part in inside.split("/") if part not in ("", ".")]
+                return path, "/" + "/".join(parts) if parts else None
+    return text, None
+
+
+def relative_name(name: Name, folder: Name) -> str:
+    """The name of a volume that a file in `folder` calls `name`. Addresses and absolute paths stay."""
+    text = os.fspath(name)
+    prefix = scheme[0] if (scheme := _SCHEME.match(text)) and scheme[1].lower() in _PREFIXES else ""
+    rest = text.removeprefix(prefix).removeprefix("file://")
+    if _SCHEME.match(rest) or rest.startswith("~"):
+        return text
+    return prefix + os.path.join(folder, rest)  # noqa: PTH118 (Path would drop a closing slash)
+
+
+def format_of_folder(path: Path) -> str | None:
+    return next((format for file, format in STORE_FILES.items() if (path / file).is_file()), None)
+
+
+def output_format(name: Name | VolumeName) -> str:
+    """The format in which an output of this name is written."""
+    name = parse_name(name)
+    store = enclosing_store(name.location)
+    if name.channels is not None:
+        raise InputError(f"{name}: only an input can pick channels. Leave out the @c= part.")
+    if name.format:
+        return name.format
+    if name.remote and not store:
+        raise InputError(f"{name}: an address must name a .zarr or .n5 store, or start with precomputed://.")
+    if name.dataset:
+        return "hdf5"
+    if name.is_glob and name.path.name.count("*") == 1:
+        return "slices"
+    if not name.remote and (format := format_of_suffix(name.path.name)):
+        return format
+    if store:
+        return store[0]
+    if name.path.is_dir():
+        return format_of_folder(name.path) or "slices"
+    if name.location.endswith(("/", os.sep)) or not name.path.suffix:
+        return "slices"
+    raise InputError(
+        f'{name}: the ending "{name.path.suffix}" names no format that volnet writes. Use .h5, .zarr, .n5, '
+        ".precomputed, .tif, .mrc, .npy or .raw, or end with / for a folder of slices."
+    )

@@ -1,0 +1,107 @@
+"""From a name to a volume: find the format, and refuse what is missing or unfinished."""
+
+import logging
+import os
+
+from volnet.errors import InputError, did_you_mean
+from volnet.volumes import formats
+from volnet.volumes.job import DEFAULT_DATASET, UnfinishedError, find_job, place_of
+from volnet.volumes.names import (
+    Name,
+    VolumeName,
+    enclosing_store,
+    format_of_folder,
+    format_of_suffix,
+    parse_name,
+)
+from volnet.volumes.options import AS_STATED, ReadOptions
+from volnet.volumes.source import StoredVolume, blamed_on
+from volnet.volumes.volume import Volume
+
+log = logging.getLogger(__name__)
+
+# Where each format's mark stands in a file. HDF5's follows MATLAB's header of 512 bytes.
+_MARKS = [
+    (0, b"\x89HDF\r\n", "hdf5"),
+    (512, b"\x89HDF\r\n", "hdf5"),
+    (0, b"\x93NUMPY", "npy"),
+    (0, (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"), "tiff"),
+    (0, (b"\x89PNG", b"\xff\xd8\xff"), "picture"),
+    (208, b"MAP ", "mrc"),
+]
+
+
+def open_volume(name: Name, options: ReadOptions = AS_STATED, *, output: Name | None = None) -> Volume:
+    """Open a volume to read by region.
+
+    `output` is what the command will write. Where that goes into this very HDF5 file, it does not count when
+    the file's only dataset is meant, so the command can be repeated.
+    """
+    parsed = parse_name(name)
+    job = find_job(parsed)
+    if job and job.whole:
+        raise UnfinishedError(parsed, job)
+    try:
+        volume = _open(parsed, options, None if output is None else parse_name(output))
+    except InputError:
+        if job:
+            raise UnfinishedError(parsed, job) from None
+        raise
+    if job and volume.source.dataset in (None, job.dataset or DEFAULT_DATASET):
+        log.warning(f"{parsed} has an unfinished replacement. Reading the old volume.")
+    if volume.info.voxel_size is None and options.overrule:
+        log.info(f"{parsed} states no voxel size. Give --voxel-size z,y,x in nm if it is known.")
+    return volume
+
+
+def _open(name: VolumeName, options: ReadOptions, output: VolumeName | None) -> StoredVolume:
+    with blamed_on(name, "it cannot be read"):
+        format = _input_format(name)
+    if format == "hdf5" and output and not name.dataset and place_of(output) == place_of(name):
+        from volnet.volumes.formats.hdf5 import with_only_dataset
+
+        name = with_only_dataset(name, besides=output.dataset or DEFAULT_DATASET)
+    source = formats.reader(format)(name, options)
+    try:
+        return StoredVolume(name, format, source, options)
+    except InputError:
+        source.close()
+        raise
+
+
+def _input_format(name: VolumeName) -> str:
+    path, store = name.path, enclosing_store(name.location)
+    if name.remote:
+        from volnet.volumes.formats.store import format_at
+
+        return name.format or (store[0] if store else format_at(name))
+    if name.is_glob:
+        return "slices"
+    if path.is_dir():
+        return name.format or format_of_folder(path) or (store[0] if store else "slices")
+    if not path.exists():
+        near = did_you_mean(path.name, sorted(os.listdir(path.parent))) if path.parent.is_dir() else ""  # noqa: PTH208
+        hint = near if near.startswith("Did") else "Check the path."
+        raise InputError(f"{name}: there is no file or folder {path}. {hint}")
+    if not path.is_file():
+        raise InputError(f"{name} is a pipe or a device, which cannot be read by region. Save it as a file.")
+    if not name.dataset and path.with_name(f"{path.name}.size").is_file():
+        return "raw"
+    with path.open("rb") as file:
+        head = file.read(520)
+    if not head:
+        raise InputError(f"{name} is an empty file. Copy or write it again.")
+    marked = next((format for at, mark, format in _MARKS if head.startswith(mark, at)), None)  # type: ignore[arg-type]
+    if head.startswith(b"MATLAB") and not marked:
+        raise InputError(f"{name} is in MATLAB's older format. Save it again with save(..., '-v7.3').")
+    format = marked or format_of_suffix(path.name) or ("hdf5" if name.dataset else None)
+    if path.suffix == ".size" and path.with_suffix("").is_file():
+        raise InputError(f"{name} holds only a raw tensor's shape. Name the tensor, {path.with_suffix('')}.")
+    if format is None or format in formats.STORES:
+        raise InputError(
+            f"{name} is in no format that volnet reads: HDF5, Zarr, N5, precomputed, TIFF, PNG, MRC or .npy. "
+            f"If it is a raw tensor, it needs {path.name}.size beside it."
+        )
+    if name.dataset and format != "hdf5":
+        raise InputError(f'{name}: only an HDF5 file holds datasets. Leave out ":{name.dataset}".')
+    return format

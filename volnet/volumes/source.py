@@ -1,0 +1,209 @@
+"""What a format's reader finds, and how that becomes a volume in z, y, x order."""
+
+import contextlib
+import hashlib
+import logging
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from volnet.errors import InputError, VolnetError
+from volnet.geometry import Box, Spacing, format_shape, triple
+from volnet.volumes.names import VolumeName
+from volnet.volumes.options import ReadOptions
+from volnet.volumes.volume import Volume, VolumeInfo, fingerprint, spacing
+
+log = logging.getLogger(__name__)
+
+Index = tuple[slice, ...]
+
+# Up to this size a volume is known by its voxels, so that copying or touching its file changes nothing.
+# Reading a larger one would cost too much, and it is known by its files' sizes and times.
+DIGESTED_BYTES = 128 << 20
+
+
+@dataclass
+class Source:
+    """An array as it is stored, slowest axis first.
+
+    `axes` has a letter of "tczyx" for each axis, if the file says. `scale` and `origin` are in nm, for every
+    axis or for the spatial ones, in stored order. `record` is what volnet noted when it wrote the array,
+    and `stamp` gives something that changes when the array does.
+    """
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    read: Callable[[Index], np.ndarray]
+    stamp: Callable[[], Any]
+    axes: str | None = None
+    scale: Sequence[float | None] | None = None
+    origin: Sequence[float | None] | None = None
+    chunks: Sequence[int] | None = None
+    colour: bool = False
+    attrs: Mapping[str, Any] = field(default_factory=dict)
+    record: Mapping[str, Any] = field(default_factory=dict)
+    dataset: str | None = None
+    close: Callable[[], None] = lambda: None
+
+
+def file_stamps(paths: Iterable[Path]) -> str:
+    return fingerprint([(path.name, (stat := path.stat()).st_size, stat.st_mtime_ns) for path in paths])
+
+
+@contextlib.contextmanager
+def blamed_on(name: object, what: str) -> Iterator[None]:
+    """Turn whatever a format's library raises on a broken file into one message."""
+    try:
+        yield
+    except (VolnetError, MemoryError):
+        raise
+    except PermissionError as error:
+        raise InputError(f"{name}: permission to read it is denied. Check its owner and mode.") from error
+    except Exception as error:
+        cause = str(error).split(" [tensorstore")[0].split(" [source locations")[0][:300].rstrip(". ")
+        raise InputError(
+            f"{name}: {what} ({cause or type(error).__name__}). If it is damaged or cut short, copy it again."
+        ) from error
+
+
+class StoredVolume(Volume):
+    """A source, with its axes put in order and its geometry settled."""
+
+    def __init__(self, name: VolumeName, format: str, source: Source, options: ReadOptions) -> None:
+        self.name, self.format, self.source, self.stored_as = name.text, format, source, name
+        self._identity: str | None = None
+        if source.dtype.kind not in "biuf" or source.dtype.itemsize > 8:
+            raise InputError(f"{name} holds values of type {source.dtype}. Give a volume of real numbers.")
+        if 0 in source.shape or len(source.shape) < 2:
+            shape = format_shape(source.shape) or "one number"
+            raise InputError(
+                f"{name} is not a volume: its shape is {shape}. Give an image or a stack of them."
+            )
+        self.axes = axes = _settle_axes(name, source, options)
+        sizes = dict(zip(axes, source.shape, strict=True))
+        count = sizes.get("c", 1)
+        picked = name.channels or slice(0, None)
+        self._channels = slice(picked.start, picked.stop or count)
+        if picked.start >= count or self._channels.stop > count:
+            raise InputError(f"{name}: the volume has {count} channel(s). Pick within @c=0:{count}.")
+        channels = self._channels.stop - picked.start
+        attrs = {**source.record.get("attrs", {}), **source.attrs}
+        if isinstance(attrs.get("offsets"), list) and len(attrs["offsets"]) == count:
+            attrs["offsets"] = attrs["offsets"][self._channels]
+        chunks = dict(zip(axes, source.chunks or (), strict=False))
+        self.info = VolumeInfo(
+            triple(sizes.get(axis, 1) for axis in "zyx"),
+            source.dtype,
+            channels if channels > 1 else None,
+            *_settle_geometry(name, source, axes, options),
+            chunks=triple(chunks.get(axis, 1) for axis in "zyx") if chunks else None,
+            attrs=attrs,
+            colour=(source.colour or source.record.get("colour", False)) and channels == count,
+        )
+
+    def _read(self, box: Box) -> np.ndarray:
+        ranges = dict(zip("czyx", (self._channels, *box.slices), strict=True))
+        with blamed_on(self.name, f"the region {box} cannot be read"):
+            array = self.source.read(tuple(ranges.get(axis, slice(0, 1)) for axis in self.axes))
+        return array.transpose(np.argsort(["czyx".find(axis) for axis in self.axes], kind="stable"))
+
+    def identity(self) -> str:
+        if self._identity is None:
+            if self.info.nbytes <= DIGESTED_BYTES:
+                content = hashlib.sha256(self.read().data).hexdigest()
+            else:
+                content = [
+                    self.source.stamp(),
+                    self.source.record.get("fingerprint"),
+                    self.axes,
+                    str(self._channels),
+                ]  # type: ignore[assignment]
+            self._identity = fingerprint(self.info.replace(chunks=None), content)
+        return self._identity
+
+    def close(self) -> None:
+        self.source.close()
+
+
+def _settle_axes(name: VolumeName, source: Source, options: ReadOptions) -> str:
+    """A letter for each stored axis. Those that are not among "czyx" have size 1."""
+    shape, axes = source.shape, source.axes
+    if options.axes and (options.overrule or not axes):
+        real = [at for at, size in enumerate(shape) if size > 1]
+        if len(options.axes) == len(shape):
+            axes = options.axes
+        elif len(options.axes) == len(real):
+            axes = "".join(options.axes[real.index(at)] if at in real else "t" for at in range(len(shape)))
+        elif options.overrule:
+            raise InputError(
+                f"{name}: --axes {options.axes} names {len(options.axes)} axes, but the stored shape is "
+                f"{format_shape(shape)}. Give a letter for each axis, in that order."
+            )
+    axes = axes or _usual_axes(shape)
+    times = [size for axis, size in zip(axes, shape, strict=True) if axis == "t" and size > 1]
+    if times and not source.axes and not options.axes:
+        raise InputError(
+            f"{name} has the shape {format_shape(shape)}, which is more than channel, z, y and x. "
+            "Save each time point as a volume of its own."
+        )
+    if times:
+        spare = next((axis for axis in "zc" if dict(zip(axes, shape, strict=True)).get(axis, 1) == 1), None)
+        remedy = "Save each time point as a volume of its own"
+        if spare:
+            swapped = axes.translate(str.maketrans("t" + spare, spare + "t"))
+            remedy += (
+                f", or if they are really {'sections' if spare == 'z' else 'channels'}, give --axes {swapped}"
+            )
+        raise InputError(f"{name} has a time axis of {times[0]} points (its axes are {axes}). {remedy}.")
+    if not {"y", "x"} <= set(axes) or any(axes.count(axis) > 1 for axis in "czyx"):
+        raise InputError(f'{name} calls its axes "{axes}". Say which is which with --axes, such as zyx.')
+    return axes
+
+
+def _usual_axes(shape: tuple[int, ...]) -> str:
+    """Channel, z, y, x from the last axis back, passing over spare axes of size 1."""
+    real = list(range(len(shape)))
+    while len(real) > 3 and shape[real[-1]] == 1:
+        real.pop()
+    for at in [at for at in real if shape[at] == 1][: max(len(real) - 4, 0)]:
+        real.remove(at)
+    letters = dict(zip(reversed(real), "xyzc", strict=False))
+    return "".join(letters.get(at, "t") for at in range(len(shape)))
+
+
+def _by_axis(values: Sequence[float | None] | None, axes: str) -> list[float | None] | None:
+    """The z, y and x among values given for every axis, or for the spatial ones only."""
+    spatial = [axis for axis in axes if axis in "zyx"]
+    for letters in (axes, spatial, "zyx"):
+        if values is not None and len(values) == len(letters):
+            return [dict(zip(letters, values, strict=True)).get(axis) for axis in "zyx"]
+    return None
+
+
+def _settle_geometry(
+    name: VolumeName, source: Source, axes: str, options: ReadOptions
+) -> tuple[Spacing | None, Spacing | None]:
+    size = offset = None
+    if scale := _by_axis(source.scale, axes):
+        if scale[0] is None and ("z" not in axes or source.shape[axes.index("z")] == 1):
+            scale[0] = scale[1]  # a lone section has no thickness to state
+        if len(known := [value for value in scale if value and 0 < value < math.inf]) == 3:
+            size = spacing(known)
+    if (origin := _by_axis(source.origin, axes)) and all(math.isfinite(value or 0) for value in origin):
+        offset = spacing(value or 0 for value in origin)
+    # The record has these only where the format's own fields cannot hold them.
+    size, offset = source.record.get("voxel_size", size), source.record.get("offset", offset)
+    given = options.voxel_size
+    if given and (options.overrule or not size):
+        if size and not np.allclose(size, given):
+            log.warning(
+                f"{name} states a voxel size of {format_shape(size)} nm. Using {format_shape(given)}, "
+                "as given."
+            )
+        offset = offset and spacing(np.divide(offset, size or 1) * given)
+        size = given
+    return size, offset

@@ -1,0 +1,142 @@
+"""Volumes seen as what a job needs: a part, a padded block, an image, labels or a mask."""
+
+import logging
+
+import numpy as np
+
+from volnet.errors import InputError
+from volnet.geometry import Box, triple
+from volnet.volumes.cutting import samples
+from volnet.volumes.volume import View, Volume
+
+log = logging.getLogger(__name__)
+
+
+def crop(volume: Volume, box: Box) -> Volume:
+    """The part in `box`, with an offset that keeps it where it was."""
+    if box == volume.info.box:
+        return volume
+    if box.size == 0 or not volume.info.box.contains(box):
+        raise InputError(f"{volume.name}: the region {box} is not within the volume, {volume.info.box}.")
+    return View(
+        volume, volume.info.cropped(box), lambda part: volume.read(part.shift(box.start)), "crop", box
+    )
+
+
+def read_padded(volume: Volume, box: Box, mode: str = "symmetric") -> np.ndarray:
+    """Read a box that may reach outside the volume, which is mirrored there ("symmetric") or 0 ("constant").
+
+    Mirroring repeats the edge voxel, and folds as often as it must:   c b a | a b c | c b a | a b c
+    """
+    info = volume.info
+    if info.box.contains(box) or box.size == 0:
+        return volume.read(box)
+    if mode == "constant":
+        array = np.zeros(info.shape_of(box), info.dtype)
+        if (inside := box.intersect(info.box)).size:
+            array[..., *inside.relative_to(box).slices] = volume.read(inside)
+        return array
+    if mode != "symmetric":
+        raise ValueError(f"unknown padding {mode!r}")
+    folded = [
+        np.arange(a, b) % (2 * size) for a, b, size in zip(box.start, box.stop, info.shape, strict=True)
+    ]
+    return gather(
+        volume, [np.minimum(at, 2 * size - 1 - at) for at, size in zip(folded, info.shape, strict=True)]
+    )
+
+
+def gather(volume: Volume, indices: list[np.ndarray]) -> np.ndarray:
+    """The voxels at every combination of the given z, y and x."""
+    needed = Box(triple(at.min() for at in indices), triple(at.max() + 1 for at in indices))
+    array = volume.read(needed)
+    for axis, at, start in zip((-3, -2, -1), indices, needed.start, strict=True):
+        if not np.array_equal(at - start, np.arange(array.shape[axis])):
+            array = array.take(at - start, axis)
+    return array
+
+
+def position(box: Box, where: np.ndarray) -> str:
+    """The place in the volume of the first true voxel of `where`, which covers `box`, for a message."""
+    found = np.unravel_index(np.argmax(where), where.shape)[-3:]
+    return "z,y,x = " + ",".join(str(at + start) for at, start in zip(found, box.start, strict=True))
+
+
+def _is_grey(colours: np.ndarray) -> bool:
+    return np.array_equal(colours[0], colours[1]) and np.array_equal(colours[0], colours[2])
+
+
+def seems_grey(volume: Volume) -> bool:
+    """Whether a colour volume has equal red, green and blue wherever a sample was taken."""
+    return volume.info.colour and all(_is_grey(volume.read(box)) for box in samples(volume.info))
+
+
+def as_image(volume: Volume) -> Volume:
+    """Intensities: grey saved as RGB becomes one channel, alpha is dropped, and booleans become 0 and 1."""
+    info = volume.info
+    if info.dtype == bool:
+        return View(volume, info.replace(dtype=np.uint8), volume.read, "image")
+    if not info.colour:
+        return volume
+    if not seems_grey(volume):
+        return View(volume, info.replace(channels=3), lambda box: volume.read(box)[:3], "rgb")
+
+    def read(box: Box) -> np.ndarray:
+        if not _is_grey(colours := volume.read(box)):
+            where = position(box, (colours[:3] != colours[0]).any(axis=0))
+            raise InputError(
+                f"{volume.name} is grey but for some colour, as at {where}. "
+                "Add @c=0 to its name to use one channel."
+            )
+        return colours[0]
+
+    return View(volume, info.replace(channels=None), read, "grey")
+
+
+def as_labels(volume: Volume) -> Volume:
+    """Integer ids in `(z, y, x)`, from integers, booleans, whole-valued floats or colours (black is 0)."""
+    info = volume.info
+    if info.colour and info.dtype.kind == "u" and info.dtype.itemsize <= 2:
+        ids = np.dtype(f"u{4 * info.dtype.itemsize}")
+
+        def pack(box: Box) -> np.ndarray:
+            red, green, blue = volume.read(box)[:3].astype(ids)
+            return (red << 16 * info.dtype.itemsize) | (green << 8 * info.dtype.itemsize) | blue
+
+        return View(volume, info.replace(dtype=ids, channels=None), pack, "colours")
+    if (info.channels or 1) > 1:
+        raise InputError(
+            f"{volume.name} has {info.channels} channels, and labels have one. "
+            "Add @c=0 to its name to pick one, "
+            "or give --axes if its axes are in another order than channel, z, y, x."
+        )
+    if info.dtype.kind != "f":
+        ids = np.dtype(np.uint8) if info.dtype == bool else info.dtype
+        same = ids == info.dtype and info.channels is None
+        return volume if same else View(volume, info.replace(dtype=ids, channels=None), volume.read, "labels")
+
+    def read(box: Box) -> np.ndarray:
+        values = volume.read(box)
+        with np.errstate(invalid="ignore"):
+            whole = values.astype(np.int64)
+        if (wrong := whole != values).any():
+            raise InputError(
+                f"{volume.name} holds {values[wrong][0]:g} at {position(box, wrong)}, which is no label. "
+                "Labels "
+                "are whole numbers: check that this is not an image or a prediction, "
+                "nor resized with blending."
+            )
+        return whole
+
+    return View(volume, info.replace(dtype=np.int64, channels=None), read, "labels")
+
+
+def as_mask(volume: Volume) -> Volume:
+    """True where any channel but alpha is neither 0 nor NaN, in `(z, y, x)`."""
+    info = volume.info
+
+    def read(box: Box) -> np.ndarray:
+        values = volume.read(box).reshape(-1, *box.shape)[: 3 if info.colour else None]
+        return ((values != 0) & (values == values)).any(axis=0)
+
+    return View(volume, info.replace(dtype=bool, channels=None, attrs={}), read, "mask")

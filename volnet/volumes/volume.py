@@ -1,0 +1,208 @@
+"""What every volume offers, wherever it is stored: its description, and its voxels by region."""
+
+import dataclasses
+import hashlib
+import json
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import numpy as np
+
+from volnet.errors import InputError
+from volnet.geometry import Box, Spacing, Triple, format_shape, triple
+
+
+def spacing(values: float | Iterable[float]) -> Spacing:
+    """Three Python floats, from three numbers or from one that stands for all."""
+    z, y, x = values if isinstance(values, Iterable) else (values,) * 3
+    return float(z), float(y), float(x)
+
+
+def plain(value: Any) -> Any:
+    """`value` as JSON gives it back: lists for tuples and arrays, Python's numbers for NumPy's."""
+
+    def convert(item: Any) -> Any:
+        if isinstance(item, np.ndarray | np.generic):
+            return item.tolist()
+        if isinstance(item, bytes):
+            return item.decode(errors="replace")
+        if isinstance(item, np.dtype):
+            return item.name
+        if dataclasses.is_dataclass(item):
+            return {each.name: getattr(item, each.name) for each in dataclasses.fields(item)}
+        raise TypeError(f"{type(item).__name__} has no form in JSON")
+
+    return json.loads(json.dumps(value, default=convert))
+
+
+def fingerprint(*parts: Any) -> str:
+    """A short digest of anything that JSON can hold. The order of a mapping's keys does not count."""
+    return hashlib.sha256(json.dumps(plain(parts), sort_keys=True).encode()).hexdigest()[:32]
+
+
+@dataclass(frozen=True)
+class VolumeInfo:
+    """A volume without its voxels.
+
+    `channels` is None for a `(z, y, x)` volume, and `colour` says that they are red, green, blue and perhaps
+    alpha. `offset` is where the first voxel lies: in nm, or in voxels where `voxel_size` is unknown.
+    `attrs` holds what follows the data from file to file, such as the `offsets` of affinities.
+    """
+
+    shape: Triple
+    dtype: np.dtype
+    channels: int | None = None
+    voxel_size: Spacing | None = None
+    offset: Spacing | None = None
+    chunks: Triple | None = None
+    attrs: Mapping[str, Any] = field(default_factory=dict)
+    colour: bool = False
+
+    def __post_init__(self) -> None:
+        exact = {
+            "shape": triple(self.shape),
+            "dtype": np.dtype(self.dtype).newbyteorder("="),
+            "voxel_size": None if self.voxel_size is None else spacing(self.voxel_size),
+            "offset": None if self.offset is None else spacing(self.offset),
+            "chunks": None if self.chunks is None else triple(self.chunks),
+            "attrs": plain(dict(self.attrs)),
+            "colour": self.colour and self.channels in (3, 4),
+        }
+        for key, value in exact.items():
+            object.__setattr__(self, key, value)
+
+    @property
+    def box(self) -> Box:
+        return Box.of(self.shape)
+
+    @property
+    def array_shape(self) -> tuple[int, ...]:
+        return self.shape_of(self.box)
+
+    @property
+    def voxel_bytes(self) -> int:
+        return (self.channels or 1) * self.dtype.itemsize
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.voxel_bytes
+
+    def shape_of(self, box: Box) -> tuple[int, ...]:
+        """The shape of the array that holds `box`."""
+        return box.shape if self.channels is None else (self.channels, *box.shape)
+
+    def replace(self, **changes: Any) -> "VolumeInfo":
+        return dataclasses.replace(self, **changes)
+
+    def cropped(self, box: Box) -> "VolumeInfo":
+        """The description of a part, whose offset keeps it where it was."""
+        if box == self.box:
+            return self
+        offset = np.add(self.offset or 0, np.multiply(box.start, self.voxel_size or 1))
+        return self.replace(shape=box.shape, offset=offset)
+
+
+class Volume(ABC):
+    """Voxels that are read by region. `format` names how they are stored, such as "hdf5" or "raw"."""
+
+    name: str
+    info: VolumeInfo
+    format: str
+
+    def read(self, box: Box | None = None) -> np.ndarray:
+        """A fresh C-ordered, native-endian `(z, y, x)` or `(c, z, y, x)` array of `box`, or of everything."""
+        box = box or self.info.box
+        if box.size == 0:
+            return np.empty(self.info.shape_of(box), self.info.dtype)
+        if not self.info.box.contains(box):
+            raise InputError(f"{self.name}: the region {box} reaches outside the volume, {self.info.box}.")
+        return np.ascontiguousarray(self._read(box), self.info.dtype).reshape(self.info.shape_of(box))
+
+    @abstractmethod
+    def _read(self, box: Box) -> np.ndarray: ...
+
+    @abstractmethod
+    def identity(self) -> str:
+        """A digest that changes when the voxels or their description do."""
+
+    def sources(self) -> list["Volume"]:
+        """The volumes in files or in memory that this one's voxels come from."""
+        return [self]
+
+    def close(self) -> None:  # noqa: B027 (a volume in memory has nothing to close)
+        """Let go of any open file."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+
+class ArrayVolume(Volume):
+    """An array in memory: `(y, x)`, `(z, y, x)` or `(c, z, y, x)`."""
+
+    format = "array"
+
+    def __init__(
+        self,
+        array: np.ndarray,
+        *,
+        name: str = "the array",
+        voxel_size: float | Iterable[float] | None = None,
+        offset: Iterable[float] | None = None,
+        attrs: Mapping[str, Any] | None = None,
+    ) -> None:
+        array = np.asarray(array)
+        if array.ndim not in (2, 3, 4) or array.size == 0 or array.dtype.kind not in "biuf":
+            raise InputError(
+                f"{name} holds {format_shape(array.shape) or 'one'} {array.dtype}. "
+                "Give real numbers as (y, x), (z, y, x) or (channel, z, y, x)."
+            )
+        self.name, self.array = name, array[np.newaxis] if array.ndim == 2 else array
+        self.info = VolumeInfo(
+            triple(self.array.shape[-3:]),
+            array.dtype,
+            len(array) if array.ndim == 4 else None,
+            None if voxel_size is None else spacing(voxel_size),
+            None if offset is None else spacing(offset),
+            attrs=attrs or {},
+        )
+
+    def _read(self, box: Box) -> np.ndarray:
+        return self.array[..., *box.slices].copy()
+
+    def identity(self) -> str:
+        digest = hashlib.sha256()
+        for index in np.ndindex(self.array.shape[:-2]):  # by section, so that a large array is never copied
+            digest.update(np.ascontiguousarray(self.array[index], self.info.dtype).data)
+        return fingerprint(self.info, digest.hexdigest())
+
+
+class View(Volume):
+    """A volume computed on demand from others. `key` names the computation, for its identity."""
+
+    def __init__(
+        self, base: Volume | Iterable[Volume], info: VolumeInfo, read: Callable[[Box], np.ndarray], *key: Any
+    ) -> None:
+        self.bases = [base] if isinstance(base, Volume) else list(base)
+        self.name, self.format = self.bases[0].name, self.bases[0].format
+        self.info, self._compute, self._key = info, read, key
+
+    def _read(self, box: Box) -> np.ndarray:
+        return self._compute(box)
+
+    def identity(self) -> str:
+        return fingerprint(
+            [base.identity() for base in self.bases], self.info.replace(chunks=None), self._key
+        )
+
+    def sources(self) -> list[Volume]:
+        return [source for base in self.bases for source in base.sources()]
+
+    def close(self) -> None:
+        for base in self.bases:
+            base.close()

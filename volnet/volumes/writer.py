@@ -1,0 +1,137 @@
+"""What each format does to write an output: stage its blocks, make it whole, and put it in place."""
+
+import os
+import shutil
+from abc import ABC, abstractmethod
+from pathlib import Path
+
+import numpy as np
+
+from volnet.errors import InputError
+from volnet.geometry import Box, Triple
+from volnet.machine import format_bytes
+from volnet.progress import Progress
+from volnet.volumes.durable import move_file
+from volnet.volumes.flat import FlatArray
+from volnet.volumes.metadata import stored_axes
+from volnet.volumes.names import VolumeName
+from volnet.volumes.options import WriteOptions
+from volnet.volumes.source import Index
+from volnet.volumes.volume import VolumeInfo
+
+
+class Writer(ABC):
+    """One output. Nothing under its name changes before `publish`. Each step can be repeated after a kill.
+
+    `folder` is the job's own, beside the output, and `scratch` is where bulky files may go. `info` and
+    `fingerprint` are set before anything is staged.
+    """
+
+    title: str
+    dtypes: tuple[str, ...] | None = None  # None for any
+    accepts: tuple[str, ...] = ()  # the storage options that mean something in this format
+    chunks: Triple = (1, 1, 1)
+    info: VolumeInfo
+    fingerprint: str
+    folder: Path
+    scratch: Path
+
+    def __init__(self, name: VolumeName, options: WriteOptions) -> None:
+        self.name, self.options = name, options
+        self.path = Path(os.path.realpath(name.path))  # through any link, so that the link stays
+
+    def exists(self) -> bool:
+        """Whether publishing would replace something. It raises where no option could allow that."""
+        if self.path.is_dir():
+            raise InputError(f"{self.name} is a folder. Give the output another name.")
+        return self.path.exists()
+
+    def check(self, info: VolumeInfo) -> None:
+        """Refuse what the format cannot hold."""
+        if self.dtypes and info.dtype.name not in self.dtypes:
+            raise InputError(
+                f"{self.name}: {self.title} cannot hold {info.dtype.name}. Choose one of "
+                f"{', '.join(self.dtypes)} with --dtype, or write .h5 or .zarr."
+            )
+
+    @abstractmethod
+    def open(self, *, fresh: bool) -> None:
+        """Make the staged array, filled with 0, or open the one that an earlier run left."""
+
+    @abstractmethod
+    def write(self, box: Box, array: np.ndarray) -> None: ...
+
+    @abstractmethod
+    def read(self, box: Box) -> np.ndarray: ...
+
+    @abstractmethod
+    def flush(self) -> None: ...
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    def finish(self, progress: Progress) -> None:  # noqa: B027 (most staged arrays are whole as they are)
+        """Do what needs every block, such as compressing, and leave the result on the disk."""
+
+    @abstractmethod
+    def publish(self, progress: Progress) -> None: ...
+
+
+class FlatWriter(Writer):
+    """Stages blocks in a flat file, which survives a kill at any moment. Often that file is the output."""
+
+    array: FlatArray | None = None
+
+    @property
+    def staged(self) -> Path:
+        return self.scratch / "blocks"
+
+    @property
+    def axes(self) -> str:
+        return stored_axes(self.info)
+
+    def create(self) -> None:
+        """Write the staged file's header."""
+        self.staged.write_bytes(b"")
+
+    def data_offset(self) -> int:
+        return 0
+
+    def open(self, *, fresh: bool) -> None:
+        if fresh:
+            if (free := shutil.disk_usage(self.scratch).free) < self.info.nbytes:
+                raise InputError(
+                    f"{self.name} needs {format_bytes(self.info.nbytes)} in {self.scratch.parent}, which has "
+                    f"{format_bytes(free)} free. Make room, give another --scratch, or write .zarr."
+                )
+            self.create()
+            if self.staged.stat().st_size < (end := self.data_offset() + self.info.nbytes):
+                os.truncate(self.staged, end)
+        shape = [r.stop for r in self._index(self.info.box)]
+        self.array = FlatArray(
+            self.staged, shape, self.info.dtype.newbyteorder("<"), self.data_offset(), "r+"
+        )
+
+    def _index(self, box: Box) -> Index:
+        ranges = dict(zip("czyx", (slice(0, self.info.channels), *box.slices), strict=True))
+        return tuple(ranges[axis] for axis in self.axes)
+
+    def write(self, box: Box, array: np.ndarray) -> None:
+        assert self.array
+        self.array.write(self._index(box), np.einsum(f"{stored_axes(self.info)}->{self.axes}", array))
+
+    def read(self, box: Box) -> np.ndarray:
+        assert self.array
+        return np.einsum(f"{self.axes}->{stored_axes(self.info)}", self.array.read(self._index(box)))
+
+    def flush(self) -> None:
+        assert self.array
+        self.array.flush()
+
+    def close(self) -> None:
+        if self.array:
+            self.array.close()
+
+    def publish(self, progress: Progress) -> None:
+        if self.staged.exists():
+            move_file(self.staged, self.path, self.folder)
