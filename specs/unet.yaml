@@ -1,5 +1,6 @@
 # A small U-Net for isotropic data of about 10 nm, sized to train in 10 to 15 minutes on two cores.
 #   volnet train unet --raw em.h5:/raw --labels em.h5:/labels --minutes 15
+# For thick sections, `volnet init` plans a net from the data.
 volnet: 1
 network:
   unet:
@@ -7,7 +8,9 @@ network:
     padding: same  # every voxel of a small patch gets a loss; inference still reads the whole context
     skip: sum
     norm: batch
-target: {type: affinities}
+target:
+  type: affinities
+  offsets: [[-1, 0, 0], [0, -1, 0], [0, 0, -1], [-3, 0, 0], [0, -3, 0], [0, 0, -3]]
 train:
   patch: 40
   batch: 2

@@ -15,10 +15,12 @@ _HOMES = {
     "read_volume": "volumes",
     "write_volume": "volumes",
     "load_model": "network.model",
+    "infer": "inference.infer",
     "segment": "segmentation.segment",
     "evaluate": "metrics.evaluate",
     "zalis": "affinities.zalis",
     "affinities_from_labels": "affinities.targets",
+    "train": "training.job",
 }
 
 __all__ = sorted(_HOMES)

@@ -11,28 +11,20 @@ Each target comes with a boolean array of its shape that says where it is known.
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
+from volnet.affinities.edges import edge_ends
+from volnet.affinities.layouts import DEFAULT_OFFSETS, check_offsets
 from volnet.errors import InputError
-from volnet.geometry import Box, Triple, triple
+from volnet.geometry import Triple
 
 UNKNOWN = -1
 OTHER = -2
 
-_NEAREST = ((-1, 0, 0), (0, -1, 0), (0, 0, -1))
 
-
-def _edge_ends(shape: Sequence[int], offset: Sequence[int]) -> tuple[tuple[slice, ...], tuple[slice, ...]]:
-    """Indices of the voxels `v` and `v + offset`, for every `v` where both lie in the volume."""
-    whole = Box.of(shape)
-    far = whole.intersect(whole.shift(offset))
-    if far.size == 0:
-        return (slice(0, 0),) * 3, (slice(0, 0),) * 3
-    return far.shift(-step for step in offset).slices, far.slices
-
-
-def affinities_from_labels(labels: np.ndarray, *, offsets: Sequence[Sequence[int]] = _NEAREST) -> np.ndarray:
+def affinities_from_labels(labels: np.ndarray, *, offsets: Any = DEFAULT_OFFSETS) -> np.ndarray:
     """The true affinities of `(z, y, x)` labels, as `float32` of shape `(len(offsets), z, y, x)`.
 
     Channel `c` at voxel `v` is 1 if `v` and `v + offsets[c]` have the same id, and otherwise 0. Label 0
@@ -43,14 +35,11 @@ def affinities_from_labels(labels: np.ndarray, *, offsets: Sequence[Sequence[int
         raise InputError(f"The labels have shape {labels.shape}. Give an array of (z, y, x) or (y, x).")
     if labels.dtype.kind not in "biu" and not (labels.dtype.kind == "f" and (labels % 1 == 0).all()):
         raise InputError(f"The labels ({labels.dtype}) are not all whole numbers. Give one id per voxel.")
-    try:
-        steps = [triple(tuple(offset)) for offset in offsets]
-    except (TypeError, ValueError):
-        raise InputError(f"offsets is {offsets!r}. Give a row of whole z, y, x steps per channel.") from None
+    steps = check_offsets(offsets)
     labels = labels[None] if labels.ndim == 2 else labels
     affinities = np.zeros((len(steps), *labels.shape), np.float32)
     for channel, offset in zip(affinities, steps, strict=True):
-        near, far = _edge_ends(labels.shape, offset)
+        near, far = edge_ends(labels.shape, offset)
         channel[near] = (labels[near] == labels[far]) & (labels[near] != 0)
     return affinities
 
@@ -59,8 +48,8 @@ def grow_boundaries(codes: np.ndarray, width: Triple) -> np.ndarray:
     """Turn the outer `width` voxels of each object into background. Unknown voxels take nothing away."""
     for step in range(max(width)):
         rim = np.zeros(codes.shape, bool)
-        for offset in (offset for offset, reach in zip(_NEAREST, width, strict=True) if step < reach):
-            near, far = _edge_ends(codes.shape, offset)
+        for offset in (offset for offset, reach in zip(DEFAULT_OFFSETS, width, strict=True) if step < reach):
+            near, far = edge_ends(codes.shape, offset)
             a, b = codes[near], codes[far]
             differ = (a != b) & (a != UNKNOWN) & (b != UNKNOWN)
             rim[near] |= differ
@@ -75,7 +64,7 @@ def affinity_target(codes: np.ndarray, offsets: Sequence[Triple]) -> tuple[np.nd
     known = np.zeros_like(joined)
     inside, painted, objects = codes != UNKNOWN, codes >= 0, codes > 0
     for channel, offset in enumerate(offsets):
-        near, far = _edge_ends(codes.shape, offset)
+        near, far = edge_ends(codes.shape, offset)
         joined[channel][near] = (codes[near] == codes[far]) & objects[near]
         known[channel][near] = inside[near] & inside[far] & (painted[near] | painted[far])
     return joined, known
@@ -89,7 +78,7 @@ def boundary_target(codes: np.ndarray, offsets: Sequence[Triple]) -> tuple[np.nd
     boundary = codes == 0
     objects = (codes > 0) | (codes == OTHER)
     for offset in offsets:
-        near, far = _edge_ends(codes.shape, offset)
+        near, far = edge_ends(codes.shape, offset)
         touch = (codes[near] != codes[far]) & objects[near] & objects[far]
         boundary[near] |= touch
         boundary[far] |= touch

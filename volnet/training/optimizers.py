@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from volnet.errors import InputError, did_you_mean
+from volnet.errors import InputError
 from volnet.network.module import Network, layer_of
 from volnet.spec.training import LayerRates, Optimizer
 
@@ -43,11 +43,6 @@ def build_optimizer(network: Network, settings: Optimizer) -> torch.optim.Optimi
     learning = [(layer_of(key), weight) for key, weight in network.named_parameters() if weight.requires_grad]
     if not learning:
         raise InputError("The net has no weights to train. Add a convolution, or unfreeze one.")
-    layers = dict(learning)
-    for layer in settings.layers.keys() - network.graph.edges.keys() - network.graph.nodes.keys():
-        hint = did_you_mean(layer, layers)
-        raise InputError(f'train.optimizer.layers names "{layer}", which is no edge or node. {hint}')
-
     alike: dict[tuple[float, ...], list[torch.nn.Parameter]] = {}
     for layer, weight in learning:
         values = _DEFAULTS[settings.type] | _given(settings)

@@ -1,0 +1,118 @@
+"""Random changes to a patch: where its voxels come from, and what happens to the image afterwards.
+
+Image and labels are cut with the same `Placement`, and targets are derived afterwards, so that no
+affinity channel ever needs to be moved. Sections are planes of one z in the patch.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import ndimage
+
+from volnet.affinities.symmetry import Symmetry, symmetries
+from volnet.geometry import Box, Spacing, triple
+from volnet.kernels import resample
+from volnet.spec.training import Augment
+
+# In voxels of the finest axis.
+_WARP_SPACING = 16
+_WARP_JITTER = 1.5
+_LARGEST_SHIFT = 8
+_LARGEST_BLUR = 3.0
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where the voxels of a patch's `frame` lie in a volume.
+
+    The frame is the box `source` of the volume, moved by `symmetry`. If the patch is warped, `points`
+    holds the `(3, z, y, x)` position of each of the frame's voxels, counted from `source.start`.
+    """
+
+    frame: Box
+    source: Box
+    symmetry: Symmetry
+    points: np.ndarray | None = None
+
+    def cut(self, read: Callable[[Box], np.ndarray], box: Box) -> np.ndarray:
+        """A part of the frame, from a function that reads `(c, z, y, x)` images or `(z, y, x)` labels."""
+        box = box.relative_to(self.frame)
+        if self.points is None:
+            unmoved = self.symmetry.inverse.move_box(box, self.frame.shape)
+            return self.symmetry.apply(read(unmoved.shift(self.source.start)))
+        points = self.points[:, *box.slices].reshape(3, -1)
+        low = np.floor(points.min(axis=1))
+        points = points - low[:, None]
+        around = Box.of(points.max(axis=1).astype(int) + 2, low.astype(int))
+        values = np.array(read(around.shift(self.source.start)), order="C")
+        if values.ndim == 3:
+            return resample.nearest(values, points).reshape(box.shape)
+        return resample.interpolate(values, points).reshape(-1, *box.shape)
+
+
+def draw_symmetry(
+    settings: Augment, voxel_size: Spacing | None, flat: bool, rng: np.random.Generator
+) -> Symmetry:
+    """One of the symmetries that the voxel size allows. A `flat` net or volume keeps its z axis."""
+    allowed = symmetries(voxel_size, flip=settings.flip, transpose=settings.transpose)
+    allowed = [symmetry for symmetry in allowed if symmetry.order[0] == 0 or not flat]
+    return allowed[rng.integers(len(allowed))]
+
+
+def draw_warp(
+    settings: Augment, frame: Box, symmetry: Symmetry, voxel_size: Spacing | None, rng: np.random.Generator
+) -> np.ndarray | None:
+    """The `points` of a `Placement`, or None if chance leaves this patch rigid."""
+    rotate, elastic, misalign = rng.random(3) < (settings.rotate, settings.elastic, settings.misalign)
+    if not (rotate or elastic or misalign):
+        return None
+    size = np.array(voxel_size or (math.inf, 1, 1))[list(symmetry.order)]
+    size /= size.min()
+    middle = (np.array(frame.shape, np.float32) - 1)[:, None, None, None] / 2
+    points = np.indices(frame.shape, np.float32) - middle
+    if rotate:
+        angle, aspect = rng.uniform(0, 2 * math.pi), float(size[2] / size[1])
+        cos, sin, (_, y, x) = math.cos(angle), math.sin(angle), points
+        points[1], points[2] = cos * y - sin * aspect * x, sin / aspect * y + cos * x
+    if elastic:
+        for axis in range(3):
+            if size[axis] < 2 and frame.shape[axis] > 1:  # nothing lies between two thick sections
+                points[axis] += _smooth_noise(frame, size, rng) * float(_WARP_JITTER / size[axis])
+    if misalign:
+        first = rng.integers(frame.shape[0])
+        sections = slice(first, first + 1 if rng.random() < 0.5 else None)
+        points[1:, sections] += rng.integers(-_LARGEST_SHIFT, _LARGEST_SHIFT + 1, (2, 1, 1, 1))
+    points *= np.where(symmetry.flips, -1, 1).astype(np.float32)[:, None, None, None]
+    points += middle
+    return points[list(symmetry.inverse.order)]
+
+
+def _smooth_noise(frame: Box, size: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Gaussian values on a coarse grid, interpolated to every voxel one axis at a time."""
+    spacing = _WARP_SPACING / np.minimum(size, _WARP_SPACING / 4)
+    values = rng.standard_normal(triple((frame.shape / spacing).astype(int) + 3), np.float32)
+    for axis in (2, 1, 0):
+        cell, share = np.divmod(rng.random() + np.arange(frame.shape[axis]) / spacing[axis], 1)
+        low, high = (values.take(cell.astype(int) + side, axis) for side in (0, 1))
+        values = low + (high - low) * share.astype(np.float32).reshape(-1, *[1] * (2 - axis))
+    return values
+
+
+def degrade(settings: Augment, image: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """A copy of a `(c, z, y, x)` image with other contrast, brightness and noise, and faulty sections."""
+    image = np.array(image, order="C")
+    mean, spread = (statistic(image, axis=(1, 2, 3), keepdims=True) for statistic in (np.mean, np.std))
+    if settings.intensity:
+        contrast, brightness = rng.uniform(-settings.intensity, settings.intensity, 2).tolist()
+        image *= 1 + contrast
+        image += brightness * spread - contrast * mean
+    if settings.noise:
+        image += rng.uniform(0, settings.noise) * spread * rng.standard_normal(image.shape, np.float32)
+    if rng.random() < settings.blur:
+        z = rng.integers(image.shape[1])
+        image[:, z] = ndimage.gaussian_filter(image[:, z], rng.uniform(1, _LARGEST_BLUR), axes=(1, 2))
+    if rng.random() < settings.missing and image.shape[1] > 1:
+        image[:, rng.integers(image.shape[1])] = mean[:, 0]
+    return image

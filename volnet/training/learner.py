@@ -1,0 +1,138 @@
+"""A net with its optimiser and the running average of its weights: all that one step changes."""
+
+import contextlib
+import math
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from volnet.errors import VolnetError
+from volnet.network.module import Network, layer_of
+from volnet.spec.training import Train
+from volnet.training.losses import to_device, weighted_losses
+from volnet.training.objectives import Objective
+from volnet.training.optimizers import build_optimizer, optimizer_state, restore_optimizer
+from volnet.training.sampling import Batch
+
+
+class Diverged(VolnetError):
+    """Something stopped being finite. The message says what."""
+
+
+class Learner:
+    def __init__(self, network: Network, objectives: Mapping[str, Objective], settings: Train) -> None:
+        self.network, self.objectives, self.settings = network.train(), objectives, settings
+        self.optimizer = build_optimizer(network, settings.optimizer)
+        self.device = next(network.parameters()).device
+        self._learning = [weight for group in self.optimizer.param_groups for weight in group["params"]]
+        self._current = network.state_dict()
+        self.average = _copy(self._current) if settings.average else self._current
+
+    def step(self, batch: Batch, step: int, rate: float) -> dict[str, float]:
+        """Learn from the batch that follows `step` finished steps, at a share of the full rate.
+
+        Returns each loss, as `name`, or as `output/name` where there are several outputs.
+        """
+        self.optimizer.zero_grad()
+        with self._seeded(step):
+            losses = self.losses(batch, step)
+        values = torch.stack(list(losses.values()))
+        found = dict(zip(losses, values.tolist(), strict=True))
+        for name, value in found.items():
+            if not math.isfinite(value):
+                self.check_weights()
+                raise Diverged(f'the loss "{name}" is {value}')
+        values.sum().backward()
+        self._clip_gradients()
+        self._update(step, rate)
+        return found
+
+    def losses(self, batch: Batch, step: int) -> dict[str, Tensor]:
+        inputs = {node: to_device(image, self.device) for node, image in batch.inputs.items()}
+        logits = self.network(inputs, logits=True)
+        logits = logits if isinstance(logits, dict) else {self.network.graph.outputs[0]: logits}
+        with_zalis = step >= self.settings.zalis.start
+        return {
+            f"{node}/{name}" if len(self.objectives) > 1 else name: loss
+            for node, objective in self.objectives.items()
+            for name, loss in weighted_losses(
+                logits[node], batch.truths[node], objective, self.settings, with_zalis=with_zalis
+            ).items()
+        }
+
+    @contextlib.contextmanager
+    def _seeded(self, step: int) -> Iterator[None]:
+        """Dropout draws from PyTorch's global generator. It gets its own state back afterwards."""
+        with torch.random.fork_rng([self.device] if self.device.type == "cuda" else []):
+            seed = int(np.random.SeedSequence([self.settings.seed, step]).generate_state(1)[0])
+            if self.device.type == "cuda":
+                torch.cuda.default_generators[self.device.index].manual_seed(seed)
+            torch.default_generator.manual_seed(seed)
+            yield
+
+    def _clip_gradients(self) -> None:
+        gradients = [weight.grad for weight in self._learning if weight.grad is not None]
+        norm = torch.nn.utils.get_total_norm(gradients, foreach=True)
+        if not norm.isfinite():
+            named = {key: weight.grad for key, weight in self.network.named_parameters()}
+            raise Diverged(f"the gradient is not finite in {_not_finite(named) or 'its norm'}")
+        if self.settings.clip and norm > self.settings.clip:
+            torch.nn.utils.clip_grads_with_norm_(self._learning, self.settings.clip, norm, foreach=True)
+
+    def _update(self, step: int, rate: float) -> None:
+        for group in self.optimizer.param_groups:
+            group["lr"] = group["base_lr"] * rate
+        self.optimizer.step()
+        # Fused optimisers leave the version alone, and engines go by it to notice new weights.
+        torch.autograd.graph.increment_version(self._learning)
+        if self.settings.average:
+            # Early on the average spans only the last tenth of the steps, to forget the random start.
+            decay = min(self.settings.average, step / (step + 10))
+            keys = [key for key, value in self._current.items() if value.is_floating_point()]
+            torch._foreach_lerp_([self.average[k] for k in keys], [self._current[k] for k in keys], 1 - decay)
+
+    def check_weights(self) -> None:
+        if layers := _not_finite(self._current):
+            raise Diverged(f"the weights are not finite in {layers}")
+
+    def averaged_weights(self) -> dict[str, Tensor]:
+        return _copy(self.average)
+
+    @contextlib.contextmanager
+    def averaged(self) -> Iterator[Network]:
+        """The net, with the averaged weights for the time being."""
+        current = _copy(self._current)
+        self.network.load_state_dict(self.average)
+        try:
+            yield self.network
+        finally:
+            self.network.load_state_dict(current)
+
+    def state(self) -> dict[str, Tensor]:
+        """All that the next step depends on, by `part/key`."""
+        parts = {"weights": self._current, "optimizer": optimizer_state(self.optimizer, self.network)}
+        parts |= {"average": self.average} if self.settings.average else {}
+        return {f"{part}/{key}": value for part, tensors in parts.items() for key, value in tensors.items()}
+
+    def restore(self, state: Mapping[str, Tensor]) -> None:
+        parts: dict[str, dict[str, Tensor]] = {"weights": {}, "optimizer": {}, "average": {}}
+        for name, value in state.items():
+            part, key = name.split("/", 1)
+            parts[part][key] = value
+        self.network.load_state_dict(parts["weights"])
+        restore_optimizer(self.optimizer, self.network, parts["optimizer"])
+        for key, value in parts["average"].items():
+            self.average[key].copy_(value)
+
+
+def _copy(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {key: value.clone() for key, value in tensors.items()}
+
+
+def _not_finite(tensors: Mapping[str, Tensor | None]) -> str:
+    """The first few layers that hold NaN or infinity."""
+    faulty = (key for key, value in tensors.items() if value is not None and not value.isfinite().all())
+    layers = list(dict.fromkeys(map(layer_of, faulty)))
+    return ", ".join(layers[:4]) + (f" and {len(layers) - 4} more layers" if layers[4:] else "")

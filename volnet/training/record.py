@@ -1,0 +1,102 @@
+"""What a model folder remembers of its training, and who may write there."""
+
+import contextlib
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import filelock
+from pydantic import BaseModel, Field, ValidationError
+
+from volnet.errors import InputError
+from volnet.network.manifest import SPEC, WEIGHTS, is_model
+from volnet.network.model import read_extra
+
+VERSION = 1
+RECORD, STATE, LOG, MOMENTA = "training.json", "training.safetensors", "log.jsonl", "momenta.safetensors"
+_LOCK = ".lock"
+
+
+class Record(BaseModel):
+    """`training.json`. It changes together with the weights."""
+
+    volnet_training: int = VERSION
+    fingerprints: dict[str, str]
+    """Of each thing that shapes the weights, so that a refusal can say which has changed."""
+    origin: str | None = None
+    """The digest of the model that the run began from, if it was given in place of a spec."""
+    step: int = 0
+    seconds: float = 0
+    judged: int = 0
+    """The last step whose weights were considered for keeping."""
+    kept: int = 0
+    """The step whose weights the model holds."""
+    rank: float | None = None
+    validation: dict[str, Any] = Field(default_factory=dict)
+    """The kept weights' loss, and their threshold and scores by output."""
+    log_bytes: int = 0
+
+
+def read_record(folder: Path) -> Record | None:
+    if (content := read_extra(folder, RECORD)) is None:
+        return None
+    try:
+        if (version := json.loads(content)["volnet_training"]) > VERSION:
+            raise InputError(
+                f"{folder / RECORD} has format version {version}, and this volnet reads up to version "
+                f"{VERSION}. Upgrade volnet to train it on."
+            )
+        return Record.model_validate_json(content)
+    except (json.JSONDecodeError, ValidationError, KeyError, TypeError):
+        raise InputError(f"{folder / RECORD} is damaged. Copy the model again.") from None
+
+
+@contextlib.contextmanager
+def claim_folder(folder: Path) -> Iterator[None]:
+    """Make and lock a model's folder. If it was new and no model came of it, it is removed again."""
+    if folder.exists() and not folder.is_dir():
+        raise InputError(f"{folder} is a file, and a model is a folder. Choose another --out.")
+    if not is_model(folder) and (
+        taken := [name for name in (SPEC, WEIGHTS, LOG) if (folder / name).exists()]
+    ):
+        raise InputError(
+            f"{folder} is no model, yet training would replace its {taken[0]}. Choose another --out."
+        )
+    new, lock = not folder.exists(), filelock.FileLock(folder / _LOCK, timeout=0)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except filelock.Timeout:
+        raise InputError(f"Another job is training {folder}. Wait for it, or choose another --out.") from None
+    except OSError as error:
+        raise InputError(f"Cannot write to {folder}: {error.strerror}. Choose another --out.") from None
+    try:
+        yield
+    finally:
+        if new and not is_model(folder):
+            shutil.rmtree(folder, ignore_errors=True)
+        lock.release()
+
+
+class Log:
+    """`log.jsonl`: one object for each step and each validation. Lines past the last save are dropped."""
+
+    def __init__(self, folder: Path, saved_bytes: int) -> None:
+        self._file = (folder / LOG).open("ab", buffering=0)
+        self._file.truncate(min(saved_bytes, self._file.tell()))
+
+    def write(self, **entry: Any) -> None:
+        line = json.dumps(entry, allow_nan=False).encode() + b"\n"
+        while line:  # a filling disk takes a part first, and fails only then
+            line = line[self._file.write(line) :]
+
+    def sync(self) -> int:
+        """Make it durable, and return its length."""
+        os.fsync(self._file.fileno())
+        return os.fstat(self._file.fileno()).st_size
+
+    def close(self) -> None:
+        self._file.close()
