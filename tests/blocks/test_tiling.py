@@ -1,10 +1,8 @@
-import math
-
 import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from volnet.blocks.tiling import Tiling, streaming_block
+from volnet.blocks.tiling import Tiling
 from volnet.geometry import Box
 
 sizes = st.tuples(*[st.integers(1, 9)] * 3)
@@ -28,10 +26,3 @@ def test_x_runs_fastest_and_the_last_block_is_short():
 def test_a_block_of_a_huge_tiling_needs_no_list():
     tiling = Tiling(Box.of((10**5,) * 3), (10, 10, 10))
     assert tiling[10**12 - 1].stop == (10**5,) * 3
-
-
-@given(sizes, sizes, st.integers(1, 800))
-def test_a_streaming_block_is_whole_chunks_within_the_budget(shape, chunks, voxels):
-    block = streaming_block(shape, chunks, voxels)
-    assert all(b == s or b % c == 0 for b, s, c in zip(block, shape, chunks, strict=True))
-    assert math.prod(block) <= max(voxels, math.prod(chunks))

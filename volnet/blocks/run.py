@@ -97,7 +97,7 @@ class _Writer:
         written, self.written = self.written, []
         if written and self.ledger is not None:
             self.job.flush()
-            self.ledger.record(written, self.notes, total=len(self.job.tiling))
+            self.ledger.record(written, self.notes)
         self.recorded_at = time.monotonic()
 
 

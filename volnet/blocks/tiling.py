@@ -35,15 +35,3 @@ class Tiling:
 
     def __iter__(self) -> Iterator[Box]:
         return map(self.__getitem__, range(len(self)))
-
-
-def streaming_block(shape: Triple, chunks: Triple | None, voxels: int) -> Triple:
-    """A block for reading a volume through: whole chunks, at most `voxels` unless one chunk is more.
-
-    It grows along x, then y, then z, so that a volume without chunks is read in the order it is stored.
-    """
-    unit = triple(map(min, chunks or (1, 1, 1), shape))
-    block = list(unit)
-    for axis in (2, 1, 0):
-        block[axis] = min(max(voxels // math.prod(block), 1) * unit[axis], shape[axis])
-    return triple(block)

@@ -7,12 +7,12 @@ from typing import Any, Literal
 import numpy as np
 
 from volnet.errors import InputError
-from volnet.geometry import Box, triple
+from volnet.geometry import Box
 from volnet.inference.statistics import require_finite, section_statistics
 from volnet.inference.units import unit_factor
 from volnet.progress import Progress, silent
 from volnet.spec.normalization import Normalization
-from volnet.volumes import Volume
+from volnet.volumes import View, Volume, read_padded
 
 
 @dataclass(frozen=True)
@@ -58,8 +58,9 @@ def measure_scaling(
         low, high = normalization.range or (-1, 1)
         return Scaling(np.full((1, 1), (low + high) / 2 / factor), np.full((1, 1), factor * 2 / (high - low)))
     if normalization.method == "section":
-        reach = range(depth) if needed is None else _mirrored(needed.start[0], needed.stop[0], depth)
-        return _section_scaling(volume, range(min(reach), max(reach) + 1), mask, progress)
+        start, stop = (0, depth) if needed is None else (needed.start[0], needed.stop[0])
+        mirrored = range(max(min(start, 2 * depth - stop), 0), min(max(stop, -start), depth))
+        return _section_scaling(volume, mirrored, mask, progress)
     whole = section_statistics(volume, range(depth), mask, progress).pooled()
     if mask is not None and not whole.count.any():
         raise InputError(f"{mask.name}: the mask is 0 everywhere in {volume.name}. Mark the voxels to use.")
@@ -73,23 +74,15 @@ def read_normalized(
 ) -> np.ndarray:
     """The float32 `(c, z, y, x)` values in `box`. Beyond the volume they are mirrored, or 0."""
     channels = volume.info.channels or 1
-    sources = [_mirrored(*axis) for axis in zip(box.start, box.stop, volume.info.shape, strict=True)]
-    source = Box(triple(map(np.min, sources)), triple(np.max(axis) + 1 for axis in sources))
-    values = volume.read(source).reshape(channels, *source.shape)
-    require_finite(values, source, volume.name)
-    values = scaling.apply(values, source.start[0])
-    if source == box:
-        return values
-    padded = np.zeros((channels, *box.shape), np.float32)
-    if mode == "constant":
-        inside = source.intersect(box)
-        padded[:, *inside.relative_to(box).slices] = values[:, *inside.relative_to(source).slices]
-        return padded
-    runs = [_runs(axis - start) for axis, start in zip(sources, source.start, strict=True)]
-    for pairs in itertools.product(*runs):
-        to, origin = zip(*pairs, strict=True)
-        padded[:, *to] = values[:, *origin]
-    return padded
+
+    def scaled(inside: Box) -> np.ndarray:
+        values = volume.read(inside).reshape(channels, *inside.shape)
+        require_finite(values, inside, volume.name)
+        return scaling.apply(values, inside.start[0])
+
+    return read_padded(
+        View(volume, volume.info.replace(dtype=np.float32, channels=channels), scaled), box, mode
+    )
 
 
 def _section_scaling(volume: Volume, sections: range, mask: Volume | None, progress: Progress) -> Scaling:
@@ -107,22 +100,3 @@ def _section_scaling(volume: Volume, sections: range, mask: Volume | None, progr
 def _gain(spread: np.ndarray) -> np.ndarray:
     """One over the spread. A blank section has none, and becomes all 0."""
     return np.divide(1, spread, out=np.zeros_like(spread), where=spread > 0)
-
-
-def _mirrored(start: int, stop: int, size: int) -> np.ndarray:
-    """The voxel that each position shows. The edge voxel repeats:  1 0 | 0 1 2 | 2 1 0 0 1"""
-    phase = np.arange(start, stop) % (2 * size)
-    return np.minimum(phase, 2 * size - 1 - phase)
-
-
-def _runs(sources: np.ndarray) -> list[tuple[slice, slice]]:
-    """Mirrored positions as pairs of slices (to, from), which copy far faster than an index array."""
-    turns = [0, *(np.flatnonzero(np.diff(sources) == 0) + 1), len(sources)]
-    runs = []
-    for start, stop in itertools.pairwise(turns):
-        first, last = sources[start], sources[stop - 1]
-        forward = slice(first, last + 1)
-        runs.append(
-            (slice(start, stop), forward if first <= last else slice(first, last - 1 if last else None, -1))
-        )
-    return runs

@@ -5,14 +5,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from volnet.blocks.run import BlockJob, run_blocks
-from volnet.blocks.tiling import Tiling, streaming_block
+from volnet.blocks.tiling import Tiling
 from volnet.errors import InputError
 from volnet.geometry import Box
 from volnet.progress import Progress, silent
 from volnet.volumes import Volume
-
-# Fixed, and not taken from --memory, so that the sums round the same way in every run.
-TILE_VOXELS = 1 << 22
+from volnet.volumes.cutting import piece_shape
+from volnet.volumes.views import position
 
 
 @dataclass(frozen=True)
@@ -76,7 +75,8 @@ def section_statistics(
             found.add((channel, box.start[0] + z - sections.start), section)
 
     box = Box((sections.start, 0, 0), (sections.stop, *info.shape[1:]))
-    tiling = Tiling(box, streaming_block(box.shape, info.chunks, TILE_VOXELS // channels))
+    # The tiles do not follow --memory, so that the sums round the same way in every run.
+    tiling = Tiling(box, piece_shape(box.shape, 8 * channels, info.chunks or (1, 1, 1)))
     run_blocks(BlockJob("Measuring", tiling, read, lambda box, _: None, add), progress=progress)
     return found
 
@@ -85,10 +85,8 @@ def require_finite(values: np.ndarray, box: Box, name: str) -> None:
     """Refuse a `(c, z, y, x)` block, read at `box`, that holds NaN or infinity."""
     if values.dtype.kind != "f" or (finite := np.isfinite(values)).all():
         return
-    channel, *voxel = np.unravel_index(finite.argmin(), finite.shape)
-    position = ",".join(str(start + at) for start, at in zip(box.start, voxel, strict=True))
+    value = str(values[~finite][0]).replace("nan", "NaN")
     raise InputError(
-        f"{name}: the voxel at z,y,x = {position}{f' of channel {channel}' if len(values) > 1 else ''} is "
-        f"{str(values[channel, *voxel]).replace('nan', 'NaN')}, which would spread through the net. "
+        f"{name} holds {value} at {position(box, ~finite)}, which would spread through the net. "
         "Replace such voxels with a grey value."
     )

@@ -67,7 +67,7 @@ def all_turns(
     # A net that treats the positions along an axis one by one cannot tell a flip of it.
     blind = [
         extent == 1 and not any(offset[axis] for each in offsets.values() for offset in each)
-        for axis, extent in enumerate(_context(graph))
+        for axis, extent in enumerate(context_sizes(graph))
     ]
     turns = []
     for symmetry in symmetries(voxel_size):
@@ -81,7 +81,7 @@ def all_turns(
     return turns
 
 
-def _context(graph: Graph) -> list[int]:
+def context_sizes(graph: Graph) -> list[int]:
     """Along each axis, the most voxels of an input that go into one voxel of output."""
     sizes = graph.patches.input_sizes(graph.patches.cover(Box.of((1, 1, 1))).shape)
     return [max(along) for along in zip(*sizes.values(), strict=True)]
@@ -90,7 +90,7 @@ def _context(graph: Graph) -> list[int]:
 def _axis_traits(graph: Graph) -> list[tuple[object, ...]]:
     """Two axes may change places only if the net pools, scales and sees as far along both."""
     scales = [graph.patches.scale(node) for node in (*graph.inputs, *graph.outputs)]
-    return list(zip(_context(graph), graph.patches.step, graph.patches.smallest, *scales, strict=True))
+    return list(zip(context_sizes(graph), graph.patches.step, graph.patches.smallest, *scales, strict=True))
 
 
 def _shifted_channels(symmetry: Symmetry, offsets: Sequence[Triple]) -> list[Shifted]:

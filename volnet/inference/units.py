@@ -7,12 +7,12 @@ import logging
 
 import numpy as np
 
-from volnet.blocks.tiling import Tiling, streaming_block
+from volnet.blocks.tiling import Tiling
 from volnet.errors import InputError
-from volnet.geometry import Box
-from volnet.inference.statistics import TILE_VOXELS, require_finite
+from volnet.inference.statistics import require_finite
 from volnet.progress import Progress, Update, silent
 from volnet.volumes import Volume
+from volnet.volumes.cutting import piece_shape
 
 # What programs multiply 8-bit values by when they save them in a wider type.
 _WIDENINGS = {"uint16": (1, 257, 256), "float32": (1, 1 / 255), "float64": (1, 1 / 255)}
@@ -40,7 +40,7 @@ def _find_widening(volume: Volume, progress: Progress) -> float | None:
     """The factor that turns some 8-bit volume into this one, if there is one."""
     info = volume.info
     possible = list(_WIDENINGS.get(np.dtype(info.dtype).name, (1,)))
-    tiling = Tiling(Box.of(info.shape), streaming_block(info.shape, info.chunks, TILE_VOXELS // 4))
+    tiling = Tiling(info.box, piece_shape(info.shape, 32 * (info.channels or 1), info.chunks or (1, 1, 1)))
     for index, box in enumerate(tiling):
         values = volume.read(box).reshape(-1, *box.shape)
         require_finite(values, box, volume.name)

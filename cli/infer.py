@@ -1,0 +1,97 @@
+"""volnet infer"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import click
+
+from volnet.inference.settings import CHOICES, Settings
+from volnet.network.runtime import Runtime
+from volnet.volumes import ReadOptions, WriteOptions
+
+from . import options, volume_options
+from .console import progress_bar
+
+
+def _choice(name: str, help: str) -> options.Decorator:
+    valid = click.Choice(CHOICES[name], case_sensitive=False)
+    return click.option(
+        f"--{name}", type=valid, default=getattr(Settings, name), show_default=True, help=help
+    )
+
+
+def _by_node(ctx: click.Context, param: click.Parameter, pairs: Sequence[str]) -> dict[str, str]:
+    named: dict[str, str] = {}
+    for pair in pairs:
+        node, _, name = pair.partition("=")
+        if not node or not name:
+            raise click.BadParameter(f'"{pair}" is not NODE=VOLUME. volnet describe MODEL lists the nodes.')
+        if node in named:
+            raise click.BadParameter(f'the node "{node}" is given twice.')
+        named[node] = name
+    return named
+
+
+def _named(role: str, help: str) -> options.Decorator:
+    return click.option(
+        f"--{role}", f"{role}s", multiple=True, metavar="NODE=VOLUME", callback=_by_node, help=help
+    )
+
+
+@click.command("infer")
+@click.argument("model")
+@click.argument("volumes", nargs=-1, metavar="INPUT OUTPUT")
+@_named("input", "An input by name, in place of INPUT. Repeat it for each.")
+@_named("output", "An output by name, in place of OUTPUT. Those left out are not stored.")
+@volume_options.region
+@click.option("--mask", metavar="VOLUME", help="Predict only where this is not 0. It may be coarser.")
+@_choice("edge", "mirror gives the input's shape; valid only the voxels whose whole context is in it.")
+@_choice("normalize", "Scale the input as in training, or take its values as they are.")
+@click.option("--tta", is_flag=True, help="Average over flips and transposes, at up to 48 times the work.")
+@_choice("dtype", "The output's type. uint8 stores 0 to 1 as 0 to 255.")
+@click.option(
+    "--ignore-voxel-size", is_flag=True, help="Accept a voxel size unlike that of the training data."
+)
+@options.memory
+@click.option(
+    "--block", type=options.TRIPLE, help="Output voxels per block.  [default: planned from --memory]"
+)
+@options.runtime
+@volume_options.reading
+@volume_options.writing
+@options.verbosity
+def command(
+    model: str,
+    volumes: Sequence[str],
+    inputs: dict[str, str],
+    outputs: dict[str, str],
+    engine: str,
+    device: str,
+    precision: str,
+    threads: int | None,
+    read_options: ReadOptions,
+    write_options: WriteOptions,
+    **settings: Any,
+) -> None:
+    """Predict over a volume of any size, block by block from disk to disk.
+
+    The result is the same for any blocks. Repeat an interrupted command to finish it. Blocks are planned for
+    4G of memory by default, or half the machine's if that is less.
+
+    \b
+    Examples:
+      volnet infer run em.h5:/raw affinities.h5
+      volnet infer run em.zarr out.zarr --region 0:100,:,: --dtype uint8 --memory 8G
+      volnet infer stage2 --input image=em.h5 --input prior=stage1.h5@c=1 --output output=out.h5
+    """
+    expected = [role for role, named in (("INPUT", inputs), ("OUTPUT", outputs)) if not named]
+    if len(volumes) != len(expected):
+        wanted = " and ".join(expected) or "no other volume beside --input and --output"
+        raise click.UsageError(f"After MODEL, give {wanted}. Found: {', '.join(volumes) or 'nothing'}.")
+    chosen, runtime = Settings(**settings), Runtime(engine, device, precision, threads)
+
+    from volnet.inference.job import infer_files
+
+    with progress_bar() as progress:
+        sources, targets = inputs or volumes[0], outputs or volumes[-1]
+        infer_files(model, sources, targets, chosen, runtime, read_options, write_options, progress)

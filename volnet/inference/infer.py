@@ -1,0 +1,67 @@
+"""The public function for inference."""
+
+import os
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import torch
+
+from volnet.geometry import parse_triple
+from volnet.inference.job import Names, infer_files
+from volnet.inference.settings import Settings
+from volnet.machine import parse_bytes
+from volnet.network.runtime import Runtime
+from volnet.progress import Progress, silent
+from volnet.volumes import Name, ReadOptions, WriteOptions
+
+
+def infer(
+    model: str | os.PathLike[str],
+    input: Names,
+    output: Names,
+    *,
+    block: int | Iterable[int] | None = None,
+    memory: int | str | None = None,
+    edge: str = "mirror",
+    normalize: str = "model",
+    region: str | None = None,
+    region_of: Name | None = None,
+    mask: Name | None = None,
+    tta: bool = False,
+    dtype: Any = "float32",
+    voxel_size: Any = None,
+    ignore_voxel_size: bool = False,
+    axes: str | None = None,
+    input_dtype: Any = None,
+    engine: str = "auto",
+    device: str = "auto",
+    precision: str = "float32",
+    threads: int | None = None,
+    overwrite: bool = False,
+    scratch: str | os.PathLike[str] | None = None,
+    progress: Progress = silent,
+) -> None:
+    """Run the model in the folder `model` over the volume named `input`, and write the volume `output`.
+
+    Where a net has several inputs or outputs, give dicts of names by node. The options are those of
+    `volnet infer`; `memory` is in bytes, or text such as "4G", and `threads` defaults to PyTorch's present
+    setting. The result is the same for any `block`, to rounding. A repeated call finishes an unfinished
+    output, and returns at once for a finished one.
+    """
+    settings = Settings(
+        block=None if block is None else parse_triple(",".join(map(str, np.ravel(np.array(block))))),
+        memory=parse_bytes(memory) if isinstance(memory, str) else memory,
+        edge=edge,
+        normalize=normalize,
+        region=region,
+        region_of=region_of,
+        mask=mask,
+        tta=tta,
+        dtype=dtype if isinstance(dtype, str) else np.dtype(dtype).name,
+        ignore_voxel_size=ignore_voxel_size,
+    )
+    runtime = Runtime(engine, str(device), precision, torch.get_num_threads() if threads is None else threads)
+    reading = ReadOptions(axes, voxel_size, input_dtype)
+    writing = WriteOptions(overwrite=overwrite, scratch=scratch and os.fspath(scratch))
+    infer_files(model, input, output, settings, runtime, reading, writing, progress)

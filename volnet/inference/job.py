@@ -1,0 +1,184 @@
+"""Inference from disk to disk: open and check everything, then run the blocks that are still missing."""
+
+import contextlib
+import logging
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from volnet.blocks.ledger import Ledger
+from volnet.blocks.run import BlockJob, run_blocks
+from volnet.errors import InputError
+from volnet.geometry import Box
+from volnet.inference.predictor import Context, Predictor
+from volnet.inference.prepare import prepare
+from volnet.inference.results import Result
+from volnet.inference.settings import Settings
+from volnet.inference.sources import Sources, affinity_offsets, arrange
+from volnet.network.build import find_device
+from volnet.network.model import Model, read_model
+from volnet.network.runtime import Runtime
+from volnet.progress import Progress, silent
+from volnet.spec.graph import Graph
+from volnet.volumes import (
+    AS_STATED,
+    AS_USUAL,
+    Name,
+    Output,
+    ReadOptions,
+    Volume,
+    WriteOptions,
+    as_image,
+    as_mask,
+    fingerprint,
+    open_output,
+    open_volume,
+    output_format,
+    parse_name,
+    resolve_region,
+)
+from volnet.volumes.job import job_folder
+
+Names = Name | Mapping[str, Name]
+"""A volume's name, or one for each node."""
+
+log = logging.getLogger(__name__)
+
+
+def infer_files(
+    model_path: str | os.PathLike[str],
+    inputs: Names,
+    outputs: Names,
+    settings: Settings,
+    runtime: Runtime,
+    reading: ReadOptions = AS_STATED,
+    writing: WriteOptions = AS_USUAL,
+    progress: Progress = silent,
+) -> None:
+    """Write a model's predictions. Outputs that are not named are not stored."""
+    model = read_model(model_path)
+    graph = model.spec.graph
+    input_names, output_names = _by_node(graph, inputs, "input"), _by_node(graph, outputs, "output")
+    find_device(runtime.device)
+    with contextlib.ExitStack() as writers:
+        with contextlib.ExitStack() as readers:
+
+            def opened(name: Name, options: ReadOptions) -> Volume:
+                beside = next(iter(output_names.values()))
+                return readers.enter_context(open_volume(name, options, output=beside))
+
+            images = {
+                node: as_image(opened(name, reading if node == graph.inputs[0] else reading.secondary()))
+                for node, name in input_names.items()
+            }
+            mask = None if settings.mask is None else as_mask(opened(settings.mask, reading.secondary()))
+            region = resolve_region(images[graph.inputs[0]], settings.region, settings.region_of, reading)
+            sources = arrange(model, images, region, mask, settings)
+
+            used, recipe = [*images.values(), *([mask] if mask else [])], _recipe(model, settings, runtime)
+            pending = {}
+            for node, name in output_names.items():
+                result = _result(model, sources, node, name, settings)
+                key = fingerprint(recipe, node, result.box, result.info)
+                output = writers.enter_context(
+                    open_output(name, result.info, fingerprint=key, inputs=used, options=writing)
+                )
+                if not output.finished:
+                    pending[result] = output
+            if pending:
+                _warn(model, list(output_names), settings)
+                _predict(model, sources, pending, settings, runtime, progress)
+        for output in pending.values():  # with the inputs closed, since one may be in the same file
+            output.commit(progress)
+
+
+def _by_node(graph: Graph, names: Names, role: str) -> dict[str, Name]:
+    """The names by node, in the graph's order."""
+    nodes = graph.inputs if role == "input" else graph.outputs
+    named = names if isinstance(names, Mapping) else {nodes[0]: names} if len(nodes) == 1 else {}
+    graph.check_names(named, role)
+    if not named or (role == "input" and len(named) < len(nodes)):
+        flags = " ".join(f"--{role} {node}=VOLUME" for node in nodes)
+        which = "Give each" if role == "input" else "Give any of them"
+        raise InputError(f"The net has the {role}s {', '.join(nodes)}. {which} by name: {flags}")
+    if role == "output" and len({job_folder(parse_name(name)) for name in named.values()}) < len(named):
+        raise InputError("Two outputs have the same name. Give each its own, like out.h5:/a and out.h5:/b.")
+    return {node: named[node] for node in nodes if node in named}
+
+
+def _result(model: Model, sources: Sources, node: str, name: Name, settings: Settings) -> Result:
+    attrs, offsets = model.outputs.get(node, {}), affinity_offsets(model).get(node, ())
+    return Result(sources, node, attrs, offsets, settings.dtype, raw=output_format(name) == "raw")
+
+
+def _recipe(model: Model, settings: Settings, runtime: Runtime) -> list[Any]:
+    """What shapes the values by more than rounding, apart from the volumes."""
+    scaled = {node: each.model_dump() for node, each in model.normalization.items()}
+    return [
+        "infer",
+        model.digest(),
+        scaled if settings.normalize == "model" else None,
+        settings.edge,
+        (model.voxel_size, affinity_offsets(model)) if settings.tta else None,
+        settings.block if model.spec.graph.block_dependent else None,
+        runtime.precision,
+    ]
+
+
+def _warn(model: Model, outputs: Sequence[str], settings: Settings) -> None:
+    graph = model.spec.graph
+    if parts := graph.block_dependent:
+        shown = ", ".join(parts[:3]) + (f" and {len(parts) - 3} more" if parts[3:] else "")
+        log.warning(
+            f"The result depends on the block size, because of {shown}, and may show seams. "
+            "Give a --block of the size that the net was trained on."
+        )
+    for node in outputs if settings.tta else ():
+        if not model.outputs.get(node) and graph.nodes[node].channels > 2:
+            log.warning(
+                f'Nothing says what the channels of "{node}" are, so --tta treats each as an image. '
+                "That is wrong if they are affinities."
+            )
+
+
+def _predict(
+    model: Model,
+    sources: Sources,
+    outputs: Mapping[Result, Output],
+    settings: Settings,
+    runtime: Runtime,
+    progress: Progress,
+) -> None:
+    ledger = Ledger(*(output.state_folder for output in outputs.values()))
+    nodes = [result.node for result in outputs]
+    predictor = prepare(model, sources, nodes, settings, runtime, ledger, progress)
+    run_blocks(_block_job(predictor, sources, outputs), ledger, progress)
+
+
+def _block_job(predictor: Predictor, sources: Sources, outputs: Mapping[Result, Output]) -> BlockJob:
+    layout, mask = predictor.layout, sources.mask
+
+    def read(box: Box) -> Context | None:
+        """Nothing for a block outside the mask, whose voxels stay 0."""
+        shares = {node: layout.share(box, node) for node in predictor.outputs}
+        wanted = any(
+            share.size and (not mask or mask.read(node, share).any()) for node, share in shares.items()
+        )
+        return predictor.read(box) if wanted else None
+
+    def compute(box: Box, context: Context | None) -> Mapping[str, Callable[[], np.ndarray]]:
+        return {} if context is None else predictor.compute(box, context)
+
+    def write(box: Box, computed: Mapping[str, Callable[[], np.ndarray]]) -> None:
+        for result, output in outputs.items():
+            if computed and (share := layout.share(box, result.node)).size:
+                output.write(share.relative_to(result.box), result.finish(share, computed[result.node]()))
+
+    def flush() -> None:
+        for output in outputs.values():
+            output.flush()
+
+    tiling, network = predictor.plan.tiling, predictor.network
+    return BlockJob("Predicting", tiling, read, write, compute, flush, lambda: network.choices)

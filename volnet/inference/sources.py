@@ -1,0 +1,130 @@
+"""Put a job's volumes on the net's grids, refusing those that the model cannot take."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from volnet.affinities.layouts import Offsets, check_offsets
+from volnet.errors import InputError
+from volnet.geometry import Box, format_shape
+from volnet.inference.layout import Layout, regrid, valid_shift
+from volnet.inference.masks import Mask
+from volnet.inference.settings import Settings
+from volnet.inference.turns import all_turns, context_sizes
+from volnet.network.model import Model
+from volnet.spec.graph import Graph
+from volnet.volumes import View, Volume, align, crop
+
+# A net's kernels are learnt in voxels, so it fails without a sign on structures of another size.
+LARGEST_VOXEL_RATIO = 1.25
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Sources:
+    """Each input's volume, where it lies in `layout`, and the mask if there is one."""
+
+    layout: Layout
+    volumes: Mapping[str, Volume]
+    mask: Mask | None
+
+    @property
+    def first(self) -> Volume:
+        return self.volumes[self.layout.graph.inputs[0]]
+
+
+def arrange(
+    model: Model, images: Mapping[str, Volume], region: Box, mask: Volume | None, settings: Settings
+) -> Sources:
+    """Lay out a job over `region` of the first input."""
+    graph = model.spec.graph
+    name = graph.inputs[0]
+    first = images[name]
+    for node, image in images.items():
+        _check_channels(graph, node, image)
+    if not settings.ignore_voxel_size:
+        _check_voxel_size(model, first)
+
+    shift = valid_shift(graph) if settings.edge == "valid" else (0, 0, 0)
+    origin = Box.of((0, 0, 0), (-by for by in shift))
+    volumes, boxes, covered = {}, {}, region
+    for node in graph.inputs:
+        aligned, own = align(_on_grid(graph, first, node), images[node])
+        volumes[node], boxes[node] = crop(aligned, own), own.shift(regrid(graph, origin, name, node).start)
+        covered = covered.intersect(regrid(graph, own, node, name))
+        if covered.size == 0 or (covered != region and (settings.region or settings.region_of)):
+            raise InputError(
+                f"{images[node].name} covers only {regrid(graph, own, node, name)} of {first.name}. "
+                "Choose a --region that lies within every input."
+            )
+    if covered != region:
+        log.info(f"Predicting the voxels {covered} of {first.name}, which every input covers.")
+
+    layout = Layout(graph, boxes, regrid(graph, covered.shift(origin.start), name, graph.outputs[0]))
+    if settings.tta:
+        voxel_size = model.voxel_size or first.info.voxel_size
+        layout = replace(layout, turns=all_turns(graph, boxes[name], voxel_size, affinity_offsets(model)))
+    if settings.edge == "valid":
+        layout = _valid_only(layout, first)
+    return Sources(layout, volumes, mask and Mask(layout, align(first, mask, resample=True)[0]))
+
+
+def affinity_offsets(model: Model) -> dict[str, Offsets]:
+    """The offsets of each output that holds affinities."""
+    stated = {node: attrs["offsets"] for node, attrs in model.outputs.items() if attrs.get("offsets")}
+    return {node: check_offsets(rows, f'output "{node}" of the model') for node, rows in stated.items()}
+
+
+def _on_grid(graph: Graph, first: Volume, node: str) -> Volume:
+    """The first input as it would be described with the voxels of another input."""
+    scale, info = np.array(graph.patches.scale(node), float), first.info
+    if (scale == 1).all():
+        return first
+    size = info.voxel_size and scale * info.voxel_size
+    offset = info.offset if info.voxel_size or not info.offset else info.offset / scale
+    shape = regrid(graph, info.box, graph.inputs[0], node).shape
+    view = View(first, info.replace(shape=shape, voxel_size=size, offset=offset), first.read)
+    view.name = f'{first.name} at the resolution of input "{node}"'
+    return view
+
+
+def _valid_only(layout: Layout, first: Volume) -> Layout:
+    region, patches = layout.valid_part(), layout.graph.patches
+    if region.size == 0:
+        needed = patches.input_sizes(layout.patch_size(Box.of((1, 1, 1))))[layout.graph.inputs[0]]
+        raise InputError(
+            f"--edge valid leaves nothing of {first.name}, which is {format_shape(first.info.shape)}: the "
+            f"net needs {format_shape(needed)} around a voxel. Use --edge mirror, or a region further inside."
+        )
+    return replace(layout, region=region)
+
+
+def _check_channels(graph: Graph, node: str, image: Volume) -> None:
+    has, takes = image.info.channels or 1, graph.nodes[node].channels
+    if has == takes:
+        return
+    remedy = "Check that it is the right volume, and give --axes if its channels are not the first axis."
+    if has > takes:
+        remedy = f"Pick channels by adding @c={0 if takes == 1 else f'0:{takes}'} to its name."
+    raise InputError(
+        f"{image.name} has {has} channel{'s' * (has > 1)} of {format_shape(image.info.shape)}, and the net's "
+        f'input "{node}" takes {takes}. {remedy}'
+    )
+
+
+def _check_voxel_size(model: Model, image: Volume) -> None:
+    trained, given = model.voxel_size, image.info.voxel_size
+    if trained is None or given is None:
+        return
+    # The spacing along an axis means nothing to a net that looks at one position of it at a time.
+    seen = [size > 1 for size in context_sizes(model.spec.graph)]
+    ratios = [max(a / b, b / a) for a, b, counts in zip(trained, given, seen, strict=True) if counts]
+    if max(ratios, default=1) > LARGEST_VOXEL_RATIO:
+        raise InputError(
+            f"{image.name} has voxels of {format_shape(given)} nm, but the model was trained on "
+            f"{format_shape(trained)} nm. Resample the volume, or give --voxel-size if the file is wrong, "
+            "or --ignore-voxel-size to run it as it is."
+        )
