@@ -14,6 +14,8 @@ _HOMES = {
     "VolnetError": "errors",
     "read_volume": "volumes",
     "write_volume": "volumes",
+    "export": "network.export",
+    "import_znn": "network.znn",
     "load_model": "network.model",
     "infer": "inference.infer",
     "segment": "segmentation.segment",

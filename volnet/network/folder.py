@@ -34,16 +34,31 @@ def replace_files(folder: Path, files: Mapping[str, bytes]) -> None:
     incoming.mkdir()
     try:
         for name, content in files.items():
-            with (incoming / name).open("wb") as file:
-                file.write(content)
-                file.flush()
-                os.fsync(file.fileno())
+            _write(incoming / name, content)
         _sync(incoming)
         incoming.rename(folder / READY)
     finally:
         shutil.rmtree(incoming, ignore_errors=True)  # gives the space back when the disk was full
     _sync(folder)
     _move_into_place(folder)
+
+
+def replace_file(path: Path, content: bytes) -> None:
+    """Write a single file, which is whole or else as it was."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    staged = path.with_name(f".{os.getpid()}{INCOMING}")
+    try:
+        _write(staged, content)
+        staged.replace(path)
+    finally:
+        staged.unlink(missing_ok=True)
+
+
+def _write(path: Path, content: bytes) -> None:
+    with path.open("wb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
 
 
 def _move_into_place(folder: Path) -> None:

@@ -3,7 +3,7 @@
 import json
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import BaseModel, Field, PositiveFloat, ValidationError
 
@@ -20,6 +20,7 @@ class Manifest(BaseModel):
     normalization: dict[str, Normalization] = Field(default_factory=dict)
     voxel_size: tuple[PositiveFloat, PositiveFloat, PositiveFloat] | None = None
     outputs: dict[str, dict[str, Any]] = Field(default_factory=dict)
+    edge: Literal["mirror", "valid"] = "mirror"
     engines: dict[str, str] = Field(default_factory=dict)
     files: dict[str, str] = Field(default_factory=dict)
     """The SHA-256 of each file that was written with this one."""

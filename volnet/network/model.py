@@ -24,6 +24,8 @@ from volnet.spec.load import Spec, parse_spec
 from volnet.spec.normalization import Normalization
 from volnet.spec.text import decode_text
 
+_IN_MANIFEST = ("normalization", "voxel_size", "outputs", "engines", "edge")
+
 
 @dataclass(frozen=True)
 class Model:
@@ -38,6 +40,8 @@ class Model:
     """By output, the attributes to stamp on its predictions."""
     engines: dict[str, str] = field(default_factory=dict)
     """The `Network.choices` of training, which a resumed run needs to repeat bit for bit."""
+    edge: str = "mirror"
+    """What inference does at a volume's edge unless it is told: `mirror` or `valid`."""
 
     def __post_init__(self) -> None:
         for node in self.spec.graph.inputs:
@@ -82,13 +86,8 @@ def write_model(
         WEIGHTS: pack_tensors(model.weights),
         **(extra_files or {}),
     }
-    manifest = Manifest(
-        normalization=model.normalization,
-        voxel_size=model.voxel_size,
-        outputs=model.outputs,
-        engines=model.engines,
-        files={name: hashlib.sha256(content).hexdigest() for name, content in files.items()},
-    )
+    digests = {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
+    manifest = Manifest(files=digests, **{key: getattr(model, key) for key in _IN_MANIFEST})
     try:
         stale = read_manifest(folder).files.keys() - files.keys()
     except InputError:
@@ -111,9 +110,7 @@ def read_model(path: str | os.PathLike[str], overrides: Iterable[str] = ()) -> M
     spec = parse_spec(decode_text(text, folder / SPEC), folder / SPEC, overrides)
     weights = unpack_tensors(content, folder / WEIGHTS)
     _check_weights(weights, spec, folder / WEIGHTS)
-    return Model(
-        spec, weights, manifest.normalization, manifest.voxel_size, manifest.outputs, manifest.engines
-    )
+    return Model(spec, weights, **{key: getattr(manifest, key) for key in _IN_MANIFEST})
 
 
 def read_extra(path: str | os.PathLike[str], name: str) -> bytes | None:

@@ -1,6 +1,7 @@
 """What a net costs: parameters, operations and memory."""
 
 import math
+from fractions import Fraction
 
 from volnet.geometry import format_shape
 from volnet.machine import format_bytes, usable_memory
@@ -32,6 +33,19 @@ def operations(graph: Graph, shapes: Shapes) -> int:
             places = graph.edge_shape(name, source) if isinstance(edge, Conv) else source
             total += 2 * math.prod(graph.weight_shape(name)) * math.prod(places[1:])
     return total
+
+
+def operations_per_voxel(graph: Graph) -> int:
+    """The same for each voxel of the first output, in a block so large that its context does not count."""
+    density = {
+        name: math.prod(length.slope for length in lengths) for name, lengths in graph.fit.lengths.items()
+    }
+    total = Fraction(0)
+    for name, edge in graph.edges.items():
+        if isinstance(edge, Weighted):
+            places = density[edge.source] / Fraction(math.prod(edge.stride) if isinstance(edge, Conv) else 1)
+            total += 2 * math.prod(graph.weight_shape(name)) * places
+    return round(total / density[graph.outputs[0]])
 
 
 def inference_memory(graph: Graph, shapes: Shapes) -> int:

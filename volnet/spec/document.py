@@ -5,7 +5,7 @@ win silently, expands aliases without limit, and reads `1e-4` as text and `1:30`
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import yaml
@@ -29,6 +29,13 @@ class Keys(dict[str, Any]):
     def __init__(self, where: str) -> None:
         self.where = where
         self.places: dict[str, str] = {}
+
+    @classmethod
+    def of(cls, values: Mapping[str, Any], where: str) -> "Keys":
+        keys = cls(where)
+        for key, value in values.items():
+            keys.put(key, value, where)
+        return keys
 
     def put(self, key: str, value: Any, where: str) -> None:
         self[key], self.places[key] = value, where

@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -70,6 +70,11 @@ def parse_spec(text: str, path: Path = Path("spec.yaml"), overrides: Iterable[st
     root = _include_network(reader, _read_root(reader, text, path), path.parent)
     for override in overrides:
         root = _include_network(reader, apply_override(reader, root, override, typed), Path())
+    return build_spec(root, path, typed)
+
+
+def build_spec(root: Keys, path: Path, typed: Collection[str] = ()) -> Spec:
+    """Check a spec's values. Paths start from the file's folder, unless the user `typed` them."""
 
     def folder_of(name: str) -> Path:
         return Path.cwd() if name in typed else path.parent.absolute()
@@ -78,6 +83,7 @@ def parse_spec(text: str, path: Path = Path("spec.yaml"), overrides: Iterable[st
         parsed = _validate(root)
         graph = _build_graph(parsed)
         _check_names(parsed, graph)
+        _check_patch(parsed, graph)
         check_fits_in_memory(graph)
     except SpecError as error:
         raise InputError(f"{locate(root, error.place)}: {error}") from None
@@ -155,6 +161,14 @@ def _build_graph(parsed: SpecFile) -> Graph:
         return Graph(net.nodes, net.edges, lambda output: parsed.target.of(output).channels)
     except SpecError as error:
         raise SpecError(("network", *error.place), str(error)) from None
+
+
+def _check_patch(parsed: SpecFile, graph: Graph) -> None:
+    try:
+        if parsed.train.patch:
+            graph.patches.check(parsed.train.patch)
+    except InputError as error:
+        raise SpecError(("train", "patch"), str(error)) from None
 
 
 def _check_names(parsed: SpecFile, graph: Graph) -> None:

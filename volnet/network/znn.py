@@ -1,0 +1,91 @@
+"""Make a model from ZNN's files."""
+
+import hashlib
+import json
+import logging
+import os
+from pathlib import Path
+
+import torch
+
+from volnet.errors import InputError
+from volnet.network.initialise import block_means
+from volnet.network.manifest import is_model
+from volnet.network.model import Model, check_finite, pack_tensors, read_extra, write_model
+from volnet.network.module import Network, state_key
+from volnet.spec.dump import dump_spec
+from volnet.spec.edges import Conv
+from volnet.spec.graph import Graph
+from volnet.spec.znn.checkpoint import Arrays, read_checkpoint
+from volnet.spec.znn.translate import translate
+
+MOMENTA, RECORD = "momenta.safetensors", "import.json"
+
+log = logging.getLogger(__name__)
+
+PathLike = str | os.PathLike[str]
+
+
+def import_znn(
+    net: PathLike,
+    out: PathLike,
+    *,
+    weights: PathLike | None = None,
+    config: PathLike | None = None,
+    dataset: PathLike | None = None,
+    overwrite: bool = False,
+) -> list[str]:
+    """Write a model from a `.znn` net, and return what could not be carried over.
+
+    `weights` is an HDF5 checkpoint, `config` a `.cfg`, and `dataset` the `.spec` to use instead of the
+    one that the config names. Without weights the net is initialised as its file says.
+    """
+    if dataset and not config:
+        raise InputError("A data set's samples are picked by a config. Give --config too.")
+    translation = translate(Path(net), Path(config) if config else None, Path(dataset) if dataset else None)
+    graph, left_out = translation.spec.graph, translation.net.left_out
+    state, extra_files = Network(graph).state_dict(), {}
+    if weights:
+        checkpoint = read_checkpoint(Path(weights), graph, translation.net)
+        state |= _tensors(checkpoint.parameters, graph, weights)
+        if checkpoint.momenta:
+            extra_files[MOMENTA] = pack_tensors(_tensors(checkpoint.momenta, graph, weights))
+        if checkpoint.missing:
+            log.warning(
+                "%s gives nothing to %s: they start untrained.", weights, ", ".join(checkpoint.missing)
+            )
+        if checkpoint.surplus:
+            left_out.append(f"{', '.join(checkpoint.surplus)} in {weights}: the net has no such layers")
+    model = Model(translation.spec, state, outputs=translation.outputs, edge=translation.edge)
+
+    content = [model.digest(), dump_spec(model.spec), model.edge, *map(bytes.hex, extra_files.values())]
+    record = {"fingerprint": hashlib.sha256(json.dumps(content).encode()).hexdigest(), "left_out": left_out}
+    if _needs_writing(Path(out), str(record["fingerprint"]), overwrite):
+        write_model(out, model, extra_files | {RECORD: json.dumps(record, indent=2).encode() + b"\n"})
+        log.info("Wrote %s%s.", out, "" if weights else ", with untrained weights")
+    if left_out:
+        log.warning("Not carried over:%s", "".join(f"\n  - {line}" for line in left_out))
+    return left_out
+
+
+def _tensors(arrays: Arrays, graph: Graph, path: PathLike) -> dict[str, torch.Tensor]:
+    tensors = {}
+    for (layer, part), array in arrays.items():
+        tensor = torch.from_numpy(array)
+        if part == "weight" and isinstance(edge := graph.edges[layer], Conv):
+            tensor = block_means(tensor, edge.repeat)
+        tensors[state_key(layer, part)] = tensor
+    check_finite(tensors, path)
+    return tensors
+
+
+def _needs_writing(out: Path, fingerprint: str, overwrite: bool) -> bool:
+    if not is_model(out):
+        if out.is_file() or any(not path.name.startswith(".") for path in out.glob("*")):
+            raise InputError(f"{out} exists, and is not a model. Give --out a new or empty folder.")
+    elif not overwrite:
+        if json.loads(read_extra(out, RECORD) or "{}").get("fingerprint") != fingerprint:
+            raise InputError(f"{out} holds another model. Choose another --out, or add --overwrite.")
+        log.info("%s is already imported from these files.", out)
+        return False
+    return True

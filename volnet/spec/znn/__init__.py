@@ -1,0 +1,1 @@
+"""Read the files of ZNN: nets, configs, data sets and checkpoints."""
