@@ -6,7 +6,7 @@ import click
 
 from volnet.volumes.options import ReadOptions
 
-from . import options, volume_options
+from . import label_options, options, volume_options
 from .console import print_json, progress_bar
 
 
@@ -15,12 +15,8 @@ from .console import print_json, progress_bar
 @click.option("--raw", multiple=True, metavar="[NODE=]V", help="The image, instead of the spec's data.")
 @click.option("--labels", multiple=True, metavar="[NODE=]V", help="Its true labels.")
 @click.option("--mask", multiple=True, metavar="[NODE=]V", help="Use labels only where this is not 0.")
-@click.option(
-    "--zero",
-    type=click.Choice(["background", "unlabelled", "other"], case_sensitive=False),
-    help="What label 0 means: no object, nothing known, or objects that were not painted.",
-)
-@click.option("--region", metavar="z0:z1,y0:y1,x0:x1", help="Use labels only in this box of the image.")
+@label_options.zero
+@label_options.region
 @click.option("--out", metavar="MODEL", help="The model's folder.  [default: runs/<spec name>]")
 @click.option("--steps", type=click.IntRange(min=0), metavar="N", help="Steps in all, over every resumption.")
 @click.option("--minutes", type=click.FloatRange(min=0), metavar="M", help="Minutes in all, likewise.")

@@ -15,6 +15,7 @@ from volnet.machine import usable_cores
 from volnet.network.model import Model, pack_tensors, write_model
 from volnet.progress import Progress, Update
 from volnet.training.learner import Diverged, Learner
+from volnet.training.objectives import output_attrs
 from volnet.training.record import RECORD, STATE, Log, Record
 from volnet.training.sampling import Sampler
 from volnet.training.schedule import rate_factor, share_done, step_limit, validation_due
@@ -124,7 +125,8 @@ class Run:
         log.info("Step %d: validation loss %.4f%s%s", record.step, verdict.loss, scores, " (best)" * best)
 
     def _keep(self) -> None:
-        outputs = {node: objective.attrs for node, objective in self.learner.objectives.items()}
+        objectives = self.learner.objectives
+        outputs = {node: output_attrs(each.target, each.channels) for node, each in objectives.items()}
         for node, scores in self.record.validation.get("outputs", {}).items():
             outputs[node] |= {"method": METHOD, "threshold": scores["threshold"]}
         self.model = dataclasses.replace(self.model, weights=self.learner.averaged_weights(), outputs=outputs)

@@ -37,13 +37,6 @@ class Objective:
         return self.target.type != "classes" and not any(z for z, _, _ in self.target.offsets)
 
     @property
-    def attrs(self) -> dict[str, Any]:
-        """What a prediction says about itself, so that `segment` can read it."""
-        if self.target.type == "affinities":
-            return {"offsets": [list(offset) for offset in self.target.offsets]}
-        return {"layout": self.target.type} if self.target.type != "classes" and self.channels == 1 else {}
-
-    @property
     def segmentable(self) -> tuple[slice | int, dict[str, Any]] | None:
         """Which of the output's channels part objects, and the options with which `segment` reads them."""
         kind, offsets = self.target.type, self.target.offsets
@@ -63,6 +56,13 @@ class Objective:
         boundary, known = boundary_target(codes, self.target.offsets)
         channels = [~boundary] if kind == "interior" else [~boundary, boundary][-self.channels :]
         return np.concatenate(channels), np.repeat(known, self.channels, axis=0), codes
+
+
+def output_attrs(target: OutputTarget, channels: int) -> dict[str, Any]:
+    """What a prediction says about itself, so that `segment` can read it."""
+    if target.type == "affinities":
+        return {"offsets": [list(offset) for offset in target.offsets]}
+    return {"layout": target.type} if target.type != "classes" and channels == 1 else {}
 
 
 def plan_objectives(spec: Spec) -> dict[str, Objective]:

@@ -19,7 +19,15 @@ Given = Name | Sequence[Name] | Mapping[str, Name]
 """A volume, a volume for each node, or texts of the form `NODE=VOLUME`."""
 
 
-def model_named(spec: Name, out: Name | None) -> Path | None:
+@dataclasses.dataclass(frozen=True)
+class Origin:
+    """A model that was given in place of a spec."""
+
+    folder: Path
+    model: Model
+
+
+def _model_named(spec: Name, out: Name | None) -> Path | None:
     """The model folder that stands in place of a spec, if one does."""
     path = Path(spec)
     if (
@@ -34,11 +42,11 @@ def model_named(spec: Name, out: Name | None) -> Path | None:
 
 def read_request(
     name: Name,
-    model: Path | None,
+    out: Name | None,
     source: Mapping[str, Any],
     budget: Mapping[str, Any],
     overrides: Iterable[str],
-) -> tuple[Spec, Model | None]:
+) -> tuple[Spec, Origin | None]:
     """The spec with all options applied, and the model if it came from one.
 
     `source` holds keys of the training volumes and `budget` those of `train`. None means not given.
@@ -53,9 +61,10 @@ def read_request(
     ):  # either replaces the spec's whole budget
         changes += ["train.steps=null", "train.minutes=null"]
     changes += [f"train.{key}={value}" for key, value in budget.items() if value is not None]
-    start = read_model(model, changes) if model else None
-    spec = start.spec if start else load_spec(name, changes)
-    if not spec.data.train:
+    folder = _model_named(name, out)
+    origin = Origin(folder, read_model(folder, changes)) if folder else None
+    spec = origin.model.spec if origin else load_spec(name, changes)
+    if not spec.data.train and spec.train.steps != 0:
         raise InputError(
             f"{spec.where('data')}: There is nothing to train on. Give --raw and --labels, or list volumes "
             'under "data: {train: [...]}".'
@@ -72,7 +81,7 @@ def read_request(
     except ValidationError as error:
         first = error.errors()[0]
         raise InputError(f"{first['loc'][0]} is {first['input']!r}. {first['msg']}.") from None
-    return dataclasses.replace(spec, data=spec.data.model_copy(update={"train": sources})), start
+    return dataclasses.replace(spec, data=spec.data.model_copy(update={"train": sources})), origin
 
 
 def _names(given: Given, nodes: Sequence[str], flag: str) -> Names:

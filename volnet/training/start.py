@@ -1,19 +1,63 @@
-"""The weights that a run starts from, where they are not random: another model's, layer by layer."""
+"""The state that a run starts in: as it was saved, another model's, or random."""
 
+import dataclasses
 import logging
 from pathlib import Path
 
 from volnet.errors import InputError
-from volnet.network.model import read_extra, read_model, unpack_tensors
+from volnet.network.model import Model, read_extra, read_model, unpack_tensors
 from volnet.network.module import Network, layer_of
+from volnet.spec.load import Spec
 from volnet.training.learner import Learner
+from volnet.training.objectives import output_attrs
 from volnet.training.optimizers import VELOCITY, ZnnRule, restore_optimizer
-from volnet.training.record import MOMENTA
+from volnet.training.record import MOMENTA, STATE
+from volnet.training.request import Origin
 
 log = logging.getLogger(__name__)
 
 
-def take_layers(network: Network, folder: str) -> None:
+def resume(learner: Learner, folder: Path, step: int) -> Model:
+    """Put the learner into the state that was saved, and return the model that was kept."""
+    model = read_model(folder)
+    if (state := read_extra(folder, STATE)) is None:
+        raise InputError(
+            f"{folder} has lost its {STATE}, so it cannot resume. To go on from its weights: "
+            f"volnet train {folder} --out NEW"
+        )
+    learner.network.choices.update(model.engines)
+    learner.restore(unpack_tensors(state, folder / STATE))
+    log.info("Resuming after step %d.", step)
+    return model
+
+
+def begin(learner: Learner, spec: Spec, origin: Origin | None) -> Model:
+    """Give a new learner its first weights, and return them as a model."""
+    model = untrained_model(spec, origin)
+    learner.restore(
+        {f"{part}/{key}": value for part in ("weights", "average") for key, value in model.weights.items()}
+    )
+    if origin:
+        _take_momenta(learner, origin.folder)
+    return model
+
+
+def untrained_model(spec: Spec, origin: Origin | None) -> Model:
+    """The model before the first step, which needs no data."""
+    if origin:
+        return dataclasses.replace(origin.model, spec=spec)
+    network = Network(spec.graph, spec.train.seed)
+    if spec.train.start_from:
+        _take_layers(network, spec.train.start_from)
+    outputs = {
+        node: output_attrs(spec.target.of(node), channels)
+        for node in spec.graph.outputs
+        if spec.target.of(node).accepts(channels := spec.graph.nodes[node].channels)
+    }
+    return Model(spec, network.state_dict(), outputs=outputs)
+
+
+def _take_layers(network: Network, folder: str) -> None:
     """Copy each layer that the model in `folder` has under the same name and with the same shapes."""
     own, other = network.state_dict(), read_model(folder).weights
     unlike = [key for key, value in own.items() if key not in other or other[key].shape != value.shape]
@@ -29,7 +73,7 @@ def take_layers(network: Network, folder: str) -> None:
     log.info("Took %d layers from %s.%s", len(set(map(layer_of, taken))), folder, rest)
 
 
-def take_momenta(learner: Learner, folder: Path) -> None:
+def _take_momenta(learner: Learner, folder: Path) -> None:
     """Carry on with the momenta of an imported ZNN checkpoint, if the model has them."""
     if (content := read_extra(folder, MOMENTA)) is None:
         return

@@ -1,0 +1,176 @@
+"""`volnet init`: a commented spec, planned from the data and the machine's memory."""
+
+import json
+import logging
+import math
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from volnet.errors import InputError
+from volnet.geometry import Spacing, Triple, format_shape, triple
+from volnet.machine import usable_memory
+from volnet.spec.costs import training_memory
+from volnet.spec.load import parse_spec
+from volnet.training.inspection import Findings, inspect_pair
+from volnet.volumes import ReadOptions, align, as_image, as_labels, open_volume, relative_name, resolve_region
+
+_WIDTHS = (16, 32, 64, 96)
+# Finer voxels than this get a fourth level, or the net would not see across a neurite. In nm.
+_FINE = 7
+_LONG_RANGE = 30
+_PATCH_VOXELS = 64_000
+_BATCH = 2
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class _Plan:
+    """A U-Net whose kernels and pooling are about as wide in nm along every axis."""
+
+    size: Spacing
+    kernels: Sequence[Triple]
+    pools: Sequence[Triple]
+
+    @property
+    def thick(self) -> bool:
+        return self.size[0] >= 2 * min(self.size[1:])
+
+
+def _plan_net(size: Spacing, shape: Triple) -> _Plan:
+    spacing, extent = np.array(size), np.array(shape)
+    kernels, pools = [], []
+    for _ in _WIDTHS[: 4 if min(size) < _FINE or shape[0] == 1 else 3]:
+        fine = (spacing < 2 * spacing[extent > 1].min(initial=spacing.max())) & (extent > 1)
+        kernels.append(triple(np.where(fine, 3, 1)))
+        pools.append(triple(np.where(fine & (extent >= 8), 2, 1)))
+        spacing, extent = spacing * pools[-1], extent // pools[-1]
+    return _Plan(size, kernels, pools[:-1])
+
+
+def _plan_patch(plan: _Plan, shape: Triple, voxels: int) -> Triple:
+    """About a cube in nm, but at least four sections deep and no larger than the volume."""
+    step = np.prod(plan.pools, axis=0)
+    depth = (voxels * plan.size[1] * plan.size[2] / plan.size[0] ** 2) ** (1 / 3)
+    depth = min(max(depth, 4), shape[0])
+    wanted = np.array([depth, *[math.sqrt(voxels / depth)] * 2])
+    return triple(np.clip(np.round(wanted / step), 1, -(-np.array(shape) // step)).astype(int) * step)
+
+
+def _plan_offsets(size: Spacing, per_section: bool) -> list[list[int]]:
+    axes = np.eye(3, dtype=int)[int(per_section) :]
+    reach = [min(round(_LONG_RANGE / side), 8) if side < _LONG_RANGE else 1 for side in size]
+    reach = [
+        max(steps, 3) if side < 2 * min(size) else steps for steps, side in zip(reach, size, strict=True)
+    ]
+    return [*(-axes).tolist(), *(row.tolist() for row in -axes * reach if row.min() < -1)]
+
+
+def _spec_text(plan: _Plan, source: dict[str, Any], channels: int, found: Findings, patch: Triple) -> str:
+    def flow(value: Any) -> str:
+        return json.dumps(value, ensure_ascii=False)
+
+    entries = [f"{key}: {flow(value)}" for key, value in source.items() if value is not None]
+    if "zero" not in source:
+        entries.append("# zero: background  # label 0 is no object; `other` if unpainted; or `unlabelled`")
+    faults = (
+        "\n    misalign: 0.1  # chances of the faults that sections have\n    missing: 0.05\n    blur: 0.05"
+    )
+    source_lines = "\n      ".join(entries)
+    return f"""\
+# Planned by `volnet init`. `volnet describe` shows the net, and `volnet train` trains it.
+volnet: 1
+network:
+  unet:
+    input_channels: {channels}
+    widths: {flow(_WIDTHS[: len(plan.kernels)])}  # channels at each level; double them for hours on a GPU
+    kernels: {flow(plan.kernels)}  # z, y, x, at each level
+    pools: {flow(plan.pools)}
+    padding: same
+    norm: batch
+data:
+  train:  # add an entry for each further volume; paths start from this file
+    - {source_lines}
+  holdout: 0.15  # this share chooses the weights and the threshold, unless `validation:` lists volumes
+  normalize: {"section  # brightness differs between sections" if plan.thick else "volume"}
+target:
+  type: affinities  # between neighbours, and further apart, which helps the net to learn shapes
+  offsets: {flow(_plan_offsets(plan.size, found.per_section))}{"  # the labels are 2D" * found.per_section}
+train:
+  minutes: 15  # or `steps:`, with which a run repeats exactly
+  patch: {flow(patch)}  # the output's size in each step
+  batch: {_BATCH}
+  loss: {{bce: 1.0}}
+  augment:
+    intensity: 0.1{faults * (plan.thick and patch[0] > 1)}
+    rotate: {0.5 if plan.thick else 0.0}  # the chance of a turn about z, besides flips and transposes
+    elastic: {0.5 if plan.thick else 0.0}  # the chance of a smooth warp
+"""
+
+
+def _assumed_size(name: str, found: Findings, depth: int) -> Spacing:
+    thickness = 10 if found.per_section and depth > 1 else max(round(found.thickness), 1)
+    log.warning(
+        "%s states no voxel size. From the labels, the plan assumes voxels in the ratio %s. "
+        "Give --voxel-size for a better one.",
+        name,
+        format_shape((thickness, 1, 1)),
+    )
+    return 10.0 * thickness, 10.0, 10.0
+
+
+def plan_spec(
+    raw: str, labels: str, folder: Path, reading: ReadOptions, region: str | None, zero: str | None
+) -> str:
+    """The text of a spec that is to lie in `folder`."""
+    with open_volume(raw, reading) as stored, open_volume(labels, reading.secondary()) as stored_labels:
+        image = as_image(stored)
+        ids, covered = align(image, as_labels(stored_labels))
+        box = covered.intersect(resolve_region(image, region))
+        if not box.size:
+            raise InputError(f"{labels} covers {covered}, which is outside --region. Choose another region.")
+        found = inspect_pair(image, ids, box)
+    if found.zeros > 0.5 and zero is None:
+        log.warning(
+            '%.0f%% of the sampled labels are 0. Say what that means, with --zero or "zero:" in the spec.',
+            100 * found.zeros,
+        )
+    stated = image.info.voxel_size or ids.info.voxel_size
+    plan = _plan_net(stated or _assumed_size(raw, found, box.shape[0]), box.shape)
+    back = os.path.relpath(Path.cwd(), folder.resolve())
+    source: dict[str, Any] = {
+        key: name if back == "." else relative_name(name, back)
+        for key, name in (("raw", raw), ("labels", labels))
+    }
+    source |= {"region": region, "axes": reading.axes, "voxel_size": reading.voxel_size}
+    source |= {"input_dtype": None if reading.input_dtype is None else str(reading.input_dtype)}
+    source |= {"zero": zero} if zero else {}
+
+    voxels = _PATCH_VOXELS
+    while True:
+        patch = _plan_patch(plan, box.shape, voxels)
+        text = _spec_text(plan, source, image.info.channels or 1, found, patch)
+        graph = parse_spec(text).graph
+        needed = training_memory(graph, graph.shapes(graph.patches.input_sizes(patch)), _BATCH)
+        if needed <= usable_memory() / 4 or voxels < 1000:
+            return text
+        voxels //= 2
+
+
+def write_spec(path: Path, text: str, *, overwrite: bool) -> None:
+    content = text.encode()
+    if path.is_dir():
+        raise InputError(f"{path} is a folder. Name a file, such as {path / 'spec.yaml'}.")
+    if path.exists() and not overwrite and path.read_bytes() != content:
+        raise InputError(
+            f"{path} exists, and may hold your changes. Choose another --out, or add --overwrite."
+        )
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}.new")
+    draft.write_bytes(content)
+    draft.replace(path)
