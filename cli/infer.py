@@ -45,7 +45,11 @@ def _named(role: str, help: str) -> options.Decorator:
 @_named("output", "An output by name, in place of OUTPUT. Those left out are not stored.")
 @volume_options.region
 @click.option("--mask", metavar="VOLUME", help="Predict only where this is not 0. It may be coarser.")
-@_choice("edge", "mirror gives the input's shape; valid only the voxels whose whole context is in it.")
+@_choice(
+    "edge",
+    "mirror gives the input's shape, and valid only the voxels whose whole context is in it.  "
+    "[default: mirror, unless an imported model says valid]",
+)
 @_choice("normalize", "Scale the input as in training, or take its values as they are.")
 @click.option("--tta", is_flag=True, help="Average over flips and transposes, at up to 48 times the work.")
 @_choice("dtype", "The output's type. uint8 stores 0 to 1 as 0 to 255.")

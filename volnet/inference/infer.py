@@ -23,7 +23,7 @@ def infer(
     *,
     block: int | Iterable[int] | None = None,
     memory: int | str | None = None,
-    edge: str = "mirror",
+    edge: str | None = None,
     normalize: str = "model",
     region: str | None = None,
     region_of: Name | None = None,

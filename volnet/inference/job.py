@@ -4,6 +4,7 @@ import contextlib
 import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -59,7 +60,7 @@ def infer_files(
 ) -> None:
     """Write a model's predictions. Outputs that are not named are not stored."""
     model = read_model(model_path)
-    graph = model.spec.graph
+    graph, settings = model.spec.graph, replace(settings, edge=settings.edge or model.edge)
     input_names, output_names = _by_node(graph, inputs, "input"), _by_node(graph, outputs, "output")
     find_device(runtime.device)
     with contextlib.ExitStack() as writers:

@@ -1,16 +1,18 @@
-"""The memory that a plan takes, beyond the fixed cost of Python, PyTorch and the compiler."""
+"""The memory that a plan takes, beyond the fixed cost of the libraries and the weights."""
 
+import math
 from collections.abc import Sequence
 
 import torch
 
 from volnet.geometry import Box
+from volnet.inference.footprint import footprint
 from volnet.inference.layout import Layout, hull
 from volnet.inference.plan import Plan
 from volnet.inference.predictor import device_of
 from volnet.machine import usable_memory
 from volnet.network.module import Network
-from volnet.spec.costs import FLOAT, inference_memory
+from volnet.spec.costs import FLOAT
 
 # One in use and one being read, as stored, scaled and mirrored.
 _INPUT_COPIES = 4
@@ -34,4 +36,5 @@ def plan_memory(network: Network, layout: Layout, outputs: Sequence[str], plan: 
     read = sum(graph.nodes[node].channels * hull(each[node] for each in passes).size for node in graph.inputs)
     written = sum(graph.nodes[node].channels * graph.patches.on_grid(block, node).size for node in outputs)
     shapes = graph.shapes(graph.patches.input_sizes(plan.patch))
-    return FLOAT * (_INPUT_COPIES * read + _OUTPUT_COPIES * written) + 2 * inference_memory(graph, shapes)
+    returned = sum(math.prod(shapes[node]) for node in graph.outputs) * min(len(layout.turns), 2)
+    return FLOAT * (_INPUT_COPIES * read + returned + _OUTPUT_COPIES * written) + footprint(network, shapes)

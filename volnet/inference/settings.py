@@ -15,11 +15,14 @@ CHOICES = {
 
 @dataclass(frozen=True)
 class Settings:
-    """`block` is in voxels of the first output, `region` in those of the first input, `memory` in bytes."""
+    """`block` is in voxels of the first output, `region` in those of the first input, `memory` in bytes.
+
+    Without an `edge`, the model's own is used.
+    """
 
     block: Triple | None = None
     memory: int | None = None
-    edge: str = "mirror"
+    edge: str | None = None
     normalize: str = "model"
     region: str | None = None
     region_of: Name | None = None
@@ -30,7 +33,7 @@ class Settings:
 
     def __post_init__(self) -> None:
         for key, valid in CHOICES.items():
-            if (value := getattr(self, key)) not in valid:
+            if (value := getattr(self, key)) not in valid and (key, value) != ("edge", None):
                 raise InputError(f'"{value}" is not a choice for {key}. {did_you_mean(str(value), valid)}')
         if self.block is not None and min(self.block) < 1:
             raise InputError(f"The block {self.block} is too small. Each of z,y,x must be at least 1.")
