@@ -119,17 +119,6 @@ def resolve_layout(
     return Layout(found, inverted=meaning == "elf", assumed=assumed)
 
 
-def announce(name: str, layout: Layout) -> None:
-    """Say which layout was assumed, if one was."""
-    if layout.assumed:
-        order = "x, y, z" if layout.assumed == "znn" else "z, y, x"
-        log.info(
-            "%s states no offsets, so it is read in the %s layout: channels %s, and 1 means one object. "
-            "--layout or --offsets says otherwise.",
-            *(name, layout.assumed, order),
-        )
-
-
 def stored_order(attrs: Mapping[str, Any], *, raw: bool) -> tuple[list[int] | None, dict[str, Any]]:
     """The order in which to store channels (None: as they are), and the attributes that then describe them.
 

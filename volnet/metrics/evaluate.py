@@ -1,7 +1,7 @@
 """Score arrays of labels or affinities against true labels."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -24,6 +24,8 @@ from volnet.segmentation.settings import Settings, check_voxel_size
 log = logging.getLogger(__name__)
 
 Report = dict[str, Any]
+
+ZALIS_FORMS = ("plain", "constrained")
 
 
 def _report(prediction: np.ndarray, scored: np.ndarray, scoring: Scoring) -> Report:
@@ -78,26 +80,20 @@ def score_affinities(
     }
 
 
-def _by_section(
-    affinities: Affinities, truth: np.ndarray, mask: np.ndarray | None, constrained: bool
-) -> Zalis:
-    """ZALIS without the edges along z, so that no path and no counted pair leaves its section."""
-    flat = Affinities(affinities.nearest()[1:], DEFAULT_OFFSETS[1:])
-    return weigh(flat, truth, constrained=constrained, mask=mask)
-
-
 def score_zalis(
-    affinities: Affinities, truth: np.ndarray, mask: np.ndarray | None, scoring: Scoring, *, constrained: bool
-) -> tuple[Report, Zalis]:
-    """The ZALIS error with its counts of pairs, and the weights."""
-    if scoring.per_section:
-        result = _by_section(affinities, truth, mask, constrained)
-        sizes = np.count_nonzero(truth if mask is None else truth * mask, axis=(1, 2)).tolist()
-        error = (result.fp + result.fn) / max(sum(size * (size - 1) // 2 for size in sizes), 1)
-    else:
-        result = weigh(affinities, truth, constrained=constrained, mask=mask)
-        error = result.rand_error
-    return {"rand_error": error, "tp": result.tp, "tn": result.tn, "fp": result.fp, "fn": result.fn}, result
+    affinities: Affinities, truth: np.ndarray, mask: np.ndarray | None, scoring: Scoring
+) -> Iterator[tuple[str, Report, Zalis]]:
+    """For each form of ZALIS: its name, its error with the counts of pairs, and its weights."""
+    if not affinities.axes().any():
+        return
+    sizes = np.count_nonzero(truth if mask is None else truth * mask, axis=(1, 2)).tolist()
+    if scoring.per_section:  # without the edges along z, no path and no counted pair leaves its section
+        affinities = Affinities(affinities.nearest()[1:], DEFAULT_OFFSETS[1:])
+    pairs = sum(size * (size - 1) // 2 for size in (sizes if scoring.per_section else [sum(sizes)]))
+    for form in ZALIS_FORMS:
+        result = weigh(affinities, truth, constrained=form == "constrained", mask=mask)
+        counts = {"tp": result.tp, "tn": result.tn, "fp": result.fp, "fn": result.fn}
+        yield form, {"rand_error": (result.fp + result.fn) / max(pairs, 1), **counts}, result
 
 
 def evaluate(
@@ -137,9 +133,6 @@ def evaluate(
         truth, mask = check_labels(truth, "the truth", affinities.shape), check_mask(mask, affinities.shape)
         settings = Settings(method=method, voxel_size=scoring.voxel_size)
         report = score_affinities(affinities, truth, mask, scoring, settings, thresholds)
-        if affinities.axes().any():
-            report["zalis"] = {
-                name: score_zalis(affinities, truth, mask, scoring, constrained=name == "constrained")[0]
-                for name in ("plain", "constrained")
-            }
-        return report
+        return report | {
+            "zalis": {form: errors for form, errors, _ in score_zalis(affinities, truth, mask, scoring)}
+        }

@@ -18,7 +18,7 @@ from volnet.segmentation.settings import Settings, check_thresholds, check_voxel
 _EVEN = [step / 20 for step in range(1, 20)]
 # One agglomeration serves every threshold. The other methods start again for each, so they try fewer.
 SWEEPS = {
-    "agglomerate": _EVEN,
+    "agglomerate": [0.01, 0.02, *_EVEN, 0.98],
     "components": [*_EVEN[1::2], 0.95, 0.98, 0.99],
     "watershed": [0.5, 0.7, 0.8, 0.9, 0.95, 0.98, 0.99, 0.999],
     "mutex": _EVEN[5:16:2],

@@ -7,11 +7,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from volnet.affinities.edges import Affinities
+from volnet.affinities.ids import renumber
 from volnet.kernels.graph.links import look_up
 from volnet.kernels.graph.pairs import COUNT, A, overlaps
 from volnet.segmentation import voxels
+from volnet.segmentation.mutex import mutex
 from volnet.segmentation.regions import RegionGraph, absorb_small, agglomerate, merged_ids, region_contacts
-from volnet.segmentation.settings import DEFAULT_THRESHOLDS, Settings
+from volnet.segmentation.settings import Settings
 
 
 class Fragments:
@@ -20,6 +22,19 @@ class Fragments:
     def __init__(self, labels: np.ndarray) -> None:
         self.labels = labels
         self.count = int(labels.max())
+
+    @classmethod
+    def of(cls, labels: np.ndarray, mask: np.ndarray | None) -> "Fragments":
+        """A user's own fragments, with any ids."""
+        numbered, names = renumber(labels if mask is None else labels * mask)
+        fragments = cls(numbered)
+        fragments.names = names
+        return fragments
+
+    @functools.cached_property
+    def names(self) -> np.ndarray:
+        """The id by which the user knows each fragment."""
+        return np.arange(self.count + 1)
 
     @functools.cached_property
     def sizes(self) -> np.ndarray:
@@ -66,8 +81,8 @@ def cut_graph(fragments: Fragments, graph: RegionGraph, threshold: float, settin
 
 
 def make_fragments(affinities: Affinities, mask: np.ndarray | None, settings: Settings) -> Fragments:
-    """What agglomeration starts from: the watershed at its default threshold."""
-    return Fragments(voxels.watershed(affinities, DEFAULT_THRESHOLDS["watershed"], mask, settings))
+    """What agglomeration starts from: the watershed, with no edge taken on trust."""
+    return Fragments(voxels.watershed(affinities, 1.0, mask, settings))
 
 
 def make_graph(fragments: Fragments, affinities: Affinities, floor: float, settings: Settings) -> RegionGraph:
@@ -84,7 +99,7 @@ def _cut_voxels(affinities: Affinities, threshold: float, mask: np.ndarray | Non
     if settings.method == "components":
         labels = voxels.components(affinities, threshold, mask)
     else:
-        method = voxels.watershed if settings.method == "watershed" else voxels.mutex
+        method = voxels.watershed if settings.method == "watershed" else mutex
         labels = method(affinities, threshold, mask, settings)
     return _tidy(Cut(threshold, Fragments(labels)), settings, lambda: region_contacts(labels, affinities))
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from volnet.affinities.edges import from_array
-from volnet.affinities.ids import check_labels, check_mask, renumber
+from volnet.affinities.ids import check_labels, check_mask
 from volnet.errors import InputError
 from volnet.geometry import triple
 from volnet.kernels.graph.running import using_threads
@@ -24,7 +24,7 @@ def segment(
     layout: str | None = None,
     mask: np.ndarray | None = None,
     fragments: np.ndarray | None = None,
-    per_section: bool | None = None,
+    fragments_per_section: bool | None = None,
     quantile: float | None = None,
     long_range: bool | None = None,
     bias: float | Sequence[float] | None = None,
@@ -46,7 +46,7 @@ def segment(
     settings = Settings(
         method=method,
         voxel_size=check_voxel_size(voxel_size),
-        per_section=per_section,
+        fragments_per_section=fragments_per_section,
         quantile=quantile,
         long_range=long_range,
         bias=None if bias is None else tuple(np.ravel(bias).tolist()),
@@ -61,7 +61,6 @@ def segment(
     if fragments is not None:
         if method != "agglomerate":
             raise InputError(f'Only "agglomerate" takes fragments, and the method is "{method}".')
-        labels = check_labels(fragments, "the fragments", edges.shape)
-        given = Fragments(renumber(labels if inside is None else labels * inside)[0])
+        given = Fragments.of(check_labels(fragments, "the fragments", edges.shape), inside)
     with using_threads(threads):
         return next(cuts(edges, thresholds, settings, inside, given)).labels()

@@ -1,7 +1,7 @@
 """The options that shape a segmentation, with their defaults."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -13,7 +13,7 @@ METHODS = tuple(DEFAULT_THRESHOLDS)
 SINGLETONS = ("keep", "background")
 
 _METHODS_OF = {
-    "per_section": ("agglomerate", "watershed"),
+    "fragments_per_section": ("agglomerate", "watershed"),
     "quantile": ("agglomerate",),
     "long_range": ("agglomerate",),
     "bias": ("mutex",),
@@ -27,7 +27,7 @@ class Settings:
 
     method: str = "agglomerate"
     voxel_size: Spacing | None = None
-    per_section: bool | None = None
+    fragments_per_section: bool | None = None
     quantile: float | None = None
     long_range: bool | None = None
     bias: tuple[float, ...] | None = None
@@ -54,6 +54,26 @@ class Settings:
             raise InputError("--strides has a step below 1. Give 1 to use every edge along an axis.")
         if self.min_size < 0:
             raise InputError(f"--min-size is {self.min_size}. Give a number of voxels, or 0 for no limit.")
+
+
+def stated_method(attrs: Mapping[str, Any], name: str) -> str:
+    """The method that training chose for a volume of affinities, or else the default."""
+    method = attrs.get("method", "agglomerate")
+    if method not in METHODS:
+        raise InputError(f'{name} states the method "{method}", which volnet does not have. Give --method.')
+    return method
+
+
+def stated_threshold(attrs: Mapping[str, Any], method: str, name: str) -> float:
+    """The threshold that training chose, if that was for this method, or else the method's default."""
+    threshold = attrs.get("threshold") if attrs.get("method", "agglomerate") == method else None
+    if threshold is None:
+        return DEFAULT_THRESHOLDS[method]
+    if not isinstance(threshold, int | float) or not 0 <= threshold <= 1:
+        raise InputError(
+            f"{name} states the threshold {threshold!r}, which is no affinity. Give --threshold."
+        )
+    return float(threshold)
 
 
 def check_voxel_size(voxel_size: Any) -> Spacing | None:

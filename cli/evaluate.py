@@ -1,0 +1,143 @@
+"""`volnet evaluate`: score labels or affinities against true labels."""
+
+import csv
+import sys
+from typing import Any
+
+import click
+
+from . import affinity_options, options, volume_options
+from .console import print_json, print_table, progress_bar
+
+Report = dict[str, Any]
+
+_SCORES = {
+    "voi_split": "VOI split",
+    "voi_merge": "VOI merge",
+    "voi": "VOI split + merge",
+    "adapted_rand_error": "Adapted Rand error",
+    "rand_split": "  its split part",
+    "rand_merge": "  its merge part",
+    "rand_error": "Rand error",
+    "cremi_score": "CREMI score",
+    "voxels": "Scored voxels",
+    "objects": "True objects",
+    "segments": "Segments",
+}
+_SWEEP = {key: _SCORES[key] for key in ("voi_split", "voi_merge", "voi", "adapted_rand_error", "segments")}
+_EDGES = {
+    "accuracy": "Accuracy",
+    "boundary_precision": "Boundary precision",
+    "boundary_recall": "Recall",
+    "boundary_f1": "F1",
+    "auc": "AUC",
+}
+_ZALIS = {"rand_error": "Rand error", "fp": "Pairs wrongly joined", "fn": "Pairs wrongly parted"}
+
+
+def _cell(value: Any) -> str:
+    if isinstance(value, list):
+        return ",".join(map(str, value))
+    if isinstance(value, float):
+        return f"{value:.4f}" if value == 0 or value >= 0.001 else f"{value:.1e}"
+    return "-" if value is None else str(value)
+
+
+def _print_rows(title: str, columns: dict[str, str], rows: list[tuple[str, Report]]) -> None:
+    if rows:
+        print_table(
+            [
+                [title, *columns.values()],
+                *([name, *(_cell(row[key]) for key in columns)] for name, row in rows),
+            ]
+        )
+        click.echo()
+
+
+def _print_errors(title: str, errors: list[Report], whole: str, parts: str) -> None:
+    rows = [[title, "Bits", "Share", "Look at z,y,x", f"Its {parts} (voxels)"]]
+    for error in errors:
+        shown = [f"{name} ({size})" for name, size in zip(error[parts][:3], error["voxels"], strict=False)]
+        rest = [f"{error['parts'] - len(shown)} more"] * (error["parts"] > len(shown))
+        cells = (
+            _cell(error["bits"]),
+            f"{error['share']:.0%}",
+            _cell(error["position"]),
+            ", ".join(shown + rest),
+        )
+        rows.append([f"{whole} {error[whole]}", *cells])
+    if errors:
+        click.echo()
+        print_table(rows)
+
+
+def _print_report(report: Report) -> None:
+    if "sweep" in report:
+        _print_rows("Edges at offset", _EDGES, [(_cell(row["offset"]), row) for row in report["edges"]])
+        _print_rows("ZALIS", _ZALIS, list(report.get("zalis", {}).items()))
+        rows = [(f"{row['threshold']:g}{' best' * row['best']}", row) for row in report["sweep"]]
+        _print_rows("Threshold", _SWEEP, rows)
+        click.echo(f"By {report['method']} at threshold {report['threshold']:g}:")
+    print_table([[label, _cell(report[key])] for key, label in _SCORES.items()])
+    _print_errors("Worst splits", report.get("worst_splits", []), "object", "segments")
+    _print_errors("Worst merges", report.get("worst_merges", []), "segment", "objects")
+
+
+def _print_csv(report: Report) -> None:
+    columns = ["threshold", *_SCORES, "best"] if "sweep" in report else list(_SCORES)
+    writer = csv.DictWriter(sys.stdout, columns, extrasaction="ignore", lineterminator="\n")
+    writer.writeheader()
+    writer.writerows(report.get("sweep", [report]))
+
+
+@click.command("evaluate")
+@click.argument("prediction")
+@click.argument("truth")
+@click.option("--mask", metavar="VOLUME", help="Score only where this is not 0.")
+@click.option("--per-section", is_flag=True, help="Score sections apart, for a truth whose ids are 2D.")
+@click.option("--tolerance", default=0.0, metavar="NM", help="Ignore voxels this near to another true id.")
+@click.option(
+    "--worst", default=5, show_default=True, metavar="N", help="List so many splits, and so many merges."
+)
+@options.as_json
+@click.option(
+    "--csv", "as_csv", is_flag=True, help="Print the scores as CSV: for affinities, a row for each threshold."
+)
+@affinity_options.segmenting
+@affinity_options.layout
+@click.option(
+    "--zalis/--no-zalis", default=True, help="Whether affinities get ZALIS errors, which take most memory."
+)
+@click.option("--save-zalis", metavar="VOLUME", help="Write the merger and the splitter count of each edge.")
+@click.option(
+    "--zalis-form",
+    type=click.Choice(["plain", "constrained"], case_sensitive=False),
+    default="plain",
+    show_default=True,
+    help="Which counts --save-zalis writes.",
+)
+@options.overwrite
+@volume_options.region
+@volume_options.reading
+@options.threads
+@options.verbosity
+def command(prediction: str, truth: str, as_json: bool, as_csv: bool, **given: Any) -> None:
+    """Score labels or affinities against true labels.
+
+    Every score is an error, so 0 is perfect. VOI is in bits. Voxels where the truth is 0 are ignored.
+    Affinities are segmented at a range of thresholds, and also get scores of single edges.
+
+    \b
+    Examples:
+      volnet evaluate labels.h5 truth.h5
+      volnet evaluate labels.h5 cremi.hdf:/volumes/labels/neuron_ids --tolerance 25 --json
+      volnet evaluate affinities.h5 truth.h5 --save-zalis weights.h5
+    """
+    if as_json and as_csv:
+        raise click.UsageError("--json and --csv both choose how to print. Give one.")
+
+    from volnet.metrics.job import evaluate_files
+
+    with progress_bar() as progress:
+        report = evaluate_files(prediction, truth, progress=progress, **given)
+    (print_json if as_json else _print_csv if as_csv else _print_report)(report)

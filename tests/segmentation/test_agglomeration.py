@@ -1,0 +1,80 @@
+import collections
+import math
+from fractions import Fraction
+
+import numpy as np
+from affinity_samples import LONG, NEAREST, blurred, cells, edge_list, in_scan_order, seeds, shapes
+from hypothesis import given
+from hypothesis import strategies as st
+
+from volnet import affinities_from_labels, evaluate, segment
+
+
+def slow_merge(labels, levels, offsets, *, floor, quantile=None, small=math.inf):
+    """Score every contact afresh after each merge. Ties go to the lowest pair of first ids."""
+    first, edges = in_scan_order(labels), edge_list(labels.shape, offsets)
+    labels = first.copy()
+    while True:
+        values, names, touching = collections.defaultdict(list), collections.defaultdict(list), set()
+        for channel, u, v in edges:
+            if 0 != labels[u] != labels[v] != 0:
+                pair = tuple(sorted((labels[u], labels[v])))
+                values[pair].append(int(levels[channel][u]))
+                names[pair].append(sorted((first[u], first[v])))
+                touching |= {pair} if channel < 3 else set()
+        offers = []
+        for pair in touching:
+            found = sorted(values[pair])
+            if quantile is None:
+                score = Fraction(sum(found), 255 * len(found))
+            else:
+                score = Fraction(found[max(math.ceil(quantile * len(found)), 1) - 1], 255)
+            if float(score) > floor and min(np.count_nonzero(labels == i) for i in pair) < small:
+                offers.append((-score, min(names[pair]), pair))
+        if not offers:
+            return in_scan_order(labels)
+        a, b = min(offers)[2]
+        labels[labels == b] = a
+
+
+@given(shapes, seeds, st.sampled_from([None, None, 0.0, 0.5, 0.75]), st.booleans(), st.integers(1, 3))
+def test_given_fragments_merge_as_in_the_slow_twin(shape, seed, quantile, long_range, threads):
+    rng = np.random.default_rng(seed)
+    fragments = cells(shape, 25, seed).astype(np.uint64) * (rng.random(shape) < 0.9) * np.uint64(2**58 + 1)
+    levels = rng.integers(0, 6, (6, *shape)).astype(np.uint8) * 51  # few values, so many ties
+    options = {"quantile": quantile, "long_range": long_range, "threads": threads}
+    labels = segment(levels, offsets=LONG, fragments=fragments, threshold=0.5, **options)
+    expected = slow_merge(fragments, levels, LONG if long_range else NEAREST, floor=0.5, quantile=quantile)
+    np.testing.assert_array_equal(labels, expected)
+
+
+@given(seeds, st.sampled_from(["agglomerate", "components", "watershed", "mutex"]), st.integers(2, 12))
+def test_small_segments_join_their_best_neighbour(seed, method, min_size):
+    levels = np.random.default_rng(seed).integers(0, 256, (3, 3, 5, 6)).astype(np.uint8)
+    options = {"method": method, "threshold": 0.7}
+    expected = slow_merge(segment(levels, **options), levels, NEAREST, floor=-1, small=min_size)
+    labels = segment(levels, min_size=min_size, **options)
+    np.testing.assert_array_equal(labels, expected)
+    assert np.bincount(labels.ravel())[1:].min() >= min_size
+
+
+def test_the_default_recovers_cells_from_noisy_affinities():
+    truth = cells()
+    scores = evaluate(segment(blurred(affinities_from_labels(truth))), truth)
+    assert scores["voi"] < 0.25
+
+
+def test_a_higher_threshold_only_splits():
+    levels = np.random.default_rng(0).integers(0, 256, (6, 8, 30, 31)).astype(np.uint8)
+    coarse, fine = (segment(levels, offsets=LONG, long_range=True, threshold=t) for t in (0.49, 0.52))
+    assert fine.max() > coarse.max() > 1
+    assert evaluate(fine, coarse)["voi_merge"] == 0
+
+
+def test_many_contacts_outgrow_the_first_hash_table():
+    fragments = np.arange(1, 20 * 30 * 31 + 1).reshape(20, 30, 31)
+    truth = cells(fragments.shape)
+    true = affinities_from_labels(truth)
+    np.testing.assert_array_equal(
+        segment(true, fragments=fragments, threads=1), segment(true, method="components")
+    )
