@@ -5,11 +5,12 @@ readers take a file from there if it is there. The files are then moved into pla
 next writer finishes that if this one could not.
 """
 
-import contextlib
 import os
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
+
+from volnet.volumes.durable import sync
 
 INCOMING, READY = ".incoming", ".ready"
 
@@ -35,11 +36,11 @@ def replace_files(folder: Path, files: Mapping[str, bytes]) -> None:
     try:
         for name, content in files.items():
             _write(incoming / name, content)
-        _sync(incoming)
+        sync(incoming)
         incoming.rename(folder / READY)
     finally:
         shutil.rmtree(incoming, ignore_errors=True)  # gives the space back when the disk was full
-    _sync(folder)
+    sync(folder)
     _move_into_place(folder)
 
 
@@ -55,24 +56,13 @@ def replace_file(path: Path, content: bytes) -> None:
 
 
 def _write(path: Path, content: bytes) -> None:
-    with path.open("wb") as file:
-        file.write(content)
-        file.flush()
-        os.fsync(file.fileno())
+    path.write_bytes(content)
+    sync(path)
 
 
 def _move_into_place(folder: Path) -> None:
     if (ready := folder / READY).is_dir():
         for path in list(ready.iterdir()):
             path.replace(folder / path.name)
-        _sync(folder)
+        sync(folder)
         ready.rmdir()
-
-
-def _sync(folder: Path) -> None:
-    with contextlib.suppress(OSError):  # Windows cannot open a folder
-        handle = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(handle)
-        finally:
-            os.close(handle)

@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 
 from volnet.errors import InputError
+from volnet.network.claim import claim_folder
 from volnet.network.initialise import block_means
 from volnet.network.manifest import is_model
 from volnet.network.model import Model, check_finite, pack_tensors, read_extra, write_model
@@ -18,6 +19,7 @@ from volnet.spec.edges import Conv
 from volnet.spec.graph import Graph
 from volnet.spec.znn.checkpoint import Arrays, read_checkpoint
 from volnet.spec.znn.translate import translate
+from volnet.volumes import fingerprint
 
 MOMENTA, RECORD = "momenta.safetensors", "import.json"
 
@@ -58,11 +60,19 @@ def import_znn(
             left_out.append(f"{', '.join(checkpoint.surplus)} in {weights}: the net has no such layers")
     model = Model(translation.spec, state, outputs=translation.outputs, edge=translation.edge)
 
-    content = [model.digest(), dump_spec(model.spec), model.edge, *map(bytes.hex, extra_files.values())]
-    record = {"fingerprint": hashlib.sha256(json.dumps(content).encode()).hexdigest(), "left_out": left_out}
-    if _needs_writing(Path(out), str(record["fingerprint"]), overwrite):
-        write_model(out, model, extra_files | {RECORD: json.dumps(record, indent=2).encode() + b"\n"})
-        log.info("Wrote %s%s.", out, "" if weights else ", with untrained weights")
+    digests = [hashlib.sha256(content).hexdigest() for content in extra_files.values()]
+    record = {
+        "fingerprint": fingerprint(model.digest(), dump_spec(model.spec), model.edge, digests),
+        "left_out": left_out,
+    }
+    with claim_folder(Path(out)):
+        if overwrite or not is_model(out):
+            write_model(out, model, extra_files | {RECORD: json.dumps(record, indent=2).encode() + b"\n"})
+            log.info("Wrote %s%s.", out, "" if weights else ", with untrained weights")
+        elif json.loads(read_extra(out, RECORD) or "{}").get("fingerprint") == record["fingerprint"]:
+            log.info("%s is already imported from these files.", out)
+        else:
+            raise InputError(f"{out} holds another model. Choose another --out, or add --overwrite.")
     if left_out:
         log.warning("Not carried over:%s", "".join(f"\n  - {line}" for line in left_out))
     return left_out
@@ -77,15 +87,3 @@ def _tensors(arrays: Arrays, graph: Graph, path: PathLike) -> dict[str, torch.Te
         tensors[state_key(layer, part)] = tensor
     check_finite(tensors, path)
     return tensors
-
-
-def _needs_writing(out: Path, fingerprint: str, overwrite: bool) -> bool:
-    if not is_model(out):
-        if out.is_file() or any(not path.name.startswith(".") for path in out.glob("*")):
-            raise InputError(f"{out} exists, and is not a model. Give --out a new or empty folder.")
-    elif not overwrite:
-        if json.loads(read_extra(out, RECORD) or "{}").get("fingerprint") != fingerprint:
-            raise InputError(f"{out} holds another model. Choose another --out, or add --overwrite.")
-        log.info("%s is already imported from these files.", out)
-        return False
-    return True

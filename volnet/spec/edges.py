@@ -157,9 +157,10 @@ class Crop(Edge):
     """Voxels to remove from the far ends, where that differs from `offset`."""
 
     @model_validator(mode="after")
-    def _end_needs_offset(self) -> Self:
+    def _default_end(self) -> Self:
         if self.end and not self.offset:
             raise ValueError('"end" needs an "offset" beside it')
+        self.__dict__["end"] = self.end or self.offset
         return self
 
     def windows(self, dilation: Triple) -> list[Window]:

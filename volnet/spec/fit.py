@@ -5,7 +5,7 @@ import math
 from collections.abc import Mapping
 
 from volnet.geometry import Triple, triple
-from volnet.spec.edges import Crop
+from volnet.spec.edges import ONE, Crop
 from volnet.spec.fields import AXES, LARGEST, SpecError
 from volnet.spec.lengths import FIRST, fitting_sizes, solve_lengths
 from volnet.spec.mismatch import channel_mismatch, scale_mismatch, size_mismatch
@@ -14,7 +14,7 @@ from volnet.spec.wiring import Wiring
 
 
 class Fit:
-    """Each node's `lengths`, the `crops` that were open, and the sizes that the first input may have."""
+    """Each node's `lengths`, the `crops` that were open, all `windows`, and the first input's valid sizes."""
 
     def __init__(
         self,
@@ -23,11 +23,11 @@ class Fit:
         channels: Mapping[str, int],
         delivered: Mapping[str, int],
     ) -> None:
-        self._net, self._windows, self._delivered = net, windows, delivered
-        self._check_subsampling()
-        self._solved = [
-            solve_lengths(net, {e: w[axis] for e, w in windows.items()}, axis) for axis in range(3)
-        ]
+        self._net, self._delivered = net, delivered
+        _check_subsampling(net, windows)
+        by_axis = [{name: each[axis] for name, each in windows.items()} for axis in range(3)]
+        self._solved = [solve_lengths(net, by_axis[axis], axis) for axis in range(3)]
+        self.windows = {name: [along[name] for along in by_axis] for name in windows}
         self.lengths = {node: [solved[node] for solved in self._solved] for node in net.inputs}
         self.crops: dict[str, Crop] = {}
         self._arriving: dict[str, list[Length]] = {}
@@ -39,26 +39,12 @@ class Fit:
         self.smallest: Triple = triple(least for least, _ in sizes)
         self.step: Triple = triple(step for _, step in sizes)
 
-    def _check_subsampling(self) -> None:
-        """Keep the fractions of a runaway spec small enough to compute with."""
-        strides = dict.fromkeys(self._net.nodes, 1.0)
-        for node in self._net.nodes:
-            for name in self._net.into(node):
-                slopes = [float(window.forward(FIRST).slope) or 1 for window in self._windows[name]]
-                strides[node] = strides[self._net.edges[name].source] * math.prod(slopes)
-                if not LARGEST**-2 < strides[node] < LARGEST**2:
-                    raise SpecError(
-                        ("edges", name),
-                        f'By edge "{name}", the net has resampled its input more than any volume allows. '
-                        "Use fewer or smaller strides.",
-                    )
-
     def _combine(self, node: str) -> list[Length]:
         into = self._net.into(node)
         for name in into:
             edge = self._net.edges[name]
             source = self.lengths[edge.source]
-            self._arriving[name] = [w.forward(n) for w, n in zip(self._windows[name], source, strict=True)]
+            self._arriving[name] = [w.forward(n) for w, n in zip(self.windows[name], source, strict=True)]
             if isinstance(edge, Crop) and edge.offset is None:
                 self._close_crop(name, edge)
         lengths = []
@@ -83,6 +69,7 @@ class Fit:
             self._arriving[name][axis] = Length(length.slope, length.extra - totals[-1])
         offset, end = triple(total // 2 for total in totals), triple(-(-total // 2) for total in totals)
         self.crops[name] = edge.model_copy(update={"offset": offset, "end": end})
+        self.windows[name] = self.crops[name].windows(ONE)
 
     def _examples(self, *edges: str) -> dict[str, list[int]]:
         """The shapes that some edges deliver, for a small input that fits the net up to there."""
@@ -127,6 +114,21 @@ class Fit:
         )
         raise SpecError(
             ("edges", names[count]),
-            f'No input size along {AXES[axis + 1]} suits both edge "{names[count]}" and the edges before it: '
-            "a window is never filled. Change its size or stride, or crop before it.",
+            f'No input size along {AXES[axis + 1]} suits both edge "{names[count]}" and the edges before it. '
+            "Change the sizes, strides or crops that lead there.",
         )
+
+
+def _check_subsampling(net: Wiring, windows: Mapping[str, list[Window]]) -> None:
+    """Keep the fractions of a runaway spec small enough to compute with."""
+    factors = dict.fromkeys(net.nodes, 1.0)
+    for node in net.nodes:
+        for name in net.into(node):
+            slopes = [float(window.forward(FIRST).slope) for window in windows[name] if window.stride > 1]
+            factors[node] = factors[net.edges[name].source] * math.prod(slopes)
+            if not LARGEST**-2 < factors[node] < LARGEST**2:
+                raise SpecError(
+                    ("edges", name),
+                    f'By edge "{name}", the net has resampled its input more than any volume allows. '
+                    "Use fewer or smaller strides.",
+                )

@@ -36,10 +36,10 @@ class Graph(Wiring):
         for name in self.nodes:
             self._dilations[name] = self._inherit_dilation(name)
             self.nodes[name] = self._complete(name, channels[name])
-        self.windows = {name: edge.windows(self.dilation(name)) for name, edge in self.edges.items()}
-        self.fit = Fit(self, self.windows, channels, self._delivered)
+        windows = {name: edge.windows(self.dilation(name)) for name, edge in self.edges.items()}
+        self.fit = Fit(self, windows, channels, self._delivered)
+        self.windows = self.fit.windows
         self.edges.update(self.fit.crops)
-        self.windows.update({name: crop.windows(ONE) for name, crop in self.fit.crops.items()})
         for name, edge in self.edges.items():
             if isinstance(edge, Conv) and edge.share:
                 self.edges[name] = edge.model_copy(
@@ -97,7 +97,7 @@ class Graph(Wiring):
     @cached_property
     def patches(self) -> Patches:
         """Where inputs and outputs lie, and which sizes are valid."""
-        return Patches(self, self.windows, self.fit)
+        return Patches(self, self.fit)
 
     def squashing(self, output: str) -> str | None:
         """`sigmoid` or `softmax` if an output ends in one, which `logits=True` leaves out."""

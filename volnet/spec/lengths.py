@@ -4,16 +4,18 @@ A length is `slope * n + extra`. That settles the other inputs' sizes and the cr
 open, once for all sizes, and shows which `n` the net takes without dropping a voxel.
 """
 
+import dataclasses
 import math
 from collections import deque
 from collections.abc import Iterable, Mapping
 from fractions import Fraction
 
 from volnet.spec.edges import Crop
-from volnet.spec.windows import SINGLE, Collapse, Length, Window
+from volnet.spec.windows import SINGLE, Collapse, Length, Spread, Window
 from volnet.spec.wiring import Wiring
 
 FIRST = Length(Fraction(1), Fraction(0))
+_MOST_UNFILLED = 32
 
 
 class _Solver:
@@ -66,7 +68,18 @@ class _Solver:
             elif (node := self.ahead.popleft()) not in self.known:
                 self._forward(node)
 
-    def leave_uncropped(self, node: str) -> None:
+    def solve(self) -> dict[str, Length]:
+        self.settle()
+        for first in self.net.inputs:
+            if first not in self.known:
+                self.give(first, FIRST)
+                for node in self.net.nodes:
+                    self.settle()
+                    self._leave_uncropped(node)
+                self.settle()
+        return self.known
+
+    def _leave_uncropped(self, node: str) -> None:
         """Where nothing else settles the two ends of an open crop, it crops as little as it can."""
         crops = [name for name in self.net.into(node) if name in self.open]
         if known := [length for name in crops if (length := self.arriving(name)) and length.slope]:
@@ -75,31 +88,55 @@ class _Solver:
             self.give(self.net.edges[name].source, self.known[node])
 
 
-def solve_lengths(net: Wiring, windows: Mapping[str, Window], axis: int) -> dict[str, Length]:
-    """Each node's length along z, y or x (`axis` 0 to 2). Edges that disagree are not noticed here."""
-    solver = _Solver(net, windows, axis)
-    solver.settle()
-    for first in net.inputs:
-        if first not in solver.known:
-            solver.give(first, FIRST)
-            for node in net.nodes:
-                solver.settle()
-                solver.leave_uncropped(node)
-            solver.settle()
-    return solver.known
+def solve_lengths(net: Wiring, windows: dict[str, Window], axis: int) -> dict[str, Length]:
+    """Each node's length along z, y or x (`axis` 0 to 2). Edges that disagree are not noticed here.
+
+    A window that no input size can fill is replaced in `windows` by one that drops what is left over.
+    """
+    for _ in range(_MOST_UNFILLED):
+        lengths = _Solver(net, windows, axis).solve()
+        if not (unfilled := _first_unfilled(net, windows, lengths)):
+            break
+        name, left_over = unfilled
+        windows[name] = dataclasses.replace(windows[name], dropped=left_over)
+    return lengths
+
+
+def _first_unfilled(
+    net: Wiring, windows: Mapping[str, Window], lengths: Mapping[str, Length]
+) -> tuple[str, int] | None:
+    sizes, reached = (0, 1), {net.inputs[0]}  # the other inputs take whatever size suits them
+    for name in (name for node in net.nodes for name in net.into(node)):
+        edge, window = net.edges[name], windows[name]
+        if edge.source not in reached:
+            continue
+        reached.add(edge.target)
+        length = window.forward(lengths[edge.source])
+        if narrowed := _narrow(*sizes, length):
+            sizes = narrowed
+        elif window.stride > 1 and not isinstance(window, Spread):
+            period = math.gcd(int(length.slope * sizes[1] * window.stride), window.stride)
+            return name, int(length.at(sizes[0]) * window.stride) % period
+    return None
+
+
+def _narrow(n: int, step: int, length: Length) -> tuple[int, int] | None:
+    """Of the sizes `n + k * step`, those that make a length whole, in the same form."""
+    gain = length.slope * step
+    short = -length.at(n) * gain.denominator
+    if short.denominator != 1:
+        return None
+    k = short.numerator * pow(gain.numerator, -1, gain.denominator) % gain.denominator
+    return n + k * step, step * gain.denominator
 
 
 def fitting_sizes(lengths: Iterable[Length]) -> tuple[int, int] | None:
     """The least `n` that makes every length a whole number of 1 or more, and the step to the next."""
     n, step, least = 0, 1, 1
     for length in set(lengths):
-        # Solve length(n + k * step) = 0 (mod 1) for k.
-        gain = length.slope * step
-        short = -length.at(n) * gain.denominator
-        if short.denominator != 1 or (not length.slope and length.extra < 1):
+        if not (narrowed := _narrow(n, step, length)) or (not length.slope and length.extra < 1):
             return None
-        n += step * (short.numerator * pow(gain.numerator, -1, gain.denominator) % gain.denominator)
-        step *= gain.denominator
+        n, step = narrowed
         if length.slope:
             least = max(least, math.ceil((1 - length.extra) / length.slope))
     return least + (n - least) % step, step

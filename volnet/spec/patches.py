@@ -8,7 +8,7 @@ own, and all grids start at the same point. A box is centred on the patch; an od
 """
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from fractions import Fraction
 from functools import cached_property
 
@@ -39,8 +39,8 @@ class Patches:
     multiple of it.
     """
 
-    def __init__(self, net: Wiring, windows: Mapping[str, list[Window]], fit: Fit) -> None:
-        self._net, self._windows, self._lengths = net, windows, fit.lengths
+    def __init__(self, net: Wiring, fit: Fit) -> None:
+        self._net, self._windows, self._lengths = net, fit.windows, fit.lengths
         for node in net.outputs:
             if flat := [AXES[axis] for axis, length in enumerate(fit.lengths[node], 1) if not length.slope]:
                 raise InputError(

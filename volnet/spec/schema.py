@@ -1,5 +1,8 @@
 """The layout of a spec file, and its JSON Schema."""
 
+import json
+import sys
+from pathlib import Path
 from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, model_validator
@@ -50,3 +53,7 @@ def json_schema() -> dict[str, Any]:
     network = schema["properties"]["network"]
     network["anyOf"] = [{"$ref": network.pop("$ref")}, {"type": "string"}]
     return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema, "title": "volnet spec"}
+
+
+if __name__ == "__main__":  # python -m volnet.spec.schema specs/schema.json
+    Path(sys.argv[1]).write_text(json.dumps(json_schema(), indent=1) + "\n", encoding="utf-8")

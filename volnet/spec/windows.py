@@ -36,6 +36,8 @@ class Window:
     stride: int = 1
     before: int = 0
     after: int = 0
+    dropped: int = 0
+    """Voxels left over after the last window at every size that the net takes."""
 
     @classmethod
     def same(cls, span: int, stride: int) -> "Window":
@@ -52,10 +54,10 @@ class Window:
         return (n - self._lost) // self.stride
 
     def forward(self, length: Length) -> Length:
-        return Length(length.slope / self.stride, (length.extra - self._lost) / self.stride)
+        return Length(length.slope / self.stride, (length.extra - self._lost - self.dropped) / self.stride)
 
     def backward(self, length: Length) -> Length:
-        return Length(length.slope * self.stride, length.extra * self.stride + self._lost)
+        return Length(length.slope * self.stride, length.extra * self.stride + self._lost + self.dropped)
 
     def reads(self, start: int, stop: int) -> tuple[int, int]:
         """The input voxels that a range of output voxels depends on."""
@@ -63,9 +65,8 @@ class Window:
 
     def spoilt(self, first: int, last: int) -> tuple[int, int]:
         """How many voxels at each end of the output depend on padding, given how many of the input do."""
-        return max(-(-(first + self.before) // self.stride), 0), max(
-            -(-(last + self.after) // self.stride), 0
-        )
+        reach = first + self.before, last + self.after - self.dropped
+        return max(-(-reach[0] // self.stride), 0), max(-(-reach[1] // self.stride), 0)
 
 
 class Spread(Window):
