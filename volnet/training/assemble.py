@@ -1,5 +1,6 @@
 """Put a run together: load and split its data, and note what the model must remember of them."""
 
+import dataclasses
 import logging
 from collections.abc import Sequence
 from pathlib import Path
@@ -42,7 +43,7 @@ def assemble_run(
     normalizations = {node: _normalization(spec, node, stacks[0]) for node in spec.graph.inputs}
     stacks = load_stacks(stacks, normalizations, int(_SHARE_FOR_VOLUMES * usable_memory()), progress)
     training, validation = split_data(spec, stacks)
-    model = Model(spec, kept.weights, normalizations, _voxel_size(stacks), kept.outputs)
+    model = dataclasses.replace(kept, spec=spec, normalization=normalizations, voxel_size=_voxel_size(stacks))
     validator = Validator(validation, objectives, spec.train) if validation else None
     return Run(folder, model, record, learner, Sampler(spec.train, layout, objectives, training), validator)
 

@@ -16,7 +16,7 @@ from volnet.geometry import Box, Spacing, triple
 from volnet.kernels import resample
 from volnet.spec.training import Augment
 
-# In voxels of the finest axis.
+# In voxels within a section.
 _WARP_SPACING = 16
 _WARP_JITTER = 1.5
 _LARGEST_SHIFT = 8
@@ -52,12 +52,8 @@ class Placement:
         return resample.interpolate(values, points).reshape(-1, *box.shape)
 
 
-def draw_symmetry(
-    settings: Augment, voxel_size: Spacing | None, flat: bool, rng: np.random.Generator
-) -> Symmetry:
-    """One of the symmetries that the voxel size allows. A `flat` net or volume keeps its z axis."""
+def draw_symmetry(settings: Augment, voxel_size: Spacing | None, rng: np.random.Generator) -> Symmetry:
     allowed = symmetries(voxel_size, flip=settings.flip, transpose=settings.transpose)
-    allowed = [symmetry for symmetry in allowed if symmetry.order[0] == 0 or not flat]
     return allowed[rng.integers(len(allowed))]
 
 
@@ -68,8 +64,8 @@ def draw_warp(
     rotate, elastic, misalign = rng.random(3) < (settings.rotate, settings.elastic, settings.misalign)
     if not (rotate or elastic or misalign):
         return None
-    size = np.array(voxel_size or (math.inf, 1, 1))[list(symmetry.order)]
-    size /= size.min()
+    size = np.array(voxel_size or (math.inf, 1, 1), float)[list(symmetry.order)]
+    size /= size[1:].min()
     middle = (np.array(frame.shape, np.float32) - 1)[:, None, None, None] / 2
     points = np.indices(frame.shape, np.float32) - middle
     if rotate:

@@ -10,6 +10,7 @@ from typing import Any
 from volnet.errors import InputError
 from volnet.geometry import Spacing
 from volnet.network.build import build_network, find_device
+from volnet.network.claim import claim_folder
 from volnet.network.runtime import Runtime
 from volnet.progress import Progress, silent
 from volnet.spec.load import Spec
@@ -17,7 +18,7 @@ from volnet.training.assemble import assemble_run
 from volnet.training.layout import check_memory, patch_size
 from volnet.training.learner import Learner
 from volnet.training.objectives import plan_objectives
-from volnet.training.record import Record, claim_folder, read_record
+from volnet.training.record import LOG, Record, read_record
 from volnet.training.repeating import find_place, fingerprints, replace_model, write_untrained
 from volnet.training.request import Given, Origin, read_request
 from volnet.training.schedule import share_done, step_limit
@@ -74,7 +75,7 @@ def train(
     if asked.data.train:
         record = _train_into(folder, asked, origin, runtime, overwrite, progress)
     else:
-        with claim_folder(folder):
+        with claim_folder(folder, also_writes=[LOG]):
             write_untrained(folder, untrained_model(asked, origin), overwrite=overwrite)
     return {
         "model": str(folder),
@@ -94,7 +95,7 @@ def _train_into(
         check_memory(spec)
     with contextlib.ExitStack() as closer:
         stacks = open_stacks(spec, objectives, closer)
-        closer.enter_context(claim_folder(folder))
+        closer.enter_context(claim_folder(folder, also_writes=[LOG]))
         fresh = Record(
             fingerprints=fingerprints(spec, stacks), origin=origin.model.digest() if origin else None
         )

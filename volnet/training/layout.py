@@ -55,18 +55,14 @@ class Layout:
 
 
 def patch_size(spec: Spec) -> Triple:
-    """The spec's patch, checked; or else one that sees about as much of the input as is usual."""
+    """The spec's patch, or else a valid one that covers about as much of the input as is usual."""
     patches = spec.graph.patches
-    if spec.train.patch is None:
-        flat = (patches.field_of_view() or (0,))[0] == 1
-        sides = (1, _DEFAULT_SIDE_2D, _DEFAULT_SIDE_2D) if flat else (_DEFAULT_SIDE,) * 3
-        scale = patches.scale(spec.graph.outputs[0])
-        return patches.round_up([math.ceil(side / by) for side, by in zip(sides, scale, strict=True)])
-    try:
-        patches.check(spec.train.patch)
-    except InputError as error:
-        raise InputError(f"{spec.where('train', 'patch')}: {error}") from None
-    return spec.train.patch
+    if spec.train.patch:
+        return spec.train.patch
+    flat = (patches.field_of_view() or (0,))[0] == 1
+    sides = (1, _DEFAULT_SIDE_2D, _DEFAULT_SIDE_2D) if flat else (_DEFAULT_SIDE,) * 3
+    scale = patches.scale(spec.graph.outputs[0])
+    return patches.round_up([math.ceil(side / by) for side, by in zip(sides, scale, strict=True)])
 
 
 def check_memory(spec: Spec) -> None:

@@ -7,9 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from volnet.affinities.targets import UNKNOWN
-from volnet.affinities.zalis import zalis
 from volnet.spec.training import Train
+from volnet.training.bottlenecks import bottlenecks
 from volnet.training.objectives import Objective
 from volnet.training.sampling import Truth
 
@@ -46,10 +45,10 @@ class Comparison:
         return -(self.logits.log_softmax(1) * (self.target * self.weights)).sum() / self.count
 
     def square(self) -> Tensor:
-        return (self._errors("square", self.target) * self.weights).sum() / self.count
+        return (self._squares(self.output, self.target, forgiving=False) * self.weights).sum() / self.count
 
     def square_square(self) -> Tensor:
-        return (self._errors("square_square", self.target) * self.weights).sum() / self.count
+        return (self._squares(self.output, self.target, forgiving=True) * self.weights).sum() / self.count
 
     def dice(self) -> Tensor:
         """One minus the soft Dice score (Milletari et al., 2016), averaged over channels."""
@@ -62,54 +61,22 @@ class Comparison:
         values = self.output.detach().cpu().numpy()
         if not np.isfinite(values).all():
             return self.output.sum()
-        counts = np.stack([self._pairs(*patch) for patch in zip(values, self.truth.codes, strict=True)], 1)
-        places = np.flatnonzero(counts.any(axis=0))  # a spanning tree at most, and mostly far fewer
-        joins, total = counts.reshape(2, -1)[:, places], self.logits.new_zeros(())
-        chosen = to_device(places, self.logits.device)
-        for joined, pairs in enumerate(joins):
-            wanted = self.logits.new_full((len(places),), joined ^ self._is_boundary_map)
-            errors = self._errors(self.settings.zalis.loss, wanted, chosen)
-            total = total + (errors * to_device(pairs, self.logits.device)).sum()
-        return total / (len(values) if self.settings.zalis.norm == "mean" else self.count)
-
-    @property
-    def _is_boundary_map(self) -> bool:
-        return self.objective.target.type == "boundary" and self.objective.channels == 1
-
-    def _pairs(self, values: np.ndarray, codes: np.ndarray) -> np.ndarray:
-        """One patch's merger and splitter weights, as `(2, c, z, y, x)`."""
-        settings, weights = self.settings.zalis, np.zeros((2, *values.shape), np.float32)
-        assert self.objective.segmentable
-        channels, reading = self.objective.segmentable
-        # A map has edges along z as well, which must not count where ids are per section.
-        apart = self.objective.per_section and "layout" in reading
-        for z in (slice(z, z + 1) for z in range(len(codes))) if apart else [slice(None)]:
-            found = zalis(
-                values[channels, z],
-                np.maximum(codes[z], 0),
-                settings.constrained,
-                mask=codes[z] != UNKNOWN,
-                normalization="none" if settings.norm == "mean" else settings.norm,
-                threads=torch.get_num_threads(),
-                **reading,
-            )
-            weights[:, channels, z] = found.merger, found.splitter
-        if settings.norm == "mean":
-            weights /= max(weights.sum(), 1)
-        return weights
-
-    def _errors(self, loss: str, target: Tensor, places: Tensor | None = None) -> Tensor:
-        """A loss for each value, or for those at flat `places`."""
-        if loss != "bce":
-            values = self.output
-        elif self.objective.squashing == "softmax":  # of two channels, whose difference is each one's logit
-            values = self.logits - self.logits.flip(1)
-        else:
-            values = self.logits
-        values = values if places is None else values.take(places)
+        places, joined, pairs = bottlenecks(values, self.truth.codes, self.objective, self.settings.zalis)
+        if self.objective.target.type == "boundary" and self.objective.channels == 1:
+            joined = 1 - joined
+        places, joined, pairs = (to_device(each, self.logits.device) for each in (places, joined, pairs))
+        logits = self.logits
+        if self.objective.squashing == "softmax":  # of two channels, whose difference is each one's logit
+            logits = logits - logits.flip(1)
+        chosen, loss = logits.take(places), self.settings.zalis.loss
         if loss == "bce":
-            return functional.binary_cross_entropy_with_logits(values, target, reduction="none")
-        if loss == "square":
+            errors = functional.binary_cross_entropy_with_logits(chosen, joined, reduction="none")
+        else:
+            errors = self._squares(chosen.sigmoid(), joined, forgiving=loss == "square_square")
+        return (errors * pairs).sum() / (len(values) if self.settings.zalis.norm == "mean" else self.count)
+
+    def _squares(self, values: Tensor, target: Tensor, *, forgiving: bool) -> Tensor:
+        if not forgiving:
             return (values - target) ** 2
         # How far a value falls short of the margin on its target's side (Turaga et al., 2009).
         return functional.relu((target - values) * (2 * target - 1) - self.settings.margin) ** 2

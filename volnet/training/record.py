@@ -1,23 +1,17 @@
-"""What a model folder remembers of its training, and who may write there."""
+"""What a model folder remembers of its training: how far it is, and its log."""
 
-import contextlib
 import json
 import os
-import shutil
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import filelock
 from pydantic import BaseModel, Field, ValidationError
 
 from volnet.errors import InputError
-from volnet.network.manifest import SPEC, WEIGHTS, is_model
 from volnet.network.model import read_extra
 
 VERSION = 1
-RECORD, STATE, LOG, MOMENTA = "training.json", "training.safetensors", "log.jsonl", "momenta.safetensors"
-_LOCK = ".lock"
+RECORD, STATE, LOG = "training.json", "training.safetensors", "log.jsonl"
 
 
 class Record(BaseModel):
@@ -52,33 +46,6 @@ def read_record(folder: Path) -> Record | None:
         return Record.model_validate_json(content)
     except (json.JSONDecodeError, ValidationError, KeyError, TypeError):
         raise InputError(f"{folder / RECORD} is damaged. Copy the model again.") from None
-
-
-@contextlib.contextmanager
-def claim_folder(folder: Path) -> Iterator[None]:
-    """Make and lock a model's folder. If it was new and no model came of it, it is removed again."""
-    if folder.exists() and not folder.is_dir():
-        raise InputError(f"{folder} is a file, and a model is a folder. Choose another --out.")
-    if not is_model(folder) and (
-        taken := [name for name in (SPEC, WEIGHTS, LOG) if (folder / name).exists()]
-    ):
-        raise InputError(
-            f"{folder} is no model, yet training would replace its {taken[0]}. Choose another --out."
-        )
-    new, lock = not folder.exists(), filelock.FileLock(folder / _LOCK, timeout=0)
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        lock.acquire()
-    except filelock.Timeout:
-        raise InputError(f"Another job is training {folder}. Wait for it, or choose another --out.") from None
-    except OSError as error:
-        raise InputError(f"Cannot write to {folder}: {error.strerror}. Choose another --out.") from None
-    try:
-        yield
-    finally:
-        if new and not is_model(folder):
-            shutil.rmtree(folder, ignore_errors=True)
-        lock.release()
 
 
 class Log:

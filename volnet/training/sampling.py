@@ -4,6 +4,7 @@ import collections
 import contextlib
 import functools
 import itertools
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -110,11 +111,12 @@ class Sampler:
     def _place(self, rng: np.random.Generator) -> tuple[Stack, Placement]:
         census = self.data[rng.choice(len(self.data), p=self._chances)]
         stack, frame, augment = census.stack, self.layout.frame, self.settings.augment
-        symmetry = draw_symmetry(augment, stack.voxel_size, self._flat or stack.box.shape[0] == 1, rng)
+        size = stack.voxel_size
+        if size and (self._flat or stack.box.shape[0] == 1):
+            size = (math.inf, *size[1:])  # keeps the sections apart, as if they were very thick
+        symmetry = draw_symmetry(augment, size, rng)
         source = self._frame_around(census, symmetry, rng)
-        return stack, Placement(
-            frame, source, symmetry, draw_warp(augment, frame, symmetry, stack.voxel_size, rng)
-        )
+        return stack, Placement(frame, source, symmetry, draw_warp(augment, frame, symmetry, size, rng))
 
     def _frame_around(self, census: Census, symmetry: Symmetry, rng: np.random.Generator) -> Box:
         """A frame whose output holds a random labelled voxel, and as much of the stack as it can."""

@@ -7,11 +7,12 @@ from pathlib import Path
 from volnet.errors import InputError
 from volnet.network.model import Model, read_extra, read_model, unpack_tensors
 from volnet.network.module import Network, layer_of
+from volnet.network.znn import MOMENTA
 from volnet.spec.load import Spec
 from volnet.training.learner import Learner
 from volnet.training.objectives import output_attrs
 from volnet.training.optimizers import VELOCITY, ZnnRule, restore_optimizer
-from volnet.training.record import MOMENTA, STATE
+from volnet.training.record import STATE
 from volnet.training.request import Origin
 
 log = logging.getLogger(__name__)

@@ -1,0 +1,90 @@
+import json
+
+import numpy as np
+import pytest
+from PIL import Image
+from scipy import ndimage
+
+import volnet
+from volnet.spec.load import load_spec
+from volnet.synthetic import generate_tissue
+from volnet.training.inspection import find_misalignment
+
+DIRECT = ("--engine", "direct", "--threads", "1")
+
+
+@pytest.fixture(scope="module")
+def fib(shared):
+    return [
+        volnet.read_volume(f"{shared}/data/fib25.h5:/train/{name}")[:24, :128, :128]
+        for name in ("raw", "labels")
+    ]
+
+
+def test_init_plans_for_thick_sections_and_warns_of_2d_labels(cli, shared, tmp_path):
+    data = shared / "data/isbi2012.h5"
+    result = cli("init", f"{data}:/raw", f"{data}:/labels", "--out", tmp_path / "spec.yaml")
+    assert "looks 2D" in result.stderr and result.stderr.count("Warning") == 1
+    spec = load_spec(tmp_path / "spec.yaml")
+    z, y, x = spec.graph.patches.field_of_view()
+    assert y == x and 0.5 < z * 50 / (y * 4) < 2
+    assert not any(z for z, _, _ in spec.target.offsets) and spec.data.normalize.method == "section"
+
+
+@pytest.mark.parametrize("part, voxel_size", [(np.s_[:], 10), (np.s_[:3, :9], (40, 4, 4)), (np.s_[5], None)])
+def test_inits_spec_trains_from_any_folder(cli, tissue, tmp_path, monkeypatch, part, voxel_size):
+    monkeypatch.chdir(tmp_path)
+    for name, array in zip(('r: "é" #.h5', "l.h5"), tissue, strict=True):
+        volnet.write_volume(name, array[part], voxel_size=voxel_size)
+    command = ("init", 'r: "é" #.h5', "l.h5", "--zero", "background", "--out", "specs/a.yaml")
+    assert ("no voxel size" in cli(*command).stderr) == (voxel_size is None)
+    cli(*command)
+    assert "--overwrite" in cli(*command, "--zero", "other", code=2).stderr
+    monkeypatch.chdir("specs")
+    cli("train", "a.yaml", "--steps", 1, "--set", "data.holdout=0", "--set", "train.batch=1", *DIRECT)
+
+
+def test_init_shrinks_the_patch_on_a_small_machine(cli, fib, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name, array in zip(("r.h5", "l.h5"), fib, strict=True):
+        volnet.write_volume(name, array, voxel_size=10)
+    assert "Warning" not in cli("init", "r.h5", "l.h5", "--out", "large.yaml").stderr
+    monkeypatch.setattr("volnet.training.planning.usable_memory", lambda: 200 << 20)
+    cli("init", "r.h5", "l.h5", "--out", "small.yaml")
+    assert np.prod(load_spec("small.yaml").train.patch) < np.prod(load_spec("large.yaml").train.patch) / 2
+
+
+@pytest.mark.parametrize(
+    "spoil, message",
+    [
+        (lambda labels: np.roll(labels, (3, -4), (1, 2)), "[0, -3, 4]"),
+        (lambda labels: np.roll(labels, 5, 0), "[-5, 0, 0]"),
+        (lambda labels: labels[:, ::-1], "flipped along y"),
+        (lambda labels: labels.swapaxes(1, 2), "transposed"),
+        (lambda labels: labels[::-1, ::-1, ::-1], "do not follow"),
+    ],
+)
+def test_misaligned_labels_are_noticed(fib, spoil, message):
+    assert message in find_misalignment(fib[0].astype(np.float32), spoil(fib[1]))
+
+
+def test_bright_membranes_and_filled_cells_are_not_misaligned(fib):
+    assert find_misalignment(255 - fib[0].astype(np.float32), fib[1]) is None
+    cells = fib[1] * (fib[1] % 3 == 0)
+    assert find_misalignment(ndimage.gaussian_filter((cells > 0).astype(np.float32), 1), cells) is None
+
+
+def test_generated_tissue_repeats_and_has_whole_objects_between_dark_membranes(tissue):
+    raw, labels = tissue
+    np.testing.assert_array_equal(generate_tissue(raw.shape, 0)[0], raw)
+    assert [ndimage.label(labels == label)[1] for label in np.unique(labels)] == [1] * labels.max()
+    boundary = labels[..., 1:] != labels[..., :-1]
+    assert raw[..., 1:][boundary].mean() < 0.75 * raw.mean()
+
+
+def test_the_demo_runs_and_repeats(cli, tmp_path, monkeypatch):
+    monkeypatch.setattr("volnet.training.demo.SHAPES", {"train": (24, 40, 40), "test": (16, 40, 56)})
+    monkeypatch.setattr("volnet.training.demo.STEPS", 2)
+    scores = json.loads(cli("demo", tmp_path / "a b", "--json", *DIRECT).stdout)
+    assert np.asarray(Image.open(scores["picture"])).std() > 20
+    assert f"{scores['voi_split']:.3f} bits" in cli("demo", tmp_path / "a b", *DIRECT).stdout

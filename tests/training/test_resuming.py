@@ -1,0 +1,187 @@
+import errno
+import os
+import signal
+import subprocess
+import time
+
+import filelock
+import numpy as np
+import pytest
+import torch
+
+import volnet
+from volnet.errors import Interrupted
+from volnet.network.model import read_model
+from volnet.training import loop
+
+AUGMENT = {"rotate": 0.5, "elastic": 0.5, "noise": 0.1, "misalign": 0.3}
+WITH_DROPOUT = {
+    "nodes": {
+        "input": {"channels": 1},
+        "hidden": {"channels": 4, "norm": "batch", "activation": "relu"},
+        "thinned": {},
+        "output": {"activation": "sigmoid"},
+    },
+    "edges": {
+        "first": {"type": "conv", "from": "input", "to": "hidden", "size": 3},
+        "drop": {"type": "dropout", "from": "hidden", "to": "thinned"},
+        "second": {"type": "conv", "from": "thinned", "to": "output", "size": 3},
+    },
+}
+
+
+def stored(folder):
+    return [(folder / name).read_bytes() for name in ("weights.safetensors", "training.safetensors")]
+
+
+def signal_after(step, *numbers):
+    def progress(update):
+        if update.task == "Training" and round(update.done) == step:
+            for number in numbers:
+                signal.raise_signal(number)
+
+    return progress
+
+
+def timeless(entries):
+    return [{key: value for key, value in entry.items() if key != "seconds"} for entry in entries]
+
+
+@pytest.mark.parametrize(
+    "optimizer, engine",
+    [("adamw", "direct"), ("sgd", "direct"), ({"type": "znn", "momentum": 0.9}, "direct"), ("adamw", "auto")],
+)
+def test_an_interrupted_run_resumes_to_the_same_bits(
+    write_spec, train, read_log, tmp_path, optimizer, engine
+):
+    settings = {"steps": 8, "optimizer": optimizer, "augment": AUGMENT, "batch": 2}
+    spec = write_spec(network=WITH_DROPOUT, train=settings, data={"holdout": 0.2})
+    state = torch.get_rng_state()
+    whole = train(spec, "whole", engine=engine)
+    assert torch.equal(state, torch.get_rng_state())
+    for step, number in ((3, signal.SIGINT), (6, signal.SIGTERM)):
+        with pytest.raises(Interrupted, match=f"after step {step}") as stop:
+            train(spec, engine=engine, progress=signal_after(step, number))
+        assert stop.value.signal == number
+    assert train(spec, engine=engine)["validation"] == whole["validation"]
+    assert stored(tmp_path / "run") == stored(tmp_path / "whole")
+    assert timeless(read_log(key="step")) == timeless(read_log("whole", key="step"))
+    assert bool(read_model(tmp_path / "run").engines) == (engine == "auto")
+
+
+def test_another_seed_gives_other_weights(write_spec, train, tmp_path):
+    train(spec := write_spec(), "a", seed=1)
+    train(spec, "b", seed=2)
+    assert stored(tmp_path / "a")[0] != stored(tmp_path / "b")[0]
+
+
+def test_a_second_signal_stops_at_once_and_loses_only_unsaved_steps(write_spec, train, read_log, tmp_path):
+    train(spec := write_spec(train={"steps": 12}), "whole")
+    with pytest.raises(Interrupted, match="last save"):
+        train(spec, progress=signal_after(5, signal.SIGINT, signal.SIGINT))
+    train(spec)
+    assert stored(tmp_path / "run") == stored(tmp_path / "whole")
+    assert [entry["step"] for entry in read_log()] == list(range(1, 13))
+
+
+def test_a_killed_process_resumes_to_the_same_bits(write_spec, train, read_log, installed, tmp_path):
+    spec, log = write_spec(train={"steps": 80, "validate_every": 2}), tmp_path / "run/log.jsonl"
+    command = [installed, "train", spec, "--out", tmp_path / "run", "--engine", "direct", "--threads", "1"]
+    with subprocess.Popen(command) as process:
+        while process.poll() is None and not (log.exists() and log.read_bytes().count(b"\n") > 5):
+            time.sleep(0.005)
+        process.kill()
+    train(spec)
+    train(spec, "whole")
+    assert stored(tmp_path / "run") == stored(tmp_path / "whole")
+    assert timeless(read_log()) == timeless(read_log("whole"))
+
+
+def test_a_full_disk_keeps_the_last_save_and_resumes(write_spec, train, tmp_path, monkeypatch):
+    train(spec := write_spec(train={"steps": 8}), "whole")
+
+    def fill_disk(update):
+        def full(descriptor):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+        if update.task == "Training" and update.done == 5:
+            monkeypatch.setattr(loop.Log, "sync", lambda log: 0)  # so that it strikes amid the model's files
+            monkeypatch.setattr(os, "fsync", full)
+
+    with pytest.raises(volnet.VolnetError, match=r"No space left.* after step 4"):
+        train(spec, progress=fill_disk)
+    monkeypatch.undo()
+    train(spec)
+    assert stored(tmp_path / "run") == stored(tmp_path / "whole")
+
+
+def test_a_finished_run_is_left_alone_until_its_budget_is_raised(write_spec, train, read_log, tmp_path):
+    train(spec := write_spec(), steps=0)
+    assert read_log() == []
+    train(spec)
+    written = (tmp_path / "run/weights.safetensors").stat().st_mtime_ns
+    assert train(spec)["steps"] == train(spec, steps=2)["steps"] == train(spec, overwrite=True)["steps"] == 4
+    assert (tmp_path / "run/weights.safetensors").stat().st_mtime_ns == written
+    (tmp_path / "run").rename(tmp_path / "moved")
+    assert volnet.train(tmp_path / "moved", steps=6, engine="direct", threads=1)["steps"] == 6
+    assert [entry["step"] for entry in read_log("moved")] == [1, 2, 3, 4, 5, 6]
+
+
+def test_minutes_are_a_total_and_the_schedule_fits_them(write_spec, train, read_log, monkeypatch):
+    now = [100.0]
+    monkeypatch.setattr(loop, "time", type("Clock", (), {"monotonic": lambda: now[0]}))
+
+    def tick(update):
+        now[0] += 15 * (update.task == "Training")
+
+    spec = write_spec(train={"schedule": {"warmup": 0}})
+    assert train(spec, minutes=1, progress=tick)["minutes"] == 1
+    assert [entry["rate"] for entry in read_log()] == [1, 1, 0.75, 0.5, 0.25]
+    now[0] += 3600
+    assert train(spec, minutes=1.5, progress=tick)["steps"] == 8
+
+
+def test_other_options_or_data_are_refused_and_overwrite_waits_until_whole(
+    write_spec, train, tissue, tmp_path
+):
+    train(spec := write_spec())
+    old = stored(tmp_path / "run")
+    with pytest.raises(volnet.InputError, match=r"another train\.seed.*--overwrite"):
+        train(spec, seed=5)
+    volnet.write_volume(tmp_path / "raw.npy", 255 - tissue[0], overwrite=True)
+    with pytest.raises(volnet.InputError, match="another data"):
+        train(spec)
+    with pytest.raises(Interrupted):
+        train(spec, overwrite=True, progress=signal_after(2, signal.SIGINT))
+    assert stored(tmp_path / "run") == old
+    train(spec, overwrite=True)
+    train(spec, "whole")
+    assert stored(tmp_path / "run") == stored(tmp_path / "whole") != old
+    assert not (tmp_path / "run/.replacement").exists()
+
+
+def test_two_jobs_lock_each_other_out(write_spec, train, tmp_path):
+    train(spec := write_spec(), steps=0)
+    with filelock.FileLock(tmp_path / "run/.lock"), pytest.raises(volnet.InputError, match="Another job"):
+        train(spec)
+
+
+def test_a_diverged_run_names_its_cause_and_keeps_a_finite_model(write_spec, train, tmp_path):
+    network = {"unet": {"widths": [4], "norm": "none", "output_activation": "linear"}}
+    spec = write_spec(
+        network=network, train={"steps": 50, "clip": 0, "optimizer": {"type": "sgd", "rate": 1e4}}
+    )
+    with pytest.raises(
+        volnet.VolnetError, match=r"diverged after step \d+: the (loss|gradient|weights)"
+    ) as error:
+        train(spec)
+    assert error.value.exit_code == 1
+    output = volnet.load_model(tmp_path / "run", engine="direct")(torch.zeros(1, 1, 8, 8, 8))
+    assert np.isfinite(output.detach().numpy()).all()
+
+
+def test_a_run_of_a_newer_format_is_refused(write_spec, train, monkeypatch):
+    train(spec := write_spec(), steps=0)
+    monkeypatch.setattr("volnet.training.record.VERSION", 0)
+    with pytest.raises(volnet.InputError, match=r"format version 1.*Upgrade"):
+        train(spec)

@@ -1,0 +1,63 @@
+"""`volnet demo`: the whole pipeline, on two generated volumes."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+from volnet.inference.infer import infer
+from volnet.metrics.job import evaluate_files
+from volnet.progress import Progress
+from volnet.report.sections import draw_section
+from volnet.segmentation.job import segment_files
+from volnet.synthetic import VOXEL_SIZE, generate_tissue
+from volnet.training.job import train
+from volnet.volumes import WriteOptions, read_volume, write_volume
+
+SHAPES = {"train": (96, 96, 128), "test": (64, 128, 128)}
+STEPS = 300
+PICTURE = "result.png"
+_MOST_MINUTES = 1
+
+log = logging.getLogger(__name__)
+
+
+def run_demo(folder: Path, *, overwrite: bool, progress: Progress, **runtime: Any) -> dict[str, Any]:
+    """Train on one volume, segment another, draw the result, and return its scores."""
+
+    def name(file: str) -> str:
+        return str(folder / f"{file}.h5")
+
+    log.info("1/4  Generating two volumes of tissue in %s.", folder)
+    for seed, (part, shape) in enumerate(SHAPES.items()):
+        for kind, array in zip(("raw", "labels"), generate_tissue(shape, seed), strict=True):
+            write_volume(name(f"{part}_{kind}"), array, voxel_size=VOXEL_SIZE, overwrite=overwrite)
+
+    log.info("2/4  Training a U-Net on the first.")
+    model = train(
+        "unet",
+        raw=name("train_raw"),
+        labels=name("train_labels"),
+        out=folder / "model",
+        steps=STEPS,
+        minutes=_MOST_MINUTES,
+        overrides=[f"train.validate_every={STEPS}"],
+        overwrite=overwrite,
+        progress=progress,
+        **runtime,
+    )["model"]
+
+    log.info("3/4  Predicting the affinities of the second.")
+    infer(model, name("test_raw"), name("affinities"), overwrite=overwrite, progress=progress, **runtime)
+
+    log.info("4/4  Segmenting them, and scoring the segments.")
+    threads, writing = runtime.get("threads"), WriteOptions(overwrite=overwrite)
+    segment_files(name("affinities"), name("segments"), write_options=writing, threads=threads)
+    scores = evaluate_files(name("segments"), name("test_labels"), threads=threads)
+    draw_section(
+        folder / PICTURE,
+        read_volume(name("test_raw")),
+        read_volume(name("affinities")),
+        {"Segments": read_volume(name("segments")), "Truth": read_volume(name("test_labels"))},
+        f"A generated volume that the net has not seen: VOI {scores['voi']:.3f} bits",
+    )
+    return scores
