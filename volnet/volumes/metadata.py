@@ -45,6 +45,13 @@ def lengths(values: Any, units: Any = "nm") -> list[float | None] | None:
     return None
 
 
+def stated_geometry(attrs: Mapping[str, Any]) -> tuple[list[float | None] | None, list[float | None] | None]:
+    """The voxel size and offset in the attributes that CREMI and funlib use, in nm unless `units` says."""
+    units, offset = attrs.get("units", "nm"), attrs.get("offset")
+    scale = lengths(attrs.get("voxel_size", attrs.get("resolution")), units)
+    return scale, lengths(offset, units) if isinstance(offset, list) else None
+
+
 def axis_letters(names: Iterable[Any] | None, count: int) -> str | None:
     """The letters of `count` axes that a file names, such as `["c^", "z", "y", "x"]`, if all are known."""
     words = {
@@ -75,6 +82,8 @@ def make_record(info: VolumeInfo, fingerprint: str, *geometry: str) -> dict[str,
         "attrs": info.attrs,
         "colour": info.colour,
     }
+    if info.offset == (0, 0, 0):  # formats that must state an offset say this where none is known
+        geometry = (*geometry, "offset")
     return plain(record | {key: getattr(info, key) for key in geometry})
 
 

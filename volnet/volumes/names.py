@@ -35,13 +35,17 @@ _CHANNELS = re.compile(r"([0-9]{1,9})|([0-9]{0,9}):([0-9]{0,9})")
 
 @dataclass(frozen=True)
 class VolumeName:
-    """`location` is a path, a glob or an address. `format` is set where a prefix such as `n5://` gave it."""
+    """`location` is a path, a glob or an address. `format` is set where a prefix such as `n5://` gave it.
+
+    `besides` is a path within the file or store that does not count where its only array is meant.
+    """
 
     text: str
     location: str
     dataset: str | None = None
     channels: slice | None = None
     format: str | None = None
+    besides: str | None = None
 
     def __str__(self) -> str:
         return self.text

@@ -1,5 +1,6 @@
 """From a name to a volume: find the format, and refuse what is missing or unfinished."""
 
+import dataclasses
 import logging
 import os
 
@@ -34,8 +35,8 @@ _MARKS = [
 def open_volume(name: Name, options: ReadOptions = AS_STATED, *, output: Name | None = None) -> Volume:
     """Open a volume to read by region.
 
-    `output` is what the command will write. Where that goes into this very HDF5 file, it does not count when
-    the file's only dataset is meant, so the command can be repeated.
+    `output` is what the command will write. Where that goes into this very file or store, it does not count
+    when its only array is meant, so the command can be repeated.
     """
     parsed = parse_name(name)
     job = find_job(parsed)
@@ -47,7 +48,7 @@ def open_volume(name: Name, options: ReadOptions = AS_STATED, *, output: Name | 
         if job:
             raise UnfinishedError(parsed, job) from None
         raise
-    if job and volume.source.dataset in (None, job.dataset or DEFAULT_DATASET):
+    if job and (volume.format != "hdf5" or volume.source.dataset == (job.dataset or DEFAULT_DATASET)):
         log.warning(f"{parsed} has an unfinished replacement. Reading the old volume.")
     if volume.info.voxel_size is None and options.overrule:
         log.info(f"{parsed} states no voxel size. Give --voxel-size z,y,x in nm if it is known.")
@@ -57,10 +58,12 @@ def open_volume(name: Name, options: ReadOptions = AS_STATED, *, output: Name | 
 def _open(name: VolumeName, options: ReadOptions, output: VolumeName | None) -> StoredVolume:
     with blamed_on(name, "it cannot be read"):
         format = _input_format(name)
-    if format == "hdf5" and output and not name.dataset and place_of(output) == place_of(name):
-        from volnet.volumes.formats.hdf5 import with_only_dataset
-
-        name = with_only_dataset(name, besides=output.dataset or DEFAULT_DATASET)
+    if output and place_of(output) == place_of(name):
+        name = dataclasses.replace(name, besides=output.dataset or DEFAULT_DATASET)
+    elif output and format in formats.STORES:
+        name = dataclasses.replace(
+            name, besides=place_of(output).removeprefix(place_of(name)).replace(os.sep, "/")
+        )
     source = formats.reader(format)(name, options)
     try:
         return StoredVolume(name, format, source, options)

@@ -50,6 +50,11 @@ class Output:
         """Blocks that are multiples of this are the quickest to write. Any others are safe."""
         return self._writer.chunks
 
+    @property
+    def scratch_folder(self) -> Path:
+        """For the caller's bulky files, once the output is started. It lasts as `state_folder` does."""
+        return self._writer.scratch
+
     def _settle(self) -> None:
         """Decide between keeping, resuming, starting and refusing. The job's lock is held."""
         writer, job = self._writer, read_job(self._folder)
@@ -62,6 +67,8 @@ class Output:
         if made_from == writer.fingerprint and not (job and job.whole):
             self.finished = True
             return log.info(f"{self.name} is already finished.")
+        if writer.crowded:
+            raise InputError(writer.crowded)
         if exists and not writer.options.overwrite:
             origin = "was made from other inputs or options" if made_from else "already exists"
             raise InputError(f"{self.name} {origin}. Give --overwrite to replace it, or choose another name.")
@@ -71,7 +78,7 @@ class Output:
                 "Repeat that command "
                 "to finish it, or give --overwrite to start again."
             )
-        if job and ours and any(self._scratch_of(job).glob("*")):
+        if job and ours and self._scratch_of(job).is_dir():
             self._job = job
         else:
             discard(self._folder, job)
@@ -89,9 +96,13 @@ class Output:
         self.info = info
         if self.finished:
             return
-        stored = info.replace(channels=None if info.channels == 1 else info.channels, chunks=None)
         writer = self._writer
-        writer.check(stored)
+        stored = writer.storable(info)
+        if stored.dtype != info.dtype:
+            log.info(
+                f"{self.name}: {writer.title} has no {info.dtype}, "
+                f"so the values are stored as {stored.dtype}."
+            )
         if self._job and self._job.info == stored:
             self._use(self._job)
             return writer.open(fresh=False)
@@ -110,7 +121,9 @@ class Output:
         if not self.info.box.contains(box) or array.shape not in (shape, (1, *shape)):
             raise ValueError(f"an array of {array.shape} does not fit {box} in {self.info.array_shape}")
         if box.size:
-            self._writer.write(box, array.reshape(shape).astype(self.info.dtype, casting="safe", copy=False))
+            self._writer.write(
+                box, array.reshape(shape).astype(self._writer.info.dtype, casting="safe", copy=False)
+            )
         with self._counting:
             self._written += box.size
 
@@ -175,7 +188,7 @@ def open_output(
                 "or write .zarr."
             )
     if info:
-        writer.check(info.replace(channels=None if info.channels == 1 else info.channels))
+        writer.storable(info)
     whole = volume.fingerprint(fingerprint, [each.identity() for each in inputs], storage)
     output = Output(target, format, writer, whole)
     folder = job_folder(target)

@@ -196,7 +196,9 @@ def _settle_geometry(
     if (origin := _by_axis(source.origin, axes)) and all(math.isfinite(value or 0) for value in origin):
         offset = spacing(value or 0 for value in origin)
     # The record has these only where the format's own fields cannot hold them.
-    size, offset = source.record.get("voxel_size", size), source.record.get("offset", offset)
+    size = source.record.get("voxel_size", size)
+    if not offset or any(source.record.get("offset") or ()):
+        offset = source.record.get("offset", offset)
     given = options.voxel_size
     if given and (options.overrule or not size):
         if size and not np.allclose(size, given):

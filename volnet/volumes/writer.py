@@ -28,9 +28,10 @@ class Writer(ABC):
     """
 
     title: str
-    dtypes: tuple[str, ...] | None = None  # None for any
+    dtypes: tuple[str, ...] | None = None  # narrowest first, or None for any
     accepts: tuple[str, ...] = ()  # the storage options that mean something in this format
     chunks: Triple = (1, 1, 1)
+    crowded: str | None = None  # why what exists may not be replaced, even with --overwrite
     info: VolumeInfo
     fingerprint: str
     folder: Path
@@ -46,13 +47,25 @@ class Writer(ABC):
             raise InputError(f"{self.name} is a folder. Give the output another name.")
         return self.path.exists()
 
-    def check(self, info: VolumeInfo) -> None:
+    def check(self, info: VolumeInfo) -> None:  # noqa: B027 (most formats hold any shape)
         """Refuse what the format cannot hold."""
-        if self.dtypes and info.dtype.name not in self.dtypes:
-            raise InputError(
-                f"{self.name}: {self.title} cannot hold {info.dtype.name}. Choose one of "
-                f"{', '.join(self.dtypes)} with --dtype, or write .h5 or .zarr."
-            )
+
+    def storable(self, info: VolumeInfo) -> VolumeInfo:
+        """`info` as it is stored: one channel has no axis, and a type that the format lacks is widened."""
+        dtype = info.dtype
+        if self.dtypes and dtype.name not in self.dtypes:
+            alike = [each for each in map(np.dtype, self.dtypes) if (each.kind == "f") == (dtype.kind == "f")]
+            if not (wider := [each for each in alike if np.can_cast(dtype, each)]):
+                raise InputError(
+                    f"{self.name}: {self.title} cannot hold {dtype.name}. Choose one of "
+                    f"{', '.join(self.dtypes)} with --dtype, or write .h5 or .zarr."
+                )
+            dtype = wider[0]
+        stored = info.replace(
+            dtype=dtype, channels=None if info.channels == 1 else info.channels, chunks=None
+        )
+        self.check(stored)
+        return stored
 
     @abstractmethod
     def open(self, *, fresh: bool) -> None:

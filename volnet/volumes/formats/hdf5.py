@@ -1,7 +1,6 @@
 """Reading HDF5, with the attributes of CREMI, funlib, ilastik and Fiji, and MATLAB's v7.3 files."""
 
 import contextlib
-import dataclasses
 import errno
 import json
 import os
@@ -15,10 +14,10 @@ import numpy as np
 
 from volnet.errors import InputError, did_you_mean, import_extra
 from volnet.geometry import format_shape
-from volnet.volumes.metadata import axis_letters, lengths, read_record, shared_attrs
+from volnet.volumes.metadata import axis_letters, lengths, read_record, shared_attrs, stated_geometry
 from volnet.volumes.names import VolumeName
 from volnet.volumes.options import ReadOptions
-from volnet.volumes.source import Index, Source, blamed_on
+from volnet.volumes.source import Index, Source
 from volnet.volumes.volume import plain
 
 STAMP_ATTR = "volnet_stamp"
@@ -103,7 +102,7 @@ def _volumes_in(group: h5py.Group) -> dict[str, str]:
     return found
 
 
-def _find(file: h5py.File, name: VolumeName, besides: str | None = None) -> h5py.Dataset:
+def _find(file: h5py.File, name: VolumeName) -> h5py.Dataset:
     item = file.get(name.dataset or "/")
     if isinstance(item, h5py.Dataset):
         return item
@@ -112,7 +111,7 @@ def _find(file: h5py.File, name: VolumeName, besides: str | None = None) -> h5py
         raise InputError(f'{name.location} has no dataset "{name.dataset}". {hint}')
     found = _volumes_in(item)
     if len(found) > 1:
-        found.pop(besides or "", None)
+        found.pop(name.besides or "", None)
     if not found:
         raise InputError(f"{name} holds no dataset of numbers with two or more axes. Name another file.")
     if len(found) > 1:
@@ -120,11 +119,6 @@ def _find(file: h5py.File, name: VolumeName, besides: str | None = None) -> h5py
         more = f"\n  and {len(listed) - 30} more" if len(listed) > 30 else ""
         raise InputError(f"{name} holds several datasets. Name one of them:{''.join(listed[:30])}{more}")
     return file[next(iter(found))]
-
-
-def with_only_dataset(name: VolumeName, *, besides: str) -> VolumeName:
-    with blamed_on(name, "it cannot be read"), open_file(name.path) as file:
-        return dataclasses.replace(name, dataset=_find(file, name, besides).name)
 
 
 def _attributes(dataset: h5py.Dataset) -> dict[str, Any]:
@@ -152,8 +146,7 @@ def read(name: VolumeName, options: ReadOptions) -> Source:
         dataset = _find(file, name)
         _load_filters(dataset, name)
         attrs = _attributes(dataset)
-        scale = lengths(attrs.get("resolution", attrs.get("voxel_size")), attrs.get("units", "nm"))
-        scale = scale or lengths(attrs.get("element_size_um"), "um")
+        scale, origin = stated_geometry(attrs)
         axes = axis_letters(attrs.get("axis_names") or attrs.get("DIMENSION_LABELS"), dataset.ndim)
         if "axistags" in attrs:  # in the order of the stored array, and with no unit to their resolution
             axes = axis_letters([axis["key"] for axis in json.loads(attrs["axistags"])["axes"]], dataset.ndim)
@@ -172,10 +165,8 @@ def read(name: VolumeName, options: ReadOptions) -> Source:
             handle.read,
             lambda: stamp,
             axes,
-            scale,
-            lengths(attrs.get("offset"), attrs.get("units", "nm"))
-            if isinstance(attrs.get("offset"), list)
-            else None,
+            scale or lengths(attrs.get("element_size_um"), "um"),
+            origin,
             dataset.chunks,
             attrs=shared_attrs(attrs),
             record=read_record(attrs.get("volnet"), name),

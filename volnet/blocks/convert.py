@@ -1,0 +1,64 @@
+"""Copy a volume into an output, block by block, in little memory and resumably."""
+
+import math
+
+import numpy as np
+
+from volnet.blocks.ledger import Ledger
+from volnet.blocks.run import BlockJob, run_blocks
+from volnet.blocks.tiling import Tiling
+from volnet.geometry import Triple, triple
+from volnet.progress import Progress, silent
+from volnet.volumes import AS_STATED, AS_USUAL, Name, Output, Volume, WriteOptions, open_output, open_volume
+from volnet.volumes.cutting import piece_shape
+
+BLOCK_BYTES = 16 << 20
+LARGEST_BLOCK_BYTES = 64 << 20  # a few blocks are in memory at once
+
+
+def copy_volume(
+    volume: Volume, name: Name, options: WriteOptions = AS_USUAL, progress: Progress = silent
+) -> None:
+    """Write `volume` under `name`, with its voxel size, offset and attributes."""
+    with open_output(name, volume.info, fingerprint="convert", inputs=[volume], options=options) as output:
+        if output.finished:
+            return
+        if block := _plan(volume, output.chunks):
+            _stream(volume, output, block, "Converting", progress)
+        else:
+            # Whole sections in and deep cubes out, say: every block would decode the same sections again.
+            flat = output.scratch_folder / "unpacked.npy"
+            with open_output(flat, volume.info, fingerprint="unpack") as unpacked:
+                if not unpacked.finished:
+                    _stream(volume, unpacked, _blocks_of(volume, volume.info.chunks), "Unpacking", progress)
+                    unpacked.commit()
+            with open_volume(flat, AS_STATED.secondary()) as source:
+                _stream(source, output, _blocks_of(source, output.chunks), "Converting", progress)
+        output.commit(progress)
+
+
+def _voxel_bytes(volume: Volume) -> int:
+    """The most that a voxel takes on its way, which a narrower output type does not lessen."""
+    return max(each.info.voxel_bytes for each in (volume, *volume.sources()))
+
+
+def _blocks_of(volume: Volume, grain: Triple | None, budget: int = BLOCK_BYTES) -> Triple:
+    return piece_shape(volume.info.shape, _voxel_bytes(volume), grain or (1, 1, 1), budget)
+
+
+def _plan(volume: Volume, chunks: Triple) -> Triple | None:
+    """A block of whole output chunks that wastes little of the input chunks it decodes, if one fits."""
+    info = volume.info
+    stored = np.minimum(info.chunks or 1, info.shape)
+    block = _blocks_of(volume, triple(-(-stored // chunks) * chunks))
+    if chunks == (1, 1, 1) or math.prod(block) * _voxel_bytes(volume) <= LARGEST_BLOCK_BYTES:
+        return block
+    block = _blocks_of(volume, chunks, LARGEST_BLOCK_BYTES)
+    decodes = np.prod(np.maximum(stored / block, 1))
+    return block if decodes <= 2 else None
+
+
+def _stream(volume: Volume, output: Output, block: Triple, task: str, progress: Progress) -> None:
+    ledger = Ledger(output.state_folder)
+    tiling = Tiling(volume.info.box, triple(ledger.plan(lambda: {"block": block})["block"]))
+    run_blocks(BlockJob(task, tiling, volume.read, output.write, flush=output.flush), ledger, progress)

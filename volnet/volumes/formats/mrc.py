@@ -1,0 +1,101 @@
+"""MRC maps and stacks. mrcfile handles the header, whose lengths are in ångströms."""
+
+import warnings
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from volnet.errors import InputError, import_extra
+from volnet.progress import Progress
+from volnet.volumes.cutting import pieces
+from volnet.volumes.durable import sync
+from volnet.volumes.flat import FlatArray
+from volnet.volumes.formats.sidecar import SidecarWriter, read_sidecar
+from volnet.volumes.names import VolumeName
+from volnet.volumes.options import ReadOptions
+from volnet.volumes.source import Source, file_stamps
+
+HEADER_BYTES = 1024
+IMOD_STAMP = 1146047817
+
+
+def _mrcfile() -> ModuleType:
+    return import_extra("mrcfile", "formats", "An MRC file")
+
+
+def _in_nm(angstroms: Any) -> float:
+    return float(f"{float(angstroms) / 10:.6g}")  # no more digits than the header's float32 had
+
+
+def read(name: VolumeName, options: ReadOptions) -> Source:
+    mrcfile = _mrcfile()
+    if name.path.stat().st_size < HEADER_BYTES:
+        raise InputError(f"{name} is truncated: it is shorter than an MRC header. Copy it again.")
+    # mrcfile allocates the extended header before it reads it, in whichever byte order the file has.
+    extended = np.fromfile(name.path, "<u4", 1, offset=92)
+    if min(extended[0], extended.byteswap()[0]) > name.path.stat().st_size:
+        raise InputError(
+            f"{name} is truncated or is no MRC file: its header claims more than the file holds."
+        )
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # microscopes leave out marks that the standard asks for
+        with mrcfile.open(name.path, header_only=True, permissive=True) as file:
+            header = file.header
+    shape, dtype = (
+        tuple(map(int, mrcfile.utils.data_shape_from_header(header))),
+        mrcfile.utils.data_dtype_from_header(header),
+    )
+    # IMOD's bytes are unsigned unless its first flag says otherwise.
+    stamp, flags = np.frombuffer(header.tobytes(), header.nx.dtype, 2, offset=152)
+    if header.mode == 0 and stamp == IMOD_STAMP and not flags & 1:
+        dtype = np.dtype(np.uint8)
+    if min(shape) < 1 or header.nsymbt < 0:
+        raise ValueError("its header gives a size below 1")
+    array = FlatArray(name.path, shape, dtype, HEADER_BYTES + int(header.nsymbt))
+    order = [int(header.maps), int(header.mapr), int(header.mapc)]
+    spatial = "".join(" xyz"[axis] for axis in order) if sorted(order) == [1, 2, 3] else "zyx"
+    scale = [_in_nm(header.cella[axis] / max(header[f"m{axis}"], 1)) for axis in spatial]
+    origin = [_in_nm(header.origin[axis]) for axis in spatial]
+    if not any(origin):
+        origin = [int(header[f"n{axis}start"]) * size for axis, size in zip("zyx", scale, strict=True)]
+    return Source(
+        shape,
+        dtype,
+        array.read,
+        lambda: file_stamps([name.path]),
+        ("c" + spatial)[-len(shape) :],
+        None
+        if set(scale) == {0.1}
+        else scale[-len(shape) :],  # 1 Å is what programs write when they do not know
+        origin[-len(shape) :]
+        if any(origin) and stamp != IMOD_STAMP
+        else None,  # IMOD's origin means another thing
+        record=read_sidecar(name.path),
+        close=array.close,
+    )
+
+
+class Writer(SidecarWriter):
+    title = "MRC"
+    dtypes = ("int8", "uint16", "int16", "float16", "float32")
+
+    def create(self) -> None:
+        mrcfile, info = _mrcfile(), self.info
+        mode = mrcfile.utils.mode_from_dtype(info.dtype)
+        with mrcfile.new_mmap(self.staged, info.array_shape, mode, overwrite=True) as file:
+            if info.voxel_size:
+                file.voxel_size = tuple(10 * length for length in info.voxel_size[::-1])
+                file.header.origin = tuple(10 * length for length in (info.offset or (0, 0, 0))[::-1])
+
+    def data_offset(self) -> int:
+        return HEADER_BYTES
+
+    def finish(self, progress: Progress) -> None:
+        """Viewers set their contrast by the range in the header."""
+        ranges = np.array([(block.min(), block.max()) for block in map(self.read, pieces(self.info))])
+        if np.isfinite(ranges).all():
+            with _mrcfile().mmap(self.staged, "r+") as file:
+                file.header.dmin, file.header.dmax = ranges.min(), ranges.max()
+                file.header.dmean = np.finfo(np.float32).min  # below the range, which marks it as unknown
+            sync(self.staged)

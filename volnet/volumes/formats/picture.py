@@ -1,0 +1,111 @@
+"""One section as a PNG, or to read only, as a JPEG or BMP."""
+
+import functools
+import json
+from pathlib import Path
+
+import numpy as np
+from PIL import BmpImagePlugin, Image, ImageFile, JpegImagePlugin, PngImagePlugin
+
+from volnet.errors import InputError, import_extra
+from volnet.progress import Progress
+from volnet.volumes.durable import move_file, sync
+from volnet.volumes.metadata import make_record, read_record
+from volnet.volumes.names import VolumeName
+from volnet.volumes.options import ReadOptions
+from volnet.volumes.source import Source, file_stamps
+from volnet.volumes.volume import VolumeInfo
+from volnet.volumes.writer import FlatWriter
+
+PNG_DTYPES = ("uint8", "uint16")
+GREATEST_RATIO = 1100  # of deflate, and more than JPEG's
+_MODES = {
+    "1": ("bool", 1),
+    "L": ("u1", 1),
+    "LA": ("u1", 1),
+    "P": ("u1", 1),
+    "I;16": ("u2", 1),
+    "RGB": ("u1", 3),
+    "RGBA": ("u1", 4),
+}
+
+
+def _open(path: Path) -> ImageFile.ImageFile:
+    """Not `Image.open`, which refuses sections as large as a microscope's. The file's length is our guard."""
+    with path.open("rb") as file:
+        mark = file.read(2)
+    kinds = {b"\xff\xd8": JpegImagePlugin.JpegImageFile, b"BM": BmpImagePlugin.BmpImageFile}
+    return kinds.get(mark, PngImagePlugin.PngImageFile)(path)
+
+
+def read(name: VolumeName, options: ReadOptions) -> Source:
+    with _open(name.path) as image:
+        (width, height), mode, notes = image.size, image.mode, image.info.get("volnet")
+        deep = image.format == "PNG" and mode != "I;16" and ";16" in str(image.tile[0][3])
+    if mode not in _MODES:
+        raise InputError(f"{name} has the colour mode {mode}. Save it as grey or RGB.")
+    dtype, samples = np.dtype("u2" if deep else _MODES[mode][0]), _MODES[mode][1]
+    bits = {"1": 1, "P": 1, "L": 2}.get(mode, 8)
+    if width * height * bits > 8 * GREATEST_RATIO * name.path.stat().st_size:
+        raise InputError(f"{name} is truncated: its header claims more than the file holds. Copy it again.")
+
+    @functools.cache
+    def decode() -> np.ndarray:
+        if deep:  # Pillow would keep only the high byte of each colour
+            array = import_extra("imagecodecs", "formats", f"The 16-bit colour of {name}").imread(name.path)
+            return array[..., [0, 0, 0, 1]] if array.shape[-1] == 2 else array
+        with _open(name.path) as image:
+            palette = np.reshape(image.getpalette() or [], (-1, 3)) if mode == "P" else None
+            # A palette of greys stands for an image. In any other, the indices are the labels.
+            grey = mode == "LA" or (palette is not None and bool((palette == palette[:, :1]).all()))
+            return np.asarray(image.convert("L") if grey else image)
+
+    return Source(
+        (height, width, samples)[: 2 + (samples > 1)],
+        dtype,
+        lambda index: decode()[index].copy(),
+        lambda: file_stamps([name.path]),
+        "yxc"[: 2 + (samples > 1)],
+        colour=samples > 1,
+        record=read_record(notes, name),
+        close=decode.cache_clear,
+    )
+
+
+def check_png(name: VolumeName, info: VolumeInfo) -> None:
+    if info.channels and not (info.colour and info.dtype == np.uint8):
+        raise InputError(
+            f"{name}: PNG cannot hold {info.channels} channels. Pick one with @c=0, or write TIFF."
+        )
+
+
+def save_png(path: Path, section: np.ndarray, record: str | None = None) -> None:
+    """Save `(y, x)`, or colours as `(c, y, x)`."""
+    notes = PngImagePlugin.PngInfo()
+    if record:
+        notes.add_text("volnet", record)
+    pixels = np.ascontiguousarray(np.moveaxis(section, 0, -1) if section.ndim == 3 else section)
+    Image.fromarray(pixels).save(path, "PNG", pnginfo=notes, compress_level=1)
+    sync(path)
+
+
+class Writer(FlatWriter):
+    title = "PNG"
+    dtypes = PNG_DTYPES
+
+    def check(self, info: VolumeInfo) -> None:
+        if self.path.suffix.lower() != ".png":
+            raise InputError(f"{self.name}: of the picture formats volnet writes only PNG. Use .png or .tif.")
+        if info.shape[0] > 1:
+            raise InputError(
+                f"{self.name} can hold one of the {info.shape[0]} sections. Write 'folder/*.png' for all."
+            )
+        check_png(self.name, info)
+
+    def finish(self, progress: Progress) -> None:
+        record = json.dumps(make_record(self.info, self.fingerprint, "voxel_size", "offset"))
+        save_png(self.folder / "packed", self.read(self.info.box)[..., 0, :, :], record)
+
+    def publish(self, progress: Progress) -> None:
+        if (self.folder / "packed").exists():
+            move_file(self.folder / "packed", self.path, self.folder)

@@ -1,0 +1,151 @@
+"""What Zarr, N5 and precomputed share: keys on disk or at an address, reached through tensorstore."""
+
+import functools
+import json
+import os
+import urllib.parse
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from volnet.errors import InputError, import_extra
+from volnet.machine import usable_cores
+from volnet.volumes.names import STORE_FILES, VolumeName
+from volnet.volumes.source import Source, file_stamps
+from volnet.volumes.volume import fingerprint
+
+
+def tensorstore() -> ModuleType:
+    return import_extra("tensorstore", "formats", "A Zarr, N5 or precomputed volume")
+
+
+@functools.cache
+def context() -> Any:
+    # tensorstore's own 32 retries would keep a mistyped address waiting for a quarter of an hour.
+    retries = {f"{kind}_request_retries": {"max_retries": 4} for kind in ("http", "s3", "gcs")}
+    return tensorstore().Context({"data_copy_concurrency": {"limit": usable_cores()}, **retries})
+
+
+@dataclass(frozen=True)
+class Store:
+    """A folder, or an address that stands for one."""
+
+    location: str
+    remote: bool = False
+
+    @classmethod
+    def named(cls, name: VolumeName) -> "Store":
+        return cls(name.location if name.remote else os.path.realpath(name.path), name.remote)
+
+    def __truediv__(self, key: str) -> "Store":
+        return Store(f"{self.location}/{key.strip('/')}".rstrip("/"), self.remote)
+
+    def ancestors(self, count: int) -> Iterator[tuple["Store", str]]:
+        """The nearest folders above this one, each with the path from it down to here."""
+        parts = self.location.replace(os.sep, "/").split("/")
+        for depth in range(1, min(count + 1, len(parts) - (2 if self.remote else 1))):
+            yield Store("/".join(parts[:-depth]), self.remote), "/".join(parts[-depth:])
+
+    @property
+    def spec(self) -> dict[str, Any]:
+        if not self.remote:
+            return {"driver": "file", "path": self.location + "/"}
+        scheme, _, rest = self.location.partition("://")
+        host, _, path = rest.partition("/")
+        path = path + "/" if path else ""
+        if scheme in ("http", "https"):
+            return {
+                "driver": "http",
+                "base_url": f"{scheme}://{host}",
+                "path": "/" + urllib.parse.unquote(path),
+            }
+        spec = {"driver": "gcs" if scheme == "gs" else "s3", "bucket": host, "path": path}
+        if scheme == "s3":
+            settings = {"endpoint": "AWS_ENDPOINT_URL", "aws_region": "AWS_REGION"}
+            spec |= {
+                key: os.environ[variable] for key, variable in settings.items() if os.environ.get(variable)
+            }
+        return spec
+
+    def keys(self) -> Any:
+        return tensorstore().KvStore.open(self.spec, context=context()).result()
+
+    def json(self, key: str) -> dict[str, Any] | None:
+        """The object in a metadata file, or None where there is no such file."""
+        if self.remote:
+            try:
+                found = self.keys().read(key).result()
+            except ValueError as error:
+                cause = str(error).split(" [")[0][:300]
+                raise InputError(
+                    f"{self.location} does not answer ({cause}). Check the address and your access."
+                ) from error
+            text = found.value if found.state == "value" else None
+        else:
+            text = path.read_bytes() if (path := Path(self.location, key)).is_file() else None
+        try:
+            return None if text is None else dict(json.loads(text))
+        except (ValueError, TypeError) as error:
+            raise InputError(f"{self.location}/{key} is not valid JSON ({error}). Copy it again.") from error
+
+    def open(self, driver: str, **spec: Any) -> Any:
+        return (
+            tensorstore().open({"driver": driver, "kvstore": self.spec, **spec}, context=context()).result()
+        )
+
+    def stamp(self, array: Any) -> Any:
+        if not self.remote:
+            folders = sorted((folder, sorted(files)) for folder, _, files in os.walk(self.location))
+            return fingerprint(
+                [file_stamps(Path(folder, file) for file in files) for folder, files in folders]
+            )
+        # A server may not list its keys, so a remote array is known by its address and by a sample of it.
+        middle = tuple(slice(size // 2, min(size // 2 + 16, size)) for size in array.shape)
+        return [self.location, fingerprint(array[middle].read().result())]
+
+
+def format_at(name: VolumeName) -> str:
+    store = Store.named(name)
+    for file, format in STORE_FILES.items():
+        if store.json(file) is not None:
+            return format
+    raise InputError(
+        f"{name} is no Zarr, N5 or precomputed store. Check the address. "
+        "Other formats must be downloaded first."
+    )
+
+
+def source_of(store: Store, array: Any, **details: Any) -> Source:
+    """The source for an open array, whose axes are in stored order and start at 0."""
+    return Source(
+        tuple(array.shape),
+        array.dtype.numpy_dtype,
+        lambda index: array[index].read(order="C").result(),
+        lambda: store.stamp(array),
+        chunks=array.chunk_layout.read_chunk.shape,
+        **details,
+    )
+
+
+def only_volume(name: VolumeName, is_volume: Callable[[Store], bool]) -> Store:
+    """The one volume under a group. Where there are several, the message lists them."""
+    store = Store.named(name)
+    if store.remote:
+        raise InputError(
+            f"{name} is not an array, or does not exist. Give the address of an array in the store."
+        )
+    found = []
+    for folder, children, _ in os.walk(store.location):
+        if is_volume(Store(folder)):
+            found.append(Path(folder).relative_to(store.location).as_posix())
+            children.clear()
+    if len(found) > 1 and name.besides and name.besides.lstrip("/") in found:
+        found.remove(name.besides.lstrip("/"))
+    if len(found) == 1:
+        return store / found[0]
+    if not found:
+        raise InputError(f"{name} holds no array. Check that it was copied whole, hidden files too.")
+    listed = "".join(f"\n  {name.location.rstrip('/')}/{path}" for path in sorted(found)[:30])
+    raise InputError(f"{name} holds several arrays. Name one of them:{listed}")

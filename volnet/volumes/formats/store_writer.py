@@ -1,0 +1,139 @@
+"""Writing a chunked store. It is built in the job's folder, and then renamed into place or uploaded."""
+
+import os
+from abc import abstractmethod
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from volnet.errors import InputError, VolnetError
+from volnet.geometry import Box, triple
+from volnet.progress import Progress, Update
+from volnet.volumes.cutting import default_chunks
+from volnet.volumes.durable import sync
+from volnet.volumes.formats.store import Store
+from volnet.volumes.names import STORE_FILES, VolumeName, enclosing_store
+from volnet.volumes.options import WriteOptions
+from volnet.volumes.writer import Writer
+
+_METADATA = (*STORE_FILES, ".zattrs")
+
+
+def wait(future: Any, doing: str) -> Any:
+    """The result of tensorstore's work, which reports a full disk or a lost server as a ValueError."""
+    try:
+        return future.result()
+    except ValueError as error:
+        cause = str(error).split(" [")[0][:400]
+        raise VolnetError(f"Could not {doing}: {cause}. Mend that and repeat the command.") from error
+
+
+class StoreWriter(Writer):
+    """tensorstore replaces each chunk in one durable step, so there is nothing to flush."""
+
+    array: Any = None
+
+    def __init__(self, name: VolumeName, options: WriteOptions) -> None:
+        super().__init__(name, options)
+        self.store = Store.named(name)
+        if name.location.startswith(("http://", "https://")):
+            raise InputError(
+                f"{name}: an http(s) address can only be read. Write to a folder, s3:// or gs://."
+            )
+        root = enclosing_store(self.store.location)
+        depth = self.store.location.removeprefix(root[1]).replace(os.sep, "/").count("/") if root else 0
+        self.groups = [group for group, _ in self.store.ancestors(depth)][::-1]
+
+    @property
+    def staged(self) -> Path:
+        """Beside the output whatever --scratch says, since only there can it be renamed."""
+        return (self.scratch if self.store.remote else self.folder) / "store"
+
+    @abstractmethod
+    def is_array(self, store: Store) -> bool: ...
+
+    def own_entries(self) -> set[str] | None:
+        """The folders that belong to the volume under the output's name. None stands for all of them."""
+        return None if self.is_array(self.store) else set()
+
+    def exists(self) -> bool:
+        if array := next(filter(self.is_array, self.groups), None):
+            raise InputError(f"{self.name} lies inside the array {array.location}. Choose another name.")
+        if self.store.remote:
+            keys = wait(self.store.keys().list(), f"list {self.name}")
+            entries = {key.decode().split("/")[0] for key in keys}
+        elif self.path.is_file():
+            raise InputError(f"{self.name} is a file, and {self.title} is a folder. Choose another name.")
+        else:
+            entries = {path.name for path in self.path.glob("*")}
+        own = self.own_entries() if entries else None
+        if own is not None and (others := entries - own - {*_METADATA, ".zmetadata", ".DS_Store"}):
+            self.crowded = (
+                f"{self.name} holds other data, such as {min(others)}, which would be lost. "
+                f"Name an array inside it, such as {self.name.location.rstrip('/')}/main."
+            )
+        return bool(entries)
+
+    @abstractmethod
+    def open_array(self, *, fresh: bool) -> Any:
+        """The staged array, as `(z, y, x)` or `(c, z, y, x)` counted from 0."""
+
+    def group_files(self, group: Store) -> dict[str, bytes]:
+        """What makes a folder above the output a group."""
+        return {}
+
+    def open(self, *, fresh: bool) -> None:
+        self.chunks = triple(map(min, self.options.chunks or default_chunks(self.info), self.info.shape))
+        self.staged.mkdir(parents=True, exist_ok=True)
+        for stale in () if fresh else self.staged.rglob("*.__lock"):  # chunks that a kill caught half written
+            stale.unlink()
+        self.array = self.open_array(fresh=fresh)
+
+    def write(self, box: Box, array: np.ndarray) -> None:
+        writing = self.array[..., *box.slices].write(array, can_reference_source_data_indefinitely=True)
+        wait(writing, f"write the region {box} of {self.name}")
+
+    def read(self, box: Box) -> np.ndarray:
+        return wait(self.array[..., *box.slices].read(), f"read the region {box} of {self.name}")
+
+    def flush(self) -> None:
+        pass
+
+    def close(self) -> None:
+        self.array = None
+
+    def publish(self, progress: Progress) -> None:
+        for group in self.groups:
+            for key, content in self.group_files(group).items():
+                if group.json(key) is None:
+                    wait(group.keys().write(key, content), f"write {group.location}")
+        if self.store.remote:
+            self._upload(progress)
+        elif self.staged.exists():
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            if self.path.exists():
+                self.path.rename(self.folder / "replaced")
+            self.staged.rename(self.path)
+            sync(self.path.parent)
+
+    def _upload(self, progress: Progress) -> None:
+        """The old metadata go first and the new come last, so no reader takes half an array for whole."""
+        keys, doing = self.store.keys(), f"upload to {self.name}"
+        old = [key.decode() for key in wait(keys.list(), doing)]
+        new = [path.relative_to(self.staged).as_posix() for path in self.staged.rglob("*") if path.is_file()]
+
+        def batches(names: list[str], *, metadata: bool) -> list[list[str]]:
+            chosen = [name for name in names if (name.rpartition("/")[2] in _METADATA) == metadata]
+            size = 1 if metadata else 32
+            chosen.sort(key=lambda name: -name.count("/"))
+            return [chosen[at : at + size] for at in range(0, len(chosen), size)]
+
+        for batch in batches(old, metadata=True) + batches(old, metadata=False):
+            for future in [keys.write(key, None) for key in batch]:
+                wait(future, doing)
+        uploads = batches(new, metadata=False) + batches(new, metadata=True)
+        for done, batch in enumerate(uploads, 1):
+            for future in [keys.write(key, (self.staged / key).read_bytes()) for key in batch]:
+                wait(future, doing)
+            progress(Update("Uploading", done, len(uploads), "batches"))

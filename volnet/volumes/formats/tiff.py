@@ -1,0 +1,215 @@
+"""Reading plain, ImageJ and OME TIFF. Only the strips or tiles in a region are decoded."""
+
+import contextlib
+import itertools
+import logging
+import math
+import struct
+import threading
+from collections.abc import Iterator
+from typing import Any
+from xml.etree import ElementTree
+
+import numpy as np
+import tifffile
+
+from volnet.errors import InputError, import_extra
+from volnet.geometry import format_shape
+from volnet.volumes.flat import FlatArray
+from volnet.volumes.metadata import nanometres, read_record
+from volnet.volumes.names import VolumeName
+from volnet.volumes.options import ReadOptions
+from volnet.volumes.source import Index, Source, file_stamps
+
+log = logging.getLogger(__name__)
+
+# tifffile logs what it finds wrong and reads on. The checks here refuse those files, with one message.
+logging.getLogger("tifffile").addHandler(logging.NullHandler())
+
+RECORD_TAG = 65021  # in the range that TIFF leaves for private use
+GREATEST_RATIOS = {1: 1, 5: 3000, 8: 1100, 32946: 1100, 32773: 130}  # none, LZW, deflate twice, PackBits
+
+
+def read(name: VolumeName, options: ReadOptions) -> Source:
+    with contextlib.ExitStack() as on_failure:
+        file = on_failure.enter_context(tifffile.TiffFile(name.path))
+        shape, letters, series = _stack(file, name)
+        first, offset = series[0].keyframe, series[0].dataoffset if len(series) == 1 else None
+        if first.dtype is None:
+            raise ValueError(f"samples of {first.bitspersample} bits are not supported")
+        chunks = None
+        if offset is not None and first.is_final and first.parent is file:
+            flat = FlatArray(name.path, shape, first.dtype.newbyteorder(file.byteorder), offset)
+            read_region, close = flat.read, flat.close
+        else:
+            pages = _Pages([page for each in series for page in each.pages], shape, name)
+            read_region, close, chunks = pages.read, file.close, pages.chunks
+        colour = "S" in letters and first.photometric in (2, 6)  # RGB, or JPEG's YCbCr, which decodes to it
+        axes = _axes(letters, shape)
+        if colour and letters == "SYX" and file.is_shaped and not options.axes:
+            log.info(
+                f"{name} is read as {shape[0]} sections, though marked as colour. Give --axes cyx if it is."
+            )
+            axes, colour = "zyx", False
+        elif letters == "CYX" and shape[0] > 4 and not options.axes and RECORD_TAG not in first.tags:
+            log.info(
+                f"{name} says that its {shape[0]} images are channels. Give --axes zyx if they are sections."
+            )
+        sizes, origin = _geometry(file, first)
+        source = Source(
+            shape,
+            first.dtype,
+            read_region,
+            lambda: file_stamps([name.path]),
+            axes,
+            [sizes.get(axis) for axis in axes or "zyx"],
+            [origin.get(axis) for axis in axes or "zyx"] if any(origin.values()) else None,
+            chunks,
+            colour,
+            record=read_record(
+                text if "fingerprint" in (text := str(first.tags.valueof(RECORD_TAG))) else None, name
+            ),
+            close=close,
+        )
+        if chunks:
+            on_failure.pop_all()
+        return source
+
+
+def _stack(file: tifffile.TiffFile, name: VolumeName) -> tuple[tuple[int, ...], str, list[Any]]:
+    """The volume's shape, tifffile's letters for its axes, and the series that make it up."""
+    truncated = InputError(f"{name} is truncated: it lacks pages that it says it has. Copy it again.")
+    if not len(file.pages):
+        raise truncated
+    handle, layout = file.filehandle, file.tiff
+    handle.seek(file.pages.next_page_offset)
+    link = handle.read(layout.offsetsize)
+    if len(link) < layout.offsetsize or struct.unpack(layout.offsetformat, link)[0]:
+        raise truncated
+    series = [each for each in file.series if not each.keyframe.is_reduced] or list(file.series)
+    first = series[0]
+    claimed = math.prod(file.shaped_metadata[0].get("shape", ())) if file.shaped_metadata else 0
+    images = (file.imagej_metadata or {}).get("images", 0) * first.keyframe.size
+    if max(claimed, images) > first.size:
+        raise truncated
+    if len(series) == 1:
+        return tuple(first.shape), first.axes, series
+    # Pages that were appended one by one are each a series.
+    for each in series:
+        if (each.shape, each.dtype) != (first.shape, first.dtype) or len(each.pages) > 1:
+            raise InputError(
+                f"{name} holds {len(series)} separate images, among them {format_shape(first.shape)} "
+                f"{first.dtype} and {format_shape((series[1] if each is first else each).shape)} "
+                f"{each.dtype}. "
+                "Save the volume in a file of its own."
+            )
+    return (len(series), *first.keyframe.shape), "I" + first.keyframe.axes, series
+
+
+def _axes(letters: str, shape: tuple[int, ...]) -> str | None:
+    """Our letters for tifffile's. Axes that the file does not name are sections, and then channels."""
+    known = {"Z": "z", "Y": "y", "X": "x", "C": "c", "S": "c", "T": "t"}
+    if set(letters) <= set("QIYX") and not (letters.endswith("YX") and len(letters) <= 3):
+        return None  # an array saved as it was
+    free = [axis for axis in "cz" if axis not in map(known.get, letters)]
+    axes = ""
+    for letter, size in zip(letters[::-1], shape[::-1], strict=True):
+        axes = (known.get(letter) or (free.pop() if free and size > 1 else "t")) + axes
+    return axes
+
+
+def _geometry(file: tifffile.TiffFile, page: Any) -> tuple[dict[str, float | None], dict[str, float | None]]:
+    """The voxel size and offset in nm, by axis. Plain TIFF's dots per inch are for printers, and ignored."""
+    if file.is_ome:
+        pixels = ElementTree.fromstring(file.ome_metadata or "").find(".//{*}Pixels")
+        stated = {} if pixels is None else pixels.attrib
+        return {
+            axis.lower(): nanometres(
+                stated.get(f"PhysicalSize{axis}"), stated.get(f"PhysicalSize{axis}Unit", "µm")
+            )
+            for axis in "ZYX"
+        }, {}
+    imagej = file.imagej_metadata or {}
+    steps = {"z": imagej.get("spacing", 1)}
+    for axis in "yx":
+        pixels, length = page.tags.valueof(f"{axis.upper()}Resolution", (0, 1))
+        steps[axis] = float(f"{length / pixels:.6g}") if pixels else None  # ImageJ keeps six digits
+    sizes = {
+        axis: nanometres(step, imagej.get(f"{axis}unit", imagej.get("unit"))) for axis, step in steps.items()
+    }
+    # ImageJ's origin is the pixel at which coordinates are 0.
+    return sizes, {axis: -float(imagej.get(f"{axis}origin", 0)) * (size or 1) for axis, size in sizes.items()}
+
+
+class _Pages:
+    """A stack whose pages are compressed, tiled or scattered through the file.
+
+    tifffile gives a page five axes: separate samples, depth, length, width and interleaved samples. Those
+    longer than 1 are the stack's last axes that are longer than 1, and its first axes number the pages.
+    """
+
+    def __init__(self, pages: list[Any], shape: tuple[int, ...], name: VolumeName) -> None:
+        if any(page is None for page in pages):
+            raise InputError(f"{name} lacks some of its images. Copy it again, with any companion files.")
+        self.pages, self.shape, self._lock = pages, shape, threading.Lock()
+        first = pages[0].keyframe
+        self.split = next(k for k in range(len(shape)) if math.prod(shape[:k]) == len(pages))
+        inner = [axis for axis in range(self.split, len(shape)) if shape[axis] > 1]
+        self.axis_of = dict(zip((k for k, size in enumerate(first.shaped) if size > 1), inner, strict=True))
+        grain = {self.axis_of[k]: size for k, size in enumerate(_segment_shape(first)) if k in self.axis_of}
+        self.chunks = [grain.get(axis, 1) for axis in range(len(shape))]
+        for page in pages:
+            key, held = page.keyframe, sum(page.databytecounts)
+            end = max(map(sum, zip(page.dataoffsets, page.databytecounts, strict=True)))
+            ratio = GREATEST_RATIOS.get(key.compression, 100_000)
+            sparse = 0 in page.databytecounts and key.is_tiled
+            if end > page.parent.filehandle.size or (
+                key.size * np.min(key.bitspersample) > 8 * ratio * held and not sparse
+            ):
+                raise InputError(
+                    f"{name} is truncated: its header claims more than the file holds. Copy it again."
+                )
+        if first.compression not in (1, 8, 32946) or first.predictor > 2:
+            import_extra("imagecodecs", "formats", f"The compression of {name}")
+
+    def read(self, index: Index) -> np.ndarray:
+        array = np.zeros([r.stop - r.start for r in index], self.pages[0].keyframe.dtype)
+        region = [index[self.axis_of[k]] if k in self.axis_of else slice(0, 1) for k in range(5)]
+        outer = itertools.product(*(range(r.start, r.stop) for r in index[: self.split]))
+        for at, part in zip(outer, array.reshape(-1, *(r.stop - r.start for r in region)), strict=True):
+            page = self.pages[np.ravel_multi_index(at, self.shape[: self.split]) if at else 0]
+            for corner, segment in self._segments(page, region):
+                ends = [
+                    (max(r.start, a), min(r.stop, a + n))
+                    for r, a, n in zip(region, corner, segment.shape, strict=True)
+                ]
+                into = tuple(slice(a - r.start, b - r.start) for (a, b), r in zip(ends, region, strict=True))
+                part[into] = segment[
+                    tuple(slice(a - c, b - c) for (a, b), c in zip(ends, corner, strict=True))
+                ]
+        return array
+
+    def _segments(self, page: Any, region: list[slice]) -> Iterator[tuple[tuple[int, ...], np.ndarray]]:
+        key, handle = page.keyframe, page.parent.filehandle
+        grain = _segment_shape(key)
+        counts = [-(-size // step) for size, step in zip(key.shaped, grain, strict=True)]
+        wanted = (range(r.start // step, -(-r.stop // step)) for r, step in zip(region, grain, strict=True))
+        for place in itertools.product(*wanted):
+            number = int(np.ravel_multi_index(place, counts))
+            if not page.databytecounts[number]:
+                continue  # a tile that was never written
+            with self._lock:
+                handle.open()  # an OME-TIFF's companion files are closed once they have been listed
+                handle.seek(page.dataoffsets[number])
+                data = handle.read(page.databytecounts[number])
+            segment, corner, _ = key.decode(
+                data, number, jpegtables=page.jpegtables, jpegheader=key.jpegheader
+            )
+            yield corner, segment[np.newaxis]
+
+
+def _segment_shape(page: Any) -> tuple[int, ...]:
+    _, _, length, width, samples = page.shaped
+    if page.is_tiled:
+        return 1, page.tiledepth, page.tilelength, page.tilewidth, samples
+    return 1, 1, min(page.rowsperstrip or length, length), width, samples

@@ -1,0 +1,132 @@
+"""Writing OME-Zarr: 0.5 on Zarr 3, or 0.4 on Zarr 2. The output is a group, whose array `0` is the volume."""
+
+import json
+import logging
+from typing import Any
+
+import numpy as np
+
+from volnet.errors import InputError
+from volnet.geometry import Box, triple
+from volnet.progress import Progress, Update
+from volnet.volumes.cutting import pieces, samples
+from volnet.volumes.durable import write_json
+from volnet.volumes.formats.store import Store
+from volnet.volumes.formats.store_writer import StoreWriter, wait
+from volnet.volumes.formats.zarr import DRIVERS, node_at
+from volnet.volumes.kinds import likely_kind
+from volnet.volumes.metadata import make_record, shared_attrs, stored_axes
+from volnet.volumes.pyramid import downsample, pyramid_steps
+from volnet.volumes.volume import VolumeInfo
+
+log = logging.getLogger(__name__)
+
+
+class Writer(StoreWriter):
+    title = "Zarr"
+    accepts = ("chunks", "compression", "pyramid", "zarr_format")
+
+    @property
+    def version(self) -> int:
+        """A store cannot mix the two, so an existing one decides."""
+        existing = next((node.version for group in self.groups if (node := node_at(group))), None)
+        if existing and self.options.zarr_format not in (None, existing):
+            raise InputError(f"{self.name} is in a Zarr {existing} store. Leave out --zarr-format.")
+        return existing or self.options.zarr_format or 3
+
+    def is_array(self, store: Store) -> bool:
+        return bool((node := node_at(store)) and node.is_array)
+
+    def own_entries(self) -> set[str] | None:
+        if (node := node_at(self.store)) and node.multiscale:
+            return {level["path"].split("/")[0] for level in node.multiscale["datasets"]}
+        return super().own_entries()
+
+    def group_files(self, group: Store) -> dict[str, bytes]:
+        if group.json(".zmetadata") or (group.json("zarr.json") or {}).get("consolidated_metadata"):
+            log.warning(
+                f"{group.location} has consolidated metadata. Renew it with zarr.consolidate_metadata."
+            )
+        if self.version == 2:
+            return {".zgroup": json.dumps({"zarr_format": 2}).encode()}
+        return {"zarr.json": json.dumps({"zarr_format": 3, "node_type": "group", "attributes": {}}).encode()}
+
+    def open_array(self, *, fresh: bool) -> Any:
+        self._version = self.version
+        return self._level(0, self.info)
+
+    def _level(self, index: int, info: VolumeInfo) -> Any:
+        chunks = [1] * bool(info.channels) + list(map(min, self.chunks, info.shape))
+        codec = {"auto": "zstd", "gzip": "gzip", "none": None}[self.options.compression]
+        metadata: dict[str, Any] = {"shape": info.array_shape, "fill_value": info.dtype.type(0).item()}
+        if self._version == 2:
+            compressor = codec and {"id": codec, "level": 1}
+            dtype = info.dtype.newbyteorder("<").str
+            metadata |= {
+                "chunks": chunks,
+                "dtype": dtype,
+                "compressor": compressor,
+                "dimension_separator": "/",
+            }
+        else:
+            codecs = [
+                {"name": "bytes", "configuration": {"endian": "little"}},
+                {"name": codec, "configuration": {"level": 1}},
+            ]
+            metadata |= {
+                "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": chunks}},
+                "data_type": info.dtype.name,
+                "codecs": codecs if codec else codecs[:1],
+                "dimension_names": list(stored_axes(info)),
+            }
+        store = Store(str(self.staged / str(index)))
+        return store.open(DRIVERS[self._version], metadata=metadata, create=True, open=True)
+
+    def finish(self, progress: Progress) -> None:
+        factors, finer, info = [np.ones(3, int)], self.array, self.info
+        labels = self.options.pyramid and likely_kind(info, map(self.read, samples(info))) in (
+            "labels",
+            "mask",
+        )
+        for index, step in enumerate(pyramid_steps(info, self.chunks) if self.options.pyramid else (), 1):
+            whole, info = info.box, info.replace(shape=-(-np.array(info.shape) // step))
+            coarser = self._level(index, info)
+            # Each piece is read at up to eight times its size.
+            boxes = pieces(info.replace(dtype=np.float64), self.chunks)
+            for done, box in enumerate(boxes, 1):
+                under = Box(triple(np.multiply(box.start, step)), triple(np.multiply(box.stop, step)))
+                block = wait(finer[..., *under.intersect(whole).slices].read(), f"read {self.name}")
+                wait(
+                    coarser[..., *box.slices].write(downsample(block, step, labels=labels)),
+                    f"write {self.name}",
+                )
+                progress(Update(f"Level {index}", done, len(boxes), "blocks"))
+            factors.append(factors[-1] * step)
+            finer = coarser
+        self._write_group(factors)
+
+    def _write_group(self, factors: list[np.ndarray]) -> None:
+        info, channel = self.info, bool(self.info.channels)
+        unit = {"unit": "nanometer"} if info.voxel_size else {}
+        size = np.array(info.voxel_size or (1.0, 1.0, 1.0))
+        levels = []
+        for index, factor in enumerate(factors):
+            centre = np.add(info.offset or 0, size * (factor - 1) / 2)
+            steps = [
+                {"type": "scale", "scale": [1.0] * channel + (size * factor).tolist()},
+                {"type": "translation", "translation": [0.0] * channel + centre.tolist()},
+            ]
+            levels.append({"path": str(index), "coordinateTransformations": steps})
+        axes = [{"name": "c", "type": "channel"}] * channel + [
+            {"name": a, "type": "space", **unit} for a in "zyx"
+        ]
+        multiscale = {"name": self.path.stem, "axes": axes, "datasets": levels}
+        attrs = {**shared_attrs(info.attrs), "volnet": make_record(info, self.fingerprint)}
+        if self._version == 2:
+            write_json(self.staged / ".zgroup", {"zarr_format": 2})
+            write_json(self.staged / ".zattrs", {"multiscales": [{"version": "0.4", **multiscale}], **attrs})
+        else:
+            attrs["ome"] = {"version": "0.5", "multiscales": [multiscale]}
+            write_json(
+                self.staged / "zarr.json", {"zarr_format": 3, "node_type": "group", "attributes": attrs}
+            )

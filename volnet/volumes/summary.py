@@ -1,0 +1,61 @@
+"""What `volnet describe` says about a volume."""
+
+from typing import Any
+
+import numpy as np
+
+from volnet.progress import Progress, Update, silent
+from volnet.volumes.cutting import pieces, samples
+from volnet.volumes.job import UnfinishedError
+from volnet.volumes.kinds import likely_kind
+from volnet.volumes.names import Name
+from volnet.volumes.opening import open_volume
+from volnet.volumes.options import ReadOptions
+from volnet.volumes.views import as_image, seems_grey
+from volnet.volumes.volume import Volume, VolumeInfo, plain
+
+SCANNED_BYTES = 512 << 20  # a larger volume's range comes from a sample
+
+
+def summarize(name: Name, options: ReadOptions, progress: Progress = silent) -> dict[str, Any]:
+    """A volume's description as JSON. An unfinished output has `finished` false, and `done` from 0 to 1."""
+    try:
+        volume = open_volume(name, options)
+    except UnfinishedError as unfinished:
+        return {
+            "name": str(name),
+            **_layout(unfinished.job.info),
+            "finished": False,
+            "done": unfinished.job.share_done,
+        }
+    with volume:
+        judged = as_image(volume) if seems_grey(volume) else volume
+        return {
+            "name": volume.name,
+            "format": volume.format,
+            **_layout(volume.info),
+            "finished": True,
+            "kind": likely_kind(judged.info, map(judged.read, samples(judged.info))),
+            **_values(volume, progress),
+        }
+
+
+def _layout(info: VolumeInfo) -> dict[str, Any]:
+    fields = {
+        key: getattr(info, key) for key in ("dtype", "colour", "voxel_size", "offset", "chunks", "attrs")
+    }
+    return plain({"shape": info.array_shape, "channels": info.channels or 1, "bytes": info.nbytes, **fields})
+
+
+def _values(volume: Volume, progress: Progress) -> dict[str, Any]:
+    sampled = volume.info.nbytes > SCANNED_BYTES
+    boxes = samples(volume.info, 16) if sampled else pieces(volume.info)
+    ends, not_finite = [], 0
+    for done, box in enumerate(boxes, 1):
+        block = volume.read(box)
+        if block.dtype.kind == "f" and not (finite := np.isfinite(block)).all():
+            not_finite, block = not_finite + int(block.size - finite.sum()), block[finite]
+        if block.size:
+            ends += [block.min().item() + 0, block.max().item() + 0]  # adding 0 makes a number of a boolean
+        progress(Update("Reading", done, len(boxes), "blocks"))
+    return {"range": [min(ends), max(ends)] if ends else None, "not_finite": not_finite, "sampled": sampled}
