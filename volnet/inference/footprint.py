@@ -14,7 +14,7 @@ from volnet.spec.costs import FLOAT
 from volnet.spec.graph import Graph, Shapes
 
 _VIEWS = edges.Crop | edges.Identity | edges.Dropout
-# Up to this many rows, PyTorch convolves by copying out every window.
+# Up to this many rows, PyTorch convolves with a small kernel by copying out every window.
 _UNFOLDED_ROWS = 20480
 
 
@@ -73,7 +73,7 @@ class _Pass:
             passing += 2 * math.prod(shape)  # the 64-bit place of each maximum
         elif isinstance(edge, edges.Weighted):
             passing += _blocked(source) + _blocked(shape)
-            if math.prod(source[:3]) <= _UNFOLDED_ROWS:
+            if math.prod(source[:3]) <= _UNFOLDED_ROWS and min(edge.size[1:]) <= 3:
                 passing = max(passing, _unfolded(edge, source, shape))
         return self.allocate(shape, passing)
 
