@@ -35,8 +35,8 @@ def command(nets: tuple[str, ...], jobs: tuple[str, ...], runs: int, as_json: bo
     """
     from volnet.bench import measure
 
-    threads = settings["threads"] or usable_cores()
-    runtime = Runtime(**settings | {"threads": threads})
+    threads = settings["threads"] = settings["threads"] or usable_cores()
+    runtime = Runtime(**settings)
     cases = [(net, job) for net in nets or _NETS for job in jobs or _JOBS]
     rows = []
     with progress_bar() as progress:

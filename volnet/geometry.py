@@ -76,9 +76,10 @@ class Box:
         return self.shift(-a for a in outer.start)
 
     @property
-    def slices(self) -> tuple[slice, ...]:
+    def slices(self) -> tuple[slice, slice, slice]:
         """An index for the last three axes of an array: `array[..., *box.slices]`."""
-        return tuple(slice(a, b) for a, b in zip(self.start, self.stop, strict=True))
+        z, y, x = map(slice, self.start, self.stop)
+        return z, y, x
 
     def __str__(self) -> str:
         return ",".join(f"{a}:{b}" for a, b in zip(self.start, self.stop, strict=True))

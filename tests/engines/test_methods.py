@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from volnet.geometry import Box
 from volnet.kernels.compiler import set_threads
 from volnet.kernels.net.activations import FUNCTIONS
-from volnet.kernels.net.algorithms import algorithms
+from volnet.kernels.net.algorithms import fourier_algorithms, real_algorithms
 from volnet.kernels.net.transforms import multiply_by
 from volnet.network.operations import activate
 from volnet.network.spectral import SpectralConvolution
@@ -23,9 +23,10 @@ from volnet.network.tuned.voxelwise import scale
 from volnet.spec.functions import Activation
 
 
-def error(ours, exact):
+def error(ours, exact, terms):
+    """Relative to the largest value. Where there are only a few, it is the largest that such sums reach."""
     assert ours.shape == exact.shape
-    return float((ours - exact).abs().max() / exact.abs().max())
+    return float((ours - exact).abs().max() / max(exact.abs().max(), 3 * math.sqrt(terms)))
 
 
 def dirty_arena():
@@ -49,25 +50,38 @@ def check_layer(plan, layer, tolerance=1e-5):
 
     ending = Ending(bias, addend, Function("leaky_relu", 0.5))
     y = method.convolve(layer, x, method.filters(weight, arena), ending, arena)
-    assert error(y, torch.nn.functional.leaky_relu(sums.detach(), 0.5)) < tolerance
-    assert error(method.weight_gradient(layer, x, gradient, arena), exact_weight.grad) < 10 * tolerance
+    assert error(y, torch.nn.functional.leaky_relu(sums.detach(), 0.5), weight[0].numel()) < tolerance
+    assert (
+        error(method.weight_gradient(layer, x, gradient, arena), exact_weight.grad, y[:, 0].numel())
+        < 10 * tolerance
+    )
 
 
-@pytest.mark.parametrize("taps", [2, 3, 4, 5, 7, 20])
-@pytest.mark.parametrize("family", ["winograd", "fourier", "plain"])
-def test_each_algorithm_correlates_once_factored(family, taps):
+@pytest.mark.parametrize("taps", [1, 2, 3, 4, 5, 7, 20])
+def test_each_algorithm_correlates_and_factors_rightly(taps):
     random = np.random.default_rng(0)
-    for algorithm in algorithms(family, taps):
+    fourier = [algorithm for axis in "zyx" for algorithm in fourier_algorithms(taps, axis)]
+    for algorithm in real_algorithms(taps) + fourier:
 
         def apply(role, values, algorithm=algorithm):
+            values = (
+                [*values.real, *values.imag] if algorithm.parts == 2 and role != "output" else values.real
+            )
             for stage in algorithm.stages(role):
                 values = [value or 0.0 for value in multiply_by(stage, list(values))]
             return np.array(values)
 
-        x, w, g = (random.normal(size=n) for n in (algorithm.inputs, taps, algorithm.outputs))
-        assert apply("output", apply("input", x) * apply("filter", w)) == pytest.approx(np.correlate(x, w))
-        adjoint = apply("filter_adjoint", apply("input", x) * apply("output_adjoint", g))
-        assert adjoint == pytest.approx(np.correlate(x, g))
+        x, w = (
+            [1, 1j][: algorithm.parts] @ random.normal(size=(algorithm.parts, n))
+            for n in (algorithm.inputs, taps)
+        )
+        points = apply("input", x), apply("filter", w)
+        if algorithm.axis in ("y", "x"):  # their points are still complex
+            products = (points[0].view(complex) * points[1].view(complex).conj()).view(float)
+        else:
+            products = points[0] * points[1]
+        results = [1, 1j][: algorithm.parts] @ apply("output", products).reshape(algorithm.parts, -1)
+        assert results == pytest.approx(np.correlate(x, w)), algorithm
 
 
 def triples(low, high):
@@ -77,12 +91,12 @@ def triples(low, high):
 @pytest.mark.parametrize(
     ("plan", "kernel"),
     [
-        ("winograd w6,w6,w6", (3, 3, 3)),
-        ("winograd w4,w8,w8", (3, 3, 3)),
-        ("winograd p1,w8,w8", (1, 4, 5)),
-        ("winograd p3,p1,w6", (3, 1, 3)),
-        ("fft w4,f12,f16", (3, 7, 7)),
-        ("fft f12,p1,p1", (7, 1, 1)),
+        ("winograd 6,6,6", (3, 3, 3)),
+        ("winograd 4,8,8", (3, 3, 3)),
+        ("winograd 1,8,8", (1, 4, 5)),
+        ("winograd 3,1,6", (3, 1, 3)),
+        ("fft 8,12,16", (3, 7, 7)),
+        ("fft 12,2,1", (7, 1, 1)),
         ("taps", (2, 1, 3)),
         ("direct", (3, 2, 1)),
     ],
@@ -102,7 +116,7 @@ def test_any_channels_size_dilation_and_padding(plan, kernel, data):
     )
 
 
-@pytest.mark.parametrize("plan", ["winograd w6,w6,w6", "winograd w4,w8,w8", "taps"])
+@pytest.mark.parametrize("plan", ["winograd 6,6,6", "winograd 4,8,8", "taps"])
 @pytest.mark.parametrize("size", [(3, 43, 101), (41, 5, 6)])
 def test_several_groups_of_tiles_and_runs_of_slices(plan, size):
     set_threads(2)
@@ -110,13 +124,13 @@ def test_several_groups_of_tiles_and_runs_of_slices(plan, size):
 
 
 def test_a_kernel_of_twenty():
-    check_layer("fft p1,f32,f32", Layer(1, 3, 5, (2, 15, 29), (1, 20, 20)))
+    check_layer("fft 1,32,32", Layer(1, 3, 5, (2, 15, 29), (1, 20, 20)))
 
 
 def test_inaccurate_tiles_are_never_offered():
-    assert "winograd w8,w8,w8" not in plans(Layer(1, 8, 8, (9, 9, 9), (3, 3, 3)))
-    assert "winograd w8,w8,w8" not in plans(Layer(1, 8, 8, (9, 9, 9), (7, 7, 7)))
-    assert "winograd p1,w8,w8" in plans(Layer(1, 8, 8, (9, 9, 9), (1, 7, 7)))
+    assert "winograd 8,8,8" not in plans(Layer(1, 8, 8, (9, 9, 9), (3, 3, 3)))
+    assert "winograd 8,8,8" not in plans(Layer(1, 8, 8, (9, 9, 9), (7, 7, 7)))
+    assert "winograd 1,8,8" in plans(Layer(1, 8, 8, (9, 9, 9), (1, 7, 7)))
 
 
 @pytest.mark.parametrize("name", sorted(FUNCTIONS.keys() - {"identity"}))

@@ -227,7 +227,7 @@ from volnet.kernels import compiler
 {setup}
 from volnet.kernels.net.vectors import LANES, REGISTERS
 import test_methods as t
-for plan, kernel in [("winograd w6,w6,w6", (3, 3, 3)), ("taps", (3, 3, 3))]:
+for plan, kernel in [("winograd 6,6,6", (3, 3, 3)), ("taps", (3, 3, 3))]:
     t.check_layer(plan, t.Layer(2, 7, 5 * LANES - 1, (5, 14, 19), kernel, (1, 2, 1), pad=(1, 0, 1)))
 print(LANES, REGISTERS)
 """

@@ -98,7 +98,9 @@ def finish_rectangle(
     with code.range(rows) as row, code.range(columns) as column, code.range(floats, step=LANES) as lane:
         total = source[row * source_row + column * floats + lane] + bias[lane]
         total += addend[row * addend_row + column * addend_column + lane]
-        target[row * target_row + column * target_column + lane] = FUNCTIONS[function](total, a, b)
+        place = target + (row * target_row + column * target_column + lane)
+        (place + columns * target_column).prefetch()  # where the next rectangle goes
+        place[0] = FUNCTIONS[function](total, a, b)
 
 
 class Finish(NamedTuple):

@@ -9,9 +9,10 @@ import numba
 import numpy as np
 from llvmlite import ir
 from numba import types
-from numba.extending import intrinsic, register_jitable
+from numba.extending import register_jitable
 
 from volnet.kernels.compiler import c_function, kernel
+from volnet.kernels.net.routines import intrinsic
 from volnet.kernels.net.vectors import LINE
 
 helper = register_jitable(error_model="numpy", _nrt=False)
@@ -61,8 +62,8 @@ def staggered(floats: int) -> int:
 class Worker(NamedTuple):
     """What one thread knows of itself."""
 
-    index: int
-    count: int
+    thread: int
+    threads: int
     scratch: int  # its own memory
     counter: int  # shared by all, for `take`
     item: int  # the piece of work that it took last
@@ -95,7 +96,7 @@ def _enter(typing: Any, entry: Any, job: Any, worker: Any) -> Any:
 
 @kernel(parallel=True)
 def _run_on_threads(entry: int, job: int, workers: int, worker_bytes: int, count: int) -> None:
-    for index in numba.prange(count):  # type: ignore[attr-defined]
+    for index in numba.prange(count):
         _enter(entry, job, workers + np.int64(index) * worker_bytes)
 
 

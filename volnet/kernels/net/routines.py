@@ -12,12 +12,13 @@ from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
-from numba import types
+from numba import extending, types
 from numba.core import cgutils
-from numba.extending import intrinsic
 
 from volnet.kernels.compiler import c_function
 from volnet.kernels.net.vectors import Code, Int, Pointer
+
+intrinsic: Any = extending.intrinsic  # its own annotations count the typing context as an argument
 
 _INDEX = ir.IntType(64)
 _writers: dict[str, tuple[Callable[..., None], tuple[Any, ...]]] = {}

@@ -75,8 +75,8 @@ def weight_gradient(job: Any, worker: Any) -> None:
     """Each thread sums a fixed share of the rows, so that the result repeats bit for bit."""
     source, gradient = job.source, job.gradient
     rows = source.batch * source.depth * source.height
-    sums = job.sums + worker.index * job.depth * job.panels.columns
-    for row in range(rows * worker.index // worker.count, rows * (worker.index + 1) // worker.count):
+    sums = job.sums + worker.thread * job.depth * job.panels.columns
+    for row in range(rows * worker.thread // worker.threads, rows * (worker.thread + 1) // worker.threads):
         n, z, y = row_position(source, row)
         for x in range(0, source.width, 2 * SPAN):
             a, b, count = (

@@ -11,6 +11,7 @@ from volnet.kernels.net.jobs import Driver, helper, take
 from volnet.kernels.net.products import Panels, multiply_packed, multiply_transposed
 from volnet.kernels.net.routines import call
 from volnet.kernels.net.tiles import (
+    STREAM_AHEAD,
     Side,
     Tiling,
     advance_ring,
@@ -46,17 +47,20 @@ class WeightGradient(NamedTuple):
 @helper
 def _multiply_points(job: Any, scratch: int, count: int, first_slot: int) -> None:
     tiling, source, target = job.tiling, job.source, job.target
-    for point in range(tiling.y.points * tiling.x.points):
-        values = transform_in_z(tiling, source, scratch, point, count, first_slot)
-        slices = scratch + target.slices + point * target.point_step
+    for index in range(tiling.stacks):
+        values = transform_in_z(tiling, source, scratch, index, count, first_slot)
+        slices = scratch + target.slices + index * tiling.z.parts * target.point_step
         stack = slices if tiling.z.points == 1 else scratch + target.stack
         for k in range(tiling.z.points):
-            filters = job.filters + (point * tiling.z.points + k) * job.filter_step
+            filters = job.filters + (index * tiling.z.points + k) * job.filter_step
             a, c = values + k * source.point_step, stack + k * target.point_step
             multiply_packed(job.panels, a, source.floats, 0, filters, c, count, job.channels)
         if tiling.z.points > 1:
-            floats = count * target.floats
-            call(target.along_z, (stack, target.point_step, 0, slices, target.slice_step, 0, 1, floats, 0))
+            floats, step = count * target.floats, target.point_step
+            call(
+                target.along_z,
+                (stack, step, 0, slices, target.slice_step, 0, 1, floats, step, 0, STREAM_AHEAD),
+            )
 
 
 @helper
@@ -66,9 +70,12 @@ def _write_slice(job: Any, scratch: int, products: int, place: tuple[int, ...]) 
     rows = inside(place[2], y.outputs, y.gap, side.volume.height)[1]
     columns = inside(place[3], x.outputs, x.gap, side.volume.width)[1]
     half, tile, floats, line = scratch + side.half, scratch + side.tile, side.floats, x.outputs * side.floats
-    point_row = x.points * side.point_step
-    call(side.along_x, (products, side.point_step, point_row, half, floats, line, y.points, floats, 0))
-    call(side.along_y, (half, line, 0, tile, line, 0, 1, columns * floats, 0))
+    step, lines = side.point_step, job.tiling.lines
+    call(
+        side.along_x,
+        (products, step, x.points * step, half, floats, x.parts * line, lines, floats, line, 0, floats),
+    )
+    call(side.along_y, (half, line, 0, tile, line, 0, 1, columns * floats, 0, 0, 0))
     finish(job.finish, tile, line, place, (rows, columns), (y.gap, x.gap))
 
 
@@ -92,12 +99,12 @@ def convolve(job: Any, worker: Any) -> None:
 @helper
 def _accumulate_points(job: Any, scratch: int, count: int, first_slot: int, sums: int, add: int) -> None:
     tiling, source, target = job.tiling, job.source, job.target
-    for point in range(tiling.y.points * tiling.x.points):
-        values = transform_in_z(tiling, source, scratch, point, count, first_slot)
-        gradients = transform_in_z(tiling, target, scratch, point, count, 0)
+    for index in range(tiling.stacks):
+        values = transform_in_z(tiling, source, scratch, index, count, first_slot)
+        gradients = transform_in_z(tiling, target, scratch, index, count, 0)
         for k in range(tiling.z.points):
             a, b = values + k * source.point_step, gradients + k * target.point_step
-            c = sums + (point * tiling.z.points + k) * job.sum_step
+            c = sums + (index * tiling.z.points + k) * job.sum_step
             multiply_transposed(
                 job.panels, a, source.floats, 0, b, target.floats, c, job.channels, count, add
             )
@@ -107,9 +114,9 @@ def _accumulate_points(job: Any, scratch: int, count: int, first_slot: int, sums
 def weight_gradient(job: Any, worker: Any) -> None:
     """Each thread sums a fixed share of the pieces, so that the result repeats bit for bit."""
     tiling, target, scratch = job.tiling, job.target, worker.scratch
-    sums = job.sums + worker.index * tiling.z.points * tiling.y.points * tiling.x.points * job.sum_step
+    sums = job.sums + worker.thread * tiling.stacks * tiling.z.points * job.sum_step
     add = 0
-    for index in range(worker.index, tiling.pieces, worker.count):
+    for index in range(worker.thread, tiling.pieces, worker.threads):
         first, count, start, stop = piece(tiling, index)
         for step in range(start, stop):
             top = step * tiling.z.outputs
@@ -124,13 +131,19 @@ def weight_gradient(job: Any, worker: Any) -> None:
 
 
 class Pass(NamedTuple):
+    """From `outer` x `before` x `inner` elements to `outer` x `after` x `inner`."""
+
     routine: int
-    before: int  # elements along the axis
+    outer: int
+    before: int
     after: int
+    inner: int
+    source_part: int  # from a real part to its imaginary one, in elements; 0 on the side of the points
+    target_part: int
 
 
 class FilterTransform(NamedTuple):
-    """From (y, x, z) elements of `floats` floats to others, a `chunk` of the floats at a time."""
+    """Three passes over elements of `floats` floats, a `chunk` of the floats at a time."""
 
     source: int
     source_step: int
@@ -138,30 +151,30 @@ class FilterTransform(NamedTuple):
     target_step: int
     floats: int
     chunk: int
-    z: Pass
-    y: Pass
-    x: Pass
+    first: Pass
+    second: Pass
+    third: Pass
+
+
+@helper
+def _run_pass(how: Any, source: int, source_step: int, target: int, target_step: int, floats: int) -> None:
+    along_source, along_target = how.inner * source_step, how.inner * target_step
+    part_step = how.source_part * source_step + how.target_part * target_step
+    for outer in range(how.outer):
+        a, b = source + outer * how.before * along_source, target + outer * how.after * along_target
+        call(
+            how.routine,
+            (a, along_source, source_step, b, along_target, target_step, how.inner, floats, part_step, 0, 0),
+        )
 
 
 @Driver
 def transform_filters(job: Any, worker: Any) -> None:
-    z, y, x, step = job.z, job.y, job.x, job.chunk
-    while take(worker, -(-job.floats // job.chunk)):
-        start = worker.item * job.chunk
-        floats = min(job.chunk, job.floats - start)
-        after_z = worker.scratch
-        after_x = after_z + y.before * x.before * z.after * step
-        source, target = job.source + start, job.target + start
-        lines, column = y.before * x.before, z.after * step
-        call(
-            z.routine,
-            (source, job.source_step, z.before * job.source_step, after_z, step, column, lines, floats, 0),
-        )
-        for row in range(y.before):
-            a, b = after_z + row * x.before * column, after_x + row * x.after * column
-            call(x.routine, (a, column, step, b, column, step, z.after, floats, 0))
-        lines = x.after * z.after
-        call(
-            y.routine,
-            (after_x, lines * step, step, target, lines * job.target_step, job.target_step, lines, floats, 0),
-        )
+    step, once = job.chunk, worker.scratch
+    twice = once + job.first.outer * job.first.after * job.first.inner * step
+    while take(worker, -(-job.floats // step)):
+        start = worker.item * step
+        floats = min(step, job.floats - start)
+        _run_pass(job.first, job.source + start, job.source_step, once, step, floats)
+        _run_pass(job.second, once, step, twice, step, floats)
+        _run_pass(job.third, twice, step, job.target + start, job.target_step, floats)

@@ -14,11 +14,16 @@ from typing import Any, NamedTuple
 from volnet.kernels.net.jobs import View, helper, voxel
 from volnet.kernels.net.routines import call
 
+STREAM_AHEAD = (
+    64  # floats to prefetch ahead in the slices, which the transforms along z pass through in order
+)
+
 
 class Axis(NamedTuple):
     inputs: int  # a tile's voxels before the convolution,
     points: int  # its numbers once transformed,
     outputs: int  # and its voxels after
+    parts: int  # 2 where it transforms complex numbers
     gap: int
     pad: int  # zeros in front of the input
     tiles: int  # along y and x; along z, the columns that interleave
@@ -28,6 +33,8 @@ class Tiling(NamedTuple):
     z: Axis
     y: Axis
     x: Axis
+    lines: int  # along x, once a slice is transformed along y
+    stacks: int  # along z, once it is transformed along x too
     columns: int
     steps: int  # tiles in a column
     group: int  # columns worked on together
@@ -46,7 +53,7 @@ class Side(NamedTuple):
     point_step: int  # between points, each of which holds all of a group's columns
     slice_step: int
     slices: int  # offsets into a thread's scratch: slices transformed in y and x,
-    stack: int  # one point of those, transformed in z as well,
+    stack: int  # one stack of their points, transformed in z as well,
     half: int  # one slice of a tile, transformed in y only,
     tile: int  # and one not transformed at all
     copy: int  # copy_rectangle
@@ -105,9 +112,11 @@ def transform_slice(
             first, to = source + top * row_step + left * column_step, tile + top * line + left * floats
             call(side.copy, (first, row_step, column_step, to, line, bottom - top, right - left, floats))
         source, row_step, column_step = tile, line, floats
-    half, point_row = scratch + side.half, tiling.x.points * side.point_step
-    call(side.along_y, (source, row_step, column_step, half, line, floats, columns, floats, 0))
-    call(side.along_x, (half, floats, line, target, side.point_step, point_row, tiling.y.points, floats, 0))
+    next_tile = view.x_step * (tiling.x.outputs if tiling.x.gap == 1 else 1)
+    half, step, lines = scratch + side.half, side.point_step, tiling.lines
+    call(side.along_y, (source, row_step, column_step, half, line, floats, columns, floats, 0, 0, next_tile))
+    half_line, point_line = tiling.x.parts * line, tiling.x.points * step
+    call(side.along_x, (half, floats, half_line, target, step, point_line, lines, floats, line, 0, floats))
 
 
 @helper
@@ -126,14 +135,14 @@ def advance_ring(
 
 
 @helper
-def transform_in_z(tiling: Any, side: Any, scratch: int, point: int, count: int, first_slot: int) -> int:
-    """Finish transforming one point of the slices, and return where its points along z lie."""
-    slices = scratch + side.slices + point * side.point_step
+def transform_in_z(tiling: Any, side: Any, scratch: int, index: int, count: int, first_slot: int) -> int:
+    """Finish transforming one stack of the slices' points, and return where its points lie."""
+    step = side.point_step
+    slices, stack = scratch + side.slices + index * tiling.z.parts * step, scratch + side.stack
     if tiling.z.points == 1:
         return slices
-    stack = scratch + side.stack
     call(
         side.along_z,
-        (slices, side.slice_step, 0, stack, side.point_step, 0, 1, count * side.floats, first_slot),
+        (slices, side.slice_step, 0, stack, step, 0, 1, count * side.floats, step, first_slot, STREAM_AHEAD),
     )
     return stack

@@ -75,6 +75,7 @@ def transform(
     code: Code,
     algorithm: Algorithm,
     role: str,
+    prefetch: str,
     *,
     source: Pointer,
     source_step: Int,
@@ -84,23 +85,34 @@ def transform(
     target_line: Int,
     lines: Int,
     floats: Int,
+    part_step: Int,
     first: Int,
+    ahead: Int,
 ) -> None:
     """Transform `lines` lines of elements of `floats` floats each.
 
-    A line's elements are `step` apart, and lines `line` apart. The source is a ring that starts at its
-    element `first`.
+    A line's elements are `step` apart, and lines `line` apart. On the side that is not points, imaginary
+    parts lie `part_step` behind the real ones. The source is a ring that starts at its element `first`.
+    `prefetch` names the side, "source" or "target", that will soon be needed `ahead` floats further on.
     """
     stages = algorithm.stages(role)
-    size = stages[0].shape[1]
-    offsets = [(first + i).wrapped(size) * source_step for i in range(size)]
+    parts = (1, algorithm.parts) if role in ("output", "filter_adjoint") else (algorithm.parts, 1)
+    before, after = stages[0].shape[1] // parts[0], len(stages[-1]) // parts[1]
+    sources = [
+        (first + i).wrapped(before) * source_step + part_step * j
+        for j in range(parts[0])
+        for i in range(before)
+    ]
+    targets = [target_step * i + part_step * j for j in range(parts[1]) for i in range(after)]
     with code.range(lines) as line, code.range(floats, step=LANES) as lane:
         read, write = source + (line * source_line + lane), target + (line * target_line + lane)
-        values = [read[offset] for offset in offsets]
+        for offset in {"source": sources, "target": targets}.get(prefetch, []):
+            ((read if prefetch == "source" else write) + ahead + offset).prefetch()
+        values = [read[offset] for offset in sources]
         for stage in stages:
             values = [code.zero() if value is None else value for value in multiply_by(stage, values)]
-        for i, value in enumerate(values):
-            write[target_step * i] = value
+        for offset, value in zip(targets, values, strict=True):
+            write[offset] = value
 
 
 @routine

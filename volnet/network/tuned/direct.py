@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn.grad import conv3d_weight
 
 from volnet.geometry import Box
 from volnet.network.tuned.layer import Ending, Layer
@@ -31,6 +32,4 @@ class Direct:
 
     def weight_gradient(self, layer: Layer, x: Tensor, gradient: Tensor, arena: Arena) -> Tensor:
         shape = (layer.outputs, layer.inputs, *layer.kernel)
-        return torch.nn.grad.conv3d_weight(
-            _exact_input(layer, x), shape, gradient, layer.stride, 0, layer.dilation
-        )
+        return conv3d_weight(_exact_input(layer, x), shape, gradient, layer.stride, 0, layer.dilation)

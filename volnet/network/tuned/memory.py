@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from volnet.geometry import triple
 from volnet.kernels.net.jobs import View, aligned_floats
 from volnet.kernels.net.vectors import LINE, padded
 
@@ -97,8 +98,8 @@ def view(x: Tensor) -> View:
 
 def windows(x: Tensor, count: Sequence[int], stride: Sequence[int]) -> View:
     """The first voxel of each of `count` windows, `stride` apart."""
-    steps = (step * by for step, by in zip(x.stride()[2:], stride, strict=True))
-    return View(address(x), x.shape[0], *count, x.stride(0), *steps)
+    steps = triple(step * by for step, by in zip(x.stride()[2:], stride, strict=True))
+    return View(address(x), x.shape[0], *triple(count), x.stride(0), *steps)
 
 
 def window_offsets(x: Tensor, size: Sequence[int], dilation: Sequence[int]) -> np.ndarray:

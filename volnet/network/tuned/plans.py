@@ -1,7 +1,7 @@
 """The plans that can compute a layer, how accurate they are, and roughly what each costs.
 
-A plan is text, so that models and ledgers can store it: "direct" (PyTorch), "taps", or an engine with an
-algorithm and tile size for each of z, y and x, as in "winograd w6,w6,w6" or "fft p1,f16,f16".
+A plan is text, so that models and ledgers can store it: "direct" (PyTorch), "taps", or an engine with its
+tile size along z, y and x, as in "winograd 6,6,8" or "fft 1,16,16".
 """
 
 import functools
@@ -9,7 +9,7 @@ import itertools
 import math
 from typing import Literal
 
-from volnet.kernels.net.algorithms import Algorithm, algorithms
+from volnet.kernels.net.algorithms import fourier_algorithms, real_algorithms
 from volnet.kernels.net.vectors import LANES, LINE, padded
 from volnet.network.tuned.direct import Direct
 from volnet.network.tuned.layer import Layer, Method
@@ -31,12 +31,11 @@ _CACHED_BYTES = 2**23
 def _methods(kernel: tuple[int, ...]) -> dict[str, Method]:
     """Every plan for a kernel size that is accurate enough."""
     found: dict[str, Method] = {"direct": Direct(), "taps": Taps()}
-    families = ("plain", "winograd", "fourier")
-    for along in itertools.product(*([a for f in families for a in algorithms(f, taps)] for taps in kernel)):
-        used = {algorithm.family for algorithm in along}
-        if used != {"plain"} and math.prod(algorithm.growth for algorithm in along) <= MOST_GROWTH:
-            tiles = ",".join(f"{algorithm.family[0]}{algorithm.inputs}" for algorithm in along)
-            found[f"{'fft' if 'fourier' in used else 'winograd'} {tiles}"] = Tiled(along)
+    for along in itertools.product(*map(real_algorithms, kernel)):
+        if any(a.family == "winograd" for a in along) and math.prod(a.growth for a in along) <= MOST_GROWTH:
+            found[f"winograd {','.join(str(a.inputs) for a in along)}"] = Tiled(along)
+    for along in itertools.product(*map(fourier_algorithms, kernel, "zyx")) if max(kernel) > 1 else ():
+        found[f"fft {','.join(str(a.inputs) for a in along)}"] = Tiled(along)
     return found
 
 
@@ -63,21 +62,21 @@ def cycles(plan: str, layer: Layer, purpose: Pass, threads: int) -> float:
     """An estimate of the processor cycles of all threads together. Timing corrects it for a machine."""
     method = _methods(layer.kernel)[plan]
     if isinstance(method, Tiled):
-        return _tiled_cycles(method.along, layer, purpose, threads)
+        return _tiled_cycles(method, layer, purpose, threads)
     vectors, depth = padded(layer.outputs) // LANES, layer.inputs * math.prod(layer.kernel)
     per_vector = 0.55 * depth + 10 if plan == "taps" else 0.6 * depth + 60
     return layer.batch * math.prod(layer.size) * vectors * per_vector
 
 
-def _tiled_cycles(along: tuple[Algorithm, ...], layer: Layer, purpose: Pass, threads: int) -> float:
-    z, y, x = map(tiles_along, along, layer.size, layer.dilation)
-    flat = along[0].points == 1
-    steps = 1 if flat else -(-layer.size[0] // (layer.dilation[0] * along[0].outputs))
-    tiles, points = layer.batch * z * y * x, math.prod(algorithm.points for algorithm in along)
+def _tiled_cycles(method: Tiled, layer: Layer, purpose: Pass, threads: int) -> float:
+    z, points = method.along[0], method.points
+    tiles = layer.batch * math.prod(map(tiles_along, method.along, layer.size, layer.dilation))
+    steps = 1 if z.taps == 1 else -(-layer.size[0] // (layer.dilation[0] * z.outputs))
     inputs, outputs = padded(layer.inputs) // LANES, padded(layer.outputs) // LANES
     products = tiles * points * layer.inputs * outputs * 0.55
+    in_slices = points / z.points * z.parts * z.outputs
     transforms = (
-        tiles * points * (inputs + outputs) * (3 + 5 * along[0].outputs / along[0].points + 2 * (not flat))
+        tiles * (inputs + outputs) * (in_slices * (8 + 3 * (z.parts - 1)) + points * 4 * (z.points > 1))
     )
     # Every group of tiles reads all the filters, or reads and writes all the sums.
     floats = points * layer.inputs * padded(layer.outputs)

@@ -8,6 +8,7 @@ import numba
 import torch
 from torch import Tensor
 
+from volnet.geometry import triple
 from volnet.kernels.net import tiled
 from volnet.kernels.net.algorithms import Algorithm
 from volnet.kernels.net.jobs import View, staggered
@@ -32,10 +33,8 @@ def tiles_along(algorithm: Algorithm, size: int, gap: int) -> int:
     return whole * gap + min(gap, rest)
 
 
-def _axis(algorithm: Algorithm, size: int, gap: int, pad: int) -> Axis:
-    return Axis(
-        algorithm.inputs, algorithm.points, algorithm.outputs, gap, pad, tiles_along(algorithm, size, gap)
-    )
+def _axis(a: Algorithm, size: int, gap: int, pad: int) -> Axis:
+    return Axis(a.inputs, a.points, a.outputs, a.parts, gap, pad, tiles_along(a, size, gap))
 
 
 @functools.lru_cache(maxsize=4096)
@@ -64,7 +63,8 @@ def plan_tiling(layer: Layer, along: tuple[Algorithm, ...], threads: int, group:
         ((count, run) for count in sorted(counts) for run in runs),
         key=lambda c: span(c) * (1.03 if c[0] % 6 else 1),
     )
-    return Tiling(z, y, x, columns, steps, count, run, _divide_up(columns, count) * _divide_up(steps, run))
+    lines, pieces = y.points // x.parts, _divide_up(columns, count) * _divide_up(steps, run)
+    return Tiling(z, y, x, lines, lines * x.points // z.parts, columns, steps, count, run, pieces)
 
 
 @dataclass(frozen=True)
@@ -73,9 +73,10 @@ class Tiled:
 
     along: tuple[Algorithm, ...]
 
-    @property
+    @functools.cached_property
     def points(self) -> int:
-        return math.prod(algorithm.points for algorithm in self.along)
+        """The matrix products for each tile."""
+        return math.prod(a.points for a in self.along) // math.prod(a.parts for a in self.along)
 
     def filters(self, weight: Tensor, arena: Arena) -> Tensor:
         taps = pack_panels(weight.permute(3, 4, 2, 1, 0)).flatten(0, 2)
@@ -120,11 +121,14 @@ class Tiled:
         floats = padded(channels)
         z, y, x = (a.inputs if role == "input" else a.outputs for a in self.along)
         point_step = staggered(tiling.group * floats)
-        slice_step = staggered(tiling.y.points * tiling.x.points * point_step)
+        slice_step = staggered(tiling.lines * tiling.x.points * point_step)
         stack = start + z * slice_step
         half = stack + tiling.z.points * point_step
         tile = half + staggered(tiling.y.points * x * floats)
-        routines = (transform(algorithm, role) for algorithm in self.along)
+        distant = ("target", "none", "source") if role == "output" else ("source", "source", "target")
+        routines = triple(
+            transform(a, role, prefetch) for a, prefetch in zip(self.along, distant, strict=True)
+        )
         side = Side(
             volume,
             floats,
@@ -141,11 +145,20 @@ class Tiled:
         return side, tile + staggered(y * x * floats)
 
     def _transform_filters(self, role: str, source: Tensor, target: Tensor, floats: int) -> None:
-        order = 1 if role == "filter" else -1
-        z, y, x = (tiled.Pass(transform(a, role), *(a.taps, a.points)[::order]) for a in self.along)
-        elements = y.before * z.after * (x.before + x.after)
+        """Between (y, x, z) taps and points, along y, then x, then z. The adjoint goes back the same way."""
+        passes, outer, inner = [], 1, math.prod(a.taps for a in self.along)
+        for a in (*self.along[1:], self.along[0]):
+            outer, inner, taps = outer // a.parts, inner // a.taps, a.parts * a.taps
+            sides = (taps, a.points, inner, a.taps * inner, 0)
+            if role != "filter":
+                sides = (a.points, taps, inner, 0, a.taps * inner)
+            passes.append(tiled.Pass(transform(a, role, "none"), outer, *sides))
+            outer *= a.points
+        if role != "filter":
+            passes.reverse()
+        elements = sum(each.outer * each.after * each.inner for each in passes[:2])
         chunk = max(min(_FILTER_CHUNK, 2**16 // elements // LANES * LANES), 2 * LANES)
-        job = tiled.FilterTransform(
-            address(source), source.stride(0), address(target), target.stride(0), floats, chunk, z, y, x
+        ends = address(source), source.stride(0), address(target), target.stride(0)
+        tiled.transform_filters(
+            tiled.FilterTransform(*ends, floats, chunk, *passes), scratch=elements * chunk
         )
-        tiled.transform_filters(job, scratch=elements * chunk)

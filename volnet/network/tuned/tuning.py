@@ -34,7 +34,13 @@ def choose(engine: str, layer: Layer, purpose: Pass, trial: Trial) -> str:
     ranked = sorted(estimates, key=estimates.__getitem__)
 
     def best(family: str, count: int = 1) -> list[str]:
-        return [plan for plan in ranked if plan.split()[0] == family][:count]
+        """Of two plans that only swap y and x, the one with the better estimate stands for both."""
+        distinct: dict[tuple[str, ...], str] = {}
+        for plan in ranked:
+            if plan.startswith(family):
+                z, *others = plan.split(",")
+                distinct.setdefault((z, *sorted(others)), plan)
+        return list(distinct.values())[:count]
 
     if engine == "fft":
         return (best("fft") or ["taps"])[0]
