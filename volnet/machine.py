@@ -12,29 +12,37 @@ import psutil
 from volnet.errors import InputError
 
 _CGROUP = Path("/sys/fs/cgroup")
+_MEMBERSHIP = Path("/proc/self/cgroup")
 
 
-def _cgroup_limits(name: str) -> list[list[int]]:
-    """The numbers in a limit file of this process's control group and of those above it."""
+def _limits(controller: str, *names: str) -> list[list[int]]:
+    """The numbers in these files, for each control group that holds this process and sets them.
+
+    Version 1 of control groups has a tree for each controller. Version 2 has one, whose name is "".
+    """
     limits = []
     with contextlib.suppress(OSError):
-        own = Path("/proc/self/cgroup").read_text().splitlines()[-1].split(":", 2)[-1]
-        group = Path(own.lstrip("/"))
-        for folder in (group, *group.parents):
-            with contextlib.suppress(OSError, ValueError):  # no such file, or "max"
-                limits.append([int(word) for word in (_CGROUP / folder / name).read_text().split()])
-    return limits
+        for line in _MEMBERSHIP.read_text().splitlines():
+            _, controllers, own = line.split(":", 2)
+            group = Path(own.lstrip("/"))
+            for folder in (group, *group.parents) if controller in controllers.split(",") else ():
+                with contextlib.suppress(OSError, ValueError):  # no such file, or "max"
+                    texts = [(_CGROUP / controller / folder / name).read_text() for name in names]
+                    limits.append([int(word) for word in " ".join(texts).split()])
+    return [numbers for numbers in limits if min(numbers, default=0) > 0]
 
 
 def usable_cores() -> int:
     """The cores that the scheduler and any container quota leave to this process."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min([cores, *(-(-quota // period) for quota, period in _cgroup_limits("cpu.max"))])
+    quotas = _limits("", "cpu.max") + _limits("cpu", "cpu.cfs_quota_us", "cpu.cfs_period_us")
+    return min([cores, *(-(-quota // period) for quota, period in quotas)])
 
 
 def usable_memory() -> int:
     """The bytes of memory that this process could have at most."""
-    return min([psutil.virtual_memory().total, *(limit[0] for limit in _cgroup_limits("memory.max"))])
+    limits = _limits("", "memory.max") + _limits("memory", "memory.limit_in_bytes")
+    return min([psutil.virtual_memory().total, *(limit[0] for limit in limits)])
 
 
 def parse_bytes(text: str) -> int:
