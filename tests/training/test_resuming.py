@@ -75,7 +75,16 @@ def test_another_seed_gives_other_weights(write_spec, train, tmp_path):
     assert stored(tmp_path / "a")[0] != stored(tmp_path / "b")[0]
 
 
-def test_a_second_signal_stops_at_once_and_loses_only_unsaved_steps(write_spec, train, read_log, tmp_path):
+def test_a_signal_that_arrives_twice_still_saves(write_spec, train, monkeypatch):
+    monkeypatch.setattr("volnet.training.signals.time", type("Clock", (), {"monotonic": lambda: 5.0}))
+    with pytest.raises(Interrupted, match="after step 3"):
+        train(write_spec(), progress=signal_after(3, signal.SIGTERM, signal.SIGTERM))
+
+
+def test_a_second_signal_stops_at_once_and_loses_only_unsaved_steps(
+    write_spec, train, read_log, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("volnet.training.signals._ECHO_SECONDS", 0)
     train(spec := write_spec(train={"steps": 12}), "whole")
     with pytest.raises(Interrupted, match="last save"):
         train(spec, progress=signal_after(5, signal.SIGINT, signal.SIGINT))

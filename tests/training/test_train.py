@@ -277,7 +277,7 @@ def test_an_imported_model_trains_on_from_its_weights_and_momenta(write_spec, tr
     write_model(folder, model, {"momenta.safetensors": pack_tensors(momenta)})
     write_spec()
     volumes = {"raw": tmp_path / "raw.npy", "labels": tmp_path / "labels.npy"}
-    overrides = ["train.optimizer.rate=0", "train.patch=1,4,4", "data.validation=[]", "data.holdout=0"]
+    overrides = ["train.optimizer.rate=0", "train.patch=1,4,4", "data.holdout=0"]
     for steps in (0, 1):
         train(folder, out, **volumes, steps=steps, overrides=overrides)
     for key, value in read_model(tmp_path / out).weights.items():

@@ -8,6 +8,8 @@ from pydantic import BeforeValidator, Field, model_validator
 from volnet.spec.fields import Margin, Section, Size, Word, as_list
 from volnet.spec.normalization import Normalization
 
+_FARTHEST = 128
+
 Share = Annotated[float, Field(ge=0, le=1)]
 Amount = Annotated[float, Field(ge=0)]
 Positive = Annotated[float, Field(gt=0)]
@@ -35,7 +37,7 @@ def _weighted(value: Any) -> Any:
     return {value: 1.0} if isinstance(value, str) else value
 
 
-Reach = Annotated[int, Field(ge=-1024, le=1024)]
+Reach = Annotated[int, Field(ge=-_FARTHEST, le=_FARTHEST)]
 Offset = Annotated[tuple[Reach, Reach, Reach], BeforeValidator(as_list)]
 Names = str | dict[str, str]
 """A volume's name, or one for each node."""
@@ -114,6 +116,8 @@ class OutputTarget(Section):
     def _check(self) -> Self:
         if (0, 0, 0) in self.offsets or len(set(self.offsets)) < len(self.offsets):
             raise ValueError("offsets must differ from each other and from [0, 0, 0]")
+        if max(self.grow) > _FARTHEST:
+            raise ValueError(f"grow counts voxels, and can be {_FARTHEST} at most")
         if len(set(self.classes)) < len(self.classes):
             raise ValueError("classes lists a label twice. Give one label for each channel")
         if (self.type == "classes") != bool(self.classes):
@@ -210,7 +214,7 @@ class Train(Section):
     """Training ends when either runs out. With neither, it takes 2000 steps."""
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     patch: Size | None = None
-    """The size of the output. By default the valid size nearest to 40."""
+    """The size of the output. By default about 40 voxels a side, or 200 for a 2D net."""
     batch: Annotated[int, Field(ge=1, le=4096)] = 1
     loss: Loss | None = None
     """Losses and their weights. By default cross-entropy after a sigmoid or softmax, and else `square`."""

@@ -3,10 +3,7 @@
 import contextlib
 import dataclasses
 import logging
-import signal
-import threading
 import time
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,6 +16,7 @@ from volnet.training.objectives import output_attrs
 from volnet.training.record import RECORD, STATE, Log, Record
 from volnet.training.sampling import Sampler
 from volnet.training.schedule import rate_factor, share_done, step_limit, validation_due
+from volnet.training.signals import signals_held
 from volnet.training.validation import METHOD, Validator
 
 SECONDS_BETWEEN_SAVES = 60
@@ -68,7 +66,7 @@ class Run:
         # On a CPU, one thread keeps ahead of the net, and more would only take its cores.
         threads = 1 if self.learner.device.type == "cpu" else min(usable_cores(), _MOST_PATCH_THREADS)
         share, began, mean = share_done(settings, record.step, record.seconds), None, None
-        with self.sampler.batches(record.step, threads) as batches, _signals_held() as signals:
+        with self.sampler.batches(record.step, threads) as batches, signals_held() as signals:
             while share < 1:
                 rate = rate_factor(settings.schedule, record.step, share)
                 losses = self.learner.step(next(batches), record.step, rate)
@@ -144,22 +142,3 @@ class Run:
         }
         write_model(self.folder, self.model, files)
         self._saved = self.record.step, time.monotonic()
-
-
-@contextlib.contextmanager
-def _signals_held() -> Iterator[list[int]]:
-    """Note Ctrl-C and SIGTERM, so that the step can end and be saved. A second one stops at once."""
-    received: list[int] = []
-
-    def note(number: int, frame: object) -> None:
-        if received:
-            raise Interrupted(number, "Interrupted. Repeat the command to resume from the last save.")
-        received.append(number)
-
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    before = {number: signal.signal(number, note) for number in numbers}
-    try:
-        yield received
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)

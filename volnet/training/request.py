@@ -55,7 +55,7 @@ def read_request(
     if ("raw" in source) != ("labels" in source):
         raise InputError("--raw and --labels go together. Give both, or list the volumes in the spec.")
     # The volumes are put in once the nodes' names are known. Their entry is made first, for `--set`.
-    changes = ["data.train=[{raw: _, labels: _}]"] * ("raw" in source) + list(overrides)
+    changes = ["data.train=[{raw: _, labels: _}]", "data.validation=[]"] * ("raw" in source) + list(overrides)
     if (
         budget["steps"] is not None or budget["minutes"] is not None
     ):  # either replaces the spec's whole budget
