@@ -29,7 +29,7 @@ class Symmetry:
         """A view of `array` with its last three axes moved."""
         lead = array.ndim - 3
         moved = array.transpose(*range(lead), *(lead + axis for axis in self.order))
-        return np.flip(moved, [lead + axis for axis in range(3) if self.flips[axis]])
+        return np.flip(moved, tuple(lead + axis for axis in range(3) if self.flips[axis]))
 
     def move_shape(self, shape: Sequence[int]) -> Triple:
         return triple(shape[axis] for axis in self.order)

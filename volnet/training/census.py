@@ -68,7 +68,7 @@ def take_census(stack: Stack) -> Census:
         for axis in (2, 1, 0):
             labelled = np.add.reduceat(labelled, range(0, tile.shape[axis], side), axis, np.int64)
         counts[Box.of(labelled.shape, (start // side for start in own.start)).slices] = labelled
-    zeros = {node: zero / max(known, 1) for node, (zero, known) in tallies.items()}
+    zeros = {node: int(zero) / max(int(known), 1) for node, (zero, known) in tallies.items()}
     return Census(stack, Tiling(box, triple(side)), np.cumsum(counts), profiles, zeros)
 
 

@@ -50,7 +50,7 @@ def inspect_pair(image: Volume, labels: Volume, box: Box) -> Findings:
             labels.name,
             100 * (1 - changes[0]),
         )
-    thickness = changes[0] / max(np.mean(changes[1:]), 1e-6) if len(ids) > 1 else 1.0
+    thickness = changes[0] / max(sum(changes[1:]) / 2, 1e-6) if len(ids) > 1 else 1.0
     if binary and thickness > 2 and not per_section:
         log.warning(
             "%s has one id, so it looks like a 2D membrane map, in which neighbours overlap from one section "

@@ -64,7 +64,7 @@ def train(
     runtime = Runtime(engine, device, precision, threads)
     if find_device(device).type == "meta":
         raise InputError("The meta device holds no values, so it cannot train. Use cpu or cuda.")
-    volumes = {"raw": raw, "labels": labels, "mask": mask, "zero": zero, "region": region}
+    volumes: dict[str, Any] = {"raw": raw, "labels": labels, "mask": mask, "zero": zero, "region": region}
     volumes |= {"voxel_size": voxel_size, "axes": axes, "input_dtype": input_dtype}
     asked, origin = read_request(
         spec, out, volumes, {"steps": steps, "minutes": minutes, "seed": seed}, overrides

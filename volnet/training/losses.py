@@ -29,7 +29,7 @@ class Comparison:
             self.count = truth.codes.size
         else:
             exclusive = objective.squashing == "softmax"
-            self.count = max(np.count_nonzero(truth.known[:, 0] if exclusive else truth.known), 1)
+            self.count = int(np.count_nonzero(truth.known[:, 0] if exclusive else truth.known)) or 1
 
     @functools.cached_property
     def output(self) -> Tensor:
@@ -61,10 +61,10 @@ class Comparison:
         values = self.output.detach().cpu().numpy()
         if not np.isfinite(values).all():
             return self.output.sum()
-        places, joined, pairs = bottlenecks(values, self.truth.codes, self.objective, self.settings.zalis)
+        listed = bottlenecks(values, self.truth.codes, self.objective, self.settings.zalis)
+        places, joined, pairs = (to_device(each, self.logits.device) for each in listed)
         if self.objective.target.type == "boundary" and self.objective.channels == 1:
             joined = 1 - joined
-        places, joined, pairs = (to_device(each, self.logits.device) for each in (places, joined, pairs))
         logits = self.logits
         if self.objective.squashing == "softmax":  # of two channels, whose difference is each one's logit
             logits = logits - logits.flip(1)

@@ -88,8 +88,12 @@ def _objective(spec: Spec, name: str) -> Objective:
             f'{spec.where(*place)}: Output "{name}" ends in a softmax, which needs two or more channels that '
             'exclude each other. Give it "activation: sigmoid", or a target of classes.'
         )
-    given = target.loss or spec.train.loss or {_NATURAL_LOSS[squashing]: 1.0}
-    losses = {loss: weight for loss, weight in given.items() if weight}
+    given = target.loss or spec.train.loss
+    losses = (
+        {str(loss): weight for loss, weight in given.items() if weight}
+        if given
+        else {_NATURAL_LOSS[squashing]: 1.0}
+    )
     objective = Objective(target, channels, squashing, losses, target.balance or spec.train.balance)
     if fault := _loss_fault(name, objective, spec.train.zalis):
         raise InputError(f"{spec.where(*(place if target.loss else ['train']), 'loss')}: {fault}")

@@ -86,7 +86,11 @@ def read_request(
 
 def _names(given: Given, nodes: Sequence[str], flag: str) -> Names:
     if not isinstance(given, Mapping):
-        texts = [os.fspath(given)] if isinstance(given, str | os.PathLike) else list(map(os.fspath, given))
+        texts = (
+            [os.fspath(given)]
+            if isinstance(given, str | os.PathLike)
+            else [os.fspath(each) for each in given]
+        )
         pairs = [text.partition("=") for text in texts]
         if len(texts) == 1 and not (pairs[0][1] and pairs[0][0] in nodes):  # a path may hold "=" too
             return relative_name(texts[0], Path.cwd())

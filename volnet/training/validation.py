@@ -1,9 +1,9 @@
 """Judge a net on labels that it never trained on: by its loss, and by segmenting its prediction."""
 
 import logging
+import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
@@ -11,7 +11,7 @@ from scipy import ndimage
 
 from volnet.affinities.edges import from_array
 from volnet.affinities.targets import OTHER
-from volnet.geometry import Box
+from volnet.geometry import Box, Spacing
 from volnet.inference.layout import regrid
 from volnet.inference.predict import predict
 from volnet.kernels.graph.running import using_threads
@@ -68,7 +68,7 @@ class Validator:
                 codes = grid.pick(stack.read_codes(node, grid.extent))
                 loss += share * self._loss(output, codes, objective)
                 if objective.segmentable and (codes > 0).any():
-                    size = stack.voxel_size and tuple(np.multiply(stack.voxel_size, grid.scale).astype(float))
+                    size = stack.voxel_size and tuple(map(operator.mul, stack.voxel_size, grid.scale))
                     curves.setdefault(node, []).append((share, score_cuts(output, codes, objective, size)))
         chosen = {
             node: choose_threshold(
@@ -105,7 +105,9 @@ def _middle_part(census: Census) -> Box:
     return part
 
 
-def score_cuts(output: np.ndarray, codes: np.ndarray, objective: Objective, voxel_size: Any) -> np.ndarray:
+def score_cuts(
+    output: np.ndarray, codes: np.ndarray, objective: Objective, voxel_size: Spacing | None
+) -> np.ndarray:
     """A row of scores for each of the `THRESHOLDS`."""
     assert objective.segmentable
     channels, reading = objective.segmentable
