@@ -94,7 +94,7 @@ def test_a_brightness_ramp_shows_no_seams_at_three_block_sizes(tmp_path, network
 
 def test_the_tuned_engine_agrees_in_blocks(tmp_path):
     np.save(tmp_path / "in.npy", ramp((9, 21, 23)))
-    save_model(tmp_path / "model", VALID_UNET)
+    save_model(tmp_path / "model", SAME_UNET)
     tuned = infer(tmp_path, "tuned.npy", block=(9, 12, 8), engine="auto")
     np.testing.assert_allclose(tuned, infer(tmp_path, "direct.npy"), atol=1e-4)
 

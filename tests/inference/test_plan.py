@@ -16,7 +16,9 @@ from volnet.inference.plan import best_plan, given_plan
 from volnet.inference.predict import predict
 from volnet.inference.predictor import Predictor
 from volnet.inference.turns import all_turns
+from volnet.inference.unpadded import unpadded
 from volnet.network.build import build_network
+from volnet.network.module import Network
 from volnet.network.runtime import Runtime
 from volnet.spec.costs import operations
 from volnet.spec.normalization import Normalization
@@ -68,6 +70,17 @@ def test_a_2d_net_takes_whole_sections_and_no_more_of_them_than_pays():
 def test_a_volume_of_a_trillion_voxels_is_planned_within_memory(engine):
     layout, needs = planning(unet("same"), (10**4,) * 3, engine)
     assert 1 << 30 < needs(best_plan(layout, 2 << 30, needs)) <= 2 << 30
+
+
+def test_an_unpadded_net_takes_the_same_weights_and_less_work_for_a_block():
+    def work(graph):
+        patch = graph.patches.cover(Box.of((100, 100, 100)))
+        return operations(graph, graph.shapes(graph.patches.input_sizes(patch.shape)))
+
+    padded = unet("same")
+    assert work(unpadded(padded)) < 0.6 * work(padded)
+    Network(unpadded(padded)).load_state_dict(Network(padded).state_dict())
+    assert unpadded(valid := unet("valid")) is valid
 
 
 def test_too_little_memory_says_how_much_is_needed():

@@ -57,7 +57,11 @@ def test_the_average_is_that_of_predictions_for_the_turned_volumes(tmp_path):
         predictions.append(symmetry.inverse.apply(infer(tmp_path, f"{index}.npy", f"in{index}.npy")))
     expected = np.mean(predictions, 0)
     assert np.abs(expected - predictions[0]).max() > 0.01
-    np.testing.assert_allclose(infer(tmp_path, "out.npy", tta=True, block=(4, 4, 6)), expected, atol=1e-5)
+    updates = []
+    averaged = infer(tmp_path, "out.npy", tta=True, block=(4, 8, 6), progress=updates.append)
+    np.testing.assert_allclose(averaged, expected, atol=1e-5)
+    shown = [update.done for update in updates if update.task == "Predicting"]
+    assert shown == sorted(shown) and set(shown) == {passes / 16 for passes in range(4 * 16 + 1)}
 
 
 def test_a_subsampled_output_of_an_odd_volume_is_the_same_in_blocks_and_regions(tmp_path):

@@ -63,5 +63,5 @@ def infer(
     )
     runtime = Runtime(engine, str(device), precision, torch.get_num_threads() if threads is None else threads)
     reading = ReadOptions(axes, voxel_size, input_dtype)
-    writing = WriteOptions(overwrite=overwrite, scratch=scratch and os.fspath(scratch))
+    writing = WriteOptions(overwrite=overwrite, scratch=None if scratch is None else os.fspath(scratch))
     infer_files(model, input, output, settings, runtime, reading, writing, progress)

@@ -21,7 +21,7 @@ from volnet.inference.sources import Sources, affinity_offsets, arrange
 from volnet.network.build import find_device
 from volnet.network.model import Model, read_model
 from volnet.network.runtime import Runtime
-from volnet.progress import Progress, silent
+from volnet.progress import Progress, Update, silent
 from volnet.spec.graph import Graph
 from volnet.volumes import (
     AS_STATED,
@@ -155,7 +155,15 @@ def _predict(
     ledger = Ledger(*(output.state_folder for output in outputs.values()))
     nodes = [result.node for result in outputs]
     predictor = prepare(model, sources, nodes, settings, runtime, ledger, progress)
-    run_blocks(_block_job(predictor, sources, outputs), ledger, progress)
+    last = Update("", 0, 0, "")
+
+    def between_blocks(update: Update) -> None:
+        nonlocal last
+        progress(last := update)
+
+    if settings.tta:  # a block then takes minutes
+        predictor.passed = lambda share: progress(replace(last, done=last.done + share))
+    run_blocks(_block_job(predictor, sources, outputs), ledger, between_blocks)
 
 
 def _block_job(predictor: Predictor, sources: Sources, outputs: Mapping[Result, Output]) -> BlockJob:

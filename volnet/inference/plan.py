@@ -76,7 +76,7 @@ def best_plan(layout: Layout, memory: int, needs: Callable[[Plan], int]) -> Plan
     # Bisection ends just past a plan that it saw fit, even where needs do not quite rise with size.
     largest = bisect.bisect_right(range(len(blocks)), memory, lo=1, key=lambda index: needs(plan(index))) - 1
     near = np.flatnonzero(work[: largest + 1] <= work[largest] * (1 + _NEAR_ENOUGH))
-    return next(each for each in map(plan, near) if needs(each) <= memory)
+    return next(each for each in map(plan, near.tolist()) if needs(each) <= memory)
 
 
 def _plan(layout: Layout, box: Box, block: Triple) -> Plan:

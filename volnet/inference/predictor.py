@@ -38,6 +38,8 @@ class Predictor:
     scalings: Mapping[str, Scaling]
     outputs: Sequence[str]
     plan: Plan
+    passed: Callable[[float], None] = lambda share: None
+    """Told the share of a block that is done, between its passes."""
 
     def __post_init__(self) -> None:
         self.transfer = Transfer(device_of(self.network))
@@ -67,7 +69,8 @@ class Predictor:
             )
             for node, share in shares.items()
         }
-        for turn, placed in self._passes(box):
+        for done, (turn, placed) in enumerate(self._passes(box)):
+            self.passed(done / len(layout.turns))
             predicted = self._run(turn.symmetry, context, placed)
             for node, total in totals.items():
                 _add(total, predicted[node], shares[node].relative_to(placed[node]), turn.channels.get(node))

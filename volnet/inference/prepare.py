@@ -16,6 +16,7 @@ from volnet.inference.plan import Plan, best_plan, given_plan
 from volnet.inference.predictor import Predictor
 from volnet.inference.settings import Settings
 from volnet.inference.sources import Sources
+from volnet.inference.unpadded import unpadded
 from volnet.machine import format_bytes, usable_memory
 from volnet.network.model import Model
 from volnet.network.runtime import Runtime
@@ -35,7 +36,9 @@ def prepare(
     progress: Progress,
 ) -> Predictor:
     """A predictor that computes each block exactly as any earlier run of this job would have."""
-    network = model.network(runtime)
+    graph = unpadded(model.spec.graph)
+    network = replace(model, spec=replace(model.spec, graph=graph)).network(runtime)
+    sources = replace(sources, layout=replace(sources.layout, graph=graph))
     needs = functools.partial(plan_memory, network, sources.layout, outputs)
     memory = min(settings.memory or default_memory(network), usable_memory())
 
@@ -96,7 +99,7 @@ def _scaling(
     return measure_scaling(
         sources.volumes[node],
         model.normalization[node] if settings.normalize == "model" else Normalization(method="none"),
-        mask=sources.mask and sources.mask.of_input(node),
+        mask=sources.mask.of_input(node) if sources.mask else None,
         needed=needed.relative_to(layout.volumes[node]),
         progress=progress,
     )

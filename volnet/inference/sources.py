@@ -69,7 +69,7 @@ def arrange(
         layout = replace(layout, turns=all_turns(graph, boxes[name], voxel_size, affinity_offsets(model)))
     if settings.edge == "valid":
         layout = _valid_only(layout, first)
-    return Sources(layout, volumes, mask and Mask(layout, align(first, mask, resample=True)[0]))
+    return Sources(layout, volumes, Mask(layout, align(first, mask, resample=True)[0]) if mask else None)
 
 
 def affinity_offsets(model: Model) -> dict[str, Offsets]:
