@@ -1,4 +1,5 @@
 import json
+import os
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ import pytest
 def in_scratch(tmp_path, monkeypatch):
     """Every test works in a folder of its own, as a user at a prompt does."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(os, "fsync", lambda descriptor: None)  # only a power cut would tell, and it is slow
 
 
 @pytest.fixture(scope="session")

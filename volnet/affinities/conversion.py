@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from volnet.affinities.layouts import DEFAULT_OFFSETS, ZNN_OFFSETS
 from volnet.blocks.convert import copy_volume
 from volnet.errors import InputError
 from volnet.geometry import triple
@@ -26,7 +27,7 @@ from volnet.volumes import (
 from volnet.volumes.combine import averaged, cast, concatenated
 from volnet.volumes.kinds import likely_kind
 from volnet.volumes.options import parse_dtype
-from volnet.volumes.volume import View
+from volnet.volumes.volume import View, plain
 
 log = logging.getLogger(__name__)
 
@@ -123,6 +124,10 @@ def _in_layout(volume: Volume, layout: str | None, offsets: Any, to_layout: str 
         from volnet.affinities.translate import translated  # only now, since most volumes are no affinities
 
         return translated(volume, layout=layout, offsets=offsets, to_layout=to_layout, raw=raw)
+    if volume.format == "raw" and info.attrs.get("offsets") == plain(ZNN_OFFSETS):
+        # Undo the order that the raw tensor imposed, so that the way there and back changes nothing.
+        ordered = info.replace(attrs={**info.attrs, "offsets": DEFAULT_OFFSETS})
+        return View(volume, ordered, lambda box: volume.read(box)[::-1], "reversed")
     crosses = info.channels == 3 and "offsets" not in info.attrs and raw != (volume.format == "raw")
     if crosses and likely_kind(info, map(volume.read, samples(info))) == "affinities":
         log.warning(

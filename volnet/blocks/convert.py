@@ -10,6 +10,7 @@ from volnet.blocks.tiling import Tiling
 from volnet.geometry import Triple, triple
 from volnet.progress import Progress, silent
 from volnet.volumes import AS_STATED, AS_USUAL, Name, Output, Volume, WriteOptions, open_output, open_volume
+from volnet.volumes.combine import UnfitValueError
 from volnet.volumes.cutting import piece_shape
 
 BLOCK_BYTES = 16 << 20
@@ -23,18 +24,26 @@ def copy_volume(
     with open_output(name, volume.info, fingerprint="convert", inputs=[volume], options=options) as output:
         if output.finished:
             return
-        if block := _plan(volume, output.chunks):
-            _stream(volume, output, block, "Converting", progress)
-        else:
-            # Whole sections in and deep cubes out, say: every block would decode the same sections again.
-            flat = output.scratch_folder / "unpacked.npy"
-            with open_output(flat, volume.info, fingerprint="unpack") as unpacked:
-                if not unpacked.finished:
-                    _stream(volume, unpacked, _blocks_of(volume, volume.info.chunks), "Unpacking", progress)
-                    unpacked.commit()
-            with open_volume(flat, AS_STATED.secondary()) as source:
-                _stream(source, output, _blocks_of(source, output.chunks), "Converting", progress)
+        try:
+            _fill(volume, output, progress)
+        except UnfitValueError:
+            output.abandon()
+            raise
         output.commit(progress)
+
+
+def _fill(volume: Volume, output: Output, progress: Progress) -> None:
+    if block := _plan(volume, output.chunks):
+        _stream(volume, output, block, "Converting", progress)
+    else:
+        # Whole sections in and deep cubes out, say: every block would decode the same sections again.
+        flat = output.scratch_folder / "unpacked.npy"
+        with open_output(flat, volume.info, fingerprint="unpack") as unpacked:
+            if not unpacked.finished:
+                _stream(volume, unpacked, _blocks_of(volume, volume.info.chunks), "Unpacking", progress)
+                unpacked.commit()
+        with open_volume(flat, AS_STATED.secondary()) as source:
+            _stream(source, output, _blocks_of(source, output.chunks), "Converting", progress)
 
 
 def _voxel_bytes(volume: Volume) -> int:
@@ -42,8 +51,8 @@ def _voxel_bytes(volume: Volume) -> int:
     return max(each.info.voxel_bytes for each in (volume, *volume.sources()))
 
 
-def _blocks_of(volume: Volume, grain: Triple | None, budget: int = BLOCK_BYTES) -> Triple:
-    return piece_shape(volume.info.shape, _voxel_bytes(volume), grain or (1, 1, 1), budget)
+def _blocks_of(volume: Volume, grain: Triple | None, budget: int | None = None) -> Triple:
+    return piece_shape(volume.info.shape, _voxel_bytes(volume), grain or (1, 1, 1), budget or BLOCK_BYTES)
 
 
 def _plan(volume: Volume, chunks: Triple) -> Triple | None:

@@ -11,6 +11,10 @@ from volnet.volumes.views import position
 from volnet.volumes.volume import View, Volume, VolumeInfo
 
 
+class UnfitValueError(InputError):
+    """A value does not fit the type asked for, so repeating the command could never finish it."""
+
+
 def _check_alike(volumes: Sequence[Volume], free: str | None) -> VolumeInfo:
     """What the volumes have in common. They may differ only in their length along the axis `free`."""
 
@@ -152,7 +156,7 @@ def cast(volume: Volume, dtype: np.dtype) -> Volume:
                 remedy = (
                     "Keep a float type, or if these are affinities or probabilities, say so with --layout."
                 )
-            raise InputError(
+            raise UnfitValueError(
                 f"{volume.name} holds {value} at {position(box, wrong)}, which {dtype} cannot. {remedy}"
             )
         return result

@@ -32,7 +32,9 @@ def likely_kind(info: VolumeInfo, blocks: Iterable[np.ndarray]) -> str:
     flat = sum(int(((block[..., 1:] == block[..., :-1]) & (block[..., 1:] != 0)).sum()) for block in blocks)
     pairs = sum(int((block[..., 1:] != 0).sum()) for block in blocks)
     wide = info.dtype.kind != "f" and info.dtype.itemsize >= 4
-    return "labels" if wide or flat >= FLAT_SHARE * pairs else "image"
+    if wide or flat >= FLAT_SHARE * pairs:
+        return "labels"
+    return "probabilities" if info.dtype == np.uint8 and _is_polar(values) else "image"
 
 
 def _is_polar(values: np.ndarray) -> bool:

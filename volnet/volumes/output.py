@@ -152,6 +152,11 @@ class Output:
         self._job.save(self._folder)
         self._publish(progress)
 
+    def abandon(self) -> None:
+        """Keep nothing of an output that can never be finished, so that it blocks no other."""
+        self._writer.close()
+        discard(self._folder, self._job)
+
     def _publish(self, progress: Progress) -> None:
         self._writer.publish(progress)
         discard(self._folder, self._job)
@@ -160,7 +165,7 @@ class Output:
     def _leave(self) -> None:
         self._writer.close()
         if not self.finished and not (self._job and self._job.written):
-            discard(self._folder, self._job)
+            self.abandon()
 
 
 @contextlib.contextmanager

@@ -143,6 +143,9 @@ def _settle_axes(name: VolumeName, source: Source, options: ReadOptions) -> str:
                 f"{name}: --axes {options.axes} names {len(options.axes)} axes, but the stored shape is "
                 f"{format_shape(shape)}. Give a letter for each axis, in that order."
             )
+    if not axes and len(shape) == 4 and shape[0] > 4 and shape[1] == 1 and "offsets" not in source.attrs:
+        log.info(f"{name} is read as {shape[0]} sections. Give --axes czyx if they are channels of one.")
+        axes = "zcyx"
     axes = axes or _usual_axes(shape)
     times = [size for axis, size in zip(axes, shape, strict=True) if axis == "t" and size > 1]
     if times and not source.axes and not options.axes:
