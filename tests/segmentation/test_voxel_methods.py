@@ -105,8 +105,7 @@ def test_mutex_equals_mwatersheds(strides):
 
 def test_distances_are_euclidean_in_the_voxel_size():
     inside = np.random.default_rng(0).random((9, 41, 45)) > 0.0005
-    taps = {axis: height._squared_steps(size) for axis, size in enumerate((3, 1, 1))}
-    squared = height._filtered(inside * np.uint16(255), taps, smooth=False)
+    squared = height.squared_distances(inside, {0: 3, 1: 1, 2: 1})
     expected = np.rint(ndimage.distance_transform_edt(inside, sampling=(3, 1, 1)) ** 2).clip(0, 255)
     np.testing.assert_array_equal(squared, expected)
 

@@ -176,7 +176,7 @@ def _doubt_order(name: str, affinities: Affinities, assumed: str) -> None:
 def interpret(array: np.ndarray, layout: Layout, name: str) -> Affinities:
     """The affinities that an array holds in a layout. The array is not changed."""
     values, offsets = check_values(array, name), layout.offsets
-    if values.dtype == np.uint8 and values.max() == 1:
+    if values.dtype == np.uint8 and values[..., -1, :].max() <= 1 and values.max() == 1:
         log.warning("%s is uint8 with only 0 and 1, so 1 is read as certainty, and not as 1/255.", name)
         values = values * np.uint8(255)
     if layout.inverted:

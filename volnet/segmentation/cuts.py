@@ -21,7 +21,10 @@ class Fragments:
 
     def __init__(self, labels: np.ndarray) -> None:
         self.labels = labels
-        self.count = int(labels.max())
+
+    @functools.cached_property
+    def count(self) -> int:
+        return int(self.labels.max())
 
     @classmethod
     def of(cls, labels: np.ndarray, mask: np.ndarray | None) -> "Fragments":

@@ -4,6 +4,7 @@ import numpy as np
 
 from volnet.affinities.edges import Affinities, as_levels, edge_ends, edges_within
 from volnet.affinities.ids import renumber
+from volnet.affinities.layouts import Offsets
 from volnet.errors import InputError
 from volnet.geometry import Triple
 from volnet.kernels.graph.mutex import mutex_sets
@@ -51,25 +52,40 @@ def _bytes_if_exact(values: np.ndarray) -> np.ndarray:
     return as_levels(values)
 
 
-def _sorted_edges(values: np.ndarray, used: np.ndarray, zeros: np.ndarray, kind_bits: int) -> np.ndarray:
+def _drop_loners(used: np.ndarray, attracts: np.ndarray, offsets: Offsets) -> None:
+    """A voxel that nothing attracts stays alone whatever repels it, so its edges need no visit."""
+    ends = [edge_ends(used.shape[1:], offset) for offset in offsets]
+    social = attracts.any(axis=0)
+    for channel, (near, far) in zip(attracts, ends, strict=True):
+        social[far] |= channel[near]
+    for channel, (near, far) in zip(used, ends, strict=True):
+        channel[near] &= social[near] & social[far]
+
+
+def _sorted_edges(affinities: Affinities, used: np.ndarray, zeros: np.ndarray, kind_bits: int) -> np.ndarray:
     """The edges for `mutex_sets`, by falling size of `value - zero`, then channel, then position."""
+    values = _bytes_if_exact(affinities.values)
     is_bytes = values.dtype == np.uint8
     weights = (np.arange(256) / 255 - zeros[:, None]).round(12)
     # Bytes have few weights, so their ranks make keys that one pass sorts.
     ranks = np.unique(-abs(weights), return_inverse=True)[1].reshape(weights.shape).astype(np.uint32)
+    precision = np.result_type(values, np.float32)
+    cuts = (
+        (np.count_nonzero(weights <= 0, axis=1) - 1).astype(np.int16) if is_bytes else zeros.astype(precision)
+    )
+    _drop_loners(used, used & (values > cuts[:, None, None, None]), affinities.offsets)
     ends = np.cumsum([0, *map(np.count_nonzero, used)])
     edges = np.empty(ends[-1], index_type(used[0].size << kind_bits))
-    keys = np.empty(ends[-1], np.uint32 if is_bytes else np.result_type(values, np.float32))
+    keys = np.empty(ends[-1], np.uint32 if is_bytes else precision)
     voxels = np.arange(used[0].size, dtype=edges.dtype).reshape(used[0].shape) << kind_bits
 
     def list_channel(channel: int) -> None:
         span, chosen = slice(ends[channel], ends[channel + 1]), values[channel][used[channel]]
         if is_bytes:
             keys[span] = ranks[channel].take(chosen)
-            repels = chosen < int(np.count_nonzero(weights[channel] <= 0))
         else:
-            repels = np.subtract(chosen, float(zeros[channel]), dtype=keys.dtype, out=keys[span]) <= 0
-        edges[span] = voxels[used[channel]] | channel << 1 | repels
+            np.subtract(chosen, cuts[channel], out=keys[span])
+        edges[span] = voxels[used[channel]] | channel << 1 | (chosen <= cuts[channel])
 
     run(list_channel, [(channel,) for channel in range(len(values))])
     return sort_by_key(keys if is_bytes else falling_keys(keys), edges)
@@ -82,8 +98,7 @@ def mutex(
     depth, height, width = affinities.shape
     kind_bits = (2 * len(affinities.offsets) - 1).bit_length()
     zeros = threshold - np.array(_biases(affinities, settings.bias))
-    values = _bytes_if_exact(affinities.values)
-    edges = _sorted_edges(values, _used_edges(affinities, mask, settings.strides), zeros, kind_bits)
+    edges = _sorted_edges(affinities, _used_edges(affinities, mask, settings.strides), zeros, kind_bits)
     jumps = np.array(affinities.offsets) @ np.array([height * width, width, 1])
     labels = number_sets(mutex_sets(depth * height * width, edges, kind_bits, jumps)).reshape(
         affinities.shape

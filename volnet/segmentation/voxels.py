@@ -6,10 +6,12 @@ Each returns labels numbered from 1 in scan order, with 0 outside the mask.
 import numpy as np
 
 from volnet.affinities.edges import Affinities, as_levels, edge_ends, edges_within
+from volnet.affinities.ids import renumber
 from volnet.affinities.layouts import DEFAULT_OFFSETS
-from volnet.kernels.graph.ascent import link_ascent
+from volnet.kernels.graph.ascent import basins
 from volnet.kernels.graph.height import heights
-from volnet.kernels.graph.links import X, Y, Z, label_links, links_above
+from volnet.kernels.graph.links import label_links, links_above, look_up
+from volnet.segmentation.regions import merged_ids
 from volnet.segmentation.settings import Settings
 
 
@@ -21,24 +23,21 @@ def components(affinities: Affinities, threshold: float, mask: np.ndarray | None
     return label_links(links_above(nearest, affinities.cut(threshold)), mask)
 
 
-def _sure_links(nearest: np.ndarray, axes: np.ndarray, threshold: float) -> np.ndarray:
-    """Link the edges above the threshold whose voxels have no edge in doubt, between it and 1 minus it.
+def _sure_pairs(labels: np.ndarray, nearest: np.ndarray, axes: np.ndarray, cut: float) -> np.ndarray:
+    """The pairs of labels across an edge above `cut`, if neither of its voxels has an edge in doubt.
 
-    One stray edge above the threshold would otherwise join two cells for good.
+    An edge is in doubt from 255 - `cut` to `cut`. One stray edge would otherwise join two cells for good.
     """
-    links = np.zeros(nearest.shape[1:], np.uint8)
-    cut = Affinities(nearest, DEFAULT_OFFSETS).cut(threshold)
-    if cut == 255:
-        return links
-    ends = {axis: edge_ends(links.shape, DEFAULT_OFFSETS[axis]) for axis in np.flatnonzero(axes)}
-    sure = np.ones(links.shape, bool)
+    ends = {axis: edge_ends(labels.shape, DEFAULT_OFFSETS[axis]) for axis in np.flatnonzero(axes)}
+    sure, pairs = np.ones(labels.shape, bool), [np.zeros((0, 2), labels.dtype)]
     for axis, (near, far) in ends.items():
         clear = (nearest[axis][near] > cut) | (nearest[axis][near] < 255 - cut)
         sure[near] &= clear
         sure[far] &= clear
     for axis, (near, far) in ends.items():
-        links[near] |= ((nearest[axis][near] > cut) & sure[near] & sure[far]) * np.uint8((Z, Y, X)[axis])
-    return links
+        across = (nearest[axis][near] > cut) & sure[near] & sure[far] & (labels[near] != labels[far])
+        pairs.append(np.stack([labels[near][across], labels[far][across]], axis=1))
+    return np.concatenate(pairs, dtype=np.int64)
 
 
 def watershed(
@@ -50,6 +49,8 @@ def watershed(
         nearest = nearest * edges_within(mask, DEFAULT_OFFSETS)
     axes[0] &= not settings.fragments_per_section
     spacing = settings.voxel_size or (1.0, 1.0, 1.0)
-    links = _sure_links(nearest, axes, threshold)
-    link_ascent(links, nearest, heights(nearest, axes, spacing), axes, spacing)
-    return label_links(links, mask)
+    labels = basins(nearest, heights(nearest, axes, spacing), axes, spacing, mask)
+    if threshold < 1:
+        pairs = _sure_pairs(labels, nearest, axes, Affinities(nearest, DEFAULT_OFFSETS).cut(threshold))
+        look_up(merged_ids(int(labels.max()), pairs), labels, in_place=True)
+    return labels if mask is None else renumber(labels * mask)[0]

@@ -1,18 +1,16 @@
-"""Steepest ascent: each voxel links to one higher neighbour, and the links' components are the fragments.
+"""Steepest ascent: each voxel points to one higher neighbour, and those that reach one peak form a basin.
 
 The rule looks only at a voxel's surroundings, and breaks ties by position, so any division of the volume
-gives the same links.
+gives the same pointers. A slope counts by the strength of its edge, which keeps paths off the membranes.
 """
 
 import numpy as np
 
 from volnet.geometry import Spacing
-from volnet.kernels.graph.links import X, Y, Z
-from volnet.kernels.graph.running import loop, row_parts, run, step
+from volnet.kernels.graph.running import index_type, loop, parts, row_parts, run, step
 
-CLIFF = 192  # of 255: no voxel climbs over an edge this much weaker than the strongest at either end
+CLIFF = 192  # of 255: no voxel climbs over an edge this much weaker than its strongest
 LOOKOUT = 4  # how many voxels away a voxel with no edge at all looks for graded affinities
-_STAY = 6  # moves 0 to 2 go back in z, y and x, and moves 3 to 5 go forward
 
 
 @step
@@ -55,31 +53,32 @@ def _is_void(best: np.ndarray, axes: np.ndarray, z: int, y: int, x: int) -> bool
 @step
 def _offer(
     steepest: np.ndarray,
-    move: int,
-    slope: int,
+    jumps: np.ndarray,
+    jump: int,
+    per_length: float,
     edges: np.ndarray,
     best: np.ndarray,
-    best_there: np.ndarray,
     level: np.ndarray,
     level_there: np.ndarray,
 ) -> None:
-    """Let a row of voxels consider one move. `steepest` holds the rise, and the move in its low bits."""
-    uphill = 1 if move < 3 else 0  # on a plateau, the earlier voxel counts as the higher one
+    """Let a row of voxels consider the neighbour `jump` away."""
+    nudge = np.float32(0.5 if jump < 0 else -0.5)  # on a plateau, the earlier voxel counts as the higher one
     for x in range(len(edges)):
-        rise = 2 * (np.int32(level_there[x]) - np.int32(level[x])) + uphill
-        passable = max(best[x], best_there[x]) < edges[x] + CLIFF
-        offer = np.int32(8 * rise * slope + move) if (rise > 0) & passable else np.int32(0)
-        steepest[x] = max(steepest[x], offer)
+        strength = np.float32(edges[x]) + np.float32(1)
+        squared = strength * strength
+        slope = (np.float32(level_there[x]) - np.float32(level[x]) + nudge) * per_length * (squared * squared)
+        better = (slope > steepest[x]) & (np.float32(best[x]) - strength < np.float32(CLIFF - 1))
+        steepest[x], jumps[x] = (slope, jump) if better else (steepest[x], jumps[x])
 
 
 @loop
-def _choose_moves(
+def _point_uphill(
     nearest: np.ndarray,
     axes: np.ndarray,
-    slopes: np.ndarray,
+    per_length: np.ndarray,
     best: np.ndarray,
     level: np.ndarray,
-    moves: np.ndarray,
+    pointers: np.ndarray,
     start: int,
     stop: int,
     steepest: np.ndarray,
@@ -87,39 +86,71 @@ def _choose_moves(
     depth, height, width = level.shape
     for row in range(start, stop):
         z, y = divmod(row, height)
+        jumps, strongest = pointers[z, y], best[z, y]
         for x in range(width):
-            steepest[x] = _STAY
+            steepest[x], jumps[x] = 0, 0
         for move in range(6):
             axis, sign = move % 3, 2 * (move // 3) - 1
-            z1, y1, shift = z + sign * (axis == 0), y + sign * (axis == 1), sign * (axis == 2)
-            if axes[axis] and 0 <= z1 < depth and 0 <= y1 < height:
-                here, there = max(-shift, 0), max(shift, 0)
-                edges = nearest[axis, max(z, z1), max(y, y1), here + there :]  # kept at the later voxel
+            dz, dy, dx = sign * (axis == 0), sign * (axis == 1), sign * (axis == 2)
+            if axes[axis] and 0 <= z + dz < depth and 0 <= y + dy < height:
+                here, there = max(-dx, 0), max(dx, 0)
                 _offer(
                     steepest[here:],
-                    move,
-                    slopes[axis],
-                    edges,
-                    best[z, y, here:],
-                    best[z1, y1, there:],
+                    jumps[here:],
+                    pointers.dtype.type((dz * height + dy) * width + dx),
+                    per_length[axis],
+                    nearest[axis, z + max(dz, 0), y + max(dy, 0), here + there :],  # kept at the later voxel
+                    strongest[here:],
                     level[z, y, here:],
-                    level[z1, y1, there:],
+                    level[z + dz, y + dy, there:],
                 )
-        strongest, out = best[z, y], moves[z, y]
         for x in range(width):
-            out[x] = _STAY if strongest[x] == 0 and _is_void(best, axes, z, y, x) else steepest[x] & 7
+            stays = strongest[x] == 0 and _is_void(best, axes, z, y, x)
+            jumps[x] = row * width + x + (0 if stays else jumps[x])
 
 
-def link_ascent(
-    links: np.ndarray, nearest: np.ndarray, level: np.ndarray, axes: np.ndarray, spacing: Spacing
-) -> None:
-    """Add each voxel's link to the neighbour toward which `level` rises most per unit of length."""
+@loop
+def _shorten(pointers: np.ndarray, backward: bool, start: int, stop: int) -> bool:
+    """Point each voxel where its target points. Returns whether any moved.
+
+    A pointer only ever moves along its path, so it does no harm that other threads move theirs meanwhile.
+    """
+    moved = 0
+    for i in range(start, stop):
+        voxel = np.uint64(start + stop - 1 - i if backward else i)
+        target = pointers[voxel]
+        pointers[voxel] = further = pointers[np.uint64(target)]
+        moved |= further ^ target
+    return moved != 0
+
+
+@loop
+def _number_peaks(pointers: np.ndarray, ids: np.ndarray) -> None:
+    count = 0
+    for voxel in range(len(pointers)):
+        peak = np.uint64(pointers[voxel])
+        if ids[peak] == 0:
+            count += 1
+            ids[peak] = count
+        pointers[voxel] = ids[peak]
+
+
+def basins(
+    nearest: np.ndarray, level: np.ndarray, axes: np.ndarray, spacing: Spacing, mask: np.ndarray | None
+) -> np.ndarray:
+    """The basins of `level`, numbered from 1 in scan order. A voxel outside the mask is alone in its own."""
     rows = row_parts(level.shape)
-    best, moves = np.zeros_like(links), np.empty_like(links)
+    best, labels = np.zeros(level.shape, np.uint8), np.empty(level.shape, index_type(level.size))
     run(_strongest_edges, rows, nearest, axes, best)
-    slopes = np.ceil(256 * min(spacing) / np.array(spacing)).astype(np.int64)
-    calls = [(*part, np.empty(level.shape[2], np.int32)) for part in rows]
-    run(_choose_moves, calls, nearest, axes, slopes, best, level, moves)
-    for axis, bit in enumerate((Z, Y, X)):
-        along = moves.swapaxes(0, axis)
-        links.swapaxes(0, axis)[1:] |= ((along[1:] == axis) | (along[:-1] == axis + 3)) * np.uint8(bit)
+    per_length = (min(spacing) / np.array(spacing)).astype(np.float32)
+    calls = [(*part, np.empty(level.shape[2], np.float32)) for part in rows]
+    run(_point_uphill, calls, nearest, axes, per_length, best, level, labels)
+    pointers = labels.reshape(-1)
+    if mask is not None:
+        stopped = np.flatnonzero(~(mask & mask.reshape(-1)[labels]))
+        pointers[stopped] = stopped
+    backward = False
+    while any(run(_shorten, parts(level.size), pointers, backward)):
+        backward = not backward
+    _number_peaks(pointers, np.zeros(level.size, labels.dtype))
+    return labels

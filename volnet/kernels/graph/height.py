@@ -1,19 +1,24 @@
 """The landscape that the watershed climbs, in integers, so that any block with its context gives the same.
 
-A voxel's height is its distance from the nearest boundary voxel, up to a cap, plus its mean affinity,
-lightly smoothed. The distance gives each neurite a ridge where its affinities are flat, and a saddle
-where a hole in a membrane joins it to another.
+A voxel's height is its mean affinity plus its distance from the nearest boundary voxel, up to a cap, lightly
+smoothed. The distance gives each neurite a ridge where its affinities are flat, and a saddle where a hole in
+a membrane joins it to another.
 """
+
+import math
+from collections.abc import Callable
 
 import numpy as np
 
 from volnet.geometry import Spacing
-from volnet.kernels.graph.running import loop, row_parts, run, step
+from volnet.kernels.graph.running import loop, parts, row_parts, run, step
 
+# Lengths are in units of the finest voxel size.
 BOUNDARY = 178  # of 255: a voxel whose mean affinity is no higher lies on a boundary
-FARTHEST = 255  # the cap on squared distances, in units of the finest voxel size
-SMOOTHING = 1.0  # the Gaussian's deviation, in the same unit
-_WEIGHT_BITS = 8
+FARTHEST = 255  # the cap on squared distances
+AFFINITY_HEIGHT = 8  # the distance that counts as much as an affinity of 1
+SMOOTHING = 0.7  # the deviation of a Gaussian over a voxel and its two neighbours
+_PIECE = 4096  # voxels that stay in the nearest cache while all taps pass over them
 
 
 @step
@@ -40,72 +45,62 @@ def _sum_axes(nearest: np.ndarray, axes: np.ndarray, total: np.ndarray, start: i
             out[width - 1] += edges[width - 1]
 
 
-@step
-def _fold(out: np.ndarray, row: np.ndarray, tap: int, smooth: bool) -> None:
-    value = np.uint32(tap)
-    if smooth:
-        for x in range(len(out)):
-            out[x] += row[x] * value
-    else:
-        for x in range(len(out)):
-            out[x] = min(out[x], np.uint32(row[x] + value))
+@loop
+def _least_sum(
+    source: np.ndarray, target: np.ndarray, stride: int, taps: np.ndarray, start: int, stop: int
+) -> None:
+    """The least of `source[i + k * stride] + taps[k]`, up to FARTHEST."""
+    for first in range(start, stop, _PIECE):
+        out = target[first : min(first + _PIECE, stop)]
+        for i in range(len(out)):
+            out[i] = FARTHEST
+        for k in range(len(taps)):
+            shifted, tap, room = source[first + k * stride :], taps[k], np.uint8(FARTHEST - taps[k])
+            for i in range(len(out)):
+                out[i] = min(out[i], np.uint8(min(shifted[i], room) + tap))
 
 
 @loop
-def _filter(
-    source: np.ndarray,
-    target: np.ndarray,
-    axis: int,
-    taps: np.ndarray,
-    smooth: bool,
-    start: int,
-    stop: int,
-    sums: np.ndarray,
-    padded: np.ndarray,
+def _weighted_sum(
+    source: np.ndarray, target: np.ndarray, stride: int, taps: np.ndarray, start: int, stop: int
 ) -> None:
-    """Along one axis, the sum of `value * tap` (to smooth) or the least `value + tap` (for distances)."""
-    depth, height, width = source.shape
+    """The sum of `source[i + k * stride] * taps[k] / 256`, for three taps."""
+    out, a, b, c = target[start:stop], source[start:], source[start + stride :], source[start + 2 * stride :]
+    side, middle = taps[0], taps[1]
+    for i in range(len(out)):
+        out[i] = np.uint32((a[i] + c[i]) * side + b[i] * middle) >> 8
+
+
+def _filtered(volume: np.ndarray, kernel: Callable[..., None], axis: int, taps: np.ndarray) -> np.ndarray:
+    """Filter along an axis, with the volume's last voxels repeated beyond it.
+
+    The padded volume is filtered as one long row, in which a step along the axis is a fixed stride. Output
+    `i` is centred on the middle tap, so the results lie at the start of the axis, and the rest is cut off.
+    """
     reach = len(taps) // 2
-    for row in range(start, stop):
-        z, y = divmod(row, height)
-        here, out = source[z, y], target[z, y]
-        for x in range(width):
-            sums[x] = 0 if smooth else FARTHEST
-        if axis == 2:
-            for x in range(len(padded)):
-                padded[x] = here[min(max(x - reach, 0), width - 1)]
-        for k in range(len(taps)):
-            z1 = min(max(z + k - reach, 0), depth - 1) if axis == 0 else z
-            y1 = min(max(y + k - reach, 0), height - 1) if axis == 1 else y
-            _fold(sums, padded[k:] if axis == 2 else source[z1, y1], taps[k], smooth)
-        shift = np.uint32(_WEIGHT_BITS if smooth else 0)
-        for x in range(width):
-            out[x] = sums[x] >> shift
+    padded = np.pad(volume, [(reach * (axis == other),) * 2 for other in range(3)], "edge")
+    target, stride = np.empty_like(padded), math.prod(padded.shape[axis + 1 :])
+    run(kernel, parts(padded.size - 2 * reach * stride), padded.reshape(-1), target.reshape(-1), stride, taps)
+    return target[tuple(map(slice, volume.shape))]
 
 
-def _filtered(volume: np.ndarray, taps: dict[int, np.ndarray], *, smooth: bool) -> np.ndarray:
-    spare, width = np.empty_like(volume), volume.shape[2]
-    for axis, row in taps.items():
-        calls = [
-            (*part, np.empty(width, np.uint32), np.empty(width + len(row), np.uint16))
-            for part in row_parts(volume.shape)
-        ]
-        run(_filter, calls, volume, spare, axis, row, smooth)
-        volume, spare = spare, volume
-    return volume
+def squared_distances(inside: np.ndarray, steps: dict[int, float]) -> np.ndarray:
+    """Up to FARTHEST, the squared distance to a voxel that is not `inside`, along axes with these steps."""
+    squared = inside * np.uint8(FARTHEST)
+    for axis in sorted(steps, reverse=True):  # z comes last, since its result needs no copy to be whole
+        reach = min(int(math.sqrt(FARTHEST) / steps[axis]), inside.shape[axis] - 1)
+        taps = np.rint(np.square(np.arange(-reach, reach + 1) * steps[axis])).astype(np.uint8)
+        squared = _filtered(squared, _least_sum, axis, taps)
+    return np.ascontiguousarray(squared)
 
 
-def _squared_steps(spacing: float) -> np.ndarray:
-    reach = int(FARTHEST**0.5 / spacing)
-    return np.rint((np.arange(-reach, reach + 1) * spacing) ** 2).astype(np.int64)
-
-
-def _gaussian(spacing: float) -> np.ndarray:
-    reach = int(2.5 * SMOOTHING / spacing)
-    bell = np.exp(-0.5 * (np.arange(-reach, reach + 1) * spacing / SMOOTHING) ** 2)
-    taps = np.rint(bell / bell.sum() * 2**_WEIGHT_BITS).astype(np.int64)
-    taps[reach] += 2**_WEIGHT_BITS - taps.sum()
-    return taps
+@loop
+def _add_distance(
+    total: np.ndarray, squared: np.ndarray, lengths: np.ndarray, scale: int, start: int, stop: int
+) -> None:
+    out, distances = total[start:stop], squared[start:stop]
+    for i in range(len(out)):
+        out[i] = out[i] * scale + lengths[distances[i]]
 
 
 def heights(nearest: np.ndarray, axes: np.ndarray, spacing: Spacing) -> np.ndarray:
@@ -116,11 +111,19 @@ def heights(nearest: np.ndarray, axes: np.ndarray, spacing: Spacing) -> np.ndarr
         return total
     steps = {axis: spacing[axis] / min(spacing[other] for other in used) for axis in used}
     run(_sum_axes, row_parts(total.shape), nearest, axes, total)
-    squared = (total > BOUNDARY * len(used)) * np.uint16(FARTHEST)
-    squared = _filtered(squared, {axis: _squared_steps(size) for axis, size in steps.items()}, smooth=False)
-    # An affinity of 1 counts as much as one voxel of distance.
-    unit = 255 * len(used)
-    scale = 2**16 // (17 * unit)
-    total += np.rint(np.sqrt(np.arange(FARTHEST + 1)) * unit).astype(np.uint16)[squared]
-    total *= np.uint16(scale)
-    return _filtered(total, {axis: _gaussian(size) for axis, size in steps.items()}, smooth=True)
+    squared = squared_distances(total > BOUNDARY * len(used), steps)
+    scale = 9 // len(used)  # so that the greatest height, 16 + AFFINITY_HEIGHT, just fits 16 bits
+    lengths = np.rint(np.sqrt(np.arange(FARTHEST + 1)) * 255 * len(used) * scale).astype(np.uint16)
+    run(
+        _add_distance,
+        parts(total.size),
+        total.reshape(-1),
+        squared.reshape(-1),
+        lengths,
+        AFFINITY_HEIGHT * scale,
+    )
+    for axis in reversed(used):
+        bell = math.exp(-0.5 * (steps[axis] / SMOOTHING) ** 2)
+        if side := round(256 * bell / (1 + 2 * bell)):
+            total = _filtered(total, _weighted_sum, axis, np.array([side, 256 - 2 * side, side], np.uint16))
+    return np.ascontiguousarray(total)

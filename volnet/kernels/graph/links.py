@@ -5,6 +5,7 @@ along x form a run, and the union-find works on runs, of which there are far few
 """
 
 import numpy as np
+from numba.cpython.unsafe.numbers import trailing_zeros
 
 from volnet.kernels.graph.running import index_type, loop, parts, row_parts, run, step
 from volnet.kernels.graph.sets import new_sets, number_sets, union
@@ -15,9 +16,9 @@ OUTSIDE = 8  # the voxel gets label 0, and nothing links to it
 
 @loop
 def _compare(nearest: np.ndarray, cut: np.generic, links: np.ndarray, start: int, stop: int) -> None:
-    z, y, x, out = nearest[0, start:stop], nearest[1, start:stop], nearest[2, start:stop], links[start:stop]
+    z, y, x, out = nearest[0][start:stop], nearest[1][start:stop], nearest[2][start:stop], links[start:stop]
     for i in range(len(out)):
-        out[i] = Z * (z[i] > cut) + Y * (y[i] > cut) + X * (x[i] > cut)
+        out[i] = Z * (z[i] > cut) | Y * (y[i] > cut) | X * (x[i] > cut)
 
 
 def links_above(nearest: np.ndarray, cut: float) -> np.ndarray:
@@ -52,28 +53,51 @@ def _number_runs(links: np.ndarray, labels: np.ndarray, start: int, stop: int, c
     flat, out = links[start:stop], labels[start:stop]
     for i in range(len(flat)):
         count += (flat[i] & (X | OUTSIDE)) == 0
-        out[i] = 0 if flat[i] & OUTSIDE else count
-
-
-@loop
-def _join_rows(
-    links: np.ndarray, labels: np.ndarray, parent: np.ndarray, bit: int, back: int, start: int, stop: int
-) -> None:
-    """Join the runs of each row to those of the row `back` before it."""
-    for row in range(start, stop):
-        _join_row(parent, bit, links[row], links[row - back], labels[row], labels[row - back])
+        out[i] = count * (flat[i] < OUTSIDE)
 
 
 @step
-def _join_row(
-    parent: np.ndarray, bit: int, links: np.ndarray, behind: np.ndarray, runs: np.ndarray, others: np.ndarray
+def _flag_needed(
+    needed: np.ndarray, own: np.ndarray, left: np.ndarray, above: np.ndarray, opposite: np.ndarray, bit: int
 ) -> None:
-    joined = False  # whether the two runs at hand are joined already
-    for x in range(len(links)):
-        joined &= (links[x] & behind[x] & X) != 0
-        if ((links[x] & bit) != 0) > joined:
-            union(parent, runs[x], others[x])
-            joined = True
+    """Flag the links along `bit` that close no square, whose other three links join the same voxels."""
+    for i in range(len(needed)):
+        sides = own[i] & opposite[i]  # shifted below, so that its X or Y lies on `bit`
+        if bit == Z:
+            needed[i] = own[i] & ~(left[i] & (sides >> 2) | above[i] & (sides >> 1)) & Z
+        else:
+            needed[i] = own[i] & ~(left[i] & (sides >> 1)) & Y
+
+
+@loop
+def _join(
+    links: np.ndarray,
+    labels: np.ndarray,
+    parent: np.ndarray,
+    width: int,
+    bit: int,
+    back: int,
+    start: int,
+    stop: int,
+    needed: np.ndarray,
+    words: np.ndarray,
+) -> None:
+    """Join the runs of the voxels `start` to `stop` to those `back` before them, where `bit` links them.
+
+    Few links join anything new. A vector loop flags those in `needed`, and `words` skips 8 flags at a time.
+    """
+    for first in range(start, stop, len(needed)):
+        count = min(len(needed), stop - first)
+        left, above, opposite = links[first - 1 :], links[first - width :], links[first - back :]
+        _flag_needed(needed[:count], links[first:], left, above, opposite, bit)
+        for i in range(count, len(needed)):
+            needed[i] = 0
+        for word in range(len(words)):
+            flags = words[word]
+            while flags:
+                voxel = first + 8 * word + (trailing_zeros(flags) >> 3)
+                union(parent, np.int64(labels[voxel]), np.int64(labels[voxel - back]))
+                flags &= flags - 1
 
 
 @loop
@@ -86,7 +110,13 @@ def _look_up(table: np.ndarray, labels: np.ndarray, out: np.ndarray, start: int,
 def look_up(table: np.ndarray, labels: np.ndarray, *, in_place: bool = False) -> np.ndarray:
     """`table[labels]`, in the labels' type."""
     out = labels if in_place else np.empty_like(labels)
-    run(_look_up, parts(labels.size), table.astype(labels.dtype), labels.reshape(-1), out.reshape(-1))
+    run(
+        _look_up,
+        parts(labels.size),
+        table.astype(labels.dtype, copy=False),
+        labels.reshape(-1),
+        out.reshape(-1),
+    )
     return out
 
 
@@ -94,19 +124,20 @@ def label_links(links: np.ndarray, mask: np.ndarray | None = None) -> np.ndarray
     """The components, numbered from 1 in scan order, with 0 outside the mask. `links` is changed."""
     _confine(links, mask)
     _, height, width = links.shape
-    labels = np.empty(links.shape, index_type(links.size))
-    rows = row_parts(links.shape)
-    spans = [(start * width, stop * width) for start, stop in rows]
-    counts = np.cumsum([0, *run(_count_runs, spans, links.reshape(-1))]).tolist()
-    numbered = [(*span, before) for span, before in zip(spans, counts, strict=False)]
-    run(_number_runs, numbered, links.reshape(-1), labels.reshape(-1))
-
+    flat, labels = links.reshape(-1), np.empty(links.size, index_type(links.size))
+    spans = [(start * width, stop * width) for start, stop in row_parts(links.shape)]
+    counts = np.cumsum([0, *run(_count_runs, spans, flat)]).tolist()
+    run(_number_runs, [(*span, before) for span, before in zip(spans, counts, strict=False)], flat, labels)
     parent = new_sets(counts[-1] + 1)
-    by_row = links.reshape(-1, width), labels.reshape(-1, width), parent
-    for bit, back in ((Y, 1), (Z, height)):
-        run(_join_rows, [(start + back, stop) for start, stop in rows], *by_row, bit, back)
-    # Until now each thread has touched only the runs of its own rows. The seams between them are left.
-    for bit, back in ((Y, 1), (Z, height)):
-        for start, stop in rows[1:]:
-            _join_rows(*by_row, bit, back, max(start, back), min(start + back, stop))
-    return look_up(number_sets(parent, first=1), labels, in_place=True)
+
+    def join(start: int, stop: int, seam: bool) -> None:
+        words = np.empty(256, np.int64)
+        for bit, back in ((Y, width), (Z, height * width)):
+            span = (max(start, back), min(start + back, stop)) if seam else (start + back, stop)
+            _join(flat, labels, parent, width, bit, back, *span, words.view(np.uint8), words)
+
+    # Each thread touches only the runs of its own rows. The links that reach before them are left to one.
+    run(join, [(*span, False) for span in spans])
+    for span in spans[1:]:
+        join(*span, True)
+    return look_up(number_sets(parent, first=1), labels, in_place=True).reshape(links.shape)

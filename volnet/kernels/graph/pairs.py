@@ -59,7 +59,7 @@ def _table_of(rows: np.ndarray, room: int) -> np.ndarray:
 
 
 def _rows(table: np.ndarray) -> np.ndarray:
-    return table[table[:, COUNT] != 0]
+    return table.compress(table[:, COUNT] != 0, axis=0)
 
 
 def _fill(kernel: Callable[..., int], arguments: tuple[Any, ...], stride: int, start: int, stop: int) -> Any:
@@ -77,7 +77,7 @@ def combine(rows: np.ndarray) -> np.ndarray:
     rows = _rows(_table_of(rows, 0))
     a, b = rows[:, A], rows[:, B]
     small = not len(rows) or (rows[:, :2].min() >= 0 and rows[:, :2].max() < 2**31)
-    return rows[np.argsort(a << 32 | b) if small else np.lexsort((b, a))]
+    return rows.take(np.argsort(a << 32 | b) if small else np.lexsort((b, a)), axis=0)
 
 
 def marked_position(marks: np.ndarray) -> np.ndarray:
@@ -119,6 +119,7 @@ def _sum_contacts(
     labels: np.ndarray,
     levels: np.ndarray,
     offsets: np.ndarray,
+    differing: np.ndarray,
     table: np.ndarray,
     room: int,
     start: int,
@@ -133,9 +134,14 @@ def _sum_contacts(
             other, here, there, count = _paired_rows(labels, offsets[channel], row)
             first = row * width + here
             ours, theirs, values = flat[first:], flat[other * width + there :], levels[channel, first:]
-            for x in range(count):
+            found = 0
+            for x in range(count):  # without a branch, which would be mispredicted at every contact
+                differing[np.uint64(found)] = x
+                found += ours[x] != theirs[x]
+            for i in range(found):
+                x = differing[i]
                 a, b = np.int64(ours[x]), np.int64(theirs[x])
-                if a != b and a != 0 and b != 0:
+                if a != 0 and b != 0:
                     level = np.int64(values[x])
                     mark = (level + 1) << POSITION_BITS | (_LAST_POSITION - first - x) if channel < 3 else 0
                     room -= _add(table, min(a, b), max(a, b), 1, mark, level)
@@ -148,9 +154,12 @@ def contacts(labels: np.ndarray, levels: np.ndarray, offsets: np.ndarray) -> np.
     The first three channels are those between touching voxels. MARK names the strongest of their edges,
     and is 0 for a pair that does not touch.
     """
-    arguments = labels, levels.reshape(len(levels), -1), offsets
-    stride = len(offsets) * labels.shape[2]
-    return combine(np.concatenate(run(_fill, row_parts(labels.shape), _sum_contacts, arguments, stride)))
+    width, arguments = labels.shape[2], (labels, levels.reshape(len(levels), -1), offsets)
+    calls = [
+        ((*arguments, np.empty(width, np.int64)), len(offsets) * width, *part)
+        for part in row_parts(labels.shape)
+    ]
+    return combine(np.concatenate(run(_fill, calls, _sum_contacts)))
 
 
 @loop

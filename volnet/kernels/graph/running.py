@@ -20,7 +20,8 @@ T = TypeVar("T")
 
 # Callers allocate every array, so kernels need no reference counts, which would cost more than a `find`.
 loop = kernel(_nrt=False)
-step = kernel(_nrt=False, no_cpython_wrapper=True, no_cfunc_wrapper=True)  # called by kernels only
+# A step is called by kernels only, and is compiled into them.
+step = kernel(_nrt=False, no_cpython_wrapper=True, no_cfunc_wrapper=True, forceinline=True)
 
 NARROW_LIMIT = 2**31 - 1  # the most things that 32-bit indices serve
 PART_SIZE = 2**18  # the least work that is worth a thread

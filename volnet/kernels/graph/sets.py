@@ -53,14 +53,13 @@ def _number(parent: np.ndarray, ids: np.ndarray, first: int) -> None:
     count = 0
     for element in range(first, len(parent)):
         root = find(parent, element)
-        if ids[root] == 0:
-            count += 1
-            ids[root] = count
-        ids[element] = ids[root]
+        known = ids[root]
+        count += known == 0
+        ids[element] = ids[root] = known + count * (known == 0)
 
 
 def number_sets(parent: np.ndarray, *, first: int = 0) -> np.ndarray:
     """Each element's set, numbered from 1 in order of first appearance. Elements before `first` get 0."""
-    ids = np.zeros_like(parent)
+    ids = np.zeros(len(parent), parent.dtype)
     _number(parent, ids, first)
     return ids
