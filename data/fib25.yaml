@@ -1,0 +1,17 @@
+version: 1
+name: FIB-25
+about: Samples of the Drosophila medulla, imaged by FIB-SEM.
+source: https://github.com/janelia-flyem/neuroproof_examples
+credit: Imaged and labelled by the FlyEM Project Team, HHMI Janelia.
+terms: Creative Commons Attribution (CC BY).
+voxel_size: [10, 10, 10]
+layout:
+  training:
+    raw: training_sample2/grayscale_maps
+    labels: training_sample2/groundtruth.h5
+  validation:
+    raw: validation_sample/grayscale_maps
+    labels: validation_sample/groundtruth.h5
+notes:
+  - The images are folders of PNG slices, which state no voxel size.
+  - The HDF5 files come gzipped. Unzip them first.
