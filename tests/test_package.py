@@ -90,3 +90,10 @@ def test_every_public_name_loads_and_is_documented():
     assert all(getattr(volnet, name).__doc__ for name in volnet.__all__)
     with pytest.raises(AttributeError):
         volnet.no_such_job  # noqa: B018
+
+
+def test_the_python_page_names_every_function_and_its_example_runs(tmp_path, monkeypatch):
+    page = (ROOT / "docs/python.md").read_text(encoding="utf-8")
+    assert [name for name in volnet.__all__ if name not in page] == []
+    monkeypatch.chdir(tmp_path)
+    exec(page.split("```python")[1].split("```")[0], {})
