@@ -5,7 +5,8 @@
 
 Speed is in output voxels a second, from the start of the process to its end. The engine is timed through
 `volnet.load_model`, before and after the command, on the net's benchmark input and on the command's own
-block. It needs Linux or macOS.
+block. The first time on a machine, the command also times the engines for that block.
+It needs Linux or macOS.
 """
 
 import argparse
@@ -102,9 +103,7 @@ def main():
     with tempfile.TemporaryDirectory() as name:
         folder, spec = Path(name), bench_spec(args.net)
         write_model(model := folder / "model", Model(spec, Network(spec.graph).state_dict()))
-        speeds = engine_speeds(
-            model, size
-        )  # this also compiles, so that the command starts as a later one does
+        speeds = engine_speeds(model, size)  # this also compiles the kernels
         shape = volume_shape(args.seconds * statistics.median(speeds))
         run = run_command(folder, shape, args.output, *threads)
         engine, ours = statistics.median(speeds + engine_speeds(model, size)), math.prod(shape) / run.seconds
