@@ -62,8 +62,6 @@ def command(
 
 def _is_spec(name: str) -> bool:
     """By its extension; as a bare word that names no volume; or as a text file with a `network` key."""
-    from volnet.spec.load import shipped_specs
-
     path = Path(name)
     if path.suffix.lower() in (".yaml", ".yml", ".znn"):
         return True
@@ -71,7 +69,8 @@ def _is_spec(name: str) -> bool:
         if path.is_file():
             with path.open("rb") as file:
                 return bool(re.search(rb"(?m)^network:", file.read(2**16)))
-        if name.lower() in shipped_specs():
-            return True
-        return bool(re.fullmatch(r"[\w-]+", name)) and not path.exists()
+        if re.fullmatch(r"[\w-]+", name):
+            from volnet.spec.load import shipped_specs
+
+            return name.lower() in shipped_specs() or not path.exists()
     return False

@@ -42,4 +42,4 @@ data: {normalize: section}
 target: {type: boundary, offsets: [[0, -1, 0], [0, 0, -1]]}
 train:
   patch: [1, 150, 150]
-  optimizer: {rate: 0.0005}  # without batch norm, the default rate is too high
+  optimizer: {rate: 0.0005}  # below the default, since the net has no batch norm

@@ -61,9 +61,8 @@ class OnnxGraph:
         return name
 
     def _constant(self, value: ArrayLike | torch.Tensor, dtype: type = np.float32) -> str:
-        array = np.array(
-            value.detach().numpy() if isinstance(value, torch.Tensor) else value, dtype, order="C"
-        )
+        plain = value.detach().numpy() if isinstance(value, torch.Tensor) else value
+        array: np.ndarray = np.array(plain, dtype, order="C")
         self._constants.append(self._onnx.numpy_helper.from_array(array, name := self._fresh("constant")))
         return name
 
@@ -140,7 +139,7 @@ class OnnxGraph:
 
     def _norm(self, norm: Any, x: str) -> str:
         if isinstance(norm, torch.nn.BatchNorm3d):
-            values = (norm.weight, norm.bias, norm.running_mean, norm.running_var)
+            values: tuple[Any, ...] = (norm.weight, norm.bias, norm.running_mean, norm.running_var)
             return self._op("BatchNormalization", x, *map(self._constant, values), epsilon=norm.eps)
         # ONNX's GroupNormalization changed its meaning between opsets, so normalise groups as instances.
         grouped = self._op("Reshape", x, self._integers([0, norm.num_groups, -1]))

@@ -22,7 +22,8 @@ def pad(x: Tensor, windows: list[Window], value: float = 0.0) -> Tensor:
 
 def trim(x: Tensor, before: list[int], after: list[int]) -> Tensor:
     """A view without some voxels at each end of z, y and x."""
-    return x[..., *(slice(a, n - b) for a, b, n in zip(before, after, x.shape[2:], strict=True))]
+    kept = [slice(a, n - b) for a, b, n in zip(before, after, x.shape[2:], strict=True)]
+    return x[..., kept[0], kept[1], kept[2]]
 
 
 def convolve(

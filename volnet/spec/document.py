@@ -69,23 +69,24 @@ class Reader:
     def read(self, text: str, name: str, *, lines: bool = True) -> Any:
         self._anchors: dict[str, tuple[Any, int, int]] = {}  # each value with its size and depth
         self._where = lambda line: f"{name}:{line + 1}" if lines else name
-        for number, line in enumerate(text.split("\n")):
-            if re.match(r"[^#\"']*\t *[^#\s]", line):
+        rows = text.split("\n")
+        for number, row in enumerate(rows):
+            if re.match(r"[^#\"'\t]*\t\s*[^#\s]", row):
                 raise InputError(f"{self._where(number)}: This line has a tab. Use spaces in YAML.")
         try:
-            events = yaml.parse(re.sub(r"(?m)^[ \t]+(?=#|$)|[ \t]+$", "", text), _LOADER)
+            events = yaml.parse("\n".join(map(_plain_spaces, rows)), _LOADER)
             documents = [
                 (self._value(next(events), events, 0), event)
                 for event in events
                 if isinstance(event, yaml.DocumentStartEvent)
             ]
         except yaml.MarkedYAMLError as error:
-            mark = error.problem_mark or error.context_mark
+            line = min(getattr(error.problem_mark or error.context_mark, "line", 0), len(rows) - 1)
             begun = error.context_mark
-            within = f" ({error.context}, from line {begun.line + 1})" if begun and lines else ""
+            within = f", {error.context} from line {begun.line + 1}" if begun and begun.line < line else ""
             raise InputError(
-                f"{self._where(mark.line if mark else 0)}: This is not valid YAML: {error.problem}{within}. "
-                "Check the indentation, brackets and quotes."
+                f"{self._where(line)}: {rows[line].strip()[:60]!r} is not valid YAML: "
+                f"{error.problem}{within}. Check the indentation, brackets and quotes."
             ) from None
         except (yaml.YAMLError, UnicodeError):
             raise InputError(f"{name} holds characters that are not text. Is it the right file?") from None
@@ -119,7 +120,7 @@ class Reader:
             self._count(size, depth + levels, event)
             return value
         if event.tag not in (None, "!"):
-            raise InputError(f'{self._at(event)}: A spec takes no YAML tags. Remove "{event.tag}".')
+            raise InputError(f"{self._at(event)}: A spec takes no YAML tags. Remove the one here.")
         before, outer, self._deepest = self._size, self._deepest, depth
         self._count(2 + len(getattr(event, "value", "")), depth, event)
         if isinstance(event, yaml.ScalarEvent):
@@ -146,7 +147,7 @@ class Reader:
             )
             if start.flow_style and value is None and continues:
                 keys[previous] = f"{keys[previous]},{key}"  # YAML cuts {size: 1,3,3} at the commas
-            elif key == "<<":
+            elif key == "<<" and not event.style:
                 merged += value if isinstance(value, list) else [value]
                 if not all(isinstance(each, Keys) for each in merged):
                     raise InputError(f'{where}: "<<" takes the alias of a mapping, as in "<<: *layer".')
@@ -162,6 +163,13 @@ class Reader:
                 if key not in keys:
                     keys.put(key, other[key], other.places[key])
         return keys
+
+
+def _plain_spaces(row: str) -> str:
+    """A line without the tabs that mean nothing, and without the no-break spaces of text from a web page."""
+    body = row.strip()
+    indent = 0 if body.startswith("#") else len(row) - len(row.lstrip())
+    return " " * indent + body.replace(":\xa0", ": ")
 
 
 def _until_end(events: Iterator[Any]) -> Iterator[Any]:

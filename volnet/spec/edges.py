@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self, get_args
 from pydantic import BeforeValidator, Field, WithJsonSchema, model_validator
 
 from volnet.geometry import Triple, triple
-from volnet.spec.fields import AXES, Axis, Count, Margin, Section, Size, Word, as_list, plain_word
+from volnet.spec.fields import AXES, Axis, Count, Margin, Section, Size, Word, as_list, inferred, plain_word
 from volnet.spec.functions import Initialiser
 from volnet.spec.windows import Collapse, Spread, Window
 
@@ -33,7 +33,7 @@ class Edge(Section):
 
 class Weighted(Edge):
     size: Size
-    channels: Count = 0
+    channels: Count = inferred(0)
     """Needed only where several convolutions feed a node that concatenates channels."""
     flip: bool = False
     """Reverses the kernel on each axis, which turns a correlation into a true convolution."""
@@ -49,7 +49,7 @@ class Strided(Edge):
     """An edge whose stride is its size, unless it says otherwise."""
 
     size: Size
-    stride: Size = ONE
+    stride: Size = inferred(ONE)
     """The size, by default."""
 
     @model_validator(mode="after")
@@ -77,7 +77,7 @@ class Conv(Weighted):
     @model_validator(mode="after")
     def _repeat_divides(self) -> Self:
         if any(k % r for k, r in zip(self.size, self.repeat, strict=True)):
-            raise ValueError(f"repeat {list(self.repeat)} must divide size {list(self.size)} on each axis")
+            raise ValueError(f'"repeat" {list(self.repeat)} must divide "size" {list(self.size)}')
         return self
 
     def spacing(self, inherited: Triple) -> Triple:
@@ -95,7 +95,7 @@ class ConvTranspose(Weighted, Strided):
     @model_validator(mode="after")
     def _leaves_no_gaps(self) -> Self:
         if any(k < s for k, s in zip(self.size, self.stride, strict=True)):
-            raise ValueError(f"stride {list(self.stride)} leaves gaps: make size at least as large")
+            raise ValueError(f'"stride" {list(self.stride)} leaves gaps. Make "size" at least as large')
         return self
 
     def windows(self, dilation: Triple) -> list[Window]:
@@ -172,7 +172,7 @@ class Dropout(Edge):
     """Zeroes voxels at random in training, and scales up the rest. Otherwise it is the identity."""
 
     type: Literal["dropout"] = "dropout"
-    rate: float = Field(0.5, ge=0, lt=1)
+    rate: float = Field(default=0.5, ge=0, lt=1)
     """The share of voxels that is dropped."""
 
 

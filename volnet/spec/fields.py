@@ -39,6 +39,11 @@ class Section(BaseModel):
     )
 
 
+def inferred(stand_in: Any) -> Any:
+    """The default of a field that is worked out later. The JSON Schema does not offer it."""
+    return Field(default_factory=lambda: stand_in)
+
+
 def plain_word(value: Any) -> Any:
     """`Max-Pool` as `max_pool`."""
     return re.sub(r"[- ]", "_", value.strip().lower()) if isinstance(value, str) else value

@@ -1,5 +1,6 @@
 """Activations and initialisers: a name, and perhaps a few numbers."""
 
+import contextlib
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Self
 
@@ -32,9 +33,10 @@ class _Function(Section):
             raise ValueError(did_you_mean(word, cls.DEFAULTS))
         args, defaults = list(as_list(given.get("args", []))), cls.DEFAULTS[name]
         if len(args) > len(defaults):
-            raise ValueError(f"{name} takes {len(defaults) or 'no'} args")
+            raise ValueError(f'"{name}" takes {len(defaults) or "no"} args')
         if name == "uniform" and len(args) == 1:
-            args = [-abs(float(str(args[0]))), abs(float(str(args[0])))]
+            with contextlib.suppress(TypeError, ValueError):  # the field's own check says what is wrong
+                args = [-abs(float(args[0])), abs(float(args[0]))]
         return given | {"type": name, "args": [*args, *defaults[len(args) :]]}
 
     @model_serializer

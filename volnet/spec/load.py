@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -108,8 +109,8 @@ def _read_root(reader: Reader, text: str, path: Path) -> Keys:
         raise InputError(
             f'{name}:1: This is not a spec. A spec is YAML with the keys "volnet" and "network".'
         )
-    version = root.get("volnet")
-    if isinstance(version, int | float) and version > VERSION:
+    version = str(root.get("volnet"))
+    if re.fullmatch(r"[0-9]+(\.[0-9]+)?", version) and float(version) > VERSION:
         raise InputError(
             f"{root.places['volnet']}: The spec has format version {version}, and this volnet reads up to "
             f"version {VERSION}. Upgrade volnet."

@@ -1,5 +1,6 @@
 """Turn pydantic's findings into one message about one place in a spec."""
 
+import re
 import reprlib
 from collections.abc import Iterator, Mapping
 from typing import Any, get_args, get_origin
@@ -10,18 +11,29 @@ from volnet.errors import did_you_mean
 from volnet.spec.edges import EDGE_TYPES
 from volnet.spec.fields import Place, SpecError
 
+# What pydantic appends to a location: the member of a union that failed, or that a key is at fault.
+_MARK = re.compile(r"str|int|float|[a-z-]*\[.*\]")
+
 
 def explain(error: ValidationError, root: type[BaseModel]) -> SpecError:
     # A misspelt key also makes the right one go missing, so it is the better thing to report.
     finding = min(error.errors(), key=lambda finding: finding["type"] != "extra_forbidden")
     kind, given, context = finding["type"], finding["input"], finding.get("ctx", {})
-    place, holder = _follow(root, finding["loc"])
+    steps = finding["loc"]
+    if kind != "extra_forbidden" and steps[1:] and _MARK.fullmatch(str(steps[-1])):
+        steps = steps[:-1]
+    place, holder = _follow(root, steps)
     if kind == "extra_forbidden":
         keys = [field.alias or name for name, field in holder.model_fields.items()]
         key = str(place[-1])
         return SpecError(place, f'{_subject(place[:-1])} has no key "{key}". {did_you_mean(key, keys)}')
-    if kind == "missing" and isinstance(place[-1], str):
-        return SpecError(place, f'{_subject(place[:-1])} needs the key "{place[-1]}". Add it.')
+    if kind == "missing":
+        lack = (
+            f'needs the key "{place[-1]}". Add it'
+            if isinstance(place[-1], str)
+            else "is too short. Give z,y,x"
+        )
+        return SpecError(place, f"{_subject(place[:-1])} {lack}.")
     if kind == "union_tag_not_found":
         typed = [key for key in given if did_you_mean(key, ["type"]).startswith("Did")]
         hint = f'Did you mean "type" by "{typed[0]}"?' if typed else did_you_mean("", EDGE_TYPES)
@@ -40,6 +52,11 @@ def explain(error: ValidationError, root: type[BaseModel]) -> SpecError:
         advice = "Give a list, as in [a, b]"
     else:
         advice = finding["msg"].removeprefix("Value error, ").replace("Input should", "It should")
+        advice = (
+            advice.partition(", unable to")[0]
+            .replace("a valid ", "a ")
+            .replace("a integer", "a whole number")
+        )
     advice = advice[0].upper() + advice[1:] + "." * (advice[-1] not in ".?")
     if isinstance(given, Mapping) and kind == "value_error":
         return SpecError(place, f"{_subject(place)}: {advice}")
@@ -70,15 +87,13 @@ def _sections(annotation: Any) -> Iterator[type[BaseModel]]:
 
 
 def _follow(root: type[BaseModel], steps: Place) -> tuple[Place, type[BaseModel]]:
-    """The keys in pydantic's location, without its own marks, and the section that holds the last."""
+    """The keys in pydantic's location, without the edge's type, and the section that holds the last."""
     place: list[str | int] = []
     holder = root
     annotation: Any = root
     remaining = list(steps)
     while remaining:
         step = remaining.pop(0)
-        if isinstance(step, str) and ("[" in step or step in ("str", "int", "float")) and not remaining:
-            break
         place.append(step)
         sections = list(_sections(annotation))
         if not sections:

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, model_validator
 
-from volnet.spec.fields import Axis, Count, Section, Word, plain_word
+from volnet.spec.fields import Axis, Count, Section, Word, inferred, plain_word
 from volnet.spec.functions import Activation, Initialiser
 
 
@@ -18,7 +18,7 @@ Norm = Annotated[Literal["batch", "group", "instance", None], BeforeValidator(_n
 class Node(Section):
     """In a checked graph, `channels` and `bias` are filled in."""
 
-    channels: Count = 0
+    channels: Count = inferred(0)
     """Inferred when left out."""
     combine: Annotated[Literal["sum", "mean", "product", "max", "concat"], Word] = "sum"
     axis: Axis = 0

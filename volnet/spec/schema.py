@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, model_validator
+from pydantic.json_schema import GenerateJsonSchema
 
 from volnet.spec.edges import AnyEdge
 from volnet.spec.fields import Section
@@ -17,7 +18,13 @@ VERSION = 1
 MOST_NODES = 10_000
 
 Name = Annotated[str, Field(min_length=1, max_length=200)]
-Blank = BeforeValidator(lambda value: {} if value is None else value)
+
+
+def _blank(value: Any) -> Any:
+    return {} if value is None else value
+
+
+Blank = BeforeValidator(_blank)
 
 
 class Net(Section):
@@ -37,7 +44,7 @@ class Net(Section):
 class SpecFile(Section):
     """A volnet spec: a net, and how to train it."""
 
-    volnet: int = Field(VERSION, ge=1, le=VERSION)
+    volnet: int = Field(default=VERSION, ge=1, le=VERSION)
     """The version of the format."""
     name: Name | None = None
     """By default, the file's name."""
@@ -48,8 +55,26 @@ class SpecFile(Section):
     train: Annotated[Train, Blank] = Train()
 
 
+class _WithShortForms(GenerateJsonSchema):
+    """pydantic describes what a value becomes. An editor must also accept what may be typed for it."""
+
+    def function_before_schema(self, schema: Any) -> dict[str, Any]:
+        full, function = super().function_before_schema(schema), schema["function"]["function"]
+        short = ["string", "number", "boolean"]
+        if function is _blank:
+            return {"anyOf": [full, {"type": "null"}]}
+        if full.get("type") == "object":
+            return full | {"type": ["object", "string"]}
+        if full.get("type") == "array":
+            return {"anyOf": [full, *([full["items"]] if "items" in full else []), {"type": short[:2]}]}
+        return {"anyOf": [full, {"type": short}]} if "$ref" in full else full
+
+    def field_title_should_be_set(self, schema: Any) -> bool:
+        return False
+
+
 def json_schema() -> dict[str, Any]:
-    schema = SpecFile.model_json_schema()
+    schema = SpecFile.model_json_schema(schema_generator=_WithShortForms)
     network = schema["properties"]["network"]
     network["anyOf"] = [{"$ref": network.pop("$ref")}, {"type": "string"}]
     return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema, "title": "volnet spec"}

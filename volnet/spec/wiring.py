@@ -2,6 +2,7 @@
 
 import graphlib
 import itertools
+import json
 from collections.abc import Mapping
 from functools import cached_property
 
@@ -102,5 +103,5 @@ class Wiring:
                 raise SpecError(
                     ("edges", name, key),
                     f'edge "{name}" shares the weights of "{wanted}", but their "{key}" differs '
-                    f"({ours} and {theirs}). Give both the same.",
+                    f"({json.dumps(ours)} and {json.dumps(theirs)}). Give both the same.",
                 )

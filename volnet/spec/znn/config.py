@@ -143,7 +143,7 @@ class Config:
 
     def _pick(self, key: str) -> list[Options]:
         """The samples that a range such as `1,4-6` names."""
-        picked = {}
+        picked: dict[int, Options] = {}
         for part in filter(None, "".join(self._options.text(key, "").split()).split(",")):
             if not (match := re.fullmatch("([0-9]{1,9})(?:-([0-9]{1,9}))?", part)):
                 raise self._options.refusal(key, "Give sample numbers, as in 1,4-6.")

@@ -74,4 +74,6 @@ def _add_softmax(net: ZnnNet, name: str, data: Keys) -> str:
 
 
 def _stamp(target: dict[str, Any]) -> dict[str, Any]:
-    return {"affinities": {"offsets": OFFSETS}, "interior": {"layout": "interior"}}.get(target["type"], {})
+    if target["type"] == "affinities":
+        return {"offsets": OFFSETS}
+    return {"layout": "interior"} if target["type"] == "interior" else {}
