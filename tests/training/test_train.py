@@ -249,10 +249,8 @@ def test_fine_tuning_takes_the_layers_that_match(write_spec, train, tmp_path):
     train(write_spec(), "first")
     train(write_spec(target={"type": "boundary"}, train={"start_from": "first"}), steps=0)
     first, second = (read_model(tmp_path / name).weights for name in ("first", "run"))
-    assert [key for key in second if not torch.equal(first[key], second[key])] == [
-        "head/weight",
-        "output/bias",
-    ]
+    changed = {key for key in second if not torch.equal(first[key], second[key])}
+    assert changed == {"head/weight", "output/bias"}
 
 
 def test_a_model_needs_no_data_for_no_steps(cli, tmp_path):

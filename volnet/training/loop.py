@@ -90,18 +90,13 @@ class Run:
                     raise Interrupted(signals[0], f"Interrupted. {saved} Repeat the command to resume.")
 
     def _update(self, loss: float) -> Update:
-        """Progress in steps or in seconds, whichever will run out first."""
+        """Progress in steps, of as many as the budget will allow; or in seconds, if only they are limited."""
         step, seconds = self.record.step, self.record.seconds
-        steps, minutes = step_limit(self.settings), self.settings.minutes
-        if steps is not None:
-            return Update(
-                "Training",
-                steps * share_done(self.settings, step, seconds),
-                steps,
-                "steps",
-                f"loss {loss:.4f}",
-            )
-        return Update("Training", seconds, 60 * (minutes or 0), "s", f"step {step}, loss {loss:.4f}")
+        if step_limit(self.settings) is not None:
+            steps = round(step / share_done(self.settings, step, seconds))
+            return Update("Training", step, steps, "steps", f"loss {loss:.4f}")
+        total = 60 * (self.settings.minutes or 0)
+        return Update("Training", seconds, total, "s", f"step {step}, loss {loss:.4f}")
 
     def _judge(self, lines: Log) -> None:
         """Validate the averaged weights, and keep them if they are the best so far."""
