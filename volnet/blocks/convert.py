@@ -51,8 +51,13 @@ def _voxel_bytes(volume: Volume) -> int:
     return max(each.info.voxel_bytes for each in (volume, *volume.sources()))
 
 
-def _blocks_of(volume: Volume, grain: Triple | None, budget: int | None = None) -> Triple:
-    return piece_shape(volume.info.shape, _voxel_bytes(volume), grain or (1, 1, 1), budget or BLOCK_BYTES)
+def _blocks_of(volume: Volume, grain: Triple | None) -> Triple:
+    """Whole grains, and whole rows if they fit, because a flat file takes a call for each part of a row."""
+    grain, voxel_bytes = grain or (1, 1, 1), _voxel_bytes(volume)
+    rows = grain[0] * grain[1] * volume.info.shape[2] * voxel_bytes
+    return piece_shape(
+        volume.info.shape, voxel_bytes, grain, min(max(rows, BLOCK_BYTES), LARGEST_BLOCK_BYTES)
+    )
 
 
 def _plan(volume: Volume, chunks: Triple) -> Triple | None:
@@ -62,7 +67,7 @@ def _plan(volume: Volume, chunks: Triple) -> Triple | None:
     block = _blocks_of(volume, triple(-(-stored // chunks) * chunks))
     if chunks == (1, 1, 1) or math.prod(block) * _voxel_bytes(volume) <= LARGEST_BLOCK_BYTES:
         return block
-    block = _blocks_of(volume, chunks, LARGEST_BLOCK_BYTES)
+    block = piece_shape(info.shape, _voxel_bytes(volume), chunks, LARGEST_BLOCK_BYTES)
     decodes = np.prod(np.maximum(stored / block, 1))
     return block if decodes <= 2 else None
 

@@ -4,6 +4,7 @@ Plain reads and writes, not a memory map: mapped pages count as the process's me
 a process that writes to them.
 """
 
+import io
 import math
 import os
 import threading
@@ -18,6 +19,7 @@ from volnet.volumes.source import Index
 
 CALL_BYTES = 16 << 10  # reading this much more costs about as much as one more system call
 SPAN_BYTES = 16 << 20
+EAGER_BYTES = 128 << 10
 
 
 class FlatArray:
@@ -32,7 +34,7 @@ class FlatArray:
                 f"{path} is truncated: {format_shape(shape)} {dtype.name} voxels need {claimed} bytes, "
                 f"and it has {held}. Copy it again."
             )
-        self._file = path.open(mode + "b", buffering=0)
+        self._file = io.FileIO(path, mode)
         self._lock = threading.Lock()
 
     def _span(self, sizes: Sequence[int], inner: int) -> int:
@@ -72,6 +74,13 @@ class FlatArray:
         inner = next(k for k in range(array.ndim) if self._is_solid(array.shape, k))
         for start, piece in self._pieces(index, array, inner):
             self._transfer(start, piece, write=True)
+        # This has Linux start on the disk now, so that a flush finds little left to wait for. A page that
+        # holds rows of the next block too would be written twice, so only for long runs.
+        if hasattr(os, "posix_fadvise") and piece.nbytes >= EAGER_BYTES:
+            length = self._span(array.shape, 0)
+            os.posix_fadvise(
+                self._file.fileno(), start + piece.nbytes - length, length, os.POSIX_FADV_DONTNEED
+            )
 
     def _transfer(self, start: int, piece: np.ndarray, *, write: bool) -> None:
         rest = piece.reshape(-1).view(np.uint8).data

@@ -40,7 +40,8 @@ def open_volume(name: Name, options: ReadOptions = AS_STATED, *, output: Name | 
     """
     parsed = parse_name(name)
     job = find_job(parsed)
-    if job and job.whole:
+    # An output that is being put in place may be a mix of old and new files. One HDF5 file cannot be.
+    if job and job.whole and format_of_suffix(parsed.location) != "hdf5":
         raise UnfinishedError(parsed, job)
     try:
         volume = _open(parsed, options, None if output is None else parse_name(output))

@@ -17,7 +17,7 @@ import h5py
 import numpy as np
 
 from volnet.errors import InputError
-from volnet.geometry import Box, Triple, triple
+from volnet.geometry import Triple, triple
 from volnet.machine import format_bytes, usable_cores
 from volnet.progress import Progress, Update
 from volnet.volumes.cutting import cut, default_chunks, pieces, samples
@@ -146,7 +146,7 @@ class Writer(FlatWriter):
         chunks = triple(map(min, self.options.chunks or default_chunks(info), info.shape))
         with open_file(path, "r+" if stamp else "w") as file:
             # Under another name until it is whole, since the file may be the user's own.
-            draft = f"{self.dataset}.partial"
+            draft = f"{self.dataset}.{self.fingerprint[:8]}.partial"
             file.pop(draft, None)
             dataset = file.create_dataset(
                 draft,
@@ -177,7 +177,7 @@ class Writer(FlatWriter):
                 part = np.pad(part, [(0, full - size) for full, size in zip(chunks, part.shape, strict=True)])
             return _deflate(part) if compress else np.ascontiguousarray(part).view(np.uint8).reshape(-1).data
 
-        boxes: list[Box] = pieces(self.info, chunks)
+        boxes = pieces(self.info, chunks)
         with ThreadPoolExecutor(usable_cores()) as pool:
             for done, box in enumerate(boxes, 1):
                 array = self.read(box)

@@ -82,7 +82,7 @@ def _stack(file: tifffile.TiffFile, name: VolumeName) -> tuple[tuple[int, ...], 
     if not len(file.pages):
         raise truncated
     handle, layout = file.filehandle, file.tiff
-    handle.seek(file.pages.next_page_offset)
+    handle.seek(file.pages.next_page_offset or handle.size)
     link = handle.read(layout.offsetsize)
     if len(link) < layout.offsetsize or struct.unpack(layout.offsetformat, link)[0]:
         raise truncated

@@ -58,7 +58,7 @@ class Writer(FlatWriter):
 
     def _save(self, path: Path, pages: Any = None, **options: Any) -> None:
         info, flavour = self.info, self._flavour
-        sizes = dict(zip("czyx", (info.channels, *info.shape), strict=True))
+        sizes = dict(zip("czyx", (info.channels or 1, *info.shape), strict=True))
         metadata: dict[str, Any] = {"axes": self.axes.upper().replace("XC", "XS")}
         if (size := info.voxel_size) and flavour == "imagej":
             metadata |= {"unit": "nm", "spacing": size[0]}
