@@ -80,7 +80,7 @@ segmenting = options.together(
     click.option(
         "--long-range/--no-long-range",
         default=None,
-        help="agglomerate: let long-range channels count in a contact's score.",
+        help="agglomerate: whether long-range channels count in a contact's score.  [default: they do]",
     ),
     click.option(
         "--bias",

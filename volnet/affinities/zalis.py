@@ -164,7 +164,7 @@ def zalis(
 
     edge_mask = None
     if mask is not None and not found.is_map and np.shape(mask) == shape:
-        mask, edge_mask = None, np.reshape(mask, values.shape) != 0
+        mask, edge_mask = None, np.asarray(mask).reshape(values.shape) != 0
     with using_threads(threads):
         result = weigh(
             edges,

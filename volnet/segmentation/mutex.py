@@ -55,7 +55,7 @@ def _bytes_if_exact(values: np.ndarray) -> np.ndarray:
 def _drop_loners(used: np.ndarray, attracts: np.ndarray, offsets: Offsets) -> None:
     """A voxel that nothing attracts stays alone whatever repels it, so its edges need no visit."""
     ends = [edge_ends(used.shape[1:], offset) for offset in offsets]
-    social = attracts.any(axis=0)
+    social = np.logical_or.reduce(attracts)
     for channel, (near, far) in zip(attracts, ends, strict=True):
         social[far] |= channel[near]
     for channel, (near, far) in zip(used, ends, strict=True):

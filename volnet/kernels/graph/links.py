@@ -95,7 +95,7 @@ def _join(
         for word in range(len(words)):
             flags = words[word]
             while flags:
-                voxel = first + 8 * word + (trailing_zeros(flags) >> 3)
+                voxel = first + 8 * word + (trailing_zeros(flags) >> 3)  # type: ignore[call-arg]
                 union(parent, np.int64(labels[voxel]), np.int64(labels[voxel - back]))
                 flags &= flags - 1
 

@@ -125,7 +125,7 @@ def _merge(
             if rows[kept, MARK] and scores[kept] > floor:
                 _push(queue, waiting, scores[kept], kept)
                 waiting += 1
-    return done
+    return int(done)
 
 
 @step
