@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 
 import numpy as np
-import torch
 
 from volnet.affinities.targets import UNKNOWN
 from volnet.affinities.zalis import zalis
@@ -44,7 +43,7 @@ def _of_patch(
             settings.constrained,
             mask=part != UNKNOWN,
             normalization="none" if settings.norm == "mean" else settings.norm,
-            threads=torch.get_num_threads(),
+            threads=1,  # PyTorch's threads still spin on the other cores, which makes more of them slower
             **reading,
         )
         for joined, counts in enumerate((found.merger.ravel(), found.splitter.ravel())):
