@@ -23,6 +23,8 @@ def test_several_datasets_are_listed_and_a_near_name_is_offered(refused, ramp):
     assert "f.h5:/a/labels  (5 x 6 x 7 uint16)\n  f.h5:/raw" in refused("describe", "f.h5")
     for store in ("s.zarr", "s.n5"):
         assert f"{store}/a/labels\n  {store}/raw" in refused("describe", store)
+    write_volume("precomputed://project/layers/em", ramp())
+    assert "such as project/layers/em" in refused("describe", "project")
     assert 'Did you mean "/raw"' in refused("describe", "f.h5:/rwa")
     assert 'Did you mean "f.h5"' in refused("describe", "ff.h5:/raw")
 

@@ -8,7 +8,7 @@ import re
 from pathlib import Path
 
 from volnet.errors import InputError
-from volnet.volumes.names import VolumeName, format_of_suffix
+from volnet.volumes.names import VolumeName, format_of_folder, format_of_suffix
 
 log = logging.getLogger(__name__)
 
@@ -33,6 +33,9 @@ def pictures_of(name: VolumeName) -> list[Path]:
 def slices_of(name: VolumeName) -> list[Path]:
     """The slices, first to last. A stray picture is passed over, and a gap in the numbers is refused."""
     paths = pictures_of(name)
+    below = (path for depth in ("*/", "*/*/") for path in name.path.glob(depth) if format_of_folder(path))
+    if not paths and (store := next(below, None)):
+        raise InputError(f"{name} is no volume itself. Name one inside it, such as {store}.")
     if not paths:
         raise InputError(
             f"{name} holds no TIFF or PNG slices, and is no Zarr, N5 or precomputed store. Check the path."
