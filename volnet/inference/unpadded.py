@@ -26,7 +26,8 @@ def unpadded(graph: Graph) -> Graph:
 
     def crop(name: str, source: str, target: str, whole: Box, part: Box) -> None:
         end = triple(a - b for a, b in zip(whole.stop, part.stop, strict=True))
-        edges[name] = Crop(source=source, target=target, offset=part.relative_to(whole).start, end=end)
+        offset = part.relative_to(whole).start
+        edges[name] = Crop.model_validate({"from": source, "to": target, "offset": offset, "end": end})
 
     for name, edge in graph.edges.items():
         before, after = f"{name}\0before", f"{name}\0after"  # no spec has such names
