@@ -142,7 +142,8 @@ def agglomerate():
         print(
             f"  the job's: {rise:.0f} MB, waterz {their_rise:.0f} MB: {rise / their_rise:.2f} (target 0.33)"
         )
-    for name, score in (("volnet", best), ("waterz", their_best)):
+    nearest = volnet.evaluate(levels[:3], truth, offsets=NEAREST, voxel_size=10)
+    for name, score in (("volnet", best), ("volnet on three channels", nearest), ("waterz", their_best)):
         print(f"  {name} at its best: VOI {score['voi']:.3f}, adapted Rand {score['adapted_rand_error']:.3f}")
     print(f"  volnet's best threshold is {best['threshold']} (target: VOI under 1.0, aiming for 0.87)")
 

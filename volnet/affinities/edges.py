@@ -10,6 +10,7 @@ import numpy as np
 from volnet.affinities.layouts import DEFAULT_OFFSETS, Layout, Offsets, resolve_layout
 from volnet.errors import InputError
 from volnet.geometry import Box, Triple, triple
+from volnet.kernels.graph.running import parts, run
 
 log = logging.getLogger(__name__)
 
@@ -104,12 +105,21 @@ def edges_within(mask: np.ndarray, offsets: Offsets) -> np.ndarray:
     return inside
 
 
+def _surely_in_range(floats: np.ndarray) -> bool:
+    """In one pass: as unsigned integers, negative floats and NaN lie above 1 too."""
+    bits = floats.reshape(-1).view(f"u{floats.itemsize}")
+    highest = run(np.max, [(bits[start:stop],) for start, stop in parts(bits.size)])
+    return bool(max(highest) <= floats.dtype.type(1).view(bits.dtype))
+
+
 def check_values(values: np.ndarray, name: str) -> np.ndarray:
     """Probabilities as C-ordered native bytes or floats, or a refusal that says what they seem to be."""
-    if values.dtype.kind not in "buif":
+    if values.dtype.kind not in "buif" or values.itemsize > 8:
         raise InputError(f"{name} holds {values.dtype}. Affinities are floats from 0 to 1, or uint8.")
     values = np.ascontiguousarray(values, values.dtype.newbyteorder("="))
     if values.dtype == np.uint8:
+        return values
+    if values.dtype.kind == "f" and _surely_in_range(values):
         return values
     low, high = values.min(), values.max()
     if not (np.isfinite(low) and np.isfinite(high)):

@@ -55,7 +55,8 @@ def segment(
         singletons=singletons,
     )
     thresholds = check_thresholds([DEFAULT_THRESHOLDS[method] if threshold is None else threshold])
-    edges = from_array(affinities, layout, offsets)
+    with using_threads(threads):
+        edges = from_array(affinities, layout, offsets)
     inside = check_mask(mask, edges.shape)
     given = None
     if fragments is not None:

@@ -15,6 +15,7 @@ from volnet.kernels.graph.running import loop, parts, row_parts, run, step
 A, B, COUNT, MARK, TOTAL = range(5)
 POSITION_BITS = 54
 _LAST_POSITION = 2**POSITION_BITS - 1
+_TABLE_ROOM = 20_000  # pairs
 
 
 @step
@@ -34,14 +35,19 @@ def _row_of(table: np.ndarray, a: int, b: int) -> int:
 
 
 @step
-def _add(table: np.ndarray, a: int, b: int, count: int, mark: int, total: int) -> int:
-    """Add to a pair's statistics. Returns 1 if the pair is new."""
-    row = _row_of(table, a, b)
-    new = table[row, COUNT] == 0
+def _add_at(table: np.ndarray, row: int, a: int, b: int, count: int, mark: int, total: int) -> None:
     table[row, A], table[row, B] = a, b
     table[row, COUNT] += count
     table[row, MARK] = max(table[row, MARK], mark)
     table[row, TOTAL] += total
+
+
+@step
+def _add(table: np.ndarray, a: int, b: int, count: int, mark: int, total: int) -> int:
+    """Add to a pair's statistics. Returns 1 if the pair is new."""
+    row = _row_of(table, a, b)
+    new = table[row, COUNT] == 0
+    _add_at(table, row, a, b, np.int64(count), mark, np.int64(total))
     return 1 if new else 0
 
 
@@ -51,33 +57,43 @@ def _add_rows(table: np.ndarray, rows: np.ndarray) -> None:
         _add(table, rows[i, A], rows[i, B], rows[i, COUNT], rows[i, MARK], rows[i, TOTAL])
 
 
-def _table_of(rows: np.ndarray, room: int) -> np.ndarray:
-    """A hash table that holds `rows`, and is at most half full after `room` more."""
-    table = np.zeros((1 << (2 * (len(rows) + room)).bit_length(), 5), np.int64)
-    _add_rows(table, rows)
-    return table
-
-
-def _rows(table: np.ndarray) -> np.ndarray:
-    return table.compress(table[:, COUNT] != 0, axis=0)
+def _new_table(room: int) -> np.ndarray:
+    """A hash table that `room` pairs fill by half at most."""
+    return np.zeros((1 << (2 * room).bit_length(), 5), np.int64)
 
 
 def _fill(kernel: Callable[..., int], arguments: tuple[Any, ...], stride: int, start: int, stop: int) -> Any:
-    """Run a kernel with ever larger tables. It stops when its table might not take `stride` more pairs."""
-    rows = np.zeros((0, 5), np.int64)
+    """Run a kernel, which stops when its table might not take `stride` more pairs, until it is through.
+
+    Each table is small enough for the cache. The volume is scanned in order, so few pairs are in several.
+    """
+    found = []
     while start < stop:
-        table = _table_of(rows, 2 * len(rows) + stride + 4096)
-        start = kernel(*arguments, table, len(table) // 2 - len(rows) - stride, start, stop)
-        rows = _rows(table)
-    return rows
+        table = _new_table(stride + min((stop - start) * stride // 64, _TABLE_ROOM))
+        start = kernel(*arguments, table, len(table) // 2 - stride, start, stop)
+        found.append(table.compress(table[:, COUNT] != 0, axis=0))
+    return combine(np.concatenate(found))
 
 
 def combine(rows: np.ndarray) -> np.ndarray:
     """One row for each pair, in rising order of the pairs."""
-    rows = _rows(_table_of(rows, 0))
+    if not len(rows):
+        return rows
     a, b = rows[:, A], rows[:, B]
-    small = not len(rows) or (rows[:, :2].min() >= 0 and rows[:, :2].max() < 2**31)
-    return rows.take(np.argsort(a << 32 | b) if small else np.lexsort((b, a)), axis=0)
+    small = min(a.min(), b.min()) >= 0 and max(a.max(), b.max()) < 2**31
+    order = np.argsort(a << 32 | b) if small else np.lexsort((b, a))
+    combined = np.zeros(rows.shape, rows.dtype)
+    return combined[: _pool_sorted(rows, order, combined)]
+
+
+@loop
+def _pool_sorted(rows: np.ndarray, order: np.ndarray, out: np.ndarray) -> int:
+    last = -1
+    for i in order:
+        if last < 0 or out[last, A] != rows[i, A] or out[last, B] != rows[i, B]:
+            last += 1
+        _add_at(out, last, rows[i, A], rows[i, B], rows[i, COUNT], rows[i, MARK], rows[i, TOTAL])
+    return last + 1
 
 
 def marked_position(marks: np.ndarray) -> np.ndarray:
@@ -184,6 +200,7 @@ def contact_histograms(
     """For each of the `rows` from `contacts`, how many of its edges have each of the 256 levels."""
     numbered = rows.copy()
     numbered[:, TOTAL] = np.arange(len(rows))
-    bins = np.zeros((len(rows), 256), np.uint32)
-    _bin_contacts(labels, levels.reshape(len(levels), -1), offsets, _table_of(numbered, 0), bins)
+    table, bins = _new_table(len(rows)), np.zeros((len(rows), 256), np.uint32)
+    _add_rows(table, numbered)
+    _bin_contacts(labels, levels.reshape(len(levels), -1), offsets, table, bins)
     return bins
