@@ -142,8 +142,9 @@ def agglomerate():
         print(
             f"  the job's: {rise:.0f} MB, waterz {their_rise:.0f} MB: {rise / their_rise:.2f} (target 0.33)"
         )
-    nearest = volnet.evaluate(levels[:3], truth, offsets=NEAREST, voxel_size=10)
-    for name, score in (("volnet", best), ("volnet on three channels", nearest), ("waterz", their_best)):
+    cuts = (volnet.segment(levels, offsets=offsets, threshold=each, long_range=True) for each in SWEEP)
+    far = min((volnet.evaluate(labels, truth) for labels in cuts), key=lambda score: score["voi"])
+    for name, score in (("volnet", best), ("volnet with --long-range", far), ("waterz", their_best)):
         print(f"  {name} at its best: VOI {score['voi']:.3f}, adapted Rand {score['adapted_rand_error']:.3f}")
     print(f"  volnet's best threshold is {best['threshold']} (target: VOI under 1.0, aiming for 0.87)")
 

@@ -80,7 +80,7 @@ segmenting = options.together(
     click.option(
         "--long-range/--no-long-range",
         default=None,
-        help="agglomerate: whether long-range channels count in a contact's score.  [default: they do]",
+        help="agglomerate: whether long-range channels count in a contact's score.  [default: they do not]",
     ),
     click.option(
         "--bias",

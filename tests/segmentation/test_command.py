@@ -60,9 +60,9 @@ def test_options_reach_the_method(cli, levels):
     np.testing.assert_array_equal(
         read_volume("m.h5"), expected(levels, method="mutex", bias=-0.2, strides=(1, 2, 2), min_size=9)
     )
-    cli("segment", "a.h5", "q.h5", "--quantile", 0.25, "--no-long-range", "--fragments-per-section")
+    cli("segment", "a.h5", "q.h5", "--quantile", 0.25, "--long-range", "--fragments-per-section")
     np.testing.assert_array_equal(
-        read_volume("q.h5"), expected(levels, quantile=0.25, long_range=False, fragments_per_section=True)
+        read_volume("q.h5"), expected(levels, quantile=0.25, long_range=True, fragments_per_section=True)
     )
 
 

@@ -94,7 +94,7 @@ def make_graph(fragments: Fragments, affinities: Affinities, floor: float, setti
         affinities,
         floor=floor,
         quantile=settings.quantile,
-        long_range=settings.long_range is not False,
+        long_range=bool(settings.long_range),
     )
 
 
