@@ -125,14 +125,16 @@ def _shorten(pointers: np.ndarray, backward: bool, start: int, stop: int) -> boo
 
 
 @loop
-def _number_peaks(pointers: np.ndarray, ids: np.ndarray) -> None:
+def _number_peaks(pointers: np.ndarray) -> None:
+    """Replace each pointer to a peak by minus the peak's number. The sign tells which are replaced."""
     count = 0
     for voxel in range(len(pointers)):
-        peak = np.uint64(pointers[voxel])
-        if ids[peak] == 0:
-            count += 1
-            ids[peak] = count
-        pointers[voxel] = ids[peak]
+        if pointers[voxel] >= 0:
+            peak = np.uint64(pointers[voxel])
+            if pointers[peak] >= 0:
+                count += 1
+                pointers[peak] = -count
+            pointers[voxel] = pointers[peak]
 
 
 def basins(
@@ -152,5 +154,5 @@ def basins(
     backward = False
     while any(run(_shorten, parts(level.size), pointers, backward)):
         backward = not backward
-    _number_peaks(pointers, np.zeros(level.size, labels.dtype))
-    return labels
+    _number_peaks(pointers)
+    return np.negative(labels, out=labels)

@@ -122,6 +122,7 @@ def heights(nearest: np.ndarray, axes: np.ndarray, spacing: Spacing) -> np.ndarr
         lengths,
         AFFINITY_HEIGHT * scale,
     )
+    del squared  # smoothing needs the most memory
     for axis in reversed(used):
         bell = math.exp(-0.5 * (steps[axis] / SMOOTHING) ** 2)
         if side := round(256 * bell / (1 + 2 * bell)):

@@ -5,9 +5,11 @@ several times faster than a parallel loop, and lets any thread call it, a traini
 """
 
 import contextlib
+import functools
 import itertools
+import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
@@ -71,5 +73,13 @@ def run(function: Callable[..., T], calls: Iterable[tuple[Any, ...]], *shared: A
         with using_threads(1):
             return function(*shared, *call)
 
-    with ThreadPoolExecutor(workers) as pool:
-        return list(pool.map(alone, calls))
+    pool = _pool(workers, os.getpid())
+    started = [pool.submit(alone, call) for call in calls]
+    wait(started)  # for all, so that none still writes when a failure is raised
+    return [each.result() for each in started]
+
+
+@functools.cache
+def _pool(workers: int, process: int) -> ThreadPoolExecutor:
+    """Starting threads takes as long as a small kernel. A forked process has none, so it gets its own."""
+    return ThreadPoolExecutor(workers, "volnet-kernels")

@@ -25,6 +25,13 @@ def find(parent: np.ndarray, element: int) -> int:
 
 
 @step
+def _up(parent: np.ndarray, element: int) -> int:
+    """An element's parent, or a root itself, without a branch. Two such steps reach most roots."""
+    above = np.int64(parent[np.uint64(element)])
+    return above + ((element - above) & (above >> 63))  # type: ignore[return-value]
+
+
+@step
 def attach(parent: np.ndarray, root: int, child: int) -> None:
     """Hang the root `child` below `root`."""
     parent[root] = min(parent[root], parent[child] - 1)
@@ -33,7 +40,7 @@ def attach(parent: np.ndarray, root: int, child: int) -> None:
 
 @step
 def union(parent: np.ndarray, a: int, b: int) -> None:
-    a, b = find(parent, a), find(parent, b)
+    a, b = find(parent, _up(parent, a)), find(parent, _up(parent, b))
     if a == b:
         return
     if parent[a] <= parent[b]:
@@ -52,10 +59,10 @@ def join_pairs(parent: np.ndarray, pairs: np.ndarray) -> None:
 def _number(parent: np.ndarray, ids: np.ndarray, first: int) -> None:
     count = 0
     for element in range(first, len(parent)):
-        root = find(parent, element)
+        root = np.uint64(find(parent, _up(parent, _up(parent, element))))
         known = ids[root]
         count += known == 0
-        ids[element] = ids[root] = known + count * (known == 0)
+        ids[np.uint64(element)] = ids[root] = known + count * (known == 0)
 
 
 def number_sets(parent: np.ndarray, *, first: int = 0) -> np.ndarray:
