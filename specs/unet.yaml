@@ -7,10 +7,11 @@ network:
     widths: [16, 32, 64]
     padding: same  # every voxel of a small patch gets a loss; inference still reads the whole context
     skip: sum
-    norm: batch
+    norm: none  # with two small patches a step, batch norm was slower and no better
 target:
   type: affinities
   offsets: [[-1, 0, 0], [0, -1, 0], [0, 0, -1], [-3, 0, 0], [0, -3, 0], [0, 0, -3]]
 train:
   patch: 40
   batch: 2
+  optimizer: {rate: 0.002}
