@@ -85,8 +85,6 @@ class Learner:
         for group in self.optimizer.param_groups:
             group["lr"] = group["base_lr"] * rate
         self.optimizer.step()
-        # Fused optimisers leave the version alone, and engines go by it to notice new weights.
-        torch.autograd.graph.increment_version(self._learning)
         if self.settings.average:
             # Early on the average spans only the last tenth of the steps, to forget the random start.
             decay = min(self.settings.average, step / (step + 10))

@@ -92,7 +92,7 @@ network:
     kernels: {flow(plan.kernels)}  # z, y, x, at each level
     pools: {flow(plan.pools)}
     padding: same
-    norm: batch
+    norm: none  # `batch` needs more or larger patches to a step
 data:
   train:  # add an entry for each further volume; paths start from this file
     - {source_lines}
@@ -106,6 +106,7 @@ train:
   patch: {flow(patch)}  # the output's size in each step
   batch: {_BATCH}
   loss: {{bce: 1.0}}
+  optimizer: {{rate: 0.002}}
   augment:
     intensity: 0.1{faults * (plan.thick and patch[0] > 1)}
     rotate: {0.5 if plan.thick else 0.0}  # the chance of a turn about z, besides flips and transposes
