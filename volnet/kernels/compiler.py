@@ -97,7 +97,7 @@ def kernel(function: Callable[..., Any] | None = None, /, **options: Any) -> Any
 
 def c_function(function: Callable[..., Any], signature: Any) -> Any:
     """`numba.cfunc` with volnet's cache. Other kernels call the result through its `address`."""
-    compiled = ccallback.CFunc(
+    compiled: Any = ccallback.CFunc(
         function, sigutils.normalize_signature(signature), {}, {"error_model": "numpy"}
     )
     compiled._cache = _SharedCache(function)

@@ -100,7 +100,7 @@ class OutputTarget(Section):
     """What one output learns."""
 
     type: Annotated[Literal["affinities", "boundary", "interior", "classes"], Word] = "affinities"
-    offsets: tuple[Offset, ...] = Field(((-1, 0, 0), (0, -1, 0), (0, 0, -1)), min_length=1)
+    offsets: tuple[Offset, ...] = Field(default=((-1, 0, 0), (0, -1, 0), (0, 0, -1)), min_length=1)
     """The edges of the affinities; for a boundary or interior map, the neighbours that count."""
     grow: Margin = (0, 0, 0)
     """Voxels taken off each side of every object, which widens the boundaries."""
