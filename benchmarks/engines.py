@@ -60,6 +60,8 @@ def against_pytorch(name: str, model: Path, runs: int) -> None:
     _, *sizes, batch = NETS[name]
     for train, size in enumerate(sizes):
         network = volnet.load_model(model, threads=THREADS)
+        if name == "bench_2d_20":  # with its own starting weights every output is 0, which compares nothing
+            network.weight("conv6").data.abs_()
         r = measure.compare(network, size, train=bool(train), runs=runs, batch=batch if train else 1)
         print(
             f"{name:12} {JOBS[train]:9} {r.seconds:.3f} s, PyTorch {r.plain_seconds:.3f} s: "

@@ -1,5 +1,7 @@
 """The `volnet` command: finds the subcommand, and turns failures into a message and an exit code."""
 
+import atexit
+import gc
 import importlib
 import os
 import signal
@@ -83,4 +85,5 @@ def volnet() -> None:
 
 def main() -> None:
     signal.signal(signal.SIGTERM, _interrupt)
+    atexit.register(gc.freeze)  # a last collection over PyTorch's objects would add half a second
     volnet(prog_name="volnet")

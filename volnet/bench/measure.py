@@ -110,7 +110,9 @@ def compare(network: Network, size: Triple, *, train: bool, runs: int, batch: in
         name: (training_step if train else inference)(each.train(train), inputs)
         for name, each in modules.items()
     }
-    in_turns(calls, 1)
+    warming = {name: seconds(call) for name, call in calls.items()}
+    slow = 3 * min(took for name, took in warming.items() if name != "volnet")
+    calls = {name: call for name, call in calls.items() if name == "volnet" or warming[name] <= slow}
     times = in_turns(calls, runs)
     own = times.pop("volnet")
     plain = min(times.values(), key=statistics.median)

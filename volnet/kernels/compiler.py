@@ -19,6 +19,7 @@ import filelock
 import numba
 from llvmlite import binding as llvm
 from numba.core import caching, ccallback, sigutils
+from numba.core.runtime import rtsys
 
 from volnet.machine import cache_folder, usable_cores
 
@@ -72,7 +73,9 @@ class _SharedCache(caching.FunctionCache):
 
     def load_overload(self, sig: Any, target_context: Any) -> Any:
         try:
-            found = super().load_overload(sig, target_context)
+            # numba would first import its whole compiler, but stored code needs only its runtime.
+            rtsys.initialize(target_context)
+            found = self._load_overload(sig, target_context)
         except Exception:  # a damaged entry can fail in any way while it is decoded
             found = None
             with contextlib.suppress(OSError):

@@ -7,7 +7,6 @@ summed over the input channels before one inverse transform per output channel. 
 from collections.abc import Sequence
 
 import torch
-from scipy.fft import next_fast_len
 from torch import Tensor
 
 from volnet.geometry import Box
@@ -28,6 +27,8 @@ class SpectralConvolution:
         return _join_phases(self._correlate(phases, weight), dilation)[..., *Box.of(size).slices]
 
     def _correlate(self, x: Tensor, weight: Tensor) -> Tensor:
+        from scipy.fft import next_fast_len  # slow to import, and only this engine needs it
+
         kernel = weight.shape[2:]
         size = [n - k + 1 for n, k in zip(x.shape[2:], kernel, strict=True)]
         tile = [next_fast_len(min(n, 3 * k - 2), real=True) for n, k in zip(x.shape[2:], kernel, strict=True)]

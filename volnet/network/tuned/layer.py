@@ -111,5 +111,9 @@ def plan_finish(target: Tensor, ending: Ending, arena: Arena) -> tuple[Finish, l
 def pack_panels(matrices: Tensor) -> Tensor:
     """(..., depth, columns) matrices as (..., floats), panel after panel, in whole vectors."""
     columns = padded(matrices.shape[-1])
-    whole = torch.nn.functional.pad(matrices, (0, columns - matrices.shape[-1]))
-    return torch.cat([panel.flatten(-2) for panel in whole.split(panel_width(columns), -1)], -1).contiguous()
+    if columns > matrices.shape[-1]:
+        matrices = torch.nn.functional.pad(matrices, (0, columns - matrices.shape[-1]))
+    width = panel_width(columns)
+    if columns % width == 0:  # equal panels take one copy
+        return matrices.unflatten(-1, (-1, width)).transpose(-3, -2).contiguous().flatten(-3)
+    return torch.cat([panel.flatten(-2) for panel in matrices.split(width, -1)], -1).contiguous()
