@@ -205,6 +205,8 @@ def test_auto_takes_the_plan_that_timed_best_and_remembers_it(tmp_path, monkeypa
 
     monkeypatch.setattr(tuning, "_timings_file", lambda: tmp_path / "timings")
     monkeypatch.setattr(tuning, "_time", time)
+    monkeypatch.setattr(tuning, "_WORTH_TIMING", 0)  # the estimates depend on the vector width
+    monkeypatch.setattr(tuning, "_MARGIN", 100)
     (tmp_path / "timings").write_text('["cut short\n')
     for _ in range(2):
         tuning._timings.cache_clear()  # as in a new process
