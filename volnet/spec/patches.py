@@ -57,10 +57,6 @@ class Patches:
         """The size of an input's or output's voxel along z, y and x, in voxels of the first input."""
         return tuple(1 / length.slope for length in self._lengths[node])
 
-    def round_down(self, size: Sequence[int]) -> Triple:
-        """The largest valid patch size within `size`, but at least the smallest."""
-        return nearest_sizes(size, self.smallest, self.step)[0]
-
     def round_up(self, size: Sequence[int]) -> Triple:
         return nearest_sizes(size, self.smallest, self.step)[-1]
 
