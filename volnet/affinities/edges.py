@@ -56,6 +56,10 @@ class Affinities:
     def shape(self) -> Triple:
         return triple(self.values.shape[1:])
 
+    def in_levels(self) -> "Affinities":
+        """The same edges as bytes, for several steps that would each round them."""
+        return Affinities(as_levels(self.values), self.offsets)
+
     def nearest_channels(self) -> list[int | None]:
         """For z, y and x, the channel between neighbours along it, in either direction."""
         place = {offset: channel for channel, offset in enumerate(self.offsets)}

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from volnet.affinities.edges import Affinities, as_levels
+from volnet.affinities.edges import Affinities
 from volnet.affinities.ids import renumber
 from volnet.kernels.graph.links import look_up
 from volnet.kernels.graph.pairs import COUNT, A, overlaps
@@ -119,7 +119,7 @@ def cuts(
         for threshold in thresholds:
             yield _cut_voxels(affinities, threshold, mask, settings)
         return
-    affinities = Affinities(as_levels(affinities.values), affinities.offsets)  # once, for both steps
+    affinities = affinities.in_levels()
     fragments = fragments or make_fragments(affinities, mask, settings)
     graph = make_graph(fragments, affinities, min(thresholds), settings)
     for threshold in thresholds:

@@ -198,7 +198,7 @@ def segment_files(
             assert graph and parts
             merges = graph_file.read_graph(graph, parts)
         elif method == "agglomerate":
-            edges = read_affinities(first, reading)
+            edges = read_affinities(first, reading).in_levels()
             parts = parts or make_fragments(edges, within, settings)
             merges = make_graph(parts, edges, 0.0 if save_graph else min(levels), settings)
         else:
