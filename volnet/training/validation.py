@@ -2,7 +2,7 @@
 
 import logging
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -28,6 +28,7 @@ from volnet.training.learner import Diverged
 from volnet.training.losses import weighted_losses
 from volnet.training.objectives import Objective
 from volnet.training.sampling import gather_truth
+from volnet.training.stacks import Stack
 
 METHOD = "agglomerate"
 THRESHOLDS = tuple(step / 40 for step in range(1, 40))
@@ -35,6 +36,8 @@ _SCORES = ("voi", "voi_split", "voi_merge", "adapted_rand_error")
 # One merge can decide a small volume's score, so a threshold is judged with its neighbours within about this.
 _SMOOTHING = 0.05
 _MOST_VOXELS = 1 << 24
+
+Watch = Callable[[Stack, Box, Mapping[str, np.ndarray]], None]
 
 log = logging.getLogger(__name__)
 
@@ -54,12 +57,17 @@ class Validator:
         self.parts = [(census.stack, _middle_part(census)) for census in data]
         self.shares = np.array([census.total for census in data]) / sum(census.total for census in data)
 
-    def judge(self, network: Network) -> Verdict:
-        """The rank is the first segmented output's VOI, or the loss where there is none."""
+    def judge(self, network: Network, watch: Watch | None = None) -> Verdict:
+        """The rank is the first segmented output's VOI, or the loss where there is none.
+
+        `watch` is shown the prediction for the first volume.
+        """
         graph, loss = network.graph, 0.0
         curves: dict[str, list[tuple[float, np.ndarray]]] = {}
         for (stack, region), share in zip(self.parts, self.shares, strict=True):
             predicted = predict(network, stack.images, stack.scalings, region=region)
+            if watch and stack is self.parts[0][0]:
+                watch(stack, region, predicted)
             patch = regrid(graph, region, graph.inputs[0], graph.outputs[0])
             for node, objective in self.objectives.items():
                 if not np.isfinite(output := predicted[node]).all():
