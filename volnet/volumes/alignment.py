@@ -18,7 +18,7 @@ SIZE_TOLERANCE = 1e-3  # relative: TIFF and MRC round a voxel size
 SHIFT_TOLERANCE = 0.05  # in voxels
 
 
-def _placement(reference: Volume, other: Volume) -> tuple[np.ndarray, np.ndarray]:
+def placement(reference: Volume, other: Volume) -> tuple[np.ndarray, np.ndarray]:
     """The size of `other`'s voxels, and where its first one starts, both in voxels of `reference`."""
     ours, theirs = reference.info, other.info
     size = np.array(ours.voxel_size or theirs.voxel_size or (1, 1, 1), float)
@@ -59,7 +59,7 @@ def align(reference: Volume, other: Volume, *, resample: bool = False) -> tuple[
     With `resample`, as for a mask, its voxels may have another size: each voxel of the reference then takes
     the value at its centre.
     """
-    scale, shift = _placement(reference, other)
+    scale, shift = placement(reference, other)
     exact = bool((scale == 1).all()) and np.allclose(shift, np.round(shift), rtol=0, atol=SHIFT_TOLERANCE)
     if not exact and not resample:
         if (scale != 1).any():
@@ -124,6 +124,6 @@ def resolve_region(
         with open_volume(region_of, options.secondary()) as opened:
             return resolve_region(volume, None, opened)
     box = align(volume, region_of, resample=True)[1]
-    if box != _covered(volume, region_of, *_placement(volume, region_of)):
+    if box != _covered(volume, region_of, *placement(volume, region_of)):
         log.warning(f"{region_of.name} reaches outside {volume.name}. Using the part inside, {box}.")
     return box
