@@ -59,18 +59,26 @@ class Strided(Edge):
         return self
 
 
+class Dilated(Edge):
+    """An edge whose own dilation multiplies the one that it inherits."""
+
+    dilation: Size = ONE
+
+    def spacing(self, inherited: Triple) -> Triple:
+        return triple(a * b for a, b in zip(inherited, self.dilation, strict=True))
+
+
 def _sliding(size: Triple, dilation: Triple, stride: Triple, padding: str) -> list[Window]:
     make = Window.same if padding == "same" else Window
     return [make((k - 1) * d + 1, s) for k, d, s in zip(size, dilation, stride, strict=True)]
 
 
-class Conv(Weighted):
+class Conv(Dilated, Weighted):
     """An all-to-all correlation. Its weights are `(out, in, z, y, x)`."""
 
     type: Literal["conv"] = "conv"
     stride: Size = ONE
     """Subsamples the output."""
-    dilation: Size = ONE
     repeat: Size = ONE
     """The kernel is constant over blocks of this size."""
 
@@ -79,9 +87,6 @@ class Conv(Weighted):
         if any(k % r for k, r in zip(self.size, self.repeat, strict=True)):
             raise ValueError(f'"repeat" {list(self.repeat)} must divide "size" {list(self.size)}')
         return self
-
-    def spacing(self, inherited: Triple) -> Triple:
-        return triple(a * b for a, b in zip(inherited, self.dilation, strict=True))
 
     def windows(self, dilation: Triple) -> list[Window]:
         return _sliding(self.size, dilation, self.stride, self.padding)
@@ -115,16 +120,12 @@ class Upsample(Edge):
         return [Spread.same(s + (s // 2 * 2 if self.mode == "linear" else 0), s) for s in self.size]
 
 
-class MaxFilter(Edge):
+class MaxFilter(Dilated):
     """A sliding maximum, which does not subsample."""
 
     type: Literal["max_filter"] = "max_filter"
     size: Size
-    dilation: Size = ONE
     padding: Padding = "valid"
-
-    def spacing(self, inherited: Triple) -> Triple:
-        return triple(a * b for a, b in zip(inherited, self.dilation, strict=True))
 
     def windows(self, dilation: Triple) -> list[Window]:
         return _sliding(self.size, dilation, ONE, self.padding)
