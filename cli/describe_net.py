@@ -1,5 +1,6 @@
 """What `volnet describe` prints for a spec or a model."""
 
+from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
@@ -97,5 +98,13 @@ def _model_rows(facts: dict[str, Any]) -> list[list[str]]:
         rows.append([f'Input "{node}"', f"normalisation: {scaling['method']}{bounds}"])
     for node, attributes in facts["output_attributes"].items():
         rows += [[f'Output "{node}"', f"{key}: {value}"] for key, value in attributes.items()]
-    engines = [["Engine", f"{layer}: {engine}"] for layer, engine in facts["engines"].items()]
-    return rows + (engines or [["Engines", "none stored; they are chosen when the net runs"]])
+    return [*rows, ["Engines", _engines(facts["engines"])]]
+
+
+def _engines(plans: dict[str, str]) -> str:
+    """One line for the plans of all layers and passes, each of which is an engine and perhaps its tile."""
+    counts = Counter(plan.partition(" ")[0] for plan in plans.values())
+    if not counts:
+        return "none stored; they are chosen when the net runs"
+    listed = ", ".join(f"{count} {engine}" for engine, count in counts.most_common())
+    return f"{listed} (--json lists them by layer and pass)"
