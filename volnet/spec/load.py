@@ -75,10 +75,13 @@ def parse_spec(text: str, path: Path = Path("spec.yaml"), overrides: Iterable[st
 
 
 def build_spec(root: Keys, path: Path, typed: Collection[str] = ()) -> Spec:
-    """Check a spec's values. Paths start from the file's folder, unless the user `typed` them."""
+    """Check a spec's values. Paths start from the file's folder.
+
+    Those that the user `typed` start from the current one, as do a shipped spec's: no data lie in an install.
+    """
 
     def folder_of(name: str) -> Path:
-        return Path.cwd() if name in typed else path.parent.absolute()
+        return Path.cwd() if name in typed or path.parent == SHIPPED else path.parent.absolute()
 
     try:
         parsed = _validate(root)
