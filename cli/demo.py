@@ -13,6 +13,9 @@ from .console import print_json, print_table, progress_bar
 @click.argument(
     "folder", metavar="[DIR]", default="volnet-demo", type=click.Path(file_okay=False, path_type=Path)
 )
+@click.option(
+    "--steps", type=click.IntRange(min=1), metavar="N", help="Steps to train.  [default: 300, or one minute]"
+)
 @options.runtime
 @options.overwrite
 @options.as_json

@@ -21,7 +21,9 @@ _MOST_MINUTES = 1
 log = logging.getLogger(__name__)
 
 
-def run_demo(folder: Path, *, overwrite: bool, progress: Progress, **runtime: Any) -> dict[str, Any]:
+def run_demo(
+    folder: Path, *, steps: int | None, overwrite: bool, progress: Progress, **runtime: Any
+) -> dict[str, Any]:
     """Train on one volume, segment another, draw the result, and return its scores."""
 
     def name(file: str) -> str:
@@ -38,8 +40,8 @@ def run_demo(folder: Path, *, overwrite: bool, progress: Progress, **runtime: An
         raw=name("train_raw"),
         labels=name("train_labels"),
         out=folder / "model",
-        steps=STEPS,
-        minutes=_MOST_MINUTES,
+        steps=steps or STEPS,
+        minutes=None if steps else _MOST_MINUTES,
         overrides=[f"train.validate_every={STEPS}"],
         overwrite=overwrite,
         progress=progress,
