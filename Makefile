@@ -18,7 +18,7 @@ $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
 .venv/installed: pyproject.toml constraints.txt | $(BIN)/pip
-	$(BIN)/pip install -c constraints.txt -e ".[formats,export]"
+	$(BIN)/pip install -c constraints.txt -e ".[all]"
 	touch $@
 
 .venv/installed-dev: pyproject.toml constraints.txt | $(BIN)/pip
