@@ -1,1 +1,1 @@
-"""Pictures of results."""
+"""Pages, pictures and the viewer."""

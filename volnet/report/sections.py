@@ -1,21 +1,38 @@
-"""Draw one section of an image beside its affinities and segmentations."""
+"""Rows of sections as a PNG file."""
 
-from collections.abc import Mapping
+import io
+import warnings
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
-from matplotlib.colors import hsv_to_rgb
 from matplotlib.figure import Figure
 
-_GOLDEN = (5**0.5 - 1) / 2
+from volnet.report.colours import Panel, overlay, shade
+from volnet.report.files import MARK, drawable, save
 
 
-def overlay(image: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """A `(y, x)` image as RGB, tinted with a colour for each label but 0. Near ids get unlike colours."""
-    grey = (image - float(image.min())) / max(float(np.ptp(image)), 1e-12)
-    rank = np.searchsorted(np.unique(labels), labels)
-    saturation = np.where(labels == 0, 0, 0.45 + 0.15 * (rank % 3))
-    return hsv_to_rgb(np.stack([rank * _GOLDEN % 1, saturation, 0.25 + 0.75 * grey], axis=-1))
+def save_figure(figure: Figure, path: Path) -> None:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # a box stands in for such a letter
+        figure.savefig(png := io.BytesIO(), format="png", dpi=110, metadata={"Software": MARK})
+    save(path, png.getvalue())
+
+
+def draw_rows(path: Path, rows: Sequence[Sequence[Panel]], title: str, inches: float) -> None:
+    """Each picture is `inches` wide."""
+    tallest = max(panel.aspect * len(panel.pixels) / panel.pixels.shape[1] for row in rows for panel in row)
+    columns = max(map(len, rows))
+    height = len(rows) * (inches * min(tallest, 2) + 0.25) + 0.25 * len(title.splitlines()) + 0.1
+    figure = Figure(figsize=(inches * columns, height), layout="constrained")
+    for row, places in zip(rows, figure.subplots(len(rows), columns, squeeze=False), strict=True):
+        for axes in places:
+            axes.set_axis_off()
+        for axes, panel in zip(places, row, strict=False):
+            axes.imshow(panel.pixels, aspect=panel.aspect, interpolation="nearest")
+            axes.set_title(drawable(panel.title), parse_math=False, fontsize=5 + 2 * inches)
+    figure.suptitle(drawable(title), parse_math=False, fontsize=7 + 1.5 * inches)
+    save_figure(figure, path)
 
 
 def draw_section(
@@ -23,12 +40,7 @@ def draw_section(
 ) -> None:
     """Save the middle section of `(z, y, x)` volumes. The first three affinities are red, green and blue."""
     z = len(image) // 2
-    panels = {"Image": image[z], "Predicted affinities": np.moveaxis(affinities[:3, z], 0, -1)}
-    panels |= {name: overlay(image[z], labels[z]) for name, labels in segmentations.items()}
-    figure = Figure(figsize=(3.2 * len(panels), 3.8), layout="constrained")
-    for axes, (name, pixels) in zip(figure.subplots(1, len(panels)), panels.items(), strict=True):
-        axes.imshow(pixels, cmap="gray", interpolation="nearest")
-        axes.set_title(name, parse_math=False)
-        axes.set_axis_off()
-    figure.suptitle(title, parse_math=False)
-    figure.savefig(path, dpi=110)
+    grey = shade(image[z])
+    panels = [Panel("Image", grey), Panel("Predicted affinities", shade(affinities[:, z], (0, 1)))]
+    panels += [Panel(name, overlay(grey, labels[z])) for name, labels in segmentations.items()]
+    draw_rows(path, [panels], title, inches=3.2)

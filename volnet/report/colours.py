@@ -1,0 +1,86 @@
+"""Sections as `(y, x, 3)` arrays of red, green and blue from 0 to 1."""
+
+import colorsys
+from dataclasses import dataclass
+
+import numpy as np
+
+UNKNOWN = (0.45, 0.38, 0.30)
+
+_GOLDEN = np.uint64(0x9E3779B97F4A7C15)  # 2^64 over the golden ratio, whose multiples spread evenly
+_HUES = np.array([colorsys.hsv_to_rgb(step / 256, 1, 1) for step in range(256)])
+_CLIPPED_PERCENT = 0.2
+
+
+@dataclass(frozen=True)
+class Panel:
+    """A picture with a title. `aspect` is a pixel's height over its width."""
+
+    title: str
+    pixels: np.ndarray
+    aspect: float = 1.0
+
+
+def value_range(values: np.ndarray) -> tuple[float, float]:
+    """The values to show as black and as white. A few outliers do not count."""
+    values = values[np.isfinite(values)].astype(np.float64)
+    if not values.size:
+        return 0.0, 1.0
+    low, high = np.percentile(values, [_CLIPPED_PERCENT, 100 - _CLIPPED_PERCENT])
+    if low == high:
+        low, high = values.min(), values.max()
+    return (float(low), float(high)) if low < high else (min(float(low), 0.0), max(float(high), 1.0))
+
+
+def shade(values: np.ndarray, limits: tuple[float, float] | None = None) -> np.ndarray:
+    """`(y, x)` or `(c, y, x)` values. Three channels or more give colours, and of fewer the first is grey."""
+    channels = values.reshape(-1, *values.shape[-2:])
+    channels = channels[[0, 1, 2] if len(channels) >= 3 else [0, 0, 0]]
+    low, high = limits or value_range(channels)
+    scaled = (channels.astype(np.float64) - low) / (high - low)
+    return np.moveaxis(np.nan_to_num(scaled).clip(0, 1), 0, -1)
+
+
+def label_colours(labels: np.ndarray) -> np.ndarray:
+    """A colour for each id, the same in every picture. Near ids get unlike colours."""
+    mixed = labels.astype(np.uint64) * _GOLDEN
+    saturation = 0.45 + 0.15 * ((mixed >> np.uint64(40)) % np.uint64(3))[..., None]
+    return 1 - saturation * (1 - _HUES[mixed >> np.uint64(56)])
+
+
+def tint(picture: np.ndarray, colours: np.ndarray, where: np.ndarray) -> np.ndarray:
+    """The picture in `colours` wherever `where` is true, with its detail still showing."""
+    return np.where(where[..., None], colours * (0.25 + 0.75 * picture.mean(axis=-1, keepdims=True)), picture)
+
+
+def overlay(picture: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """The picture, tinted with a colour for each label but 0."""
+    return tint(picture, label_colours(labels), labels != 0)
+
+
+def borders(labels: np.ndarray) -> np.ndarray:
+    """The pixels whose label differs from the one above or to the left."""
+    differ = np.zeros(labels.shape, bool)
+    differ[1:] = labels[1:] != labels[:-1]
+    differ[:, 1:] |= labels[:, 1:] != labels[:, :-1]
+    return differ
+
+
+def matched(segments: np.ndarray, truth: np.ndarray) -> np.ndarray:
+    """`segments` with new ids, so that each has the colour of the true object that it fits best.
+
+    No two share an id, so a split still shows. Both have small positive ids, or 0.
+    """
+    renamed = np.arange(int(segments.max()) + 1) + int(truth.max())
+    renamed[0] = 0
+    both = (segments > 0) & (truth > 0)
+    pairs, sizes = np.unique(
+        np.stack([segments[both], truth[both]], dtype=np.int64), axis=1, return_counts=True
+    )
+    segments_taken, objects_taken = set(), set()
+    for segment, true in pairs.T[np.argsort(-sizes, kind="stable")].tolist():
+        if segment not in segments_taken and true not in objects_taken:
+            renamed[segment] = true
+            segments_taken.add(segment)
+            objects_taken.add(true)
+    return renamed[segments]

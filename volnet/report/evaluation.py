@@ -1,0 +1,125 @@
+"""The page of `volnet evaluate --report`."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from volnet.geometry import Box
+from volnet.report.charts import chart, chart_row
+from volnet.report.files import check_target
+from volnet.report.layers import make_layer
+from volnet.report.markup import Markup, tag
+from volnet.report.mistakes import Compared, mistake_sections
+from volnet.report.page import headlines, number, section, table, write_page
+from volnet.volumes import AS_STATED, Name, Volume, open_volume
+
+Scores = Mapping[str, Any]
+Inspect = Callable[[Scores, Volume, Volume, Volume, Box], None]
+
+_SCORES = {
+    "voi_split": ("VOI split", "In bits: how much true objects are cut up."),
+    "voi_merge": ("VOI merge", "In bits: how much segments mix true objects."),
+    "voi": ("VOI", "Their sum, the variation of information."),
+    "adapted_rand_error": ("Adapted Rand error", "1 minus the F-score on pairs of voxels."),
+    "rand_split": ("Rand split", "The share of the pairs within an object that are parted."),
+    "rand_merge": ("Rand merge", "The share of the pairs within a segment that should be parted."),
+    "rand_error": ("Rand error", "The share of all pairs that are wrongly parted or joined."),
+    "cremi_score": ("CREMI score", "The geometric mean of VOI and the adapted Rand error."),
+    "unlabelled": ("Unlabelled", "The share of the scored voxels where the prediction is 0."),
+}
+_SWEPT = ("voi_split", "voi_merge", "voi", "adapted_rand_error")
+_EDGES = {
+    "accuracy": "Accuracy",
+    "boundary_precision": "Boundary precision",
+    "boundary_recall": "Recall",
+    "boundary_f1": "F1",
+    "auc": "AUC",
+}
+_ZALIS = {"rand_error": "Rand error", "fp": "Pairs wrongly joined", "fn": "Pairs wrongly parted"}
+
+
+@contextlib.contextmanager
+def score_page(name: Name, raw: Name | None, options: Mapping[str, Any]) -> Iterator[Inspect]:
+    """The callback with which `evaluate_files` writes the page. `options` are those that it is given."""
+    path = check_target(name, (".html", ".htm"), overwrite=options.get("overwrite", False))
+    reading = options.get("read_options", AS_STATED).secondary()
+    with open_volume(raw, reading) if raw else contextlib.nullcontext() as image:
+
+        def write(scores: Scores, whole: Volume, segments: Volume, truth: Volume, box: Box) -> None:
+            under = make_layer(whole, image, "image") if image else None
+            size = whole.info.voxel_size or truth.info.voxel_size
+            compared = Compared(segments, truth, under, box, size, options.get("per_section", False))
+            write_page(
+                path,
+                f"Scores of {whole.name}",
+                tag("p", _conditions(truth, box, options)),
+                _headlines(scores),
+                _sweep(scores) if "sweep" in scores else None,
+                mistake_sections(scores, compared),
+                _all_scores(scores),
+                _edges(scores) if scores.get("edges") else None,
+            )
+
+        yield write
+
+
+def _conditions(truth: Volume, box: Box, options: Mapping[str, Any]) -> str:
+    text = f"Against {truth.name}, in the voxels {box} (z,y,x)"
+    text += f", inside the mask {options['mask']}" if options.get("mask") else ""
+    text += f", with a tolerance of {options['tolerance']:g} nm" if options.get("tolerance") else ""
+    text += ", section by section" if options.get("per_section") else ""
+    return f"{text}. Voxels where the truth is 0 do not count. Every score is an error, so 0 is perfect."
+
+
+def _headlines(scores: Scores) -> Markup:
+    figures = {
+        "VOI": (number(scores["voi"]), f"{scores['voi_split']:.3f} split + {scores['voi_merge']:.3f} merge"),
+        "Adapted Rand error": (number(scores["adapted_rand_error"]), f"on {scores['voxels']:,} voxels"),
+        "Segments": (number(scores["segments"]), f"for {scores['objects']:,} true objects"),
+    }
+    if "threshold" in scores:
+        figures["Best threshold"] = f"{scores['threshold']:g}", f"by {scores['method']}"
+    return headlines(figures)
+
+
+def _all_scores(scores: Scores) -> Markup:
+    rows = ([name, number(scores[key]), meaning] for key, (name, meaning) in _SCORES.items())
+    return section("scores", "All scores", None, table([], rows, prose=True))
+
+
+def _sweep(scores: Scores) -> Markup:
+    rows, mark = scores["sweep"], (scores["threshold"], "best")
+    thresholds = [row["threshold"] for row in rows]
+
+    def draw(title: str, *keys: str) -> Markup:
+        curves = {_SCORES[key][0]: (thresholds, [row[key] for row in rows]) for key in keys}
+        return chart(title, "threshold", curves, mark=mark)
+
+    cells = ([f"{row['threshold']:g}", *(number(row[key]) for key in (*_SWEPT, "segments"))] for row in rows)
+    header = ["Threshold", *(_SCORES[key][0] for key in _SWEPT), "Segments"]
+    listing = table(header, cells, best=[row["best"] for row in rows].index(True))
+    return section(
+        "sweep",
+        "Threshold sweep",
+        "A higher threshold merges less. The rest of this page is about the one with the lowest VOI. "
+        "It was chosen on this very truth, so expect somewhat worse scores on new data.",
+        chart_row(
+            draw("Variation of information, in bits", "voi_split", "voi_merge", "voi"),
+            draw("Rand errors", "rand_split", "rand_merge", "adapted_rand_error"),
+        ),
+        tag("details", tag("summary", "The sweep as a table"), listing),
+    )
+
+
+def _edges(scores: Scores) -> Markup:
+    rows = (
+        [",".join(map(str, row["offset"])), *(number(row[key]) for key in _EDGES)] for row in scores["edges"]
+    )
+    forms = [[form, *(number(row[key]) for key in _ZALIS)] for form, row in scores.get("zalis", {}).items()]
+    return section(
+        "edges",
+        "Single edges",
+        "Each affinity on its own, cut at 0.5. In the first table, 1 is perfect.",
+        table(["Offset (z,y,x)", *_EDGES.values()], rows),
+        table(["ZALIS", *_ZALIS.values()], forms) if forms else None,
+    )

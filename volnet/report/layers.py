@@ -1,0 +1,190 @@
+"""Volumes to look at together: what each seems to be, and where it lies on the first."""
+
+import contextlib
+import dataclasses
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from volnet.affinities.layouts import DEFAULT_OFFSETS, resolve_layout
+from volnet.errors import InputError
+from volnet.geometry import Box, Spacing, Triple, format_shape, triple
+from volnet.report.colours import overlay, shade, value_range
+from volnet.volumes import (
+    Name,
+    ReadOptions,
+    View,
+    Volume,
+    as_image,
+    as_labels,
+    crop,
+    open_volume,
+    resolve_region,
+    samples,
+)
+from volnet.volumes.alignment import placement
+from volnet.volumes.kinds import likely_kind
+from volnet.volumes.views import gather
+from volnet.volumes.volume import spacing
+
+# From the bottom layer to the top.
+KINDS = ("image", "probabilities", "affinities", "mask", "labels")
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Layer:
+    """`scale` is the size of its voxels and `shift` the corner of its first, in voxels of the first volume.
+
+    `limits` are the values that show as black and white, and are None for ids.
+    """
+
+    volume: Volume
+    kind: str
+    limits: tuple[float, float] | None
+    scale: np.ndarray
+    shift: np.ndarray
+
+    @property
+    def box(self) -> Box:
+        """The first volume's voxels that it touches."""
+        stop = self.shift + self.scale * self.volume.info.shape
+        return Box(triple(np.floor(self.shift + 1e-6).astype(int)), triple(np.ceil(stop - 1e-6).astype(int)))
+
+    def read(self, box: Box) -> tuple[np.ndarray, np.ndarray]:
+        """Its values at the middles of those voxels of the first volume, and where it has any."""
+        info = self.volume.info
+        own = [
+            ((np.arange(start, stop) + 0.5 - shift) // scale).astype(int)
+            for start, stop, shift, scale in zip(box.start, box.stop, self.shift, self.scale, strict=True)
+        ]
+        within = [(at >= 0) & (at < size) for at, size in zip(own, info.shape, strict=True)]
+        values, covered = np.zeros(info.shape_of(box), info.dtype), np.zeros(box.shape, bool)
+        if all(each.any() for each in within):
+            inside = np.ix_(*within)
+            values[..., *inside] = gather(self.volume, [at[ok] for at, ok in zip(own, within, strict=True)])
+            covered[inside] = True
+        return values, covered
+
+    def cropped(self, box: Box) -> "Layer":
+        ends = (np.subtract(end, self.shift) / self.scale for end in (box.start, box.stop))
+        own = Box(
+            *(
+                triple(rounded(end).astype(int))
+                for rounded, end in zip((np.floor, np.ceil), ends, strict=True)
+            )
+        )
+        own = own.intersect(self.volume.info.box)
+        return dataclasses.replace(
+            self, volume=crop(self.volume, own), shift=self.shift + self.scale * own.start
+        )
+
+
+@dataclass(frozen=True)
+class Scene:
+    """Layers from the bottom up. All else is about the first volume's grid, whose corner is at `origin`."""
+
+    layers: Sequence[Layer]
+    voxel_size: Spacing | None
+    origin: Spacing
+    box: Box
+    centre: Triple
+
+
+def paint(layers: Sequence[Layer], box: Box, across: int) -> np.ndarray:
+    """The layers over one another, in a box that is one voxel thick along `across`."""
+    picture = np.zeros((*np.delete(box.shape, across), 3))
+    for depth, layer in enumerate(layers):
+        values, covered = (array.squeeze(across - 3) for array in layer.read(box))
+        if layer.limits is None:
+            picture = overlay(picture if depth else picture + 0.9 * (values != 0)[..., None], values)
+        else:
+            colours = shade(values, layer.limits)
+            picture[covered] = (0.35 * picture + 0.65 * colours if depth else colours)[covered]
+    return picture
+
+
+def make_layer(first: Volume, opened: Volume, kind: str | None = None) -> Layer:
+    """It reads a few small samples, to guess the `kind` if none is given and to choose the contrast."""
+    volume = as_image(opened)
+    blocks = [] if kind == "labels" else [volume.read(box) for box in samples(volume.info)]
+    kind = kind or _guess_kind(volume, blocks)
+    limits: tuple[float, float] | None = None
+    if kind == "image":
+        limits = value_range(np.concatenate([block.ravel() for block in blocks]))
+    elif kind in ("affinities", "probabilities"):
+        limits = 0, 255 if volume.info.dtype == np.uint8 and max(block.max() for block in blocks) > 1 else 1
+    if limits is None:
+        volume = as_labels(opened if kind == "labels" else volume)
+    elif (volume.info.channels or 1) > 3 or kind == "affinities":
+        volume = _three_channels(volume, kind)
+    try:
+        scale, shift = placement(first, volume)
+    except InputError as error:  # a viewer is where one finds out why
+        log.warning("%s For now they are shown from one corner.", error)
+        scale, shift = np.ones(3), np.zeros(3)
+    return Layer(volume, kind, limits, scale, shift)
+
+
+def _guess_kind(volume: Volume, blocks: Sequence[np.ndarray]) -> str:
+    if volume.info.attrs.get("layout") in ("boundary", "interior"):
+        return "probabilities"
+    return likely_kind(volume.info, blocks)
+
+
+def _three_channels(volume: Volume, kind: str) -> Volume:
+    """Those to show as red, green and blue: the affinities along z, y and x, or else the first."""
+    info = volume.info
+    count = info.channels or 1
+    picked = list(range(min(count, 3)))
+    if kind == "affinities":
+        with contextlib.suppress(InputError):
+            raw = volume.format == "raw"
+            offsets = resolve_layout(volume.name, info.array_shape, attrs=info.attrs, raw=raw).offsets
+            if set(DEFAULT_OFFSETS) <= set(offsets):
+                picked = [offsets.index(offset) for offset in DEFAULT_OFFSETS]
+    if picked == list(range(count)):
+        return volume
+    return View(volume, info.replace(channels=3), lambda box: volume.read(box)[picked], picked)
+
+
+def open_scene(
+    names: Sequence[tuple[Name, str | None]],
+    closer: contextlib.ExitStack,
+    options: ReadOptions,
+    *,
+    region: str | None = None,
+    region_of: Name | None = None,
+    at: Triple | None = None,
+) -> Scene:
+    """`names` has each volume with its kind, if the user gave that."""
+    volumes = [
+        closer.enter_context(open_volume(name, options.secondary() if index else options))
+        for index, (name, _) in enumerate(names)
+    ]
+    first = volumes[0]
+    layers = [make_layer(first, volume, kind) for volume, (_, kind) in zip(volumes, names, strict=True)]
+    # A first volume that states no voxel size takes that of another, as `placement` does.
+    size = next((each.info.voxel_size for each in volumes if each.info.voxel_size), None)
+    origin = np.divide(first.info.offset or (0, 0, 0), first.info.voxel_size or 1)
+    box = shared = resolve_region(first, region, region_of, options)
+    for layer in layers:
+        info = layer.volume.info
+        log.info("%s: %s, %s voxels.", layer.volume.name, layer.kind, format_shape(info.shape))
+        if layer.box.intersect(shared).size:
+            shared = layer.box.intersect(shared)
+        elif not layer.box.intersect(box).size:
+            log.warning(
+                "%s lies at %s, outside the voxels %s of %s.", layer.volume.name, layer.box, box, first.name
+            )
+    if at is not None and not box.contains(Box.of((1, 1, 1), at)):
+        raise InputError(f"--at {','.join(map(str, at))} lies outside {first.name}. Give z,y,x within {box}.")
+    if box != first.info.box:
+        layers = [layer.cropped(box) for layer in layers if layer.box.intersect(box).size]
+    centre = at or triple(np.add(shared.start, shared.stop) // 2)
+    return Scene(
+        sorted(layers, key=lambda layer: KINDS.index(layer.kind)), size, spacing(origin), box, centre
+    )

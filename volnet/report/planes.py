@@ -1,0 +1,118 @@
+"""Three orthogonal sections through a point, as a PNG file. Each axis runs the same way wherever it shows.
+
++--------+---+
+|   xy   |yz |
++--------+---+
+|   xz   |
++--------+
+"""
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from volnet.geometry import Box, Spacing
+from volnet.report.files import drawable
+from volnet.report.layers import Layer, Scene, paint
+from volnet.report.sections import save_figure
+from volnet.report.windows import cube_around, section_of
+
+MOST_SIDE = 1024
+
+# For the section across each axis: the axes that run down and to the right.
+_PLANES = {0: (1, 2), 1: (0, 2), 2: (1, 0)}
+_COLUMNS = 3
+_BLOCK_INCHES, _GAP, _MARGIN, _HEADING, _FOOT = 6.5, 0.12, 0.7, 0.95, 0.55
+_LONGEST_NAME = 70
+
+
+def scale_bar(room: float, size: Spacing | None) -> tuple[float, str]:
+    """A round length of at most `room`, and its name. Both count nm, or voxels where there is no `size`."""
+    power = 10.0 ** math.floor(math.log10(room))
+    length = max(power * factor for factor in (1, 2, 5) if power * factor <= room * (1 + 1e-9))
+    if size is None:
+        return length, f"{length:g} voxel{'s' * (length != 1)}"
+    unit, nm = next(
+        (unit, nm) for unit, nm in (("mm", 1e6), ("µm", 1e3), ("nm", 1)) if length >= nm or nm == 1
+    )
+    return length, f"{length / nm:g} {unit}"
+
+
+def draw_planes(scene: Scene, path: Path) -> None:
+    """A block of sections for each layer but the first image, which lies under them all."""
+    under = [layer for layer in scene.layers[:1] if layer.kind == "image"]
+    stacks = [[layer] if layer.kind == "image" else [*under, layer] for layer in scene.layers[len(under) :]]
+    stacks = stacks or [under]
+    size = np.array(scene.voxel_size or (1, 1, 1))
+    box = cube_around(scene.centre, MOST_SIDE, scene.voxel_size, scene.box)
+    planes = [0] if box.shape[0] == 1 else list(_PLANES)
+
+    lengths = size * box.shape * [len(planes) > 1, 1, 1]
+    inches = _BLOCK_INCHES / (lengths[0] + lengths[1:].max())  # for one nm
+    deep, high, wide = inches * lengths
+    cell = np.array([max(wide + _GAP + deep, 4) + _MARGIN + 0.2, high + _GAP + deep + _HEADING + _FOOT])
+    whole = cell * (min(len(stacks), _COLUMNS), math.ceil(len(stacks) / _COLUMNS))
+    figure = Figure(figsize=(whole[0], whole[1]))
+
+    def add_axes(left: float, top: float, width: float, height: float) -> Axes:
+        x, y, across, up = np.divide([left, whole[1] - top - height, width, height], np.tile(whole, 2))
+        return figure.add_axes((x, y, across, up))
+
+    for index, layers in enumerate(stacks):
+        left, top = cell * (index % _COLUMNS, index // _COLUMNS) + (_MARGIN, _HEADING)
+        places = (
+            (left, top, wide, high),
+            (left, top + high + _GAP, wide, deep),
+            (left + wide + _GAP, top, deep, high),
+        )
+        for across in planes:
+            pixels = paint(layers, section_of(box, across, scene.centre[across]), across)
+            _draw_plane(add_axes(*places[across]), pixels, across, box, scene)
+        heading = add_axes(left, top - _HEADING, 1, _HEADING)
+        heading.set_axis_off()
+        heading.text(0, 0.8, _title(layers), parse_math=False, fontsize=10, va="center")
+        heading.text(0, 0.6, f"at z,y,x = {','.join(map(str, scene.centre))}", fontsize=9, va="center")
+
+        length, name = scale_bar(max(wide, 2) / inches / 3, scene.voxel_size)
+        bar = add_axes(left, top + high + _GAP + deep + 0.2, length * inches, 0.07)
+        bar.set(xticks=[], yticks=[], facecolor="black", frame_on=True)
+        bar.annotate(
+            name, (1, 0.5), (6, 0), xycoords="axes fraction", textcoords="offset points", va="center"
+        )
+    save_figure(figure, path)
+
+
+def _title(layers: Sequence[Layer]) -> str:
+    names = [layer.volume.name for layer in reversed(layers)]
+    most = _LONGEST_NAME // len(names)
+    return drawable(" over ".join(name if len(name) <= most else f"…{name[-most:]}" for name in names))
+
+
+def _draw_plane(axes: Axes, pixels: np.ndarray, across: int, box: Box, scene: Scene) -> None:
+    down, right = _PLANES[across]
+    extent = (box.start[right], box.stop[right], box.stop[down], box.start[down])
+    pixels = pixels.swapaxes(0, 1) if down > right else pixels
+    axes.imshow(pixels, extent=extent, aspect="auto", interpolation="antialiased")
+    style = {"color": "#ffd400", "linewidth": 0.7, "alpha": 0.8, "linestyle": (0, (4, 6))}
+    if box.shape[0] > 1:
+        axes.axvline(scene.centre[right] + 0.5, **style)
+        axes.axhline(scene.centre[down] + 0.5, **style)
+    width, height = axes.bbox.size / axes.figure.dpi
+    for axis, name, shown, room in (
+        (axes.xaxis, right, across != 1, width),
+        (axes.yaxis, down, across != 2, height),
+    ):
+        axis.set_major_locator(
+            MaxNLocator(max(int(room / 0.7), 1), integer=True, prune="upper", min_n_ticks=1)
+        )
+        axis.set_label_text("zyx"[name], fontsize=9)
+        axis.set_visible(shown)
+    axes.xaxis.tick_top()
+    axes.xaxis.set_label_position("top")
+    axes.ticklabel_format(style="plain", useOffset=False)
+    axes.tick_params(labelsize=8, length=2)
