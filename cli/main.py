@@ -10,11 +10,12 @@ from types import FrameType
 from typing import NoReturn
 
 import click
+from click.shell_completion import CompletionItem
 
 from volnet import __version__
-from volnet.errors import Interrupted, VolnetError
+from volnet.errors import Interrupted, VolnetError, did_you_mean
 
-# The summaries stand here so that `volnet --help` imports no command.
+# The summaries stand here so that `volnet --help` and completion import no command.
 COMMANDS = {
     "demo": "Run the whole pipeline on a generated sample.",
     "init": "Write a spec planned from the data and the machine.",
@@ -22,12 +23,22 @@ COMMANDS = {
     "infer": "Predict over a volume of any size.",
     "segment": "Turn affinities into labels.",
     "evaluate": "Score labels or affinities against true labels.",
+    "view": "Look at volumes in Neuroglancer, or draw their sections.",
     "describe": "Show what a spec, a model or a volume holds.",
     "convert": "Copy volumes into another format.",
     "import-znn": "Turn a ZNN net and its checkpoint into a model.",
     "export": "Write a model as ONNX.",
     "bench": "Time volnet against plain PyTorch on this machine.",
 }
+
+
+class _Text(click.types.StringParamType):
+    """Free text is nearly always the name of a file, which click would stop the shell from completing."""
+
+    def shell_complete(
+        self, ctx: click.Context, param: click.Parameter, incomplete: str
+    ) -> list[CompletionItem]:
+        return [CompletionItem(incomplete, type="file")]
 
 
 class _LazyGroup(click.Group):
@@ -37,7 +48,24 @@ class _LazyGroup(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in COMMANDS:
             return None
-        return importlib.import_module(f".{cmd_name.replace('-', '_')}", __package__).command
+        command = importlib.import_module(f".{cmd_name.replace('-', '_')}", __package__).command
+        for param in command.params:
+            if param.type is click.STRING:
+                param.type = _Text()
+        return command
+
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        if args[0] not in COMMANDS and not args[0].startswith("-") and not ctx.resilient_parsing:
+            ctx.fail(f'"{args[0]}" is not a command. {did_you_mean(args[0], COMMANDS)}')
+        return super().resolve_command(ctx, args)
+
+    def shell_complete(self, ctx: click.Context, incomplete: str) -> list[CompletionItem]:
+        names = [
+            CompletionItem(name, help=text) for name, text in COMMANDS.items() if name.startswith(incomplete)
+        ]
+        return names + click.Command.shell_complete(self, ctx, incomplete)
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         with formatter.section("Commands"):
@@ -71,7 +99,7 @@ def _interrupt(number: int, frame: FrameType | None) -> None:
 
 
 @click.group(cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})
-@click.version_option(__version__, prog_name="volnet")
+@click.version_option(__version__, prog_name="volnet", message="%(prog)s %(version)s")
 def volnet() -> None:
     """Turn 3D microscopy into segmented objects.
 
@@ -80,6 +108,10 @@ def volnet() -> None:
       volnet train unet --raw em.h5:/raw --labels em.h5:/labels --minutes 10 --out run
       volnet infer run new.h5 affinities.h5
       volnet segment affinities.h5 labels.h5
+
+    \b
+    For completion with Tab, add this to ~/.bashrc (zsh_source for zsh):
+      eval "$(_VOLNET_COMPLETE=bash_source volnet)"
     """
 
 

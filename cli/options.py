@@ -1,16 +1,18 @@
 """Options that several commands share, so that each means the same everywhere."""
 
 import logging
+import platform
 from collections.abc import Callable
 from typing import Any
 
 import click
 
+from volnet import __version__
 from volnet.errors import InputError
 from volnet.geometry import parse_triple
-from volnet.machine import parse_bytes
+from volnet.machine import cache_folder, format_bytes, parse_bytes, usable_cores, usable_memory
 
-from .console import show_notices
+from .console import log, show_notices
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
@@ -41,6 +43,10 @@ def _set_verbosity(ctx: click.Context, param: click.Parameter, given: bool) -> N
     if given:
         ctx.meta["verbosity"] = logging.WARNING if param.name == "quiet" else logging.DEBUG
     show_notices(ctx.meta.get("verbosity", logging.INFO))
+    if given and param.name == "verbose" and not ctx.resilient_parsing:
+        log.debug("volnet %s, Python %s, %s.", __version__, platform.python_version(), platform.platform())
+        memory = format_bytes(usable_memory())
+        log.debug("Usable: %d cores and %s. The cache is %s.", usable_cores(), memory, cache_folder())
 
 
 def _verbosity_flag(*names: str, help: str) -> Decorator:
@@ -51,7 +57,9 @@ TRIPLE = Parsed("z,y,x", parse_triple)
 
 verbosity = together(
     _verbosity_flag("-q", "--quiet", help="Show only warnings, errors and results."),
-    _verbosity_flag("-v", "--verbose", help="Show details of the work."),
+    _verbosity_flag(
+        "-v", "--verbose", help="Also show the machine, details of the work and each task's time."
+    ),
 )
 as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object and nothing else.")
 threads = click.option(
