@@ -24,6 +24,9 @@ from .console import print_json, progress_bar
     "--seed", type=click.IntRange(min=0), metavar="N", help="Decides the first weights and all patches."
 )
 @click.option("--set", "overrides", multiple=True, metavar="KEY=VALUE", help="Change a value of the spec.")
+@click.option(
+    "--workers", type=click.IntRange(min=1), metavar="N", help="Train in N processes, each on its own batch."
+)
 @volume_options.reading
 @options.runtime
 @options.overwrite
@@ -39,14 +42,18 @@ def command(spec: str, read_options: ReadOptions, as_json: bool, **given: Any) -
     Example:
       volnet train unet --raw em.h5:/raw --labels em.h5:/labels --minutes 10 --out run
       volnet train spec.yaml --steps 5000 --set train.optimizer.rate=1e-3
+      volnet train spec.yaml --workers 4 --set train.exchange=average
     """
     from volnet.training.job import train
+    from volnet.training.seat import find_seat
 
     dtype = read_options.input_dtype
     given |= {"voxel_size": read_options.voxel_size, "axes": read_options.axes}
     given |= {"input_dtype": None if dtype is None else str(dtype)}
     with progress_bar() as progress:
         result = train(spec, **given, progress=progress)
+    if find_seat(given["workers"]).rank:  # under torchrun, only the first worker prints
+        return
     if as_json:
         print_json(result)
         return

@@ -13,6 +13,7 @@ import volnet
 from volnet.errors import Interrupted
 from volnet.network.model import read_model
 from volnet.training import loop
+from volnet.training.record import Log
 
 AUGMENT = {"rotate": 0.5, "elastic": 0.5, "noise": 0.1, "misalign": 0.3}
 WITH_DROPOUT = {
@@ -114,7 +115,7 @@ def test_a_full_disk_keeps_the_last_save_and_resumes(write_spec, train, tmp_path
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
         if update.task == "Training" and update.done == 5:
-            monkeypatch.setattr(loop.Log, "sync", lambda log: 0)  # so that it strikes amid the model's files
+            monkeypatch.setattr(Log, "sync", lambda log: 0)  # so that it strikes amid the model's files
             monkeypatch.setattr(os, "fsync", full)
 
     with pytest.raises(volnet.VolnetError, match=r"No space left.* after step 4"):

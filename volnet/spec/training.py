@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from volnet.spec.fields import Margin, Section, Size, Word, as_list
+from volnet.spec.fields import Margin, Section, Size, Word, as_list, plain_word
 from volnet.spec.normalization import Normalization
 
 _FARTHEST = 128
@@ -30,6 +30,10 @@ def _listed(value: Any) -> Any:
 def _word_for(key: str) -> Callable[[Any], Any]:
     """Let one word stand for a section that sets only `key`, as in `optimizer: sgd`."""
     return lambda value: {key: value} if isinstance(value, str) else value
+
+
+def _unhyphenated(value: Any) -> Any:
+    return "allreduce" if plain_word(value) == "all_reduce" else value
 
 
 def _weighted(value: Any) -> Any:
@@ -181,6 +185,17 @@ class Zalis(Section):
     """The loss per edge that the pair counts weigh."""
 
 
+class Exchange(Section):
+    """How several workers learn one net. With one worker it changes nothing."""
+
+    type: Annotated[Literal["allreduce", "average", "compress"], Word, BeforeValidator(_unhyphenated)] = (
+        "allreduce"
+    )
+    """The exact mean of the gradients; the mean of the weights now and then; or gradients in two bits."""
+    every: Annotated[int, Field(ge=1)] = 8
+    """For `average`, the steps between two means."""
+
+
 class Augment(Section):
     """Random changes to each patch. `augment: false` turns them all off."""
 
@@ -216,6 +231,7 @@ class Train(Section):
     patch: Size | None = None
     """The size of the output. By default about 40 voxels a side, or 200 for a 2D net."""
     batch: Annotated[int, Field(ge=1, le=4096)] = 1
+    """The patches of one step, on each worker."""
     loss: Loss | None = None
     """Losses and their weights. By default cross-entropy after a sigmoid or softmax, and else `square`."""
     balance: Balance = "patch"
@@ -229,6 +245,7 @@ class Train(Section):
     average: Annotated[float, Field(ge=0, lt=1)] = 0.99
     """The decay of the running average of the weights, which is what the model keeps; 0 for none."""
     augment: Annotated[Augment, BeforeValidator(_switch)] = Augment()
+    exchange: Annotated[Exchange, BeforeValidator(_word_for("type"))] = Exchange()
     validate_every: Annotated[int, Field(ge=1)] | None = None
     """Steps between validations. By default, after each quarter of the run and every 2000 steps."""
     start_from: str | None = None

@@ -2,23 +2,30 @@
 
 import dataclasses
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from volnet.geometry import Spacing, format_shape
 from volnet.machine import usable_memory
+from volnet.network.build import find_device
 from volnet.network.model import Model
+from volnet.network.runtime import Runtime
 from volnet.progress import Progress
 from volnet.spec.load import Spec
 from volnet.spec.normalization import Normalization
-from volnet.training.census import split_data
-from volnet.training.layout import lay_out
+from volnet.training.census import Census, split_data
+from volnet.training.keeper import Keeper
+from volnet.training.layout import check_memory, lay_out
 from volnet.training.learner import Learner
 from volnet.training.loop import Run
+from volnet.training.objectives import Objective
 from volnet.training.record import Record
 from volnet.training.sampling import Sampler
+from volnet.training.schedule import step_limit
+from volnet.training.seat import Seat
 from volnet.training.stacks import Stack, load_stacks
 from volnet.training.validation import Validator
 
@@ -28,27 +35,46 @@ _SHARE_FOR_VOLUMES = 0.25
 log = logging.getLogger(__name__)
 
 
-def assemble_run(
-    kept: Model,
-    spec: Spec,
-    learner: Learner,
-    stacks: Sequence[Stack],
-    folder: Path,
-    record: Record,
-    progress: Progress,
-) -> Run:
-    """`kept` has the best weights so far."""
-    objectives = learner.objectives
+@dataclass(frozen=True)
+class Material:
+    """The loaded data of a run."""
+
+    sampler: Sampler
+    validation: Sequence[Census]
+    normalizations: dict[str, Normalization]
+    voxel_size: Spacing | None
+
+
+def check_machine(spec: Spec, seat: Seat, runtime: Runtime) -> None:
+    """Refuse a run whose steps, those of all this machine's workers, do not fit into its memory."""
+    if find_device(runtime.device).type == "cpu" and step_limit(spec.train) != 0:
+        check_memory(spec, seat.local_size)
+
+
+def load_data(
+    spec: Spec, objectives: Mapping[str, Objective], stacks: Sequence[Stack], seat: Seat, progress: Progress
+) -> Material:
     layout = lay_out(spec, objectives)
-    normalizations = {node: _normalization(spec, node, stacks[0]) for node in spec.graph.inputs}
-    stacks = load_stacks(stacks, normalizations, int(_SHARE_FOR_VOLUMES * usable_memory()), progress)
+    normalizations = {node: normalization_of(spec, node, stacks[0]) for node in spec.graph.inputs}
+    memory = int(_SHARE_FOR_VOLUMES * usable_memory()) // seat.local_size
+    stacks = load_stacks(stacks, normalizations, memory, progress)
     training, validation = split_data(spec, stacks)
-    model = dataclasses.replace(kept, spec=spec, normalization=normalizations, voxel_size=_voxel_size(stacks))
-    validator = Validator(validation, objectives, spec.train) if validation else None
-    return Run(folder, model, record, learner, Sampler(spec.train, layout, objectives, training), validator)
+    sampler = Sampler(spec.train, layout, objectives, training)
+    return Material(sampler, validation, normalizations, _voxel_size(stacks))
 
 
-def _normalization(spec: Spec, node: str, first: Stack) -> Normalization:
+def assemble_run(
+    kept: Model, spec: Spec, learner: Learner, data: Material, folder: Path, record: Record
+) -> Run:
+    """The first worker's run. `kept` has the best weights so far."""
+    model = dataclasses.replace(
+        kept, spec=spec, normalization=data.normalizations, voxel_size=data.voxel_size
+    )
+    validator = Validator(data.validation, learner.objectives, spec.train) if data.validation else None
+    return Run(folder, record, learner, data.sampler, Keeper(folder, model, record, learner, validator))
+
+
+def normalization_of(spec: Spec, node: str, first: Stack) -> Normalization:
     """With the first image's type, which is the unit of any fixed grey values."""
     given = spec.data.normalization(node)
     return given.model_copy(update={"dtype": given.dtype or first.images[node].info.dtype.name})

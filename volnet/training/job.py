@@ -14,19 +14,34 @@ from volnet.network.claim import claim_folder
 from volnet.network.runtime import Runtime
 from volnet.progress import Progress, silent
 from volnet.spec.load import Spec
-from volnet.training.assemble import assemble_run
-from volnet.training.layout import check_memory, patch_size
+from volnet.training.assemble import assemble_run, check_machine, load_data
+from volnet.training.follower import dismiss, follow, order_run
+from volnet.training.launch import launched_team, local_team
+from volnet.training.layout import patch_size
 from volnet.training.learner import Learner
 from volnet.training.objectives import plan_objectives
 from volnet.training.record import LOG, Record, read_record
 from volnet.training.repeating import find_place, fingerprints, replace_model, write_untrained
 from volnet.training.request import Given, Origin, read_request
-from volnet.training.schedule import share_done, step_limit
+from volnet.training.schedule import share_done
+from volnet.training.seat import Seat, find_seat
 from volnet.training.stacks import open_stacks
 from volnet.training.start import begin, resume, untrained_model
+from volnet.training.team import Team
 from volnet.volumes import Name
 
 log = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Means:
+    """How a run is carried out. `team` has the workers that a launcher started."""
+
+    runtime: Runtime
+    seat: Seat
+    team: Team
+    overwrite: bool
+    progress: Progress
 
 
 def train(
@@ -46,6 +61,7 @@ def train(
     seed: int | None = None,
     overrides: Iterable[str] = (),
     overwrite: bool = False,
+    workers: int | None = None,
     engine: str = "auto",
     device: str = "auto",
     precision: str = "float32",
@@ -58,6 +74,9 @@ def train(
     dicts of names by node, and replace the spec's training data. `steps` and `minutes` are totals over all
     resumptions. Each of `overrides` is a `key=value` as for `--set`.
 
+    `workers` is a number of processes on this machine, each with `threads` threads. Under torchrun every
+    process calls this function, and all return the first one's result.
+
     Returns "model" (the folder), "steps" and "minutes" so far, "kept_step" (whose weights the model has),
     and their "validation" loss, thresholds and scores.
     """
@@ -66,17 +85,25 @@ def train(
         raise InputError("The meta device holds no values, so it cannot train. Use cpu or cuda.")
     volumes: dict[str, Any] = {"raw": raw, "labels": labels, "mask": mask, "zero": zero, "region": region}
     volumes |= {"voxel_size": voxel_size, "axes": axes, "input_dtype": input_dtype}
-    asked, origin = read_request(
-        spec, out, volumes, {"steps": steps, "minutes": minutes, "seed": seed}, overrides
-    )
+    budget, seat = {"steps": steps, "minutes": minutes, "seed": seed}, find_seat(workers)
+    with launched_team(seat, runtime) as team:
+        if not team.leads:
+            return follow(team, seat, runtime)
+        asked, origin = read_request(spec, out, volumes, budget, overrides)
+        result = _lead(asked, origin, out, _Means(runtime, seat, team, overwrite, progress))
+        dismiss(team, result)
+    return result
+
+
+def _lead(asked: Spec, origin: Origin | None, out: Name | None, means: _Means) -> dict[str, Any]:
     if out is None:
         out = origin.folder if origin and read_record(origin.folder) else Path("runs", asked.name)
     folder, record = Path(out), Record(fingerprints={})
     if asked.data.train:
-        record = _train_into(folder, asked, origin, runtime, overwrite, progress)
+        record = _train_into(folder, asked, origin, means)
     else:
         with claim_folder(folder, also_writes=[LOG]):
-            write_untrained(folder, untrained_model(asked, origin), overwrite=overwrite)
+            write_untrained(folder, untrained_model(asked, origin), overwrite=means.overwrite)
     return {
         "model": str(folder),
         "steps": record.step,
@@ -86,13 +113,11 @@ def train(
     }
 
 
-def _train_into(
-    folder: Path, spec: Spec, origin: Origin | None, runtime: Runtime, overwrite: bool, progress: Progress
-) -> Record:
+def _train_into(folder: Path, spec: Spec, origin: Origin | None, means: _Means) -> Record:
+    runtime, seat = means.seat.share(means.runtime), means.seat
     spec = dataclasses.replace(spec, train=spec.train.model_copy(update={"patch": patch_size(spec)}))
     objectives = plan_objectives(spec)
-    if find_device(runtime.device).type == "cpu" and step_limit(spec.train) != 0:
-        check_memory(spec)
+    check_machine(spec, seat, runtime)
     with contextlib.ExitStack() as closer:
         stacks = open_stacks(spec, objectives, closer)
         closer.enter_context(claim_folder(folder, also_writes=[LOG]))
@@ -100,17 +125,30 @@ def _train_into(
             fingerprints=fingerprints(spec, stacks), origin=origin.model.digest() if origin else None
         )
         in_place = origin is not None and origin.folder.samefile(folder)
-        place, saved = find_place(folder, spec, fresh, in_place=in_place, overwrite=overwrite)
+        place, saved = find_place(folder, spec, fresh, in_place=in_place, overwrite=means.overwrite)
         record = saved or fresh
         if saved and saved.judged == saved.step and share_done(spec.train, saved.step, saved.seconds) == 1:
             log.info(
                 "%s has had %d steps already. Raise --steps or --minutes to train on.", folder, saved.step
             )
         else:
-            network = build_network(spec.graph, runtime, seed=spec.train.seed)
-            learner = Learner(network, objectives, spec.train)
-            kept = resume(learner, place, saved.step) if saved else begin(learner, spec, origin)
-            assemble_run(kept, spec, learner, stacks, place, record, progress).train(progress)
+            with _whole_team(means) as team:
+                order_run(team, spec, place, record)
+                network = build_network(spec.graph, runtime, seed=spec.train.seed)
+                learner = Learner(network, objectives, spec.train, team)
+                kept = resume(learner, place, saved) if saved else begin(learner, spec, origin)
+                data = load_data(spec, objectives, stacks, seat, means.progress)
+                assemble_run(kept, spec, learner, data, place, record).train(means.progress)
         if place != folder:
             replace_model(folder, place)
     return record
+
+
+def _whole_team(means: _Means) -> contextlib.AbstractContextManager[Team]:
+    """Local workers start only now, so that a refusal or a finished run does not wait for them."""
+    seat, runtime = means.seat, means.seat.share(means.runtime)
+    if seat.size > 1:
+        log.info("Training on %d workers. Threads for each here: %d.", seat.size, runtime.threads)
+    if seat.size == means.team.size:
+        return contextlib.nullcontext(means.team)
+    return local_team(seat, means.runtime)

@@ -65,14 +65,14 @@ def patch_size(spec: Spec) -> Triple:
     return patches.round_up([math.ceil(side / by) for side, by in zip(sides, scale, strict=True)])
 
 
-def check_memory(spec: Spec) -> None:
-    graph, batch, size = spec.graph, spec.train.batch, patch_size(spec)
+def check_memory(spec: Spec, workers: int = 1) -> None:
+    graph, batch, size = spec.graph, spec.train.batch * workers, patch_size(spec)
     needed = training_memory(graph, graph.shapes(graph.patches.input_sizes(size)), batch)
     if needed > usable_memory():
         raise InputError(
             f"{spec.where('train', 'patch')}: A step on {batch} patches of {format_shape(size)} needs about "
             f"{format_bytes(needed)}, and this machine has {format_bytes(usable_memory())}. Use a smaller "
-            "patch or batch."
+            f"patch or batch{', or fewer workers' * (workers > 1)}."
         )
 
 

@@ -11,10 +11,12 @@ from torch import Tensor
 from volnet.errors import VolnetError
 from volnet.network.module import Network, layer_of
 from volnet.spec.training import Train
+from volnet.training.exchange import RESIDUAL, choose_exchange
 from volnet.training.losses import to_device, weighted_losses
 from volnet.training.objectives import Objective
 from volnet.training.optimizers import build_optimizer, optimizer_state, restore_optimizer
 from volnet.training.sampling import Batch
+from volnet.training.team import ALONE, Team
 
 
 class Diverged(VolnetError):
@@ -22,11 +24,15 @@ class Diverged(VolnetError):
 
 
 class Learner:
-    def __init__(self, network: Network, objectives: Mapping[str, Objective], settings: Train) -> None:
+    def __init__(
+        self, network: Network, objectives: Mapping[str, Objective], settings: Train, team: Team = ALONE
+    ) -> None:
         self.network, self.objectives, self.settings = network.train(), objectives, settings
+        self.team, self.exchange = team, choose_exchange(settings.exchange, team)
         self.optimizer = build_optimizer(network, settings.optimizer)
         self.device = next(network.parameters()).device
         self._learning = [weight for group in self.optimizer.param_groups for weight in group["params"]]
+        self._keys = {weight: key for key, weight in network.named_parameters()}
         self._current = network.state_dict()
         self.average = _copy(self._current) if settings.average else self._current
 
@@ -36,7 +42,7 @@ class Learner:
         Returns each loss, as `name`, or as `output/name` where there are several outputs.
         """
         self.optimizer.zero_grad()
-        with self._seeded(step):
+        with self._seeded(step * self.team.size + self.team.rank):
             losses = self.losses(batch, step)
         values = torch.stack(list(losses.values()))
         found = dict(zip(losses, values.tolist(), strict=True))
@@ -45,9 +51,14 @@ class Learner:
                 self.check_weights()
                 raise Diverged(f'the loss "{name}" is {value}')
         values.sum().backward()
-        self._clip_gradients()
+        gradients = {self._keys[weight]: weight.grad for weight in self._learning if weight.grad is not None}
+        self.exchange.combine(gradients, lambda: self._clip(gradients))
         self._update(step, rate)
         return found
+
+    def align(self) -> None:
+        """Agree on the weights with the other workers."""
+        self.exchange.align(self._learning)
 
     def losses(self, batch: Batch, step: int) -> dict[str, Tensor]:
         inputs = {node: to_device(image, self.device) for node, image in batch.inputs.items()}
@@ -58,26 +69,29 @@ class Learner:
             f"{node}/{name}" if len(self.objectives) > 1 else name: loss
             for node, objective in self.objectives.items()
             for name, loss in weighted_losses(
-                logits[node], batch.truths[node], objective, self.settings, with_zalis=with_zalis
+                logits[node],
+                batch.truths[node],
+                objective,
+                self.settings,
+                with_zalis=with_zalis,
+                team=self.exchange.pool,
             ).items()
         }
 
     @contextlib.contextmanager
-    def _seeded(self, step: int) -> Iterator[None]:
+    def _seeded(self, draw: int) -> Iterator[None]:
         """Dropout draws from PyTorch's global generator. It gets its own state back afterwards."""
         with torch.random.fork_rng([self.device] if self.device.type == "cuda" else []):
-            seed = int(np.random.SeedSequence([self.settings.seed, step]).generate_state(1)[0])
+            seed = int(np.random.SeedSequence([self.settings.seed, draw]).generate_state(1)[0])
             if self.device.type == "cuda":
                 torch.cuda.default_generators[self.device.index].manual_seed(seed)
             torch.default_generator.manual_seed(seed)
             yield
 
-    def _clip_gradients(self) -> None:
-        gradients = [weight.grad for weight in self._learning if weight.grad is not None]
-        norm = torch.nn.utils.get_total_norm(gradients, foreach=True)
+    def _clip(self, gradients: Mapping[str, Tensor]) -> None:
+        norm = torch.nn.utils.get_total_norm(list(gradients.values()), foreach=True)
         if not norm.isfinite():
-            named = {key: weight.grad for key, weight in self.network.named_parameters()}
-            raise Diverged(f"the gradient is not finite in {_not_finite(named) or 'its norm'}")
+            raise Diverged(f"the gradient is not finite in {_not_finite(gradients) or 'its norm'}")
         if self.settings.clip and norm > self.settings.clip:
             torch.nn.utils.clip_grads_with_norm_(self._learning, self.settings.clip, norm, foreach=True)
 
@@ -112,10 +126,11 @@ class Learner:
         """All that the next step depends on, by `part/key`."""
         parts = {"weights": self._current, "optimizer": optimizer_state(self.optimizer, self.network)}
         parts |= {"average": self.average} if self.settings.average else {}
+        parts[RESIDUAL] = self.exchange.residuals
         return {f"{part}/{key}": value for part, tensors in parts.items() for key, value in tensors.items()}
 
     def restore(self, state: Mapping[str, Tensor]) -> None:
-        parts: dict[str, dict[str, Tensor]] = {"weights": {}, "optimizer": {}, "average": {}}
+        parts: dict[str, dict[str, Tensor]] = {"weights": {}, "optimizer": {}, "average": {}, RESIDUAL: {}}
         for name, value in state.items():
             part, key = name.split("/", 1)
             parts[part][key] = value
@@ -123,14 +138,18 @@ class Learner:
         restore_optimizer(self.optimizer, self.network, parts["optimizer"])
         for key, value in parts["average"].items():
             self.average[key].copy_(value)
+        if self.exchange.private == RESIDUAL:
+            self.exchange.residuals = {
+                key: value.to(self.device, copy=True) for key, value in parts[RESIDUAL].items()
+            }
 
 
 def _copy(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return {key: value.clone() for key, value in tensors.items()}
 
 
-def _not_finite(tensors: Mapping[str, Tensor | None]) -> str:
+def _not_finite(tensors: Mapping[str, Tensor]) -> str:
     """The first few layers that hold NaN or infinity."""
-    faulty = (key for key, value in tensors.items() if value is not None and not value.isfinite().all())
+    faulty = (key for key, value in tensors.items() if not value.isfinite().all())
     layers = list(dict.fromkeys(map(layer_of, faulty)))
     return ", ".join(layers[:4]) + (f" and {len(layers) - 4} more layers" if layers[4:] else "")

@@ -1,93 +1,118 @@
-"""The training loop: steps, validations and saves, until the budget is spent or a signal comes."""
+"""The training loop: steps, validations and saves, until the budget is spent or a signal comes.
 
-import contextlib
-import dataclasses
-import logging
+Every worker runs it. They decide only by the step and by what they agreed when they last met, the time
+included, so all take the same turns.
+"""
+
 import time
 from dataclasses import dataclass
 from pathlib import Path
 
+import torch
+
 from volnet.errors import Interrupted, VolnetError
 from volnet.machine import usable_cores
-from volnet.network.model import Model, pack_tensors, write_model
 from volnet.progress import Progress, Update
+from volnet.training.handover import gather_state
+from volnet.training.keeper import Keeper
 from volnet.training.learner import Diverged, Learner
-from volnet.training.objectives import output_attrs
-from volnet.training.record import RECORD, STATE, Log, Record
+from volnet.training.record import Record
 from volnet.training.sampling import Sampler
 from volnet.training.schedule import rate_factor, share_done, step_limit, validation_due
 from volnet.training.signals import signals_held
-from volnet.training.validation import METHOD, Validator
+from volnet.training.team import Lost
 
 SECONDS_BETWEEN_SAVES = 60
 _MOST_PATCH_THREADS = 8
 
-log = logging.getLogger(__name__)
-
 
 @dataclass
 class Run:
-    """`model` holds the kept weights: the best so far, or the latest while none was validated."""
+    """One worker's part in a run. The first has the `keeper`."""
 
     folder: Path
-    model: Model
     record: Record
     learner: Learner
     sampler: Sampler
-    validator: Validator | None
+    keeper: Keeper | None = None
 
     def __post_init__(self) -> None:
-        self.settings = self.model.spec.train
+        self.settings, self.team = self.learner.settings, self.learner.team
         self._saved = self.record.step, time.monotonic()
 
     def train(self, progress: Progress) -> None:
         try:
             if self.record.step == 0:
-                self.save()
-            with contextlib.closing(Log(self.folder, self.record.log_bytes)) as lines:
-                self._take_steps(lines, progress)
-                if self.record.judged < self.record.step:
-                    self._judge(lines)
-                    self.save(lines)
+                self._save()
+            if self.keeper:
+                self.keeper.open_log()
+            self._take_steps(progress)
+            if self.record.judged < self.record.step:
+                self._judge()
+                self._save()
         except Diverged as cause:
             raise VolnetError(
                 f"Training diverged after step {self.record.step}: {cause}. {self.folder} keeps the model "
                 f"as saved after step {self._saved[0]}. Lower train.optimizer.rate, or set train.clip, and "
                 "train with another --out."
             ) from None
+        except Lost as cause:
+            raise Lost(f"{cause} Repeat the command to resume after step {self._saved[0]}.") from None
         except OSError as error:
             raise VolnetError(
                 f"{error.filename or self.folder}: {error.strerror or error}. Once that is mended, repeat "
                 f"the command to resume after step {self._saved[0]}."
             ) from None
+        finally:
+            if self.keeper:
+                self.keeper.close()
 
-    def _take_steps(self, lines: Log, progress: Progress) -> None:
-        record, settings = self.record, self.settings
+    def _take_steps(self, progress: Progress) -> None:
+        record, settings, team = self.record, self.settings, self.team
         # On a CPU, one thread keeps ahead of the net, and more would only take its cores.
         threads = 1 if self.learner.device.type == "cpu" else min(usable_cores(), _MOST_PATCH_THREADS)
         share, began, mean = share_done(settings, record.step, record.seconds), None, None
-        with self.sampler.batches(record.step, threads) as batches, signals_held() as signals:
+        # The workers take the batches of a lone worker in turn, which together are those of a larger batch.
+        drawing = self.sampler.batches(record.step * team.size + team.rank, threads, team.size)
+        with drawing as batches, signals_held() as signals:
             while share < 1:
                 rate = rate_factor(settings.schedule, record.step, share)
                 losses = self.learner.step(next(batches), record.step, rate)
                 began = began or time.monotonic() - record.seconds  # the first step also compiles and tunes
-                record.step, record.seconds = record.step + 1, time.monotonic() - began
-                before, share = share, share_done(settings, record.step, record.seconds)
+                record.step, seconds, before = record.step + 1, time.monotonic() - began, share
+                if meeting := self._meeting_due(before):
+                    self.learner.align()
+                    agreed = team.mean(
+                        torch.tensor([seconds, *losses.values()], dtype=torch.float64)
+                    ).tolist()
+                    record.seconds, losses = agreed[0], dict(zip(losses, agreed[1:], strict=True))
+                share = share_done(settings, record.step, record.seconds)
 
                 loss = sum(losses.values())
                 mean = loss if mean is None else 0.9 * mean + 0.1 * loss
-                lines.write(
-                    step=record.step, seconds=round(record.seconds, 3), rate=rate, loss=loss, losses=losses
-                )
+                if self.keeper:
+                    self.keeper.note(seconds=round(seconds, 3), rate=rate, loss=loss, losses=losses)
                 progress(self._update(mean))
+                if meeting:
+                    self._pause(validation_due(settings, record.step, before, share), signals)
 
-                if judging := validation_due(settings, record.step, before, share):
-                    self._judge(lines)
-                if judging or signals or time.monotonic() - self._saved[1] > SECONDS_BETWEEN_SAVES:
-                    self.save(lines)
-                if signals:
-                    saved = f"Saved {self.folder} after step {record.step}."
-                    raise Interrupted(signals[0], f"Interrupted. {saved} Repeat the command to resume.")
+    def _meeting_due(self, share_before: float) -> bool:
+        step = self.record.step
+        share = share_done(self.settings, step, self.record.seconds)
+        return self.learner.exchange.due(step) or validation_due(self.settings, step, share_before, share)
+
+    def _pause(self, judging: bool, signals: list[int]) -> None:
+        """Validate, save and stop, as far as any worker wants to."""
+        if judging:
+            self._judge()
+        overdue = time.monotonic() - self._saved[1] > SECONDS_BETWEEN_SAVES
+        number, saving = self.team.highest(max(signals, default=0), judging or overdue)
+        if saving or number:
+            self._save()
+            (number,) = self.team.highest(max(signals, default=0))  # one may have come meanwhile
+        if number:
+            saved = f"Saved {self.folder} after step {self.record.step}."
+            raise Interrupted(number, f"Interrupted. {saved} Repeat the command to resume.")
 
     def _update(self, loss: float) -> Update:
         """Progress in steps, of as many as the budget will allow; or in seconds, if only they are limited."""
@@ -98,42 +123,15 @@ class Run:
         total = 60 * (self.settings.minutes or 0)
         return Update("Training", seconds, total, "s", f"step {step}, loss {loss:.4f}")
 
-    def _judge(self, lines: Log) -> None:
-        """Validate the averaged weights, and keep them if they are the best so far."""
-        record = self.record
-        record.judged = record.step
-        if self.validator is None:
-            return
-        self.learner.check_weights()
-        with self.learner.averaged() as network:
-            verdict = self.validator.judge(network)
-        validation = {"loss": verdict.loss, "outputs": verdict.outputs}
-        if best := record.rank is None or verdict.rank <= record.rank:
-            record.rank, record.validation = verdict.rank, validation
-            self._keep()
-        lines.write(step=record.step, validation=validation, best=best)
-        scores = "".join(
-            f", VOI {each['voi']:.3f} at threshold {each['threshold']:g}" for each in verdict.outputs.values()
-        )
-        log.info("Step %d: validation loss %.4f%s%s", record.step, verdict.loss, scores, " (best)" * best)
+    def _judge(self) -> None:
+        self.record.judged = self.record.step
+        if self.keeper:
+            self.keeper.judge()
 
-    def _keep(self) -> None:
-        objectives = self.learner.objectives
-        outputs = {node: output_attrs(each.target, each.channels) for node, each in objectives.items()}
-        for node, scores in self.record.validation.get("outputs", {}).items():
-            outputs[node] |= {"method": METHOD, "threshold": scores["threshold"]}
-        self.model = dataclasses.replace(self.model, weights=self.learner.averaged_weights(), outputs=outputs)
-        self.record.kept = self.record.step
-
-    def save(self, lines: Log | None = None) -> None:
-        self.learner.check_weights()
-        if self.record.rank is None:
-            self._keep()
-        self.record.log_bytes = lines.sync() if lines else 0
-        self.model = dataclasses.replace(self.model, engines=dict(self.learner.network.choices))
-        files = {
-            RECORD: self.record.model_dump_json(indent=2).encode(),
-            STATE: pack_tensors(self.learner.state()),
-        }
-        write_model(self.folder, self.model, files)
+    def _save(self) -> None:
+        state = gather_state(self.learner, self.record)
+        if self.keeper:
+            self.keeper.save(state)
+            self._saved = self.record.step, time.monotonic()  # even if a worker has been lost meanwhile
+        self.team.highest()  # a launcher ends all workers when one leaves, so the others wait for the save
         self._saved = self.record.step, time.monotonic()

@@ -11,6 +11,7 @@ from volnet.spec.training import Train
 from volnet.training.bottlenecks import bottlenecks
 from volnet.training.objectives import Objective
 from volnet.training.sampling import Truth
+from volnet.training.team import ALONE, Team
 
 
 def to_device(array: np.ndarray, device: torch.device) -> Tensor:
@@ -19,17 +20,24 @@ def to_device(array: np.ndarray, device: torch.device) -> Tensor:
 
 
 class Comparison:
-    """An output's `(n, c, z, y, x)` logits beside its truth. Each loss is the method of its name."""
+    """An output's `(n, c, z, y, x)` logits beside its truth. Each loss is the method of its name.
 
-    def __init__(self, logits: Tensor, truth: Truth, objective: Objective, settings: Train) -> None:
+    The mean of a loss over the `team`, and of its gradient, is that of all their patches in one batch.
+    """
+
+    def __init__(
+        self, logits: Tensor, truth: Truth, objective: Objective, settings: Train, team: Team = ALONE
+    ) -> None:
         self.logits, self.truth, self.objective, self.settings = logits.float(), truth, objective, settings
+        self.team = team
         self.target = to_device(truth.target, logits.device)
         self.weights = to_device(truth.weights, logits.device)
         if settings.optimizer.type == "znn":  # its rates assume a sum over channels, per voxel of the patch
-            self.count = truth.codes.size
+            self.count: float = truth.codes.size
         else:
             exclusive = objective.squashing == "softmax"
-            self.count = int(np.count_nonzero(truth.known[:, 0] if exclusive else truth.known)) or 1
+            known = int(np.count_nonzero(truth.known[:, 0] if exclusive else truth.known))
+            self.count = (team.total(known) or 1) / team.size
 
     @functools.cached_property
     def output(self) -> Tensor:
@@ -54,7 +62,10 @@ class Comparison:
         """One minus the soft Dice score (Milletari et al., 2016), averaged over channels."""
         known, over = to_device(self.truth.known, self.logits.device), (0, 2, 3, 4)
         output, target = self.output * known, self.target * known
-        return 1 - ((2 * (output * target).sum(over) + 1) / ((output * output + target).sum(over) + 1)).mean()
+        shared, both = (
+            self.team.pooled(each.sum(over)) for each in (output * target, output * output + target)
+        )
+        return 1 - ((2 * shared + 1) / (both + 1)).mean()
 
     def zalis(self) -> Tensor:
         """Each edge's loss towards parting or joining, once for every pair whose bottleneck it is."""
@@ -83,10 +94,16 @@ class Comparison:
 
 
 def weighted_losses(
-    logits: Tensor, truth: Truth, objective: Objective, settings: Train, *, with_zalis: bool
+    logits: Tensor,
+    truth: Truth,
+    objective: Objective,
+    settings: Train,
+    *,
+    with_zalis: bool,
+    team: Team = ALONE,
 ) -> dict[str, Tensor]:
     """Each of an output's losses, times its weight and the output's."""
-    comparison = Comparison(logits, truth, objective, settings)
+    comparison = Comparison(logits, truth, objective, settings, team)
     return {
         name: getattr(comparison, name)() * (weight * objective.target.weight)
         for name, weight in objective.losses.items()

@@ -32,6 +32,10 @@ class Record(BaseModel):
     validation: dict[str, Any] = Field(default_factory=dict)
     """The kept weights' loss, and their threshold and scores by output."""
     log_bytes: int = 0
+    workers: int = Field(default=1, ge=1)
+    """How many the state was saved from."""
+    engines: list[dict[str, str]] = Field(default_factory=list)
+    """The `Network.choices` of each worker after the first, whose own are the model's."""
 
 
 def read_record(folder: Path) -> Record | None:

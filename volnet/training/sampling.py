@@ -75,7 +75,7 @@ class Sampler:
         images: dict[str, list[np.ndarray]] = {node: [] for node in self.layout.inputs}
         labels: dict[str, list[list[np.ndarray]]] = {node: [] for node in self.objectives}
         for index in range(self.settings.batch):
-            # By the patch's place in the whole run, which any split of a batch among workers would keep.
+            # By the patch's place in the whole run, so that workers can split a batch.
             rng = np.random.default_rng([_PATCHES, self.settings.seed, step * self.settings.batch + index])
             stack, placement = self._place(rng)
             for node, box in self.layout.inputs.items():
@@ -92,12 +92,12 @@ class Sampler:
         )
 
     @contextlib.contextmanager
-    def batches(self, first_step: int, threads: int = 1) -> Iterator[Iterator[Batch]]:
-        """The batches from a step on, each prepared while the net works on earlier ones."""
+    def batches(self, first_step: int, threads: int = 1, stride: int = 1) -> Iterator[Iterator[Batch]]:
+        """Every `stride`th batch from a step on, each prepared while the net works on earlier ones."""
         pool = ThreadPoolExecutor(threads, "volnet-patches")
 
         def ahead() -> Iterator[Batch]:
-            steps = itertools.count(first_step)
+            steps = itertools.count(first_step, stride)
             queue = collections.deque(pool.submit(self.draw, next(steps)) for _ in range(threads))
             for step in steps:
                 queue.append(pool.submit(self.draw, step))

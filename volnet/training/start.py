@@ -9,17 +9,18 @@ from volnet.network.model import Model, read_extra, read_model, unpack_tensors
 from volnet.network.module import Network, layer_of
 from volnet.network.znn import MOMENTA
 from volnet.spec.load import Spec
+from volnet.training.handover import give_states, split_state
 from volnet.training.learner import Learner
 from volnet.training.objectives import output_attrs
 from volnet.training.optimizers import VELOCITY, ZnnRule, restore_optimizer
-from volnet.training.record import STATE
+from volnet.training.record import STATE, Record
 from volnet.training.request import Origin
 
 log = logging.getLogger(__name__)
 
 
-def resume(learner: Learner, folder: Path, step: int) -> Model:
-    """Put the learner into the state that was saved, and return the model that was kept."""
+def resume(learner: Learner, folder: Path, record: Record) -> Model:
+    """Put every worker into the state that was saved, and return the model that was kept."""
     model = read_model(folder)
     if (state := read_extra(folder, STATE)) is None:
         raise InputError(
@@ -27,19 +28,22 @@ def resume(learner: Learner, folder: Path, step: int) -> Model:
             f"volnet train {folder} --out NEW"
         )
     learner.network.choices.update(model.engines)
-    learner.restore(unpack_tensors(state, folder / STATE))
-    log.info("Resuming after step %d.", step)
+    log.info("Resuming after step %d.", record.step)
+    own, *others = split_state(unpack_tensors(state, folder / STATE), record.workers, learner.team.size)
+    learner.restore(own)
+    give_states(learner, others)
     return model
 
 
 def begin(learner: Learner, spec: Spec, origin: Origin | None) -> Model:
-    """Give a new learner its first weights, and return them as a model."""
+    """Give every worker the first weights, and return them as a model."""
     model = untrained_model(spec, origin)
     learner.restore(
         {f"{part}/{key}": value for part in ("weights", "average") for key, value in model.weights.items()}
     )
     if origin:
         _take_momenta(learner, origin.folder)
+    give_states(learner, [learner.state()] * (learner.team.size - 1))
     return model
 
 

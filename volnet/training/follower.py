@@ -1,0 +1,105 @@
+"""What the workers after the first do. They take their orders from it, and never open the model's folder."""
+
+import contextlib
+import json
+import logging
+import os
+import sys
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from volnet.errors import Interrupted, VolnetError
+from volnet.network.build import build_network
+from volnet.network.manifest import SPEC
+from volnet.network.runtime import Runtime
+from volnet.progress import silent
+from volnet.spec.dump import dump_spec
+from volnet.spec.load import Spec, parse_spec
+from volnet.training.assemble import check_machine, load_data
+from volnet.training.handover import take_state
+from volnet.training.launch import join_local
+from volnet.training.learner import Learner
+from volnet.training.loop import Run
+from volnet.training.objectives import plan_objectives
+from volnet.training.record import Record
+from volnet.training.repeating import fingerprints
+from volnet.training.seat import Seat
+from volnet.training.stacks import open_stacks
+from volnet.training.team import Team
+
+log = logging.getLogger(__name__)
+
+
+def order_run(team: Team, spec: Spec, folder: Path, record: Record) -> None:
+    """Have the others join in a run."""
+    _order(team, spec=dump_spec(spec), folder=str(folder), record=record.model_dump(mode="json"))
+    for rank, data in enumerate(team.collect(b""), 1):
+        if data.decode() != record.fingerprints["data"]:
+            log.warning(
+                "The training data of %s differ from the first worker's, or are a copy with other times.",
+                team.name(rank),
+            )
+
+
+def dismiss(team: Team, result: dict[str, Any]) -> None:
+    _order(team, result=result)
+
+
+def _order(team: Team, **orders: Any) -> None:
+    if team.size > 1:
+        team.deal([json.dumps(orders).encode()] * (team.size - 1))
+
+
+def follow(team: Team, seat: Seat, runtime: Runtime) -> dict[str, Any]:
+    """Do as the first worker says, and return its result."""
+    while "result" not in (orders := json.loads(team.deal())):
+        with _without_notices():
+            _take_part(team, seat, runtime, orders)
+    return orders["result"]
+
+
+def _take_part(team: Team, seat: Seat, runtime: Runtime, orders: dict[str, Any]) -> None:
+    folder, record = Path(orders["folder"]), Record.model_validate(orders["record"])
+    spec, runtime = parse_spec(orders["spec"], folder / SPEC), seat.share(runtime)
+    objectives = plan_objectives(spec)
+    check_machine(spec, seat, runtime)
+    with contextlib.ExitStack() as closer:
+        stacks = open_stacks(spec, objectives, closer)
+        team.collect(fingerprints(spec, stacks)["data"].encode())
+        learner = Learner(
+            build_network(spec.graph, runtime, seed=spec.train.seed), objectives, spec.train, team
+        )
+        take_state(learner, record)
+        Run(folder, record, learner, load_data(spec, objectives, stacks, seat, silent).sampler).train(silent)
+
+
+@contextlib.contextmanager
+def _without_notices() -> Iterator[None]:
+    """The first worker gives the same ones."""
+    logger = logging.getLogger("volnet")
+    level = logger.level
+    logger.setLevel(max(level, logging.WARNING))
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
+
+
+def main() -> None:
+    """A process that `launch.local_team` started. The first worker reports for it."""
+    path, rank, size, options = json.loads(sys.argv[1])
+    seat, runtime = Seat(rank, size, rank, size), Runtime(**options)
+    logging.disable()
+    threading.Thread(target=_end_with_stdin, daemon=True).start()
+    with (
+        contextlib.suppress(VolnetError, OSError, MemoryError, Interrupted),
+        join_local(path, seat, runtime) as team,
+    ):
+        _take_part(team, seat, runtime, json.loads(team.deal()))
+
+
+def _end_with_stdin() -> None:
+    os.read(sys.stdin.fileno(), 1)
+    os._exit(0)

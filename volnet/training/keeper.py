@@ -1,0 +1,78 @@
+"""The first worker's part of a run: it logs, validates, keeps the best weights and saves."""
+
+import dataclasses
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from volnet.network.model import Model, pack_tensors, write_model
+from volnet.training.learner import Learner
+from volnet.training.objectives import output_attrs
+from volnet.training.record import RECORD, STATE, Log, Record
+from volnet.training.validation import METHOD, Validator
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Keeper:
+    """`model` holds the kept weights: the best so far, or the latest while none was validated."""
+
+    folder: Path
+    model: Model
+    record: Record
+    learner: Learner
+    validator: Validator | None
+
+    def __post_init__(self) -> None:
+        self._log: Log | None = None
+
+    def open_log(self) -> None:
+        self._log = Log(self.folder, self.record.log_bytes)
+
+    def note(self, **entry: Any) -> None:
+        assert self._log
+        self._log.write(step=self.record.step, **entry)
+
+    def judge(self) -> None:
+        """Validate the averaged weights, and keep them if they are the best so far."""
+        if self.validator is None:
+            return
+        record = self.record
+        self.learner.check_weights()
+        with self.learner.averaged() as network:
+            verdict = self.validator.judge(network)
+        validation = {"loss": verdict.loss, "outputs": verdict.outputs}
+        if best := record.rank is None or verdict.rank <= record.rank:
+            record.rank, record.validation = verdict.rank, validation
+            self._keep()
+        self.note(validation=validation, best=best)
+        scores = "".join(
+            f", VOI {each['voi']:.3f} at threshold {each['threshold']:g}" for each in verdict.outputs.values()
+        )
+        log.info("Step %d: validation loss %.4f%s%s", record.step, verdict.loss, scores, " (best)" * best)
+
+    def save(self, state: Mapping[str, Tensor]) -> None:
+        self.learner.check_weights()
+        if self.record.rank is None:
+            self._keep()
+        self.record.log_bytes = self._log.sync() if self._log else 0
+        self.model = dataclasses.replace(self.model, engines=dict(self.learner.network.choices))
+        files = {RECORD: self.record.model_dump_json(indent=2).encode(), STATE: pack_tensors(state)}
+        write_model(self.folder, self.model, files)
+
+    def close(self) -> None:
+        if self._log:
+            self._log.close()
+
+    def _keep(self) -> None:
+        objectives = self.learner.objectives
+        outputs = {node: output_attrs(each.target, each.channels) for node, each in objectives.items()}
+        for node, scores in self.record.validation.get("outputs", {}).items():
+            outputs[node] |= {"method": METHOD, "threshold": scores["threshold"]}
+        self.model = dataclasses.replace(self.model, weights=self.learner.averaged_weights(), outputs=outputs)
+        self.record.kept = self.record.step

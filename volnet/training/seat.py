@@ -1,0 +1,79 @@
+"""A process's place among the workers of a run, and its share of the machine."""
+
+import dataclasses
+import os
+from dataclasses import dataclass
+
+import torch
+
+from volnet.errors import InputError
+from volnet.machine import usable_cores
+from volnet.network.build import find_device
+from volnet.network.runtime import Runtime
+
+_LAUNCHER_SETS = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+
+
+@dataclass(frozen=True)
+class Seat:
+    """`local_rank` and `local_size` count the workers of this machine. A launcher is torchrun or its like."""
+
+    rank: int = 0
+    size: int = 1
+    local_rank: int = 0
+    local_size: int = 1
+    launched: bool = False
+
+    def device(self, name: str) -> torch.device:
+        """The workers of a machine take one GPU each."""
+        device = find_device(name)
+        if device.type != "cuda" or self.local_size == 1:
+            return torch.device("cuda", device.index or 0) if device.type == "cuda" else device
+        if device.index is not None:
+            raise InputError(
+                f"--device {name} is one GPU, and {self.local_size} workers need one each. Use --device "
+                "cuda, and choose the GPUs with CUDA_VISIBLE_DEVICES."
+            )
+        if self.local_size > (count := torch.cuda.device_count()):
+            raise InputError(
+                f"{self.local_size} workers need a GPU each, and this machine has {count}. Use fewer "
+                "workers, or --device cpu."
+            )
+        return torch.device("cuda", self.local_rank)
+
+    def share(self, runtime: Runtime) -> Runtime:
+        """This worker's device and, unless the user chose the threads, its part of the cores."""
+        if self.size == 1:
+            return runtime
+        threads = runtime.threads or max(usable_cores() // self.local_size, 1)
+        return dataclasses.replace(runtime, device=str(self.device(runtime.device)), threads=threads)
+
+
+def find_seat(workers: int | None) -> Seat:
+    """The seat that a launcher gave this process, or else the first of `workers` on this machine."""
+    if workers is not None and (isinstance(workers, bool) or not isinstance(workers, int) or workers < 1):
+        raise InputError(f"workers is {workers!r}. Give a whole number, 1 or more.")
+    launched = all(name in os.environ for name in _LAUNCHER_SETS) and _number("WORLD_SIZE") > 1
+    size = _number("WORLD_SIZE") if launched else workers or 1
+    if size > 1 and not torch.distributed.is_available():
+        raise InputError("This build of PyTorch has no torch.distributed. Train with one worker.")
+    if not launched:
+        return Seat(0, size, 0, size)
+    if workers is not None:
+        raise InputError(
+            f"This is one of {size} workers that a launcher such as torchrun has started. Leave out "
+            "--workers, and use torchrun's --nproc-per-node."
+        )
+    rank, local_rank = _number("RANK"), _number("LOCAL_RANK")
+    if rank >= size or not 0 < _number("MASTER_PORT") < 2**16:
+        raise InputError(
+            f"RANK is {rank} and MASTER_PORT {_number('MASTER_PORT')}. The rank must be below WORLD_SIZE "
+            f"({size}), and the port from 1 to 65535."
+        )
+    return Seat(rank, size, local_rank, max(_number("LOCAL_WORLD_SIZE"), local_rank + 1), launched=True)
+
+
+def _number(variable: str) -> int:
+    if not (text := os.environ.get(variable, "0").strip()).isdecimal():
+        raise InputError(f'{variable} is "{text}". Set it to a whole number, or unset it to train alone.')
+    return int(text)
