@@ -2,17 +2,17 @@
 
 from typing import Any
 
+from volnet.blocks.status import volume_status
 from volnet.geometry import format_shape
 from volnet.machine import format_bytes
 from volnet.volumes import ReadOptions
-from volnet.volumes.summary import summarize
 
 from .console import print_json, print_table, progress_bar
 
 
 def describe_volume(name: str, read_options: ReadOptions, as_json: bool) -> None:
     with progress_bar() as progress:
-        summary = summarize(name, read_options, progress)
+        summary = volume_status(name, read_options, progress)
     if as_json:
         print_json(summary)
     else:
@@ -39,6 +39,14 @@ def _rows(summary: dict[str, Any]) -> list[list[str]]:
         return [
             *rows,
             ["unfinished", f"{int(100 * summary['done'])}% is written. Repeat its command to finish it."],
+            *(
+                [
+                    f"stage {stage['name']}",
+                    f"{stage['done']} of {stage['tasks']} done"
+                    + ", next" * (stage["name"] == summary["next_stage"]),
+                ]
+                for stage in summary.get("stages", ())
+            ),
         ]
     ends = [f"{end:.6g}" if isinstance(end, float) else str(end) for end in summary["range"] or ()]
     values = " to ".join(ends) or "none that is finite"

@@ -5,11 +5,12 @@ from typing import Any
 
 import click
 
+from volnet.blocks.cluster import Cluster
 from volnet.inference.settings import CHOICES, Settings
 from volnet.network.runtime import Runtime
 from volnet.volumes import ReadOptions, WriteOptions
 
-from . import options, volume_options
+from . import cluster_options, options, volume_options
 from .console import progress_bar
 
 
@@ -63,6 +64,7 @@ def _named(role: str, help: str) -> options.Decorator:
 @options.runtime
 @volume_options.reading
 @volume_options.writing
+@cluster_options.cluster
 @options.verbosity
 def command(
     model: str,
@@ -75,6 +77,8 @@ def command(
     threads: int | None,
     read_options: ReadOptions,
     write_options: WriteOptions,
+    cluster: Cluster,
+    as_json: bool,
     **settings: Any,
 ) -> None:
     """Predict over a volume of any size, block by block from disk to disk.
@@ -86,6 +90,8 @@ def command(
     Examples:
       volnet infer run em.h5:/raw affinities.h5
       volnet infer run em.zarr out.zarr --region 0:100,:,: --dtype uint8 --memory 8G
+      volnet infer run em.zarr out.zarr --workers 4 --dry-run
+      volnet infer run em.zarr out.zarr --shard 0/16
       volnet infer stage2 --input image=em.h5 --input prior=stage1.h5@c=1 --output output=out.h5
     """
     expected = [role for role, named in (("INPUT", inputs), ("OUTPUT", outputs)) if not named]
@@ -98,4 +104,7 @@ def command(
 
     with progress_bar() as progress:
         sources, targets = inputs or volumes[0], outputs or volumes[-1]
-        infer_files(model, sources, targets, chosen, runtime, read_options, write_options, progress)
+        report = infer_files(
+            model, sources, targets, chosen, runtime, read_options, write_options, progress, cluster
+        )
+    cluster_options.show(report, as_json)

@@ -22,7 +22,7 @@ from . import options
 DTYPE = options.Parsed("type", parse_dtype)
 
 
-def _gathered(kind: type, argument: str) -> options.Decorator:
+def gathered(kind: type, argument: str) -> options.Decorator:
     """Hand the command one `kind`, as `argument`, in place of the options named like its fields."""
 
     def decorate(command: Callable[..., Any]) -> Callable[..., Any]:
@@ -50,7 +50,7 @@ reading = options.together(
         help="The order of the input's stored axes, slowest first, such as zyxc.",
     ),
     click.option("--input-dtype", type=DTYPE, help="The type of a raw tensor that does not state it."),
-    _gathered(ReadOptions, "read_options"),
+    gathered(ReadOptions, "read_options"),
 )
 
 writing = options.together(
@@ -73,6 +73,11 @@ writing = options.together(
         help="2 writes OME-Zarr 0.4, and 3 writes 0.5.  [default: an existing store's, or else 3]",
     ),
     click.option(
+        "--zarr-shards",
+        type=options.TRIPLE,
+        help="Pack the chunks of a Zarr 3 output into files of this many voxels, to make far fewer files.",
+    ),
+    click.option(
         "--scratch",
         type=click.Path(file_okay=False, path_type=Path),
         help="Where blocks wait until the output is whole.  [default: beside the output]",
@@ -82,7 +87,7 @@ writing = options.together(
         is_flag=True,
         help="Add to an existing HDF5 file without copying it. A kill can then destroy the file.",
     ),
-    _gathered(WriteOptions, "write_options"),
+    gathered(WriteOptions, "write_options"),
 )
 
 region = options.together(

@@ -5,7 +5,8 @@ import math
 import numpy as np
 
 from volnet.blocks.ledger import Ledger
-from volnet.blocks.run import BlockJob, run_blocks
+from volnet.blocks.run import BlockJob, run_tasks
+from volnet.blocks.tally import Tally
 from volnet.blocks.tiling import Tiling
 from volnet.geometry import Triple, triple
 from volnet.progress import Progress, silent
@@ -73,6 +74,11 @@ def _plan(volume: Volume, chunks: Triple) -> Triple | None:
 
 
 def _stream(volume: Volume, output: Output, block: Triple, task: str, progress: Progress) -> None:
-    ledger = Ledger(output.state_folder)
-    tiling = Tiling(volume.info.box, triple(ledger.plan(lambda: {"block": block})["block"]))
-    run_blocks(BlockJob(task, tiling, volume.read, output.write, flush=output.flush), ledger, progress)
+    ledger = Ledger(output.state_folder).read_done()
+    tiling = Tiling(volume.info.box, triple(ledger.plan["block"]) if ledger.plan and ledger.begun else block)
+    stage = BlockJob(task, tiling, volume.read, output.write).as_stage("copy")
+    if not ledger.begun:
+        ledger.store({"block": block}, {stage.name: stage.count})
+    tally = Tally(stage, ledger, [output], progress)
+    with tally.keeping():
+        run_tasks(stage, tally.todo, tally.show, tally.add)

@@ -1,7 +1,8 @@
-"""What an unfinished job keeps on disk: its plan, and which blocks are durably written.
+"""What an unfinished job keeps on disk: its plan, and which tasks are durably done.
 
-    plan.json            written once, by a rename, and followed by every later run
-    blocks-<run>.jsonl   a line for each group of finished blocks
+    plan.json          the stages and how they are cut; written once, by a rename, and followed by every run
+    done-<run>.jsonl   a line for each group of finished tasks
+    notes.json         what the first task was computed with, and the rest must be too
 
 Each run appends to a file of its own. So a line torn by a kill is always the last of its file, and
 nothing relies on atomic appends, which shared file systems lack.
@@ -11,12 +12,13 @@ import contextlib
 import json
 import os
 import uuid
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from volnet.errors import InputError
 from volnet.volumes.durable import write_json
+from volnet.volumes.locks import exclusive
 from volnet.volumes.volume import plain
 
 VERSION = 1
@@ -25,62 +27,100 @@ VERSION = 1
 class Ledger:
     """The record of one job under one fingerprint, with a copy in the folder of each of its outputs.
 
-    `done` holds the blocks that are finished in every output. `notes` holds what they were computed with and
-    the rest must be too, such as the engine chosen for each layer.
+    `plan` is None until one is stored. `counts` has each stage's number of tasks, in order, and `done` those
+    that are finished in every output. `begun` says whether any run has recorded anything.
     """
 
     def __init__(self, *folders: Path) -> None:
         self.folders = folders
-        self._log = f"blocks-{uuid.uuid4().hex[:12]}.jsonl"
-        plans = [_read_plan(folder / "plan.json") for folder in folders]
-        agreed = all(plan is not None and plan == plans[0] for plan in plans)
-        # Without their plan, block numbers mean nothing.
-        entries = [list(_read_entries(folder)) if agreed else [] for folder in folders]
-        self.done = set.intersection(*({i for entry in each for i in entry["blocks"]} for each in entries))
-        self.notes = {
-            key: value for entry in entries[0] if self.done for key, value in entry["notes"].items()
+        self._log = f"done-{uuid.uuid4().hex[:12]}.jsonl"
+        copies = [_read_plan(folder / "plan.json") for folder in folders]
+        # Without their plan, task numbers mean nothing.
+        stored = copies[0] if all(copy == copies[0] for copy in copies) else None
+        self.plan: dict[str, Any] | None = stored["plan"] if stored else None
+        self.counts: dict[str, int] = dict(stored["stages"]) if stored else {}
+        self.done: dict[str, set[int]] = {}
+        self.begun = False
+
+    def read_done(self) -> "Ledger":
+        """Take in what every run has recorded by now."""
+        entries = [list(_read_entries(folder)) if self.counts else [] for folder in self.folders]
+        self.begun = all(entries)
+        self.done = {
+            stage: set.intersection(
+                *(
+                    {i for entry in each if entry["stage"] == stage for i in entry["tasks"]}
+                    for each in entries
+                )
+            )
+            for stage in self.counts
         }
-        # A plan that finished no block binds nobody: perhaps it was killed for taking too much memory.
-        self._plan = plans[0] if self.done else None
+        return self
 
-    def plan(self, make: Callable[[], dict[str, Any]]) -> dict[str, Any]:
-        """The stored plan, or else that of `make`, now stored. Either way it has been through JSON."""
-        if self._plan is None:
-            plan = plain(make())
-            for folder in self.folders:
-                for stale in folder.glob("blocks-*.jsonl"):
-                    stale.unlink()
-                write_json(folder / "plan.json", {"version": VERSION, "plan": plan})
-            self._plan = plan
-        return self._plan
+    def store(self, plan: Mapping[str, Any], counts: Mapping[str, int]) -> None:
+        """Start again with this plan."""
+        self.plan, self.counts, self.begun = plain(plan), dict(counts), False
+        self.done = {stage: set() for stage in counts}
+        stored = {
+            "version": VERSION,
+            "id": uuid.uuid4().hex,
+            "stages": list(counts.items()),
+            "plan": self.plan,
+        }
+        for folder in self.folders:
+            for stale in [*folder.glob("done-*.jsonl"), *folder.glob("notes.json")]:
+                stale.unlink()
+            write_json(folder / "plan.json", stored)
 
-    def record(self, blocks: Sequence[int], notes: Mapping[str, Any]) -> None:
-        """Mark blocks as finished. Their data must be durable already."""
-        self.plan(dict)
-        fresh = {key: value for key, value in notes.items() if key not in self.notes}
+    def record(self, stage: str, tasks: Sequence[int]) -> None:
+        """Mark tasks as finished. Their data must be durable already."""
         for folder in self.folders:
             with (folder / self._log).open("a", encoding="utf-8") as file:
-                file.write(json.dumps({"blocks": blocks, "notes": fresh}) + "\n")
+                file.write(json.dumps({"stage": stage, "tasks": tasks}) + "\n")
                 file.flush()
                 os.fsync(file.fileno())
-        self.done.update(blocks)
-        self.notes.update(fresh)
+        self.done[stage].update(tasks)
+        self.begun = True
+
+    def notes(self, offered: Mapping[str, Any] | None = None) -> dict[str, Any]:
+        """The job's notes. The first to offer any decides them."""
+        path = self.folders[0] / "notes.json"
+        with exclusive(path.with_suffix(".lock"), path, wait=True) if offered else contextlib.nullcontext():
+            with contextlib.suppress(FileNotFoundError, ValueError):
+                return json.loads(path.read_bytes())
+            if offered:
+                write_json(path, offered)
+            return dict(offered or {})
+
+    @property
+    def next_stage(self) -> str | None:
+        return next((stage for stage, count in self.counts.items() if len(self.done[stage]) < count), None)
+
+    @property
+    def share_done(self) -> float:
+        return sum(map(len, self.done.values())) / max(sum(self.counts.values()), 1)
+
+    def summary(self) -> dict[str, Any]:
+        stages = [
+            {"name": stage, "tasks": count, "done": len(self.done[stage])}
+            for stage, count in self.counts.items()
+        ]
+        return {"next_stage": self.next_stage, "stages": stages}
 
 
 def _read_plan(path: Path) -> dict[str, Any] | None:
     try:
         stored = json.loads(path.read_bytes())
-        version, plan = int(stored["version"]), stored.get("plan")
+        if (version := int(stored["version"])) <= VERSION:
+            return {key: stored[key] for key in ("id", "stages", "plan")}
     except (FileNotFoundError, ValueError, KeyError, TypeError):
         return None  # a damaged plan costs only the work done so far
-    if version > VERSION:
-        raise InputError(
-            f"{path} has format version {version}, and this volnet reads up to {VERSION}. Upgrade volnet."
-        )
-    return plan
+    raise InputError(
+        f"{path} has format version {version}, and this volnet reads up to {VERSION}. Upgrade volnet."
+    )
 
 
 def _read_entries(folder: Path) -> Iterator[dict[str, Any]]:
-    for path in sorted(folder.glob("blocks-*.jsonl")):
-        with contextlib.suppress(ValueError):  # a torn last line
+    for path in sorted(folder.glob("done-*.jsonl")):
+        with contextlib.suppress(ValueError, FileNotFoundError):  # a torn last line, or a job just finished
             yield from map(json.loads, path.read_bytes().splitlines())

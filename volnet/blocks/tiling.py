@@ -33,5 +33,16 @@ class Tiling:
         corner = (place * step for place, step in zip(position, self.block, strict=True))
         return Box.of(self.block, corner).shift(self.box.start).intersect(self.box)
 
+    def touching(self, box: Box) -> list[int]:
+        """The blocks that share a voxel with `box`, in order."""
+        if not (inside := box.intersect(self.box).relative_to(self.box)).size:
+            return []
+        zs, ys, xs = (
+            range(start // step, -(-stop // step))
+            for start, stop, step in zip(inside.start, inside.stop, self.block, strict=True)
+        )
+        _, rows, columns = self.counts
+        return [(z * rows + y) * columns + x for z in zs for y in ys for x in xs]
+
     def __iter__(self) -> Iterator[Box]:
         return map(self.__getitem__, range(len(self)))

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from volnet.geometry import parse_triple
+from volnet.blocks.cluster import Cluster
+from volnet.geometry import parse_triple, triple
 from volnet.inference.job import Names, infer_files
 from volnet.inference.settings import Settings
 from volnet.machine import parse_bytes
@@ -40,14 +41,23 @@ def infer(
     threads: int | None = None,
     overwrite: bool = False,
     scratch: str | os.PathLike[str] | None = None,
+    chunks: int | Iterable[int] | None = None,
+    zarr_shards: int | Iterable[int] | None = None,
+    workers: int | None = None,
+    scheduler: str | None = None,
+    shard: str | tuple[int, int] | None = None,
+    stage: str | None = None,
+    dry_run: bool = False,
     progress: Progress = silent,
-) -> None:
+) -> dict[str, Any]:
     """Run the model in the folder `model` over the volume named `input`, and write the volume `output`.
 
     Where a net has several inputs or outputs, give dicts of names by node. The options are those of
     `volnet infer`; `memory` is in bytes, or text such as "4G", and `threads` defaults to PyTorch's present
     setting. The result is the same for any `block`, to rounding. A repeated call finishes an unfinished
-    output, and returns at once for a finished one.
+    output, and returns at once for a finished one. What comes back is the object that `--json` prints.
+
+    `workers` are spawned, so a script that asks for them must do so under `if __name__ == "__main__":`.
     """
     settings = Settings(
         block=None if block is None else parse_triple(",".join(map(str, np.ravel(np.array(block))))),
@@ -61,7 +71,15 @@ def infer(
         dtype=dtype if isinstance(dtype, str) else np.dtype(dtype).name,
         ignore_voxel_size=ignore_voxel_size,
     )
-    runtime = Runtime(engine, str(device), precision, torch.get_num_threads() if threads is None else threads)
+    cluster = Cluster(workers, scheduler, shard, stage, dry_run)
+    if threads is None and not cluster.on_dask:
+        threads = torch.get_num_threads()
+    runtime = Runtime(engine, str(device), precision, threads)
     reading = ReadOptions(axes, voxel_size, input_dtype)
-    writing = WriteOptions(overwrite=overwrite, scratch=None if scratch is None else os.fspath(scratch))
-    infer_files(model, input, output, settings, runtime, reading, writing, progress)
+    writing = WriteOptions(
+        overwrite=overwrite,
+        scratch=None if scratch is None else os.fspath(scratch),
+        chunks=None if chunks is None else triple(chunks),
+        zarr_shards=None if zarr_shards is None else triple(zarr_shards),
+    )
+    return infer_files(model, input, output, settings, runtime, reading, writing, progress, cluster)

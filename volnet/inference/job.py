@@ -1,6 +1,6 @@
 """Inference from disk to disk: open and check everything, then run the blocks that are still missing."""
 
-import contextlib
+import functools
 import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -8,11 +8,19 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import torch
 
-from volnet.blocks.ledger import Ledger
-from volnet.blocks.run import BlockJob, run_blocks
+from volnet.blocks.cluster import ALONE, Cluster
+from volnet.blocks.run import BlockJob
+from volnet.blocks.runner import run_job
+from volnet.blocks.site import Site
+from volnet.blocks.stages import Cost, Stage
 from volnet.errors import InputError
 from volnet.geometry import Box
+from volnet.inference.engines import AgreedEngines
+from volnet.inference.estimate import estimate_seconds
+from volnet.inference.memory import plan_memory
+from volnet.inference.plan import given_plan
 from volnet.inference.predictor import Context, Predictor
 from volnet.inference.prepare import prepare
 from volnet.inference.results import Result
@@ -21,7 +29,7 @@ from volnet.inference.sources import Sources, affinity_offsets, arrange
 from volnet.network.build import find_device
 from volnet.network.model import Model, read_model
 from volnet.network.runtime import Runtime
-from volnet.progress import Progress, Update, silent
+from volnet.progress import Progress, silent
 from volnet.spec.graph import Graph
 from volnet.volumes import (
     AS_STATED,
@@ -34,7 +42,6 @@ from volnet.volumes import (
     as_image,
     as_mask,
     fingerprint,
-    open_output,
     open_volume,
     output_format,
     parse_name,
@@ -57,42 +64,58 @@ def infer_files(
     reading: ReadOptions = AS_STATED,
     writing: WriteOptions = AS_USUAL,
     progress: Progress = silent,
-) -> None:
-    """Write a model's predictions. Outputs that are not named are not stored."""
+    cluster: Cluster = ALONE,
+) -> dict[str, Any]:
+    """Write a model's predictions, and say how far the job is. Outputs that are not named are not stored."""
+    opener = functools.partial(_open, model_path, inputs, outputs, settings, runtime, reading, writing)
+    return run_job(opener, cluster, progress)
+
+
+def _open(
+    model_path: str | os.PathLike[str],
+    inputs: Names,
+    outputs: Names,
+    settings: Settings,
+    runtime: Runtime,
+    reading: ReadOptions,
+    writing: WriteOptions,
+    site: Site,
+) -> list[Stage]:
     model = read_model(model_path)
     graph, settings = model.spec.graph, replace(settings, edge=settings.edge or model.edge)
     input_names, output_names = _by_node(graph, inputs, "input"), _by_node(graph, outputs, "output")
+    runtime = replace(runtime, threads=site.threads(runtime.threads))
+    if site.cluster.scheduler and not site.is_worker and not torch.cuda.is_available():
+        runtime = replace(runtime, device="cpu")  # this process only plans, and may lack the workers' GPU
     find_device(runtime.device)
-    with contextlib.ExitStack() as writers:
-        with contextlib.ExitStack() as readers:
 
-            def opened(name: Name, options: ReadOptions) -> Volume:
-                beside = next(iter(output_names.values()))
-                return readers.enter_context(open_volume(name, options, output=beside))
+    def opened(name: Name, options: ReadOptions) -> Volume:
+        return site.enter(open_volume(name, options, output=next(iter(output_names.values()))))
 
-            images = {
-                node: as_image(opened(name, reading if node == graph.inputs[0] else reading.secondary()))
-                for node, name in input_names.items()
-            }
-            mask = None if settings.mask is None else as_mask(opened(settings.mask, reading.secondary()))
-            region = resolve_region(images[graph.inputs[0]], settings.region, settings.region_of, reading)
-            sources = arrange(model, images, region, mask, settings)
+    images = {
+        node: as_image(opened(name, reading if node == graph.inputs[0] else reading.secondary()))
+        for node, name in input_names.items()
+    }
+    mask = None if settings.mask is None else as_mask(opened(settings.mask, reading.secondary()))
+    region = resolve_region(images[graph.inputs[0]], settings.region, settings.region_of, reading)
+    sources = arrange(model, images, region, mask, settings)
 
-            used, recipe = [*images.values(), *([mask] if mask else [])], _recipe(model, settings, runtime)
-            pending = {}
-            for node, name in output_names.items():
-                result = _result(model, sources, node, name, settings)
-                key = fingerprint(recipe, node, result.box, result.info)
-                output = writers.enter_context(
-                    open_output(name, result.info, fingerprint=key, inputs=used, options=writing)
-                )
-                if not output.finished:
-                    pending[result] = output
-            if pending:
-                _warn(model, list(output_names), settings)
-                _predict(model, sources, pending, settings, runtime, progress)
-        for output in pending.values():  # with the inputs closed, since one may be in the same file
-            output.commit(progress)
+    used, recipe = [*images.values(), *([mask] if mask else [])], _recipe(model, settings, runtime)
+    block = settings.block and given_plan(sources.layout, settings.block).tiling.block
+    pending = {}
+    for node, name in output_names.items():
+        result = _result(model, sources, node, name, settings)
+        key = fingerprint(recipe, node, result.box, result.info)
+        output = site.output(name, result.info, fingerprint=key, inputs=used, options=writing, block=block)
+        if not output.finished:
+            pending[result] = output
+    if not pending:
+        return []
+    _warn(model, list(output_names), settings)
+    predictor = prepare(model, sources, list(pending), settings, runtime, site)
+    if settings.tta:  # a block then takes minutes
+        predictor.passed = site.partway
+    return [_stage(predictor, sources, pending, AgreedEngines(predictor, runtime.engine, site.ledger))]
 
 
 def _by_node(graph: Graph, names: Names, role: str) -> dict[str, Name]:
@@ -144,50 +167,24 @@ def _warn(model: Model, outputs: Sequence[str], settings: Settings) -> None:
             )
 
 
-def _predict(
-    model: Model,
-    sources: Sources,
-    outputs: Mapping[Result, Output],
-    settings: Settings,
-    runtime: Runtime,
-    progress: Progress,
-) -> None:
-    ledger = Ledger(*(output.state_folder for output in outputs.values()))
-    nodes = [result.node for result in outputs]
-    predictor = prepare(model, sources, nodes, settings, runtime, ledger, progress)
-    last = Update("", 0, 0, "")
-
-    def between_blocks(update: Update) -> None:
-        nonlocal last
-        progress(last := update)
-
-    if settings.tta:  # a block then takes minutes
-        predictor.passed = lambda share: progress(replace(last, done=last.done + share))
-    run_blocks(_block_job(predictor, sources, outputs), ledger, between_blocks)
-
-
-def _block_job(predictor: Predictor, sources: Sources, outputs: Mapping[Result, Output]) -> BlockJob:
-    layout, mask = predictor.layout, sources.mask
+def _stage(
+    predictor: Predictor, sources: Sources, outputs: Mapping[Result, Output], engines: AgreedEngines
+) -> Stage:
+    layout, plan = predictor.layout, predictor.plan
 
     def read(box: Box) -> Context | None:
-        """Nothing for a block outside the mask, whose voxels stay 0."""
-        shares = {node: layout.share(box, node) for node in predictor.outputs}
-        wanted = any(
-            share.size and (not mask or mask.read(node, share).any()) for node, share in shares.items()
-        )
-        return predictor.read(box) if wanted else None
+        return predictor.read(box) if predictor.wants(box, sources.mask) else None
 
     def compute(box: Box, context: Context | None) -> Mapping[str, Callable[[], np.ndarray]]:
-        return {} if context is None else predictor.compute(box, context)
+        return {} if context is None else engines.compute(box, context)
 
     def write(box: Box, computed: Mapping[str, Callable[[], np.ndarray]]) -> None:
         for result, output in outputs.items():
             if computed and (share := layout.share(box, result.node)).size:
                 output.write(share.relative_to(result.box), result.finish(share, computed[result.node]()))
 
-    def flush() -> None:
-        for output in outputs.values():
-            output.flush()
+    def cost() -> Cost:
+        memory = plan_memory(predictor.network, layout, predictor.outputs, plan)
+        return Cost(estimate_seconds(predictor, sources), memory)
 
-    tiling, network = predictor.plan.tiling, predictor.network
-    return BlockJob("Predicting", tiling, read, write, compute, flush, lambda: network.choices)
+    return BlockJob("Predicting", plan.tiling, read, write, compute).as_stage("predict", cost)

@@ -51,27 +51,50 @@ class Plan:
         return cls(Tiling(Box(start, stop), block), patch)
 
 
-def given_plan(layout: Layout, block: Triple) -> Plan:
-    """Blocks of a given size, rounded up to the pooling grid."""
-    box, steps = _tiled_box(layout), layout.graph.patches.step
-    sizes = [-(-size // step) * step for size, step in zip(block, steps, strict=True)]
+@dataclass(frozen=True)
+class Sharing:
+    """How many `workers` need blocks, and the `grain` from `origin` that blocks must keep to, if any."""
+
+    workers: int = 1
+    grain: Triple | None = None
+    origin: Triple = (0, 0, 0)
+
+
+UNSHARED = Sharing()
+
+
+def given_plan(layout: Layout, block: Triple, sharing: Sharing = UNSHARED) -> Plan:
+    """Blocks of a given size, rounded up to the pooling grid and the grain."""
+    box = _tiled_box(layout, sharing)
+    sizes = [-(-size // step) * step for size, step in zip(block, _steps(layout, sharing), strict=True)]
     # The box may start a little before the region, which must not add a block to one that spans it.
     spans = [size >= wanted for size, wanted in zip(sizes, layout.region.shape, strict=True)]
     return _plan(layout, box, triple(box.shape[axis] if spans[axis] else sizes[axis] for axis in range(3)))
 
 
-def best_plan(layout: Layout, memory: int, needs: Callable[[Plan], int]) -> Plan:
-    """The plan of least work among those whose `needs`, in bytes, are within `memory`."""
-    box = _tiled_box(layout)
-    blocks, work = _worthwhile_blocks(layout, box)
+def best_plan(
+    layout: Layout,
+    memory: int,
+    needs: Callable[[Plan], int],
+    sharing: Sharing = UNSHARED,
+    *,
+    or_least: bool = False,
+) -> Plan:
+    """The quickest plan among those whose `needs`, in bytes, are within `memory`."""
+    box = _tiled_box(layout, sharing)
+    blocks, work = _worthwhile_blocks(layout, box, sharing)
 
     def plan(index: int) -> Plan:
         return _plan(layout, box, triple(blocks[index]))
 
     if (least := needs(plan(0))) > memory:
+        if or_least:
+            return plan(0)
         raise InputError(
-            f"{format_bytes(memory)} of memory is too little for this net: its smallest block, "
-            f"{format_shape(blocks[0].tolist())}, needs {format_bytes(least)}. Give a larger --memory."
+            f"{format_bytes(memory)} of memory is too little for this net: its smallest block"
+            f"{' of whole chunks' if sharing.grain else ''}, {format_shape(blocks[0].tolist())}, needs "
+            f"{format_bytes(least)}. Give a larger --memory"
+            f"{', or smaller --chunks or --zarr-shards' if sharing.grain else ''}."
         )
     # Bisection ends just past a plan that it saw fit, even where needs do not quite rise with size.
     largest = bisect.bisect_right(range(len(blocks)), memory, lo=1, key=lambda index: needs(plan(index))) - 1
@@ -79,13 +102,28 @@ def best_plan(layout: Layout, memory: int, needs: Callable[[Plan], int]) -> Plan
     return next(each for each in map(plan, near.tolist()) if needs(each) <= memory)
 
 
+def block_work(graph: Graph, patch: Triple) -> float:
+    """The multiplications of one pass, or their equivalent in time."""
+    shapes = graph.shapes(graph.patches.input_sizes(patch))
+    return sum(
+        _WORK_PER_NODE + _work_per_voxel(graph, node) * math.prod(shapes[node][1:]) for node in graph.nodes
+    )
+
+
+def _steps(layout: Layout, sharing: Sharing) -> Triple:
+    return triple(map(math.lcm, layout.graph.patches.step, sharing.grain or (1, 1, 1)))
+
+
 def _plan(layout: Layout, box: Box, block: Triple) -> Plan:
     return Plan(Tiling(box, block), layout.patch_size(Box.of(block, box.start)))
 
 
-def _tiled_box(layout: Layout) -> Box:
+def _tiled_box(layout: Layout, sharing: Sharing) -> Box:
     """The region, from the first voxel that its first patch gives anyway. Then no patch starts with waste."""
     region, patches = layout.region, layout.graph.patches
+    if sharing.grain:  # whole chunks matter more
+        before = np.subtract(region.start, sharing.origin) % sharing.grain
+        return region.grow(triple(before), 0)
     start, anchor = list(region.start), patches.cover(region).start
     for back in range(1, max(patches.step)):
         moved = patches.cover(region.grow(back, 0)).start
@@ -95,10 +133,12 @@ def _tiled_box(layout: Layout) -> Box:
     return Box(triple(start), region.stop)
 
 
-def _worthwhile_blocks(layout: Layout, box: Box) -> tuple[np.ndarray, np.ndarray]:
-    """Block shapes from small to large, each less work than all before it, and that work."""
+def _worthwhile_blocks(layout: Layout, box: Box, sharing: Sharing) -> tuple[np.ndarray, np.ndarray]:
+    """Block shapes from small to large, each less work for a worker than all before it, and that work."""
     graph = layout.graph
-    sizes = [_even_sizes(length, step) for length, step in zip(box.shape, graph.patches.step, strict=True)]
+    sizes = [
+        _even_sizes(length, step) for length, step in zip(box.shape, _steps(layout, sharing), strict=True)
+    ]
     firsts = [_input_lengths(layout, box, axis, sizes[axis]) for axis in range(3)]
     grid = [len(each) for each in sizes]
     bulk, work = np.zeros(grid), np.full(grid, len(graph.nodes) * _WORK_PER_NODE)
@@ -107,7 +147,8 @@ def _worthwhile_blocks(layout: Layout, box: Box) -> tuple[np.ndarray, np.ndarray
         voxels = _outer([float(length.slope) * first + float(length.extra) for length, first in lengths])
         bulk += node.channels * voxels
         work += _work_per_voxel(graph, name) * voxels
-    work *= _outer([-(-length // each) for length, each in zip(box.shape, sizes, strict=True)])
+    counts = _outer([-(-length // each) for length, each in zip(box.shape, sizes, strict=True)])
+    work *= np.ceil(counts / sharing.workers)
     order = np.lexsort((work.ravel(), bulk.ravel()))
     ranked = work.ravel()[order]
     better = np.r_[True, ranked[1:] < np.minimum.accumulate(ranked)[:-1]]

@@ -50,9 +50,7 @@ def predict(
     training = network.training
     try:
         network.eval()
-        run_blocks(
-            BlockJob("Predicting", plan.tiling, predictor.read, write, predictor.compute), None, progress
-        )
+        run_blocks(BlockJob("Predicting", plan.tiling, predictor.read, write, predictor.compute), progress)
     finally:
         network.train(training)
     return results

@@ -10,6 +10,7 @@ from torch import Tensor
 from volnet.affinities.symmetry import Symmetry
 from volnet.geometry import Box
 from volnet.inference.layout import Layout, hull
+from volnet.inference.masks import Mask
 from volnet.inference.normalize import Scaling, read_normalized
 from volnet.inference.plan import Plan
 from volnet.inference.transfer import Transfer
@@ -43,6 +44,13 @@ class Predictor:
 
     def __post_init__(self) -> None:
         self.transfer = Transfer(device_of(self.network))
+
+    def wants(self, box: Box, mask: Mask | None) -> bool:
+        """Whether a block has a voxel to write. Those outside the mask stay 0."""
+        shares = {node: self.layout.share(box, node) for node in self.outputs}
+        return any(
+            share.size and (not mask or mask.read(node, share).any()) for node, share in shares.items()
+        )
 
     def read(self, box: Box) -> Context:
         """All that the passes over a block will need."""

@@ -1,19 +1,21 @@
-"""Settle a job's blocks, scalings and engines: as the ledger has them, or afresh."""
+"""Settle a job's blocks and scalings: as the ledger has them, or afresh."""
 
 import functools
 import logging
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from volnet.blocks.ledger import Ledger
+from volnet.blocks.site import Site
 from volnet.errors import InputError
-from volnet.geometry import Box, format_shape
+from volnet.geometry import Box, format_shape, triple
 from volnet.inference.layout import Layout, hull
 from volnet.inference.memory import default_memory, plan_memory
 from volnet.inference.normalize import Scaling, measure_scaling
-from volnet.inference.plan import Plan, best_plan, given_plan
+from volnet.inference.plan import UNSHARED, Plan, Sharing, best_plan, given_plan
 from volnet.inference.predictor import Predictor
+from volnet.inference.results import Result
 from volnet.inference.settings import Settings
 from volnet.inference.sources import Sources
 from volnet.inference.unpadded import unpadded
@@ -23,57 +25,76 @@ from volnet.network.runtime import Runtime
 from volnet.progress import Progress
 from volnet.spec.normalization import Normalization
 
+# In a larger region, finding the mask's bounds costs more than skipping its empty blocks one by one.
+_LARGEST_SEARCHED = 1 << 32
+
 log = logging.getLogger(__name__)
 
 
 def prepare(
     model: Model,
     sources: Sources,
-    outputs: Sequence[str],
+    results: Sequence[Result],
     settings: Settings,
     runtime: Runtime,
-    ledger: Ledger,
-    progress: Progress,
+    site: Site,
 ) -> Predictor:
-    """A predictor that computes each block exactly as any earlier run of this job would have."""
-    graph = unpadded(model.spec.graph)
+    """A predictor that computes each block exactly as any other run of this job would."""
+    graph, outputs = unpadded(model.spec.graph), [result.node for result in results]
     network = replace(model, spec=replace(model.spec, graph=graph)).network(runtime)
     sources = replace(sources, layout=replace(sources.layout, graph=graph))
     needs = functools.partial(plan_memory, network, sources.layout, outputs)
-    memory = min(settings.memory or default_memory(network), usable_memory())
+    memory = site.memory(settings.memory, default_memory(network))
+    if not site.cluster.scheduler:  # whose workers may have more than this machine
+        memory = min(memory, usable_memory())
 
     def decide() -> dict[str, Any]:
-        layout = _within_mask(sources)
+        layout, sharing = _within_mask(sources), _sharing(sources.layout, results, site)
+        if graph.block_dependent:  # its result must not change with the workers
+            sharing = UNSHARED
         plan = (
-            _checked(given_plan(layout, settings.block), needs, settings)
+            _checked(given_plan(layout, settings.block, sharing), needs, settings)
             if settings.block
-            else best_plan(layout, memory, needs)
+            else best_plan(layout, memory, needs, sharing)
         )
         scalings = {
-            node: _scaling(model, sources, node, plan, settings, progress) for node in sources.volumes
+            node: _scaling(model, sources, node, plan, settings, site.progress).to_json()
+            for node in (() if site.dry_run else sources.volumes)
         }
-        stored = {node: scaling.to_json() for node, scaling in scalings.items()}
-        return {"blocks": plan.to_json(), "scalings": stored, "engine": runtime.engine}
+        return {"blocks": plan.to_json(), "scalings": scalings}
 
-    stored = ledger.plan(decide)
+    stored = site.plan(decide)
     plan = Plan.from_json(stored["blocks"])
-    if stored["engine"] == runtime.engine:
-        network.choices.update(ledger.notes)
-    if ledger.done and needs(plan) > memory and not settings.block:
+    if not site.planned_here and needs(plan) > memory and not settings.block:
         log.warning(
             f"The unfinished output keeps its blocks, which need {format_bytes(needs(plan))}. "
-            f"To start again with smaller ones, delete {ledger.folders[0].parent}."
+            f"To start again with smaller ones, delete {site.pending[0].folder}."
         )
-    _announce(sources.layout, plan, needs(plan))
+    if not site.dry_run:
+        _announce(sources.layout, plan, needs(plan))
     layout = replace(sources.layout, region=sources.layout.region.intersect(plan.tiling.box))
     scalings = {node: Scaling.from_json(each) for node, each in stored["scalings"].items()}
     return Predictor(network, layout, sources.volumes, scalings, outputs, plan)
 
 
+def _sharing(layout: Layout, results: Sequence[Result], site: Site) -> Sharing:
+    """Blocks keep to the outputs' files where several processes write them, or where those are large."""
+    if not (site.parallel or any(output.options.zarr_shards for output in site.pending)):
+        return UNSHARED
+    graph, grain = layout.graph, (1, 1, 1)
+    for result, output in zip(results, site.pending, strict=True):
+        scales = zip(graph.patches.scale(result.node), graph.patches.scale(graph.outputs[0]), strict=True)
+        spans = [
+            (size * own / first).numerator for size, (own, first) in zip(output.chunks, scales, strict=True)
+        ]
+        grain = triple(map(math.lcm, grain, spans))
+    return Sharing(site.workers, None if grain == (1, 1, 1) else grain, layout.region.start)
+
+
 def _within_mask(sources: Sources) -> Layout:
     """The layout, with its region drawn in to the mask, so that no block is planned around emptiness."""
     layout = sources.layout
-    if sources.mask is None:
+    if sources.mask is None or layout.region.size > _LARGEST_SEARCHED:
         return layout
     if (bounds := sources.mask.bounds()) is None:
         log.warning(f"The mask {sources.mask.volume.name} is 0 throughout the region, so the output is too.")

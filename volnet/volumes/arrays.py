@@ -9,11 +9,11 @@ from volnet.errors import InputError
 from volnet.geometry import triple
 from volnet.machine import format_bytes, usable_memory
 from volnet.volumes.alignment import resolve_region
+from volnet.volumes.claiming import open_output
 from volnet.volumes.cutting import pieces
 from volnet.volumes.names import Name
 from volnet.volumes.opening import open_volume
 from volnet.volumes.options import ReadOptions, WriteOptions
-from volnet.volumes.output import open_output
 from volnet.volumes.volume import ArrayVolume
 
 

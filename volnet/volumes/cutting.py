@@ -23,6 +23,18 @@ def default_chunks(info: VolumeInfo) -> Triple:
     return triple(map(min, chunks, info.shape))
 
 
+def chunks_within(info: VolumeInfo, block: Triple) -> Triple:
+    """Chunks that divide `block`, and are as near the usual size as its factors allow."""
+    chunks, size = list(map(min, block, info.shape)), info.voxel_size or (1, 1, 1)
+    while math.prod(chunks) * info.dtype.itemsize > CHUNK_BYTES:
+        cuts = [(axis, by) for axis in range(3) for by in (2, 3, 5, 7) if chunks[axis] % by == 0]
+        if not cuts:
+            break
+        axis, by = max(cuts, key=lambda cut: chunks[cut[0]] * size[cut[0]] / cut[1])
+        chunks[axis] //= by
+    return triple(chunks)
+
+
 def piece_shape(shape: Triple, voxel_bytes: int, grain: Sequence[int], budget: int = PIECE_BYTES) -> Triple:
     """Whole grains within `budget` bytes, and at least one. Rows grow first, as files hold them."""
     piece = list(map(min, grain, shape))

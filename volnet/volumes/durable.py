@@ -5,8 +5,10 @@ import errno
 import json
 import os
 import shutil
+import uuid
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 
 def sync(path: Path) -> None:
@@ -26,11 +28,35 @@ def _sync(path: Path, flags: int) -> None:
         os.close(descriptor)
 
 
+@contextlib.contextmanager
+def saving(path: Path) -> Iterator[BinaryIO]:
+    """A file to fill, which then takes the place of `path` whole. Several machines may save one path."""
+    _make_folder(path.parent)
+    draft = path.with_name(f".{uuid.uuid4().hex[:16]}.draft")
+    try:
+        with draft.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    except BaseException as error:
+        draft.unlink(missing_ok=True)
+        if isinstance(error, OSError) and error.errno:
+            error.filename = str(path)  # and not the draft, or nothing at all when the disk is full
+        raise
+    sync(path.parent)
+
+
+def _make_folder(folder: Path) -> None:
+    if not folder.is_dir():
+        _make_folder(folder.parent)
+        folder.mkdir(exist_ok=True)
+        sync(folder.parent)
+
+
 def write_json(path: Path, content: Any) -> None:
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
-    draft.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
-    sync(draft)
-    draft.replace(path)
+    with saving(path) as file:
+        file.write(json.dumps(content, indent=2).encode() + b"\n")
 
 
 def move_file(source: Path, target: Path, via: Path) -> None:

@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from volnet.errors import InputError
+from volnet.geometry import Triple
 from volnet.machine import cache_folder
-from volnet.volumes.durable import write_json
+from volnet.volumes.durable import saving, write_json
 from volnet.volumes.names import VolumeName, enclosing_store
 from volnet.volumes.volume import VolumeInfo, fingerprint, plain
 
@@ -20,10 +21,11 @@ DEFAULT_DATASET = "/main"
 
 @dataclass
 class Job:
-    """`written` counts voxels that are on the disk. A `whole` output has only to be put in place."""
+    """`written` is the share that is done, in voxels. A `whole` output has only to be put in place."""
 
     fingerprint: str
     info: VolumeInfo
+    chunks: Triple
     scratch: str
     dataset: str | None = None
     written: int = 0
@@ -53,15 +55,33 @@ def place_of(name: VolumeName) -> str:
     return name.location if name.remote else os.path.realpath(name.path.parent if name.is_glob else name.path)
 
 
-def job_folder(name: VolumeName) -> Path:
-    """`out.h5.partial` for `out.h5`. Arrays within one file or store each add a digest of their path."""
+def job_folder(name: VolumeName, scratch: Path | str | None = None) -> Path:
+    """`out.h5.partial` for `out.h5`. Arrays within one file or store each add a digest of their path.
+
+    An address has no folder beside it, so its job is under `scratch`, where it last was, or in the cache.
+    """
     place = place_of(name)
     if name.remote:
-        return cache_folder() / "uploads" / f"{fingerprint(place)}.partial"
+        pointer = _pointer(name)
+        if scratch:
+            return Path(scratch).expanduser().resolve() / f"volnet-{pointer.stem}.partial"
+        if pointer.is_file() and (last := Path(os.fsdecode(pointer.read_bytes()))).is_dir():
+            return last
+        return pointer.with_suffix(".partial")
     store = enclosing_store(place)
     root = Path(store[1] if store else place)  # outside the store, whose readers would list a stray folder
     inside = place.removeprefix(str(root)) + ("" if name.dataset == DEFAULT_DATASET else name.dataset or "")
     return root.parent / f"{_stem(root)}{'.' + fingerprint(inside)[:8] if inside else ''}.partial"
+
+
+def _pointer(name: VolumeName) -> Path:
+    return cache_folder() / "uploads" / f"{fingerprint(place_of(name))[:16]}.path"
+
+
+def point_to_job(name: VolumeName, folder: Path) -> None:
+    """Note where the job of an address is, so that the address alone finds it."""
+    with saving(_pointer(name)) as file:
+        file.write(os.fsencode(folder))
 
 
 def _stem(path: Path) -> str:
@@ -83,25 +103,18 @@ def read_job(folder: Path) -> Job | None:
     )
 
 
+def find_job_folder(name: VolumeName) -> Path | None:
+    """The folder of the unfinished output of this name. Without a dataset, any in the same file counts."""
+    folders = [job_folder(name)]
+    if not (name.remote or name.dataset or name.path.exists()):
+        prefix = folders[0].name.removesuffix("partial")
+        beside = folders[0].parent.glob("*.partial")
+        folders += [path for path in beside if path.name[: -len("01234567.partial")] == prefix]
+    return next(filter(read_job, folders), None)
+
+
 def find_job(name: VolumeName) -> Job | None:
-    """The unfinished output of this name. Without a dataset, any in the same file counts."""
-    folder = job_folder(name)
-    job = read_job(folder)
-    if (
-        job is None
-        and not name.remote
-        and not name.dataset
-        and not name.path.exists()
-        and folder.parent.is_dir()
-    ):
-        prefix = folder.name.removesuffix("partial")
-        others = (
-            path
-            for path in folder.parent.glob("*.partial")
-            if path.name[: -len("01234567.partial")] == prefix
-        )
-        job = next(filter(None, map(read_job, others)), None)
-    return job
+    return read_job(folder) if (folder := find_job_folder(name)) else None
 
 
 def scratch_folder(folder: Path, scratch: Path | str | None) -> Path:

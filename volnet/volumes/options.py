@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from volnet.errors import InputError, did_you_mean
-from volnet.geometry import Spacing, Triple, triple
+from volnet.geometry import Spacing, Triple, format_shape, triple
 from volnet.volumes.volume import spacing
 
 DTYPES = [f"{kind}{bits}" for kind in ("uint", "int") for bits in (8, 16, 32, 64)]
@@ -80,13 +80,20 @@ class WriteOptions:
     compression: str = "auto"
     pyramid: bool = False
     zarr_format: int | None = None
+    zarr_shards: Triple | None = None
     in_place: bool = False
 
     def __post_init__(self) -> None:
-        if self.chunks is not None:
-            object.__setattr__(self, "chunks", triple(self.chunks))
-        if self.chunks is not None and min(self.chunks) < 1:
-            raise InputError(f"The chunks {self.chunks} are too small. Each of z,y,x must be at least 1.")
+        for field, noun in (("chunks", "chunks"), ("zarr_shards", "Zarr shards")):
+            if (given := getattr(self, field)) is not None:
+                object.__setattr__(self, field, shape := triple(given))
+                if min(shape) < 1:
+                    raise InputError(f"The {noun} {shape} are too small. Each of z,y,x must be at least 1.")
+        if self.chunks and self.zarr_shards and np.mod(self.zarr_shards, self.chunks).any():
+            raise InputError(
+                f"Zarr shards of {format_shape(self.zarr_shards)} do not hold whole chunks of "
+                f"{format_shape(self.chunks)}. Make --zarr-shards a multiple of --chunks."
+            )
         if self.compression not in COMPRESSIONS:
             raise InputError(
                 f'"{self.compression}" is not a compression. {did_you_mean(self.compression, COMPRESSIONS)}'

@@ -3,28 +3,24 @@
 import contextlib
 import logging
 import os
-import tempfile
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 
 from volnet.errors import InputError
-from volnet.geometry import Box, Triple
+from volnet.geometry import Box, Triple, triple
 from volnet.progress import Progress, silent
-from volnet.volumes import formats, volume
-from volnet.volumes.job import DEFAULT_DATASET, Job, discard, job_folder, place_of, read_job, scratch_folder
-from volnet.volumes.locks import exclusive
-from volnet.volumes.names import Name, VolumeName, output_format, parse_name
-from volnet.volumes.options import AS_STATED, AS_USUAL, WriteOptions
-from volnet.volumes.source import StoredVolume
-from volnet.volumes.volume import Volume, VolumeInfo
+from volnet.volumes import crew, formats, parcels
+from volnet.volumes.job import DEFAULT_DATASET, Job, discard, job_folder, read_job, scratch_folder
+from volnet.volumes.locks import BusyError, exclusive
+from volnet.volumes.names import VolumeName, parse_name
+from volnet.volumes.options import AS_STATED
+from volnet.volumes.volume import VolumeInfo
 from volnet.volumes.writer import Writer
 
 log = logging.getLogger(__name__)
-
-_STORAGE_OPTIONS = ("chunks", "compression", "pyramid", "zarr_format")
 
 
 class Output:
@@ -35,15 +31,20 @@ class Output:
     """
 
     info: VolumeInfo
+    distant = False
+    """Whether other machines may be writing it too."""
+    guard: Callable[[], contextlib.AbstractContextManager[None]] = staticmethod(contextlib.nullcontext)
+    """Entered for each write."""
 
     def __init__(self, name: VolumeName, format: str, writer: Writer, fingerprint: str) -> None:
-        self.name, self.format, self.finished = name.text, format, False
-        self._writer, self._folder = writer, job_folder(name)
-        self.state_folder = self._folder / "state"
+        self.target, self.name, self.format, self.finished = name, name.text, format, False
+        self.options, self.folder = writer.options, job_folder(name, writer.options.scratch)
+        self.state_folder = self.folder / "state"
+        self._writer = writer
         self._job: Job | None = None
         self._written = 0
         self._counting = threading.Lock()
-        writer.folder, writer.fingerprint = self._folder, fingerprint
+        writer.folder, writer.fingerprint = self.folder, fingerprint
 
     @property
     def chunks(self) -> Triple:
@@ -51,185 +52,206 @@ class Output:
         return self._writer.chunks
 
     @property
+    def is_store(self) -> bool:
+        """Whether each chunk is a file, so that several machines can write it."""
+        return self.format in formats.STORES
+
+    @property
     def scratch_folder(self) -> Path:
         """For the caller's bulky files, once the output is started. It lasts as `state_folder` does."""
         return self._writer.scratch
 
-    def _settle(self) -> None:
+    def locked(self, *, wait: bool = False) -> contextlib.AbstractContextManager[None]:
+        return exclusive(self.folder.with_name(f"{self.folder.name}.lock"), self.target, wait=wait)
+
+    def is_made(self) -> bool:
+        """Whether this very output stands under its name."""
+        return self._writer.exists() and _fingerprint_of(self.target, self.format) == self._writer.fingerprint
+
+    def keep(self) -> None:
+        self.finished = True
+        log.info(f"{self.name} is already finished.")
+
+    def settle(self, *, shard: bool = False) -> None:
         """Decide between keeping, resuming, starting and refusing. The job's lock is held."""
-        writer, job = self._writer, read_job(self._folder)
-        ours = job is not None and job.fingerprint == writer.fingerprint
+        job = read_job(self.folder)
+        ours = job is not None and job.fingerprint == self._writer.fingerprint
+        if crew.has_shards(self.folder):
+            if not (shard and job and ours):
+                raise BusyError(self.target)
+            self._require_scratch(job)
+            self._job = job
+            return
+        crew.dismiss_workers(self.folder)
         if job and ours and job.whole:
             self._use(job)
             return self._publish(silent)
+        self.judge(job, shard=shard)
+        if not self.finished:
+            if not self._job:
+                discard(self.folder, job)
+            self.state_folder.mkdir(parents=True, exist_ok=True)
+
+    def judge(self, job: Job | None, *, shard: bool = False) -> None:
+        """Refuse what may not be replaced, and take up `job` if it is this one. Nothing is changed."""
+        writer = self._writer
         exists = writer.exists()
         made_from = _fingerprint_of(writer.name, self.format) if exists else None
         if made_from == writer.fingerprint and not (job and job.whole):
-            self.finished = True
-            return log.info(f"{self.name} is already finished.")
+            return self.keep()
         if writer.crowded:
             raise InputError(writer.crowded)
         if exists and not writer.options.overwrite:
             origin = "was made from other inputs or options" if made_from else "already exists"
-            raise InputError(f"{self.name} {origin}. Give --overwrite to replace it, or choose another name.")
+            remedy = "Delete it" if shard else "Give --overwrite to replace it"
+            raise InputError(f"{self.name} {origin}. {remedy}, or choose another name.")
+        ours = job is not None and job.fingerprint == writer.fingerprint
         if job and not ours and job.written and not writer.options.overwrite:
             raise InputError(
-                f"{self.name} is unfinished, and was started from other inputs or options. "
-                "Repeat that command "
-                "to finish it, or give --overwrite to start again."
+                f"{self.name} is unfinished, and was started from other inputs or options. Repeat that "
+                f"command to finish it, or {f'delete {self.folder}' if shard else 'give --overwrite'} "
+                "to start again."
             )
+        if not self.target.remote and writer.path.exists() and not os.access(writer.path, os.W_OK):
+            raise InputError(f"{self.name} is read-only. Allow writing to it, or choose another name.")
+        if job and ours and shard and job.written:
+            self._require_scratch(job)
         if job and ours and self._scratch_of(job).is_dir():
             self._job = job
-        else:
-            discard(self._folder, job)
-        self.state_folder.mkdir(parents=True, exist_ok=True)
 
     def _scratch_of(self, job: Job) -> Path:
-        return Path(job.scratch) if job.scratch else scratch_folder(self._folder, None)
+        return Path(job.scratch) if job.scratch else scratch_folder(self.folder, None)
+
+    def _require_scratch(self, job: Job) -> None:
+        if not self._scratch_of(job).is_dir():
+            raise InputError(
+                f"{self.name} keeps blocks in {self._scratch_of(job)}, which is not on this machine. "
+                f"Delete {self.folder}, and give a --scratch that every machine shares."
+            )
 
     def _use(self, job: Job) -> None:
-        self._job, self._written = job, job.written
-        self._writer.info, self._writer.scratch = job.info, self._scratch_of(job)
+        self._job, self._written, writer = job, job.written, self._writer
+        writer.info, writer.scratch, writer.chunks = job.info, self._scratch_of(job), triple(job.chunks)
 
-    def start(self, info: VolumeInfo) -> None:
-        """Say what the output holds, where `open_output` was not told."""
-        self.info = info
-        if self.finished:
-            return
-        writer = self._writer
+    def foresee(self, info: VolumeInfo, block: Triple | None = None) -> Job | None:
+        """Settle the layout that `start` would make, and give the job unless it is begun already."""
+        self.info, writer = info, self._writer
         stored = writer.storable(info)
-        if stored.dtype != info.dtype:
-            log.info(
-                f"{self.name}: {writer.title} has no {info.dtype}, "
-                f"so the values are stored as {stored.dtype}."
-            )
         if self._job and self._job.info == stored:
             self._use(self._job)
+            return None
+        scratch = writer.options.scratch and scratch_folder(self.folder, writer.options.scratch)
+        chunks = writer.choose_chunks(stored, block)
+        self._use(job := Job(writer.fingerprint, stored, chunks, str(scratch or ""), writer.name.dataset))
+        return job
+
+    def start(self, info: VolumeInfo, block: Triple | None = None) -> None:
+        """Say what the output holds. Chunks that the user left open are made to fit `block`."""
+        self.info, writer, earlier = info, self._writer, self._job
+        if self.finished:
+            return
+        job = self.foresee(info, block)
+        if writer.info.dtype != info.dtype:
+            log.info(
+                f"{self.name}: {writer.title} has no {info.dtype}, "
+                f"so the values are stored as {writer.info.dtype}."
+            )
+        if job is None:
             return writer.open(fresh=False)
-        discard(self._folder, self._job)
-        scratch = writer.options.scratch and str(scratch_folder(self._folder, writer.options.scratch))
-        self._use(job := Job(writer.fingerprint, stored, str(scratch or ""), writer.name.dataset))
-        discard(self._folder, job)  # whatever a run that died before its first note left under --scratch
+        discard(self.folder, earlier)
+        discard(self.folder, job)  # whatever a run that died before its first note left under --scratch
         self.state_folder.mkdir(parents=True)
         writer.scratch.mkdir(parents=True)
         writer.open(fresh=True)
-        job.save(self._folder)
+        job.save(self.folder)
+
+    def attach(self, info: VolumeInfo) -> bool:
+        """Open what another process has started and holds, if it is this very output."""
+        job = read_job(self.folder)
+        if job is None or job.fingerprint != self._writer.fingerprint:
+            return False
+        self.info = info
+        self._use(job)
+        self._require_scratch(job)
+        self._writer.open(fresh=False)
+        return True
 
     def write(self, box: Box, array: np.ndarray) -> None:
         """Store `array` at `box`. Threads may write boxes that do not overlap."""
-        shape = self._writer.info.shape_of(box)
+        writer = self._writer
+        shape = writer.info.shape_of(box)
         if not self.info.box.contains(box) or array.shape not in (shape, (1, *shape)):
             raise ValueError(f"an array of {array.shape} does not fit {box} in {self.info.array_shape}")
         if box.size:
-            self._writer.write(
-                box, array.reshape(shape).astype(self._writer.info.dtype, casting="safe", copy=False)
-            )
+            array = array.reshape(shape).astype(writer.info.dtype, casting="safe", copy=False)
+            with self.guard():
+                if self.distant and not self._has_own_files(box):
+                    parcels.post(writer, box, array)
+                else:
+                    writer.write(box, array)
         with self._counting:
             self._written += box.size
 
+    def _has_own_files(self, box: Box) -> bool:
+        axes = zip(box.start, box.stop, self.chunks, self.info.shape, strict=True)
+        return self.is_store and all(
+            a % step == 0 and (b % step == 0 or b == end) for a, b, step, end in axes
+        )
+
     def read(self, box: Box) -> np.ndarray:
-        """What has been written at `box`, and 0 where nothing has."""
+        """What this machine has written at `box`, and 0 where nothing has been."""
         return np.ascontiguousarray(self._writer.read(box), self.info.dtype).reshape(self.info.shape_of(box))
 
-    def flush(self) -> None:
+    def sync(self) -> None:
         """Return once everything written so far would survive a kill or a power cut."""
-        assert self._job
-        written = self._written
         self._writer.flush()
+
+    def flush(self, share: float | None = None) -> None:
+        """Sync, and note how far the job is: `share` of the way, or else as far as its voxels are written."""
+        assert self._job
+        written = self._written if share is None else max(round(share * self.info.box.size), 1)
+        self.sync()
         with self._counting:
-            self._job.written = max(self._job.written, written)
-            self._job.save(self._folder)
+            self._job.written = written
+            self._job.save(self.folder)
+
+    def restart(self) -> None:
+        """Forget blocks that were cut by another plan."""
+        parcels.drop(self._writer)
 
     def commit(self, progress: Progress = silent) -> None:
-        """Make the output whole, and put it under its name."""
+        """Make the output whole, and put it under its name. No other process is writing it."""
         if self.finished:
             return
         assert self._job
-        self.flush()
+        parcels.deliver(self._writer, progress)
+        self.flush(1)
         self._writer.finish(progress)
         self._writer.close()
-        self._job.whole, self._job.written = True, self.info.box.size
-        self._job.save(self._folder)
+        self._job.whole = True
+        self._job.save(self.folder)
         self._publish(progress)
 
     def abandon(self) -> None:
         """Keep nothing of an output that can never be finished, so that it blocks no other."""
         self._writer.close()
-        discard(self._folder, self._job)
+        discard(self.folder, self._job)
 
     def _publish(self, progress: Progress) -> None:
         self._writer.publish(progress)
-        discard(self._folder, self._job)
+        discard(self.folder, self._job)
         self.finished = True
 
-    def _leave(self) -> None:
+    def close(self) -> None:
         self._writer.close()
-        if not self.finished and not (self._job and self._job.written):
+
+    def leave(self) -> None:
+        """Close the output, and clear it away if nobody has done, or is doing, anything for it."""
+        self.close()
+        if self.finished or crew.has_shards(self.folder):
+            return
+        if not ((job := read_job(self.folder)) and job.written):
             self.abandon()
-
-
-@contextlib.contextmanager
-def open_output(
-    name: Name,
-    info: VolumeInfo | None,
-    *,
-    fingerprint: str,
-    inputs: Sequence[Volume] = (),
-    options: WriteOptions = AS_USUAL,
-) -> Iterator[Output]:
-    """Lock an output, refusing before any work one that cannot or may not be written.
-
-    `fingerprint` stands for the options that shape the result; the identities of `inputs` and the storage
-    options are added to it. With no `info`, call `Output.start` once it is known.
-    """
-    format, target = output_format(name), parse_name(name)
-    writer = formats.writer(format, target, options)
-    _refuse_inputs(target, format, inputs)
-    storage = {key: getattr(options, key) for key in _STORAGE_OPTIONS}
-    for key, value in storage.items():
-        if key not in writer.accepts and value != getattr(AS_USUAL, key) and value != "none":
-            raise InputError(
-                f"{target}: --{key.replace('_', '-')} does not apply to {writer.title}. Leave it out, "
-                "or write .zarr."
-            )
-    if info:
-        writer.storable(info)
-    whole = volume.fingerprint(fingerprint, [each.identity() for each in inputs], storage)
-    output = Output(target, format, writer, whole)
-    folder = job_folder(target)
-    try:
-        for place in filter(None, (folder.parent, options.scratch and Path(options.scratch).expanduser())):
-            _make_writable(Path(place), target)
-    except InputError:
-        # A finished output needs no writing, so its folder may have been made read-only since.
-        if not (folder.parent.is_dir() and writer.exists() and _fingerprint_of(target, format) == whole):
-            raise
-        log.info(f"{target} is already finished.")
-        output.finished = True
-    with contextlib.ExitStack() as stack:
-        if not output.finished:
-            stack.enter_context(exclusive(folder.with_name(f"{folder.name}.lock"), target))
-            output._settle()
-            stack.callback(output._leave)
-        if (
-            not output.finished
-            and not target.remote
-            and writer.path.exists()
-            and not os.access(writer.path, os.W_OK)
-        ):
-            raise InputError(f"{target} is read-only. Allow writing to it, or choose another name.")
-        if info:
-            output.start(info)
-        yield output
-
-
-def _make_writable(folder: Path, name: VolumeName) -> None:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-    except OSError as error:
-        cause = "Not a folder" if isinstance(error, FileExistsError) else error.strerror
-        raise InputError(f"{name} cannot be written: {folder}: {cause}. Choose another place.") from error
 
 
 def _fingerprint_of(name: VolumeName, format: str) -> str | None:
@@ -242,26 +264,3 @@ def _fingerprint_of(name: VolumeName, format: str) -> str | None:
         return None
     source.close()
     return source.record.get("fingerprint")
-
-
-def _refuse_inputs(target: VolumeName, format: str, inputs: Sequence[Volume]) -> None:
-    here = place_of(target)
-    for source in (
-        source for each in inputs for source in each.sources() if isinstance(source, StoredVolume)
-    ):
-        there = place_of(source.stored_as)
-        if format == "hdf5":
-            clash = here == there and source.source.dataset == (target.dataset or DEFAULT_DATASET)
-        elif format == "slices":
-            clash = here == there or (
-                source.format in ("tiff", "picture") and Path(there).parent == Path(here)
-            )
-        else:
-            within = source.source.dataset or ""  # the array that a store's name led to
-            clash = Path(there + within).is_relative_to(here) or (
-                format == source.format and Path(here).is_relative_to(there + within)
-            )
-        if clash:
-            raise InputError(
-                f"The output {target} is also the input {source.name}. Give the output another name."
-            )

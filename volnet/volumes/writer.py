@@ -23,16 +23,16 @@ from volnet.volumes.volume import VolumeInfo
 class Writer(ABC):
     """One output. Nothing under its name changes before `publish`. Each step can be repeated after a kill.
 
-    `folder` is the job's own, beside the output, and `scratch` is where bulky files may go. `info` and
-    `fingerprint` are set before anything is staged.
+    `folder` is the job's own, beside the output, and `scratch` is where bulky files may go. `info`,
+    `chunks` and `fingerprint` are set before anything is staged.
     """
 
     title: str
     dtypes: tuple[str, ...] | None = None  # narrowest first, or None for any
     accepts: tuple[str, ...] = ()  # the storage options that mean something in this format
-    chunks: Triple = (1, 1, 1)
     crowded: str | None = None  # why what exists may not be replaced, even with --overwrite
     info: VolumeInfo
+    chunks: Triple = (1, 1, 1)
     fingerprint: str
     folder: Path
     scratch: Path
@@ -66,6 +66,10 @@ class Writer(ABC):
         )
         self.check(stored)
         return stored
+
+    def choose_chunks(self, info: VolumeInfo, block: Triple | None) -> Triple:
+        """The least that can be staged without rewriting more. It should divide `block`, if one is given."""
+        return 1, 1, 1
 
     @abstractmethod
     def open(self, *, fresh: bool) -> None:

@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 
 from volnet.errors import InputError, VolnetError
-from volnet.geometry import Box, triple
+from volnet.geometry import Box, Triple, triple
 from volnet.progress import Progress, Update
-from volnet.volumes.cutting import default_chunks
+from volnet.volumes.cutting import chunks_within, default_chunks
 from volnet.volumes.durable import sync
 from volnet.volumes.formats.store import Store
 from volnet.volumes.names import STORE_FILES, VolumeName, enclosing_store
 from volnet.volumes.options import WriteOptions
+from volnet.volumes.volume import VolumeInfo
 from volnet.volumes.writer import Writer
 
 _METADATA = (*STORE_FILES, ".zattrs")
@@ -83,11 +84,12 @@ class StoreWriter(Writer):
         """What makes a folder above the output a group."""
         return {}
 
+    def choose_chunks(self, info: VolumeInfo, block: Triple | None) -> Triple:
+        chunks = self.options.chunks or (chunks_within(info, block) if block else default_chunks(info))
+        return triple(map(min, chunks, info.shape))
+
     def open(self, *, fresh: bool) -> None:
-        self.chunks = triple(map(min, self.options.chunks or default_chunks(self.info), self.info.shape))
         self.staged.mkdir(parents=True, exist_ok=True)
-        for stale in () if fresh else self.staged.rglob("*.__lock"):  # chunks that a kill caught half written
-            stale.unlink()
         self.array = self.open_array(fresh=fresh)
 
     def write(self, box: Box, array: np.ndarray) -> None:
@@ -102,6 +104,10 @@ class StoreWriter(Writer):
 
     def close(self) -> None:
         self.array = None
+
+    def finish(self, progress: Progress) -> None:
+        for stale in self.staged.rglob("*.__lock"):  # chunks that a kill caught half written
+            stale.unlink()
 
     def publish(self, progress: Progress) -> None:
         for group in self.groups:

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from volnet.errors import InputError
-from volnet.geometry import Box, triple
+from volnet.geometry import Box, Triple, triple
 from volnet.progress import Progress, Update
-from volnet.volumes.cutting import pieces, samples
+from volnet.volumes.cutting import chunks_within, pieces, samples
 from volnet.volumes.durable import write_json
 from volnet.volumes.formats.store import Store
 from volnet.volumes.formats.store_writer import StoreWriter, wait
@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 
 class Writer(StoreWriter):
     title = "Zarr"
-    accepts = ("chunks", "compression", "pyramid", "zarr_format")
+    accepts = ("chunks", "compression", "pyramid", "zarr_format", "zarr_shards")
 
     @property
     def version(self) -> int:
@@ -51,12 +51,32 @@ class Writer(StoreWriter):
             return {".zgroup": json.dumps({"zarr_format": 2}).encode()}
         return {"zarr.json": json.dumps({"zarr_format": 3, "node_type": "group", "attributes": {}}).encode()}
 
+    def check(self, info: VolumeInfo) -> None:
+        if self.options.zarr_shards and self.version == 2:
+            raise InputError(f"{self.name}: Zarr 2 has no shards. Leave out --zarr-shards, or write Zarr 3.")
+
+    def choose_chunks(self, info: VolumeInfo, block: Triple | None) -> Triple:
+        """A shard is one file, and is written whole."""
+        if not self.options.zarr_shards:
+            return super().choose_chunks(info, block)
+        return triple(map(min, self.options.zarr_shards, info.shape))
+
+    def _chunks_of_level(self, info: VolumeInfo) -> tuple[list[int], list[int]]:
+        """The shape of a file, and of the chunks in it."""
+        inner = self.chunks
+        if shards := self.options.zarr_shards:
+            inner = self.options.chunks or chunks_within(self.info, shards)
+        inner = triple(map(min, inner, info.shape))
+        outer = -(-np.minimum(self.chunks, info.shape) // inner) * inner
+        channel = [1] * bool(info.channels)
+        return channel + outer.tolist(), channel + list(inner)
+
     def open_array(self, *, fresh: bool) -> Any:
         self._version = self.version
         return self._level(0, self.info)
 
     def _level(self, index: int, info: VolumeInfo) -> Any:
-        chunks = [1] * bool(info.channels) + list(map(min, self.chunks, info.shape))
+        chunks, inner = self._chunks_of_level(info)
         codec = {"auto": "zstd", "gzip": "gzip", "none": None}[self.options.compression]
         metadata: dict[str, Any] = {"shape": info.array_shape, "fill_value": info.dtype.type(0).item()}
         if self._version == 2:
@@ -69,14 +89,17 @@ class Writer(StoreWriter):
                 "dimension_separator": "/",
             }
         else:
-            codecs = [
+            codecs: list[Any] = [
                 {"name": "bytes", "configuration": {"endian": "little"}},
                 {"name": codec, "configuration": {"level": 1}},
-            ]
+            ][: 2 if codec else 1]
+            if self.options.zarr_shards:
+                within = {"chunk_shape": inner, "codecs": codecs}
+                codecs = [{"name": "sharding_indexed", "configuration": within}]
             metadata |= {
                 "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": chunks}},
                 "data_type": info.dtype.name,
-                "codecs": codecs if codec else codecs[:1],
+                "codecs": codecs,
                 "dimension_names": list(stored_axes(info)),
             }
         store = Store(str(self.staged / str(index)))
@@ -104,6 +127,7 @@ class Writer(StoreWriter):
             factors.append(factors[-1] * step)
             finer = coarser
         self._write_group(factors)
+        super().finish(progress)
 
     def _write_group(self, factors: list[np.ndarray]) -> None:
         info, channel = self.info, bool(self.info.channels)

@@ -1,0 +1,241 @@
+"""Tasks on dask.distributed: a cluster started on this machine, or one that is running already.
+
+Dask places the tasks, and repeats those of a worker that dies. Only task numbers travel: workers read and
+write the volumes themselves, and the command alone writes the ledger.
+"""
+
+import asyncio
+import contextlib
+import itertools
+import logging
+import os
+import pickle
+import queue
+import signal
+import time
+import uuid
+from collections.abc import Iterator
+from concurrent.futures import CancelledError
+
+import dask
+from distributed import Client, Future, KilledWorker, LocalCluster
+
+from volnet import __version__
+from volnet.blocks.cluster import Cluster
+from volnet.blocks.site import Opener, Site
+from volnet.blocks.stages import Stage
+from volnet.blocks.tally import Tally
+from volnet.blocks.worker import TASKS_AT_ONCE, Failure, Order, close_job, run_task
+from volnet.errors import InputError, VolnetError
+from volnet.volumes import crew
+
+SECONDS_TO_CONNECT = 30
+_SECONDS_BETWEEN_LOOKS = 1.0
+
+# Dask would give each worker one thread of OpenMP, and have malloc hand back every buffer that it frees.
+_LOCAL = {"distributed.nanny.pre-spawn-environ": {}, "distributed.worker.profile.enabled": False}
+
+log = logging.getLogger(__name__)
+
+
+class Pool(contextlib.ExitStack):
+    """`size` is the number of workers when last counted. Local ones start when there is work for them."""
+
+    def __init__(self, cluster: Cluster, opener: Opener) -> None:
+        super().__init__()
+        self.cluster, self.size = cluster, cluster.workers or 1
+        self._opener = pickle.dumps(opener)
+        self._client: Client | None = None
+        self._waiting = False
+
+    def __enter__(self) -> "Pool":
+        with contextlib.ExitStack() as undoing:
+            undoing.push(self)
+            self.enter_context(_quiet_dask())
+            if self.cluster.scheduler:
+                self._client = self._connect(self.cluster.scheduler)
+                self.size = max(len(self._client.nthreads()), 1)
+            undoing.pop_all()
+        return self
+
+    def _connect(self, address: str) -> Client:
+        try:
+            client = Client(address, timeout=SECONDS_TO_CONNECT, set_as_default=False)
+        except (ValueError, TypeError) as error:
+            raise InputError(
+                f'"{address}" is not the address of a scheduler ({error}). Write it like tcp://head:8786.'
+            ) from error
+        except (OSError, RuntimeError, ImportError) as error:
+            raise VolnetError(
+                f"No Dask scheduler answers at {address}. Check the address, or run `dask scheduler` there."
+            ) from error
+        self.callback(_close, client)
+        return client
+
+    def _start(self) -> Client:
+        self.enter_context(dask.config.set(_LOCAL))
+        with _deaf_to_ctrl_c():
+            local = LocalCluster(
+                n_workers=self.size,
+                threads_per_worker=TASKS_AT_ONCE,
+                host="127.0.0.1",
+                security=True,  # or any user of the machine could run code in the workers
+                dashboard_address="127.0.0.1:0",
+                scheduler_kwargs={"dashboard": False},
+                memory_limit=0,  # blocks are planned to fit, and Dask's limit would only pause them
+                silence_logs=logging.CRITICAL,
+            )
+            self.callback(_stop, local)
+        client = Client(local, set_as_default=False)
+        self.callback(_close, client)
+        return client
+
+    @contextlib.contextmanager
+    def working(self, site: Site) -> Iterator[None]:
+        """Let workers write the outputs of `site`, and see that none does afterwards."""
+        run, finished = uuid.uuid4().hex, [output.finished for output in site.outputs]
+        self._order = Order(run, self._opener, self.cluster, self.size, os.getcwd(), finished, __version__)  # noqa: PTH109
+        try:
+            for output in site.pending:
+                crew.admit_workers(output.folder, run)
+            yield
+        except BaseException:
+            self._release(run, wait=False)
+            raise
+        else:
+            self._release(run, wait=True)
+        finally:
+            for output in site.pending:
+                crew.dismiss_workers(output.folder)
+
+    def _release(self, run: str, *, wait: bool) -> None:
+        """Have the workers close the inputs, one of which may be the file that the output goes into."""
+
+        async def close() -> None:
+            await asyncio.to_thread(close_job, run)
+
+        if self.cluster.scheduler and self._client and self._client.status == "running":
+            with contextlib.suppress(Exception):  # a lost cluster takes nothing from the work that is done
+                self._client.run(close, wait=wait, on_error="ignore", callback_timeout=SECONDS_TO_CONNECT)
+        self.close()
+
+    def run(self, stage: Stage, tally: Tally) -> None:
+        """Do the tally's tasks, with only a few for each worker submitted at a time."""
+        tally.show(0)
+        if not tally.todo:
+            return
+        client = self._client = self._client or self._start()
+        todo, flying, count, looked = iter(tally.todo), dict[Future, int](), 0, 0.0
+        landed = queue.SimpleQueue[Future]()
+        failure: VolnetError | None = None
+        while count < len(tally.todo) and (flying or not failure):
+            with self._noticing_loss():
+                if time.monotonic() - looked >= _SECONDS_BETWEEN_LOOKS:
+                    looked = time.monotonic()
+                    self._look(client)
+                room = 0 if failure else max((TASKS_AT_ONCE + 1) * self.size - len(flying), 0)
+                for index in itertools.islice(todo, room):
+                    key = f"volnet-{stage.name}-{self._order.run}{index:08x}"
+                    future = client.submit(run_task, self._order, stage.name, index, key=key)
+                    flying[future] = index
+                    future.add_done_callback(landed.put)
+                try:
+                    future = landed.get(timeout=_SECONDS_BETWEEN_LOOKS)
+                except queue.Empty:
+                    continue
+                index = flying.pop(future)
+                error = self._error_of(future, stage, index)
+            if error:
+                failure = failure or error  # what is under way still ends, and is kept
+                continue
+            with stage.naming("record", index):
+                tally.add(index)
+            tally.show(count := count + 1)
+        if failure:
+            raise failure
+
+    def _look(self, client: Client) -> None:
+        """Follow a cluster that grows and shrinks."""
+        if client.status != "running":
+            raise ConnectionError
+        present = len(client.nthreads())
+        if not present and not self._waiting and self.cluster.scheduler:
+            log.info("The scheduler at %s has no worker. Waiting for one.", self.cluster.scheduler)
+        self.size, self._waiting = max(present, 1), not present
+
+    def _error_of(self, future: Future, stage: Stage, index: int) -> VolnetError | None:
+        try:
+            failed: Failure | None = future.result()
+        except KilledWorker as error:
+            return VolnetError(
+                f"{error.allowed_failures + 1} workers died at {stage.task_name(index)}, perhaps for lack "
+                "of memory. Give them more, or delete the unfinished output and give a smaller --memory."
+            )
+        except (ImportError, RuntimeError) as error:
+            if not (isinstance(error, ImportError) or "deserializ" in str(error)):
+                raise
+            return VolnetError(
+                f"The cluster at {self.cluster.scheduler} cannot load the job. "
+                f"Install volnet {__version__} where its scheduler and its workers run."
+            )
+        return failed and (InputError if failed.of_input else VolnetError)(failed.message)
+
+    @contextlib.contextmanager
+    def _noticing_loss(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            running = self._client and self._client.status == "running"
+            if running and not isinstance(error, OSError | CancelledError):
+                raise
+            raise VolnetError(
+                f"The scheduler at {self.cluster.scheduler or 'this machine'} was lost. "
+                "Repeat the command, which keeps the finished blocks."
+            ) from error
+
+
+def _close(client: Client) -> None:
+    with contextlib.suppress(OSError):
+        client.close(timeout=5)
+
+
+def _stop(local: LocalCluster) -> None:
+    """End the workers now: Dask would wait for blocks that nobody wants any more."""
+    with contextlib.suppress(OSError):
+        local.sync(_kill_workers, local)
+        local.close()
+
+
+async def _kill_workers(local: LocalCluster) -> None:
+    await asyncio.gather(
+        *(nanny.close(timeout=0.2) for nanny in local.workers.values()), return_exceptions=True
+    )
+
+
+@contextlib.contextmanager
+def _quiet_dask() -> Iterator[None]:
+    """Dask logs a traceback for every lost connection, which this module reports in its own words."""
+    loggers = [
+        logging.getLogger(name) for name in ("distributed", "distributed.client", "tornado", "asyncio")
+    ]
+    levels = [logger.level for logger in loggers]
+    for logger in () if log.isEnabledFor(logging.DEBUG) else loggers:
+        logger.setLevel(logging.CRITICAL + 1)
+    try:
+        yield
+    finally:
+        for logger, level in zip(loggers, levels, strict=True):
+            logger.setLevel(level)
+
+
+@contextlib.contextmanager
+def _deaf_to_ctrl_c() -> Iterator[None]:
+    """Processes started within ignore the terminal's Ctrl-C, and are ended by the command, which hears it."""
+    if not hasattr(signal, "pthread_sigmask"):
+        yield
+        return
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)

@@ -1,0 +1,173 @@
+"""What a job's opener is given: the means to open its outputs and to plan, wherever it runs.
+
+An opener is a picklable function from a `Site` to the job's stages. The command calls it, and so does each
+worker and each shard. Only the site differs, so a job is written once.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import math
+import os
+import shutil
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, BinaryIO, TypeVar
+
+from volnet.blocks.cluster import Cluster
+from volnet.blocks.ledger import Ledger
+from volnet.blocks.stages import Stage
+from volnet.errors import InputError
+from volnet.geometry import Triple, triple
+from volnet.machine import usable_cores, usable_memory
+from volnet.progress import Progress, Update
+from volnet.volumes import AS_USUAL, Name, Output, Volume, VolumeInfo, WriteOptions, crew
+from volnet.volumes.claiming import holding, name_output
+from volnet.volumes.durable import saving
+from volnet.volumes.placeholder import PLACEHOLDER, name_placeholder
+from volnet.volumes.volume import plain
+
+T = TypeVar("T")
+Opener = Callable[["Site"], Sequence[Stage]]
+
+
+class Site(contextlib.ExitStack):
+    """The site of a command that has its outputs to itself. `workers` is how many share the tasks."""
+
+    is_worker = False
+
+    def __init__(self, cluster: Cluster, progress: Progress, workers: int = 1) -> None:
+        super().__init__()
+        self.cluster, self.workers, self.dry_run = cluster, workers, cluster.dry_run
+        self.parallel = cluster.on_dask or cluster.distant
+        self.outputs: list[Output] = []
+        self._inputs = self.enter_context(contextlib.ExitStack())
+        self._show, self._shown = progress, Update("", 0, 0, "")
+        self._new_plan: dict[str, Any] | None = None
+
+    # What an opener calls.
+
+    def enter(self, resource: contextlib.AbstractContextManager[T]) -> T:
+        """Hold an input open. It is closed before the commit, since an output may be in the same file."""
+        return self._inputs.enter_context(resource)
+
+    def output(
+        self,
+        name: Name,
+        info: VolumeInfo,
+        *,
+        fingerprint: str,
+        inputs: Sequence[Volume] = (),
+        options: WriteOptions = AS_USUAL,
+        block: Triple | None = None,
+    ) -> Output:
+        """Open an output, as `open_output` does. `block` is the user's, if one was given."""
+        if options.overwrite and self.cluster.shard is not None:
+            raise InputError(
+                "--overwrite is refused with --shard, since a late shard would undo the others' work. "
+                f"Delete {os.fspath(name)} once, before the shards start."
+            )
+        output = name_output(name, info, fingerprint, inputs, options)
+        if output.target.remote and self.cluster.distant and not options.scratch:
+            raise InputError(
+                f"{output.name} is put together in a folder before it is uploaded. "
+                "Give a --scratch that every machine shares."
+            )
+        return self._add(output, info, block if self.parallel else None)
+
+    def claim(self, path: Path, fingerprint: str) -> None:
+        """Give the job a folder beside `path`, a plain file that it writes itself, if it has no output."""
+        self._add(name_placeholder(path, fingerprint), PLACEHOLDER, None)
+
+    @property
+    def pending(self) -> list[Output]:
+        return [output for output in self.outputs if not output.finished]
+
+    @property
+    def finished(self) -> bool:
+        return not self.pending
+
+    @property
+    def grain(self) -> Triple:
+        """A block that is a multiple of this shares no file of a chunked output with another."""
+        return triple(math.lcm(*(output.chunks[axis] for output in self.pending)) for axis in range(3))
+
+    def plan(self, decide: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+        """The stored plan, or else that of `decide`. Either way it has been through JSON."""
+        if self.ledger.plan is not None and self._follows():
+            return self.ledger.plan
+        self._new_plan = plan = plain(decide())
+        return plan
+
+    @property
+    def planned_here(self) -> bool:
+        return self._new_plan is not None
+
+    def threads(self, given: int | None) -> int | None:
+        """The threads to compute with. None leaves them as they are."""
+        return given or (max(usable_cores() // self.workers, 1) if self.cluster.workers else None)
+
+    def memory(self, given: int | None, default: int) -> int:
+        """The bytes for each worker. By default those on one machine take half of it between them."""
+        return given or min(default, usable_memory() // 2 // (self.cluster.workers or 1))
+
+    @functools.cached_property
+    def folder(self) -> Path:
+        """Where tasks leave files for later stages. Every process of the job sees it."""
+        return self.pending[0].scratch_folder / "work"
+
+    @contextlib.contextmanager
+    def saving(self, name: str) -> Iterator[BinaryIO]:
+        """A file of `folder` to fill. It appears whole, and is durable."""
+        with self.pending[0].guard(), saving(self.folder / name) as file:
+            yield file
+
+    def progress(self, update: Update) -> None:
+        self._shown = update
+        self._show(update)
+
+    def partway(self, share: float) -> None:
+        """Show that this share of a long task is done."""
+        self._show(dataclasses.replace(self._shown, done=self._shown.done + share))
+
+    # What a runner calls.
+
+    @functools.cached_property
+    def ledger(self) -> Ledger:
+        return Ledger(*(output.state_folder for output in self.pending)).read_done()
+
+    def adopt(self, stages: Sequence[Stage]) -> None:
+        """Store the plan, if it is new, now that its stages are known."""
+        if self._new_plan is None and self.ledger.plan is not None:
+            return
+        for output in self.pending:
+            output.restart()
+            shutil.rmtree(output.scratch_folder / self.folder.name, ignore_errors=True)
+        self.folder.mkdir()
+        self.ledger.store(self._new_plan or {}, {stage.name: stage.count for stage in stages})
+
+    def finish(self, stages: Sequence[Stage]) -> None:
+        """Put the outputs in place, if every task is done."""
+        if self.ledger.next_stage:
+            return
+        for output in self.pending:
+            crew.dismiss_workers(output.folder)
+        for stage in stages:
+            stage.after()
+        self._inputs.close()
+        for output in reversed(self.pending):  # the first holds `folder`, which a repeat would need
+            output.commit(self._show)
+
+    def _add(self, output: Output, info: VolumeInfo, block: Triple | None) -> Output:
+        output.distant = self.cluster.distant
+        self._open(output, info, block)
+        self.outputs.append(output)
+        return output
+
+    def _open(self, output: Output, info: VolumeInfo, block: Triple | None) -> None:
+        self.enter_context(holding(output)).start(info, block)
+
+    def _follows(self) -> bool:
+        # A plan that finished nothing binds nobody: perhaps it was killed for taking too much memory.
+        # Nor does one whose stages have lost what they hand on, with an output that is no longer wanted.
+        return self.ledger.begun and (len(self.ledger.counts) == 1 or self.folder.is_dir())

@@ -1,0 +1,70 @@
+"""A job is a list of stages, and a stage is a number of independent tasks."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from volnet.errors import VolnetError
+from volnet.geometry import Box
+
+
+@dataclass(frozen=True)
+class Cost:
+    """What a stage takes: `seconds` for all its tasks on one worker, and that worker's `memory` in bytes.
+
+    `disk` (bytes) and `files` count what it keeps for later stages, and not the outputs.
+    """
+
+    seconds: float = 0.0
+    memory: int = 0
+    disk: int = 0
+    files: int = 0
+
+
+@dataclass(frozen=True)
+class Stage:
+    """Task `i` is `write(i, compute(i, read(i)))`. Tasks may be repeated, in any order and on any machine.
+
+    `name` is for `--stage`, and `title` for the progress bar. `compute` always runs in one thread, and
+    `read` and `write` in others. `box` says where a task lies. `after` runs in the process that finishes the
+    job, just before the outputs are put in place.
+    """
+
+    name: str
+    title: str
+    count: int
+    compute: Callable[[int, Any], Any] = lambda index, data: data
+    read: Callable[[int], Any] = lambda index: None
+    write: Callable[[int, Any], None] = lambda index, result: None
+    box: Callable[[int], Box] | None = None
+    cost: Callable[[], Cost] = Cost
+    after: Callable[[], None] = lambda: None
+
+    @property
+    def is_reduce(self) -> bool:
+        """Whether it is one task that gathers what the stage before made. No worker is needed for that."""
+        return self.box is None and self.count == 1
+
+    def task_name(self, index: int) -> str:
+        if self.box:
+            return f"block {index} ({self.box(index)})"
+        return f'the stage "{self.name}"' if self.is_reduce else f'task {index} of "{self.name}"'
+
+    @contextlib.contextmanager
+    def naming(self, verb: str, index: int) -> Iterator[None]:
+        """Say which task a failure belongs to."""
+        try:
+            yield
+        except OSError as error:
+            where = f"{error.filename}: " if error.filename else ""
+            cause = os.strerror(error.errno) if error.errno else str(error)
+            raise VolnetError(
+                f"Could not {verb} {self.task_name(index)}: {where}{cause}. "
+                "Mend that and repeat the command, which keeps the finished blocks."
+            ) from error
+        except VolnetError as error:
+            if self.count > 1:  # the error keeps its type, by which callers know it
+                error.args = (f"In {self.task_name(index)}: {error}",)
+            raise

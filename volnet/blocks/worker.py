@@ -1,0 +1,163 @@
+"""What runs in a Dask worker: open the job once, and then do tasks of it.
+
+A net's buffers and numba's threads serve one caller, so everything that computes does so in one thread of
+this module's. Dask's own threads read and write, two at a time, which overlaps the disk with the work.
+"""
+
+import contextlib
+import functools
+import logging
+import os
+import pickle
+import socket
+import threading
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+from volnet import __version__
+from volnet.blocks.cluster import Cluster
+from volnet.blocks.ledger import Ledger
+from volnet.blocks.site import Site
+from volnet.errors import InputError, VolnetError
+from volnet.geometry import Triple
+from volnet.machine import usable_cores
+from volnet.progress import silent
+from volnet.volumes import Output, VolumeInfo, crew
+
+TASKS_AT_ONCE = 2
+
+
+@dataclass(frozen=True)
+class Order:
+    """A job, as the command has it. The opener stays pickled, so that a scheduler need not import it."""
+
+    run: str
+    opener: bytes
+    cluster: Cluster
+    workers: int
+    directory: str
+    finished: Sequence[bool]
+    version: str
+
+
+@dataclass(frozen=True)
+class Failure:
+    """An error with a message for the user. Raised, it would reach every log with a traceback."""
+
+    message: str
+    of_input: bool
+
+
+class _WorkerSite(Site):
+    is_worker = True
+
+    def __init__(self, order: Order, cores: int) -> None:
+        super().__init__(order.cluster, silent, order.workers)
+        self.order, self.cores = order, cores
+
+    def _open(self, output: Output, info: VolumeInfo, block: Triple | None) -> None:
+        output.info, output.finished = info, self.order.finished[len(self.outputs)]
+        if output.finished:
+            return
+        if not (crew.is_admitted(output.folder, self.order.run) and output.attach(info)):
+            raise VolnetError(
+                f"{output.folder} is missing here, or the model or an input is not what the command saw. "
+                "Every machine must see the same files, at the same paths and unchanged while the job runs."
+            )
+        self.callback(output.close)
+        output.guard = functools.partial(crew.writing_for, output.folder, self.order.run)
+
+    @functools.cached_property
+    def ledger(self) -> Ledger:
+        return Ledger(*(output.state_folder for output in self.pending))
+
+    def _follows(self) -> bool:
+        return True
+
+    def threads(self, given: int | None) -> int:
+        return super().threads(given) or min(self.cores, usable_cores())
+
+
+class _Desk:
+    """The one job that this process has open."""
+
+    def __init__(self) -> None:
+        self.computing = ThreadPoolExecutor(1, "volnet-compute")
+        self.admitting, self.places = threading.Lock(), threading.Semaphore(TASKS_AT_ONCE)
+        self.site: _WorkerSite | None = None
+
+    def do(self, order: Order, name: str, index: int, cores: int) -> None:
+        with self.admitting:
+            if self.site is None or self.site.order.run != order.run:
+                self.clear()
+                self.computing.submit(self._open, order, cores).result()
+            self.places.acquire()
+        try:
+            assert self.site
+            stage = self.stages[name]
+            with stage.naming("read", index):
+                data = stage.read(index)
+            with stage.naming("compute", index):
+                result = self.computing.submit(stage.compute, index, data).result()
+            del data
+            with stage.naming("write", index):
+                stage.write(index, result)
+                for output in self.site.pending:
+                    output.sync()
+        finally:
+            self.places.release()
+
+    def _open(self, order: Order, cores: int) -> None:
+        if order.version != __version__:
+            raise VolnetError(
+                f"It has volnet {__version__}, and the command {order.version}. Install one on both."
+            )
+        log = logging.getLogger("volnet")
+        with contextlib.ExitStack() as undoing:
+            site = undoing.enter_context(_WorkerSite(order, cores))
+            site.enter(contextlib.chdir(order.directory))
+            level = log.level
+            try:
+                log.setLevel(logging.ERROR)  # the command has given the same notices
+                self.stages = {stage.name: stage for stage in pickle.loads(order.opener)(site)}
+            finally:
+                log.setLevel(level)
+            self.site = site
+            undoing.pop_all()
+
+    def clear(self) -> None:
+        """Close the job, once its tasks here have ended. `admitting` is held."""
+        for _ in range(TASKS_AT_ONCE):
+            self.places.acquire()
+        site, self.site, self.stages = self.site, None, {}
+        self.places.release(TASKS_AT_ONCE)
+        if site:
+            self.computing.submit(site.close).result()
+
+
+_desk = _Desk()
+
+
+def run_task(order: Order, stage: str, index: int) -> Failure | None:
+    from distributed import get_worker
+
+    worker = get_worker()
+    where = "" if order.cluster.workers else f"Worker {worker.address} on {socket.gethostname()}: "
+    try:
+        _desk.do(order, stage, index, worker.state.nthreads)
+    except VolnetError as error:
+        return Failure(f"{where}{error}", isinstance(error, InputError))
+    except MemoryError:
+        return Failure(f"{where}out of memory. Start again with a smaller --memory or --block.", False)
+    except OSError as error:  # while opening, since a task's own failures are named
+        cause = os.strerror(error.errno) if error.errno else error
+        return Failure(f"{where}{error.filename}: {cause}. Every machine must see the same files.", False)
+    return None
+
+
+def close_job(run: str) -> None:
+    """Let go of a job's files and memory."""
+    with _desk.admitting:
+        if _desk.site and _desk.site.order.run == run:
+            _desk.clear()

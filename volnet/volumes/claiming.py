@@ -1,0 +1,116 @@
+"""From a name to an output that this process may write: check it, and lock it."""
+
+import contextlib
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from volnet.errors import InputError
+from volnet.volumes import formats, volume
+from volnet.volumes.job import DEFAULT_DATASET, place_of, point_to_job
+from volnet.volumes.names import Name, VolumeName, output_format, parse_name
+from volnet.volumes.options import AS_USUAL, WriteOptions
+from volnet.volumes.output import Output
+from volnet.volumes.source import StoredVolume
+from volnet.volumes.volume import Volume, VolumeInfo
+
+_STORAGE_OPTIONS = ("chunks", "compression", "pyramid", "zarr_format", "zarr_shards")
+
+
+@contextlib.contextmanager
+def open_output(
+    name: Name,
+    info: VolumeInfo | None,
+    *,
+    fingerprint: str,
+    inputs: Sequence[Volume] = (),
+    options: WriteOptions = AS_USUAL,
+) -> Iterator[Output]:
+    """Lock an output, refusing before any work one that cannot or may not be written.
+
+    `fingerprint` stands for the options that shape the result; the identities of `inputs` and the storage
+    options are added to it. With no `info`, call `Output.start` once it is known.
+    """
+    with holding(name_output(name, info, fingerprint, inputs, options)) as output:
+        if info:
+            output.start(info)
+        yield output
+
+
+def name_output(
+    name: Name, info: VolumeInfo | None, fingerprint: str, inputs: Sequence[Volume], options: WriteOptions
+) -> Output:
+    """An output whose name and options are sound. Nothing on the disk is changed."""
+    format, target = output_format(name), parse_name(name)
+    writer = formats.writer(format, target, options)
+    _refuse_inputs(target, format, inputs)
+    storage = {key: getattr(options, key) for key in _STORAGE_OPTIONS}
+    for key, value in storage.items():
+        if key not in writer.accepts and value != getattr(AS_USUAL, key) and value != "none":
+            raise InputError(
+                f"{target}: --{key.replace('_', '-')} does not apply to {writer.title}. Leave it out, "
+                "or write .zarr."
+            )
+    if info:
+        writer.storable(info)
+    whole = volume.fingerprint(fingerprint, [each.identity() for each in inputs], storage)
+    return Output(target, format, writer, whole)
+
+
+@contextlib.contextmanager
+def holding(output: Output) -> Iterator[Output]:
+    """Keep every other job off an output."""
+    with contextlib.ExitStack() as stack:
+        if make_way(output):
+            stack.enter_context(output.locked())
+            output.settle()
+            stack.callback(output.leave)
+        yield output
+
+
+def make_way(output: Output) -> bool:
+    """Make the folders that an output needs. False says that it is finished, in a read-only one."""
+    scratch = output.options.scratch
+    try:
+        for place in filter(None, (output.folder.parent, scratch and Path(scratch).expanduser())):
+            _make_writable(Path(place), output.target)
+    except InputError:
+        if not (output.folder.parent.is_dir() and output.is_made()):
+            raise
+        output.keep()
+        return False
+    if output.target.remote:
+        point_to_job(output.target, output.folder)
+    return True
+
+
+def _make_writable(folder: Path, name: VolumeName) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        cause = "Not a folder" if isinstance(error, FileExistsError) else error.strerror
+        raise InputError(f"{name} cannot be written: {folder}: {cause}. Choose another place.") from error
+
+
+def _refuse_inputs(target: VolumeName, format: str, inputs: Sequence[Volume]) -> None:
+    here = place_of(target)
+    for source in (
+        source for each in inputs for source in each.sources() if isinstance(source, StoredVolume)
+    ):
+        there = place_of(source.stored_as)
+        if format == "hdf5":
+            clash = here == there and source.source.dataset == (target.dataset or DEFAULT_DATASET)
+        elif format == "slices":
+            clash = here == there or (
+                source.format in ("tiff", "picture") and Path(there).parent == Path(here)
+            )
+        else:
+            within = source.source.dataset or ""  # the array that a store's name led to
+            clash = Path(there + within).is_relative_to(here) or (
+                format == source.format and Path(here).is_relative_to(there + within)
+            )
+        if clash:
+            raise InputError(
+                f"The output {target} is also the input {source.name}. Give the output another name."
+            )
