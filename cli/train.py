@@ -1,5 +1,6 @@
 """`volnet train`."""
 
+from pathlib import Path
 from typing import Any
 
 import click
@@ -26,6 +27,11 @@ from .console import print_json, progress_bar
 @click.option("--set", "overrides", multiple=True, metavar="KEY=VALUE", help="Change a value of the spec.")
 @click.option(
     "--workers", type=click.IntRange(min=1), metavar="N", help="Train in N processes, each on its own batch."
+)
+@click.option(
+    "--preview",
+    is_flag=True,
+    help="Draw augmented patches with their targets into MODEL/preview.png, and stop.",
 )
 @volume_options.reading
 @options.runtime
@@ -56,7 +62,15 @@ def command(spec: str, read_options: ReadOptions, as_json: bool, **given: Any) -
         return
     if as_json:
         print_json(result)
-        return
+    elif "preview" in result:
+        click.echo(result["preview"])
+    else:
+        _summarise(result)
+
+
+def _summarise(result: dict[str, Any]) -> None:
+    from volnet.training.reporting import REPORT
+
     click.echo(f"{result['model']}: {result['steps']} steps in {result['minutes']:.1f} minutes.")
     if validation := result["validation"]:
         click.echo(
@@ -67,3 +81,5 @@ def command(spec: str, read_options: ReadOptions, as_json: bool, **given: Any) -
                 f"{node}: threshold {scores['threshold']:g}, VOI {scores['voi_split']:.3f} split + "
                 f"{scores['voi_merge']:.3f} merge, adapted Rand error {scores['adapted_rand_error']:.3f}."
             )
+    if (report := Path(result["model"], REPORT)).exists():
+        click.echo(f"Report: {report}")

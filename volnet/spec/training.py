@@ -158,7 +158,7 @@ class LayerRates(Section):
 class Optimizer(LayerRates):
     """Values left out take the type's defaults. For AdamW, `momentum` is the first beta."""
 
-    type: Annotated[Literal["adamw", "sgd", "znn"], Word] = "adamw"
+    type: Annotated[Literal["adamw", "muon", "sgd", "znn"], Word] = "adamw"
     layers: dict[str, LayerRates] = Field(default_factory=dict)
 
 

@@ -23,6 +23,7 @@ from volnet.training.learner import Learner
 from volnet.training.loop import Run
 from volnet.training.objectives import Objective
 from volnet.training.record import Record
+from volnet.training.reporting import Reporter
 from volnet.training.sampling import Sampler
 from volnet.training.schedule import step_limit
 from volnet.training.seat import Seat
@@ -55,7 +56,7 @@ def load_data(
     spec: Spec, objectives: Mapping[str, Objective], stacks: Sequence[Stack], seat: Seat, progress: Progress
 ) -> Material:
     layout = lay_out(spec, objectives)
-    normalizations = {node: normalization_of(spec, node, stacks[0]) for node in spec.graph.inputs}
+    normalizations = {node: _normalization(spec, node, stacks[0]) for node in spec.graph.inputs}
     memory = int(_SHARE_FOR_VOLUMES * usable_memory()) // seat.local_size
     stacks = load_stacks(stacks, normalizations, memory, progress)
     training, validation = split_data(spec, stacks)
@@ -71,10 +72,13 @@ def assemble_run(
         kept, spec=spec, normalization=data.normalizations, voxel_size=data.voxel_size
     )
     validator = Validator(data.validation, learner.objectives, spec.train) if data.validation else None
-    return Run(folder, record, learner, data.sampler, Keeper(folder, model, record, learner, validator))
+    reporter = Reporter(folder, spec, learner, data.sampler, record)
+    return Run(
+        folder, record, learner, data.sampler, Keeper(folder, model, record, learner, validator, reporter)
+    )
 
 
-def normalization_of(spec: Spec, node: str, first: Stack) -> Normalization:
+def _normalization(spec: Spec, node: str, first: Stack) -> Normalization:
     """With the first image's type, which is the unit of any fixed grey values."""
     given = spec.data.normalization(node)
     return given.model_copy(update={"dtype": given.dtype or first.images[node].info.dtype.name})

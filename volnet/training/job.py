@@ -20,8 +20,10 @@ from volnet.training.launch import launched_team, local_team
 from volnet.training.layout import patch_size
 from volnet.training.learner import Learner
 from volnet.training.objectives import plan_objectives
+from volnet.training.preview import draw_preview
 from volnet.training.record import LOG, Record, read_record
 from volnet.training.repeating import find_place, fingerprints, replace_model, write_untrained
+from volnet.training.reporting import REPORT
 from volnet.training.request import Given, Origin, read_request
 from volnet.training.schedule import share_done
 from volnet.training.seat import Seat, find_seat
@@ -61,6 +63,7 @@ def train(
     seed: int | None = None,
     overrides: Iterable[str] = (),
     overwrite: bool = False,
+    preview: bool = False,
     workers: int | None = None,
     engine: str = "auto",
     device: str = "auto",
@@ -78,7 +81,8 @@ def train(
     process calls this function, and all return the first one's result.
 
     Returns "model" (the folder), "steps" and "minutes" so far, "kept_step" (whose weights the model has),
-    and their "validation" loss, thresholds and scores.
+    and their "validation" loss, thresholds and scores. With `preview` nothing is trained, and it returns
+    only "preview", the path of a picture of the first patches.
     """
     runtime = Runtime(engine, device, precision, threads)
     if find_device(device).type == "meta":
@@ -90,19 +94,22 @@ def train(
         if not team.leads:
             return follow(team, seat, runtime)
         asked, origin = read_request(spec, out, volumes, budget, overrides)
-        result = _lead(asked, origin, out, _Means(runtime, seat, team, overwrite, progress))
+        if out is None:
+            out = origin.folder if origin and read_record(origin.folder) else Path("runs", asked.name)
+        if preview:
+            result = {"preview": str(draw_preview(asked, Path(out), overwrite=overwrite, progress=progress))}
+        else:
+            result = _lead(Path(out), asked, origin, _Means(runtime, seat, team, overwrite, progress))
         dismiss(team, result)
     return result
 
 
-def _lead(asked: Spec, origin: Origin | None, out: Name | None, means: _Means) -> dict[str, Any]:
-    if out is None:
-        out = origin.folder if origin and read_record(origin.folder) else Path("runs", asked.name)
-    folder, record = Path(out), Record(fingerprints={})
+def _lead(folder: Path, asked: Spec, origin: Origin | None, means: _Means) -> dict[str, Any]:
+    record = Record(fingerprints={})
     if asked.data.train:
         record = _train_into(folder, asked, origin, means)
     else:
-        with claim_folder(folder, also_writes=[LOG]):
+        with claim_folder(folder, also_writes=[LOG, REPORT]):
             write_untrained(folder, untrained_model(asked, origin), overwrite=means.overwrite)
     return {
         "model": str(folder),
@@ -120,7 +127,7 @@ def _train_into(folder: Path, spec: Spec, origin: Origin | None, means: _Means) 
     check_machine(spec, seat, runtime)
     with contextlib.ExitStack() as closer:
         stacks = open_stacks(spec, objectives, closer)
-        closer.enter_context(claim_folder(folder, also_writes=[LOG]))
+        closer.enter_context(claim_folder(folder, also_writes=[LOG, REPORT]))
         fresh = Record(
             fingerprints=fingerprints(spec, stacks), origin=origin.model.digest() if origin else None
         )

@@ -13,6 +13,7 @@ from volnet.network.model import Model, pack_tensors, write_model
 from volnet.training.learner import Learner
 from volnet.training.objectives import output_attrs
 from volnet.training.record import RECORD, STATE, Log, Record
+from volnet.training.reporting import Reporter
 from volnet.training.validation import METHOD, Validator
 
 log = logging.getLogger(__name__)
@@ -27,6 +28,7 @@ class Keeper:
     record: Record
     learner: Learner
     validator: Validator | None
+    reporter: Reporter
 
     def __post_init__(self) -> None:
         self._log: Log | None = None
@@ -45,7 +47,7 @@ class Keeper:
         record = self.record
         self.learner.check_weights()
         with self.learner.averaged() as network:
-            verdict = self.validator.judge(network)
+            verdict = self.validator.judge(network, self.reporter.watch)
         validation = {"loss": verdict.loss, "outputs": verdict.outputs}
         if best := record.rank is None or verdict.rank <= record.rank:
             record.rank, record.validation = verdict.rank, validation
@@ -64,6 +66,7 @@ class Keeper:
         self.model = dataclasses.replace(self.model, engines=dict(self.learner.network.choices))
         files = {RECORD: self.record.model_dump_json(indent=2).encode(), STATE: pack_tensors(state)}
         write_model(self.folder, self.model, files)
+        self.reporter.update(self.record)
 
     def close(self) -> None:
         if self._log:

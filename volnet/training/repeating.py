@@ -11,6 +11,7 @@ from volnet.network.model import Model, read_extra, read_model, write_model
 from volnet.spec.dump import dump_spec, network_section
 from volnet.spec.load import Spec
 from volnet.training.record import LOG, RECORD, STATE, Record, read_record
+from volnet.training.reporting import REPORT
 from volnet.training.schedule import step_limit
 from volnet.training.stacks import Stack
 from volnet.volumes import fingerprint
@@ -77,6 +78,9 @@ def replace_model(folder: Path, finished: Path) -> None:
     shutil.copyfile(finished / LOG, staged := folder / f".{LOG}")
     write_model(folder, read_model(finished), files)
     staged.replace(folder / LOG)
+    (folder / REPORT).unlink(missing_ok=True)
+    with contextlib.suppress(FileNotFoundError):  # a run goes on even if it cannot write its report
+        (finished / REPORT).replace(folder / REPORT)
     shutil.rmtree(finished)
 
 
@@ -90,4 +94,5 @@ def write_untrained(folder: Path, model: Model, *, overwrite: bool) -> None:
             f"{folder} holds another model. Choose another --out, or replace it with --overwrite."
         )
     write_model(folder, model)
-    (folder / LOG).unlink(missing_ok=True)
+    for stale in (LOG, REPORT):
+        (folder / stale).unlink(missing_ok=True)
