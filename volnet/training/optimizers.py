@@ -1,4 +1,4 @@
-"""AdamW, SGD and ZNN's update rule, with rates per layer, and their state as named tensors."""
+"""AdamW, Muon, SGD and ZNN's update rule, with rates per layer, and their state as named tensors."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -8,9 +8,11 @@ import torch
 from volnet.errors import InputError
 from volnet.network.module import Network, layer_of
 from volnet.spec.training import LayerRates, Optimizer
+from volnet.training.muon import Muon
 
 _DEFAULTS = {
     "adamw": {"rate": 3e-3, "momentum": 0.9, "weight_decay": 0.02},
+    "muon": {"rate": 2e-2, "momentum": 0.9, "weight_decay": 0.02},
     "sgd": {"rate": 1e-2, "momentum": 0.9, "weight_decay": 0.0},
     "znn": {"rate": 1e-4, "momentum": 0.0, "weight_decay": 0.0},
 }
@@ -51,13 +53,15 @@ def build_optimizer(network: Network, settings: Optimizer) -> torch.optim.Optimi
         values |= _given(settings.layers.get(layer, LayerRates()))
         alike.setdefault((values["rate"], values["momentum"], values["weight_decay"]), []).append(weight)
 
+    adaptive = settings.type in ("adamw", "muon")
     groups = [
         {"params": weights, "lr": rate, "base_lr": rate, "weight_decay": decay}
-        | ({"betas": (momentum, _SECOND_BETA)} if settings.type == "adamw" else {"momentum": momentum})
+        | ({"betas": (momentum, _SECOND_BETA)} if adaptive else {"momentum": momentum})
         for (rate, momentum, decay), weights in alike.items()
     ]
-    if settings.type == "adamw":
-        return torch.optim.AdamW(groups, fused=not learning[0][1].is_meta)
+    if adaptive:
+        kind = Muon if settings.type == "muon" else torch.optim.AdamW
+        return kind(groups, fused=not learning[0][1].is_meta)
     return torch.optim.SGD(groups, foreach=True) if settings.type == "sgd" else ZnnRule(groups)
 
 
