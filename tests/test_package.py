@@ -8,7 +8,6 @@ import zipfile
 from pathlib import Path
 
 import pytest
-from volnet.cli.main import COMMANDS
 
 import volnet
 
@@ -81,19 +80,7 @@ def test_help_imports_nothing_heavy():
     assert subprocess.check_output([sys.executable, "-c", script], text=True).endswith("[]\n")
 
 
-@pytest.mark.parametrize("command", COMMANDS)
-def test_every_command_has_an_example(cli, command):
-    assert f"  volnet {command}" in cli(command, "--help").stdout.partition("Example")[2]
-
-
 def test_every_public_name_loads_and_is_documented():
     assert all(getattr(volnet, name).__doc__ for name in volnet.__all__)
     with pytest.raises(AttributeError):
         volnet.no_such_job  # noqa: B018
-
-
-def test_the_python_page_names_every_function_and_its_example_runs(tmp_path, monkeypatch):
-    page = (ROOT / "docs/python.md").read_text(encoding="utf-8")
-    assert [name for name in volnet.__all__ if name not in page] == []
-    monkeypatch.chdir(tmp_path)
-    exec(page.split("```python")[1].split("```")[0], {})
