@@ -1,5 +1,6 @@
 """`volnet demo`."""
 
+import shlex
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +32,8 @@ def command(folder: Path, as_json: bool, **given: Any) -> None:
     Example:
       volnet demo
     """
-    from volnet.training.demo import PICTURE, run_demo
+    from volnet.training.demo import MODEL, PICTURE, VIEWED, run_demo, volume_name
+    from volnet.training.reporting import REPORT
 
     with progress_bar() as progress:
         scores = run_demo(folder, progress=progress, **given)
@@ -45,5 +47,7 @@ def command(folder: Path, as_json: bool, **given: Any) -> None:
             ["Adapted Rand error", f"{scores['adapted_rand_error']:.3f}"],
             ["Segments", f"{scores['segments']}, for {scores['objects']} true objects"],
             ["Picture", str(folder / PICTURE)],
+            ["Training report", str(folder / MODEL / REPORT)],
+            ["Look closer", shlex.join(["volnet", "view", *(volume_name(folder, name) for name in VIEWED)])],
         ]
     )

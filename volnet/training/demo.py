@@ -1,5 +1,6 @@
 """`volnet demo`: the whole pipeline, on two generated volumes."""
 
+import functools
 import logging
 from pathlib import Path
 from typing import Any
@@ -15,19 +16,22 @@ from volnet.volumes import WriteOptions, read_volume, write_volume
 
 SHAPES = {"train": (96, 96, 128), "test": (64, 128, 128)}
 STEPS = 300
-PICTURE = "result.png"
+MODEL, PICTURE = "model", "result.png"
+VIEWED = ("test_raw", "affinities", "segments")
 _MOST_MINUTES = 1
 
 log = logging.getLogger(__name__)
+
+
+def volume_name(folder: Path, volume: str) -> str:
+    return str(folder / f"{volume}.h5")
 
 
 def run_demo(
     folder: Path, *, steps: int | None, overwrite: bool, progress: Progress, **runtime: Any
 ) -> dict[str, Any]:
     """Train on one volume, segment another, draw the result, and return its scores."""
-
-    def name(file: str) -> str:
-        return str(folder / f"{file}.h5")
+    name = functools.partial(volume_name, folder)
 
     log.info("1/4  Generating two volumes of tissue in %s.", folder)
     for seed, (part, shape) in enumerate(SHAPES.items()):
@@ -39,7 +43,7 @@ def run_demo(
         "unet",
         raw=name("train_raw"),
         labels=name("train_labels"),
-        out=folder / "model",
+        out=folder / MODEL,
         steps=steps or STEPS,
         minutes=None if steps else _MOST_MINUTES,
         overrides=[f"train.validate_every={STEPS}"],
