@@ -115,7 +115,16 @@ def volnet() -> None:
     """
 
 
+def _house_matplotlib() -> None:
+    """With a read-only home, matplotlib would warn in every run, and index all fonts again."""
+    if not os.access(os.path.expanduser("~"), os.W_OK):  # noqa: PTH111 - pathlib's twin raises without a home
+        from volnet.machine import cache_folder
+
+        os.environ.setdefault("MPLCONFIGDIR", str(cache_folder() / "matplotlib"))
+
+
 def main() -> None:
+    _house_matplotlib()
     signal.signal(signal.SIGTERM, _interrupt)
     atexit.register(gc.freeze)  # a last collection over PyTorch's objects would add half a second
     volnet(prog_name="volnet")
