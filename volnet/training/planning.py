@@ -106,7 +106,7 @@ train:
   patch: {flow(patch)}  # the output's size in each step
   batch: {_BATCH}
   loss: {{bce: 1.0}}
-  optimizer: {{rate: 0.002}}
+  optimizer: muon
   augment:
     intensity: 0.1{faults * (plan.thick and patch[0] > 1)}
     rotate: {0.5 if plan.thick else 0.0}  # the chance of a turn about z, besides flips and transposes
