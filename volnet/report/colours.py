@@ -44,13 +44,13 @@ def shade(values: np.ndarray, limits: tuple[float, float] | None = None) -> np.n
 def label_colours(labels: np.ndarray) -> np.ndarray:
     """A colour for each id, the same in every picture. Near ids get unlike colours."""
     mixed = labels.astype(np.uint64) * _GOLDEN
-    saturation = 0.45 + 0.15 * ((mixed >> np.uint64(40)) % np.uint64(3))[..., None]
+    saturation = 0.4 + 0.15 * ((mixed >> np.uint64(40)) % np.uint64(3))[..., None]
     return 1 - saturation * (1 - _HUES[mixed >> np.uint64(56)])
 
 
 def tint(picture: np.ndarray, colours: np.ndarray, where: np.ndarray) -> np.ndarray:
     """The picture in `colours` wherever `where` is true, with its detail still showing."""
-    return np.where(where[..., None], colours * (0.25 + 0.75 * picture.mean(axis=-1, keepdims=True)), picture)
+    return np.where(where[..., None], colours * (0.3 + 0.7 * picture.mean(axis=-1, keepdims=True)), picture)
 
 
 def overlay(picture: np.ndarray, labels: np.ndarray) -> np.ndarray:

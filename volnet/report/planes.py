@@ -84,7 +84,7 @@ def draw_planes(scene: Scene, path: Path) -> None:
         bar.annotate(
             name, (1, 0.5), (6, 0), xycoords="axes fraction", textcoords="offset points", va="center"
         )
-    save_figure(figure, path)
+    save_figure(figure, path, dpi=150)
 
 
 def _title(layers: Sequence[Layer]) -> str:
@@ -108,7 +108,9 @@ def _draw_plane(axes: Axes, pixels: np.ndarray, across: int, box: Box, scene: Sc
         (axes.yaxis, down, across != 2, height),
     ):
         axis.set_major_locator(
-            MaxNLocator(max(int(room / 0.7), 1), integer=True, prune="upper", min_n_ticks=1)
+            MaxNLocator(
+                max(int(room / 0.55), 1), steps=[1, 2, 5, 10], integer=True, prune="upper", min_n_ticks=1
+            )
         )
         axis.set_label_text("zyx"[name], fontsize=9)
         axis.set_visible(shown)

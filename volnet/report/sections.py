@@ -12,10 +12,10 @@ from volnet.report.colours import Panel, overlay, shade
 from volnet.report.files import MARK, drawable, save
 
 
-def save_figure(figure: Figure, path: Path) -> None:
+def save_figure(figure: Figure, path: Path, dpi: int) -> None:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # a box stands in for such a letter
-        figure.savefig(png := io.BytesIO(), format="png", dpi=110, metadata={"Software": MARK})
+        figure.savefig(png := io.BytesIO(), format="png", dpi=dpi, metadata={"Software": MARK})
     save(path, png.getvalue())
 
 
@@ -32,7 +32,7 @@ def draw_rows(path: Path, rows: Sequence[Sequence[Panel]], title: str, inches: f
             axes.imshow(panel.pixels, aspect=panel.aspect, interpolation="nearest")
             axes.set_title(drawable(panel.title), parse_math=False, fontsize=5 + 2 * inches)
     figure.suptitle(drawable(title), parse_math=False, fontsize=7 + 1.5 * inches)
-    save_figure(figure, path)
+    save_figure(figure, path, dpi=110)
 
 
 def draw_section(

@@ -66,18 +66,22 @@ class LazyArray:
 @contextlib.contextmanager
 def serving(scene: Scene, port: int) -> Iterator[str]:
     """The viewer's address, whose random token keeps a shared machine's other users out. Port 0 is any."""
-    neuroglancer = import_extra("neuroglancer", "view", "Viewing without --png")
-    neuroglancer.set_server_bind_address(LOOPBACK, port)
-    try:
-        viewer = neuroglancer.Viewer(allow_credentials=False)
-    except OSError as error:
-        raise InputError(f"Cannot serve on port {port}: {error.strerror}. Choose another --port.") from None
-    try:
+    with contextlib.ExitStack() as closer:
+        # Finding no handler, the package would add one that prints each of volnet's notices a second time.
+        logging.root.addHandler(handler := logging.NullHandler())
+        closer.callback(logging.root.removeHandler, handler)
+        neuroglancer = import_extra("neuroglancer", "view", "Viewing without --png")
+        neuroglancer.set_server_bind_address(LOOPBACK, port)
+        try:
+            viewer = neuroglancer.Viewer(allow_credentials=False)
+        except OSError as error:
+            raise InputError(
+                f"Cannot serve on port {port}: {error.strerror}. Choose another --port."
+            ) from None
+        closer.callback(neuroglancer.stop)
         with viewer.txn() as state:
             _arrange(neuroglancer, state, scene)
         yield viewer.get_viewer_url()
-    finally:
-        neuroglancer.stop()
 
 
 def _space(neuroglancer: ModuleType, scene: Scene, scale: Any = 1, channels: str | None = None) -> Any:
