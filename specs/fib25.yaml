@@ -14,4 +14,4 @@ train:
   minutes: 30
   patch: 40
   batch: 2
-  optimizer: {rate: 0.002}
+  optimizer: muon

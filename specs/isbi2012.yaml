@@ -15,5 +15,5 @@ train:
   minutes: 15
   patch: [2, 128, 128]
   batch: 2
-  optimizer: {rate: 0.002}
+  optimizer: muon
   augment: {rotate: 0.5, elastic: 0.5}

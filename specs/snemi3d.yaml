@@ -12,4 +12,5 @@ target:
 train:
   minutes: 240
   patch: [16, 128, 128]
+  optimizer: muon
   augment: {rotate: 0.5, elastic: 0.5, misalign: 0.2, missing: 0.1, blur: 0.1}
