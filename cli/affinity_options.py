@@ -6,7 +6,7 @@ import click
 
 from volnet.affinities.layouts import EDGE_LAYOUTS, LAYOUTS, check_offsets
 from volnet.errors import InputError
-from volnet.segmentation.settings import METHODS, SINGLETONS
+from volnet.segmentation.settings import FAVOUR_SMALL, METHODS, SINGLETONS
 
 from . import options
 
@@ -76,6 +76,13 @@ segmenting = options.together(
         type=float,
         metavar="Q",
         help="agglomerate: score a contact by this quantile of its affinities.  [default: their mean]",
+    ),
+    click.option(
+        "--favour-small",
+        type=int,
+        metavar="VOXELS",
+        help="agglomerate: double the odds of a merge for a segment of this size, and more for smaller ones. "
+        f"0 favours none.  [default: {FAVOUR_SMALL}]",
     ),
     click.option(
         "--long-range/--no-long-range",

@@ -1,7 +1,9 @@
 """`volnet evaluate`: score labels or affinities against true labels."""
 
+import contextlib
 import csv
 import sys
+from pathlib import Path
 from typing import Any
 
 import click
@@ -106,7 +108,9 @@ def _print_csv(report: Report) -> None:
 @affinity_options.segmenting
 @affinity_options.layout
 @click.option(
-    "--zalis/--no-zalis", default=True, help="Whether affinities get ZALIS errors, which take most memory."
+    "--zalis/--no-zalis",
+    default=None,
+    help="Whether affinities get ZALIS errors, which need the whole volume at once.  [default: if it fits]",
 )
 @click.option("--save-zalis", metavar="VOLUME", help="Write the merger and the splitter count of each edge.")
 @click.option(
@@ -116,28 +120,59 @@ def _print_csv(report: Report) -> None:
     show_default=True,
     help="Which counts --save-zalis writes.",
 )
+@click.option(
+    "--report",
+    "page",
+    metavar="FILE.html",
+    help="Write a page with the scores, the sweep and pictures of the worst errors.",
+)
+@click.option("--raw", metavar="VOLUME", help="The image, to draw under the report's pictures.")
 @options.overwrite
+@options.memory
+@click.option(
+    "--block", type=options.TRIPLE, help="Voxels to take at a time.  [default: planned from --memory]"
+)
+@click.option(
+    "--scratch",
+    type=click.Path(path_type=Path),
+    metavar="FOLDER",
+    help="Where affinities of several blocks keep their fragments.  [default: the temporary folder]",
+)
 @volume_options.region
 @volume_options.reading
 @options.threads
 @options.verbosity
-def command(prediction: str, truth: str, as_json: bool, as_csv: bool, **given: Any) -> None:
+def command(
+    prediction: str, truth: str, as_json: bool, as_csv: bool, page: str | None, raw: str | None, **given: Any
+) -> None:
     """Score labels or affinities against true labels.
 
     Every score is an error, so 0 is perfect. VOI is in bits. Voxels where the truth is 0 are ignored.
     Affinities are segmented at a range of thresholds, and also get scores of single edges.
+    Volumes of any size are read in blocks, and the scores are the same for any.
 
     \b
     Examples:
       volnet evaluate labels.h5 truth.h5
       volnet evaluate labels.h5 cremi.hdf:/volumes/labels/neuron_ids --tolerance 25 --json
       volnet evaluate affinities.h5 truth.h5 --save-zalis weights.h5
+      volnet evaluate labels.zarr truth.zarr --memory 2G --report scores.html --raw em.zarr
     """
     if as_json and as_csv:
         raise click.UsageError("--json and --csv both choose how to print. Give one.")
+    if raw and not page:
+        raise click.UsageError(
+            "--raw is the image for the pictures of --report. Give that too, or leave it out."
+        )
 
     from volnet.metrics.job import evaluate_files
 
-    with progress_bar() as progress:
-        report = evaluate_files(prediction, truth, progress=progress, **given)
+    with contextlib.ExitStack() as stack:
+        inspect = None
+        if page:
+            from volnet.report.evaluation import score_page
+
+            inspect = stack.enter_context(score_page(page, raw, given))
+        progress = stack.enter_context(progress_bar())
+        report = evaluate_files(prediction, truth, progress=progress, inspect=inspect, **given)
     (print_json if as_json else _print_csv if as_csv else _print_report)(report)

@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from . import affinity_options, options, volume_options
+from . import affinity_options, cluster_options, options, volume_options
 from .console import progress_bar
 
 _GRAPH = click.Path(path_type=Path)
@@ -29,20 +29,31 @@ _GRAPH = click.Path(path_type=Path)
     type=volume_options.DTYPE,
     help="The type of the labels.  [default: uint32, or uint64 if need be]",
 )
+@options.memory
+@click.option(
+    "--block",
+    type=options.TRIPLE,
+    help="Voxels per block.  [default: planned from --memory, but for mutex the whole volume]",
+)
+@cluster_options.cluster
 @volume_options.region
 @volume_options.reading
 @volume_options.writing
 @options.threads
 @options.verbosity
-def command(names: tuple[str, ...], **given: Any) -> None:
+def command(names: tuple[str, ...], as_json: bool, **given: Any) -> None:
     """Turn affinities, or a boundary map, into labels.
 
     With no --method and --threshold, those that training chose are read from the file. Failing that,
     fragments are agglomerated at 0.5. Several thresholds need {threshold} in the output's name.
 
+    The labels are the same for any blocks and workers, except that mutex with --block is an approximation.
+    The stages are fragments, graph and labels. Repeat an interrupted command to finish it.
+
     \b
     Examples:
       volnet segment affinities.h5 labels.h5
+      volnet segment affinities.zarr labels.zarr --workers 4 --memory 8G
       volnet segment affinities.h5 'labels_{threshold}.h5' --threshold 0.3,0.5,0.7
       volnet segment membranes.tif labels.tif --layout boundary --min-size 100
       volnet segment affinities.h5 labels.h5 --save-fragments f.h5 --save-graph g.csv
@@ -56,4 +67,5 @@ def command(names: tuple[str, ...], **given: Any) -> None:
     from volnet.segmentation.job import segment_files
 
     with progress_bar() as progress:
-        segment_files(None if given["graph"] else names[0], names[-1], progress=progress, **given)
+        report = segment_files(None if given["graph"] else names[0], names[-1], progress=progress, **given)
+    cluster_options.show(report, as_json)

@@ -7,6 +7,7 @@ import pytest
 from affinity_samples import NEAREST, blurred, cells
 
 from volnet import affinities_from_labels, evaluate, read_volume, zalis
+from volnet.metrics import worst
 from volnet.volumes import open_volume
 
 INNER = np.s_[2:10, 3:25, 4:30]
@@ -39,10 +40,10 @@ def test_the_truth_is_placed_by_its_offset(cli, data):
     report = scores(cli, "d.h5:/labels", "d.h5:/truth")
     expected = evaluate(data["labels"][INNER], data["truth"], worst=5)
     assert report["voi"] == expected["voi"] > 0
-    worst = report["worst_splits"][0]
-    assert worst["object"] == expected["worst_splits"][0]["object"] > 2**63
-    assert data["labels"][*worst["position"]] == worst["segments"][1]
-    assert worst["position_nm"] == list(np.multiply(worst["position"], (40, 4, 4)))
+    split = report["worst_splits"][0]
+    assert split["object"] == expected["worst_splits"][0]["object"] > 2**63
+    assert data["labels"][*split["position"]] == split["segments"][1]
+    assert split["position_nm"] == list(np.multiply(split["position"], (40, 4, 4)))
 
 
 def test_region_mask_tolerance_and_sections(cli, data):
@@ -113,3 +114,22 @@ def test_zalis_per_section_sums_the_sections(cli, data):
 )
 def test_bad_usage_is_refused(cli, data, arguments, message):
     assert message in cli("evaluate", *arguments.split(), code=2).stderr
+
+
+@pytest.mark.parametrize("options", ["", "--tolerance 9 --mask d.h5:/mask", "--per-section --tolerance 4"])
+@pytest.mark.parametrize("prediction", ["d.h5:/labels", "d.h5:/affinities"])
+def test_the_report_is_the_same_for_any_blocks(cli, data, tmp_path, monkeypatch, prediction, options):
+    monkeypatch.setattr(worst, "_SAMPLE", 20)
+    command = prediction, "d.h5:/truth", *options.split()
+    whole = scores(cli, *command)
+    assert whole["worst_splits"] or whole["worst_merges"]
+    assert scores(cli, *command, "--block", "5,12,9", "--scratch", "tmp") == whole
+    assert not list(tmp_path.glob("tmp/*"))
+
+
+def test_what_the_memory_does_not_hold_is_streamed_and_loses_only_zalis(cli, data):
+    command = "d.h5:/affinities", "d.h5:/truth", "--method", "components", "--threshold", "0.5,0.6"
+    whole, result = scores(cli, *command), cli("evaluate", *command, "--memory", "200K", "--json")
+    del whole["zalis"]
+    assert json.loads(result.stdout) == whole and "Leaving out the ZALIS" in result.stderr
+    assert "--memory" in cli("evaluate", *command, "--memory", "200K", "--zalis", code=2).stderr

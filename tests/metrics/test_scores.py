@@ -9,9 +9,9 @@ from scipy import stats
 from skimage.metrics import adapted_rand_error, variation_of_information
 
 from volnet import InputError, affinities_from_labels, evaluate, segment, zalis
+from volnet.geometry import Box
 from volnet.kernels.graph import running
-from volnet.metrics.scoring import Scoring, scored_truth
-from volnet.metrics.sweep import sweep
+from volnet.metrics.scoring import Scoring, Truth
 
 
 def random_pair(shape, seed):
@@ -106,7 +106,7 @@ def test_the_tolerance_is_a_true_distance(tolerance):
     truth, size = cells((5, 12, 14), 4), (6, 3, 4)
     places, ids = np.argwhere(truth) * size, truth.ravel()
     near = (np.linalg.norm(places[:, None] - places, axis=-1) <= tolerance) & (ids[:, None] != ids)
-    scored = scored_truth(truth, None, Scoring(tolerance=tolerance, voxel_size=size))
+    scored = Truth.of(truth, None, Scoring(tolerance=tolerance, voxel_size=size)).scored(Box.of(truth.shape))
     np.testing.assert_array_equal(scored.ravel() == 0, near.any(axis=1))
 
 
@@ -146,7 +146,9 @@ def test_refusals_name_the_cause(prediction, truth, message):
 def test_each_row_of_a_sweep_is_the_score_of_that_threshold(method, per_section):
     truth = cells() - 1
     levels = blurred(affinities_from_labels(truth), noise=0.5)
-    rows = sweep(levels, truth, method=method, thresholds=[0.9, 0.1, 0.7, 0.5], per_section=per_section)
+    rows = evaluate(levels, truth, method=method, thresholds=[0.9, 0.1, 0.7, 0.5], per_section=per_section)[
+        "sweep"
+    ]
     assert [row["threshold"] for row in rows] == [0.1, 0.5, 0.7, 0.9]
     for row in rows:
         scores = evaluate(

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from volnet import affinities_from_labels, evaluate, segment
 
 
-def slow_merge(labels, levels, offsets, *, floor, quantile=None, small=math.inf):
+def slow_merge(labels, levels, offsets, *, floor, quantile=None, favour=0, small=math.inf):
     """Score every contact afresh after each merge. Ties go to the lowest pair of first ids."""
     first, edges = in_scan_order(labels), edge_list(labels.shape, offsets)
     labels = first.copy()
@@ -29,7 +29,10 @@ def slow_merge(labels, levels, offsets, *, floor, quantile=None, small=math.inf)
                 score = Fraction(sum(found), 255 * len(found))
             else:
                 score = Fraction(found[max(math.ceil(quantile * len(found)), 1) - 1], 255)
-            if float(score) > floor and min(np.count_nonzero(labels == i) for i in pair) < small:
+            voxels = min(np.count_nonzero(labels == i) for i in pair)
+            boost = math.sqrt(favour / voxels)
+            score = float(score) * (1 + boost) / (1 + float(score) * boost)
+            if score > floor and voxels < small:
                 offers.append((-score, min(names[pair]), pair))
         if not offers:
             return in_scan_order(labels)
@@ -37,14 +40,23 @@ def slow_merge(labels, levels, offsets, *, floor, quantile=None, small=math.inf)
         labels[labels == b] = a
 
 
-@given(shapes, seeds, st.sampled_from([None, None, 0.0, 0.5, 0.75]), st.booleans(), st.integers(1, 3))
-def test_given_fragments_merge_as_in_the_slow_twin(shape, seed, quantile, long_range, threads):
+@given(
+    shapes,
+    seeds,
+    st.sampled_from([None, None, 0.0, 0.5, 0.75]),
+    st.booleans(),
+    st.integers(1, 3),
+    st.sampled_from([0, 1, 5]),
+)
+def test_given_fragments_merge_as_in_the_slow_twin(shape, seed, quantile, long_range, threads, favour):
     rng = np.random.default_rng(seed)
     fragments = cells(shape, 25, seed).astype(np.uint64) * (rng.random(shape) < 0.9) * np.uint64(2**58 + 1)
     levels = rng.integers(0, 6, (6, *shape)).astype(np.uint8) * 51  # few values, so many ties
-    options = {"quantile": quantile, "long_range": long_range, "threads": threads}
-    labels = segment(levels, offsets=LONG, fragments=fragments, threshold=0.5, **options)
-    expected = slow_merge(fragments, levels, LONG if long_range else NEAREST, floor=0.5, quantile=quantile)
+    options = {"quantile": quantile, "long_range": long_range, "threads": threads, "favour_small": favour}
+    labels = segment(levels, offsets=LONG, fragments=fragments, threshold=0.6, **options)
+    expected = slow_merge(
+        fragments, levels, LONG if long_range else NEAREST, floor=0.6, quantile=quantile, favour=favour
+    )
     np.testing.assert_array_equal(labels, expected)
 
 
@@ -66,7 +78,9 @@ def test_the_default_recovers_cells_from_noisy_affinities():
 
 def test_a_higher_threshold_only_splits():
     levels = np.random.default_rng(0).integers(0, 256, (6, 8, 30, 31)).astype(np.uint8)
-    coarse, fine = (segment(levels, offsets=LONG, long_range=True, threshold=t) for t in (0.49, 0.52))
+    coarse, fine = (
+        segment(levels, offsets=LONG, long_range=True, favour_small=0, threshold=t) for t in (0.49, 0.52)
+    )
     assert fine.max() > coarse.max() > 1
     assert evaluate(fine, coarse)["voi_merge"] == 0
 

@@ -6,7 +6,6 @@ import pytest
 from affinity_samples import LONG, NEAREST, blurred, cells
 
 from volnet import affinities_from_labels, read_volume, segment
-from volnet.affinities import stored
 from volnet.volumes import open_volume
 
 
@@ -199,11 +198,6 @@ def test_bad_usage_is_refused_before_any_work(cli, levels, tmp_path, arguments, 
     said = cli("segment", *arguments.split(), code=2).stderr
     assert message in said and "Segmenting" not in said
     assert [path.name for path in tmp_path.iterdir()] == ["a.h5"]
-
-
-def test_a_volume_beyond_memory_is_refused(cli, levels, monkeypatch):
-    monkeypatch.setattr(stored, "usable_memory", lambda: 100_000)
-    assert "--region" in cli("segment", "a.h5", "l.h5", code=2).stderr
 
 
 def test_neither_command_imports_torch(levels, imports_torch):

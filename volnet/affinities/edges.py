@@ -1,7 +1,7 @@
 """Affinities in memory, checked and with 1 meaning one object, and the forms that the kernels take."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -55,6 +55,9 @@ class Affinities:
     @property
     def shape(self) -> Triple:
         return triple(self.values.shape[1:])
+
+    def crop(self, box: Box) -> "Affinities":
+        return Affinities(np.ascontiguousarray(self.values[:, *box.slices]), self.offsets)
 
     def in_levels(self) -> "Affinities":
         """The same edges as bytes, for several steps that would each round them."""
@@ -116,8 +119,11 @@ def _surely_in_range(floats: np.ndarray) -> bool:
     return bool(max(highest) <= floats.dtype.type(1).view(bits.dtype))
 
 
-def check_values(values: np.ndarray, name: str) -> np.ndarray:
-    """Probabilities as C-ordered native bytes or floats, or a refusal that says what they seem to be."""
+def check_values(values: np.ndarray, name: str, origin: Triple = (0, 0, 0)) -> np.ndarray:
+    """Probabilities as C-ordered native bytes or floats, or a refusal that says what they seem to be.
+
+    `origin` is where the values start in their volume.
+    """
     if values.dtype.kind not in "buif" or values.itemsize > 8:
         raise InputError(f"{name} holds {values.dtype}. Affinities are floats from 0 to 1, or uint8.")
     values = np.ascontiguousarray(values, values.dtype.newbyteorder("="))
@@ -130,7 +136,8 @@ def check_values(values: np.ndarray, name: str) -> np.ndarray:
         first = np.unravel_index(np.argmin(np.isfinite(values)), values.shape)
         raise InputError(
             f"{name} holds {'NaN' if np.isnan(values[first]) else 'infinity'}, first at "
-            f"z,y,x = {','.join(map(str, first[-3:]))}. Predict it again, or set such values to 0."
+            f"z,y,x = {','.join(map(str, np.add(first[-3:], origin)))}. "
+            "Predict it again, or set such values to 0."
         )
     if low >= -_ROUNDING and high <= 1 + _ROUNDING:
         if values.dtype.kind != "f":
@@ -172,12 +179,14 @@ def _open_squares(nearest: np.ndarray) -> float:
     return total
 
 
+def middle_of(shape: Triple) -> Box:
+    """The part of a volume by which the order of its channels is judged."""
+    return Box.of((0, 0, 0), (size // 2 for size in shape)).grow((4, 48, 48)).intersect(Box.of(shape))
+
+
 def _doubt_order(name: str, affinities: Affinities, assumed: str) -> None:
     """Warn if the middle of the volume fits the reverse order of channels clearly better."""
-    middle = [
-        slice(max(n // 2 - half, 0), n // 2 + half)
-        for n, half in zip(affinities.shape, (4, 48, 48), strict=True)
-    ]
+    middle = middle_of(affinities.shape).slices
     sample = affinities.values[:, *middle] / np.float32(full_scale(affinities.values))
     if _open_squares(sample[::-1]) < 0.7 * _open_squares(sample) - 1:
         other = "volnet" if assumed == "znn" else "znn"
@@ -187,11 +196,21 @@ def _doubt_order(name: str, affinities: Affinities, assumed: str) -> None:
         )
 
 
-def interpret(array: np.ndarray, layout: Layout, name: str) -> Affinities:
-    """The affinities that an array holds in a layout. The array is not changed."""
-    values, offsets = check_values(array, name), layout.offsets
-    if values.dtype == np.uint8 and values[..., -1, :].max() <= 1 and values.max() == 1:
+def is_binary(parts: Iterable[np.ndarray], name: str) -> bool:
+    """Whether the parts of a volume hold bytes that go up to exactly 1. The first higher one settles it."""
+    highest = 0
+    for part in parts:
+        if part.dtype != np.uint8 or (highest := max(highest, int(part.max()))) > 1:
+            return False
+    if highest:
         log.warning("%s is uint8 with only 0 and 1, so 1 is read as certainty, and not as 1/255.", name)
+    return bool(highest)
+
+
+def interpret(array: np.ndarray, layout: Layout, name: str, origin: Triple = (0, 0, 0)) -> Affinities:
+    """The affinities that an array holds in a layout. The array, which starts at `origin`, is not changed."""
+    values, offsets = check_values(array, name, origin), layout.offsets
+    if is_binary([values[..., -1, :], values], name) if layout.binary is None else layout.binary:
         values = values * np.uint8(255)
     if layout.inverted:
         values = full_scale(values) - values

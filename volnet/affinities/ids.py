@@ -47,9 +47,9 @@ def check_mask(mask: Any, shape: tuple[int, ...]) -> np.ndarray | None:
     )
 
 
-def renumber(labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Labels numbered from 1 in scan order, with 0 kept, and the old id of each new one."""
-    flat = labels.reshape(-1)
+def renumber(labels: np.ndarray, mask: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
+    """Labels numbered from 1 in scan order, with 0 kept and outside the mask, and each one's old id."""
+    flat = (labels if mask is None else labels * mask).reshape(-1)
     starts = np.flatnonzero(np.concatenate([[True], flat[1:] != flat[:-1]]))  # runs are few, and voxels many
     ids, first, which = np.unique(
         np.concatenate([np.zeros(1, flat.dtype), flat[starts]]), return_index=True, return_inverse=True

@@ -30,6 +30,7 @@ class Layout:
     inverted: bool = False  # 1 means boundary
     is_map: bool = False  # one probability for each voxel
     assumed: str | None = None  # the layout's name, where nothing stated it
+    binary: bool | None = None  # bytes that are only 0 and 1. None leaves it to the data at hand
 
 
 def check_offsets(rows: Any, where: str = "offsets") -> Offsets:

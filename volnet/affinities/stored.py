@@ -1,17 +1,18 @@
 """Read affinities from a volume, in any layout."""
 
+import dataclasses
+import itertools
 import logging
 from typing import Any
 
-from volnet.affinities.edges import Affinities, interpret
+from volnet.affinities.edges import Affinities, interpret, is_binary, middle_of
 from volnet.affinities.layouts import (
     EDGE_LAYOUTS,
     Layout,
     resolve_layout,
 )
-from volnet.errors import InputError
-from volnet.machine import format_bytes, usable_memory
-from volnet.volumes import Volume, as_image
+from volnet.geometry import Box
+from volnet.volumes import Volume, as_image, pieces, samples
 
 log = logging.getLogger(__name__)
 
@@ -43,15 +44,20 @@ def without_colour(volume: Volume, layout: str | None) -> Volume:
     return as_image(volume) if volume.info.colour and layout not in (None, *EDGE_LAYOUTS) else volume
 
 
-def check_fits(volume: Volume, bytes_per_voxel: int, remedy: str = "") -> None:
-    """Refuse a volume that, with the least that a job adds for each voxel, cannot be held in memory."""
-    needed, there = volume.info.nbytes + volume.info.box.size * bytes_per_voxel, usable_memory()
-    if needed > there:
-        raise InputError(
-            f"{volume.name} needs at least {format_bytes(needed)} of memory for this job, and there are "
-            f"{format_bytes(there)}. Take a part with --region{remedy}."
-        )
+def read_affinities(volume: Volume, layout: Layout, box: Box | None = None) -> Affinities:
+    """All the affinities, or those in a box, for which the layout has to be `settled`."""
+    return interpret(volume.read(box), layout, volume.name, box.start if box else (0, 0, 0))
 
 
-def read_affinities(volume: Volume, layout: Layout) -> Affinities:
-    return interpret(volume.read(), layout, volume.name)
+def survey(volume: Volume, layout: Layout) -> bool:
+    """Give once the warnings that no block can, and return whether the volume is `Layout.binary`."""
+    boxes = itertools.chain.from_iterable(cutting(volume.info) for cutting in (samples, pieces))
+    binary = is_binary(map(volume.read, boxes), volume.name)
+    if layout.assumed:
+        read_affinities(volume, dataclasses.replace(layout, binary=binary), middle_of(volume.info.shape))
+    return binary
+
+
+def settled(layout: Layout, binary: bool) -> Layout:
+    """The layout after the `survey`, in which every block is read alike and without a word."""
+    return dataclasses.replace(layout, assumed=None, binary=binary)

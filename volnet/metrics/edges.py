@@ -1,10 +1,13 @@
 """Scores of affinities as a classifier of single edges."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from volnet.affinities.edges import Affinities, as_levels, edge_ends
+from volnet.affinities.edges import Affinities, as_levels
+from volnet.geometry import Box
+from volnet.metrics.scoring import Truth
 
 
 def _ratio(part: float, whole: float) -> float | None:
@@ -31,17 +34,24 @@ def _classify(apart: np.ndarray, together: np.ndarray) -> dict[str, Any]:
     }
 
 
-def edge_scores(
-    affinities: Affinities, truth: np.ndarray, counted: np.ndarray, *, per_section: bool
-) -> list[dict[str, Any]]:
-    """For each channel, the scores of the edges that join two `counted` voxels, not both of label 0."""
-    scores = []
-    for values, offset in zip(affinities.values, affinities.offsets, strict=True):
-        if per_section and offset[0]:
-            continue
-        near, far = edge_ends(truth.shape, offset)
-        a, b, levels = truth[near], truth[far], as_levels(values)[near]
-        used = counted[near] & counted[far] & ((a != 0) | (b != 0))
-        histograms = (np.bincount(levels[used & kind], minlength=256) for kind in (a != b, a == b))
-        scores.append({"offset": list(offset), **_classify(*histograms)})
-    return scores
+def edge_scores(read: Callable[[Box], Affinities], truth: Truth) -> list[dict[str, Any]]:
+    """For each channel, the scores of the edges that join two voxels that count, not both of label 0."""
+    offsets = read(Box.of((1, 1, 1))).offsets
+    histograms = np.zeros((len(offsets), 2, 256), np.int64)
+    channels = [c for c, offset in enumerate(offsets) if not (truth.scoring.per_section and offset[0])]
+    for block in truth.blocks("Scoring edges"):
+        around = block.grow(np.abs(offsets).max(axis=0)).intersect(truth.tiling.box)
+        values, (labels, counted) = read(around).values, truth.read(around)
+        for channel in channels:
+            starts = block.intersect(around.shift(-step for step in offsets[channel]))
+            if not starts.size:
+                continue
+            near, far = (box.relative_to(around).slices for box in (starts, starts.shift(offsets[channel])))
+            a, b, levels = labels[near], labels[far], as_levels(values[channel])[near]
+            used = (a != 0) | (b != 0)
+            if counted is not None:
+                used &= counted[near] & counted[far]
+            histograms[channel] += [
+                np.bincount(levels[used & kind], minlength=256) for kind in (a != b, a == b)
+            ]
+    return [{"offset": list(offsets[channel]), **_classify(*histograms[channel])} for channel in channels]

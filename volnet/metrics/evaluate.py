@@ -1,7 +1,7 @@
 """Score arrays of labels or affinities against true labels."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,14 +11,15 @@ from volnet.affinities.ids import check_labels, check_mask
 from volnet.affinities.layouts import DEFAULT_OFFSETS
 from volnet.affinities.zalis import Zalis, weigh
 from volnet.errors import InputError
+from volnet.geometry import Box
 from volnet.kernels.graph.running import using_threads
 from volnet.metrics.edges import edge_scores
-from volnet.metrics.overlap import count_overlap
+from volnet.metrics.overlap import summed
 from volnet.metrics.scores import score
-from volnet.metrics.scoring import Scoring, scored_truth
-from volnet.metrics.sweep import sweep_cuts
+from volnet.metrics.scoring import Reader, Scoring, Truth, reader
+from volnet.metrics.sweep import score_cuts, swept
 from volnet.metrics.worst import worst_errors
-from volnet.progress import Progress, silent
+from volnet.segmentation.cuts import Cut, cuts
 from volnet.segmentation.settings import Settings, check_voxel_size
 
 log = logging.getLogger(__name__)
@@ -28,21 +29,16 @@ Report = dict[str, Any]
 ZALIS_FORMS = ("plain", "constrained")
 
 
-def _report(prediction: np.ndarray, scored: np.ndarray, scoring: Scoring) -> Report:
-    overlap = count_overlap(prediction, scored, per_section=scoring.per_section)
+def _report(prediction: Reader, truth: Truth) -> Report:
+    tables = truth.overlaps(prediction)
+    overlap = summed(tables)
     report: Report = score(overlap)
     report["unlabelled"] = int(overlap.voxels[overlap.prediction == 0].sum()) / report["voxels"]
-    if scoring.worst:
-        report |= worst_errors(
-            overlap, prediction, scored, count=scoring.worst, per_section=scoring.per_section
-        )
-    return report
+    return report | (worst_errors(overlap, tables, prediction, truth) if truth.scoring.worst else {})
 
 
-def score_labels(
-    prediction: np.ndarray, truth: np.ndarray, mask: np.ndarray | None, scoring: Scoring
-) -> Report:
-    report = _report(prediction, scored_truth(truth, mask, scoring), scoring)
+def score_labels(prediction: Reader, truth: Truth) -> Report:
+    report = _report(prediction, truth)
     if report["unlabelled"] == 1 and report["voi"] == 0:
         raise InputError(
             "The prediction is 0 all over the truth's one object, which would count as a perfect match. "
@@ -57,27 +53,12 @@ def score_labels(
 
 
 def score_affinities(
-    affinities: Affinities,
-    truth: np.ndarray,
-    mask: np.ndarray | None,
-    scoring: Scoring,
-    settings: Settings,
-    thresholds: Sequence[float] | None = None,
-    progress: Progress = silent,
-) -> Report:
-    """The scores of the labels at the best threshold, with the sweep and the scores of single edges."""
-    scored = scored_truth(truth, mask, scoring)
-    rows, best = sweep_cuts(
-        affinities, scored, thresholds, settings, per_section=scoring.per_section, progress=progress
-    )
-    counted = scored == truth if mask is None else (scored == truth) & mask
-    return {
-        **_report(best.labels(), scored, scoring),
-        "method": settings.method,
-        "threshold": best.threshold,
-        "sweep": rows,
-        "edges": edge_scores(affinities, truth, counted, per_section=scoring.per_section),
-    }
+    read: Callable[[Box], Affinities], made: Iterable[Cut], count: int, method: str, truth: Truth
+) -> tuple[Report, Cut]:
+    """The best of `count` cuts and its scores, with the sweep and the scores of single edges."""
+    rows, best = score_cuts(made, count, truth)
+    chosen = {"method": method, "threshold": best.threshold, "sweep": rows}
+    return {**_report(best.labels, truth), **chosen, "edges": edge_scores(read, truth)}, best
 
 
 def score_zalis(
@@ -128,11 +109,13 @@ def evaluate(
         if layout is None and offsets is None and (len(shape) < 4 or shape[0] == 1):
             labels = check_labels(prediction, "the prediction")
             truth = check_labels(truth, "the truth", labels.shape)
-            return score_labels(labels, truth, check_mask(mask, labels.shape), scoring)
+            return score_labels(reader(labels), Truth.of(truth, check_mask(mask, labels.shape), scoring))
         affinities = from_array(prediction, layout, offsets)
         truth, mask = check_labels(truth, "the truth", affinities.shape), check_mask(mask, affinities.shape)
         settings = Settings(method=method, voxel_size=scoring.voxel_size)
-        report = score_affinities(affinities, truth, mask, scoring, settings, thresholds)
+        levels = swept(thresholds, settings)
+        made, true = cuts(affinities, levels, settings), Truth.of(truth, mask, scoring)
+        report, _ = score_affinities(affinities.crop, made, len(levels), method, true)
         return report | {
             "zalis": {form: errors for form, errors, _ in score_zalis(affinities, truth, mask, scoring)}
         }

@@ -2,23 +2,34 @@
 
 import contextlib
 import logging
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from volnet.affinities.stored import check_fits, layout_of, read_affinities, without_colour
+from volnet.affinities.edges import Affinities
+from volnet.affinities.stored import layout_of, settled, survey, without_colour
+from volnet.blocks.tiling import Tiling
 from volnet.errors import InputError
-from volnet.geometry import Box
+from volnet.geometry import Box, Triple
 from volnet.kernels.graph.running import using_threads
+from volnet.machine import format_bytes
 from volnet.metrics.evaluate import Report, score_affinities, score_labels, score_zalis
-from volnet.metrics.scoring import Scoring
+from volnet.metrics.scoring import Scoring, Truth
+from volnet.metrics.sweep import swept
 from volnet.progress import Progress, silent
+from volnet.segmentation.blockwise import stored_cuts
+from volnet.segmentation.budget import Room, default_memory, fit_block
 from volnet.segmentation.settings import Settings, stated_method
+from volnet.segmentation.source import Source
 from volnet.volumes import (
     AS_STATED,
     Name,
+    Output,
     ReadOptions,
+    View,
     Volume,
     VolumeInfo,
     WriteOptions,
@@ -36,8 +47,7 @@ from volnet.volumes import (
 log = logging.getLogger(__name__)
 
 ZALIS_CHANNELS = [f"{kind} {axis}" for kind in ("merger", "splitter") for axis in "zyx"]
-# The least memory that scoring adds for each voxel of labels, of affinities, and of affinities with ZALIS.
-_LABELS_BYTES, _SWEEP_BYTES, _ZALIS_BYTES = 1, 10, 100
+_SCORING_BYTES, _ZALIS_BYTES = 32, 100  # what each adds for a voxel
 
 
 def _holds_affinities(info: VolumeInfo) -> bool:
@@ -59,12 +69,61 @@ def _scored_box(prediction: Volume, truth: Volume, covered: Box, region: Box) ->
     return box
 
 
-def _place_errors(report: Report, box: Box, info: VolumeInfo) -> Report:
+def _place_errors(report: Report, box: Box, info: VolumeInfo) -> None:
     """Count positions from the prediction's first voxel, and give them in nm too where that is known."""
     for error in (*report.get("worst_splits", ()), *report.get("worst_merges", ())):
         at = np.add(error["position"], box.start)
         error["position"] = at.tolist()
         error["position_nm"] = info.voxel_size and (at * info.voxel_size + (info.offset or 0)).tolist()
+
+
+def _scoring_block(inputs: Sequence[Volume], scoring: Scoring, memory: int | None) -> Triple:
+    info = inputs[0].info
+    each = 2 * sum(volume.info.voxel_bytes for volume in inputs) + _SCORING_BYTES
+
+    def needs(block: Triple) -> int:
+        return math.prod(np.minimum(Box.of(block).grow(scoring.context).shape, info.shape).tolist()) * each
+
+    return fit_block(
+        info.shape, info.chunks or (1, *info.shape[1:]), scoring.context, needs, memory or default_memory()
+    )
+
+
+def _wants_zalis(first: Volume, asked: bool | None, memory: int | None) -> bool:
+    """Whether to find the ZALIS errors, which need the whole volume at once. Unasked, they must fit."""
+    needed = first.info.nbytes + first.info.box.size * _ZALIS_BYTES
+    room = Room(memory, "Or take a part with --region.")
+    if asked:
+        room.require(needed, f"ZALIS errors of {first.name}")
+    elif asked is None and not room.holds(needed):
+        log.info("Leaving out the ZALIS errors, which would take %s of memory.", format_bytes(needed))
+    return asked is not False and room.holds(needed)
+
+
+def _zalis_output(
+    name: Name, inputs: Sequence[Volume], mark: str, overwrite: bool
+) -> contextlib.AbstractContextManager[Output]:
+    info = inputs[0].info.replace(
+        dtype=np.int64, channels=6, attrs={"channels": ZALIS_CHANNELS}, colour=False
+    )
+    return open_output(name, info, fingerprint=mark, inputs=inputs, options=WriteOptions(overwrite=overwrite))
+
+
+def _zalis(
+    affinities: Affinities, inputs: Sequence[Volume], scoring: Scoring, output: Output | None, saved_form: str
+) -> Report:
+    report: Report = {}
+    mask = inputs[2].read() if len(inputs) > 2 else None
+    for form, errors, weights in score_zalis(affinities, inputs[1].read(), mask, scoring):
+        report.setdefault("zalis", {})[form] = errors
+        if output and not output.finished and form == saved_form:
+            for part in pieces(output.info, output.chunks):
+                output.write(
+                    part, np.concatenate([weights.merger[:, *part.slices], weights.splitter[:, *part.slices]])
+                )
+            output.commit()
+    if output and not output.finished:
+        raise InputError(f"{inputs[0].name} links no neighbouring voxels, so it has no ZALIS weights.")
     return report
 
 
@@ -80,19 +139,27 @@ def evaluate_files(
     thresholds: Sequence[float] = (),
     layout: str | None = None,
     offsets: Any = None,
-    zalis: bool = True,
+    zalis: bool | None = None,
     save_zalis: Name | None = None,
     zalis_form: str = "plain",
     overwrite: bool = False,
     region: str | Box | None = None,
     region_of: Name | None = None,
+    block: Triple | None = None,
+    memory: int | None = None,
+    scratch: Path | None = None,
     read_options: ReadOptions = AS_STATED,
     threads: int | None = None,
     progress: Progress = silent,
+    inspect: Callable[[Report, Volume, Volume, Volume, Box], None] | None = None,
     **choices: Any,
 ) -> Report:
-    """What `volnet evaluate` reports. `choices` are fields of `Settings`, for segmenting affinities."""
-    if save_zalis and not zalis:
+    """What `volnet evaluate` reports. `choices` are fields of `Settings`, for segmenting affinities.
+
+    `inspect` is called last, with the report, the whole prediction, the scored labels, the truth and the box
+    of the prediction that those two cover.
+    """
+    if save_zalis and zalis is False:
         raise InputError("--save-zalis needs the ZALIS weights that --no-zalis skips. Leave one out.")
     with contextlib.ExitStack() as stack:
         stack.enter_context(using_threads(threads))
@@ -107,50 +174,38 @@ def evaluate_files(
         if mask:
             opened = as_mask(stack.enter_context(open_volume(mask, others, output=save_zalis)))
             inputs.append(crop(align(whole, opened, resample=True)[0], box))
-        first, true = inputs[:2]
+        first = inputs[0]
         scoring = Scoring(per_section, tolerance, whole.info.voxel_size or labelled.info.voxel_size, worst)
         settings = Settings(
             method or stated_method(whole.info.attrs, whole.name), whole.info.voxel_size, **choices
         )
+        tiling = Tiling(first.info.box, block or _scoring_block(inputs, scoring, memory))
+        true = Truth(inputs[1].read, inputs[2].read if mask else None, tiling, scoring, progress)
 
-        if not (layout or offsets or _holds_affinities(whole.info)):
-            if (
-                method
-                or thresholds
-                or save_zalis
-                or settings != Settings(settings.method, settings.voxel_size)
-            ):
-                raise InputError(
-                    f"{whole.name} holds labels, and the options for segmenting are for affinities. "
-                    "Leave them out or, for a probability map, give --layout."
-                )
-            check_fits(first, _LABELS_BYTES)
-            report = score_labels(
-                as_labels(first).read(), true.read(), inputs[2].read() if mask else None, scoring
+        if layout or offsets or _holds_affinities(whole.info):
+            reading = layout_of(first, layout, offsets)
+            wanted = _wants_zalis(first, True if save_zalis else zalis, memory)
+            output = None
+            if save_zalis:
+                mark = fingerprint("zalis", reading.offsets, reading.inverted, zalis_form, per_section)
+                output = stack.enter_context(_zalis_output(save_zalis, inputs, mark, overwrite))
+            source = Source(first, settled(reading, survey(first, reading)), settings)
+            levels = swept(thresholds, settings)
+            made = stack.enter_context(stored_cuts(source, levels, block, memory, scratch, progress))
+            report, best = score_affinities(source.affinities, made, len(levels), settings.method, true)
+            if wanted:
+                report |= _zalis(source.affinities(source.box), inputs, scoring, output, zalis_form)
+            info = VolumeInfo(box.shape, np.dtype(np.uint64), voxel_size=first.info.voxel_size)
+            segments: Volume = View(first, info, best.labels)
+        elif method or thresholds or save_zalis or settings != Settings(settings.method, settings.voxel_size):
+            raise InputError(
+                f"{whole.name} holds labels, and the options for segmenting are for affinities. "
+                "Leave them out or, for a probability map, give --layout."
             )
-            return _place_errors(report, box, whole.info)
-
-        reading = layout_of(first, layout, offsets)
-        check_fits(first, _ZALIS_BYTES if zalis else _SWEEP_BYTES, " or skip ZALIS with --no-zalis" * zalis)
-        output = None
-        if save_zalis:
-            info = first.info.replace(
-                dtype=np.int64, channels=6, attrs={"channels": ZALIS_CHANNELS}, colour=False
-            )
-            mark = fingerprint("zalis", reading.offsets, reading.inverted, zalis_form, per_section)
-            options = WriteOptions(overwrite=overwrite)
-            output = stack.enter_context(
-                open_output(save_zalis, info, fingerprint=mark, inputs=inputs, options=options)
-            )
-        data = read_affinities(first, reading), true.read(), inputs[2].read() if mask else None
-        report = score_affinities(*data, scoring, settings, thresholds, progress)
-        for form, errors, weights in score_zalis(*data, scoring) if zalis else ():
-            report.setdefault("zalis", {})[form] = errors
-            if output and not output.finished and form == zalis_form:
-                for part in pieces(output.info, output.chunks):
-                    counts = weights.merger[:, *part.slices], weights.splitter[:, *part.slices]
-                    output.write(part, np.concatenate(counts))
-                output.commit()
-        if output and not output.finished:
-            raise InputError(f"{whole.name} links no neighbouring voxels, so it has no ZALIS weights.")
-        return _place_errors(report, box, whole.info)
+        else:
+            segments = as_labels(first)
+            report = score_labels(segments.read, true)
+        _place_errors(report, box, whole.info)
+        if inspect:
+            inspect(report, whole, segments, inputs[1], box)
+        return report

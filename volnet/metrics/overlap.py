@@ -1,5 +1,7 @@
 """The contingency table of a segmentation against the truth, from which every score of labels follows."""
 
+import dataclasses
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -21,12 +23,17 @@ class Overlap:
 
     def merged(self, ids: np.ndarray) -> "Overlap":
         """The table after each predicted id has become `ids[id]`."""
+        return dataclasses.replace(self, prediction=ids[self.prediction]).pooled()
+
+    def pooled(self) -> "Overlap":
+        """The table with equal entries summed, in an order that does not depend on how they came."""
         objects = self.groups(self.truth)
         rows = np.zeros((len(objects), 5), np.int64)
-        rows[:, A], rows[:, B], rows[:, COUNT] = objects, ids[self.prediction], self.voxels
-        rows[:, MARK] = np.arange(len(rows))  # any one of the pooled entries names their section and true id
+        rows[:, A], rows[:, B], rows[:, COUNT] = objects, self.prediction, self.voxels
+        rows[:, MARK] = np.arange(len(rows))  # any one of the pooled entries names them all
         rows = combine(rows)
-        return Overlap(self.section[rows[:, MARK]], self.truth[rows[:, MARK]], rows[:, B], rows[:, COUNT])
+        kept = rows[:, MARK]
+        return Overlap(self.section[kept], self.truth[kept], self.prediction[kept], rows[:, COUNT])
 
     def groups(self, ids: np.ndarray) -> np.ndarray:
         """For each entry, the number of its object or segment, given `truth` or `prediction`."""
@@ -41,11 +48,20 @@ def _as_words(labels: np.ndarray) -> np.ndarray:
     return labels.view(f"i{labels.itemsize}") if labels.itemsize >= 4 else labels.astype(np.int32)
 
 
-def count_overlap(prediction: np.ndarray, truth: np.ndarray, *, per_section: bool = False) -> Overlap:
+def count_overlap(
+    prediction: np.ndarray, truth: np.ndarray, *, per_section: bool = False, first: int = 0
+) -> Overlap:
+    """The table of two arrays. Their sections are numbered from `first`, if they are scored apart."""
     words = _as_words(truth), _as_words(prediction)
     tables = [overlaps(*pair) for pair in (zip(*words, strict=True) if per_section else [words])]
     rows = np.concatenate(tables)
-    section = np.repeat(np.arange(len(tables)), [len(table) for table in tables])
+    section = np.repeat(np.arange(len(tables)) + first * per_section, [len(table) for table in tables])
     return Overlap(
         section, rows[:, A].astype(truth.dtype), rows[:, B].astype(prediction.dtype), rows[:, COUNT]
     )
+
+
+def summed(tables: Sequence[Overlap]) -> Overlap:
+    """The table of a volume, from those of its blocks."""
+    columns = ([getattr(table, field.name) for table in tables] for field in dataclasses.fields(Overlap))
+    return Overlap(*map(np.concatenate, columns)).pooled()

@@ -1,12 +1,19 @@
 """Which voxels of the truth are scored: those with a label, inside the mask and away from borders."""
 
+import functools
 import math
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
+from volnet.blocks.tiling import Tiling
 from volnet.errors import InputError
-from volnet.geometry import Spacing
+from volnet.geometry import Box, Spacing, Triple, triple
+from volnet.metrics.overlap import Overlap, count_overlap
+from volnet.progress import Progress, Update, silent
+
+Reader = Callable[[Box], np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -23,6 +30,22 @@ class Scoring:
             raise InputError(f"--tolerance is {self.tolerance:g}. Give a distance in nm, or 0 for none.")
         if self.worst < 0:
             raise InputError(f"--worst is {self.worst}. Give how many errors to list, or 0 for none.")
+        if self.tolerance and self.voxel_size is None:
+            raise InputError("--tolerance is in nm, and no voxel size is stated. Give --voxel-size z,y,x.")
+
+    @property
+    def spacing(self) -> dict[int, float]:
+        """The voxel size along each axis that the tolerance applies to."""
+        return dict(list(enumerate(self.voxel_size or ()))[int(self.per_section) :])
+
+    @property
+    def context(self) -> Triple:
+        """How many voxels the tolerance reaches."""
+        return triple(_steps(self.tolerance, self.spacing.get(axis, math.inf)) for axis in range(3))
+
+
+def _steps(reach: float, size: float) -> int:
+    return int(min(reach / size * (1 + 1e-6), 2**31))
 
 
 def _near_other_id(truth: np.ndarray, reach: float, spacing: dict[int, float]) -> np.ndarray:
@@ -34,26 +57,82 @@ def _near_other_id(truth: np.ndarray, reach: float, spacing: dict[int, float]) -
     squared = np.full(truth.shape, np.inf, np.float32)
     for axis, size in spacing.items():
         ids, before, after = (array.swapaxes(0, axis) for array in (truth, squared.copy(), squared))
-        for k in range(1, int(min(reach / size * (1 + 1e-6), len(ids) - 1)) + 1):
+        for k in range(1, min(_steps(reach, size), len(ids) - 1) + 1):
             same, cost = ids[k:] == ids[:-k], np.float32((k * size / reach) ** 2)
             np.minimum(after[k:], np.where(same, before[:-k], 0) + cost, out=after[k:])
             np.minimum(after[:-k], np.where(same, before[k:], 0) + cost, out=after[:-k])
     return squared <= 1 + 1e-6
 
 
-def scored_truth(truth: np.ndarray, mask: np.ndarray | None, scoring: Scoring) -> np.ndarray:
-    """The truth, with 0 wherever a voxel is not scored."""
-    if scoring.tolerance:
-        if scoring.voxel_size is None:
-            raise InputError("--tolerance is in nm, and no voxel size is stated. Give --voxel-size z,y,x.")
-        spacing = {axis: scoring.voxel_size[axis] for axis in range(int(scoring.per_section), 3)}
-        truth = truth * ~_near_other_id(truth, scoring.tolerance, spacing)
-    if mask is not None:
-        truth = truth * mask
-    if not truth.any():
-        where = " inside the mask" * (mask is not None) + " beyond the tolerance" * bool(scoring.tolerance)
-        raise InputError(
+@dataclass(frozen=True)
+class Truth:
+    """True labels and a mask, which are read block by block. Nothing that is scored depends on the blocks."""
+
+    labels: Reader
+    mask: Reader | None
+    tiling: Tiling
+    scoring: Scoring
+    progress: Progress = silent
+
+    @classmethod
+    def of(cls, labels: np.ndarray, mask: np.ndarray | None, scoring: Scoring) -> "Truth":
+        """Arrays, as one block."""
+        whole = Box.of(labels.shape)
+        return cls(
+            reader(labels), None if mask is None else reader(mask), Tiling(whole, whole.shape), scoring
+        )
+
+    def blocks(self, task: str) -> Iterator[Box]:
+        for done, box in enumerate(self.tiling, 1):
+            yield box
+            self.progress(Update(task, done, len(self.tiling), "blocks"))
+
+    def read(self, box: Box) -> tuple[np.ndarray, np.ndarray | None]:
+        """The labels in a box, and where they count: inside the mask and away from borders. None is all."""
+        return self._whole if box == self.tiling.box else self._read(box)
+
+    @functools.cached_property
+    def _whole(self) -> tuple[np.ndarray, np.ndarray | None]:
+        """A truth of one block is read and eroded once, however many passes follow."""
+        return self._read(self.tiling.box)
+
+    def _read(self, box: Box) -> tuple[np.ndarray, np.ndarray | None]:
+        counted, scoring = self.mask(box) if self.mask else None, self.scoring
+        if not scoring.tolerance:
+            return self.labels(box), counted
+        around = box.grow(scoring.context).intersect(self.tiling.box)
+        labels, inner = self.labels(around), box.relative_to(around).slices
+        clear = ~_near_other_id(labels, scoring.tolerance, scoring.spacing)[inner]
+        return np.ascontiguousarray(labels[inner]), clear if counted is None else clear & counted
+
+    def scored(self, box: Box) -> np.ndarray:
+        """The labels in a box, with 0 wherever a voxel is not scored."""
+        labels, counted = self.read(box)
+        return labels if counted is None else labels * counted
+
+    def overlaps(self, prediction: Reader) -> list[Overlap]:
+        """The table of each block."""
+        apart = self.scoring.per_section
+        tables = [
+            count_overlap(prediction(box), self.scored(box), per_section=apart, first=box.start[0])
+            for box in self.blocks("Scoring")
+        ]
+        if not any(len(table.voxels) for table in tables):
+            raise self._nothing_to_score()
+        return tables
+
+    def check_any(self) -> None:
+        """Refuse a truth without a scored voxel before any long work. The first such voxel settles it."""
+        if not any(self.scored(box).any() for box in self.tiling):
+            raise self._nothing_to_score()
+
+    def _nothing_to_score(self) -> InputError:
+        where = " inside the mask" * bool(self.mask) + " beyond the tolerance" * bool(self.scoring.tolerance)
+        return InputError(
             f"The truth has no voxel with a label{where}, so there is nothing to score. "
             "Label 0 is ignored: check the volume and the region."
         )
-    return truth
+
+
+def reader(array: np.ndarray) -> Reader:
+    return lambda box: np.ascontiguousarray(array[box.slices])

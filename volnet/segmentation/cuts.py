@@ -3,41 +3,47 @@
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 
 from volnet.affinities.edges import Affinities
-from volnet.affinities.ids import renumber
+from volnet.geometry import Box
 from volnet.kernels.graph.links import look_up
 from volnet.kernels.graph.pairs import COUNT, A, overlaps
 from volnet.segmentation import voxels
-from volnet.segmentation.mutex import mutex
-from volnet.segmentation.regions import RegionGraph, absorb_small, agglomerate, merged_ids, region_contacts
+from volnet.segmentation.regions import measure_contacts, merge_order, merged_ids, tidied
 from volnet.segmentation.settings import Settings
 
 
+class Numbered(Protocol):
+    """Fragments that are numbered from 1 in scan order, in memory or on disk."""
+
+    @property
+    def box(self) -> Box: ...
+
+    @property
+    def count(self) -> int: ...
+
+    @property
+    def sizes(self) -> np.ndarray:
+        """The voxels of each, from 0, which has none."""
+
+    def read(self, box: Box) -> np.ndarray: ...
+
+
 class Fragments:
-    """Labels numbered from 1 in scan order. Cuts that share them share what is measured of them."""
+    """`Numbered` fragments in memory. Cuts that share them share what is measured of them."""
 
     def __init__(self, labels: np.ndarray) -> None:
-        self.labels = labels
+        self.labels, self.box = labels, Box.of(labels.shape)
+
+    def read(self, box: Box) -> np.ndarray:
+        return np.ascontiguousarray(self.labels[box.slices])
 
     @functools.cached_property
     def count(self) -> int:
         return int(self.labels.max())
-
-    @classmethod
-    def of(cls, labels: np.ndarray, mask: np.ndarray | None) -> "Fragments":
-        """A user's own fragments, with any ids."""
-        numbered, names = renumber(labels if mask is None else labels * mask)
-        fragments = cls(numbered)
-        fragments.names = names
-        return fragments
-
-    @functools.cached_property
-    def names(self) -> np.ndarray:
-        """The id by which the user knows each fragment."""
-        return np.arange(self.count + 1)
 
     @functools.cached_property
     def sizes(self) -> np.ndarray:
@@ -52,59 +58,41 @@ class Cut:
     """A segmentation: `ids[fragment]` is the fragment's segment. With None, each is its own."""
 
     threshold: float
-    fragments: Fragments
+    fragments: Numbered
     ids: np.ndarray | None = None
 
     @property
     def count(self) -> int:
         return self.fragments.count if self.ids is None else int(self.ids.max())
 
-    def labels(self) -> np.ndarray:
-        labels = self.fragments.labels if self.ids is None else look_up(self.ids, self.fragments.labels)
+    def labels(self, box: Box | None = None) -> np.ndarray:
+        labels = self.fragments.read(box or self.fragments.box)
+        labels = labels if self.ids is None else look_up(self.ids, labels)
         return labels.view(f"u{labels.itemsize}")
 
 
-def _tidy(cut: Cut, settings: Settings, contacts: Callable[[], np.ndarray]) -> Cut:
-    """Apply the rules for segments of one voxel, and then for small ones."""
-    if settings.singletons == "keep" and settings.min_size <= 1:
-        return cut
-    ids = np.arange(cut.fragments.count + 1) if cut.ids is None else cut.ids
-    sizes = np.bincount(ids, cut.fragments.sizes).astype(np.int64)
-    if settings.singletons == "background":
-        stays = sizes > 1
-        ids, sizes = (np.cumsum(stays) * stays)[ids], np.concatenate([[0], sizes[stays]])
-    if settings.min_size > 1:
-        ids = absorb_small(ids, sizes, contacts(), settings.min_size)
-    return Cut(cut.threshold, cut.fragments, ids)
-
-
-def cut_graph(fragments: Fragments, graph: RegionGraph, threshold: float, settings: Settings) -> Cut:
-    ids = merged_ids(fragments.count, graph.merges[graph.levels > threshold])
-    return _tidy(Cut(threshold, fragments, ids), settings, lambda: graph.contacts)
-
-
-def make_fragments(affinities: Affinities, mask: np.ndarray | None, settings: Settings) -> Fragments:
-    """What agglomeration starts from: the watershed, with no edge taken on trust."""
-    return Fragments(voxels.watershed(affinities, 1.0, mask, settings))
-
-
-def make_graph(fragments: Fragments, affinities: Affinities, floor: float, settings: Settings) -> RegionGraph:
-    return agglomerate(
-        fragments.labels,
-        affinities,
-        floor=floor,
-        quantile=settings.quantile,
-        long_range=bool(settings.long_range),
+def tidy_cut(
+    threshold: float,
+    fragments: Numbered,
+    ids: np.ndarray | None,
+    contacts: Callable[[], np.ndarray],
+    settings: Settings,
+) -> Cut:
+    """The cut into the segments `ids`, once the small ones are dealt with."""
+    return Cut(
+        threshold, fragments, tidied(ids, fragments.sizes, contacts, settings) if settings.tidies else ids
     )
 
 
 def _cut_voxels(affinities: Affinities, threshold: float, mask: np.ndarray | None, settings: Settings) -> Cut:
-    if settings.method == "components":
-        labels = voxels.components(affinities, threshold, mask)
-    else:
-        method = voxels.watershed if settings.method == "watershed" else mutex
-        labels = method(affinities, threshold, mask, settings)
-    return _tidy(Cut(threshold, Fragments(labels)), settings, lambda: region_contacts(labels, affinities))
+    labels = voxels.label(affinities, threshold, mask, settings)
+    return tidy_cut(
+        threshold,
+        Fragments(labels),
+        None,
+        lambda: measure_contacts(labels, affinities, settings)[0],
+        settings,
+    )
 
 
 def cuts(
@@ -120,7 +108,9 @@ def cuts(
             yield _cut_voxels(affinities, threshold, mask, settings)
         return
     affinities = affinities.in_levels()
-    fragments = fragments or make_fragments(affinities, mask, settings)
-    graph = make_graph(fragments, affinities, min(thresholds), settings)
+    fragments = fragments or Fragments(voxels.label(affinities, voxels.FRAGMENTS, mask, settings))
+    rows, bins = measure_contacts(fragments.labels, affinities, settings)
+    merges, levels = merge_order(rows.copy(), bins, fragments.sizes, min(thresholds), settings)
     for threshold in thresholds:
-        yield cut_graph(fragments, graph, threshold, settings)
+        ids = merged_ids(fragments.count, merges[levels > threshold])
+        yield tidy_cut(threshold, fragments, ids, lambda: rows, settings)

@@ -4,22 +4,29 @@ The last column is empty. Its name holds the format's version and the fingerprin
 file stays a plain table for any reader.
 """
 
+import codecs
 import csv
-import os
+import hashlib
+import itertools
+import math
 import re
-import tempfile
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any, BinaryIO
 
 import numpy as np
 
 from volnet.errors import InputError
 from volnet.kernels.graph.pairs import COUNT, MARK, TOTAL, A, B, marked_position
-from volnet.segmentation.cuts import Fragments
+from volnet.segmentation.joining import Joined
 from volnet.segmentation.regions import RegionGraph
-from volnet.volumes.durable import sync
 
 VERSION = 1
 COLUMNS = ["a", "b", "score", "z", "y", "x", "edges", "mean", "merge_order", "merge_score"]
+_LINE = np.dtype(
+    [("contact", "i8", 5), ("voxel", "i8", 3), ("score", "f8"), ("order", "i8"), ("level", "f8")]
+)
+_LINES_AT_ONCE = 2**16
 
 
 def _stamp(header: list[str]) -> re.Match[str] | None:
@@ -27,7 +34,7 @@ def _stamp(header: list[str]) -> re.Match[str] | None:
 
 
 def is_finished(path: Path, fingerprint: str, *, overwrite: bool) -> bool:
-    """Whether this job's graph is there already. A path that cannot or may not be written is refused."""
+    """Whether this job's graph is there already. A path that may not be written is refused."""
     if path.is_dir():
         raise InputError(f"{path} is a folder. Give --save-graph a file's name, such as graph.csv.")
     if path.exists():
@@ -42,50 +49,36 @@ def is_finished(path: Path, fingerprint: str, *, overwrite: bool) -> bool:
                 f"{path} was made from other inputs or options. "
                 "Give --overwrite to replace it, or choose another name."
             )
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=path.parent).close()
-    except OSError as error:
-        raise InputError(f"{path} cannot be written: {error.strerror}. Choose another place.") from error
     return False
 
 
-def write_graph(path: Path, graph: RegionGraph, fragments: Fragments, fingerprint: str) -> None:
-    """Write the merges in order, and then the other contacts."""
-    rows, span = graph.contacts, fragments.count + 1
-    merged = np.searchsorted(rows[:, A] * span + rows[:, B], graph.merges[:, 0] * span + graph.merges[:, 1])
-    order = np.concatenate([merged, np.setdiff1d(np.arange(len(rows)), merged)])
-    rows, blank = rows[order], [""] * (len(rows) - len(merged))
-    columns = [
-        *fragments.names[rows[:, :2]].T,
-        graph.scores[order],
-        *np.unravel_index(marked_position(rows[:, MARK]), fragments.labels.shape),
-        rows[:, COUNT],
-        rows[:, TOTAL] / (255 * rows[:, COUNT]),
-    ]
-    merges = [*range(1, len(merged) + 1), *blank], [*graph.levels.tolist(), *blank]
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
-        with draft.open("w", newline="") as file:
-            writer = csv.writer(file, lineterminator="\n")
-            writer.writerow([*COLUMNS, f"volnet_graph_{VERSION}_{fingerprint}"])
-            writer.writerows(
-                zip(*(column.tolist() for column in columns), *merges, [""] * len(rows), strict=True)
-            )
-        sync(draft)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+def _lines(graph: RegionGraph, fragments: Joined) -> Iterator[tuple[Any, ...]]:
+    """The merges in order, and then the other contacts."""
+    span, names = fragments.count + 1, fragments.names
+    keys = graph.contacts[:, A] * span + graph.contacts[:, B]
+    merged = np.searchsorted(keys, graph.merges[:, 0] * span + graph.merges[:, 1])
+    order = np.concatenate([merged, np.delete(np.arange(len(keys)), merged)])
+    merges = itertools.chain(enumerate(map(float, graph.levels), 1), itertools.repeat(("", "")))
+    for part in np.array_split(order, len(order) // _LINES_AT_ONCE + 1):
+        rows = graph.contacts[part]
+        columns = [
+            *names[rows[:, :2]].T,
+            graph.scores[part],
+            *np.unravel_index(marked_position(rows[:, MARK]), fragments.box.shape),
+            rows[:, COUNT],
+            rows[:, TOTAL] / (255 * rows[:, COUNT]),
+        ]
+        for line in zip(*(column.tolist() for column in columns), strict=True):
+            yield *line, *next(merges), ""
 
 
-def _read_rows(path: Path) -> list[list[str]]:
-    try:
-        with path.open(newline="", encoding="utf-8-sig") as file:
-            header, *rows = [row for row in csv.reader(file) if row] or [[]]
-    except OSError as error:
-        raise InputError(f"{path} cannot be read: {error.strerror}. Check the path.") from error
-    except (UnicodeError, csv.Error):
-        header, rows = [], []
+def write_graph(file: BinaryIO, graph: RegionGraph, fragments: Joined, fingerprint: str) -> None:
+    writer = csv.writer(codecs.getwriter("ascii")(file), lineterminator="\n")
+    writer.writerow([*COLUMNS, f"volnet_graph_{VERSION}_{fingerprint}"])
+    writer.writerows(_lines(graph, fragments))
+
+
+def _check_header(path: Path, header: list[str]) -> None:
     stamp = _stamp(header)
     if stamp and int(stamp[1]) > VERSION:
         raise InputError(
@@ -93,39 +86,60 @@ def _read_rows(path: Path) -> list[list[str]]:
         )
     if not stamp or header[:-1] != COLUMNS:
         raise InputError(f"{path} is not a graph that volnet wrote. Make one with --save-graph.")
-    return rows
 
 
-def read_graph(path: Path, fragments: Fragments) -> RegionGraph:
-    """The graph of these fragments. Its rows may be in any order, and some may have been deleted."""
+def _read_rows(path: Path) -> Iterator[list[str]]:
+    try:
+        with path.open(newline="", encoding="utf-8-sig") as file:
+            rows = filter(None, csv.reader(file))
+            _check_header(path, next(rows, []))
+            yield from rows
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror}. Check the path.") from error
+    except (UnicodeError, csv.Error):
+        _check_header(path, [])
+
+
+def digest(path: Path) -> str:
+    """What stands for a saved graph in a fingerprint. A file that is no graph is refused."""
+    next(_read_rows(path), None)
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _parse(path: Path, fragments: Joined) -> Iterator[tuple[Any, ...]]:
+    """A `_LINE` for each row. A fragment that does not exist is 0, and a row without a merge has no level."""
     numbers = {name: number for number, name in enumerate(fragments.names.tolist()) if name}
-    contacts, scores, merges = [], [], []
     for line, row in enumerate(_read_rows(path), 2):
         try:
             a, b, z, y, x, edges = (int(row[column]) for column in (0, 1, 3, 4, 5, 6))
             score, mean = float(row[2]), float(row[7])
-            merge = (int(row[8]), float(row[9])) if row[8] or row[9] else None
-            if a == b or not (0 < edges < 2**54 and 0 <= mean <= 1):
+            order, level = (int(row[8]), float(row[9])) if row[8] or row[9] else (0, math.nan)
+            if (
+                a == b
+                or not (0 < edges < 2**54 and 0 <= mean <= 1)
+                or max(map(abs, (z, y, x, order))) >= 2**63
+            ):
                 raise ValueError
         except (ValueError, IndexError):
             raise InputError(
                 f"{path}:{line}: this row is damaged or cut short. Save the graph again."
             ) from None
         pair = sorted((numbers.get(a, 0), numbers.get(b, 0)))
-        inside = all(0 <= at < size for at, size in zip((z, y, x), fragments.labels.shape, strict=True))
-        if not (pair[0] and inside and fragments.labels[z, y, x] in pair):
-            raise InputError(
-                f"{path}:{line}: the fragments {a} and {b} do not meet at z,y,x = {z},{y},{x}. "
-                "Give the fragments that the graph was made of, with the same --region and --mask."
-            )
-        contacts.append((*pair, edges, 1, round(255 * edges * mean)))
-        scores.append(score)
-        if merge:
-            merges.append((*merge, *pair))
-    merges.sort()
-    return RegionGraph(
-        np.array(contacts, np.int64).reshape(-1, 5),
-        np.array(scores),
-        np.array([merge[2:] for merge in merges], np.int64).reshape(-1, 2),
-        np.array([merge[1] for merge in merges]),
-    )
+        yield (*pair, edges, 1, round(255 * edges * mean)), (z, y, x), score, order, level
+
+
+def read_graph(path: Path, fragments: Joined) -> RegionGraph:
+    """The graph of these fragments. Its rows may be in any order, and some may have been deleted."""
+    lines = np.fromiter(_parse(path, fragments), _LINE)
+    rows, there = lines["contact"], fragments.at(lines["voxel"])
+    if (wrong := (rows[:, A] == 0) | ((rows[:, A] != there) & (rows[:, B] != there))).any():
+        first = int(np.argmax(wrong))
+        a, b, _, z, y, x, *_ = next(itertools.islice(_read_rows(path), first, None))
+        raise InputError(
+            f"{path}:{first + 2}: the fragments {a} and {b} do not meet at z,y,x = {z},{y},{x}. "
+            "Give the fragments that the graph was made of, with the same --region and --mask."
+        )
+    merges = lines[~np.isnan(lines["level"])]
+    merges = merges[np.argsort(merges["order"], kind="stable")]
+    return RegionGraph(rows, lines["score"], merges["contact"][:, :2], merges["level"])

@@ -1,24 +1,31 @@
 """Segment from files to files."""
 
-import contextlib
 import dataclasses
-import hashlib
+import functools
 import logging
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from volnet.affinities.stored import check_fits, layout_of, read_affinities, without_colour
+from volnet.affinities.stored import layout_of, settled, survey, without_colour
+from volnet.blocks.cluster import ALONE, Cluster
+from volnet.blocks.runner import run_job
+from volnet.blocks.site import Site
+from volnet.blocks.stages import Stage
+from volnet.blocks.tiling import Tiling
 from volnet.errors import InputError
-from volnet.geometry import Box
+from volnet.geometry import Box, Triple, format_shape, triple
 from volnet.kernels.graph.running import index_type, using_threads
-from volnet.progress import Progress, Update, silent
+from volnet.progress import Progress, silent
 from volnet.segmentation import graph_file
-from volnet.segmentation.cuts import Cut, Fragments, cut_graph, cuts, make_fragments, make_graph
+from volnet.segmentation.budget import default_memory, plan_block, written_block
 from volnet.segmentation.settings import Settings, check_thresholds, stated_method, stated_threshold
+from volnet.segmentation.source import Source
+from volnet.segmentation.stages import Segmentation, Wanted
 from volnet.volumes import (
     AS_STATED,
     AS_USUAL,
@@ -33,9 +40,7 @@ from volnet.volumes import (
     as_mask,
     crop,
     fingerprint,
-    open_output,
     open_volume,
-    pieces,
     resolve_region,
 )
 from volnet.volumes.job import place_of
@@ -44,7 +49,32 @@ from volnet.volumes.names import parse_name
 log = logging.getLogger(__name__)
 
 PLACEHOLDER = "{threshold}"
-_LEAST_BYTES_PER_VOXEL = 5
+
+
+@dataclass(frozen=True)
+class Request:
+    """The options of `volnet segment`, as each worker gets them. `choices` are fields of `Settings`."""
+
+    affinities: Name | None
+    output: Name
+    method: str | None = None
+    thresholds: Sequence[float] = ()
+    layout: str | None = None
+    offsets: Any = None
+    mask: Name | None = None
+    fragments: Name | None = None
+    graph: Path | None = None
+    save_fragments: Name | None = None
+    save_graph: Path | None = None
+    region: str | Box | None = None
+    region_of: Name | None = None
+    dtype: np.dtype | None = None
+    block: Triple | None = None
+    memory: int | None = None
+    threads: int | None = None
+    read_options: ReadOptions = AS_STATED
+    write_options: WriteOptions = AS_USUAL
+    choices: dict[str, Any] = field(default_factory=dict)
 
 
 def _output_names(output: Name, thresholds: list[float], others: Sequence[Name | None]) -> dict[float, str]:
@@ -63,151 +93,126 @@ def _output_names(output: Name, thresholds: list[float], others: Sequence[Name |
     return names
 
 
-def _check_roles(affinities: Name | None, settings: Settings, **given: Any) -> None:
-    """Refuse options of agglomeration where there is none to make."""
-    for option, value in given.items():
-        if value is not None and settings.method != "agglomerate":
-            raise InputError(
-                f"--{option.replace('_', '-')} is an option of --method agglomerate, "
-                f"and the method is {settings.method}. Leave it out, or change the method."
-            )
-    if given["fragments"] and (given["save_fragments"] or settings.fragments_per_section):
+def _settings(request: Request, first: Volume) -> Settings:
+    """The method with its options. Those of agglomeration are refused where there is none to make."""
+    extras = [key for key in ("fragments", "save_fragments", "save_graph") if getattr(request, key)]
+    method = request.method or ("agglomerate" if extras else stated_method(first.info.attrs, first.name))
+    settings = Settings(method, first.info.voxel_size, **request.choices)
+    if extras and method != "agglomerate":
+        raise InputError(
+            f"--{extras[0].replace('_', '-')} is an option of --method agglomerate, "
+            f"and the method is {method}. Leave it out, or change the method."
+        )
+    if request.fragments and (request.save_fragments or settings.fragments_per_section):
         raise InputError(
             "--fragments takes the place of the watershed. Leave out the options for making fragments."
         )
-    if affinities is None and (
-        given["save_graph"] or settings.quantile is not None or settings.long_range is not None
-    ):
+    scoring = request.save_graph, settings.quantile, settings.favour_small, settings.long_range
+    if request.graph and any(option is not None for option in scoring):
         raise InputError("--graph holds its scores already. Leave out the options for making a graph.")
+    return settings
 
 
-def _write(output: Output, labels: np.ndarray, count: int, noun: str) -> None:
-    dtype = output.info.dtype
-    if count > (2 ** (np.finfo(dtype).nmant + 1) if dtype.kind == "f" else np.iinfo(dtype).max):
-        raise InputError(
-            f"{output.name} would have {count} {noun}, more than {dtype} can number. Give a wider --dtype."
+def _open_source(request: Request, site: Site) -> Source:
+    name, options = request.affinities or request.fragments, request.read_options
+    if name is None or (request.affinities is None) == (request.graph is None):
+        raise InputError("Give AFFINITIES and OUTPUT or, to cut again, --fragments, --graph and only OUTPUT.")
+    whole = site.enter(open_volume(name, options, output=request.output))
+    whole = without_colour(whole, request.layout) if request.affinities else as_labels(whole)
+    box = resolve_region(whole, request.region, request.region_of, options)
+    first = crop(whole, box)
+
+    def beside(name: Name | None, *, is_mask: bool) -> Volume | None:
+        if not name:
+            return None
+        other = site.enter(open_volume(name, options.secondary(), output=request.output))
+        return crop(align(whole, as_mask(other) if is_mask else as_labels(other), resample=is_mask)[0], box)
+
+    mask = beside(request.mask, is_mask=True)
+    fragments = first if request.graph else beside(request.fragments, is_mask=False)
+    settings = _settings(request, first)
+    layout = layout_of(first, request.layout, request.offsets) if request.affinities else None
+    return Source(first, layout, settings, mask, fragments)
+
+
+def _open_outputs(request: Request, source: Source, site: Site) -> Wanted:
+    first, settings, options = source.first, source.settings, request.write_options
+    attrs = first.info.attrs
+    levels = check_thresholds(request.thresholds or [stated_threshold(attrs, settings.method, first.name)])
+    names = _output_names(request.output, levels, [request.save_fragments, request.save_graph])
+    inputs = [volume for volume in (first, source.mask, source.fragments) if volume]
+    wide = np.dtype(f"u{np.dtype(index_type(source.box.size)).itemsize}")
+    info = VolumeInfo(
+        source.box.shape, request.dtype or wide, voxel_size=first.info.voxel_size, offset=first.info.offset
+    )
+    common = (
+        source.layout and (source.layout.offsets, source.layout.inverted, source.layout.is_map),
+        request.graph and graph_file.digest(request.graph),
+        bool(source.mask),
+        # Only the mutex watershed depends on its blocks.
+        Box.of(request.block or info.shape).intersect(source.box) if settings.method == "mutex" else None,
+    )
+
+    def opened(name: Name, info: VolumeInfo, *key: Any) -> Output | None:
+        mark = fingerprint("segment", common, info.dtype, key)
+        output = site.output(
+            name, info, fingerprint=mark, inputs=inputs, options=options, block=request.block
         )
-    for box in pieces(output.info, output.chunks):
-        output.write(box, labels[box.slices].astype(dtype))
-    output.commit()
-    log.info("Wrote %d %s to %s.", count, noun, output.name)
+        return None if output.finished else output
+
+    untidied = dataclasses.replace(settings, min_size=0, singletons="keep")
+    graph, mark = request.save_graph, fingerprint(common, untidied, [volume.identity() for volume in inputs])
+    if graph and graph_file.is_finished(graph, mark, overwrite=options.overwrite):
+        graph = None
+    labels = {level: each for level, name in names.items() if (each := opened(name, info, settings, level))}
+    kept = None
+    if request.save_fragments:  # they keep the method and threshold that training chose, for cutting again
+        chosen = info.replace(attrs={key: attrs[key] for key in ("method", "threshold") if key in attrs})
+        kept = opened(request.save_fragments, chosen, "fragments", settings.fragments_per_section)
+    if graph:
+        site.claim(graph, mark)
+    return Wanted(labels, kept, graph, mark)
 
 
-def _write_cuts(made: Iterator[Cut], outputs: dict[float, Output], method: str, progress: Progress) -> None:
-    for done, cut in enumerate(made, 1):
-        _write(outputs[cut.threshold], cut.labels(), cut.count, "segments")
-        if cut.count > max(cut.fragments.labels.size / 20, 1000):
-            log.info("Most of them are tiny. --singletons background or --min-size removes those.")
-        progress(Update(f"Segmenting by {method}", done, len(outputs), "outputs"))
+def _open_job(request: Request, site: Site) -> list[Stage]:
+    site.enter(using_threads(site.threads(request.threads)))
+    source = _open_source(request, site)
+    wanted = _open_outputs(request, source, site)
+    if site.finished:
+        return []
 
+    def decide() -> dict[str, Any]:
+        default = site.memory(request.memory, default_memory())
+        block = plan_block(source, request.block, request.memory, default, site.grain, site.workers)
+        return {
+            "block": block,
+            "written": written_block(block, site.grain, source.box.shape, default),
+            "binary": bool(source.layout and survey(source.first, source.layout)),
+        }
 
-def _digest(path: Path) -> str:
-    try:
-        with path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
-    except OSError as error:
-        raise InputError(f"{path} cannot be read: {error.strerror}. Check the path.") from error
+    plan = site.plan(decide)
+    source = dataclasses.replace(source, layout=source.layout and settled(source.layout, plan["binary"]))
+    tiling, written = (Tiling(source.box, triple(plan[key])) for key in ("block", "written"))
+    if wanted.labels:
+        levels = ", ".join(f"{level:g}" for level in wanted.labels)
+        blocks = f", in {len(tiling)} blocks of {format_shape(tiling.block)}" * (len(tiling) > 1)
+        log.info("Segmenting by %s at threshold %s%s.", source.settings.method, levels, blocks)
+    return Segmentation(site, source, wanted, tiling, written, request.memory, request.graph).stages()
 
 
 def segment_files(
     affinities: Name | None,
     output: Name,
     *,
-    method: str | None = None,
-    thresholds: Sequence[float] = (),
-    layout: str | None = None,
-    offsets: Any = None,
-    mask: Name | None = None,
-    fragments: Name | None = None,
-    graph: Path | None = None,
-    save_fragments: Name | None = None,
-    save_graph: Path | None = None,
-    region: str | Box | None = None,
-    region_of: Name | None = None,
-    dtype: np.dtype | None = None,
-    read_options: ReadOptions = AS_STATED,
-    write_options: WriteOptions = AS_USUAL,
-    threads: int | None = None,
+    cluster: Cluster = ALONE,
     progress: Progress = silent,
-    **choices: Any,
-) -> None:
-    """Do what `volnet segment` does. `choices` are fields of `Settings`.
+    **options: Any,
+) -> dict[str, Any]:
+    """Do what `volnet segment` does, and say how far the job is.
 
-    With `graph` in place of `affinities`, the saved merges of `fragments` are cut again.
+    `options` are fields of `Request` or `Settings`. With `graph` in place of `affinities`, the saved merges
+    of `fragments` are cut again.
     """
-    source = affinities or fragments
-    if source is None or (affinities is None) == (graph is None):
-        raise InputError("Give AFFINITIES and OUTPUT or, to cut again, --fragments, --graph and only OUTPUT.")
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(using_threads(threads))
-        whole = stack.enter_context(open_volume(source, read_options, output=output))
-        whole = without_colour(whole, layout) if affinities else as_labels(whole)
-        box = resolve_region(whole, region, region_of, read_options)
-        first, attrs = crop(whole, box), whole.info.attrs
-
-        def beside(name: Name, *, is_mask: bool) -> Volume:
-            other = stack.enter_context(open_volume(name, read_options.secondary(), output=output))
-            return crop(
-                align(whole, as_mask(other) if is_mask else as_labels(other), resample=is_mask)[0], box
-            )
-
-        inside = beside(mask, is_mask=True) if mask else None
-        given = first if graph else beside(fragments, is_mask=False) if fragments else None
-        extras = {"fragments": fragments, "save_fragments": save_fragments, "save_graph": save_graph}
-        method = method or ("agglomerate" if any(extras.values()) else stated_method(attrs, first.name))
-        settings = Settings(method, first.info.voxel_size, **choices)
-        _check_roles(affinities, settings, **extras)
-        levels = check_thresholds(thresholds or [stated_threshold(attrs, method, first.name)])
-        names = _output_names(output, levels, [save_fragments, save_graph])
-        reading = layout_of(first, layout, offsets) if affinities else None
-        check_fits(first, _LEAST_BYTES_PER_VOXEL)
-
-        inputs = [volume for volume in (first, inside, given) if volume]
-        wide = np.dtype(f"u{np.dtype(index_type(box.size)).itemsize}")
-        info = VolumeInfo(
-            box.shape, dtype or wide, voxel_size=first.info.voxel_size, offset=first.info.offset
-        )
-        common = reading and dataclasses.replace(reading, assumed=None), graph and _digest(graph), bool(mask)
-
-        def opened(name: Name, info: VolumeInfo, *key: Any) -> Output:
-            mark = fingerprint("segment", common, info.dtype, key)
-            return stack.enter_context(
-                open_output(name, info, fingerprint=mark, inputs=inputs, options=write_options)
-            )
-
-        untidied = dataclasses.replace(settings, min_size=0, singletons="keep")
-        graph_mark = fingerprint(common, untidied, [volume.identity() for volume in inputs])
-        if save_graph and graph_file.is_finished(save_graph, graph_mark, overwrite=write_options.overwrite):
-            save_graph = None
-        outputs = {level: opened(name, info, settings, level) for level, name in names.items()}
-        outputs = {level: each for level, each in outputs.items() if not each.finished}
-        kept = None
-        if save_fragments:  # they keep the method and threshold that training chose, for cutting again
-            chosen = {key: attrs[key] for key in ("method", "threshold") if key in attrs}
-            kept = opened(
-                save_fragments, info.replace(attrs=chosen), "fragments", settings.fragments_per_section
-            )
-        if not (outputs or save_graph or (kept and not kept.finished)):
-            return
-
-        log.info("Segmenting by %s at threshold %s.", method, ", ".join(f"{level:g}" for level in levels))
-        progress(Update(f"Segmenting by {method}", 0, len(outputs), "outputs"))
-        within = inside.read() if inside else None
-        parts = Fragments.of(given.read(), within) if given else None
-        if reading is None:
-            assert graph and parts
-            merges = graph_file.read_graph(graph, parts)
-        elif method == "agglomerate":
-            edges = read_affinities(first, reading).in_levels()
-            parts = parts or make_fragments(edges, within, settings)
-            merges = make_graph(parts, edges, 0.0 if save_graph else min(levels), settings)
-        else:
-            made = cuts(read_affinities(first, reading), list(outputs), settings, within)
-            return _write_cuts(made, outputs, method, progress)
-        if kept and not kept.finished:
-            _write(kept, parts.labels, parts.count, "fragments")
-        if save_graph:
-            graph_file.write_graph(save_graph, merges, parts, graph_mark)
-        _write_cuts(
-            (cut_graph(parts, merges, level, settings) for level in outputs), outputs, method, progress
-        )
+    own = {each.name: options.pop(each.name) for each in dataclasses.fields(Request) if each.name in options}
+    request = Request(affinities, output, **own, choices=options)
+    return run_job(functools.partial(_open_job, request), cluster, progress)

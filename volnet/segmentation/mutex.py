@@ -3,10 +3,10 @@
 import numpy as np
 
 from volnet.affinities.edges import Affinities, as_levels, edge_ends, edges_within
-from volnet.affinities.ids import renumber
 from volnet.affinities.layouts import Offsets
 from volnet.errors import InputError
 from volnet.geometry import Triple
+from volnet.kernels.graph.links import compacted
 from volnet.kernels.graph.mutex import mutex_sets
 from volnet.kernels.graph.running import index_type, run
 from volnet.kernels.graph.sets import number_sets
@@ -103,4 +103,4 @@ def mutex(
     labels = number_sets(mutex_sets(depth * height * width, edges, kind_bits, jumps)).reshape(
         affinities.shape
     )
-    return labels if mask is None else renumber(labels * mask)[0]
+    return labels if mask is None else compacted(labels, mask)

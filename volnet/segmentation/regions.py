@@ -1,14 +1,19 @@
 """The region graph: which fragments touch, how strongly, and in what order they merge."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
 from volnet.affinities.edges import Affinities, as_levels
 from volnet.affinities.layouts import DEFAULT_OFFSETS
-from volnet.kernels.graph.merging import NO_HISTOGRAMS, merge_regions, score_contacts
+from volnet.geometry import Box
+from volnet.kernels.graph.merging import NO_HISTOGRAMS, Rule, merge_regions, score_contacts
 from volnet.kernels.graph.pairs import MARK, A, B, combine, contact_histograms, contacts
 from volnet.kernels.graph.sets import join_pairs, new_sets, number_sets
+from volnet.segmentation.settings import FAVOUR_SMALL, Settings
+
+ROWS_AT_ONCE = 2**20  # of a table that may be too large to copy
 
 
 @dataclass(frozen=True)
@@ -37,40 +42,82 @@ def _graph_edges(affinities: Affinities, long_range: bool) -> tuple[np.ndarray, 
     return np.concatenate([as_levels(affinities.nearest()), as_levels(affinities.values[others])]), offsets
 
 
-def region_contacts(labels: np.ndarray, affinities: Affinities) -> np.ndarray:
-    """The contacts between neighbouring voxels of different labels."""
-    return contacts(labels, *_graph_edges(affinities, long_range=False))
+def measure_contacts(
+    labels: np.ndarray, affinities: Affinities, settings: Settings, own: Box | None = None
+) -> tuple[np.ndarray, np.ndarray]:
+    """The contacts of different labels, and their histograms if the score needs them.
+
+    With `own`, only the edges that start in that box count, so that the figures of blocks add up.
+    """
+    edges = _graph_edges(affinities, bool(settings.long_range))
+    rows = contacts(labels, *edges, own)
+    return rows, NO_HISTOGRAMS if settings.quantile is None else contact_histograms(labels, *edges, rows, own)
+
+
+def _rule(bins: np.ndarray, settings: Settings) -> Rule:
+    favour = FAVOUR_SMALL if settings.favour_small is None else settings.favour_small
+    return Rule(bins, float(settings.quantile or 0), float(favour))
+
+
+def merge_order(
+    rows: np.ndarray, bins: np.ndarray, sizes: np.ndarray, floor: float, settings: Settings
+) -> tuple[np.ndarray, np.ndarray]:
+    """The merges of every threshold from `floor` up, and their levels. `rows` and `bins` are used up."""
+    merges, scores = merge_regions(rows, sizes, _rule(bins, settings), floor=floor)
+    # Long-range edges can lift a later score above an earlier one, which it still has to wait for.
+    return merges, np.minimum.accumulate(scores)
 
 
 def agglomerate(
-    fragments: np.ndarray, affinities: Affinities, *, floor: float, quantile: float | None, long_range: bool
+    rows: np.ndarray, bins: np.ndarray, sizes: np.ndarray, floor: float, settings: Settings
 ) -> RegionGraph:
-    """The graph of fragments numbered from 1, with the merges of every threshold from `floor` up."""
-    edges = _graph_edges(affinities, long_range)
-    rows = contacts(fragments, *edges)
-    bins = NO_HISTOGRAMS if quantile is None else contact_histograms(fragments, *edges, rows)
-    share, touching = float(quantile or 0), rows[:, MARK] > 0
-    scores = score_contacts(rows, bins, share)
-    sizes = np.zeros(rows[:, B].max(initial=0) + 1, np.int64)
-    merges, merge_scores = merge_regions(rows, sizes, floor=floor, bins=bins, quantile=share)
-    # Long-range edges can lift a later score above an earlier one, which it still has to wait for.
-    return RegionGraph(rows[touching], scores[touching], merges, np.minimum.accumulate(merge_scores))
+    """The graph of regions with these contacts and voxel counts. `rows` and `bins` are used up."""
+    touching = rows[:, MARK] > 0
+    scores = score_contacts(rows, sizes, _rule(bins, settings))[touching]
+    return RegionGraph(rows[touching], scores, *merge_order(rows, bins, sizes, floor, settings))
 
 
 def merged_ids(count: int, merges: np.ndarray) -> np.ndarray:
     """For the regions 0 to `count`, their segment after the merges. Scan order is kept, and so is 0."""
     parent = new_sets(count + 1)
-    join_pairs(parent, np.ascontiguousarray(merges))
+    join_pairs(parent, np.ascontiguousarray(merges, np.int64))
     return number_sets(parent, first=1)
 
 
-def absorb_small(ids: np.ndarray, sizes: np.ndarray, rows: np.ndarray, min_size: int) -> np.ndarray:
+def renamed(rows: np.ndarray, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The contacts once each region has become `ids[region]`, not yet combined, and which rows remain."""
+    a, b = ids[rows[:, A]], ids[rows[:, B]]
+    remain = (a != b) & (a != 0) & (b != 0)
+    rows = rows.compress(remain, axis=0).astype(np.int64, copy=False)
+    rows[:, A], rows[:, B] = np.minimum(a, b)[remain], np.maximum(a, b)[remain]
+    return rows, remain
+
+
+def _absorb_small(ids: np.ndarray, sizes: np.ndarray, rows: np.ndarray, min_size: int) -> np.ndarray:
     """New `ids`, where segments with `sizes` under `min_size` have joined their best neighbours.
 
     `rows` are the contacts of the regions that index `ids`. The strongest contact on average goes first.
     """
-    rows = rows.copy()
-    rows[:, :2] = np.sort(ids[rows[:, :2]], axis=1)
-    rows = combine(rows[(rows[:, A] != rows[:, B]) & (rows[:, A] != 0)])
-    merges, _ = merge_regions(rows, sizes, floor=-1.0, small=min(min_size, 2**62))
+    needed = []
+    for part in np.array_split(rows, len(rows) // ROWS_AT_ONCE + 1):
+        part = renamed(part.compress(part[:, MARK] > 0, axis=0), ids)[0]
+        needed.append(combine(part))
+    merges, _ = merge_regions(
+        combine(np.concatenate(needed)), sizes, Rule(), floor=-1.0, small=min(min_size, 2**62)
+    )
     return merged_ids(len(sizes) - 1, merges)[ids]
+
+
+def tidied(
+    ids: np.ndarray | None, sizes: np.ndarray, rows: Callable[[], np.ndarray], settings: Settings
+) -> np.ndarray:
+    """Each region's segment after the rules for segments of one voxel, and then for small ones.
+
+    `ids` are the segments so far, with None for the regions themselves. `rows` gives the regions' contacts.
+    """
+    ids = np.arange(len(sizes)) if ids is None else ids
+    sizes = np.bincount(ids, sizes).astype(np.int64)
+    if settings.singletons == "background":
+        stays = sizes > 1
+        ids, sizes = (np.cumsum(stays) * stays)[ids], np.concatenate([[0], sizes[stays]])
+    return _absorb_small(ids, sizes, rows(), settings.min_size) if settings.min_size > 1 else ids

@@ -11,10 +11,12 @@ from volnet.geometry import Spacing, Triple
 DEFAULT_THRESHOLDS = {"agglomerate": 0.5, "components": 0.5, "watershed": 0.999, "mutex": 0.5}
 METHODS = tuple(DEFAULT_THRESHOLDS)
 SINGLETONS = ("keep", "background")
+FAVOUR_SMALL = 4000  # voxels, chosen on the training volume of FIB-25
 
 _METHODS_OF = {
     "fragments_per_section": ("agglomerate", "watershed"),
     "quantile": ("agglomerate",),
+    "favour_small": ("agglomerate",),
     "long_range": ("agglomerate",),
     "bias": ("mutex",),
     "strides": ("mutex",),
@@ -29,6 +31,7 @@ class Settings:
     voxel_size: Spacing | None = None
     fragments_per_section: bool | None = None
     quantile: float | None = None
+    favour_small: int | None = None
     long_range: bool | None = None
     bias: tuple[float, ...] | None = None
     strides: Triple | None = None
@@ -48,12 +51,21 @@ class Settings:
                 )
         if self.quantile is not None and not 0 <= self.quantile <= 1:
             raise InputError(f"--quantile is {self.quantile:g}. Give a share from 0 to 1: 0.5 is the median.")
+        if self.favour_small is not None and not 0 <= self.favour_small < 2**63:
+            raise InputError(
+                f"--favour-small is {self.favour_small}. Give a number of voxels, or 0 for none."
+            )
         if self.bias is not None and not all(-1 <= bias <= 1 for bias in self.bias):
             raise InputError("--bias is added to affinities. Give numbers from -1 to 1.")
         if self.strides is not None and min(self.strides) < 1:
             raise InputError("--strides has a step below 1. Give 1 to use every edge along an axis.")
         if self.min_size < 0:
             raise InputError(f"--min-size is {self.min_size}. Give a number of voxels, or 0 for no limit.")
+
+    @property
+    def tidies(self) -> bool:
+        """Whether small segments are removed afterwards."""
+        return self.singletons != "keep" or self.min_size > 1
 
 
 def stated_method(attrs: Mapping[str, Any], name: str) -> str:

@@ -6,7 +6,7 @@ gives the same pointers. A slope counts by the strength of its edge, which keeps
 
 import numpy as np
 
-from volnet.geometry import Spacing
+from volnet.geometry import Box, Spacing
 from volnet.kernels.graph.running import index_type, loop, parts, row_parts, run, step
 
 CLIFF = 192  # of 255: no voxel climbs over an edge this much weaker than its strongest
@@ -137,10 +137,29 @@ def _number_peaks(pointers: np.ndarray) -> None:
             pointers[voxel] = pointers[peak]
 
 
+def _fence(pointers: np.ndarray, within: Box) -> None:
+    """End every path at its first voxel outside a box."""
+    for axis in range(3):
+        for place in (within.start[axis] - 1, within.stop[axis]):
+            if 0 <= place < pointers.shape[axis]:
+                wall = np.ix_(
+                    *([place] if other == axis else range(n) for other, n in enumerate(pointers.shape))
+                )
+                pointers[wall] = np.ravel_multi_index(wall, pointers.shape)
+
+
 def basins(
-    nearest: np.ndarray, level: np.ndarray, axes: np.ndarray, spacing: Spacing, mask: np.ndarray | None
+    nearest: np.ndarray,
+    level: np.ndarray,
+    axes: np.ndarray,
+    spacing: Spacing,
+    mask: np.ndarray | None,
+    within: Box,
 ) -> np.ndarray:
-    """The basins of `level`, numbered from 1 in scan order. A voxel outside the mask is alone in its own."""
+    """The basins of `level`, numbered from 1 in scan order. A voxel outside the mask is alone in its own.
+
+    Only the pointers of the voxels `within` are trusted, so a basin that leaves that box may fall apart.
+    """
     rows = row_parts(level.shape)
     best, labels = np.zeros(level.shape, np.uint8), np.empty(level.shape, index_type(level.size))
     run(_strongest_edges, rows, nearest, axes, best)
@@ -151,6 +170,7 @@ def basins(
     if mask is not None:
         stopped = np.flatnonzero(~(mask & mask.reshape(-1)[labels]))
         pointers[stopped] = stopped
+    _fence(labels, within)
     backward = False
     while any(run(_shorten, parts(level.size), pointers, backward)):
         backward = not backward

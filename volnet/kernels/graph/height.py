@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from volnet.geometry import Spacing
+from volnet.geometry import Spacing, Triple, triple
 from volnet.kernels.graph.running import loop, parts, row_parts, run, step
 
 # Lengths are in units of the finest voxel size.
@@ -103,13 +103,24 @@ def _add_distance(
         out[i] = out[i] * scale + lengths[distances[i]]
 
 
+def _steps(axes: np.ndarray, spacing: Spacing) -> dict[int, float]:
+    used = np.flatnonzero(axes).tolist()
+    return {axis: spacing[axis] / min(spacing[other] for other in used) for axis in used}
+
+
+def height_context(axes: np.ndarray, spacing: Spacing) -> Triple:
+    """How far away the voxels that decide a height can be: by an edge, then a distance, then smoothing."""
+    steps = _steps(axes, spacing)
+    return triple(2 + int(math.sqrt(FARTHEST) / steps[axis]) if axis in steps else 0 for axis in range(3))
+
+
 def heights(nearest: np.ndarray, axes: np.ndarray, spacing: Spacing) -> np.ndarray:
     """The height of each voxel, from `(3, z, y, x)` bytes. `axes` flags those to use, each longer than 1."""
     used = np.flatnonzero(axes).tolist()
     total = np.zeros(nearest.shape[1:], np.uint16)
     if not used:
         return total
-    steps = {axis: spacing[axis] / min(spacing[other] for other in used) for axis in used}
+    steps = _steps(axes, spacing)
     run(_sum_axes, row_parts(total.shape), nearest, axes, total)
     squared = squared_distances(total > BOUNDARY * len(used), steps)
     scale = 9 // len(used)  # so that the greatest height, 16 + AFFINITY_HEIGHT, just fits 16 bits

@@ -120,6 +120,24 @@ def look_up(table: np.ndarray, labels: np.ndarray, *, in_place: bool = False) ->
     return out
 
 
+@loop
+def _compact(flat: np.ndarray, numbers: np.ndarray) -> None:
+    count = 0
+    for i in range(len(flat)):
+        old = np.uint64(flat[i])
+        if numbers[old] == 0 and old != 0:
+            count += 1
+            numbers[old] = count
+        flat[i] = numbers[old]
+
+
+def compacted(labels: np.ndarray, mask: np.ndarray | None) -> np.ndarray:
+    """Small ids with gaps, numbered afresh from 1 in scan order, with 0 kept and 0 outside the mask."""
+    fresh = labels.copy() if mask is None else np.multiply(labels, mask, order="C")
+    _compact(fresh.reshape(-1), np.zeros(int(fresh.max()) + 1, fresh.dtype))
+    return fresh
+
+
 def label_links(links: np.ndarray, mask: np.ndarray | None = None) -> np.ndarray:
     """The components, numbered from 1 in scan order, with 0 outside the mask. `links` is changed."""
     _confine(links, mask)

@@ -2,18 +2,31 @@
 
 The score is the mean or a quantile of the edges between two regions (Funke et al., 2019). Of equal scores,
 the contact that holds the lowest pair of ids goes first, and ids follow the position in the volume.
+
+A contact with a small region can be favoured, since a sliver is seldom an object of its own: the odds of its
+score are multiplied by `1 + sqrt(favour / voxels)`. Regions only grow, so such a score only falls, and is
+brought up to date when it reaches the top of the queue.
 """
 
+import math
 from typing import NamedTuple
 
 import numpy as np
 
 from volnet.kernels.graph.adjacency import Adjacency, add_edge, contract, is_live, new_adjacency
 from volnet.kernels.graph.pairs import COUNT, MARK, TOTAL, A, B
-from volnet.kernels.graph.running import loop, step
+from volnet.kernels.graph.running import index_type, loop, step
 from volnet.kernels.graph.sets import new_sets
 
 NO_HISTOGRAMS = np.zeros((0, 256), np.uint32)
+
+
+class Rule(NamedTuple):
+    """How to score a contact: by its mean affinity or, given each one's histogram, by a `quantile`."""
+
+    bins: np.ndarray = NO_HISTOGRAMS
+    quantile: float = 0.0
+    favour: float = 0.0
 
 
 class _Queue(NamedTuple):
@@ -55,9 +68,9 @@ def _pop(queue: _Queue, size: int) -> None:
 
 
 @step
-def _score(rows: np.ndarray, bins: np.ndarray, quantile: float, contact: int) -> float:
+def _affinity(rows: np.ndarray, bins: np.ndarray, quantile: float, contact: int) -> float:
     if len(bins) == 0:
-        return rows[contact, TOTAL] / (255 * rows[contact, COUNT])
+        return rows[contact, TOTAL] / (255 * np.int64(rows[contact, COUNT]))
     level, seen = 0, np.int64(bins[contact, 0])
     while seen < max(quantile * rows[contact, COUNT], 1):
         level += 1
@@ -65,24 +78,40 @@ def _score(rows: np.ndarray, bins: np.ndarray, quantile: float, contact: int) ->
     return level / 255
 
 
+@step
+def _score(rows: np.ndarray, rule: Rule, contact: int, voxels: int) -> float:
+    """The score of a contact whose smaller region has so many voxels."""
+    affinity, boost = _affinity(rows, rule.bins, rule.quantile, contact), math.sqrt(rule.favour / voxels)
+    return affinity * (1 + boost) / (1 + affinity * boost)
+
+
 @loop
-def _score_all(rows: np.ndarray, bins: np.ndarray, quantile: float, scores: np.ndarray) -> None:
+def _score_all(rows: np.ndarray, sizes: np.ndarray, rule: Rule, scores: np.ndarray) -> None:
     for contact in range(len(rows)):
-        scores[contact] = _score(rows, bins, quantile, contact)
+        scores[contact] = _score(rows, rule, contact, min(sizes[rows[contact, A]], sizes[rows[contact, B]]))
 
 
-def score_contacts(rows: np.ndarray, bins: np.ndarray, quantile: float) -> np.ndarray:
-    """The mean affinity of each contact or, given histograms, its `quantile`."""
+def score_contacts(rows: np.ndarray, sizes: np.ndarray, rule: Rule) -> np.ndarray:
     scores = np.empty(len(rows))
-    _score_all(rows, bins, quantile, scores)
+    _score_all(rows, sizes, rule, scores)
     return scores
+
+
+@step
+def _offer(
+    queue: _Queue, waiting: int, rows: np.ndarray, scores: np.ndarray, floor: float, contact: int
+) -> int:
+    """Queue a contact whose regions touch and may merge. Returns 1 if it is such a one."""
+    if not rows[contact, MARK] or scores[contact] <= floor:
+        return 0
+    _push(queue, waiting, scores[contact], contact)
+    return 1
 
 
 @loop
 def _merge(
     rows: np.ndarray,
-    bins: np.ndarray,
-    quantile: float,
+    rule: Rule,
     floor: float,
     sizes: np.ndarray,
     small: int,
@@ -96,19 +125,21 @@ def _merge(
 ) -> int:
     waiting = done = np.int64(0)
     for contact in range(len(rows)):
-        add_edge(graph, contact + 1, rows[contact, A], rows[contact, B])
-        if rows[contact, MARK] and scores[contact] > floor:
-            _push(queue, waiting, scores[contact], contact)
-            waiting += 1
+        add_edge(graph, contact + 1, np.int64(rows[contact, A]), np.int64(rows[contact, B]))
+        waiting += _offer(queue, waiting, rows, scores, floor, contact)
     while waiting:
-        score, contact = queue.scores[0], queue.contacts[0]
+        score, contact = queue.scores[0], np.int64(queue.contacts[0])
         waiting -= 1
         _pop(queue, waiting)
-        edge = edge_of[contact]
+        edge = np.int64(edge_of[contact])
         if score != scores[contact] or not is_live(graph, edge):
             continue
         a, b = np.int64(graph.ends[2 * edge]), np.int64(graph.ends[2 * edge + 1])
         if min(sizes[a], sizes[b]) >= small:
+            continue
+        scores[contact] = _score(rows, rule, contact, min(sizes[a], sizes[b]))
+        if scores[contact] != score:
+            waiting += _offer(queue, waiting, rows, scores, floor, contact)
             continue
         merged[done] = contact
         done += 1
@@ -116,15 +147,14 @@ def _merge(
         sizes[root] = sizes[a] + sizes[b]
         for i in range(twins):
             # The pooled contact takes the lower of the two rows, whichever edge the graph happened to keep.
-            edge = graph.twins[i, 1]
+            edge = np.int64(graph.twins[i, 1])
             one, other = contact_of[graph.twins[i, 0]], contact_of[edge]
-            kept, gone = min(one, other), max(one, other)
+            kept, gone = np.int64(min(one, other)), np.int64(max(one, other))
             edge_of[kept], contact_of[edge], scores[gone] = edge, kept, np.nan
-            _pool(rows, bins, kept, gone)
-            scores[kept] = _score(rows, bins, quantile, kept)
-            if rows[kept, MARK] and scores[kept] > floor:
-                _push(queue, waiting, scores[kept], kept)
-                waiting += 1
+            _pool(rows, rule.bins, kept, gone)
+            voxels = min(sizes[graph.ends[2 * edge]], sizes[graph.ends[2 * edge + 1]])
+            scores[kept] = _score(rows, rule, kept, voxels)
+            waiting += _offer(queue, waiting, rows, scores, floor, kept)
     return int(done)
 
 
@@ -140,27 +170,19 @@ def _pool(rows: np.ndarray, bins: np.ndarray, kept: int, gone: int) -> None:
 
 
 def merge_regions(
-    rows: np.ndarray,
-    sizes: np.ndarray,
-    *,
-    floor: float,
-    bins: np.ndarray = NO_HISTOGRAMS,
-    quantile: float = 0.5,
-    small: int = 2**62,
+    rows: np.ndarray, sizes: np.ndarray, rule: Rule, *, floor: float, small: int = 2**62
 ) -> tuple[np.ndarray, np.ndarray]:
     """Merge while a score is above `floor`, and only where one side has fewer than `small` voxels.
 
-    `rows` are contacts between regions that index `sizes`. `bins` is used up. Returns the merges in order,
-    each as two touching regions of the input, and the score of each.
+    `rows` are contacts between regions that index `sizes`. They are pooled in place, as are the histograms.
+    Returns the merges in order, each as two touching regions of the input, and the score of each.
     """
-    count = len(rows)
-    rows, scores = rows.copy(), score_contacts(rows, bins, quantile)
-    queue = _Queue(np.empty(2 * count + 1), np.empty(2 * count + 1, np.int64))
+    count, scores = len(rows), score_contacts(rows, sizes, rule)
+    index = index_type(2 * count + 2)
+    queue = _Queue(np.empty(2 * count + 1), np.empty(2 * count + 1, index))
     state = new_adjacency(len(sizes), count), new_sets(len(sizes)), queue, scores
-    edge_of, contact_of, merged = (
-        np.arange(1, count + 1),
-        np.arange(-1, count),
-        np.empty(len(sizes), np.int64),
-    )
-    done = _merge(rows, bins, quantile, floor, sizes.copy(), small, *state, edge_of, contact_of, merged)
+    edge_of, contact_of = np.arange(1, count + 1, dtype=index), np.arange(-1, count, dtype=index)
+    merged = np.empty(len(sizes), index)
+    done = _merge(rows, rule, floor, sizes.copy(), small, *state, edge_of, contact_of, merged)
+    del queue, state, edge_of, contact_of
     return rows[merged[:done], :2], scores[merged[:done]]

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from volnet.geometry import Box
 from volnet.kernels.graph.running import loop, parts, row_parts, run, step
 
 # The columns of a table. MARK is combined by its maximum, and a COUNT of 0 means a free row.
@@ -81,7 +82,7 @@ def combine(rows: np.ndarray) -> np.ndarray:
         return rows
     a, b = rows[:, A], rows[:, B]
     small = min(a.min(), b.min()) >= 0 and max(a.max(), b.max()) < 2**31
-    order = np.argsort(a << 32 | b) if small else np.lexsort((b, a))
+    order = np.argsort(np.left_shift(a, 32, dtype=np.int64) | b) if small else np.lexsort((b, a))
     combined = np.zeros(rows.shape, rows.dtype)
     return combined[: _pool_sorted(rows, order, combined)]
 
@@ -99,6 +100,11 @@ def _pool_sorted(rows: np.ndarray, order: np.ndarray, out: np.ndarray) -> int:
 def marked_position(marks: np.ndarray) -> np.ndarray:
     """The flat index of the voxel that each mark names."""
     return _LAST_POSITION - (marks & _LAST_POSITION)
+
+
+def remarked(marks: np.ndarray, positions: np.ndarray) -> np.ndarray:
+    """The same marks, naming the voxels of these flat indices. A mark of 0 names none, and stays."""
+    return np.where(marks > 0, (marks | _LAST_POSITION) - positions, 0)
 
 
 @loop
@@ -122,12 +128,22 @@ def overlaps(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 
 
 @step
-def _paired_rows(labels: np.ndarray, offset: np.ndarray, row: int) -> tuple[int, int, int, int]:
+def _paired_rows(
+    labels: np.ndarray, offset: np.ndarray, own: np.ndarray, row: int
+) -> tuple[int, int, int, int]:
     """For a row of edges: the row that they lead to, where they start and arrive in x, and their number."""
     depth, height, width = labels.shape
-    z, y = row // height + offset[0], row % height + offset[1]
-    count = max(width - abs(offset[2]), 0) if 0 <= z < depth and 0 <= y < height else 0
-    return z * height + y, max(-offset[2], 0), max(offset[2], 0), count
+    z, y = divmod(row, height)
+    owned = own[0, 0] <= z < own[1, 0] and own[0, 1] <= y < own[1, 1]
+    z, y = z + offset[0], y + offset[1]
+    start, stop = max(-offset[2], own[0, 2]), min(width - offset[2], own[1, 2])
+    count = max(stop - start, 0) if owned and 0 <= z < depth and 0 <= y < height else 0
+    return z * height + y, start, start + offset[2], count
+
+
+def _corners(labels: np.ndarray, own: Box | None) -> np.ndarray:
+    box = own or Box.of(labels.shape)
+    return np.array([box.start, box.stop])
 
 
 @loop
@@ -135,6 +151,7 @@ def _sum_contacts(
     labels: np.ndarray,
     levels: np.ndarray,
     offsets: np.ndarray,
+    own: np.ndarray,
     differing: np.ndarray,
     table: np.ndarray,
     room: int,
@@ -147,7 +164,7 @@ def _sum_contacts(
         if room < 0:
             return row
         for channel in range(len(offsets)):
-            other, here, there, count = _paired_rows(labels, offsets[channel], row)
+            other, here, there, count = _paired_rows(labels, offsets[channel], own, row)
             first = row * width + here
             ours, theirs, values = flat[first:], flat[other * width + there :], levels[channel, first:]
             found = 0
@@ -164,13 +181,18 @@ def _sum_contacts(
     return stop
 
 
-def contacts(labels: np.ndarray, levels: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+def contacts(
+    labels: np.ndarray, levels: np.ndarray, offsets: np.ndarray, own: Box | None = None
+) -> np.ndarray:
     """For each pair of segments that edges join: the edges' COUNT, and the TOTAL of their levels.
 
     The first three channels are those between touching voxels. MARK names the strongest of their edges,
-    and is 0 for a pair that does not touch.
+    and is 0 for a pair that does not touch. With `own`, only the edges that start in that box count.
     """
-    width, arguments = labels.shape[2], (labels, levels.reshape(len(levels), -1), offsets)
+    width, arguments = (
+        labels.shape[2],
+        (labels, levels.reshape(len(levels), -1), offsets, _corners(labels, own)),
+    )
     calls = [
         ((*arguments, np.empty(width, np.int64)), len(offsets) * width, *part)
         for part in row_parts(labels.shape)
@@ -180,13 +202,18 @@ def contacts(labels: np.ndarray, levels: np.ndarray, offsets: np.ndarray) -> np.
 
 @loop
 def _bin_contacts(
-    labels: np.ndarray, levels: np.ndarray, offsets: np.ndarray, table: np.ndarray, bins: np.ndarray
+    labels: np.ndarray,
+    levels: np.ndarray,
+    offsets: np.ndarray,
+    own: np.ndarray,
+    table: np.ndarray,
+    bins: np.ndarray,
 ) -> None:
     depth, height, width = labels.shape
     flat = labels.reshape(-1)
     for row in range(depth * height):
         for channel in range(len(offsets)):
-            other, here, there, count = _paired_rows(labels, offsets[channel], row)
+            other, here, there, count = _paired_rows(labels, offsets[channel], own, row)
             for x in range(count):
                 a, b = np.int64(flat[row * width + here + x]), np.int64(flat[other * width + there + x])
                 if a != b and a != 0 and b != 0:
@@ -195,12 +222,12 @@ def _bin_contacts(
 
 
 def contact_histograms(
-    labels: np.ndarray, levels: np.ndarray, offsets: np.ndarray, rows: np.ndarray
+    labels: np.ndarray, levels: np.ndarray, offsets: np.ndarray, rows: np.ndarray, own: Box | None = None
 ) -> np.ndarray:
     """For each of the `rows` from `contacts`, how many of its edges have each of the 256 levels."""
     numbered = rows.copy()
     numbered[:, TOTAL] = np.arange(len(rows))
     table, bins = _new_table(len(rows)), np.zeros((len(rows), 256), np.uint32)
     _add_rows(table, numbered)
-    _bin_contacts(labels, levels.reshape(len(levels), -1), offsets, table, bins)
+    _bin_contacts(labels, levels.reshape(len(levels), -1), offsets, _corners(labels, own), table, bins)
     return bins

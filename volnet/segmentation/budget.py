@@ -1,0 +1,152 @@
+"""How much memory the steps of a segmentation in blocks take, and the blocks that fit."""
+
+import logging
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from volnet.errors import InputError
+from volnet.geometry import Box, Triple, format_shape, triple
+from volnet.machine import format_bytes, usable_memory
+from volnet.segmentation.settings import Settings
+from volnet.segmentation.source import Source
+
+log = logging.getLogger(__name__)
+
+_LIBRARIES = 300 << 20  # what the process holds before any voxel
+_LARGEST_BLOCK = 2**26  # voxels. Larger ones save little context, and a kill loses more
+_SMALLEST_SHARE = 2**18  # voxels that are worth a worker
+_SMALLEST_SIDE = 8
+
+# The bytes at the peak, as measured on predictions for FIB-25, with some room.
+_BYTES_PER_VOXEL = {"agglomerate": 17, "watershed": 22, "components": 24, "mutex": 40}
+_MUTEX_BYTES_PER_EDGE = 22
+PIECE_BYTES, FRAGMENT_BYTES, WRITTEN_BYTES = 48, 48, 20
+_NARROW_CONTACT_BYTES, _WIDE_CONTACT_BYTES, _KEPT_CONTACT_BYTES = 72, 104, 200
+_HISTOGRAM_BYTES = 1024
+
+
+def default_memory() -> int:
+    return min(usable_memory() // 2, 4 << 30)
+
+
+def spare(memory: int) -> int:
+    """What the libraries leave of so much memory. A limit that they alone would break is for the rest."""
+    return max(memory - _LIBRARIES, memory // 2)
+
+
+def with_libraries(needed: int) -> int:
+    return needed + _LIBRARIES
+
+
+def suggested(needed: int) -> str:
+    """A value of --memory that leaves `needed` bytes to spare."""
+    memory = min(with_libraries(needed), 2 * needed)
+    return f"{math.ceil(memory / 2**30)}G" if memory > 2**30 else f"{math.ceil(memory / 2**20)}M"
+
+
+def block_bytes(source: Source, block: Triple) -> int:
+    """The memory that labelling a block takes, while the next is read."""
+    settings = source.settings
+    margin = np.add(*source.halo) + 2 * np.array(source.context)
+    voxels = math.prod(np.minimum(np.add(block, margin), source.box.shape).tolist())
+    stored = sum(
+        volume.info.voxel_bytes for volume in (source.first, source.mask, source.fragments) if volume
+    )
+    held = source.first.info.channels or 3
+    work = _BYTES_PER_VOXEL[settings.method] + 4 * bool(source.mask) + 8 * bool(source.fragments)
+    if settings.method == "mutex" and source.layout:
+        work += _MUTEX_BYTES_PER_EDGE * len(source.layout.offsets)
+    if settings.quantile is not None:
+        work += _HISTOGRAM_BYTES // 16  # at a contact for every 16 voxels
+    return voxels * (2 * stored + held + work)
+
+
+def contact_bytes(settings: Settings, *, narrow: bool = False, kept: bool = False) -> int:
+    """The memory that merging takes for each contact. With `kept`, the graph is to be saved."""
+    table = _KEPT_CONTACT_BYTES if kept else _NARROW_CONTACT_BYTES if narrow else _WIDE_CONTACT_BYTES
+    return table + _HISTOGRAM_BYTES * (settings.quantile is not None)
+
+
+def fit_block(
+    shape: Triple,
+    grain: Triple,
+    context: Triple,
+    needs: Callable[[Triple], int],
+    memory: int,
+    workers: int = 1,
+) -> Triple:
+    """The largest even blocks, of whole grains if they can be, that `needs` puts within the memory.
+
+    A volume that is worth it gets a block for each worker.
+    """
+    largest = min(max(math.prod(shape) // workers, _SMALLEST_SHARE), _LARGEST_BLOCK)
+    block = list(shape)
+    for unit in (grain, triple(_SMALLEST_SIDE)):
+        while (fits := needs(triple(block)) <= spare(memory)) is False or math.prod(block) > largest:
+            if not (axes := [axis for axis in range(3) if block[axis] > unit[axis]]):
+                break
+            axis = max(axes, key=lambda axis: block[axis] / max(context[axis], 4))
+            grains = -(-shape[axis] // unit[axis])
+            count = -(-grains // ((block[axis] - 1) // unit[axis]))
+            block[axis] = -(-grains // count) * unit[axis]
+        if fits:
+            return triple(block)
+    raise InputError(
+        f"--memory {format_bytes(memory)} is too little even for blocks of {format_shape(block)} with their "
+        f"context. Give at least --memory {suggested(needs(triple(block)))}."
+    )
+
+
+def plan_block(
+    source: Source, given: Triple | None, memory: int | None, default: int, grain: Triple, workers: int = 1
+) -> Triple:
+    """The blocks in which to label: those `given`, or those for `memory`, or for the `default` of that."""
+    shape = source.box.shape
+    if given is None and source.settings.method != "mutex":
+        return fit_block(
+            shape, grain, source.context, lambda each: block_bytes(source, each), memory or default, workers
+        )
+    block = Box.of(given or shape).intersect(source.box).shape
+    needed, limit = block_bytes(source, block), memory or usable_memory()
+    if needed <= spare(limit):
+        if block != shape and source.settings.method == "mutex":
+            log.info("In blocks, the mutex watershed only approximates that of the whole volume.")
+        return block
+    smaller = format_shape(
+        fit_block(shape, grain, source.context, lambda each: block_bytes(source, each), memory or default)
+    )
+    remedy = "Give a smaller --block" if given else "Give --block, which makes mutex an approximation"
+    raise InputError(
+        f"{'Blocks of' if given else 'The mutex watershed of all'} "
+        f"{format_shape(block)} voxels would take about "
+        f"{format_bytes(needed)}, and the limit is {format_bytes(limit)}. {remedy}, such as "
+        f"{smaller.replace(' x ', ',')}, or --memory {suggested(needed)}."
+    )
+
+
+def written_block(block: Triple, grain: Triple, shape: Triple, memory: int) -> Triple:
+    """The boxes in which to write: the blocks, rounded up to whole chunks if the memory allows."""
+    rounded = triple(np.minimum(-(-np.array(block) // grain) * grain, shape))
+    return rounded if math.prod(rounded) * WRITTEN_BYTES <= spare(memory) else block
+
+
+@dataclass(frozen=True)
+class Room:
+    """The memory for the steps that see the whole graph: what the user gave, or else all there is."""
+
+    memory: int | None
+    remedy: str
+
+    def holds(self, needed: int) -> bool:
+        return needed <= spare(self.memory or usable_memory())
+
+    def require(self, needed: int, what: str) -> None:
+        if not self.holds(needed):
+            raise InputError(
+                f"The {what} would take about {format_bytes(needed)}, and the limit is "
+                f"{format_bytes(self.memory or usable_memory())}. Give --memory {suggested(needed)} on a "
+                f"machine that has it. {self.remedy}".strip()
+            )

@@ -1,0 +1,182 @@
+"""The three stages of `volnet segment`, and the files that each hands to the next.
+
+    fragments   each block is labelled on its own      pieces-<level>/<index // 1000>/<index>.npz
+    graph       one task joins and merges them all     starts-<level>.npy, ids-<output>.npy, graph.csv
+    labels      each block of the outputs is painted
+
+A volume of one block takes the same way, so there is one way to test.
+"""
+
+import functools
+import logging
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from volnet.blocks.site import Site
+from volnet.blocks.stages import Cost, Stage
+from volnet.blocks.tiling import Tiling
+from volnet.errors import InputError
+from volnet.geometry import Box
+from volnet.segmentation import graph_file
+from volnet.segmentation.blockwise import block_cuts, labellings, whole_graph
+from volnet.segmentation.budget import Room
+from volnet.segmentation.costs import estimate
+from volnet.segmentation.joining import Joined, Records, join
+from volnet.segmentation.pieces import Record, make_pieces, narrowed
+from volnet.segmentation.source import Block, Source
+from volnet.segmentation.voxels import FRAGMENTS
+from volnet.volumes import Output
+from volnet.volumes.durable import saving
+
+log = logging.getLogger(__name__)
+
+_GRAPH = "graph.csv"
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """What is still to be written: the labels of each threshold, the fragments and the graph."""
+
+    labels: dict[float, Output]
+    fragments: Output | None = None
+    graph: Path | None = None
+    graph_mark: str = ""
+
+
+@dataclass(frozen=True)
+class Segmentation:
+    """A job whose blocks are planned. With `saved`, the merges are those of that graph file."""
+
+    site: Site
+    source: Source
+    wanted: Wanted
+    tiling: Tiling
+    written: Tiling
+    memory: int | None
+    saved: Path | None
+
+    def stages(self) -> list[Stage]:
+        costs = functools.cache(self._costs)
+        tiling, written = self.tiling, self.written
+        return [
+            Stage(
+                "fragments",
+                "Making fragments",
+                len(tiling),
+                read=lambda index: self.source.read(tiling[index]),
+                compute=self._label,
+                write=self._store,
+                box=tiling.__getitem__,
+                cost=lambda: costs()[0],
+            ),
+            Stage(
+                "graph",
+                "Merging",
+                1,
+                compute=lambda *_: self._merge(),
+                cost=lambda: costs()[1],
+                after=self._end,
+            ),
+            Stage(
+                "labels",
+                "Writing labels",
+                len(written) if self._outputs else 0,
+                compute=lambda index, _: self._paint(written[index]),
+                box=written.__getitem__,
+                cost=lambda: costs()[2],
+            ),
+        ]
+
+    def _costs(self) -> tuple[Cost, Cost, Cost]:
+        outputs = [output.info for _, _, output in self._outputs]
+        return estimate(
+            self.source, self.tiling, self.written, list(self._levels), outputs, bool(self.wanted.graph)
+        )
+
+    @property
+    def _levels(self) -> dict[float, list[float]]:
+        return labellings(self.source.settings, list(self.wanted.labels))
+
+    @property
+    def _outputs(self) -> list[tuple[float, float | str, Output]]:
+        """Each output, after the level of its pieces and the key of its ids."""
+        kept = [(FRAGMENTS, "fragments", self.wanted.fragments)] if self.wanted.fragments else []
+        cut = [
+            (level, each, self.wanted.labels[each])
+            for level, served in self._levels.items()
+            for each in served
+        ]
+        return [*kept, *cut]
+
+    def _records(self, level: float) -> Records:
+        return Records(
+            self.tiling, lambda index: self.site.folder / _pieces(level, index), self.site.progress
+        )
+
+    def _label(self, index: int, data: Block | None) -> dict[float, Record]:
+        return {level: make_pieces(self.source, self.tiling, index, data, level) for level in self._levels}
+
+    def _store(self, index: int, records: dict[float, Record]) -> None:
+        for level, record in records.items():
+            with self.site.saving(_pieces(level, index)) as file:
+                np.savez(file, **record)  # type: ignore[arg-type]
+
+    def _save(self, name: str, array: np.ndarray) -> None:
+        with self.site.saving(f"{name}.npy") as file:
+            np.save(file, array)
+
+    def _load(self, name: str) -> np.ndarray:
+        return np.load(self.site.folder / f"{name}.npy", mmap_mode="r")
+
+    def _merge(self) -> None:
+        settings, wanted = self.source.settings, self.wanted
+        room = Room(self.memory, "The finished blocks are kept.")
+        for level, served in self._levels.items():
+            fragments = join(self.source, self._records(level), room)
+            self._save(f"starts-{level}", fragments.starts)
+            if wanted.fragments:
+                self._keep("fragments", wanted.fragments, fragments, None)
+            graph = graph_file.read_graph(self.saved, fragments) if self.saved else None
+            if wanted.graph:
+                graph = whole_graph(fragments, settings)
+                with self.site.saving(_GRAPH) as file:
+                    graph_file.write_graph(file, graph, fragments, wanted.graph_mark)
+            for cut in block_cuts(fragments, served, settings, graph):
+                self._keep(cut.threshold, wanted.labels[cut.threshold], fragments, cut.ids)
+
+    def _keep(self, key: float | str, output: Output, fragments: Joined, segments: np.ndarray | None) -> None:
+        """Store the id that each piece gets in an output."""
+        ids = narrowed(fragments.ids if segments is None else segments[fragments.ids])
+        count, dtype = int(ids.max()), output.info.dtype
+        if count > (2 ** (np.finfo(dtype).nmant + 1) if dtype.kind == "f" else np.iinfo(dtype).max):
+            raise InputError(
+                f"{output.name} would have {count} {_noun(key)}, more than {dtype} can number. "
+                "Give a wider --dtype."
+            )
+        self._save(f"ids-{key}", ids)
+
+    def _paint(self, box: Box) -> None:
+        for level, key, output in self._outputs:
+            starts, ids = self._load(f"starts-{level}"), self._load(f"ids-{key}")
+            output.write(box, self._records(level).read(box, starts, ids, output.info.dtype))
+
+    def _end(self) -> None:
+        if self.wanted.graph:
+            with (self.site.folder / _GRAPH).open("rb") as graph, saving(self.wanted.graph) as file:
+                shutil.copyfileobj(graph, file)
+        for _, key, output in self._outputs:
+            count = int(self._load(f"ids-{key}").max())
+            log.info("There are %d %s in %s.", count, _noun(key), output.name)
+            if key != "fragments" and count > max(self.source.box.size / 20, 1000):
+                log.info("Most of them are tiny. --singletons background or --min-size removes those.")
+
+
+def _pieces(level: float, index: int) -> str:
+    return f"pieces-{level}/{index // 1000}/{index}.npz"
+
+
+def _noun(key: float | str) -> str:
+    return "fragments" if key == "fragments" else "segments"
