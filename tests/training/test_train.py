@@ -39,20 +39,23 @@ def test_the_four_commands_segment_far_better_after_training(cli, write_spec, tm
     np.testing.assert_array_equal(volnet.read_volume("segments60.h5"), expected)
 
 
-def test_the_best_weights_are_kept_with_their_threshold(write_spec, train, tmp_path, monkeypatch):
-    ranks, judged = [3, 1, 2, 4], []
+@pytest.mark.parametrize("ranks, kept", [([3, 1, 2, 4], 2), ([3, 1, 1.04, 1.08], 3)])
+def test_the_best_weights_are_kept_with_their_threshold(
+    write_spec, train, tmp_path, monkeypatch, ranks, kept
+):
+    judged = []
 
-    def judge(self, network):
+    def judge(self, network, watch):
         judged.append(pack_tensors(network.state_dict()))
         return validation.Verdict(
             ranks[len(judged) - 1], 0, {"output": {"threshold": len(judged) / 10, "voi": 0}}
         )
 
     monkeypatch.setattr(validation.Validator, "judge", judge)
-    assert train(write_spec(data={"holdout": 0.2}), steps=8)["kept_step"] == 4
+    assert train(write_spec(data={"holdout": 0.2}), steps=8)["kept_step"] == 2 * kept
     model = read_model(tmp_path / "run")
-    assert pack_tensors(model.weights) == judged[1] != judged[3]
-    assert model.outputs["output"]["threshold"] == 0.2
+    assert pack_tensors(model.weights) == judged[kept - 1] != judged[3]
+    assert model.outputs["output"]["threshold"] == kept / 10
 
 
 def test_the_model_keeps_an_average_of_the_weights(write_spec, train, tmp_path):

@@ -16,12 +16,15 @@ from volnet.training.record import RECORD, STATE, Log, Record
 from volnet.training.reporting import Reporter
 from volnet.training.validation import METHOD, Validator
 
+# A small volume's score is noisy, so later weights win unless they are worse than the best by this share.
+_NOISE = 0.05
+
 log = logging.getLogger(__name__)
 
 
 @dataclass
 class Keeper:
-    """`model` holds the kept weights: the best so far, or the latest while none was validated."""
+    """`model` holds the kept weights: the last that validated well, or the latest while none did."""
 
     folder: Path
     model: Model
@@ -41,7 +44,7 @@ class Keeper:
         self._log.write(step=self.record.step, **entry)
 
     def judge(self) -> None:
-        """Validate the averaged weights, and keep them if they are the best so far."""
+        """Validate the averaged weights, and keep them unless they are clearly worse than the best so far."""
         if self.validator is None:
             return
         record = self.record
@@ -49,14 +52,15 @@ class Keeper:
         with self.learner.averaged() as network:
             verdict = self.validator.judge(network, self.reporter.watch)
         validation = {"loss": verdict.loss, "outputs": verdict.outputs}
-        if best := record.rank is None or verdict.rank <= record.rank:
-            record.rank, record.validation = verdict.rank, validation
+        record.rank = verdict.rank if record.rank is None else min(verdict.rank, record.rank)
+        if kept := verdict.rank <= record.rank + _NOISE * abs(record.rank):
+            record.validation = validation
             self._keep()
-        self.note(validation=validation, best=best)
+        self.note(validation=validation, kept=kept)
         scores = "".join(
             f", VOI {each['voi']:.3f} at threshold {each['threshold']:g}" for each in verdict.outputs.values()
         )
-        log.info("Step %d: validation loss %.4f%s%s", record.step, verdict.loss, scores, " (best)" * best)
+        log.info("Step %d: validation loss %.4f%s%s", record.step, verdict.loss, scores, " (kept)" * kept)
 
     def save(self, state: Mapping[str, Tensor]) -> None:
         self.learner.check_weights()

@@ -29,6 +29,7 @@ class Record(BaseModel):
     kept: int = 0
     """The step whose weights the model holds."""
     rank: float | None = None
+    """The lowest of any validation."""
     validation: dict[str, Any] = Field(default_factory=dict)
     """The kept weights' loss, and their threshold and scores by output."""
     log_bytes: int = 0
