@@ -19,10 +19,6 @@ VERSION = 1
 _HEADER, _PER_WORD = 4, 16
 
 
-def message_words(count: int) -> int:
-    return _HEADER + -(-count // _PER_WORD)
-
-
 def fit_threshold(values: Tensor) -> Tensor:
     """The mean size of the values, each weighted by its size.
 

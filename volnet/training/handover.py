@@ -43,7 +43,7 @@ def split_state(checkpoint: State, saved_by: int, workers: int) -> list[State]:
     ]
     if workers == saved_by:
         return states
-    log.info("The run goes on with %d workers in place of %d, so its batch changes.", workers, saved_by)
+    log.info("The workers go from %d to %d, and with them the patches of a step.", saved_by, workers)
     private = [key for key in first if f"worker1/{key}" in checkpoint]
     return [first | {key: torch.stack([state[key] for state in states]).mean(0) for key in private}] * workers
 

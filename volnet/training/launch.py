@@ -41,6 +41,7 @@ def launched_team(seat: Seat, runtime: Runtime) -> Iterator[Team]:
     if not seat.launched:
         yield ALONE
         return
+    _silence_allowed()  # a bad value is refused before any waiting
     master = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
     try:
         store = next(distributed.rendezvous("env://", timeout=timedelta(seconds=_SECONDS_TO_JOIN)))[0]
@@ -58,7 +59,7 @@ def launched_team(seat: Seat, runtime: Runtime) -> Iterator[Team]:
 @contextlib.contextmanager
 def local_team(seat: Seat, runtime: Runtime) -> Iterator[Team]:
     """Start the other workers on this machine, and lead them. None outlives the block."""
-    _silence_allowed()
+    _silence_allowed()  # a bad value is refused before any process starts
     workers: list[subprocess.Popen[bytes]] = []
     with tempfile.TemporaryDirectory(prefix="volnet-workers-") as folder, contextlib.ExitStack() as closer:
         path = str(Path(folder, "store"))

@@ -1,0 +1,311 @@
+"""What several workers compute. Here they are threads with real sockets; test_launch.py has processes."""
+
+import contextlib
+import itertools
+import json
+import logging
+import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+
+import volnet
+from volnet.errors import Interrupted
+from volnet.network.build import build_network
+from volnet.network.model import unpack_tensors
+from volnet.network.runtime import Runtime
+from volnet.spec.load import load_spec
+from volnet.training import follower, job, loop
+from volnet.training.exchange import Compress
+from volnet.training.handover import split_state
+from volnet.training.launch import join_local
+from volnet.training.learner import Learner
+from volnet.training.seat import Seat, find_seat
+from volnet.training.team import Lost
+
+CPU = Runtime("direct", "cpu", threads=1)
+NET = {"unet": {"widths": [4, 6], "convs": 1, "padding": "same", "norm": "none"}}
+EXCHANGES = ["allreduce", "compress", {"type": "average", "every": 3}]
+
+
+@pytest.fixture
+def join(tmp_path):
+    """Make a new team's meeting place, and return the function that joins it."""
+    numbers = itertools.count()
+
+    def place(size):
+        path = str(tmp_path / f"store{next(numbers)}")
+        return lambda rank: join_local(path, Seat(rank, size, rank, size), CPU)
+
+    return place
+
+
+@pytest.fixture
+def on_each(join):
+    """Call a function with each worker's team, and return the futures."""
+
+    def run(size, work):
+        def worker(rank, joining=join(size)):  # noqa: B008
+            with joining(rank) as team:
+                return work(team)
+
+        with ThreadPoolExecutor(size) as pool:
+            return [pool.submit(worker, rank) for rank in range(size)]
+
+    return run
+
+
+@pytest.fixture(autouse=True)
+def workers_are_threads(monkeypatch, join):
+    @contextlib.contextmanager
+    def local_team(seat, runtime):
+        def worker(rank, joining):
+            with contextlib.suppress(volnet.VolnetError, Interrupted), joining(rank) as team:
+                own = Seat(rank, seat.size, rank, seat.size)
+                follower._take_part(team, own, runtime, json.loads(team.deal()))
+
+        joining = join(seat.size)
+        with ThreadPoolExecutor(seat.size) as pool:
+            others = [pool.submit(worker, rank, joining) for rank in range(1, seat.size)]
+            with joining(0) as team:
+                yield team
+            for other in others:
+                other.result()
+
+    monkeypatch.setattr(job, "local_team", local_team)
+    monkeypatch.setattr(
+        "volnet.training.reporting.Reporter.update", lambda *_: None
+    )  # most of a tiny run's time
+    monkeypatch.setattr(follower, "_without_notices", contextlib.nullcontext)  # threads share the logger
+    monkeypatch.setattr(Learner, "_seeded", lambda *_: contextlib.nullcontext())  # and PyTorch's generator
+
+
+def checkpoint(folder):
+    return unpack_tensors((folder / "training.safetensors").read_bytes(), folder)
+
+
+def stop_after(step):
+    def progress(update):
+        if update.task == "Training" and round(update.done) == step:
+            signal.raise_signal(signal.SIGINT)
+
+    return progress
+
+
+@pytest.mark.parametrize(
+    "workers, settings",
+    [
+        (
+            2,
+            {
+                "loss": {"bce": 1, "dice": 1, "zalis": 0.5},
+                "optimizer": {"type": "sgd", "rate": 0.1},
+                "clip": 0,
+            },
+        ),
+        (3, {"loss": "square", "optimizer": "znn", "clip": 0.01}),
+        (2, {"optimizer": "adamw"}),
+    ],
+)
+def test_allreduce_is_one_worker_with_everyones_patches(
+    write_spec, train, read_log, tissue, tmp_path, workers, settings
+):
+    mask = np.zeros(tissue[1].shape, np.uint8)
+    mask[:, :, :20] = mask[3::8, 3::8, 30:] = 1  # so that patches have very unequal numbers of labels
+    spec = write_spec(network=NET, mask=mask, train=settings | {"steps": 5})
+    train(spec, "several", workers=workers, overrides=["train.batch=2"])
+    train(spec, "one", overrides=[f"train.batch={2 * workers}"])
+    torch.testing.assert_close(
+        *map(checkpoint, (tmp_path / "several", tmp_path / "one")), rtol=1e-4, atol=2e-6
+    )
+    for several, one in zip(read_log("several"), read_log("one"), strict=True):
+        assert several["losses"] == pytest.approx(one["losses"], rel=1e-4)
+
+
+def test_averaging_every_step_of_plain_descent_is_allreduce(write_spec, train, tmp_path):
+    settings = {"optimizer": {"type": "znn", "rate": 0.05}, "clip": 0, "validate_every": 100}
+    spec, weights = write_spec(network=NET, train=settings), []
+    for name, exchange in enumerate(["allreduce", "{type: average, every: 1}", "{type: average, every: 3}"]):
+        train(spec, str(name), workers=2, overrides=[f"train.exchange={exchange}"])
+        state = sorted(checkpoint(tmp_path / str(name)).items())
+        weights.append(torch.cat([value.ravel() for key, value in state if key.startswith("weights/")]))
+    exact, often, seldom = weights
+    assert (often - exact).abs().max() < 1e-6 < (seldom - exact).abs().max()
+
+
+@pytest.mark.parametrize("exchange", EXCHANGES)
+def test_workers_hold_the_same_weights_when_they_have_met(write_spec, make_sampler, on_each, exchange):
+    path = write_spec(train={"exchange": exchange})
+    spec, sampler = load_spec(path), make_sampler(path)[0]
+
+    def work(team):
+        learner = Learner(build_network(spec.graph, CPU), sampler.objectives, spec.train, team)
+        for step in range(3):
+            learner.step(sampler.draw(3 * step + team.rank), step, 1)
+        learner.align()
+        return dict(learner.network.named_parameters())
+
+    first, *others = (each.result() for each in on_each(3, work))
+    for other in others:
+        torch.testing.assert_close(other, first, rtol=0, atol=0)
+
+
+def test_what_was_sent_plus_the_residuals_is_what_went_in(on_each):
+    shapes = {"kernel": (5, 3, 1, 3, 7), "bias": (1,)}
+
+    def work(team):
+        exchange, random = Compress(team), torch.Generator().manual_seed(team.rank)
+        went_in, came_out = ({key: torch.zeros(shape) for key, shape in shapes.items()} for _ in range(2))
+        for _ in range(20):
+            gradients = {key: torch.randn(shape, generator=random) for key, shape in shapes.items()}
+            if team.rank:  # another engine, with other strides
+                gradients["kernel"] = gradients["kernel"].contiguous(memory_format=torch.channels_last_3d)
+            went_in = {key: went_in[key] + gradients[key] for key in shapes}
+            exchange.combine(gradients, lambda: None)
+            came_out = {key: came_out[key] + gradients[key] for key in shapes}
+        return went_in, came_out, exchange.residuals
+
+    went_in, came_out, residuals = zip(*(each.result() for each in on_each(3, work)), strict=True)
+    assert residuals[0]["kernel"].any()
+    for key in shapes:
+        late, given = sum(each[key] for each in residuals), sum(each[key] for each in went_in)
+        torch.testing.assert_close(3 * came_out[0][key] + late, given, rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "exchange, private", list(zip(EXCHANGES, [None, "residual", "optimizer"], strict=True))
+)
+def test_an_interrupted_run_resumes_to_the_same_bits(
+    write_spec, train, read_log, tmp_path, exchange, private
+):
+    spec = write_spec(train={"steps": 8, "validate_every": 7, "exchange": exchange}, data={"holdout": 0.2})
+    whole = train(spec, "whole", workers=3)
+    with pytest.raises(Interrupted, match=f"after step {3 if private == 'optimizer' else 2}"):
+        train(spec, workers=3, progress=stop_after(2))
+    assert train(spec, workers=3)["validation"] == whole["validation"]
+    state = checkpoint(tmp_path / "run")
+    torch.testing.assert_close(state, checkpoint(tmp_path / "whole"), rtol=0, atol=0)
+    assert [entry["loss"] for entry in read_log()] == [entry["loss"] for entry in read_log("whole")]
+    own = {tuple(key.split("/")[:2]) for key in state if key.startswith("worker")}
+    assert own == ({("worker1", private), ("worker2", private)} if private else set())
+
+
+@pytest.mark.parametrize("exchange", EXCHANGES[1:])
+def test_a_run_resumes_on_any_number_of_workers(write_spec, train, read_log, caplog, exchange):
+    caplog.set_level(logging.INFO, "volnet")
+    spec = write_spec(train={"exchange": exchange, "validate_every": 100})
+    for steps, workers in enumerate((2, 3, 1, 2), 1):
+        train(spec, steps=2 * steps, workers=workers)
+    assert [entry["step"] for entry in read_log()] == list(range(1, 9))
+    assert "from 3 to 1" in caplog.text
+
+
+def test_another_number_of_workers_keeps_the_mean_residual():
+    saved = {"weights/w": 7.0, "residual/w": 1.0, "worker1/residual/w": 2.0, "worker2/residual/w": 6.0}
+    saved = {key: torch.tensor(value) for key, value in saved.items()}
+    assert [state["residual/w"] for state in split_state(saved, 3, 3)] == [1, 2, 6]
+    assert split_state(saved, 3, 2) == [{"weights/w": 7, "residual/w": 3}] * 2
+
+
+def test_workers_start_from_a_model_that_only_the_first_reads(write_spec, train, tmp_path):
+    train(write_spec(network=NET), "first", seed=5)
+    spec = write_spec(network=NET, train={"start_from": "first", "optimizer": "sgd", "steps": 2})
+    train(spec, "two", workers=2)
+    train(spec, "one", overrides=["train.batch=2"])
+    torch.testing.assert_close(checkpoint(tmp_path / "two"), checkpoint(tmp_path / "one"))
+
+
+@pytest.mark.parametrize("exchange, steps", list(zip(EXCHANGES, [5, 5, 6], strict=True)))
+def test_workers_with_unlike_clocks_end_their_minutes_together(
+    write_spec, train, monkeypatch, exchange, steps
+):
+    own, step = threading.local(), Learner.step
+
+    def slow_step(learner, *args):
+        own.now = getattr(own, "now", 1) + (10, 20)[learner.team.rank]
+        return step(learner, *args)
+
+    monkeypatch.setattr(Learner, "step", slow_step)
+    monkeypatch.setattr(loop, "time", type("Clock", (), {"monotonic": lambda: getattr(own, "now", 1)}))
+    assert train(write_spec(train={"exchange": exchange}), minutes=1, workers=2)["steps"] == steps
+
+
+@pytest.mark.parametrize("exchange", EXCHANGES)
+def test_one_workers_divergence_ends_the_run_with_its_cause(
+    write_spec, train, monkeypatch, tmp_path, exchange
+):
+    losses = Learner.losses
+
+    def spoilt(learner, batch, step):
+        factor = torch.nan if (learner.team.rank, step) == (2, 1) else 1
+        return {name: loss * factor for name, loss in losses(learner, batch, step).items()}
+
+    monkeypatch.setattr(Learner, "losses", spoilt)
+    with pytest.raises(
+        volnet.VolnetError, match=r'In worker 2: Training diverged after step 1: the loss "bce"'
+    ):
+        train(write_spec(train={"exchange": exchange, "validate_every": 100}), workers=3)
+    assert all(value.isfinite().all() for value in checkpoint(tmp_path / "run").values())
+
+
+def test_a_worker_that_leaves_is_missed_by_all(on_each):
+    def work(team):
+        if team.rank == 2:
+            raise KeyboardInterrupt
+        team.mean(torch.ones(3))
+
+    first, second, _ = (each.exception() for each in on_each(3, work))
+    assert isinstance(first, Lost)
+    assert isinstance(second, Lost)
+    assert "worker 2" in str(first)
+
+
+def test_a_busy_worker_answers_roll_calls(on_each, monkeypatch):
+    monkeypatch.setattr("volnet.training.team._SECONDS_BETWEEN_ANSWERS", 0.01)
+    answered = threading.Semaphore(0)
+
+    def work(team):
+        if team.rank == 1:
+            roll_call = team._roll_call
+            team._roll_call = lambda *args: (roll_call(*args), answered.release())[0]
+        else:  # busy until the other has had five answers
+            assert all(answered.acquire(timeout=60) for _ in range(5))
+        return team.highest(team.rank, 7 - team.rank)
+
+    assert [each.result() for each in on_each(2, work)] == [[1, 7]] * 2
+
+
+def test_workers_divide_the_cores_and_take_a_gpu_each(monkeypatch):
+    monkeypatch.setattr("volnet.training.seat.usable_cores", lambda: 9)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    assert find_seat(None).share(Runtime()) == Runtime()
+    assert Seat(3, 4, 1, 2).share(Runtime(device="cuda")) == Runtime(device="cuda:1", threads=4)
+    assert Seat(3, 4).share(Runtime(device="cuda:1", threads=2)) == Runtime(device="cuda:1", threads=2)
+    with pytest.raises(volnet.InputError, match="3 workers need a GPU each, and this machine has 2"):
+        find_seat(3).device("cuda")
+    with pytest.raises(volnet.InputError, match="CUDA_VISIBLE_DEVICES"):
+        find_seat(2).device("cuda:1")
+
+
+@pytest.mark.parametrize(
+    "variables, workers, message",
+    [
+        ({"WORLD_SIZE": "1"}, 0, "1 or more"),
+        ({"WORLD_SIZE": "1"}, 1.5, "whole number"),
+        ({}, 2, "Leave out --workers"),
+        ({"RANK": "2"}, None, "below WORLD_SIZE"),
+        ({"WORLD_SIZE": "two"}, None, 'WORLD_SIZE is "two"'),
+        ({"MASTER_PORT": "70000"}, None, "1 to 65535"),
+        ({"VOLNET_WORKER_TIMEOUT": "nan"}, None, "number of seconds"),
+    ],
+)
+def test_bad_settings_are_refused_before_any_connection(monkeypatch, variables, workers, message):
+    monkeypatch.setattr(torch.distributed, "rendezvous", lambda *_, **__: pytest.fail("It tried to connect."))
+    launcher = {"RANK": "0", "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "1"}
+    for name, value in (launcher | variables).items():
+        monkeypatch.setenv(name, value)
+    with pytest.raises(volnet.InputError, match=message):
+        volnet.train("unet", workers=workers)
