@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from volnet.blocks.cluster import Cluster
+from volnet.blocks.cluster import PLAN, Cluster
 from volnet.geometry import format_shape
 from volnet.machine import format_bytes
 
@@ -24,7 +24,9 @@ cluster = options.together(
         "--shard", metavar="I/N", help="Do share I of N, from 0. The last to end finishes the output."
     ),
     click.option(
-        "--stage", metavar="NAME", help="Run only this stage.  [default: all, or for a shard the next]"
+        "--stage",
+        metavar="NAME",
+        help="Run only this stage; plan only stores the plan.  [default: all, or for a shard the next]",
     ),
     click.option(
         "--dry-run", is_flag=True, help="Show the blocks, disk, memory and hours, and write nothing."
@@ -41,6 +43,8 @@ def show(report: dict[str, Any], as_json: bool) -> None:
     if "hours" not in report or report["finished"]:
         return None
     rows = [["stage", "blocks", "done", "block", "memory", "hours"]]
+    if report["hours_to_plan"]:
+        rows.append([PLAN, "-", "-", "-", "-", _hours(report["hours_to_plan"])])
     for stage in report["stages"]:
         block = format_shape(stage["block"]) if stage["block"] else "-"
         sizes = [block, format_bytes(stage["memory"]), _hours(stage["hours"])]

@@ -3,12 +3,13 @@ import threading
 
 import pytest
 
-from volnet.blocks import run
+from volnet.blocks import tally
 from volnet.blocks.ledger import Ledger
-from volnet.blocks.run import BlockJob, run_blocks
+from volnet.blocks.run import BlockJob, run_blocks, run_tasks
 from volnet.blocks.tiling import Tiling
 from volnet.errors import InputError, Interrupted, VolnetError
 from volnet.geometry import Box
+from volnet.progress import silent
 
 SIX = Tiling(Box.of((1, 1, 6)), (1, 1, 1))
 
@@ -24,20 +25,29 @@ class Disk:
             raise error
         return index
 
-    def flush(self):
+    def flush(self, share):
         cached, self.cached = self.cached, []
         self.step("flush", cached[-1])
         self.durable += cached
 
-    def job(self):
-        return BlockJob(
+    def run(self, folder, progress=silent):
+        stage = BlockJob(
             "Copying",
             SIX,
             lambda box: self.step("read", box.start[2]),
             lambda box, index: self.cached.append(self.step("write", index)),
             lambda box, index: self.step("compute", index),
-            self.flush,
-        )
+        ).as_stage("copy")
+        count = tally.Tally(stage, ledger_of(folder), [self], progress)
+        with count.keeping():
+            run_tasks(stage, count.todo, count.show, count.add)
+
+
+def ledger_of(folder):
+    ledger = Ledger(folder).read_done()
+    if ledger.plan is None:
+        ledger.store({}, {"copy": 6})
+    return ledger
 
 
 def test_the_next_block_is_read_and_the_last_written_while_one_is_computed():
@@ -55,46 +65,44 @@ def test_the_next_block_is_read_and_the_last_written_while_one_is_computed():
 
 @pytest.mark.parametrize("step", ["read", "write", "flush"])
 def test_a_failing_disk_names_the_block_and_the_ledger_holds_only_durable_ones(tmp_path, monkeypatch, step):
-    monkeypatch.setattr(run, "SECONDS_BETWEEN_RECORDS", 0)
+    monkeypatch.setattr(tally, "SECONDS_BETWEEN_RECORDS", 0)
     disk = Disk({(step, 3): OSError(errno.ENOSPC, "full")})
     with pytest.raises(VolnetError, match=r"block 3 \(0:1,0:1,3:4\): No space left"):
-        run_blocks(disk.job(), Ledger(tmp_path))
-    assert Ledger(tmp_path).done == set(disk.durable) == {0, 1, 2}
+        disk.run(tmp_path)
+    assert ledger_of(tmp_path).done["copy"] == set(disk.durable) == {0, 1, 2}
     updates = []
-    run_blocks(disk.job(), Ledger(tmp_path), updates.append)
+    disk.run(tmp_path, updates.append)
     assert disk.durable == [0, 1, 2, 3, 4, 5]
     assert [(update.done, update.total) for update in updates] == [(3, 6), (4, 6), (5, 6), (6, 6)]
 
 
 def test_an_interrupt_keeps_every_block_that_was_computed(tmp_path):
     with pytest.raises(Interrupted, match="4 of 6 blocks are kept"):
-        run_blocks(Disk({("compute", 4): KeyboardInterrupt()}).job(), Ledger(tmp_path))
-    assert Ledger(tmp_path).done == {0, 1, 2, 3}
+        Disk({("compute", 4): KeyboardInterrupt()}).run(tmp_path)
+    assert ledger_of(tmp_path).done["copy"] == {0, 1, 2, 3}
 
 
 def test_a_line_torn_by_a_kill_costs_only_its_own_blocks(tmp_path):
-    ledger = Ledger(tmp_path)
-    ledger.record([0, 1], {"layer": "fft"})
-    ledger.record([2, 30], {})
-    (log,) = tmp_path.glob("blocks-*")
-    log.write_bytes(log.read_bytes()[:-18])
-    Ledger(tmp_path).record([5], {})
-    assert (Ledger(tmp_path).done, Ledger(tmp_path).notes) == ({0, 1, 5}, {"layer": "fft"})
+    ledger = ledger_of(tmp_path)
+    ledger.record("copy", [0, 1])
+    ledger.record("copy", [2, 30])
+    (log,) = tmp_path.glob("done-*")
+    log.write_bytes(log.read_bytes()[:-4])
+    ledger_of(tmp_path).record("copy", [5])
+    assert ledger_of(tmp_path).done == {"copy": {0, 1, 5}}
 
 
-def test_a_plan_binds_later_runs_once_it_has_finished_a_block(tmp_path):
-    Ledger(tmp_path).plan(lambda: {"block": (9, 9, 9)})
-    ledger = Ledger(tmp_path)
-    assert ledger.plan(lambda: {"block": (2, 2, 2)}) == {"block": [2, 2, 2]}
-    ledger.record([0], {})
-    assert Ledger(tmp_path).plan(lambda: {"block": (3, 3, 3)}) == {"block": [2, 2, 2]}
+def test_the_first_notes_stand(tmp_path):
+    assert ledger_of(tmp_path).notes() == {}
+    assert ledger_of(tmp_path).notes({"layer": "fft"}) == {"layer": "fft"}
+    assert ledger_of(tmp_path).notes({"layer": "direct"}) == {"layer": "fft"}
 
 
 def test_a_damaged_plan_voids_its_blocks_and_a_newer_one_is_refused(tmp_path):
-    Ledger(tmp_path).record([0], {})
+    ledger_of(tmp_path).record("copy", [0])
     (tmp_path / "plan.json").write_text("{")
-    Ledger(tmp_path).record([1], {})
-    assert Ledger(tmp_path).done == {1}
+    ledger_of(tmp_path).record("copy", [1])
+    assert ledger_of(tmp_path).done == {"copy": {1}}
     (tmp_path / "plan.json").write_text('{"version": 2}')
     with pytest.raises(InputError, match="format version 2"):
         Ledger(tmp_path)

@@ -5,6 +5,9 @@ from dataclasses import dataclass
 
 from volnet.errors import InputError
 
+PLAN = "plan"
+"""What `--stage` takes to store the plan and do no task."""
+
 
 @dataclass(frozen=True)
 class Cluster:

@@ -48,7 +48,8 @@ class DrySite(Site):
             "stages": rows,
             "workers": self.workers,
             "memory": max((row["memory"] for row in rows), default=0),
-            "hours": sum(row["hours"] for row in rows),
+            "hours": self.seconds_to_plan / 3600 + sum(row["hours"] for row in rows),
+            "hours_to_plan": self.seconds_to_plan / 3600,
             "disk": int(disk + sum(output.info.nbytes for output in self.pending)),
             "files": int(files + sum(_files(output, writers) for output in self.pending)),
         }

@@ -16,6 +16,7 @@ import time
 import uuid
 from collections.abc import Iterator
 from concurrent.futures import CancelledError
+from multiprocessing import resource_tracker
 
 import dask
 from distributed import Client, Future, KilledWorker, LocalCluster
@@ -39,7 +40,7 @@ log = logging.getLogger(__name__)
 
 
 class Pool(contextlib.ExitStack):
-    """`size` is the number of workers when last counted. Local ones start when there is work for them."""
+    """`size` counts the workers, and `memory` is the least one's. Local ones start when there is work."""
 
     def __init__(self, cluster: Cluster, opener: Opener) -> None:
         super().__init__()
@@ -47,6 +48,7 @@ class Pool(contextlib.ExitStack):
         self._opener = pickle.dumps(opener)
         self._client: Client | None = None
         self._waiting = False
+        self.memory: int | None = None
 
     def __enter__(self) -> "Pool":
         with contextlib.ExitStack() as undoing:
@@ -54,7 +56,9 @@ class Pool(contextlib.ExitStack):
             self.enter_context(_quiet_dask())
             if self.cluster.scheduler:
                 self._client = self._connect(self.cluster.scheduler)
-                self.size = max(len(self._client.nthreads()), 1)
+                workers = self._client.scheduler_info(n_workers=-1)["workers"].values()
+                self.size = max(len(workers), 1)
+                self.memory = min(filter(None, (worker["memory_limit"] for worker in workers)), default=None)
             undoing.pop_all()
         return self
 
@@ -124,7 +128,13 @@ class Pool(contextlib.ExitStack):
         tally.show(0)
         if not tally.todo:
             return
-        client = self._client = self._client or self._start()
+        try:
+            client = self._client = self._client or self._start()
+        except RuntimeError as error:
+            raise VolnetError(
+                f"The workers did not start ({error}). A Python script must ask for them under "
+                '`if __name__ == "__main__":`.'
+            ) from error
         todo, flying, count, looked = iter(tally.todo), dict[Future, int](), 0, 0.0
         landed = queue.SimpleQueue[Future]()
         failure: VolnetError | None = None
@@ -234,6 +244,7 @@ def _deaf_to_ctrl_c() -> Iterator[None]:
     if not hasattr(signal, "pthread_sigmask"):
         yield
         return
+    resource_tracker.ensure_running()  # which would lift the mask as it starts
     before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
     try:
         yield

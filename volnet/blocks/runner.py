@@ -5,7 +5,7 @@ import logging
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from volnet.blocks.cluster import ALONE, Cluster
+from volnet.blocks.cluster import ALONE, PLAN, Cluster
 from volnet.blocks.forecast import DrySite
 from volnet.blocks.run import run_tasks
 from volnet.blocks.shard import ShardSite
@@ -32,6 +32,7 @@ def run_job(opener: Opener, cluster: Cluster = ALONE, progress: Progress = silen
             pool = stack.enter_context(Pool(cluster, opener))
         kind = DrySite if cluster.dry_run else Site if cluster.shard is None else ShardSite
         site = stack.enter_context(kind(cluster, progress, pool.size if pool else cluster.share[1]))
+        site.worker_memory = pool.memory if pool else None
         stages = opener(site)
         report: dict[str, Any] = {"next_stage": None, "stages": []}
         if not site.finished:
@@ -40,6 +41,8 @@ def run_job(opener: Opener, cluster: Cluster = ALONE, progress: Progress = silen
             report = site.forecast(stages)
         elif not site.finished:
             site.adopt(stages)
+            if cluster.stage == PLAN:
+                site.bind()
             with pool.working(site) if pool else contextlib.nullcontext():
                 for stage in _chosen(site, stages):
                     _run_stage(site, stage, pool)
@@ -50,7 +53,7 @@ def run_job(opener: Opener, cluster: Cluster = ALONE, progress: Progress = silen
 
 
 def _check_stage(name: str | None, stages: Sequence[Stage]) -> None:
-    if name is not None and name not in (names := [stage.name for stage in stages]):
+    if name is not None and name not in (names := [PLAN, *(stage.name for stage in stages)]):
         raise InputError(f'This job has no stage "{name}". {did_you_mean(name, names)}')
 
 
@@ -91,6 +94,7 @@ def _say_what_is_left(site: Site) -> None:
         if site.cluster.shard is not None:
             log.info("Every share is done, and the output is finished.")
     elif site.ledger.next_stage:
-        log.info("This part is done. %s is unfinished: %s.", site.pending[0].name, _lacking(site))
+        done = "The plan is stored" if site.cluster.stage == PLAN else "This part is done"
+        log.info("%s. %s is unfinished: %s.", done, site.pending[0].name, _lacking(site))
     else:
         log.info("Every share is done. The last shard that is still running will finish the output.")

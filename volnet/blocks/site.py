@@ -35,6 +35,10 @@ class Site(contextlib.ExitStack):
     """The site of a command that has its outputs to itself. `workers` is how many share the tasks."""
 
     is_worker = False
+    worker_memory: int | None = None
+    """The least that a scheduler's worker has, where they say."""
+    seconds_to_plan = 0.0
+    """For a dry run to set, where it leaves out slow work that the plan needs."""
 
     def __init__(self, cluster: Cluster, progress: Progress, workers: int = 1) -> None:
         super().__init__()
@@ -108,8 +112,9 @@ class Site(contextlib.ExitStack):
         return given or (max(usable_cores() // self.workers, 1) if self.cluster.workers else None)
 
     def memory(self, given: int | None, default: int) -> int:
-        """The bytes for each worker. By default those on one machine take half of it between them."""
-        return given or min(default, usable_memory() // 2 // (self.cluster.workers or 1))
+        """The bytes for each worker. By default it is at most half of what a worker has."""
+        available = self.worker_memory or usable_memory() // (self.cluster.workers or 1)
+        return given or min(default, available // 2)
 
     @functools.cached_property
     def folder(self) -> Path:
@@ -145,6 +150,12 @@ class Site(contextlib.ExitStack):
             shutil.rmtree(output.scratch_folder / self.folder.name, ignore_errors=True)
         self.folder.mkdir()
         self.ledger.store(self._new_plan or {}, {stage.name: stage.count for stage in stages})
+
+    def bind(self) -> None:
+        """Have later runs follow the plan, though no task is done."""
+        for output in self.pending:
+            output.flush(self.ledger.share_done)
+        self.ledger.record(next(iter(self.ledger.counts)), [])
 
     def finish(self, stages: Sequence[Stage]) -> None:
         """Put the outputs in place, if every task is done."""

@@ -53,11 +53,10 @@ class Plan:
 
 @dataclass(frozen=True)
 class Sharing:
-    """How many `workers` need blocks, and the `grain` from `origin` that blocks must keep to, if any."""
+    """How many `workers` need blocks, and any `grain`, from the region's start, that blocks must keep to."""
 
     workers: int = 1
     grain: Triple | None = None
-    origin: Triple = (0, 0, 0)
 
 
 UNSHARED = Sharing()
@@ -122,8 +121,7 @@ def _tiled_box(layout: Layout, sharing: Sharing) -> Box:
     """The region, from the first voxel that its first patch gives anyway. Then no patch starts with waste."""
     region, patches = layout.region, layout.graph.patches
     if sharing.grain:  # whole chunks matter more
-        before = np.subtract(region.start, sharing.origin) % sharing.grain
-        return region.grow(triple(before), 0)
+        return region
     start, anchor = list(region.start), patches.cover(region).start
     for back in range(1, max(patches.step)):
         moved = patches.cover(region.grow(back, 0)).start

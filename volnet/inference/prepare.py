@@ -7,6 +7,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from volnet.blocks.site import Site
 from volnet.errors import InputError
 from volnet.geometry import Box, format_shape, triple
@@ -18,6 +20,7 @@ from volnet.inference.predictor import Predictor
 from volnet.inference.results import Result
 from volnet.inference.settings import Settings
 from volnet.inference.sources import Sources
+from volnet.inference.statistics import seconds_to_measure
 from volnet.inference.unpadded import unpadded
 from volnet.machine import format_bytes, usable_memory
 from volnet.network.model import Model
@@ -49,18 +52,24 @@ def prepare(
         memory = min(memory, usable_memory())
 
     def decide() -> dict[str, Any]:
-        layout, sharing = _within_mask(sources), _sharing(sources.layout, results, site)
-        if graph.block_dependent:  # its result must not change with the workers
+        sharing = _sharing(sources.layout, results, site)
+        if graph.block_dependent:  # whose result must not change with the workers
             sharing = UNSHARED
+        layout = _within_mask(sources, sharing)
         plan = (
             _checked(given_plan(layout, settings.block, sharing), needs, settings)
             if settings.block
             else best_plan(layout, memory, needs, sharing)
         )
-        scalings = {
-            node: _scaling(model, sources, node, plan, settings, site.progress).to_json()
-            for node in (() if site.dry_run else sources.volumes)
-        }
+        scalings = {}
+        for node, volume in sources.volumes.items():
+            method = (
+                model.normalization[node] if settings.normalize == "model" else Normalization(method="none")
+            )
+            if not site.dry_run:
+                scalings[node] = _scaling(method, sources, node, plan, site.progress).to_json()
+            elif method.measured:
+                site.seconds_to_plan += seconds_to_measure(volume)
         return {"blocks": plan.to_json(), "scalings": scalings}
 
     stored = site.plan(decide)
@@ -88,17 +97,20 @@ def _sharing(layout: Layout, results: Sequence[Result], site: Site) -> Sharing:
             (size * own / first).numerator for size, (own, first) in zip(output.chunks, scales, strict=True)
         ]
         grain = triple(map(math.lcm, grain, spans))
-    return Sharing(site.workers, None if grain == (1, 1, 1) else grain, layout.region.start)
+    return Sharing(site.workers, None if grain == (1, 1, 1) else grain)
 
 
-def _within_mask(sources: Sources) -> Layout:
+def _within_mask(sources: Sources, sharing: Sharing) -> Layout:
     """The layout, with its region drawn in to the mask, so that no block is planned around emptiness."""
     layout = sources.layout
     if sources.mask is None or layout.region.size > _LARGEST_SEARCHED:
         return layout
     if (bounds := sources.mask.bounds()) is None:
         log.warning(f"The mask {sources.mask.volume.name} is 0 throughout the region, so the output is too.")
-    return replace(layout, region=bounds or Box.of((1, 1, 1), layout.region.start))
+    bounds = bounds or Box.of((1, 1, 1), layout.region.start)
+    inside, grain = bounds.relative_to(layout.region), sharing.grain or (1, 1, 1)
+    bounds = bounds.grow(np.mod(inside.start, grain), np.mod(np.negative(inside.stop), grain))
+    return replace(layout, region=bounds.intersect(layout.region))
 
 
 def _checked(plan: Plan, needs: Callable[[Plan], int], settings: Settings) -> Plan:
@@ -112,14 +124,14 @@ def _checked(plan: Plan, needs: Callable[[Plan], int], settings: Settings) -> Pl
 
 
 def _scaling(
-    model: Model, sources: Sources, node: str, plan: Plan, settings: Settings, progress: Progress
+    normalization: Normalization, sources: Sources, node: str, plan: Plan, progress: Progress
 ) -> Scaling:
     layout, tiling = sources.layout, plan.tiling
     corners = [Box.of(tiling.block, tiling[index].start) for index in (0, len(tiling) - 1)]
     needed = hull(placed[node] for block in corners for _, placed in layout.passes(block, plan.patch))
     return measure_scaling(
         sources.volumes[node],
-        model.normalization[node] if settings.normalize == "model" else Normalization(method="none"),
+        normalization,
         mask=sources.mask.of_input(node) if sources.mask else None,
         needed=needed.relative_to(layout.volumes[node]),
         progress=progress,

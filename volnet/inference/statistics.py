@@ -1,5 +1,6 @@
 """The mean, spread and extremes of a volume's sections, read a tile at a time."""
 
+import time
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,7 +10,7 @@ from volnet.blocks.tiling import Tiling
 from volnet.errors import InputError
 from volnet.geometry import Box
 from volnet.progress import Progress, silent
-from volnet.volumes import Volume
+from volnet.volumes import Volume, crop
 from volnet.volumes.cutting import piece_shape
 from volnet.volumes.views import position
 
@@ -75,10 +76,23 @@ def section_statistics(
             found.add((channel, box.start[0] + z - sections.start), section)
 
     box = Box((sections.start, 0, 0), (sections.stop, *info.shape[1:]))
-    # The tiles do not follow --memory, so that the sums round the same way in every run.
-    tiling = Tiling(box, piece_shape(box.shape, 8 * channels, info.chunks or (1, 1, 1)))
-    run_blocks(BlockJob("Measuring", tiling, read, lambda box, _: None, add), progress=progress)
+    run_blocks(BlockJob("Measuring", _tiles(volume, box), read, lambda box, _: None, add), progress=progress)
     return found
+
+
+def seconds_to_measure(volume: Volume) -> float:
+    """How long all sections would take, from timing a tile in the middle."""
+    tiling = _tiles(volume, volume.info.box)
+    tile = crop(volume, tiling[len(tiling) // 2])
+    started = time.perf_counter()
+    section_statistics(tile, range(tile.info.shape[0]))
+    return (time.perf_counter() - started) * volume.info.box.size / tile.info.box.size
+
+
+def _tiles(volume: Volume, box: Box) -> Tiling:
+    """They do not follow --memory, so that the sums round the same way in every run."""
+    info = volume.info
+    return Tiling(box, piece_shape(box.shape, 8 * (info.channels or 1), info.chunks or (1, 1, 1)))
 
 
 def require_finite(values: np.ndarray, box: Box, name: str) -> None:
