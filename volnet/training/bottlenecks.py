@@ -3,9 +3,11 @@
 from collections.abc import Iterator
 
 import numpy as np
+import torch
 
 from volnet.affinities.targets import UNKNOWN
 from volnet.affinities.zalis import zalis
+from volnet.kernels.graph.running import run, using_threads
 from volnet.spec.training import Zalis
 from volnet.training.objectives import Objective
 
@@ -14,12 +16,15 @@ Listed = tuple[np.ndarray, np.ndarray, np.ndarray]
 
 def bottlenecks(values: np.ndarray, codes: np.ndarray, objective: Objective, settings: Zalis) -> Listed:
     """Flat places in `(n, c, z, y, x)` values, whether each should join (1) or part (0), and its weight."""
-    patches = []
-    for index, patch in enumerate(values):
-        parts = _of_patch(patch, codes[index], objective, settings)
+
+    def listed(index: int) -> Listed:
+        parts = _of_patch(values[index], codes[index], objective, settings)
         places, joined, pairs = map(np.concatenate, zip(*parts, strict=True))
         total = max(pairs.sum(), 1) if settings.norm == "mean" else 1
-        patches.append((places + index * patch.size, joined, (pairs / total).astype(np.float32)))
+        return places + index * values[0].size, joined, (pairs / total).astype(np.float32)
+
+    with using_threads(torch.get_num_threads()):
+        patches = run(listed, [(index,) for index in range(len(values))])
     places, joined, pairs = map(np.concatenate, zip(*patches, strict=True))
     return places, joined, pairs
 
@@ -43,7 +48,6 @@ def _of_patch(
             settings.constrained,
             mask=part != UNKNOWN,
             normalization="none" if settings.norm == "mean" else settings.norm,
-            threads=1,  # PyTorch's threads still spin on the other cores, which makes more of them slower
             **reading,
         )
         for joined, counts in enumerate((found.merger.ravel(), found.splitter.ravel())):
