@@ -4,6 +4,7 @@ import contextlib
 import json
 import logging
 import math
+import os
 import sys
 import time
 from collections.abc import Iterator
@@ -33,6 +34,11 @@ def show_notices(level: int) -> None:
     log.setLevel(level)
 
 
+def _has_room_for_a_bar() -> bool:
+    """Batch systems and containers make terminals of no size, on which tqdm would show nothing at all."""
+    return sys.stderr.isatty() and min(os.get_terminal_size(sys.stderr.fileno())) > 1
+
+
 class _Meter:
     """One task's progress: a bar on a terminal, and a line now and then in a log file."""
 
@@ -40,7 +46,7 @@ class _Meter:
         self.first = self.last = first = _capped(first)
         self.started = self.updated = self.printed = time.monotonic()
         self.bar = None
-        if sys.stderr.isatty():
+        if _has_room_for_a_bar():
             self.bar = tqdm(
                 desc=first.task,
                 total=first.total,

@@ -1,5 +1,6 @@
 """What scripts and shells rely on: progress, verbosity, completion, and options that agree."""
 
+import contextlib
 import logging
 import os
 import re
@@ -66,10 +67,21 @@ def test_a_quick_task_shows_only_when_verbose_and_none_when_quiet(shown):
     assert shown(steps(), logging.WARNING) == ""
 
 
-def test_a_terminal_gets_a_bar(shown, monkeypatch):
-    monkeypatch.setattr("sys.stderr.isatty", lambda: True)
-    last = shown(steps(last=50)).split("\r")[-1]
-    assert re.fullmatch(r"Training:  50%\|\S+ +\| 50/100 steps, 2.0 steps/s, 00:25 left, loss 0.3\s+", last)
+@pytest.mark.parametrize(
+    ("size", "start"), [((24, 100), r"Training:  50%\|\S+ +\|"), ((0, 0), "Training: 50%,")]
+)
+def test_a_terminal_gets_a_bar_if_it_has_a_size(shown, monkeypatch, size, start):
+    screen, terminal = os.openpty()
+    pytest.importorskip("termios").tcsetwinsize(terminal, size)
+    with os.fdopen(terminal, "w", encoding="utf-8") as stderr, monkeypatch.context() as patch:
+        patch.setattr("sys.stderr", stderr)
+        shown(steps(last=50)[::10])
+    text = b""
+    with os.fdopen(screen, "rb", 0) as output, contextlib.suppress(OSError):  # how Linux ends a terminal
+        while chunk := output.read(4096):
+            text += chunk
+    last = text.decode().strip().splitlines()[-1]
+    assert re.fullmatch(start + " 50/100 steps, 2.0 steps/s, 00:25 left, loss 0.3", last)
 
 
 def test_quiet_and_verbose_leave_the_results_alone(cli, tmp_path):
@@ -109,7 +121,7 @@ def test_an_option_takes_the_same_kind_of_value_in_every_command():
         for option in group.get_command(None, name).params:
             for flag in option.opts if isinstance(option, click.Option) else ():
                 commands[flag].add(name)
-                kinds[flag].add("text" if option.type.name == "path" else option.type.name)
+                kinds[flag].add("text" if isinstance(option.type, click.Path) else option.type.name)
     assert commands["--quiet"] == commands["--verbose"] == set(COMMANDS)
     # A prediction can be stored in fewer types than a copy can.
     assert {flag: found for flag, found in kinds.items() if len(found) > 1} == {"--dtype": {"choice", "type"}}
