@@ -37,8 +37,8 @@ def in_blocks(folder, block, affinities, **options):
         **{key: options[key] for key in ("mask", "fragments") if key in options},
     }
     for key, array in arrays.items():
-        np.save(folder / f"{key}.npy", array)
-    segment(**options | {key: folder / f"{key}.npy" for key in arrays}, output=folder / "l.npy", block=block)
+        write_volume(folder / f"{key}.h5", array)
+    segment(**options | {key: folder / f"{key}.h5" for key in arrays}, output=folder / "l.npy", block=block)
     return read_volume(folder / "l.npy")
 
 
@@ -107,7 +107,7 @@ def spiral(shape):
 def test_a_spiral_through_every_face_stays_whole(tmp_path, method, shape, block):
     truth = spiral(shape)
     affinities = affinities_from_labels(truth)
-    labels = in_blocks(tmp_path, block, affinities, method=method, axes="czyx")
+    labels = in_blocks(tmp_path, block, affinities, method=method)
     np.testing.assert_array_equal(labels, segment(affinities, method=method))
     assert ndimage.label(truth == 1)[1] == 1
     np.testing.assert_array_equal(labels == 1, truth == 1)

@@ -7,9 +7,11 @@
 A volume of one block takes the same way, so there is one way to test.
 """
 
+import contextlib
 import functools
 import logging
 import shutil
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -131,6 +133,16 @@ class Segmentation:
     def _load(self, name: str) -> np.ndarray:
         return np.load(self.site.folder / f"{name}.npy", mmap_mode="r")
 
+    @contextlib.contextmanager
+    def _hopeless(self) -> Iterator[None]:
+        """Keep nothing after a refusal whose remedy makes it another job, which this one would only block."""
+        try:
+            yield
+        except InputError:
+            for output in self.site.pending:
+                output.abandon()
+            raise
+
     def _merge(self) -> None:
         settings, wanted = self.source.settings, self.wanted
         room = Room(self.memory, "The finished blocks are kept.")
@@ -139,7 +151,8 @@ class Segmentation:
             self._save(f"starts-{level}", fragments.starts)
             if wanted.fragments:
                 self._keep("fragments", wanted.fragments, fragments, None)
-            graph = graph_file.read_graph(self.saved, fragments) if self.saved else None
+            with self._hopeless():
+                graph = graph_file.read_graph(self.saved, fragments) if self.saved else None
             if wanted.graph:
                 graph = whole_graph(fragments, settings)
                 with self.site.saving(_GRAPH) as file:
@@ -150,12 +163,8 @@ class Segmentation:
     def _keep(self, key: float | str, output: Output, fragments: Joined, segments: np.ndarray | None) -> None:
         """Store the id that each piece gets in an output."""
         ids = narrowed(fragments.ids if segments is None else segments[fragments.ids])
-        count, dtype = int(ids.max()), output.info.dtype
-        if count > (2 ** (np.finfo(dtype).nmant + 1) if dtype.kind == "f" else np.iinfo(dtype).max):
-            raise InputError(
-                f"{output.name} would have {count} {_noun(key)}, more than {dtype} can number. "
-                "Give a wider --dtype."
-            )
+        with self._hopeless():
+            _check_numbers(output, int(ids.max()), _noun(key))
         self._save(f"ids-{key}", ids)
 
     def _paint(self, box: Box) -> None:
@@ -176,6 +185,14 @@ class Segmentation:
 
 def _pieces(level: float, index: int) -> str:
     return f"pieces-{level}/{index // 1000}/{index}.npz"
+
+
+def _check_numbers(output: Output, count: int, noun: str) -> None:
+    dtype = output.info.dtype
+    if count > (2 ** (np.finfo(dtype).nmant + 1) if dtype.kind == "f" else np.iinfo(dtype).max):
+        raise InputError(
+            f"{output.name} would have {count} {noun}, more than {dtype} can number. Give a wider --dtype."
+        )
 
 
 def _noun(key: float | str) -> str:
