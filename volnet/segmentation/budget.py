@@ -20,10 +20,10 @@ _LARGEST_BLOCK = 2**26  # voxels. Larger ones save little context, and a kill lo
 _SMALLEST_SHARE = 2**18  # voxels that are worth a worker
 _SMALLEST_SIDE = 8
 
-# The bytes at the peak, as measured on predictions for FIB-25, with some room.
+# The bytes at the peak, for as many fragments as predictions for FIB-25 have, with some room.
 _BYTES_PER_VOXEL = {"agglomerate": 17, "watershed": 22, "components": 24, "mutex": 40}
 _MUTEX_BYTES_PER_EDGE = 22
-PIECE_BYTES, FRAGMENT_BYTES, WRITTEN_BYTES = 48, 48, 20
+PIECE_BYTES, _FRAGMENT_BYTES, WRITTEN_BYTES = 48, 48, 20
 _NARROW_CONTACT_BYTES, _WIDE_CONTACT_BYTES, _KEPT_CONTACT_BYTES = 72, 104, 200
 _HISTOGRAM_BYTES = 1024
 
@@ -68,6 +68,12 @@ def contact_bytes(settings: Settings, *, narrow: bool = False, kept: bool = Fals
     """The memory that merging takes for each contact. With `kept`, the graph is to be saved."""
     table = _KEPT_CONTACT_BYTES if kept else _NARROW_CONTACT_BYTES if narrow else _WIDE_CONTACT_BYTES
     return table + _HISTOGRAM_BYTES * (settings.quantile is not None)
+
+
+def graph_bytes(fragments: float, pieces: float, contacts: float, each: int) -> int:
+    """The memory that merging takes, at `contact_bytes` for `each` contact."""
+    wide_indices = 36 * (contacts >= 2**30)
+    return int(fragments * _FRAGMENT_BYTES + 4 * pieces + contacts * (each + wide_indices))
 
 
 def fit_block(

@@ -17,7 +17,7 @@ from volnet.volumes import VolumeInfo, crop
 
 _SAMPLE = (64, 128, 128)
 # The seconds of the steps that a sample is too small to show, on one core of a recent Xeon.
-_PIECE_SECONDS, _CONTACT_SECONDS, _WRITTEN_BYTE_SECONDS = 3e-7, 3e-6, 3e-9
+_PIECE_SECONDS, _CONTACT_SECONDS, _WRITTEN_BYTE_SECONDS = 1e-7, 3.3e-6, 6e-9
 _BROKEN = 0.25  # the share of the voxels on a block's faces whose paths leave it, which each makes a piece
 
 
@@ -54,8 +54,8 @@ def estimate(
     climbs = settings.method in ("agglomerate", "watershed") and not source.fragments
     pieces = fragments + 2 * cuts.sum() * whole.size * _BROKEN * climbs
     narrow = whole.size < 2**32  # about where the edges of all contacts outgrow 32 bits
-    graph = contacts * budget.contact_bytes(settings, narrow=narrow, kept=saves_graph)
-    memory = max(pieces * budget.PIECE_BYTES, fragments * budget.FRAGMENT_BYTES + 4 * pieces + graph)
+    each = budget.contact_bytes(settings, narrow=narrow, kept=saves_graph)
+    memory = max(pieces * budget.PIECE_BYTES, budget.graph_bytes(fragments, pieces, contacts, each))
     voxel_bytes = [info.dtype.itemsize for info in outputs]
     return (
         Cost(

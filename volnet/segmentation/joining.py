@@ -5,6 +5,7 @@ are numbered by their first voxels, and contacts are sums and maxima of integers
 depends on the blocks.
 """
 
+import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,7 +19,7 @@ from volnet.kernels.graph.pairs import COUNT, MARK, A, B, combine, overlaps
 from volnet.kernels.graph.running import index_type
 from volnet.kernels.graph.sets import join_pairs, new_sets, number_sets
 from volnet.progress import Progress, Update, silent
-from volnet.segmentation.budget import FRAGMENT_BYTES, PIECE_BYTES, Room
+from volnet.segmentation.budget import PIECE_BYTES, Room, graph_bytes
 from volnet.segmentation.pieces import NOWHERE, Record, paint, stored_contacts
 from volnet.segmentation.regions import renamed
 from volnet.segmentation.source import Source
@@ -111,7 +112,7 @@ class Joined:
         """
         table, dtype = bytearray(), np.uint32 if narrow else np.int64  # bytes grow without a copy
         count = edges = 0
-        held = self.count * FRAGMENT_BYTES + self.ids.nbytes
+        needed = functools.partial(graph_bytes, self.count, len(self.ids), each=bytes_each)
         for _, rows, _ in self._renamed("Gathering contacts"):
             rows = combine(rows)
             count += len(rows)
@@ -120,9 +121,9 @@ class Joined:
                 if max(edges, self.count) >= 2**32:
                     return None
                 rows[:, MARK] = rows[:, MARK] > 0
-            if self.room.holds(held + count * bytes_each):  # or else only count on, to say what it takes
+            if self.room.holds(needed(count)):  # or else only count on, to say what it takes
                 table += rows.astype(dtype).tobytes()
-        self.room.require(held + count * bytes_each, f"graph of {self.count} fragments and {count} contacts")
+        self.room.require(needed(count), f"graph of {self.count} fragments and {count} contacts")
         return combine(np.frombuffer(table, dtype).reshape(-1, 5))
 
     def histograms(self, rows: np.ndarray, quantile: float | None) -> np.ndarray:

@@ -21,7 +21,7 @@ from volnet.segmentation.settings import Settings
 from volnet.segmentation.voxels import watershed_context
 from volnet.volumes import Volume
 
-# No context makes the mutex watershed exact. Beyond this much, more gains little.
+# No context makes the mutex watershed exact. This much spans a membrane and a thin neurite.
 MUTEX_CONTEXT = 16
 MUTEX_HALO = 2
 
