@@ -139,5 +139,5 @@ def test_describe_shows_what_the_model_stores(stored, cli):
         {"some layer": "fft"},
     )
     text = cli("describe", stored).stdout
-    assert all(part in text for part in ("40 x 4 x 4 nm", "some layer: fft", "threshold: 0.25", "section"))
+    assert all(part in text for part in ("40 x 4 x 4 nm", "1 fft", "threshold: 0.25", "section"))
     assert "Name its folder" in cli("describe", stored / "weights.safetensors", code=2).stderr
