@@ -200,3 +200,17 @@ def test_odd_images_get_valid_greys(values):
 def test_a_segment_takes_its_objects_colour_and_a_split_still_shows():
     truth, segments = np.array([1, 1, 1, 2, 2, 3, 0]), np.array([5, 5, 4, 1, 1, 1, 0])
     assert matched(segments, truth).tolist() == [1, 1, 7, 2, 2, 2, 0]
+
+
+@pytest.mark.parametrize(
+    ("kind", "value", "limits"),
+    [
+        ("image", 0, (0, 255)),
+        ("affinities", 0, (0, 255)),
+        ("affinities", 1, (0, 1)),
+        ("affinities", 9, (0, 255)),
+    ],
+)
+def test_the_contrast_of_bytes_survives_blank_samples(kind, value, limits):
+    volume = ArrayVolume(np.full((3, 2, 2, 2), value, np.uint8))
+    assert make_layer(volume, volume, kind).limits == limits

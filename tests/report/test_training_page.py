@@ -157,9 +157,9 @@ def test_every_kind_of_target_is_drawn(cli, write_spec, tmp_path, tissue, pixels
     assert "Warning" not in cli("train", spec, "--out", tmp_path / "run", "--steps", 1, *PLAIN).stderr
     drawn = pictures(read_page(tmp_path / "run"), pixels)
     assert list(drawn) == [title for title in TITLES if title != "Segments" or target["type"] != "classes"]
-    brown = (drawn["Target"] == (115, 97, 76)).all(axis=-1)
-    assert brown[:, 31:].all()
-    assert not brown[1:, 1:29].any()
+    striped = np.isin(drawn["Target"], (115, 191)).all(axis=-1)
+    assert striped[:, 31:].all()
+    assert not striped[1:, 1:29].any()
 
 
 def test_the_preview_draws_the_patches_that_training_takes(cli, write_spec, tmp_path, monkeypatch, pixels):
@@ -183,7 +183,9 @@ def test_the_preview_draws_the_patches_that_training_takes(cli, write_spec, tmp_
     )
     assert [row[0].title for row in rows] == ["input, xz", "input", "output: labels", "output: target"]
     for index, (_, image, _, target) in enumerate(zip(*rows, strict=True)):
-        assert np.corrcoef(image.pixels[..., 0].ravel(), images[index, 0, 2].ravel())[0, 1] > 0.99
+        inner = image.pixels[1:-1, 1:-1, 0], images[index, 0, 2, 1:-1, 1:-1]  # a frame covers the context
+        assert np.corrcoef(inner[0].ravel(), inner[1].ravel())[0, 1] > 0.99
+        assert image.pixels[0, 5].tolist() == list(preview._FRAME)
         counted = known[index, :, 2]
         np.testing.assert_array_equal(
             np.moveaxis(target.pixels, -1, 0)[counted], targets[index, :, 2][counted]
@@ -223,3 +225,19 @@ def test_edges_that_pass_the_same_rows_get_different_lanes(spans):
     assert set(lanes) == set(spans)
     for one, other in itertools.combinations(lanes, 2):
         assert lanes[one] != lanes[other] or not set(range(*one)) & set(range(*other))
+
+
+def test_two_outputs_on_different_grids_are_drawn(cli, write_spec, tmp_path, tissue, pixels):
+    head = {"channels": 3, "activation": "sigmoid"}
+    nodes = {"input": {"channels": 1}, "fine": head, "coarse": head}
+    edges = {
+        "one": {"type": "conv", "from": "input", "to": "fine", "size": 1},
+        "two": {"type": "conv", "from": "input", "to": "coarse", "size": [1, 2, 2], "stride": [1, 2, 2]},
+    }
+    spec, run = write_spec(network={"nodes": nodes, "edges": edges}), tmp_path / "run"
+    assert "Warning" not in cli("train", spec, "--out", run, "--steps", 1, *PLAIN).stderr
+    fine, coarse = (
+        pictures(part, pixels)["Image"][..., 0] for part in read_page(run).split("<h3>coarse</h3>")
+    )
+    assert (fine.shape, coarse.shape) == ((36, 44), (18, 22))
+    assert np.corrcoef(fine[1::2, 1::2].ravel(), coarse.ravel())[0, 1] > 0.999

@@ -1,5 +1,6 @@
 """`volnet view` in a browser."""
 
+import base64
 import contextlib
 import signal
 import socket
@@ -20,6 +21,11 @@ from volnet.volumes import AS_STATED, ArrayVolume, View, write_volume
 READY = "window.viewer?.layerManager.managedLayers.length > 0 && viewer.isReady()"
 VALUES = """at => Object.fromEntries(viewer.layerManager.managedLayers.map(
     each => [each.name, String(each.layer.getValueAt(Float32Array.from(at), viewer.mouseState))]))"""
+DRAWN = """() => {
+    viewer.showAxisLines.value = viewer.showDefaultAnnotations.value = false;
+    viewer.display.draw();
+    return viewer.display.canvas.toDataURL();
+}"""
 BIG_ID = 2**64 - 2
 
 
@@ -40,15 +46,15 @@ def test_each_volume_lies_where_its_voxel_size_and_offset_say(visit, tmp_path, m
 
     with contextlib.ExitStack() as closer:
         names = [(name, "image"), ("labels.h5", None), ("edges.h5", None)]
-        page = visit(closer.enter_context(serving(open_scene(names, closer, AS_STATED), 0)), 640, 480)
+        page = visit(closer.enter_context(serving(open_scene(names, closer, AS_STATED), 0)), 480, 360)
         wait_until(page, READY)
         tabs = page.locator(".neuroglancer-layer-item-label")
         assert tabs.all_text_contents() == [name, "edges.h5", "labels.h5"]
         state = page.evaluate("viewer.state.toJSON()")
         assert state["dimensions"] == {"z": [4e-8, "m"], "y": [4e-9, "m"], "x": [4e-9, "m"]}
         assert state["position"] == [10 + 5.5, 20 + 12.5, -2 + 17.5]  # the middle of the labels
-        shown = pixels(page.screenshot()).astype(int)[60:260, :320]
-        assert (np.ptp(shown, axis=-1) > 30).mean() > 0.03, "the labels are not drawn in colour"
+        shown = pixels(base64.b64decode(page.evaluate(DRAWN).split(",")[1])).astype(int)
+        assert (np.ptp(shown, axis=-1) > 30).mean() > 0.02, "the labels are not drawn in colour"
 
         tabs.nth(1).click()
         wait_until(page, f"viewer.layerManager.managedLayers[1].visible && {READY}")

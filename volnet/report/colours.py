@@ -5,8 +5,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-UNKNOWN = (0.45, 0.38, 0.30)
-
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)  # 2^64 over the golden ratio, whose multiples spread evenly
 _HUES = np.array([colorsys.hsv_to_rgb(step / 256, 1, 1) for step in range(256)])
 _CLIPPED_PERCENT = 0.2
@@ -33,9 +31,9 @@ def value_range(values: np.ndarray) -> tuple[float, float]:
 
 
 def shade(values: np.ndarray, limits: tuple[float, float] | None = None) -> np.ndarray:
-    """`(y, x)` or `(c, y, x)` values. Three channels or more give colours, and of fewer the first is grey."""
+    """`(y, x)` or `(c, y, x)` values. One channel is grey, two are red and cyan, and three are RGB."""
     channels = values.reshape(-1, *values.shape[-2:])
-    channels = channels[[0, 1, 2] if len(channels) >= 3 else [0, 0, 0]]
+    channels = channels[np.minimum([0, 1, 2], len(channels) - 1)]
     low, high = limits or value_range(channels)
     scaled = (channels.astype(np.float64) - low) / (high - low)
     return np.moveaxis(np.nan_to_num(scaled).clip(0, 1), 0, -1)
@@ -56,6 +54,14 @@ def tint(picture: np.ndarray, colours: np.ndarray, where: np.ndarray) -> np.ndar
 def overlay(picture: np.ndarray, labels: np.ndarray) -> np.ndarray:
     """The picture, tinted with a colour for each label but 0."""
     return tint(picture, label_colours(labels), labels != 0)
+
+
+def hatch(picture: np.ndarray, where: np.ndarray) -> np.ndarray:
+    """The picture with grey stripes wherever `where` is true. A flat colour could be taken for a label's."""
+    rows, columns = np.indices(where.shape)
+    width = max(where.shape) // 100 + 1
+    stripes = np.where((rows + columns) // width % 4 == 0, 0.75, 0.45)
+    return np.where(where[..., None], stripes[..., None], picture)
 
 
 def borders(labels: np.ndarray) -> np.ndarray:

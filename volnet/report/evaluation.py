@@ -1,6 +1,7 @@
 """The page of `volnet evaluate --report`."""
 
 import contextlib
+import logging
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -37,6 +38,8 @@ _EDGES = {
 }
 _ZALIS = {"rand_error": "Rand error", "fp": "Pairs wrongly joined", "fn": "Pairs wrongly parted"}
 
+log = logging.getLogger(__name__)
+
 
 @contextlib.contextmanager
 def score_page(name: Name, raw: Name | None, options: Mapping[str, Any]) -> Iterator[Inspect]:
@@ -47,6 +50,8 @@ def score_page(name: Name, raw: Name | None, options: Mapping[str, Any]) -> Iter
 
         def write(scores: Scores, whole: Volume, segments: Volume, truth: Volume, box: Box) -> None:
             under = make_layer(whole, image, "image") if image else None
+            if under and not under.box.intersect(box).size:
+                log.warning("%s lies outside the scored voxels. Check its offset.", under.volume.name)
             size = whole.info.voxel_size or truth.info.voxel_size
             compared = Compared(segments, truth, under, box, size, options.get("per_section", False))
             write_page(

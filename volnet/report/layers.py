@@ -112,11 +112,7 @@ def make_layer(first: Volume, opened: Volume, kind: str | None = None) -> Layer:
     volume = as_image(opened)
     blocks = [] if kind == "labels" else [volume.read(box) for box in samples(volume.info)]
     kind = kind or _guess_kind(volume, blocks)
-    limits: tuple[float, float] | None = None
-    if kind == "image":
-        limits = value_range(np.concatenate([block.ravel() for block in blocks]))
-    elif kind in ("affinities", "probabilities"):
-        limits = 0, 255 if volume.info.dtype == np.uint8 and max(block.max() for block in blocks) > 1 else 1
+    limits = None if kind in ("mask", "labels") else _limits(kind, blocks)
     if limits is None:
         volume = as_labels(opened if kind == "labels" else volume)
     elif (volume.info.channels or 1) > 3 or kind == "affinities":
@@ -133,6 +129,14 @@ def _guess_kind(volume: Volume, blocks: Sequence[np.ndarray]) -> str:
     if volume.info.attrs.get("layout") in ("boundary", "interior"):
         return "probabilities"
     return likely_kind(volume.info, blocks)
+
+
+def _limits(kind: str, blocks: Sequence[np.ndarray]) -> tuple[float, float]:
+    values = np.concatenate([block.ravel() for block in blocks])
+    # Blank samples say nothing of the contrast, and bytes of only 0 and 1 are certainties.
+    if values.dtype == np.uint8 and (not values.any() or (kind != "image" and values.max() > 1)):
+        return 0, 255
+    return value_range(values) if kind == "image" else (0, 1)
 
 
 def _three_channels(volume: Volume, kind: str) -> Volume:

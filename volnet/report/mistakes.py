@@ -11,14 +11,14 @@ from volnet.geometry import Box, Spacing
 from volnet.report.colours import Panel, borders, tint
 from volnet.report.layers import Layer, paint
 from volnet.report.markup import Markup, join, tag
-from volnet.report.page import PALETTE, key, panel_row, section
+from volnet.report.page import key, panel_row, section
 from volnet.report.windows import cube_around, section_of
 from volnet.volumes import Volume
 
 _SIDE, _ZOOM = 96, 2
 _PLANES = ("xy", "xz", "yz")
 _WHOLE = "#f0e442"
-_PARTS = tuple(PALETTE[index] for index in (4, 5, 2, 3, 0))
+_PARTS = ("#56b4e9", "#d55e00", "#009e73", "#cc79a7", "#7a52e0")
 
 
 @dataclass(frozen=True)
@@ -41,14 +41,15 @@ def mistake_sections(scores: Mapping[str, Any], compared: Compared) -> Iterator[
     ):
         if (errors := scores.get(f"worst_{kind}s")) is None:
             continue
-        about += f", by their share of VOI {kind}. The ring marks where the two largest parts meet, or else "
-        about += f"the second largest.{hint}"
+        about += f", by their share of VOI {kind}. The ring marks the second largest part, where it meets "
+        about += f"the largest if it does.{hint}"
         pictures = (_mistake(error, whole, parts, compared) for error in errors)
         yield section(f"{kind}s", f"Worst {kind}s", about if errors else "There are none.", pictures)
 
 
 def _mistake(error: Mapping[str, Any], whole: str, parts: str, compared: Compared) -> Markup:
-    title = f"{whole.capitalize()} {error[whole]} has parts of {error['parts']:,} {parts}"
+    verb = "is cut into" if whole == "object" else "joins parts of"
+    title = f"{whole.capitalize()} {error[whole]} {verb} {error['parts']:,} {parts}"
     place = (
         f"{error['bits']:.3g} bits ({error['share']:.0%}), at z,y,x = {','.join(map(str, error['position']))}"
     )

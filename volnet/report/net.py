@@ -47,7 +47,7 @@ def draw_net(spec: Spec) -> Markup:
         spans.setdefault((row_of[edge.source], row_of[edge.target]), []).append(name)
     lanes = assign_lanes(span for span in spans if span[1] - span[0] > 1)
     margin = _LANE * (max(lanes.values(), default=-1) + 2)
-    lefts = [margin + _INDENT * indent for indent in _indents(spec)]
+    lefts: list[float] = [margin + _INDENT * indent for indent in _indents(spec)]
     width = _LETTER * max(map(len, nodes)) + 32
 
     def middle(row: int) -> float:

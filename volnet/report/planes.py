@@ -10,6 +10,7 @@
 import math
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -98,11 +99,11 @@ def _draw_plane(axes: Axes, pixels: np.ndarray, across: int, box: Box, scene: Sc
     extent = (box.start[right], box.stop[right], box.stop[down], box.start[down])
     pixels = pixels.swapaxes(0, 1) if down > right else pixels
     axes.imshow(pixels, extent=extent, aspect="auto", interpolation="antialiased")
-    style = {"color": "#ffd400", "linewidth": 0.7, "alpha": 0.8, "linestyle": (0, (4, 6))}
+    style: dict[str, Any] = {"color": "#ffd400", "linewidth": 0.7, "alpha": 0.8, "linestyle": (0, (4, 6))}
     if box.shape[0] > 1:
         axes.axvline(scene.centre[right] + 0.5, **style)
         axes.axhline(scene.centre[down] + 0.5, **style)
-    width, height = axes.bbox.size / axes.figure.dpi
+    width, height = np.divide(axes.bbox.size, axes.figure.dpi)
     for axis, name, shown, room in (
         (axes.xaxis, right, across != 1, width),
         (axes.yaxis, down, across != 2, height),

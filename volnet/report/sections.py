@@ -22,13 +22,12 @@ def save_figure(figure: Figure, path: Path, dpi: int) -> None:
 def draw_rows(path: Path, rows: Sequence[Sequence[Panel]], title: str, inches: float) -> None:
     """Each picture is `inches` wide."""
     tallest = max(panel.aspect * len(panel.pixels) / panel.pixels.shape[1] for row in rows for panel in row)
-    columns = max(map(len, rows))
+    columns = len(rows[0])
     height = len(rows) * (inches * min(tallest, 2) + 0.25) + 0.25 * len(title.splitlines()) + 0.1
     figure = Figure(figsize=(inches * columns, height), layout="constrained")
     for row, places in zip(rows, figure.subplots(len(rows), columns, squeeze=False), strict=True):
-        for axes in places:
-            axes.set_axis_off()
-        for axes, panel in zip(places, row, strict=False):
+        for axes, panel in zip(places, row, strict=True):
+            axes.set(xticks=[], yticks=[])
             axes.imshow(panel.pixels, aspect=panel.aspect, interpolation="nearest")
             axes.set_title(drawable(panel.title), parse_math=False, fontsize=5 + 2 * inches)
     figure.suptitle(drawable(title), parse_math=False, fontsize=7 + 1.5 * inches)

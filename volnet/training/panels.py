@@ -8,7 +8,7 @@ from volnet.training.objectives import Objective
 
 
 def paint_output(objective: Objective, values: np.ndarray, known: np.ndarray | None = None) -> np.ndarray:
-    """From `(c, y, x)` values between 0 and 1. Brown is where the target is known in no channel shown."""
+    """From `(c, y, x)` values between 0 and 1. Stripes are where no channel shown is known."""
     if objective.target.type == "classes" and len(values) > 1:
         picture = np.moveaxis(values, 0, -1) @ colours.label_colours(np.arange(len(values)) + 1)
         shown = slice(None)
@@ -16,9 +16,8 @@ def paint_output(objective: Objective, values: np.ndarray, known: np.ndarray | N
         shown = slice(0, 3 if objective.target.type == "affinities" else 1)
         values = values[shown] if known is None else _fill_unknown(values[shown], known[shown])
         picture = colours.shade(values if len(values) == 3 else values.mean(axis=0), (0, 1))
-    if known is not None:
-        picture[~known[shown].any(axis=0)] = colours.UNKNOWN
-    return picture.clip(0, 1)
+    picture = picture.clip(0, 1)
+    return picture if known is None else colours.hatch(picture, known[shown].sum(axis=0) == 0)
 
 
 def _fill_unknown(values: np.ndarray, known: np.ndarray) -> np.ndarray:
@@ -27,9 +26,9 @@ def _fill_unknown(values: np.ndarray, known: np.ndarray) -> np.ndarray:
 
 
 def paint_codes(image: np.ndarray, codes: np.ndarray) -> np.ndarray:
-    """Coded labels over the picture of their image. Brown is where nothing is known."""
+    """Coded labels over the picture of their image. Stripes are where nothing is known."""
     picture = colours.overlay(image, np.maximum(codes, 0))
-    return colours.tint(picture, np.array(colours.UNKNOWN), codes == UNKNOWN)
+    return colours.hatch(picture, codes == UNKNOWN)
 
 
 def explain_colours(objective: Objective) -> str:

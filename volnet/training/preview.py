@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
+from scipy import ndimage
 
 from volnet.errors import InputError
 from volnet.progress import Progress
@@ -26,6 +27,7 @@ from volnet.volumes import ArrayVolume, read_padded
 
 PREVIEW = "preview.png"
 _PATCHES = 8
+_FRAME = (1, 0.83, 0)  # around the part of an input that the output covers
 
 
 def draw_preview(spec: Spec, folder: Path, *, overwrite: bool, progress: Progress) -> Path:
@@ -45,7 +47,7 @@ def draw_preview(spec: Spec, folder: Path, *, overwrite: bool, progress: Progres
     patches = list(itertools.product(batches, range(spec.train.batch)))[:_PATCHES]
     columns = [list(_column(sampler, batch, index, limits)) for batch, index in patches]
     legend = " ".join(dict.fromkeys(map(explain_colours, objectives.values())))
-    title = f"{spec.name}: the first {_PATCHES} patches, as augmented\n{legend} Brown counts in no loss."
+    title = f"{spec.name}: the first {_PATCHES} patches, as augmented\n{legend} Stripes count in no loss."
     draw_rows(path, list(zip(*columns, strict=True)), title, inches=1.7)
     return path
 
@@ -63,7 +65,11 @@ def _column(
         patch = batch.inputs[node][index]
         if box.shape[0] > 1:
             yield Panel(f"{node}, xz", shade(patch[:, :, box.shape[1] // 2], limits[node]), size[0] / size[2])
-        yield Panel(node, shade(patch[:, np.clip(z - box.start[0], 0, box.shape[0] - 1)], limits[node]))
+        picture = shade(patch[:, np.clip(z - box.start[0], 0, box.shape[0] - 1)], limits[node])
+        predicted = np.zeros(picture.shape[:2], bool)
+        predicted[grid.extent.intersect(box).relative_to(box).slices[1:]] = True
+        picture[ndimage.binary_dilation(predicted, iterations=len(picture) // 100 + 1) & ~predicted] = _FRAME
+        yield Panel(node, picture)
 
     first, box = next(iter(layout.inputs.items()))
     image = ArrayVolume(batch.inputs[first][index, 0])

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from volnet.affinities.targets import UNKNOWN
 from volnet.geometry import Box
 from volnet.inference.predict import predict
 from volnet.report.history import History
@@ -87,8 +88,8 @@ class Reporter:
             f"The weights of step {record.kept:,}, at {next(iter(glimpses.values())).place} of the {data}."
         ]
         about += dict.fromkeys(explain_colours(each.objective) for each in glimpses.values())
-        if any((each.codes < 0).any() for each in glimpses.values()):
-            about.append("Brown has no label.")
+        if any((each.codes == UNKNOWN).any() for each in glimpses.values()):
+            about.append("Stripes have no label.")
         self._sample = sample_section(" ".join(about), rows)
         self._next_pictures = began + _PATIENCE * (time.monotonic() - began)
 
