@@ -19,7 +19,7 @@ import zarr
 from staged_job import CENTRED, VOLUME, centre, computed, die, die_once, fail, pause, wait_until
 
 from volnet import read_volume, write_volume
-from volnet.blocks import pool
+from volnet.blocks import clients, pool
 from volnet.errors import InputError, VolnetError
 
 distributed = pytest.importorskip("distributed")
@@ -198,7 +198,7 @@ def test_ctrl_c_ends_local_workers_quietly_and_a_repeat_finishes():
 
 
 def test_an_address_where_no_scheduler_is(monkeypatch):
-    monkeypatch.setattr(pool, "SECONDS_TO_CONNECT", 0.2)
+    monkeypatch.setattr(clients, "SECONDS_TO_CONNECT", 0.2)
     with socket.socket() as own:
         own.bind(("127.0.0.1", 0))
         with pytest.raises(VolnetError, match="No Dask scheduler answers"):

@@ -107,3 +107,25 @@ def test_writing(server, run, ramp, scheme):
         Path(key).parent.mkdir(parents=True, exist_ok=True)
         Path(key).write_bytes(content)
     np.testing.assert_array_equal(zarr.open_group("o.zarr", mode="r")["v/0"], ramp())
+
+
+def test_shards_on_two_machines_share_an_address_through_their_scratch_folder(server, run):
+    machine = f"""
+        import os, sys
+        sys.path.insert(0, {str(Path(__file__).parents[1])!r})
+        from staged_job import centre
+        os.environ["VOLNET_CACHE"] = "cache of %s"
+        name, shared = "s3://bucket/o.zarr", {{"scratch": "shared"}}
+    """
+    run(f"""{machine % "one"}
+        assert "--scratch that every machine shares" in refusal(lambda: centre(name, shard="0/2"))
+        for shard in ("0/1", "0/1", "0/2"):
+            centre(name, shard=shard, writing=shared)
+        assert "76% of it is written" in refusal(volnet.read_volume, name)
+    """)
+    assert not server.written
+    run(f"""{machine % "another"}
+        assert centre(name, shard="1/2", writing=shared)["finished"]
+        assert (volnet.read_volume(name) == (array - array.sum() // array.size).astype(array.dtype)).all()
+        assert not os.listdir("shared")
+    """)

@@ -26,7 +26,8 @@ class DrySite(Site):
 
     def forecast(self, stages: Sequence[Stage]) -> dict[str, Any]:
         """Sizes are in bytes, before compression. `hours` is for the tasks that are left, on `workers`."""
-        rows, disk, files = [], 0, 0
+        rows: list[dict[str, Any]] = []
+        disk, files = 0, 0
         for stage in stages:
             cost = stage.cost()
             done = 0 if self.planned_here else len(self.ledger.done.get(stage.name, ()))
@@ -38,11 +39,11 @@ class DrySite(Site):
                     "done": done,
                     "block": list(stage.box(0).shape) if stage.box and stage.count else None,
                     "memory": int(cost.memory),
-                    "hours": cost.seconds * rounds / max(stage.count, 1) / 3600,
+                    "hours": float(cost.seconds) * rounds / max(stage.count, 1) / 3600,
                 }
             )
             disk, files = disk + cost.disk, files + cost.files
-        writers = max((stage.count for stage in stages[-1:]), default=0)
+        writers = stages[-1].count if stages else 0
         return {
             "next_stage": next((row["name"] for row in rows if row["done"] < row["tasks"]), None),
             "stages": rows,

@@ -11,17 +11,15 @@ import logging
 import os
 import pickle
 import queue
-import signal
 import time
 import uuid
 from collections.abc import Iterator
 from concurrent.futures import CancelledError
-from multiprocessing import resource_tracker
 
-import dask
-from distributed import Client, Future, KilledWorker, LocalCluster
+from distributed import Client, Future, KilledWorker
 
 from volnet import __version__
+from volnet.blocks.clients import SECONDS_TO_CONNECT, joined_client, local_client, quiet_dask
 from volnet.blocks.cluster import Cluster
 from volnet.blocks.site import Opener, Site
 from volnet.blocks.stages import Stage
@@ -30,11 +28,7 @@ from volnet.blocks.worker import TASKS_AT_ONCE, Failure, Order, close_job, run_t
 from volnet.errors import InputError, VolnetError
 from volnet.volumes import crew
 
-SECONDS_TO_CONNECT = 30
 _SECONDS_BETWEEN_LOOKS = 1.0
-
-# Dask would give each worker one thread of OpenMP, and have malloc hand back every buffer that it frees.
-_LOCAL = {"distributed.nanny.pre-spawn-environ": {}, "distributed.worker.profile.enabled": False}
 
 log = logging.getLogger(__name__)
 
@@ -53,46 +47,14 @@ class Pool(contextlib.ExitStack):
     def __enter__(self) -> "Pool":
         with contextlib.ExitStack() as undoing:
             undoing.push(self)
-            self.enter_context(_quiet_dask())
+            self.enter_context(quiet_dask())
             if self.cluster.scheduler:
-                self._client = self._connect(self.cluster.scheduler)
+                self._client = self.enter_context(joined_client(self.cluster.scheduler))
                 workers = self._client.scheduler_info(n_workers=-1)["workers"].values()
                 self.size = max(len(workers), 1)
                 self.memory = min(filter(None, (worker["memory_limit"] for worker in workers)), default=None)
             undoing.pop_all()
         return self
-
-    def _connect(self, address: str) -> Client:
-        try:
-            client = Client(address, timeout=SECONDS_TO_CONNECT, set_as_default=False)
-        except (ValueError, TypeError) as error:
-            raise InputError(
-                f'"{address}" is not the address of a scheduler ({error}). Write it like tcp://head:8786.'
-            ) from error
-        except (OSError, RuntimeError, ImportError) as error:
-            raise VolnetError(
-                f"No Dask scheduler answers at {address}. Check the address, or run `dask scheduler` there."
-            ) from error
-        self.callback(_close, client)
-        return client
-
-    def _start(self) -> Client:
-        self.enter_context(dask.config.set(_LOCAL))
-        with _deaf_to_ctrl_c():
-            local = LocalCluster(
-                n_workers=self.size,
-                threads_per_worker=TASKS_AT_ONCE,
-                host="127.0.0.1",
-                security=True,  # or any user of the machine could run code in the workers
-                dashboard_address="127.0.0.1:0",
-                scheduler_kwargs={"dashboard": False},
-                memory_limit=0,  # blocks are planned to fit, and Dask's limit would only pause them
-                silence_logs=logging.CRITICAL,
-            )
-            self.callback(_stop, local)
-        client = Client(local, set_as_default=False)
-        self.callback(_close, client)
-        return client
 
     @contextlib.contextmanager
     def working(self, site: Site) -> Iterator[None]:
@@ -128,13 +90,7 @@ class Pool(contextlib.ExitStack):
         tally.show(0)
         if not tally.todo:
             return
-        try:
-            client = self._client = self._client or self._start()
-        except RuntimeError as error:
-            raise VolnetError(
-                f"The workers did not start ({error}). A Python script must ask for them under "
-                '`if __name__ == "__main__":`.'
-            ) from error
+        client = self._client = self._client or self.enter_context(local_client(self.size))
         todo, flying, count, looked = iter(tally.todo), dict[Future, int](), 0, 0.0
         landed = queue.SimpleQueue[Future]()
         failure: VolnetError | None = None
@@ -188,7 +144,7 @@ class Pool(contextlib.ExitStack):
                 f"The cluster at {self.cluster.scheduler} cannot load the job. "
                 f"Install volnet {__version__} where its scheduler and its workers run."
             )
-        return failed and (InputError if failed.of_input else VolnetError)(failed.message)
+        return (InputError if failed.of_input else VolnetError)(failed.message) if failed else None
 
     @contextlib.contextmanager
     def _noticing_loss(self) -> Iterator[None]:
@@ -202,51 +158,3 @@ class Pool(contextlib.ExitStack):
                 f"The scheduler at {self.cluster.scheduler or 'this machine'} was lost. "
                 "Repeat the command, which keeps the finished blocks."
             ) from error
-
-
-def _close(client: Client) -> None:
-    with contextlib.suppress(OSError):
-        client.close(timeout=5)
-
-
-def _stop(local: LocalCluster) -> None:
-    """End the workers now: Dask would wait for blocks that nobody wants any more."""
-    with contextlib.suppress(OSError):
-        local.sync(_kill_workers, local)
-        local.close()
-
-
-async def _kill_workers(local: LocalCluster) -> None:
-    await asyncio.gather(
-        *(nanny.close(timeout=0.2) for nanny in local.workers.values()), return_exceptions=True
-    )
-
-
-@contextlib.contextmanager
-def _quiet_dask() -> Iterator[None]:
-    """Dask logs a traceback for every lost connection, which this module reports in its own words."""
-    loggers = [
-        logging.getLogger(name) for name in ("distributed", "distributed.client", "tornado", "asyncio")
-    ]
-    levels = [logger.level for logger in loggers]
-    for logger in () if log.isEnabledFor(logging.DEBUG) else loggers:
-        logger.setLevel(logging.CRITICAL + 1)
-    try:
-        yield
-    finally:
-        for logger, level in zip(loggers, levels, strict=True):
-            logger.setLevel(level)
-
-
-@contextlib.contextmanager
-def _deaf_to_ctrl_c() -> Iterator[None]:
-    """Processes started within ignore the terminal's Ctrl-C, and are ended by the command, which hears it."""
-    if not hasattr(signal, "pthread_sigmask"):
-        yield
-        return
-    resource_tracker.ensure_running()  # which would lift the mask as it starts
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)

@@ -10,7 +10,7 @@ import functools
 import math
 import os
 import shutil
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
@@ -126,6 +126,11 @@ class Site(contextlib.ExitStack):
         """A file of `folder` to fill. It appears whole, and is durable."""
         with self.pending[0].guard(), saving(self.folder / name) as file:
             yield file
+
+    def notes(self, offered: Mapping[str, Any] | None = None) -> dict[str, Any]:
+        """What every process must compute with. The first to offer any decides it."""
+        with self.pending[0].guard():
+            return self.ledger.notes(offered)
 
     def progress(self, update: Update) -> None:
         self._shown = update

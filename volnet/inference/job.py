@@ -115,7 +115,7 @@ def _open(
     predictor = prepare(model, sources, list(pending), settings, runtime, site)
     if settings.tta:  # a block then takes minutes
         predictor.passed = site.partway
-    return [_stage(predictor, sources, pending, AgreedEngines(predictor, runtime.engine, site.ledger))]
+    return [_stage(predictor, sources, pending, AgreedEngines(predictor, runtime.engine, site))]
 
 
 def _by_node(graph: Graph, names: Names, role: str) -> dict[str, Name]:
