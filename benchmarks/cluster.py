@@ -1,0 +1,249 @@
+"""What `infer` and `segment` do on several workers, with real processes.
+
+    python benchmarks/cluster.py speed     two one-thread workers against one; four minutes on two idle cores
+    python benchmarks/cluster.py kills     twenty runs, each killed at a random moment and repeated; five
+    python benchmarks/cluster.py disk      the disk fills during a run; two. It needs `unshare`
+    python benchmarks/cluster.py hosts     network namespaces as separate hosts; one. It needs root
+    python benchmarks/cluster.py plan      a million blocks, and the cost of one; one
+
+Each exits non-zero if an output is wrong. It needs Linux.
+"""
+
+import argparse
+import contextlib
+import json
+import os
+import random
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import zarr
+
+import volnet
+from volnet.bench.measure import bench_spec
+from volnet.network.model import Model, write_model
+from volnet.network.module import Network
+from volnet.spec.load import parse_spec
+from volnet.synthetic import generate_tissue
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+from hosts import separate_hosts
+
+VOLNET, DASK = (str(Path(sys.executable).with_name(name)) for name in ("volnet", "dask"))
+SMALL_NET = '{"network": {"unet": {"widths": [8, 8], "convs": 1, "norm": "none"}}}'
+INFER = ("infer", "model", "raw.zarr", "--engine=direct", "--threads=1", "--block=32")
+SEGMENT = ("segment", "affinities.zarr", "--threshold=0.5", "--threads=1", "--block=32")
+UNSEEN = ("--no-dashboard", "--dashboard-address=127.0.0.1:0")
+
+
+def make_model(spec):
+    write_model("model", Model(spec, Network(spec.graph).state_dict()))
+
+
+def make_small_jobs(side):
+    """The inputs of INFER and SEGMENT, and what one process makes of them."""
+    make_model(parse_spec(SMALL_NET))
+    raw, labels = generate_tissue((side,) * 3, 0)
+    noise = np.random.default_rng(1).random((3, *labels.shape), np.float32)
+    volnet.write_volume("raw.zarr", raw, chunks=32)
+    volnet.write_volume(
+        "affinities.zarr", 0.7 * volnet.affinities_from_labels(labels) + 0.3 * noise, chunks=32
+    )
+    for job in (INFER, SEGMENT):
+        run(*job, f"{job[0]}.npy")
+
+
+def start(*words):
+    return subprocess.Popen(
+        words, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, start_new_session=True
+    )
+
+
+def kill(process):
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGKILL)
+    process.wait()
+
+
+def run(*words, on=None):
+    """The seconds that a command takes, and what it prints. It must succeed."""
+    started = time.perf_counter()
+    line = on.command(VOLNET, *words) if on else [VOLNET, *words]
+    done = subprocess.run(line, capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(f"volnet {' '.join(words)}\n{done.stderr}")
+    return time.perf_counter() - started, done.stdout
+
+
+def check(name, job):
+    """Say that an output is that of one process, bit for bit, and delete it."""
+    if not np.array_equal(volnet.read_volume(name), np.load(f"{job[0]}.npy")):
+        sys.exit(f"{name} differs from what one process gives")
+    shutil.rmtree(name) if Path(name).is_dir() else Path(name).unlink()
+    return "identical"
+
+
+def wait_for_a_block(name, command):
+    while command.poll() is None and not any(Path(f"{name}.partial").glob("state/done-*")):
+        time.sleep(0.005)
+
+
+def speed(args):
+    make_model(bench_spec("unet"))
+    side = args.side or 384
+    volnet.write_volume("raw.zarr", np.random.default_rng(0).integers(0, 256, (side,) * 3, np.uint8))
+    job = ("infer", "model", "raw.zarr", "--threads=1", f"--block={side // 2},{side // 2},{side // 4}")
+    run(*job, "warm.zarr", "--shard=0/1000")  # compiles the kernels, and times the engines
+    one, two = (run(*job, f"{count}.zarr", f"--workers={count}")[0] for count in (1, 2))
+    difference = np.abs(volnet.read_volume("1.zarr") - volnet.read_volume("2.zarr")).max()
+    print(f"{side}^3 voxels, whole command: one worker {one:.1f} s, two {two:.1f} s, {one / two:.2f}x")
+    print(f"Largest difference {difference:.1e}; {side**3 / one / 1e3:.0f} thousand voxels/s on one thread")
+
+
+class Dask(contextlib.ExitStack):
+    """A scheduler and two workers, any of which can be killed and started again."""
+
+    def __init__(self):
+        super().__init__()
+        self.processes = {}
+        self.callback(lambda: [kill(process) for process in self.processes.values()])
+
+    def mend(self):
+        where, alive = ("--scheduler-file=dask.json", "--host=127.0.0.1", *UNSEEN), self.processes
+        if "scheduler" not in alive or alive["scheduler"].poll() is not None:
+            for process in alive.values():
+                kill(process)
+            Path("dask.json").unlink(missing_ok=True)
+            alive["scheduler"] = start(DASK, "scheduler", "--port=0", *where)
+        for name in ("worker", "other"):
+            if name not in alive or alive[name].poll() is not None:
+                alive[name] = start(DASK, "worker", "--nthreads=1", "--no-nanny", *where)
+        while True:
+            with contextlib.suppress(FileNotFoundError, ValueError):
+                return "--scheduler=" + json.loads(Path("dask.json").read_text())["address"]
+            time.sleep(0.05)
+
+
+def kills(args):
+    make_small_jobs(args.side or 128)
+    chance, spans = random.Random(args.seed), {}
+    print(f"{'job':8}{'output':9}{'killed':11}{'after':>7}{'exit':>6}{'kept':>6}  repeated")
+    with Dask() as dask:
+        for job in (INFER, SEGMENT) * 2:  # the second time, the workers have loaded their libraries
+            command = start(VOLNET, *job, "out.zarr", dask.mend())
+            wait_for_a_block("out.zarr", command)
+            started = time.perf_counter()
+            command.wait()
+            spans[job] = time.perf_counter() - started
+            check("out.zarr", job)
+        for number in range(args.runs):
+            job, victim = (INFER, SEGMENT)[number % 2], ("worker", "scheduler", "client")[number % 3]
+            name, delay = chance.choice(["out.zarr", "out.h5"]), chance.uniform(0, 0.9 * spans[job])
+            command = start(VOLNET, *job, name, dask.mend())
+            wait_for_a_block(name, command)
+            time.sleep(delay)
+            kill(command if victim == "client" else dask.processes[victim])
+            code, state = command.wait(), json.loads(run("describe", name, "--json")[1])
+            if code == 0 and not state["finished"]:
+                sys.exit("An unfinished run exited 0")
+            run(*job, name, dask.mend())
+            row = f"{job[0]:8}{name:9}{victim:11}{delay:6.2f}s{code:6}{state.get('done', 1):6.0%}"
+            print(f"{row}  {check(name, job)}", flush=True)
+
+
+def disk(args):
+    make_small_jobs(args.side or 96)
+    Path("disk").mkdir()
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=128m", "disk", "disk"], check=True)
+    try:
+        for job, name, who in [
+            (INFER, "disk/out.h5", "--quiet"),
+            (INFER, "disk/out.zarr", "--workers=2"),
+            (INFER, "disk/out.tif", "--shard=0/1"),
+            (SEGMENT, "disk/out.zarr", "--quiet"),
+            (SEGMENT, "disk/out.h5", "--workers=2"),
+        ]:
+            command = subprocess.Popen([VOLNET, *job, name, who], stderr=subprocess.PIPE, text=True)
+            wait_for_a_block(name, command)
+            with contextlib.suppress(OSError), Path("disk/filler").open("wb", 0) as filler:
+                while True:
+                    filler.write(bytes(1 << 20))
+            said = command.communicate()[1]
+            if command.returncode != 1 or "No space left" not in said or "Traceback" in said:
+                sys.exit(f"On a full disk, {job[0]} exited {command.returncode}:\n{said}")
+            Path("disk/filler").unlink()
+            run(*job, name, who)
+            print(f"{job[0]} {name} {who}: exit 1, then {check(name, job)}\n  {said.splitlines()[-1]}")
+    finally:
+        subprocess.run(["umount", "--lazy", "disk"], check=True)
+
+
+def hosts(args):
+    make_small_jobs(args.side or 96)
+    with separate_hosts(4) as (head, *nodes), contextlib.ExitStack() as stack:
+        address = f"tcp://{head.address}:8786"
+        stack.callback(kill, start(*head.command(DASK, "scheduler", f"--host={address}", *UNSEEN)))
+        for node in nodes:
+            stack.callback(kill, start(*node.command(DASK, "worker", address, "--nthreads=1", *UNSEEN)))
+        for job in (INFER, SEGMENT):
+            before = [node.bytes_sent() for node in nodes]
+            run(*job, "out.zarr", f"--scheduler={address}", on=head)
+            sent = ", ".join(
+                f"{(node.bytes_sent() - at) >> 10}" for node, at in zip(nodes, before, strict=True)
+            )
+            print(f"{job[0]} on three hosts: {check('out.zarr', job)}; they sent {sent} KB")
+
+
+def plan(args):
+    make_model(parse_spec(SMALL_NET))
+    side = args.side or 10000
+    zarr.create_array("raw.zarr", shape=(side,) * 3, chunks=(100,) * 3, dtype="uint8")
+    affinities = zarr.create_array(
+        "affinities.zarr", shape=(3, *(side,) * 3), chunks=(1, 100, 100, 100), dtype="uint8"
+    )
+    affinities[0, 0, 0, 0] = 100  # or all would be read, to see whether they are only 0 and 1
+    for job in ((*INFER[:-1], "--normalize=none"), SEGMENT[:-1]):
+        for how in ("--dry-run", "--stage=plan"):
+            seconds, said = run(*job, f"{job[0]}.zarr", "--block=100", "--shard=0/100", how, "--json")
+            print(f"{job[0]} {how}: {json.loads(said)['stages'][0]['tasks']:,} blocks in {seconds:.1f} s")
+    # A mask of two corners leaves the blocks between them nothing to do but be run and recorded.
+    mask = np.zeros((8, 8, 8 * 4000), np.uint8)
+    mask[0, 0, 0] = mask[-1, -1, -1] = 1
+    np.save("mask.npy", mask)
+    job = ("infer", "model", "mask.npy", "--mask=mask.npy", "--engine=direct", "--normalize=none")
+    for who, where in (("--quiet", "in one process"), ("--workers=2", "on Dask")):
+        few, many = (
+            run(*job, "out.zarr", who, "--overwrite", f"--chunks=8,8,{x}", f"--block=8,8,{x}")[0]
+            for x in (800, 8)
+        )
+        print(f"An empty block costs {(many - few) / 3960 * 1e3:.1f} ms {where}")
+
+
+def main():
+    parts = {part.__name__: part for part in (speed, kills, disk, hosts, plan)}
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("part", choices=parts)
+    parser.add_argument("--side", type=int, help="the volume's length in voxels")
+    parser.add_argument("--runs", type=int, default=20, help="how many to kill")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--unshared", action="store_true", help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.part == "disk" and not args.unshared:  # a small disk that no other process sees
+        os.execvp(
+            "unshare", ["unshare", "--map-root-user", "--mount", sys.executable, *sys.argv, "--unshared"]
+        )
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that no scheduler is left behind
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+        parts[args.part](args)
+
+
+if __name__ == "__main__":
+    main()
