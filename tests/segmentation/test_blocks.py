@@ -13,8 +13,8 @@ from scipy import ndimage
 
 from volnet import InputError, affinities_from_labels, evaluate, read_volume, segment, write_volume
 from volnet.geometry import Box
-from volnet.segmentation import blockwise
 from volnet.segmentation.budget import fit_block
+from volnet.segmentation.joining import Joined
 from volnet.segmentation.source import Source
 
 EXACT = ["agglomerate", "watershed", "components"]
@@ -195,18 +195,19 @@ def test_workers_give_the_same_labels(levels):
     )
 
 
-def test_sums_that_outgrow_32_bits_are_made_again_in_64(tmp_path, monkeypatch):
-    """Each edge is made to stand for many. Only the contact that merging pools overflows."""
+@pytest.mark.parametrize("weight", [2**24 - 1, 2**25, 2**32])
+def test_sums_beyond_32_bits_stay_exact(tmp_path, monkeypatch, weight):
+    """Each edge is made to stand for many: too many once pooled, in one contact, or even to count."""
     fragments = np.array([[[1, 2], [3, 3]]])
     levels = np.zeros((3, 1, 2, 2), np.uint8)
     levels[2, 0, 0, 1], levels[1, 0, 1] = 255, 200
-    stored = blockwise.Joined._renamed
+    stored = Joined._renamed
 
     def weighty(self, task):
         for record, rows, remain in stored(self, task):
-            yield record, rows * [1, 1, 2**24 - 1, 1, 2**24 - 1], remain
+            yield record, rows * [1, 1, weight, 1, weight], remain
 
-    monkeypatch.setattr(blockwise.Joined, "_renamed", weighty)
+    monkeypatch.setattr(Joined, "_renamed", weighty)
     assert in_blocks(tmp_path, 1, levels, fragments=fragments, threshold=0.7, favour_small=0).max() == 1
 
 

@@ -49,9 +49,13 @@ def read_affinities(volume: Volume, layout: Layout, box: Box | None = None) -> A
     return interpret(volume.read(box), layout, volume.name, box.start if box else (0, 0, 0))
 
 
-def survey(volume: Volume, layout: Layout) -> bool:
-    """Give once the warnings that no block can, and return whether the volume is `Layout.binary`."""
-    boxes = itertools.chain.from_iterable(cutting(volume.info) for cutting in (samples, pieces))
+def survey(volume: Volume, layout: Layout, *, thorough: bool = True) -> bool:
+    """Give once the warnings that no block can, and return whether the volume is `Layout.binary`.
+
+    Where samples hold no byte above 1, a `thorough` survey reads on until it finds one.
+    """
+    cuttings = (samples, pieces) if thorough else (samples,)
+    boxes = itertools.chain.from_iterable(cutting(volume.info) for cutting in cuttings)
     binary = is_binary(map(volume.read, boxes), volume.name)
     if layout.assumed:
         read_affinities(volume, dataclasses.replace(layout, binary=binary), middle_of(volume.info.shape))

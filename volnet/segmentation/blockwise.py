@@ -12,7 +12,6 @@ from volnet.blocks.run import BlockJob, run_blocks
 from volnet.blocks.tiling import Tiling
 from volnet.errors import InputError
 from volnet.geometry import Triple
-from volnet.kernels.graph.pairs import COUNT
 from volnet.progress import Progress
 from volnet.segmentation.budget import Room, contact_bytes, default_memory, plan_block
 from volnet.segmentation.cuts import Cut, cuts, tidy_cut
@@ -23,8 +22,6 @@ from volnet.segmentation.settings import Settings
 from volnet.segmentation.source import Source
 from volnet.segmentation.voxels import FRAGMENTS
 
-NARROW_EDGES = 2**32 // 255  # fewer edges than this cannot overflow a 32-bit sum of their levels
-
 
 def labellings(settings: Settings, thresholds: Sequence[float]) -> dict[float, list[float]]:
     """The thresholds at which blocks are labelled, each with those that it serves."""
@@ -33,33 +30,20 @@ def labellings(settings: Settings, thresholds: Sequence[float]) -> dict[float, l
     return {threshold: [threshold] for threshold in thresholds}
 
 
-def _tables(fragments: Joined, settings: Settings) -> Iterator[np.ndarray]:
-    """The contacts in 32 bits, as long as that can serve, and then in 64."""
-    for narrow in (True, False):
-        if (rows := fragments.contacts(contact_bytes(settings, narrow=narrow), narrow=narrow)) is not None:
-            yield rows
-        del rows
-
-
-def _is_sound(rows: np.ndarray) -> bool:
-    return rows.itemsize == 8 or rows[:, COUNT].max(initial=0) < NARROW_EDGES
+def _lean_contacts(fragments: Joined, settings: Settings) -> np.ndarray:
+    """The contacts in 32 bits if those can hold them, and else in 64."""
+    rows = fragments.narrow_contacts(contact_bytes(settings, narrow=True))
+    return fragments.contacts(contact_bytes(settings)) if rows is None else rows
 
 
 def _merges(fragments: Joined, floor: float, settings: Settings) -> tuple[np.ndarray, np.ndarray]:
-    for rows in _tables(fragments, settings):
-        found = merge_order(
-            rows, fragments.histograms(rows, settings.quantile), fragments.sizes, floor, settings
-        )
-        if _is_sound(rows):  # which now holds the largest contact that merging has pooled
-            break
-        del rows
-    return found
+    rows = _lean_contacts(fragments, settings)
+    return merge_order(rows, fragments.histograms(rows, settings.quantile), fragments.sizes, floor, settings)
 
 
 def whole_graph(fragments: Joined, settings: Settings) -> RegionGraph:
     """Every contact with its place, and the merges of every threshold."""
-    rows = fragments.contacts(contact_bytes(settings, kept=True), narrow=False)
-    assert rows is not None
+    rows = fragments.contacts(contact_bytes(settings, kept=True))
     return agglomerate(rows, fragments.histograms(rows, settings.quantile), fragments.sizes, 0.0, settings)
 
 
@@ -70,7 +54,7 @@ def block_cuts(
 
     @functools.cache
     def contacts() -> np.ndarray:  # gathered again, since merging has no room for a copy
-        return graph.contacts if graph else next(filter(_is_sound, _tables(fragments, settings)))
+        return graph.contacts if graph else _lean_contacts(fragments, settings)
 
     if settings.method != "agglomerate":
         yield tidy_cut(thresholds[0], fragments, None, contacts, settings)

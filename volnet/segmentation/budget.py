@@ -1,5 +1,6 @@
 """How much memory the steps of a segmentation in blocks take, and the blocks that fit."""
 
+import functools
 import logging
 import math
 from collections.abc import Callable
@@ -91,14 +92,14 @@ def fit_block(
     largest = min(max(math.prod(shape) // workers, _SMALLEST_SHARE), _LARGEST_BLOCK)
     block = list(shape)
     for unit in (grain, triple(_SMALLEST_SIDE)):
-        while (fits := needs(triple(block)) <= spare(memory)) is False or math.prod(block) > largest:
+        while needs(triple(block)) > spare(memory) or math.prod(block) > largest:
             if not (axes := [axis for axis in range(3) if block[axis] > unit[axis]]):
                 break
             axis = max(axes, key=lambda axis: block[axis] / max(context[axis], 4))
             grains = -(-shape[axis] // unit[axis])
             count = -(-grains // ((block[axis] - 1) // unit[axis]))
             block[axis] = -(-grains // count) * unit[axis]
-        if fits:
+        if needs(triple(block)) <= spare(memory):
             return triple(block)
     raise InputError(
         f"--memory {format_bytes(memory)} is too little even for blocks of {format_shape(block)} with their "
@@ -111,25 +112,22 @@ def plan_block(
 ) -> Triple:
     """The blocks in which to label: those `given`, or those for `memory`, or for the `default` of that."""
     shape = source.box.shape
+    needs = functools.partial(block_bytes, source)
+    planned = functools.partial(fit_block, shape, grain, source.context, needs, memory or default)
     if given is None and source.settings.method != "mutex":
-        return fit_block(
-            shape, grain, source.context, lambda each: block_bytes(source, each), memory or default, workers
-        )
+        return planned(workers)
     block = Box.of(given or shape).intersect(source.box).shape
-    needed, limit = block_bytes(source, block), memory or usable_memory()
+    needed, limit = needs(block), memory or usable_memory()
     if needed <= spare(limit):
         if block != shape and source.settings.method == "mutex":
             log.info("In blocks, the mutex watershed only approximates that of the whole volume.")
         return block
-    smaller = format_shape(
-        fit_block(shape, grain, source.context, lambda each: block_bytes(source, each), memory or default)
-    )
     remedy = "Give a smaller --block" if given else "Give --block, which makes mutex an approximation"
     raise InputError(
         f"{'Blocks of' if given else 'The mutex watershed of all'} "
         f"{format_shape(block)} voxels would take about "
         f"{format_bytes(needed)}, and the limit is {format_bytes(limit)}. {remedy}, such as "
-        f"{smaller.replace(' x ', ',')}, or --memory {suggested(needed)}."
+        f"{','.join(map(str, planned()))}, or --memory {suggested(needed)}."
     )
 
 

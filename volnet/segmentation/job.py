@@ -187,7 +187,7 @@ def _open_job(request: Request, site: Site) -> list[Stage]:
         return {
             "block": block,
             "written": written_block(block, site.grain, source.box.shape, default),
-            "binary": bool(source.layout and survey(source.first, source.layout)),
+            "binary": bool(source.layout and survey(source.first, source.layout, thorough=not site.dry_run)),
         }
 
     plan = site.plan(decide)

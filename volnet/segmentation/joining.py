@@ -14,7 +14,7 @@ import numpy as np
 
 from volnet.blocks.tiling import Tiling
 from volnet.geometry import Box
-from volnet.kernels.graph.merging import NO_HISTOGRAMS
+from volnet.kernels.graph.merging import MANY_EDGES, NO_HISTOGRAMS
 from volnet.kernels.graph.pairs import COUNT, MARK, A, B, combine, overlaps
 from volnet.kernels.graph.running import index_type
 from volnet.kernels.graph.sets import join_pairs, new_sets, number_sets
@@ -104,27 +104,28 @@ class Joined:
             if "contacts_0" in record:
                 yield record, *renamed(stored_contacts(record), self.ids[self.starts[index] :])
 
-    def contacts(self, bytes_each: int, *, narrow: bool) -> np.ndarray | None:
-        """The contacts of the fragments. They are refused if there is no room for `bytes_each`.
-
-        With `narrow` the table is half the size, and its MARK says only whether a pair touches. That gives
-        None where COUNT could overflow. Whether TOTAL did, then or after merging, shows in COUNT.
-        """
-        table, dtype = bytearray(), np.uint32 if narrow else np.int64  # bytes grow without a copy
-        count = edges = 0
+    def _gathered(self, bytes_each: int, dtype: type[np.integer]) -> tuple[np.ndarray, int]:
+        """The contacts and their number of edges, or a refusal if there is no room for `bytes_each`."""
+        table, count, edges = bytearray(), 0, 0  # bytes grow without a copy
         needed = functools.partial(graph_bytes, self.count, len(self.ids), each=bytes_each)
         for _, rows, _ in self._renamed("Gathering contacts"):
             rows = combine(rows)
-            count += len(rows)
-            if narrow:
-                edges += int(rows[:, COUNT].sum())
-                if max(edges, self.count) >= 2**32:
-                    return None
+            count, edges = count + len(rows), edges + int(rows[:, COUNT].sum())
+            if dtype is np.uint32:
                 rows[:, MARK] = rows[:, MARK] > 0
             if self.room.holds(needed(count)):  # or else only count on, to say what it takes
                 table += rows.astype(dtype).tobytes()
         self.room.require(needed(count), f"graph of {self.count} fragments and {count} contacts")
-        return combine(np.frombuffer(table, dtype).reshape(-1, 5))
+        return combine(np.frombuffer(table, dtype).reshape(-1, 5)), edges
+
+    def contacts(self, bytes_each: int) -> np.ndarray:
+        """The contacts of the fragments, as rows of `kernels.graph.pairs`."""
+        return self._gathered(bytes_each, np.int64)[0]
+
+    def narrow_contacts(self, bytes_each: int) -> np.ndarray | None:
+        """The same in half the memory, with a MARK of 1 for all that touch. None if a number does not fit."""
+        rows, edges = self._gathered(bytes_each, np.uint32)
+        return rows if max(edges, self.count) < 2**32 and rows[:, COUNT].max(initial=0) < MANY_EDGES else None
 
     def histograms(self, rows: np.ndarray, quantile: float | None) -> np.ndarray:
         """Those of the `rows` from `contacts`, if a quantile needs them."""

@@ -178,7 +178,7 @@ class Segmentation:
                 shutil.copyfileobj(graph, file)
         for _, key, output in self._outputs:
             count = int(self._load(f"ids-{key}").max())
-            log.info("There are %d %s in %s.", count, _noun(key), output.name)
+            log.info("%s has %d %s%s.", output.name, count, _noun(key), "s" * (count != 1))
             if key != "fragments" and count > max(self.source.box.size / 20, 1000):
                 log.info("Most of them are tiny. --singletons background or --min-size removes those.")
 
@@ -191,9 +191,9 @@ def _check_numbers(output: Output, count: int, noun: str) -> None:
     dtype = output.info.dtype
     if count > (2 ** (np.finfo(dtype).nmant + 1) if dtype.kind == "f" else np.iinfo(dtype).max):
         raise InputError(
-            f"{output.name} would have {count} {noun}, more than {dtype} can number. Give a wider --dtype."
+            f"{output.name} would have {count} {noun}s, more than {dtype} can number. Give a wider --dtype."
         )
 
 
 def _noun(key: float | str) -> str:
-    return "fragments" if key == "fragments" else "segments"
+    return "fragment" if key == "fragments" else "segment"

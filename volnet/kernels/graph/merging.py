@@ -19,14 +19,19 @@ from volnet.kernels.graph.running import index_type, loop, step
 from volnet.kernels.graph.sets import new_sets
 
 NO_HISTOGRAMS = np.zeros((0, 256), np.uint32)
+MANY_EDGES = 2**24  # the levels of fewer edges always sum to a number of 32 bits
 
 
 class Rule(NamedTuple):
-    """How to score a contact: by its mean affinity or, given each one's histogram, by a `quantile`."""
+    """How to score a contact: by its mean affinity or, given each one's histogram, by a `quantile`.
+
+    `carries` is for merging: what each pooled TOTAL has beyond 32 bits, where the table has no more.
+    """
 
     bins: np.ndarray = NO_HISTOGRAMS
     quantile: float = 0.0
     favour: float = 0.0
+    carries: np.ndarray = np.zeros(0, np.uint8)
 
 
 class _Queue(NamedTuple):
@@ -68,11 +73,20 @@ def _pop(queue: _Queue, size: int) -> None:
 
 
 @step
-def _affinity(rows: np.ndarray, bins: np.ndarray, quantile: float, contact: int) -> float:
+def _total(rows: np.ndarray, carries: np.ndarray, contact: int) -> int:
+    total = np.int64(rows[contact, TOTAL])
+    if rows[contact, COUNT] >= MANY_EDGES and len(carries) > 0:
+        total += np.int64(carries[contact]) << 32
+    return int(total)
+
+
+@step
+def _affinity(rows: np.ndarray, rule: Rule, contact: int) -> float:
+    bins = rule.bins
     if len(bins) == 0:
-        return rows[contact, TOTAL] / (255 * np.int64(rows[contact, COUNT]))
+        return _total(rows, rule.carries, contact) / (255 * np.int64(rows[contact, COUNT]))
     level, seen = 0, np.int64(bins[contact, 0])
-    while seen < max(quantile * rows[contact, COUNT], 1):
+    while seen < max(rule.quantile * rows[contact, COUNT], 1):
         level += 1
         seen += bins[contact, level]
     return level / 255
@@ -81,7 +95,7 @@ def _affinity(rows: np.ndarray, bins: np.ndarray, quantile: float, contact: int)
 @step
 def _score(rows: np.ndarray, rule: Rule, contact: int, voxels: int) -> float:
     """The score of a contact whose smaller region has so many voxels."""
-    affinity, boost = _affinity(rows, rule.bins, rule.quantile, contact), math.sqrt(rule.favour / voxels)
+    affinity, boost = _affinity(rows, rule, contact), math.sqrt(rule.favour / voxels)
     return affinity * (1 + boost) / (1 + affinity * boost)
 
 
@@ -151,7 +165,7 @@ def _merge(
             one, other = contact_of[graph.twins[i, 0]], contact_of[edge]
             kept, gone = np.int64(min(one, other)), np.int64(max(one, other))
             edge_of[kept], contact_of[edge], scores[gone] = edge, kept, np.nan
-            _pool(rows, rule.bins, kept, gone)
+            _pool(rows, rule, kept, gone)
             voxels = min(sizes[graph.ends[2 * edge]], sizes[graph.ends[2 * edge + 1]])
             scores[kept] = _score(rows, rule, kept, voxels)
             waiting += _offer(queue, waiting, rows, scores, floor, kept)
@@ -159,9 +173,12 @@ def _merge(
 
 
 @step
-def _pool(rows: np.ndarray, bins: np.ndarray, kept: int, gone: int) -> None:
+def _pool(rows: np.ndarray, rule: Rule, kept: int, gone: int) -> None:
+    bins, total = rule.bins, _total(rows, rule.carries, kept) + _total(rows, rule.carries, gone)
     rows[kept, COUNT] += rows[gone, COUNT]
-    rows[kept, TOTAL] += rows[gone, TOTAL]
+    rows[kept, TOTAL] = total
+    if rows[kept, COUNT] >= MANY_EDGES:
+        rule.carries[kept] = (total - np.int64(rows[kept, TOTAL])) >> 32
     if rows[gone, MARK] > rows[kept, MARK]:  # a contact goes by the ids on either side of its strongest edge
         rows[kept, A], rows[kept, B], rows[kept, MARK] = rows[gone, A], rows[gone, B], rows[gone, MARK]
     if len(bins):
@@ -175,10 +192,11 @@ def merge_regions(
     """Merge while a score is above `floor`, and only where one side has fewer than `small` voxels.
 
     `rows` are contacts between regions that index `sizes`. They are pooled in place, as are the histograms.
+    They may be `uint32`, as long as all their COUNTs together are.
     Returns the merges in order, each as two touching regions of the input, and the score of each.
     """
     count, scores = len(rows), score_contacts(rows, sizes, rule)
-    index = index_type(2 * count + 2)
+    index, rule = index_type(2 * count + 2), rule._replace(carries=np.zeros(count, np.uint8))
     queue = _Queue(np.empty(2 * count + 1), np.empty(2 * count + 1, index))
     state = new_adjacency(len(sizes), count), new_sets(len(sizes)), queue, scores
     edge_of, contact_of = np.arange(1, count + 1, dtype=index), np.arange(-1, count, dtype=index)
