@@ -23,8 +23,6 @@ TINY = {"network": {"unet": {"widths": [2], "convs": 1, "padding": "same", "norm
 
 # An example runs with these values in place of its own, on volumes of a few thousand voxels.
 SCALED_DOWN = {"--steps": "1", "--minutes": None, "--workers": None, "--region": "0:4,:,:", "--at": "1,2,3"}
-# These need other processes, which the tests of clusters start.
-ELSEWHERE = {"--scheduler", "--shard", "--stage"}
 
 
 def read(page):
@@ -56,7 +54,7 @@ def check_usage(words):
 def can_run(words):
     serves = words[0] == "view" and "--png" not in words
     slow = words[0] in ("demo", "bench")  # each has a test of its own
-    return not (serves or slow or ELSEWHERE & set(words) or "$" in "".join(words) or "://" in "".join(words))
+    return not (serves or slow or re.search(r"--scheduler|\$|://", " ".join(words)))
 
 
 def scaled_down(words, flags):
@@ -75,8 +73,9 @@ def scaled_down(words, flags):
             "train.patch=" + ("8" if "vd2d" not in " ".join(words) else "1,4,4"),
         ]
         small += ["--set", "data.holdout=0"]
-    # A page may show several ways to make one file.
-    return small + ["--engine", "direct"] * ("--engine" in flags) + ["--overwrite"] * ("--overwrite" in flags)
+    if "--overwrite" in flags and "--shard" not in words:  # a page may show several ways to make one file
+        small.append("--overwrite")
+    return small + ["--engine", "direct"] * ("--engine" in flags)
 
 
 @pytest.fixture(scope="module")
