@@ -51,7 +51,7 @@ class _Search:
         own = block.relative_to(around)
         here = prediction[own.slices] == overlap.prediction[self.smaller]
         here &= truth[own.slices] == overlap.truth[self.smaller]
-        for z in np.flatnonzero(here.any(axis=(1, 2))):  # a section at a time, since indices are large
+        for z in np.flatnonzero(here.any(axis=(1, 2))).tolist():  # by section, since indices are large
             y, x = np.nonzero(here[z])
             at = [np.full(len(y), z + own.start[0]), y + own.start[1], x + own.start[2]]
             flat = np.ravel_multi_index(at, around.shape)

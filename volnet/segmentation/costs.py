@@ -16,7 +16,7 @@ from volnet.segmentation.source import Source
 from volnet.volumes import VolumeInfo, crop
 
 _SAMPLE = (64, 128, 128)
-# The seconds of the steps that a sample is too small to show, on one core of a recent Xeon.
+# The seconds of the steps that a sample is too small to show, as measured on two cores of an AMD EPYC.
 _PIECE_SECONDS, _CONTACT_SECONDS, _WRITTEN_BYTE_SECONDS = 1e-7, 3.3e-6, 6e-9
 _BROKEN = 0.25  # the share of the voxels on a block's faces whose paths leave it, which each makes a piece
 

@@ -93,7 +93,7 @@ class Source:
             return None
         fragments = self.fragments.read(box) if self.fragments else None
         with using_threads(1):  # the others are busy with the block before
-            affinities = self.layout and self._lean(self.affinities(box))
+            affinities = self._lean(self.affinities(box)) if self.layout else None
         return Block(affinities, mask, fragments)
 
     def affinities(self, box: Box) -> Affinities:
