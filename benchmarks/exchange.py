@@ -9,6 +9,7 @@ are all that both interfaces sent during the whole job: meeting, steps and check
 
 import argparse
 import json
+import signal
 import subprocess
 import sys
 import tempfile
@@ -75,6 +76,7 @@ def main():
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that the hosts are removed
     try:
         main()
     except NoNamespaces as error:

@@ -154,7 +154,7 @@ for exchange in ("allreduce", "compress"):
     counts = torch.tensor([list(map(json.loads, output.splitlines())) for output in outputs])
     assert (counts[..., 0] == 8).all()
     exact, compressed = counts[..., 1].sum(0).tolist()
-    assert 15 < exact / compressed < 16.5
+    assert exact > 15 * compressed > 0
     assert not any((tmp_path / "host1").iterdir())  # only the first worker needs the model's folder
 
 
@@ -162,7 +162,7 @@ def test_a_host_that_falls_silent_ends_the_job_on_both(write_spec, start, hosts,
     spec = write_spec(train=ENDLESS)
     variables = {"WORLD_SIZE": "2", "MASTER_ADDR": hosts[0].address, "MASTER_PORT": "29500"}
     workers = [
-        start(spec, launcher=host.command(), RANK=str(rank), VOLNET_WORKER_TIMEOUT="6", **variables)
+        start(spec, launcher=host.command(), RANK=str(rank), VOLNET_WORKER_TIMEOUT="10", **variables)
         for rank, host in enumerate(hosts)
     ]
     await_steps(workers[0], tmp_path / "run")

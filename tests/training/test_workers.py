@@ -158,15 +158,18 @@ def test_what_was_sent_plus_the_residuals_is_what_went_in(on_each):
 
     def work(team):
         exchange, random = Compress(team), torch.Generator().manual_seed(team.rank)
-        went_in, came_out = ({key: torch.zeros(shape) for key, shape in shapes.items()} for _ in range(2))
+        went_in, weights = ({key: torch.zeros(shape) for key, shape in shapes.items()} for _ in range(2))
+        if team.rank:  # another engine, with other strides
+            weights["kernel"] = weights["kernel"].contiguous(memory_format=torch.channels_last_3d)
+
+        def step():
+            for key, shape in shapes.items():
+                went_in[key] += (change := torch.randn(shape, generator=random))
+                weights[key] += change
+
         for _ in range(20):
-            gradients = {key: torch.randn(shape, generator=random) for key, shape in shapes.items()}
-            if team.rank:  # another engine, with other strides
-                gradients["kernel"] = gradients["kernel"].contiguous(memory_format=torch.channels_last_3d)
-            went_in = {key: went_in[key] + gradients[key] for key in shapes}
-            exchange.combine(gradients, lambda: None)
-            came_out = {key: came_out[key] + gradients[key] for key in shapes}
-        return went_in, came_out, exchange.residuals
+            exchange.update(weights, step)
+        return went_in, weights, exchange.residuals
 
     went_in, came_out, residuals = zip(*(each.result() for each in on_each(3, work)), strict=True)
     assert residuals[0]["kernel"].any()
@@ -176,21 +179,21 @@ def test_what_was_sent_plus_the_residuals_is_what_went_in(on_each):
 
 
 @pytest.mark.parametrize(
-    "exchange, private", list(zip(EXCHANGES, [None, "residual", "optimizer"], strict=True))
+    "exchange, private", list(zip(EXCHANGES, [[], ["optimizer", "residual"], ["optimizer"]], strict=True))
 )
 def test_an_interrupted_run_resumes_to_the_same_bits(
     write_spec, train, read_log, tmp_path, exchange, private
 ):
     spec = write_spec(train={"steps": 8, "validate_every": 7, "exchange": exchange}, data={"holdout": 0.2})
     whole = train(spec, "whole", workers=3)
-    with pytest.raises(Interrupted, match=f"after step {3 if private == 'optimizer' else 2}"):
+    with pytest.raises(Interrupted, match=f"after step {3 if private == ['optimizer'] else 2}"):
         train(spec, workers=3, progress=stop_after(2))
     assert train(spec, workers=3)["validation"] == whole["validation"]
     state = checkpoint(tmp_path / "run")
     torch.testing.assert_close(state, checkpoint(tmp_path / "whole"), rtol=0, atol=0)
     assert [entry["loss"] for entry in read_log()] == [entry["loss"] for entry in read_log("whole")]
     own = {tuple(key.split("/")[:2]) for key in state if key.startswith("worker")}
-    assert own == ({("worker1", private), ("worker2", private)} if private else set())
+    assert own == set(itertools.product(["worker1", "worker2"], private))
 
 
 @pytest.mark.parametrize("exchange", EXCHANGES[1:])

@@ -191,7 +191,7 @@ class Exchange(Section):
     type: Annotated[Literal["allreduce", "average", "compress"], Word, BeforeValidator(_unhyphenated)] = (
         "allreduce"
     )
-    """The exact mean of the gradients; the mean of the weights now and then; or gradients in two bits."""
+    """The exact mean of the gradients; the mean of the weights now and then; or steps in two bits."""
     every: Annotated[int, Field(ge=1)] = 8
     """For `average`, the steps between two means."""
 

@@ -1,5 +1,6 @@
 """How workers that see different patches learn one net: all-reduce, averaging, or compression."""
 
+import zlib
 from collections.abc import Callable, Mapping, Sequence
 
 import torch
@@ -15,8 +16,8 @@ RESIDUAL = "residual"
 class Exchange:
     """That of one worker, which has nothing to exchange."""
 
-    private: str | None = None
-    """The part of a learner's state that differs from worker to worker."""
+    private: tuple[str, ...] = ()
+    """The parts of a learner's state that differ from worker to worker."""
 
     def __init__(self, team: Team = ALONE) -> None:
         self.team = team
@@ -27,6 +28,10 @@ class Exchange:
     def combine(self, gradients: Mapping[str, Tensor], clip: Callable[[], None]) -> None:
         """Turn this worker's gradients into those that it steps by. `clip` checks and limits them."""
         clip()
+
+    def update(self, weights: Mapping[str, Tensor], step: Callable[[], object]) -> None:
+        """Move the weights. `step` does so as this worker's optimiser would."""
+        step()
 
     def due(self, step: int) -> bool:
         """Whether the workers meet once this many steps are done. They also meet to validate."""
@@ -51,7 +56,7 @@ class AllReduce(Exchange):
 class Average(Exchange):
     """Each worker steps alone, with an optimiser of its own, and now and then all take the mean weights."""
 
-    private = "optimizer"
+    private = ("optimizer",)
 
     def __init__(self, team: Team, every: int) -> None:
         super().__init__(team)
@@ -65,28 +70,38 @@ class Average(Exchange):
 
 
 class Compress(Exchange):
-    """The mean of two-bit gradients. What a worker could not send waits in its residual.
+    """The mean of the workers' steps, in two bits a value. What one could not send waits in its residual.
 
-    Each tensor has a message and a threshold of its own, since gradients differ widely between layers.
+    Steps, and not gradients: Muon and AdamW magnify a gradient's weak directions, where rounding would drown
+    them. Each tensor has a message and a threshold of its own, since steps differ between layers.
     """
 
-    private = RESIDUAL
+    private = ("optimizer", RESIDUAL)
 
-    def combine(self, gradients: Mapping[str, Tensor], clip: Callable[[], None]) -> None:
-        clip()  # first, or an outlier would seep out of the residual over many steps, each within the limit
+    @torch.no_grad()
+    def update(self, weights: Mapping[str, Tensor], step: Callable[[], object]) -> None:
+        before = {key: weight.clone() for key, weight in weights.items()}
+        step()
         messages = []
-        for key, gradient in gradients.items():
+        for key, weight in weights.items():
             if key not in self.residuals:
-                self.residuals[key] = gradient.new_zeros(gradient.shape)
-            residual = self.residuals[key].add_(gradient).view(-1)
+                self.residuals[key] = weight.new_zeros(weight.shape)
+            residual = self.residuals[key].add_(weight - before[key]).view(-1)
             messages.append(bitmap.encode(residual, bitmap.fit_threshold(residual)))
         lengths = [len(message) for message in messages]
-        by_worker = [words.split(lengths) for words in self.team.gather(torch.cat(messages))]
-        for gradient, *received in zip(gradients.values(), *by_worker, strict=True):
-            total = bitmap.decode(received[0], gradient.numel())
+        by_worker = [words.split(lengths) for words in self._gather(torch.cat(messages))]
+        for (key, weight), *received in zip(weights.items(), *by_worker, strict=True):
+            total = bitmap.decode(received[0], weight.numel())
             for message in received[1:]:  # in the order of ranks, so that all workers round alike
-                total += bitmap.decode(message, gradient.numel())
-            torch.div(total.view(gradient.shape), self.team.size, out=gradient)
+                total += bitmap.decode(message, weight.numel())
+            weight.copy_(before[key] + total.view(weight.shape) / self.team.size)
+
+    def _gather(self, words: Tensor) -> list[Tensor]:
+        """Everyone's words. Most bits are 0, so they travel in a Huffman code."""
+        coder = zlib.compressobj(strategy=zlib.Z_HUFFMAN_ONLY)
+        gathered = self.team.gather(coder.compress(words.cpu().numpy().tobytes()) + coder.flush())
+        plain = (bytearray(zlib.decompressobj().decompress(content)) for content in gathered)
+        return [torch.frombuffer(content, dtype=words.dtype).to(words.device) for content in plain]
 
 
 def choose_exchange(settings: spec.Exchange, team: Team) -> Exchange:

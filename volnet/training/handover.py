@@ -1,7 +1,7 @@
 """The workers' state on its way into a checkpoint and out of it.
 
 A checkpoint has the first worker's state under the keys of a lone one. What differs for another worker, its
-residuals or its optimiser, is under `workerN/`.
+optimiser and its residuals, is under `workerN/`.
 """
 
 import hashlib
@@ -26,7 +26,9 @@ def gather_state(learner: Learner, record: Record) -> dict[str, Tensor]:
     team, state = learner.team, learner.state()
     record.workers = team.size
     record.engines = [json.loads(each) for each in team.collect(json.dumps(learner.network.choices).encode())]
-    private = {key: value for key, value in state.items() if key.startswith(f"{learner.exchange.private}/")}
+    private = {
+        key: value for key, value in state.items() if key.partition("/")[0] in learner.exchange.private
+    }
     for rank, content in enumerate(team.collect(b"" if team.leads else pack_tensors(private)), 1):
         state |= {
             f"worker{rank}/{key}": value for key, value in unpack_tensors(content, team.name(rank)).items()
@@ -37,10 +39,11 @@ def gather_state(learner: Learner, record: Record) -> dict[str, Tensor]:
 def split_state(checkpoint: State, saved_by: int, workers: int) -> list[State]:
     """Each worker's state. If their number has changed, each takes the mean of what differed between them."""
     first = {key: value for key, value in checkpoint.items() if not key.startswith("worker")}
-    states: list[State] = [first] + [
+    others = [
         first | {key: checkpoint[own] for key in first if (own := f"worker{rank}/{key}") in checkpoint}
         for rank in range(1, saved_by)
     ]
+    states: list[State] = [first, *others]
     if workers == saved_by:
         return states
     log.info("The workers go from %d to %d, and with them the patches of a step.", saved_by, workers)

@@ -98,7 +98,8 @@ class Learner:
     def _update(self, step: int, rate: float) -> None:
         for group in self.optimizer.param_groups:
             group["lr"] = group["base_lr"] * rate
-        self.optimizer.step()
+        moving = {self._keys[weight]: weight for weight in self._learning if weight.grad is not None}
+        self.exchange.update(moving, self.optimizer.step)
         if self.settings.average:
             # Early on the average spans only the last tenth of the steps, to forget the random start.
             decay = min(self.settings.average, step / (step + 10))
@@ -138,7 +139,7 @@ class Learner:
         restore_optimizer(self.optimizer, self.network, parts["optimizer"])
         for key, value in parts["average"].items():
             self.average[key].copy_(value)
-        if self.exchange.private == RESIDUAL:
+        if RESIDUAL in self.exchange.private:
             self.exchange.residuals = {
                 key: value.to(self.device, copy=True) for key, value in parts[RESIDUAL].items()
             }

@@ -55,9 +55,9 @@ class Team:
         """Replace a contiguous tensor by its mean over the workers. All get the same bits."""
         return tensor
 
-    def gather(self, tensor: Tensor) -> list[Tensor]:
-        """Every worker's tensor of this shape, by rank."""
-        return [tensor]
+    def gather(self, content: bytes) -> list[bytes]:
+        """What every worker gave, by rank, padded with zeros to one length."""
+        return [content]
 
     def collect(self, content: bytes) -> list[bytes]:
         """For the first worker, what each of the others gave. For them, nothing."""
@@ -123,11 +123,12 @@ class Connected(Team):
     def mean(self, tensor: Tensor) -> Tensor:
         return self._sum(tensor).div_(self.size)
 
-    def gather(self, tensor: Tensor) -> list[Tensor]:
-        gathered = [torch.empty_like(tensor) for _ in range(self.size)]
-        with self._meeting(), self._reaching():
-            self._groups[tensor.device.type].allgather([gathered], [tensor]).wait()
-        return gathered
+    def gather(self, content: bytes) -> list[bytes]:
+        with self._meeting([len(content)]) as (longest, _), self._reaching():
+            own = torch.frombuffer(bytearray(content.ljust(longest, b"\0")), dtype=torch.uint8)
+            gathered = [torch.empty_like(own) for _ in range(self.size)]
+            self._groups["cpu"].allgather([gathered], [own]).wait()
+        return [each.numpy().tobytes() for each in gathered]
 
     def collect(self, content: bytes) -> list[bytes]:
         with self._meeting():
