@@ -95,7 +95,8 @@ def samples(tmp_path_factory):
     }
     for names, array in volumes.items():
         for name in names.split():
-            volnet.write_volume(f"{folder}/{name}", array, voxel_size=(10, 10, 10))
+            size = None if name.endswith((".png", ".tif")) else (10, 10, 10)  # pictures seldom state one
+            volnet.write_volume(f"{folder}/{name}", array, voxel_size=size)
     two_inputs = {
         "nodes": {"image": {}, "prior": {}, "output": {"activation": "sigmoid"}},
         "edges": {
