@@ -138,9 +138,9 @@ def _merge(
     merged: np.ndarray,
 ) -> int:
     waiting = done = np.int64(0)
-    for contact in range(len(rows)):
-        add_edge(graph, contact + 1, np.int64(rows[contact, A]), np.int64(rows[contact, B]))
-        waiting += _offer(queue, waiting, rows, scores, floor, contact)
+    for row in range(len(rows)):
+        add_edge(graph, row + 1, np.int64(rows[row, A]), np.int64(rows[row, B]))
+        waiting += _offer(queue, waiting, rows, scores, floor, row)
     while waiting:
         score, contact = queue.scores[0], np.int64(queue.contacts[0])
         waiting -= 1
