@@ -15,3 +15,4 @@ train:
   patch: 40
   batch: 2
   optimizer: muon
+  augment: {rotate: 0.5, elastic: 0.5}

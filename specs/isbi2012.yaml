@@ -2,7 +2,13 @@
 # In the folder that holds the download's TIFF files:  volnet train isbi2012
 volnet: 1
 network:
-  unet: {widths: [16, 32, 64, 96], kernel: [1, 3, 3], pool: [1, 2, 2], padding: same, norm: none}
+  unet:
+    widths: [16, 32, 64, 96]
+    kernel: [1, 3, 3]
+    pool: [1, 2, 2]
+    padding: same
+    norm: none
+    activation: {type: leaky_relu, args: [0.1]}
 data:
   train:
     - {raw: train-volume.tif, labels: train-labels.tif, voxel_size: [50, 4, 4], zero: background}

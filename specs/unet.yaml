@@ -8,6 +8,7 @@ network:
     padding: same  # every voxel of a small patch gets a loss; inference still reads the whole context
     skip: sum
     norm: none  # with two small patches a step, batch norm was slower and no better
+    activation: {type: leaky_relu, args: [0.1]}  # without a norm, plain ReLUs of the lower levels die
 target:
   type: affinities
   offsets: [[-1, 0, 0], [0, -1, 0], [0, 0, -1], [-3, 0, 0], [0, -3, 0], [0, 0, -3]]
@@ -15,3 +16,4 @@ train:
   patch: 40
   batch: 2
   optimizer: muon
+  augment: {rotate: 0.5, elastic: 0.5}

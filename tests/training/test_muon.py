@@ -33,7 +33,7 @@ def test_wide_kernels_follow_muon_and_the_rest_adamw():
     twins = [torch.nn.Parameter(weight.detach().clone()) for weight in weights]
     options = {"betas": (0.8, 0.99), "weight_decay": 0.1}
     muon = Muon([{"params": weights, "lr": 0.02, "base_lr": 0.02, **options}], fused=True)
-    adamw, momentum = torch.optim.AdamW(twins[1:], lr=0.002, **options), 0
+    adamw, momentum = torch.optim.AdamW(twins[1:], lr=0.02 / 6, **options), 0
     for _ in range(3):
         for weight, twin in zip(weights, twins, strict=True):
             twin.grad = torch.randn(weight.shape, generator=random)

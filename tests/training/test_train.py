@@ -95,6 +95,12 @@ def test_a_lucky_threshold_beside_a_cliff_is_passed_over():
     assert 0.63 < validation.choose_threshold(np.stack([voi] * 4, 1))[1]["threshold"] < 0.72
 
 
+@pytest.mark.parametrize(("slope", "threshold"), [(0, 0.6), (0.1, 0.4), (40, 0.3)])
+def test_of_thresholds_that_score_about_alike_a_higher_one_is_chosen(slope, threshold):
+    voi = 1 + slope * np.abs(np.subtract(validation.THRESHOLDS, 0.3))
+    assert validation.choose_threshold(np.stack([voi] * 4, 1))[1]["threshold"] == threshold
+
+
 def test_leaks_into_unpainted_tissue_count_in_validation():
     whole = np.repeat(np.arange(1, 5, dtype=np.int32), 10) * np.ones((10, 10, 1), np.int32)
     codes, objective = np.where(whole == 1, 1, OTHER), Objective(OutputTarget(), 3, "sigmoid", {}, "none")

@@ -1,8 +1,7 @@
 """Muon (Jordan et al., 2024): a kernel steps along its momentum, with all singular values made about 1.
 
-Every filter of a layer then moves, and by a bounded amount. Under AdamW, whole levels of a net of ReLUs
-without a norm fell silent for good. `torch.optim.Muon` takes only matrices, and computes in bfloat16, which
-most CPUs emulate slowly.
+Every filter of a layer then moves, and by a bounded amount. `torch.optim.Muon` takes only matrices, and
+computes in bfloat16, which most CPUs emulate slowly.
 """
 
 from typing import Any
@@ -16,7 +15,7 @@ _QUINTIC = (3.4445, -4.775, 2.0315)
 _ROUNDS = 5
 _FEWEST_CHANNELS = 8
 # AdamW moves each value by about its rate, and Muon a whole filter.
-_ADAMW_SHARE = 0.1
+_ADAMW_SHARE = 1 / 6
 
 
 def orthogonalised(matrix: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from volnet.training.muon import Muon
 
 _DEFAULTS = {
     "adamw": {"rate": 3e-3, "momentum": 0.9, "weight_decay": 0.02},
-    "muon": {"rate": 2e-2, "momentum": 0.9, "weight_decay": 0.02},
+    "muon": {"rate": 1.2e-2, "momentum": 0.9, "weight_decay": 0.15},
     "sgd": {"rate": 1e-2, "momentum": 0.9, "weight_decay": 0.0},
     "znn": {"rate": 1e-4, "momentum": 0.0, "weight_decay": 0.0},
 }

@@ -93,6 +93,7 @@ network:
     pools: {flow(plan.pools)}
     padding: same
     norm: none  # `batch` needs more or larger patches to a step
+    activation: {{type: leaky_relu, args: [0.1]}}
 data:
   train:  # add an entry for each further volume; paths start from this file
     - {source_lines}
@@ -109,8 +110,8 @@ train:
   optimizer: muon
   augment:
     intensity: 0.1{faults * (plan.thick and patch[0] > 1)}
-    rotate: {0.5 if plan.thick else 0.0}  # the chance of a turn about z, besides flips and transposes
-    elastic: {0.5 if plan.thick else 0.0}  # the chance of a smooth warp
+    rotate: 0.5  # the chance of a turn about z, besides flips and transposes
+    elastic: 0.5  # the chance of a smooth warp
 """
 
 

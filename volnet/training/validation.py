@@ -35,6 +35,9 @@ THRESHOLDS = tuple(step / 40 for step in range(1, 40))
 _SCORES = ("voi", "voi_split", "voi_merge", "adapted_rand_error")
 # One merge can decide a small volume's score, so a threshold is judged with its neighbours within about this.
 _SMOOTHING = 0.05
+# A merge joins more of a large volume than of a small one, so of two close scores the higher cut is safer.
+_ABOUT_EQUAL = 1.02
+_MOST_RAISES = 4
 _MOST_VOXELS = 1 << 24
 
 Watch = Callable[[Stack, Box, Mapping[str, np.ndarray]], None]
@@ -146,8 +149,10 @@ def _objects(codes: np.ndarray, per_section: bool) -> np.ndarray:
 
 
 def choose_threshold(rows: np.ndarray) -> tuple[float, dict[str, float]]:
-    """The least smoothed VOI, and the threshold that has it with its own scores."""
+    """The least smoothed VOI, and the highest threshold near it that has about as little, with its scores."""
     smoothed = ndimage.gaussian_filter1d(rows[:, 0], _SMOOTHING / THRESHOLDS[0], mode="nearest")
     best = np.lexsort((np.abs(np.subtract(THRESHOLDS, 0.5)), smoothed.round(9)))[0]
-    scores = dict(zip(_SCORES, rows[best].tolist(), strict=True))
-    return smoothed[best], {"threshold": THRESHOLDS[best], **scores}
+    above = smoothed[best : best + 1 + _MOST_RAISES]
+    safe = best + np.flatnonzero(above <= _ABOUT_EQUAL * smoothed[best])[-1]
+    scores = dict(zip(_SCORES, rows[safe].tolist(), strict=True))
+    return smoothed[best], {"threshold": THRESHOLDS[safe], **scores}
