@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from volnet.geometry import Box
+from volnet.metrics.titles import EDGE_TITLES, SCORE_TITLES, SWEEP_TITLES, ZALIS_TITLES
 from volnet.report.charts import chart, chart_row
 from volnet.report.files import check_target
 from volnet.report.layers import make_layer
@@ -17,26 +18,17 @@ from volnet.volumes import AS_STATED, Name, Volume, open_volume
 Scores = Mapping[str, Any]
 Inspect = Callable[[Scores, Volume, Volume, Volume, Box], None]
 
-_SCORES = {
-    "voi_split": ("VOI split", "In bits: how much true objects are cut up."),
-    "voi_merge": ("VOI merge", "In bits: how much segments mix true objects."),
-    "voi": ("VOI", "Their sum, the variation of information."),
-    "adapted_rand_error": ("Adapted Rand error", "1 minus the F-score on pairs of voxels."),
-    "rand_split": ("Rand split", "The share of the pairs within an object that are parted."),
-    "rand_merge": ("Rand merge", "The share of the pairs within a segment that should be parted."),
-    "rand_error": ("Rand error", "The share of all pairs that are wrongly parted or joined."),
-    "cremi_score": ("CREMI score", "The geometric mean of VOI and the adapted Rand error."),
-    "unlabelled": ("Unlabelled", "The share of the scored voxels where the prediction is 0."),
+_MEANINGS = {
+    "voi_split": "In bits: how much true objects are cut up.",
+    "voi_merge": "In bits: how much segments mix true objects.",
+    "voi": "Their sum, the variation of information.",
+    "adapted_rand_error": "1 minus the F-score on pairs of voxels.",
+    "rand_split": "The share of the pairs within an object that are parted.",
+    "rand_merge": "The share of the pairs within a segment that should be parted.",
+    "rand_error": "The share of all pairs that are wrongly parted or joined.",
+    "cremi_score": "The geometric mean of VOI and the adapted Rand error.",
+    "unlabelled": "The share of the scored voxels where the prediction is 0.",
 }
-_SWEPT = ("voi_split", "voi_merge", "voi", "adapted_rand_error")
-_EDGES = {
-    "accuracy": "Accuracy",
-    "boundary_precision": "Boundary precision",
-    "boundary_recall": "Recall",
-    "boundary_f1": "F1",
-    "auc": "AUC",
-}
-_ZALIS = {"rand_error": "Rand error", "fp": "Pairs wrongly joined", "fn": "Pairs wrongly parted"}
 
 log = logging.getLogger(__name__)
 
@@ -88,7 +80,7 @@ def _headlines(scores: Scores) -> Markup:
 
 
 def _all_scores(scores: Scores) -> Markup:
-    rows = ([name, number(scores[key]), meaning] for key, (name, meaning) in _SCORES.items())
+    rows = ([SCORE_TITLES[key], number(scores[key]), meaning] for key, meaning in _MEANINGS.items())
     return section("scores", "All scores", None, table([], rows, prose=True))
 
 
@@ -97,11 +89,11 @@ def _sweep(scores: Scores) -> Markup:
     thresholds = [row["threshold"] for row in rows]
 
     def draw(title: str, *keys: str) -> Markup:
-        curves = {_SCORES[key][0]: (thresholds, [row[key] for row in rows]) for key in keys}
+        curves = {SCORE_TITLES[key]: (thresholds, [row[key] for row in rows]) for key in keys}
         return chart(title, "threshold", curves, mark=mark)
 
-    cells = ([f"{row['threshold']:g}", *(number(row[key]) for key in (*_SWEPT, "segments"))] for row in rows)
-    header = ["Threshold", *(_SCORES[key][0] for key in _SWEPT), "Segments"]
+    cells = ([f"{row['threshold']:g}", *(number(row[key]) for key in SWEEP_TITLES)] for row in rows)
+    header = ["Threshold", *SWEEP_TITLES.values()]
     listing = table(header, cells, best=[row["best"] for row in rows].index(True))
     return section(
         "sweep",
@@ -118,13 +110,16 @@ def _sweep(scores: Scores) -> Markup:
 
 def _edges(scores: Scores) -> Markup:
     rows = (
-        [",".join(map(str, row["offset"])), *(number(row[key]) for key in _EDGES)] for row in scores["edges"]
+        [",".join(map(str, row["offset"])), *(number(row[key]) for key in EDGE_TITLES)]
+        for row in scores["edges"]
     )
-    forms = [[form, *(number(row[key]) for key in _ZALIS)] for form, row in scores.get("zalis", {}).items()]
+    forms = [
+        [form, *(number(row[key]) for key in ZALIS_TITLES)] for form, row in scores.get("zalis", {}).items()
+    ]
     return section(
         "edges",
         "Single edges",
         "Each affinity on its own, cut at 0.5. In the first table, 1 is perfect.",
-        table(["Offset (z,y,x)", *_EDGES.values()], rows),
-        table(["ZALIS", *_ZALIS.values()], forms) if forms else None,
+        table(["Offset (z,y,x)", *EDGE_TITLES.values()], rows),
+        table(["ZALIS", *ZALIS_TITLES.values()], forms) if forms else None,
     )

@@ -9,6 +9,7 @@ import numpy as np
 from PIL import Image
 
 from volnet import __version__
+from volnet.metrics.titles import format_score
 from volnet.report.colours import Panel
 from volnet.report.files import MARK, drawable, save
 from volnet.report.markup import Content, Markup, tag
@@ -127,6 +128,4 @@ def number(value: float | None) -> str:
     """A count in full, or a score with enough digits to compare."""
     if value is None:
         return "-"
-    if isinstance(value, int):
-        return f"{value:,}"
-    return f"{value:.4f}" if value == 0 or abs(value) >= 0.001 else f"{value:.1e}"
+    return f"{value:,}" if isinstance(value, int) else format_score(value)

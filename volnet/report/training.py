@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from volnet.geometry import format_shape
+from volnet.metrics.titles import MAIN_TITLES
 from volnet.report.charts import Curve, chart, chart_row
 from volnet.report.colours import Panel
 from volnet.report.history import History
@@ -20,12 +21,6 @@ from volnet.spec.load import Spec
 
 _RELOAD_SECONDS = 60
 _MOST_ROWS = 50
-_SCORES = {
-    "voi_split": "VOI split",
-    "voi_merge": "VOI merge",
-    "voi": "VOI",
-    "adapted_rand_error": "Adapted Rand error",
-}
 
 
 @dataclass(frozen=True)
@@ -119,7 +114,7 @@ def _curves(standing: Standing, history: History) -> Markup:
         scored = {each["step"]: each["validation"]["outputs"].get(node) for each in checks}
         rows = {step: scores for step, scores in scored.items() if scores}
         curves = {
-            label: (list(rows), [row[name] for row in rows.values()]) for name, label in _SCORES.items()
+            label: (list(rows), [row[name] for row in rows.values()]) for name, label in MAIN_TITLES.items()
         }
         of = f" of {node}" * (len(nodes) > 1)
         charts.append(chart(f"Validation scores{of}", "step", curves, mark=mark))
@@ -131,12 +126,14 @@ def _curves(standing: Standing, history: History) -> Markup:
 def _score_table(title: str, rows: Mapping[int, Mapping[str, float]], kept: int) -> Markup:
     steps = [step for index, step in enumerate(rows) if step == kept or index >= len(rows) - _MOST_ROWS]
     cells = (
-        [number(step), f"{rows[step]['threshold']:g}", *(number(rows[step][name]) for name in _SCORES)]
+        [number(step), f"{rows[step]['threshold']:g}", *(number(rows[step][name]) for name in MAIN_TITLES)]
         for step in steps
     )
     best = steps.index(kept) if kept in steps else None
     return tag(
-        "details", tag("summary", title), table(["Step", "Threshold", *_SCORES.values()], cells, best=best)
+        "details",
+        tag("summary", title),
+        table(["Step", "Threshold", *MAIN_TITLES.values()], cells, best=best),
     )
 
 

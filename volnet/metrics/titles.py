@@ -1,0 +1,31 @@
+"""What tables and pages call each score, by its key in a report, and how they write it."""
+
+SCORE_TITLES = {
+    "voi_split": "VOI split",
+    "voi_merge": "VOI merge",
+    "voi": "VOI",
+    "adapted_rand_error": "Adapted Rand error",
+    "rand_split": "Rand split",
+    "rand_merge": "Rand merge",
+    "rand_error": "Rand error",
+    "cremi_score": "CREMI score",
+    "unlabelled": "Unlabelled",
+    "voxels": "Scored voxels",
+    "objects": "True objects",
+    "segments": "Segments",
+}
+MAIN_TITLES = {key: SCORE_TITLES[key] for key in ("voi_split", "voi_merge", "voi", "adapted_rand_error")}
+SWEEP_TITLES = {key: SCORE_TITLES[key] for key in (*MAIN_TITLES, "segments")}
+EDGE_TITLES = {
+    "accuracy": "Accuracy",
+    "boundary_precision": "Boundary precision",
+    "boundary_recall": "Recall",
+    "boundary_f1": "F1",
+    "auc": "AUC",
+}
+ZALIS_TITLES = {"rand_error": "Rand error", "fp": "Pairs wrongly joined", "fn": "Pairs wrongly parted"}
+
+
+def format_score(value: float) -> str:
+    """With enough digits to compare two."""
+    return f"{value:.4f}" if value == 0 or abs(value) >= 0.001 else f"{value:.1e}"
