@@ -18,9 +18,20 @@ _JOBS = ("inference", "training")
 
 
 @click.command()
-@click.option("--net", "nets", type=click.Choice(_NETS), multiple=True, help="Time only this net.")
-@click.option("--job", "jobs", type=click.Choice(_JOBS), multiple=True, help="Time only this job.")
-@click.option("--runs", type=click.IntRange(min=1), default=5, show_default=True, help="Timed turns of each.")
+@click.option(
+    "--net", "nets", type=click.Choice(_NETS, case_sensitive=False), multiple=True, help="Time only this net."
+)
+@click.option(
+    "--job", "jobs", type=click.Choice(_JOBS, case_sensitive=False), multiple=True, help="Time only this job."
+)
+@click.option(
+    "--runs",
+    type=click.IntRange(min=1),
+    default=5,
+    show_default=True,
+    metavar="N",
+    help="Timed turns of each case.",
+)
 @options.runtime
 @options.as_json
 @options.verbosity

@@ -17,16 +17,18 @@ cluster = options.together(
         "--workers",
         type=click.IntRange(min=1),
         metavar="N",
-        help="Share the blocks among N processes on this machine. --threads and --memory are for each.",
+        help="Share the blocks among N processes on this machine.",
     ),
     click.option("--scheduler", metavar="ADDRESS", help="Run the blocks on the workers of a Dask scheduler."),
     click.option(
-        "--shard", metavar="I/N", help="Do share I of N, from 0. The last to end finishes the output."
+        "--shard",
+        metavar="I/N",
+        help="Do share I of N, counted from 0, with no scheduler. The last to end finishes the output.",
     ),
     click.option(
         "--stage",
         metavar="NAME",
-        help="Run only this stage; plan only stores the plan.  [default: all, or for a shard the next]",
+        help='Run only this stage. "plan" only stores the plan.  [default: all, or for a shard the next]',
     ),
     click.option(
         "--dry-run", is_flag=True, help="Show the blocks, disk, memory and hours, and write nothing."

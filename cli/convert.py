@@ -14,7 +14,10 @@ from .console import progress_bar
 @click.argument("inputs", metavar="INPUT...", nargs=-1, required=True)
 @click.argument("output")
 @click.option(
-    "--dtype", type=volume_options.DTYPE, help="The output's type. A value that it cannot hold is refused."
+    "--dtype",
+    type=volume_options.DTYPE,
+    help="The output's type. Affinities are scaled, with 1 as 255 in uint8. "
+    "Any other value that the type cannot hold is refused.",
 )
 @click.option(
     "--concat", type=click.Choice(list("czyx"), case_sensitive=False), help="Join the inputs along this axis."

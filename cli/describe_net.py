@@ -41,7 +41,7 @@ def describe_net(
     if as_json:
         print_json(facts)
         return
-    print_table([["Node", "Shape (c x z x y x x)", "Dilation", "Parameters", "Steps"], *_node_rows(facts)])
+    print_table([["Node", "Shape (c, z, y, x)", "Dilation", "Parameters", "Steps"], *_node_rows(facts)])
     click.echo()
     print_table(_net_rows(facts) + (_model_rows(facts) if is_model else []))
 

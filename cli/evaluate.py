@@ -3,7 +3,6 @@
 import contextlib
 import csv
 import sys
-from pathlib import Path
 from typing import Any
 
 import click
@@ -99,7 +98,7 @@ def _print_csv(report: Report) -> None:
 @click.option("--per-section", is_flag=True, help="Score sections apart, for a truth whose ids are 2D.")
 @click.option("--tolerance", default=0.0, metavar="NM", help="Ignore voxels this near to another true id.")
 @click.option(
-    "--worst", default=5, show_default=True, metavar="N", help="List so many splits, and so many merges."
+    "--worst", default=5, show_default=True, metavar="N", help="List the N worst splits and merges."
 )
 @options.as_json
 @click.option(
@@ -134,9 +133,8 @@ def _print_csv(report: Report) -> None:
 )
 @click.option(
     "--scratch",
-    type=click.Path(path_type=Path),
-    metavar="FOLDER",
-    help="Where affinities of several blocks keep their fragments.  [default: the temporary folder]",
+    type=volume_options.FOLDER,
+    help="Where blocks of fragments wait while affinities are scored.  [default: the temporary folder]",
 )
 @volume_options.region
 @volume_options.reading
@@ -147,9 +145,9 @@ def command(
 ) -> None:
     """Score labels or affinities against true labels.
 
-    Every score is an error, so 0 is perfect. VOI is in bits. Voxels where the truth is 0 are ignored.
-    Affinities are segmented at a range of thresholds, and also get scores of single edges.
-    Volumes of any size are read in blocks, and the scores are the same for any.
+    The scores of segments are errors, so 0 is perfect. VOI is in bits. Voxels where the truth is 0 are
+    ignored. Affinities are segmented at a range of thresholds, and also get scores of single edges.
+    Volumes of any size are read in blocks, which do not change the scores.
 
     \b
     Examples:

@@ -83,8 +83,8 @@ def command(
 ) -> None:
     """Predict over a volume of any size, block by block from disk to disk.
 
-    The result is the same for any blocks. Repeat an interrupted command to finish it. Blocks are planned for
-    4G of memory by default, or half the machine's if that is less.
+    MODEL is a folder that train or import-znn wrote. The result is the same for any blocks and workers, to
+    rounding. Repeat an interrupted command to finish it.
 
     \b
     Examples:

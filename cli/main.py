@@ -1,13 +1,14 @@
 """The `volnet` command: finds the subcommand, and turns failures into a message and an exit code."""
 
 import atexit
+import errno
 import gc
 import importlib
 import os
 import signal
 import sys
 from types import FrameType
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import click
 from click.shell_completion import CompletionItem
@@ -33,7 +34,12 @@ COMMANDS = {
 
 
 class _Text(click.types.StringParamType):
-    """Free text is nearly always the name of a file, which click would stop the shell from completing."""
+    """Free text, which is nearly always the name of a file. click would stop the shell from completing it."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if value == "":  # as in --mask "$MASK", which must not pass for no mask
+            self.fail("it is empty. Is a shell variable not set?", param, ctx)
+        return super().convert(value, param, ctx)
 
     def shell_complete(
         self, ctx: click.Context, param: click.Parameter, incomplete: str
@@ -86,7 +92,8 @@ class _LazyGroup(click.Group):
             raise  # click ends quietly when the reader of stdout has gone
         except OSError as error:
             where = f"{error.filename}: " if error.filename else ""
-            _fail(f"Error: {where}{os.strerror(error.errno) if error.errno else error}.", 1)
+            cause = os.strerror(error.errno) if error.errno and error.errno in errno.errorcode else error
+            _fail(f"Error: {where}{cause}.", 1)
 
 
 def _fail(message: str, code: int) -> NoReturn:
@@ -104,7 +111,7 @@ def volnet() -> None:
     """Turn 3D microscopy into segmented objects.
 
     \b
-    Example:
+    Examples:
       volnet train unet --raw em.h5:/raw --labels em.h5:/labels --minutes 10 --out run
       volnet infer run new.h5 affinities.h5
       volnet segment affinities.h5 labels.h5

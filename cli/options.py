@@ -63,9 +63,16 @@ verbosity = together(
 )
 as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object and nothing else.")
 threads = click.option(
-    "--threads", type=click.IntRange(min=1), metavar="N", help="Threads to use.  [default: every usable core]"
+    "--threads",
+    type=click.IntRange(min=1),
+    metavar="N",
+    help="Threads for each process.  [default: its share of the usable cores]",
 )
-memory = click.option("--memory", type=Parsed("size", parse_bytes), help="Memory to plan for, such as 4G.")
+memory = click.option(
+    "--memory",
+    type=Parsed("size", parse_bytes),
+    help="Memory to plan for in each process, such as 8G.  [default: on a CPU, blocks take up to 4G]",
+)
 overwrite = click.option(
     "--overwrite", is_flag=True, help="Replace an output made from other inputs or options."
 )
@@ -84,6 +91,6 @@ precision = click.option(
     type=click.Choice(["float32", "bf16"], case_sensitive=False),
     default="float32",
     show_default=True,
-    help="bf16 is faster on devices that have it, and exact to about 1e-2.",
+    help="What the net computes in. bf16 is faster on devices that have it, and good to about 1e-2.",
 )
 runtime = together(engine, device, precision, threads)

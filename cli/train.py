@@ -13,20 +13,25 @@ from .console import print_json, progress_bar
 
 @click.command()
 @click.argument("spec")
-@click.option("--raw", multiple=True, metavar="[NODE=]V", help="The image, instead of the spec's data.")
-@click.option("--labels", multiple=True, metavar="[NODE=]V", help="Its true labels.")
-@click.option("--mask", multiple=True, metavar="[NODE=]V", help="Use labels only where this is not 0.")
+@click.option("--raw", multiple=True, metavar="[NODE=]VOLUME", help="The image, instead of the spec's data.")
+@click.option("--labels", multiple=True, metavar="[NODE=]VOLUME", help="Its true labels.")
+@click.option("--mask", multiple=True, metavar="[NODE=]VOLUME", help="Use labels only where this is not 0.")
 @label_options.zero
 @label_options.region
 @click.option("--out", metavar="MODEL", help="The model's folder.  [default: runs/<spec name>]")
 @click.option("--steps", type=click.IntRange(min=0), metavar="N", help="Steps in all, over every resumption.")
-@click.option("--minutes", type=click.FloatRange(min=0), metavar="M", help="Minutes in all, likewise.")
+@click.option(
+    "--minutes", type=click.FloatRange(min=0), metavar="M", help="Minutes in all, over every resumption."
+)
 @click.option(
     "--seed", type=click.IntRange(min=0), metavar="N", help="Decides the first weights and all patches."
 )
 @click.option("--set", "overrides", multiple=True, metavar="KEY=VALUE", help="Change a value of the spec.")
 @click.option(
-    "--workers", type=click.IntRange(min=1), metavar="N", help="Train in N processes, each on its own batch."
+    "--workers",
+    type=click.IntRange(min=1),
+    metavar="N",
+    help="Train in N processes on this machine, each on its own batch.",
 )
 @click.option(
     "--preview",
@@ -45,7 +50,7 @@ def command(spec: str, read_options: ReadOptions, as_json: bool, **given: Any) -
     command resumes. A part of the data is held out to choose the weights and the threshold.
 
     \b
-    Example:
+    Examples:
       volnet train unet --raw em.h5:/raw --labels em.h5:/labels --minutes 10 --out run
       volnet train spec.yaml --steps 5000 --set train.optimizer.rate=1e-3
       volnet train spec.yaml --workers 4 --set train.exchange=average

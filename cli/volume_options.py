@@ -20,6 +20,7 @@ from volnet.volumes.options import (
 from . import options
 
 DTYPE = options.Parsed("type", parse_dtype)
+FOLDER = click.Path(file_okay=False, path_type=Path)
 
 
 def gathered(kind: type, argument: str) -> options.Decorator:
@@ -79,7 +80,7 @@ writing = options.together(
     ),
     click.option(
         "--scratch",
-        type=click.Path(file_okay=False, path_type=Path),
+        type=FOLDER,
         help="Where blocks wait until the output is whole.  [default: beside the output]",
     ),
     click.option(

@@ -96,6 +96,21 @@ def test_the_version_and_a_mistyped_command(cli):
     assert 'Did you mean "segment"?' in cli("segmnet", code=2).stderr
 
 
+@pytest.mark.parametrize(
+    "words",
+    [
+        "evaluate a.npy b.npy --mask",
+        "evaluate a.npy b.npy --report",
+        "segment a.npy b.npy --mask",
+        "segment a.npy b.npy --save-fragments",
+        "train unet --out",
+        "train unet --raw",
+    ],
+)
+def test_an_empty_name_does_not_pass_for_an_option_left_out(cli, words):
+    assert f"'{words.split()[-1]}': it is empty" in cli(*words.split(), "", code=2).stderr
+
+
 def test_bash_completes_commands_options_choices_and_files(installed):
     script = """
         eval "$(_VOLNET_COMPLETE=bash_source volnet)"
