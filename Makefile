@@ -7,7 +7,7 @@ demo: .venv/installed
 	$(BIN)/volnet demo
 
 test: .venv/installed-dev
-	$(BIN)/pytest -q -n auto --maxprocesses 4
+	$(BIN)/pytest -q -ra -n auto --maxprocesses 4
 
 check: .venv/installed-dev
 	$(BIN)/ruff check .
