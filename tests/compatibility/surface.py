@@ -1,4 +1,7 @@
-"""The public functions and flags, as text. Run it to write `surface.txt` again."""
+"""The public functions and flags, as text. Run it to write `surface.txt` again.
+
+Each line is one thing that a script can rely on, so that a compatible change only adds lines.
+"""
 
 import inspect
 from pathlib import Path
@@ -19,7 +22,8 @@ def name_lines(name):
     lines = [f"volnet.{name}()"]
     for place, parameter in enumerate(inspect.signature(value).parameters.values(), 1):
         default = parameter.default
-        shown = "" if default is parameter.empty else f" = {getattr(default, '__name__', repr(default))}"
+        # A function that serves as a default is private, and so is its name.
+        shown = "" if default is parameter.empty else " = ..." if callable(default) else f" = {default!r}"
         kind = (
             f"argument {place}" if parameter.kind < parameter.VAR_POSITIONAL else parameter.kind.description
         )
@@ -27,22 +31,27 @@ def name_lines(name):
     return lines
 
 
-def parameter_line(parameter):
-    if isinstance(parameter, click.Argument):
-        return f"{parameter.human_readable_name}{' (any number)' * (parameter.nargs < 0)}"
-    words = ["/".join(parameter.opts + parameter.secondary_opts)]
-    if not parameter.is_flag:
-        words.append("|".join(getattr(parameter.type, "choices", [parameter.type.name])))
-    if isinstance(parameter.default, str | int | float) and parameter.default is not False:
-        words.append(f"= {parameter.default}")
-    return " ".join(words + ["(repeatable)"] * parameter.multiple + ["(required)"] * parameter.required)
+def option_lines(option):
+    value = "" if option.is_flag else " VALUE"
+    lines = [flag + value for flag in option.opts + option.secondary_opts]
+    facts = [f"takes {choice}" for choice in getattr(option.type, "choices", ())]
+    if isinstance(option.default, str | int | float) and option.default is not False:
+        facts.append(f"defaults to {option.default}")
+    facts += ["can be repeated"] * option.multiple + ["is required"] * option.required
+    return lines + [f"{option.opts[-1]} {fact}" for fact in facts]
+
+
+def command_lines(words, command):
+    arguments = [each for each in command.params if isinstance(each, click.Argument)]
+    lines = [" ".join(each.human_readable_name for each in arguments)] if arguments else []
+    lines += [line for each in command.params if each not in arguments for line in option_lines(each)]
+    return [f"{words} {line}" for line in lines]
 
 
 def surface():
-    lines = [line for name in volnet.__all__ for line in name_lines(name)]
-    lines += [f"volnet {parameter_line(parameter)}" for parameter in group.params]
+    lines = [line for name in volnet.__all__ for line in name_lines(name)] + command_lines("volnet", group)
     for name in COMMANDS:
-        lines += [f"volnet {name} {parameter_line(each)}" for each in group.get_command(None, name).params]
+        lines += command_lines(f"volnet {name}", group.get_command(None, name))
     return lines
 
 

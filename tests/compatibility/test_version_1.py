@@ -40,14 +40,17 @@ def test_the_model_predicts_what_it_did(engine):
 
 def test_the_affinities_keep_their_meaning(cli):
     chosen = json.loads(Path("model/model.json").read_text())["outputs"]["output"]
-    cli("segment", "affinities.h5", "found.h5")
+    notices = cli("segment", "affinities.h5", "as_trained.h5").stderr
+    assert f"{chosen['method']} at threshold {chosen['threshold']:g}" in notices
+
+    cli("segment", "affinities.h5", "found.h5", "--threshold", 0.97)  # so tiny a net parts nothing at its own
     expected = volnet.segment(
         volnet.read_volume("affinities.h5"),
-        method=chosen["method"],
-        threshold=chosen["threshold"],
+        threshold=0.97,
         offsets=[(-1, 0, 0), (0, -1, 0), (0, 0, -1), (0, 0, -3)],
         voxel_size=(20, 10, 10),
     )
+    assert expected.max() > 1
     np.testing.assert_array_equal(volnet.read_volume("found.h5"), expected)
     assert json.loads(cli("describe", "found.h5", "--json").stdout)["voxel_size"] == [20, 10, 10]
 

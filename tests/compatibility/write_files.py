@@ -6,6 +6,7 @@ Run it once for each new format version. A released version's folder stands for 
 """
 
 import contextlib
+import hashlib
 import shutil
 import signal
 import sys
@@ -75,10 +76,22 @@ def write_files():
         volnet.infer("model", "raw.npy", "half_predicted.h5", block=(2, 14, 20), progress=halfway, **PLAIN)
 
 
+def rename_data_folder(model, old, new):
+    """A model's spec names its training data by absolute paths, and its manifest holds the spec's hash."""
+    spec, manifest = model / "spec.yaml", model / "model.json"
+    before = spec.read_bytes()
+    spec.write_bytes(after := before.replace(old.encode(), new.encode()))
+    manifest.write_text(
+        manifest.read_text().replace(*(hashlib.sha256(each).hexdigest() for each in (before, after)))
+    )
+
+
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as made:  # so that the files name no place that will exist later
+    with tempfile.TemporaryDirectory() as made:
         with contextlib.chdir(made):
             write_files()
+            for model in ("model", "half_trained"):
+                rename_data_folder(Path(model), str(Path.cwd()), "/elsewhere")
         for folder in sorted(Path(made).rglob("*/"), reverse=True):
             with contextlib.suppress(OSError):  # git keeps no empty folder, so the tests must not see one
                 folder.rmdir()

@@ -12,8 +12,8 @@ network:
     conv2: {type: conv, from: pooled, to: output, size: [3, 2, 2]}
 data:
   train:
-  - raw: /tmp/tmpntkdbdvd/raw.npy
-    labels: /tmp/tmpntkdbdvd/labels.npy
+  - raw: /elsewhere/raw.npy
+    labels: /elsewhere/labels.npy
     ignore_ids: []
   validation: []
   holdout: 0.3
