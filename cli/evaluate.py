@@ -7,40 +7,21 @@ from typing import Any
 
 import click
 
+from volnet.metrics.titles import EDGE_TITLES, SCORE_TITLES, SWEEP_TITLES, ZALIS_TITLES, format_score
+
 from . import affinity_options, options, volume_options
 from .console import print_json, print_table, progress_bar
 
 Report = dict[str, Any]
 
-_SCORES = {
-    "voi_split": "VOI split",
-    "voi_merge": "VOI merge",
-    "voi": "VOI split + merge",
-    "adapted_rand_error": "Adapted Rand error",
-    "rand_split": "  its split part",
-    "rand_merge": "  its merge part",
-    "rand_error": "Rand error",
-    "cremi_score": "CREMI score",
-    "voxels": "Scored voxels",
-    "objects": "True objects",
-    "segments": "Segments",
-}
-_SWEEP = {key: _SCORES[key] for key in ("voi_split", "voi_merge", "voi", "adapted_rand_error", "segments")}
-_EDGES = {
-    "accuracy": "Accuracy",
-    "boundary_precision": "Boundary precision",
-    "boundary_recall": "Recall",
-    "boundary_f1": "F1",
-    "auc": "AUC",
-}
-_ZALIS = {"rand_error": "Rand error", "fp": "Pairs wrongly joined", "fn": "Pairs wrongly parted"}
+_SCORES = {key: title for key, title in SCORE_TITLES.items() if key != "unlabelled"}  # that gets a warning
 
 
 def _cell(value: Any) -> str:
     if isinstance(value, list):
         return ",".join(map(str, value))
     if isinstance(value, float):
-        return f"{value:.4f}" if value == 0 or value >= 0.001 else f"{value:.1e}"
+        return format_score(value)
     return "-" if value is None else str(value)
 
 
@@ -74,10 +55,10 @@ def _print_errors(title: str, errors: list[Report], whole: str, parts: str) -> N
 
 def _print_report(report: Report) -> None:
     if "sweep" in report:
-        _print_rows("Edges at offset", _EDGES, [(_cell(row["offset"]), row) for row in report["edges"]])
-        _print_rows("ZALIS", _ZALIS, list(report.get("zalis", {}).items()))
+        _print_rows("Edges at offset", EDGE_TITLES, [(_cell(row["offset"]), row) for row in report["edges"]])
+        _print_rows("ZALIS", ZALIS_TITLES, list(report.get("zalis", {}).items()))
         rows = [(f"{row['threshold']:g}{' best' * row['best']}", row) for row in report["sweep"]]
-        _print_rows("Threshold", _SWEEP, rows)
+        _print_rows("Threshold", SWEEP_TITLES, rows)
         click.echo(f"By {report['method']} at threshold {report['threshold']:g}:")
     print_table([[label, _cell(report[key])] for key, label in _SCORES.items()])
     _print_errors("Worst splits", report.get("worst_splits", []), "object", "segments")
@@ -147,7 +128,7 @@ def command(
 
     The scores of segments are errors, so 0 is perfect. VOI is in bits. Voxels where the truth is 0 are
     ignored. Affinities are segmented at a range of thresholds, and also get scores of single edges.
-    Volumes of any size are read in blocks, which do not change the scores.
+    Volumes of any size are read in blocks, which change no score, except for mutex with --block.
 
     \b
     Examples:
