@@ -146,9 +146,8 @@ def test_refusals_name_the_cause(prediction, truth, message):
 def test_each_row_of_a_sweep_is_the_score_of_that_threshold(method, per_section):
     truth = cells() - 1
     levels = blurred(affinities_from_labels(truth), noise=0.5)
-    rows = evaluate(levels, truth, method=method, thresholds=[0.9, 0.1, 0.7, 0.5], per_section=per_section)[
-        "sweep"
-    ]
+    thresholds = np.array([0.9, 0.1, 0.7, 0.5])
+    rows = evaluate(levels, truth, method=method, thresholds=thresholds, per_section=per_section)["sweep"]
     assert [row["threshold"] for row in rows] == [0.1, 0.5, 0.7, 0.9]
     for row in rows:
         scores = evaluate(

@@ -15,7 +15,7 @@ from volnet.segmentation.settings import Settings, check_thresholds
 
 _EVEN = [step / 20 for step in range(1, 20)]
 # One agglomeration serves every threshold. The other methods start again for each, so they try fewer.
-SWEEPS = {
+_SWEEPS = {
     "agglomerate": [0.01, 0.02, *_EVEN, 0.98],
     "components": [*_EVEN[1::2], 0.95, 0.98, 0.99],
     "watershed": [0.5, 0.7, 0.8, 0.9, 0.95, 0.98, 0.99, 0.999],
@@ -23,9 +23,10 @@ SWEEPS = {
 }
 
 
-def swept(thresholds: Sequence[float] | None, settings: Settings) -> list[float]:
+def swept(thresholds: Sequence[float] | np.ndarray | None, settings: Settings) -> list[float]:
     """The thresholds to try, rising: those given, or else the method's."""
-    return sorted(check_thresholds(thresholds or SWEEPS[settings.method]))
+    given = [] if thresholds is None else np.ravel(thresholds).tolist()
+    return sorted(check_thresholds(given or _SWEEPS[settings.method]))
 
 
 def score_cuts(made: Iterable[Cut], count: int, truth: Truth) -> tuple[list[dict[str, Any]], Cut]:
