@@ -13,7 +13,7 @@ from scipy import ndimage
 
 from volnet import InputError, affinities_from_labels, evaluate, read_volume, segment, write_volume
 from volnet.geometry import Box
-from volnet.segmentation.budget import fit_block
+from volnet.segmentation.budget import fit_block, with_libraries
 from volnet.segmentation.joining import Joined
 from volnet.segmentation.source import Source
 
@@ -218,6 +218,18 @@ def test_memory_chooses_the_blocks_and_a_graph_beyond_it_is_refused_with_what_it
     cli(*command, *re.search(r"--memory \w+", said)[0].split())
     assert read_volume("l.h5").max() == levels[0].size
     assert "at least --memory" in cli("segment", "a.h5", "m.h5", "--memory", "20K", code=2).stderr
+
+
+def test_a_saved_graph_beyond_the_memory_is_foreseen_and_refused_with_what_it_takes(cli, levels):
+    write_volume("f.h5", np.arange(levels[0].size).reshape(levels.shape[1:]) // 5)
+    cli("segment", "a.h5", "l.h5", "--fragments", "f.h5", "--save-graph", "g.csv")
+    command = "segment", "--fragments", "f.h5", "--graph", "g.csv", "r.h5"
+    foreseen = json.loads(cli(*command, "--dry-run", "--json").stdout)["stages"][1]["memory"]
+    said = cli(*command, "--memory", "3M", code=2).stderr
+    assert foreseen > with_libraries(100 * int(re.search(r"(\d+) contacts in g.csv", said)[1]))
+    assert json.loads(cli(*command, "--dry-run", "--json").stdout)["next_stage"] == "graph"
+    cli(*command, *re.search(r"--memory \w+", said)[0].split())
+    np.testing.assert_array_equal(read_volume("r.h5"), read_volume("l.h5"))
 
 
 def test_dropping_singletons_keeps_them_out_of_the_graph(cli, levels):

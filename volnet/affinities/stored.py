@@ -6,11 +6,7 @@ import logging
 from typing import Any
 
 from volnet.affinities.edges import Affinities, interpret, is_binary, middle_of
-from volnet.affinities.layouts import (
-    EDGE_LAYOUTS,
-    Layout,
-    resolve_layout,
-)
+from volnet.affinities.layouts import EDGE_LAYOUTS, Layout, resolve_layout
 from volnet.geometry import Box
 from volnet.volumes import Volume, as_image, pieces, samples
 
@@ -44,9 +40,9 @@ def without_colour(volume: Volume, layout: str | None) -> Volume:
     return as_image(volume) if volume.info.colour and layout not in (None, *EDGE_LAYOUTS) else volume
 
 
-def read_affinities(volume: Volume, layout: Layout, box: Box | None = None) -> Affinities:
-    """All the affinities, or those in a box, for which the layout has to be `settled`."""
-    return interpret(volume.read(box), layout, volume.name, box.start if box else (0, 0, 0))
+def read_affinities(volume: Volume, layout: Layout, box: Box) -> Affinities:
+    """The affinities in a box. Boxes are read alike only once the layout is `settled`."""
+    return interpret(volume.read(box), layout, volume.name, box.start)
 
 
 def survey(volume: Volume, layout: Layout, *, thorough: bool = True) -> bool:

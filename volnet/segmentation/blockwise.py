@@ -44,7 +44,7 @@ def _merges(fragments: Joined, floor: float, settings: Settings) -> tuple[np.nda
 def whole_graph(fragments: Joined, settings: Settings) -> RegionGraph:
     """Every contact with its place, and the merges of every threshold."""
     rows = fragments.contacts(contact_bytes(settings, kept=True))
-    return agglomerate(rows, fragments.histograms(rows, settings.quantile), fragments.sizes, 0.0, settings)
+    return agglomerate(rows, fragments.histograms(rows, settings.quantile), fragments.sizes, settings)
 
 
 def block_cuts(

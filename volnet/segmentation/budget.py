@@ -27,6 +27,7 @@ _MUTEX_BYTES_PER_EDGE = 22
 PIECE_BYTES, _FRAGMENT_BYTES, WRITTEN_BYTES = 48, 48, 20
 _NARROW_CONTACT_BYTES, _WIDE_CONTACT_BYTES, _KEPT_CONTACT_BYTES = 72, 104, 200
 _HISTOGRAM_BYTES = 1024
+_ABSORBING_BYTES = 52  # for --min-size's wide copy of the contacts, which only agglomeration makes few
 
 
 def default_memory() -> int:
@@ -42,7 +43,7 @@ def with_libraries(needed: int) -> int:
     return needed + _LIBRARIES
 
 
-def suggested(needed: int) -> str:
+def _suggested(needed: int) -> str:
     """A value of --memory that leaves `needed` bytes to spare."""
     memory = min(with_libraries(needed), 2 * needed)
     return f"{math.ceil(memory / 2**30)}G" if memory > 2**30 else f"{math.ceil(memory / 2**20)}M"
@@ -68,13 +69,19 @@ def block_bytes(source: Source, block: Triple) -> int:
 def contact_bytes(settings: Settings, *, narrow: bool = False, kept: bool = False) -> int:
     """The memory that merging takes for each contact. With `kept`, the graph is to be saved."""
     table = _KEPT_CONTACT_BYTES if kept else _NARROW_CONTACT_BYTES if narrow else _WIDE_CONTACT_BYTES
-    return table + _HISTOGRAM_BYTES * (settings.quantile is not None)
+    absorbs = settings.min_size > 1 and settings.method != "agglomerate"
+    return table + _HISTOGRAM_BYTES * (settings.quantile is not None) + _ABSORBING_BYTES * absorbs
 
 
 def graph_bytes(fragments: float, pieces: float, contacts: float, each: int) -> int:
     """The memory that merging takes, at `contact_bytes` for `each` contact."""
     wide_indices = 36 * (contacts >= 2**30)
     return int(fragments * _FRAGMENT_BYTES + 4 * pieces + contacts * (each + wide_indices))
+
+
+def saved_graph_bytes(fragments: float, pieces: float, rows: int) -> int:
+    """The memory that cutting a graph file takes. A fragment's name and merge take about as much as a row."""
+    return graph_bytes(fragments, pieces, rows + fragments, _KEPT_CONTACT_BYTES)
 
 
 def fit_block(
@@ -103,7 +110,7 @@ def fit_block(
             return triple(block)
     raise InputError(
         f"--memory {format_bytes(memory)} is too little even for blocks of {format_shape(block)} with their "
-        f"context. Give at least --memory {suggested(needs(triple(block)))}."
+        f"context. Give at least --memory {_suggested(needs(triple(block)))}."
     )
 
 
@@ -127,7 +134,7 @@ def plan_block(
         f"{'Blocks of' if given else 'The mutex watershed of all'} "
         f"{format_shape(block)} voxels would take about "
         f"{format_bytes(needed)}, and the limit is {format_bytes(limit)}. {remedy}, such as "
-        f"{','.join(map(str, planned()))}, or --memory {suggested(needed)}."
+        f"{','.join(map(str, planned()))}, or --memory {_suggested(needed)}."
     )
 
 
@@ -151,6 +158,6 @@ class Room:
         if not self.holds(needed):
             raise InputError(
                 f"The {what} would take about {format_bytes(needed)}, and the limit is "
-                f"{format_bytes(self.memory or usable_memory())}. Give --memory {suggested(needed)} on a "
+                f"{format_bytes(self.memory or usable_memory())}. Give --memory {_suggested(needed)} on a "
                 f"machine that has it. {self.remedy}".strip()
             )

@@ -40,8 +40,9 @@ def estimate(
     levels: Sequence[float],
     outputs: Sequence[VolumeInfo],
     saves_graph: bool,
+    saved_rows: int | None,
 ) -> tuple[Cost, Cost, Cost]:
-    """The costs of the stages "fragments", "graph" and "labels"."""
+    """The costs of the stages "fragments", "graph" and "labels". `saved_rows` are those of `--graph`."""
     whole, settings = source.box, source.settings
     shape = np.minimum(_SAMPLE, whole.shape)
     boxes = [Box.of(shape, (np.subtract(whole.shape, shape) * at).astype(int)) for at in (0.5, 0.25, 0.75)]
@@ -55,7 +56,10 @@ def estimate(
     pieces = fragments + 2 * cuts.sum() * whole.size * _BROKEN * climbs
     narrow = whole.size < 2**32  # about where the edges of all contacts outgrow 32 bits
     each = budget.contact_bytes(settings, narrow=narrow, kept=saves_graph)
-    memory = max(pieces * budget.PIECE_BYTES, budget.graph_bytes(fragments, pieces, contacts, each))
+    graph = budget.graph_bytes(fragments, pieces, contacts, each)
+    if saved_rows is not None:
+        contacts, graph = saved_rows, budget.saved_graph_bytes(fragments, pieces, saved_rows)
+    memory = max(pieces * budget.PIECE_BYTES, graph)
     voxel_bytes = [info.dtype.itemsize for info in outputs]
     return (
         Cost(

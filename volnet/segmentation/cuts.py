@@ -23,9 +23,6 @@ class Numbered(Protocol):
     def box(self) -> Box: ...
 
     @property
-    def count(self) -> int: ...
-
-    @property
     def sizes(self) -> np.ndarray:
         """The voxels of each, from 0, which has none."""
 
@@ -60,10 +57,6 @@ class Cut:
     threshold: float
     fragments: Numbered
     ids: np.ndarray | None = None
-
-    @property
-    def count(self) -> int:
-        return self.fragments.count if self.ids is None else int(self.ids.max())
 
     def labels(self, box: Box | None = None) -> np.ndarray:
         labels = self.fragments.read(box or self.fragments.box)

@@ -22,7 +22,7 @@ from volnet.segmentation.joining import Joined
 from volnet.segmentation.regions import RegionGraph
 
 VERSION = 1
-COLUMNS = ["a", "b", "score", "z", "y", "x", "edges", "mean", "merge_order", "merge_score"]
+_COLUMNS = ["a", "b", "score", "z", "y", "x", "edges", "mean", "merge_order", "merge_score"]
 _LINE = np.dtype(
     [("contact", "i8", 5), ("voxel", "i8", 3), ("score", "f8"), ("order", "i8"), ("level", "f8")]
 )
@@ -74,7 +74,7 @@ def _lines(graph: RegionGraph, fragments: Joined) -> Iterator[tuple[Any, ...]]:
 
 def write_graph(file: BinaryIO, graph: RegionGraph, fragments: Joined, fingerprint: str) -> None:
     writer = csv.writer(codecs.getwriter("ascii")(file), lineterminator="\n")
-    writer.writerow([*COLUMNS, f"volnet_graph_{VERSION}_{fingerprint}"])
+    writer.writerow([*_COLUMNS, f"volnet_graph_{VERSION}_{fingerprint}"])
     writer.writerows(_lines(graph, fragments))
 
 
@@ -84,7 +84,7 @@ def _check_header(path: Path, header: list[str]) -> None:
         raise InputError(
             f"{path} has format version {stamp[1]}, and this volnet reads up to {VERSION}. Upgrade volnet."
         )
-    if not stamp or header[:-1] != COLUMNS:
+    if not stamp or header[:-1] != _COLUMNS:
         raise InputError(f"{path} is not a graph that volnet wrote. Make one with --save-graph.")
 
 
@@ -105,6 +105,10 @@ def digest(path: Path) -> str:
     next(_read_rows(path), None)
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def count_rows(path: Path) -> int:
+    return sum(1 for _ in _read_rows(path))
 
 
 def _parse(path: Path, fragments: Joined) -> Iterator[tuple[Any, ...]]:

@@ -13,7 +13,7 @@ from volnet.kernels.graph.pairs import MARK, A, B, combine, contact_histograms, 
 from volnet.kernels.graph.sets import join_pairs, new_sets, number_sets
 from volnet.segmentation.settings import FAVOUR_SMALL, Settings
 
-ROWS_AT_ONCE = 2**20  # of a table that may be too large to copy
+_ROWS_AT_ONCE = 2**20  # of a table that may be too large to copy
 
 
 @dataclass(frozen=True)
@@ -68,13 +68,11 @@ def merge_order(
     return merges, np.minimum.accumulate(scores)
 
 
-def agglomerate(
-    rows: np.ndarray, bins: np.ndarray, sizes: np.ndarray, floor: float, settings: Settings
-) -> RegionGraph:
+def agglomerate(rows: np.ndarray, bins: np.ndarray, sizes: np.ndarray, settings: Settings) -> RegionGraph:
     """The graph of regions with these contacts and voxel counts. `rows` and `bins` are used up."""
     touching = rows[:, MARK] > 0
     scores = score_contacts(rows, sizes, _rule(bins, settings))[touching]
-    return RegionGraph(rows[touching], scores, *merge_order(rows, bins, sizes, floor, settings))
+    return RegionGraph(rows[touching], scores, *merge_order(rows, bins, sizes, 0.0, settings))
 
 
 def merged_ids(count: int, merges: np.ndarray) -> np.ndarray:
@@ -98,13 +96,10 @@ def _absorb_small(ids: np.ndarray, sizes: np.ndarray, rows: np.ndarray, min_size
 
     `rows` are the contacts of the regions that index `ids`. The strongest contact on average goes first.
     """
-    needed = []
-    for part in np.array_split(rows, len(rows) // ROWS_AT_ONCE + 1):
-        part = renamed(part.compress(part[:, MARK] > 0, axis=0), ids)[0]
-        needed.append(combine(part))
-    merges, _ = merge_regions(
-        combine(np.concatenate(needed)), sizes, Rule(), floor=-1.0, small=min(min_size, 2**62)
-    )
+    parts = np.array_split(rows, len(rows) // _ROWS_AT_ONCE + 1)
+    between = (combine(renamed(part.compress(part[:, MARK] > 0, axis=0), ids)[0]) for part in parts)
+    pooled = combine(np.concatenate(list(between)))
+    merges, _ = merge_regions(pooled, sizes, Rule(), floor=-1.0, small=min(min_size, 2**62))
     return merged_ids(len(sizes) - 1, merges)[ids]
 
 

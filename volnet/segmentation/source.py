@@ -22,8 +22,8 @@ from volnet.segmentation.voxels import watershed_context
 from volnet.volumes import Volume
 
 # No context makes the mutex watershed exact. This much spans a membrane and a thin neurite.
-MUTEX_CONTEXT = 16
-MUTEX_HALO = 2
+_MUTEX_CONTEXT = 16
+_MUTEX_HALO = 2
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ class Source:
         if self.layout is None:
             return (0, 0, 0), (0, 0, 0)
         if self.settings.method == "mutex":
-            return triple(MUTEX_HALO), triple(MUTEX_HALO)
+            return triple(_MUTEX_HALO), triple(_MUTEX_HALO)
         offsets = np.array(
             [(-1, -1, -1), (0, 0, 0), *(self.layout.offsets if self.settings.long_range else ())]
         )
@@ -73,7 +73,7 @@ class Source:
         offsets = self.layout.offsets
         if self.settings.method == "mutex":
             reach = np.abs(offsets).max(axis=0)
-            return triple(np.maximum(reach, MUTEX_CONTEXT) * (reach > 0))
+            return triple(np.maximum(reach, _MUTEX_CONTEXT) * (reach > 0))
         outline = Affinities(np.broadcast_to(0, (len(offsets), *self.box.shape)), offsets)
         return watershed_context(outline.axes(), self.settings)
 

@@ -24,10 +24,11 @@ from volnet.errors import InputError
 from volnet.geometry import Box
 from volnet.segmentation import graph_file
 from volnet.segmentation.blockwise import block_cuts, labellings, whole_graph
-from volnet.segmentation.budget import Room
+from volnet.segmentation.budget import Room, saved_graph_bytes
 from volnet.segmentation.costs import estimate
 from volnet.segmentation.joining import Joined, Records, join
 from volnet.segmentation.pieces import Record, make_pieces, narrowed
+from volnet.segmentation.regions import RegionGraph
 from volnet.segmentation.source import Block, Source
 from volnet.segmentation.voxels import FRAGMENTS
 from volnet.volumes import Output
@@ -94,8 +95,9 @@ class Segmentation:
 
     def _costs(self) -> tuple[Cost, Cost, Cost]:
         outputs = [output.info for _, _, output in self._outputs]
+        rows = graph_file.count_rows(self.saved) if self.saved else None
         return estimate(
-            self.source, self.tiling, self.written, list(self._levels), outputs, bool(self.wanted.graph)
+            self.source, self.tiling, self.written, list(self._levels), outputs, bool(self.wanted.graph), rows
         )
 
     @property
@@ -151,14 +153,23 @@ class Segmentation:
             self._save(f"starts-{level}", fragments.starts)
             if wanted.fragments:
                 self._keep("fragments", wanted.fragments, fragments, None)
-            with self._hopeless():
-                graph = graph_file.read_graph(self.saved, fragments) if self.saved else None
+            graph = self._read_graph(self.saved, fragments) if self.saved else None
             if wanted.graph:
                 graph = whole_graph(fragments, settings)
                 with self.site.saving(_GRAPH) as file:
                     graph_file.write_graph(file, graph, fragments, wanted.graph_mark)
             for cut in block_cuts(fragments, served, settings, graph):
                 self._keep(cut.threshold, wanted.labels[cut.threshold], fragments, cut.ids)
+
+    def _read_graph(self, path: Path, fragments: Joined) -> RegionGraph:
+        with self._hopeless():
+            rows = graph_file.count_rows(path)
+        fragments.room.require(  # more memory makes no other job, so this refusal keeps the blocks
+            saved_graph_bytes(fragments.count, len(fragments.ids), rows),
+            f"graph of {fragments.count} fragments and {rows} contacts in {path}",
+        )
+        with self._hopeless():
+            return graph_file.read_graph(path, fragments)
 
     def _keep(self, key: float | str, output: Output, fragments: Joined, segments: np.ndarray | None) -> None:
         """Store the id that each piece gets in an output."""
