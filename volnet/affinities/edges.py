@@ -81,7 +81,8 @@ class Affinities:
         channels = self.nearest_channels()
         if channels == [None] * 3:
             raise InputError(
-                "No offset links neighbouring voxels, as -1,0,0 does. Only mutex can do without."
+                "No offset links neighbouring voxels, as -1,0,0 does. Only mutex can do without, "
+                "and then not with --min-size."
             )
         nearest = np.zeros((3, *self.shape), self.values.dtype)
         for axis, channel in enumerate(channels):
@@ -92,9 +93,8 @@ class Affinities:
 
     def nearest_places(self, axis: int, channel: int) -> tuple[tuple[slice, ...], tuple[slice, ...]]:
         """Where the edges along an axis lie in `nearest()`, and where in their own channel."""
-        return edge_ends(self.shape, DEFAULT_OFFSETS[axis])[0], edge_ends(self.shape, self.offsets[channel])[
-            0
-        ]
+        usual, own = DEFAULT_OFFSETS[axis], self.offsets[channel]
+        return edge_ends(self.shape, usual)[0], edge_ends(self.shape, own)[0]
 
     def cut(self, threshold: float) -> float:
         """The value above which an edge is above `threshold`, compared at the precision that it has."""

@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 
 Report = dict[str, Any]
 
-ZALIS_FORMS = ("plain", "constrained")
+_ZALIS_FORMS = ("plain", "constrained")
 
 
 def _report(prediction: Reader, truth: Truth) -> Report:
@@ -71,7 +71,7 @@ def score_zalis(
     if scoring.per_section:  # without the edges along z, no path and no counted pair leaves its section
         affinities = Affinities(affinities.nearest()[1:], DEFAULT_OFFSETS[1:])
     pairs = sum(size * (size - 1) // 2 for size in (sizes if scoring.per_section else [sum(sizes)]))
-    for form in ZALIS_FORMS:
+    for form in _ZALIS_FORMS:
         result = weigh(affinities, truth, constrained=form == "constrained", mask=mask)
         counts = {"tp": result.tp, "tn": result.tn, "fp": result.fp, "fn": result.fn}
         yield form, {"rand_error": (result.fp + result.fn) / max(pairs, 1), **counts}, result

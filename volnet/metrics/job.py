@@ -46,7 +46,7 @@ from volnet.volumes import (
 
 log = logging.getLogger(__name__)
 
-ZALIS_CHANNELS = [f"{kind} {axis}" for kind in ("merger", "splitter") for axis in "zyx"]
+_ZALIS_CHANNELS = [f"{kind} {axis}" for kind in ("merger", "splitter") for axis in "zyx"]
 _SCORING_BYTES, _ZALIS_BYTES = 32, 100  # what each adds for a voxel
 
 
@@ -104,7 +104,7 @@ def _zalis_output(
     name: Name, inputs: Sequence[Volume], mark: str, overwrite: bool
 ) -> contextlib.AbstractContextManager[Output]:
     info = inputs[0].info.replace(
-        dtype=np.int64, channels=6, attrs={"channels": ZALIS_CHANNELS}, colour=False
+        dtype=np.int64, channels=6, attrs={"channels": _ZALIS_CHANNELS}, colour=False
     )
     return open_output(name, info, fingerprint=mark, inputs=inputs, options=WriteOptions(overwrite=overwrite))
 

@@ -30,7 +30,7 @@ from volnet.volumes.views import gather
 from volnet.volumes.volume import spacing
 
 # From the bottom layer to the top.
-KINDS = ("image", "probabilities", "affinities", "mask", "labels")
+_KINDS = ("image", "probabilities", "affinities", "mask", "labels")
 
 log = logging.getLogger(__name__)
 
@@ -190,5 +190,5 @@ def open_scene(
         layers = [layer.cropped(box) for layer in layers if layer.box.intersect(box).size]
     centre = at or triple(np.add(shared.start, shared.stop) // 2)
     return Scene(
-        sorted(layers, key=lambda layer: KINDS.index(layer.kind)), size, spacing(origin), box, centre
+        sorted(layers, key=lambda layer: _KINDS.index(layer.kind)), size, spacing(origin), box, centre
     )

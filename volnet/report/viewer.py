@@ -16,9 +16,9 @@ from volnet.report.files import drawable
 from volnet.report.layers import Layer, Scene
 from volnet.volumes import Volume
 
-LOOPBACK = "127.0.0.1"
+_LOOPBACK = "127.0.0.1"
 # Neuroglancer makes the meshes of all objects at once, from the whole volume in memory.
-MOST_MESHED_VOXELS = 1 << 26
+_MOST_MESHED_VOXELS = 1 << 26
 # The first view shows at most so many voxels, in about so many pixels, lest it read a vast volume whole.
 _MOST_SIDE, _PANEL_PIXELS = 1024, 480
 _IMAGE_TYPES = ("uint8", "int8", "uint16", "int16", "uint32", "int32", "float32")
@@ -71,7 +71,7 @@ def serving(scene: Scene, port: int) -> Iterator[str]:
         logging.root.addHandler(handler := logging.NullHandler())
         closer.callback(logging.root.removeHandler, handler)
         neuroglancer = import_extra("neuroglancer", "view", "Viewing without --png")
-        neuroglancer.set_server_bind_address(LOOPBACK, port)
+        neuroglancer.set_server_bind_address(_LOOPBACK, port)
         try:
             viewer = neuroglancer.Viewer(allow_credentials=False)
         except OSError as error:
@@ -131,7 +131,7 @@ def _layer(neuroglancer: ModuleType, scene: Scene, layer: Layer, *, lowest: bool
         volume, transform=neuroglancer.CoordinateSpaceTransform(output_dimensions=space, matrix=matrix)
     )
     if layer.limits is None:
-        if math.prod(info.shape) > MOST_MESHED_VOXELS:
+        if math.prod(info.shape) > _MOST_MESHED_VOXELS:
             source.enable_default_subsources = False
             source.subsources = {"default": True, "bounds": True}
         return neuroglancer.SegmentationLayer(source=source, selected_alpha=1 if lowest else 0.35)
