@@ -16,6 +16,13 @@ from volnet.training.sampling import Sampler
 from volnet.training.stacks import load_stacks, open_stacks
 
 
+@pytest.fixture(autouse=True)
+def without_report(monkeypatch):
+    """Drawing it is most of a tiny run's time, and tests/report has its tests."""
+    for method in ("watch", "update"):
+        monkeypatch.setattr(f"volnet.training.reporting.Reporter.{method}", lambda *_: None)
+
+
 @pytest.fixture(scope="session")
 def tissue():
     return generate_tissue((24, 40, 56), 0)

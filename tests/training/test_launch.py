@@ -59,11 +59,12 @@ def hosts():
         pytest.skip(str(error))
 
 
-def await_steps(process, folder):
+def takes_steps(process, folder):
+    """Wait until it has logged a few, or has ended."""
     log = folder / "log.jsonl"
-    while not (log.exists() and log.read_bytes().count(b"\n") > 2):
-        assert process.poll() is None, process.stderr.read()
+    while process.poll() is None and not (log.exists() and log.read_bytes().count(b"\n") > 2):
         time.sleep(0.01)
+    return process.poll() is None
 
 
 def ending(process, code):
@@ -101,7 +102,7 @@ def test_a_worker_that_cannot_start_ends_the_job(write_spec, cli, tmp_path, monk
 
 def test_a_killed_worker_ends_the_job_with_a_message(write_spec, start, tmp_path):
     first = start(write_spec(train=ENDLESS), "--workers", "2")
-    await_steps(first, tmp_path / "run")
+    assert takes_steps(first, tmp_path / "run"), first.stderr.read()
     psutil.Process(first.pid).children()[0].kill()
     messages = ending(first, 1)
     assert "Error: Worker 1 was ended by signal 9" in messages
@@ -110,7 +111,7 @@ def test_a_killed_worker_ends_the_job_with_a_message(write_spec, start, tmp_path
 
 def test_ctrl_c_saves_every_workers_state(write_spec, start, read_log, tmp_path):
     first = start(write_spec(train=ENDLESS | {"exchange": "compress"}), "--workers", "2")
-    await_steps(first, tmp_path / "run")
+    assert takes_steps(first, tmp_path / "run"), first.stderr.read()
     os.killpg(first.pid, signal.SIGINT)
     assert ending(first, 130).count("Interrupted. Saved") == 1
     record = json.loads((tmp_path / "run/training.json").read_text())
@@ -161,11 +162,17 @@ for exchange in ("allreduce", "compress"):
 def test_a_host_that_falls_silent_ends_the_job_on_both(write_spec, start, hosts, tmp_path):
     spec = write_spec(train=ENDLESS)
     variables = {"WORLD_SIZE": "2", "MASTER_ADDR": hosts[0].address, "MASTER_PORT": "29500"}
-    workers = [
-        start(spec, launcher=host.command(), RANK=str(rank), VOLNET_WORKER_TIMEOUT="10", **variables)
-        for rank, host in enumerate(hosts)
-    ]
-    await_steps(workers[0], tmp_path / "run")
+    for seconds in ("4", "60"):  # on a loaded machine, the short wait can run out before the plug is pulled
+        variables["VOLNET_WORKER_TIMEOUT"] = seconds
+        workers = [
+            start(spec, launcher=host.command(), out=seconds, RANK=str(rank), **variables)
+            for rank, host in enumerate(hosts)
+        ]
+        if takes_steps(workers[0], tmp_path / seconds):
+            break
+        early = [ending(worker, 1) for worker in workers]
+    else:
+        pytest.fail("".join(early))
     hosts[1].unplug()
     for worker in workers:
         assert "did not answer within VOLNET_WORKER_TIMEOUT" in ending(worker, 1)

@@ -19,14 +19,16 @@ AUGMENT = {"rotate": 0.5, "elastic": 0.5, "noise": 0.1, "misalign": 0.3}
 WITH_DROPOUT = {
     "nodes": {
         "input": {"channels": 1},
-        "hidden": {"channels": 4, "norm": "batch", "activation": "relu"},
+        "hidden": {"channels": 8, "norm": "batch", "activation": "relu"},
         "thinned": {},
+        "mixed": {"channels": 8},  # wide enough for Muon
         "output": {"activation": "sigmoid"},
     },
     "edges": {
         "first": {"type": "conv", "from": "input", "to": "hidden", "size": 3},
         "drop": {"type": "dropout", "from": "hidden", "to": "thinned"},
-        "second": {"type": "conv", "from": "thinned", "to": "output", "size": 3},
+        "mix": {"type": "conv", "from": "thinned", "to": "mixed", "size": 1},
+        "second": {"type": "conv", "from": "mixed", "to": "output", "size": 3},
     },
 }
 
@@ -50,7 +52,7 @@ def timeless(entries):
 
 @pytest.mark.parametrize(
     "optimizer, engine",
-    [("adamw", "direct"), ("sgd", "direct"), ({"type": "znn", "momentum": 0.9}, "direct"), ("adamw", "auto")],
+    [("adamw", "direct"), ("sgd", "direct"), ({"type": "znn", "momentum": 0.9}, "direct"), ("muon", "auto")],
 )
 def test_an_interrupted_run_resumes_to_the_same_bits(
     write_spec, train, read_log, tmp_path, optimizer, engine
@@ -123,6 +125,15 @@ def test_a_full_disk_keeps_the_last_save_and_resumes(write_spec, train, tmp_path
     monkeypatch.undo()
     train(spec)
     assert stored(tmp_path / "run") == stored(tmp_path / "whole")
+
+
+def test_a_full_gpu_ends_the_run_with_the_remedy(write_spec, train, monkeypatch):
+    def full(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    monkeypatch.setattr("volnet.training.learner.Learner.losses", full)
+    with pytest.raises(volnet.VolnetError, match=r"out of memory after step 0.*train\.patch"):
+        train(write_spec())
 
 
 def test_a_finished_run_is_left_alone_until_its_budget_is_raised(write_spec, train, read_log, tmp_path):

@@ -6,7 +6,9 @@ import json
 import logging
 import signal
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -76,9 +78,6 @@ def workers_are_threads(monkeypatch, join):
                 other.result()
 
     monkeypatch.setattr(job, "local_team", local_team)
-    monkeypatch.setattr(
-        "volnet.training.reporting.Reporter.update", lambda *_: None
-    )  # most of a tiny run's time
     monkeypatch.setattr(follower, "_without_notices", contextlib.nullcontext)  # threads share the logger
     monkeypatch.setattr(Learner, "_seeded", lambda *_: contextlib.nullcontext())  # and PyTorch's generator
 
@@ -264,6 +263,40 @@ def test_a_worker_that_leaves_is_missed_by_all(on_each):
     assert isinstance(first, Lost)
     assert isinstance(second, Lost)
     assert "worker 2" in str(first)
+
+
+@pytest.mark.parametrize("late", [0, 1])
+def test_restarted_workers_ignore_what_the_last_team_left_in_the_store(join, late):
+    joining = join(2)
+
+    def worker(rank):
+        time.sleep(0.1 * (rank == late))  # so that the other finds only old entries
+        with joining(rank) as team:
+            return team.total(1 + rank)
+
+    with ThreadPoolExecutor(2) as pool:
+        for _ in range(2):
+            assert list(pool.map(worker, range(2))) == [3, 3]
+
+
+def test_a_worker_that_never_joins_is_named(join, monkeypatch):
+    monkeypatch.setattr("volnet.training.launch._SECONDS_TO_JOIN", 0.05)
+    for rank in (0, 1):
+        with pytest.raises(Lost, match=f"did not join .*: {1 - rank}. Start"), join(2)(rank):
+            pass
+
+
+def test_a_failure_between_gpus_keeps_its_cause_and_closes_their_group(on_each):
+    groups = [mock.Mock(), mock.Mock()]
+    groups[1].allreduce.side_effect = RuntimeError("NCCL error.\nDuplicate GPU detected")
+
+    def work(team):
+        team._groups["cuda"] = groups[team.rank]
+        team.mean(mock.Mock(device=torch.device("cuda")))
+
+    for future in on_each(2, work):
+        assert "NCCL error. Duplicate GPU detected" in str(future.exception())
+    assert [group.abort.call_count for group in groups] == [1, 1]
 
 
 def test_a_busy_worker_answers_roll_calls(on_each, monkeypatch):

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import itertools
 import json
 import math
 import os
@@ -12,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import uuid
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
 from pathlib import Path
@@ -32,7 +32,6 @@ _WORKER = (
     "import signal; signal.signal(signal.SIGINT, signal.SIG_IGN); "
     "from volnet.training.follower import main; main()"
 )
-_teams = itertools.count()
 
 
 @contextlib.contextmanager
@@ -50,9 +49,7 @@ def launched_team(seat: Seat, runtime: Runtime) -> Iterator[Team]:
         raise Lost(
             f"Worker {seat.rank} cannot meet the others at {master[0]}:{master[1]}: {_gist(error)}"
         ) from None
-    # torchrun's store outlives a restart, and a script may train more than once.
-    prefix = f"volnet/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_teams)}"
-    with _connect(distributed.PrefixStore(prefix, store), seat, runtime, address) as team:
+    with _connect(distributed.PrefixStore("volnet", store), seat, runtime, address) as team:
         yield team
 
 
@@ -91,7 +88,7 @@ def _connect(
 ) -> Iterator[Team]:
     silence = _silence_allowed()
     try:
-        hosts = _introduce(store, seat, obituary)
+        store, hosts = _introduce(store, seat, obituary)
         groups = {"cpu": _gloo(distributed.PrefixStore("gloo", store), seat, address, silence)}
     except RuntimeError as error:
         raise Lost(
@@ -108,21 +105,35 @@ def _connect(
         yield team
 
 
-def _introduce(store: distributed.Store, seat: Seat, obituary: Obituary) -> list[str]:
-    """The workers' host names, once all are there. Starting may take far longer than any later silence."""
-    keys, deadline = [f"worker/{rank}" for rank in range(seat.size)], time.monotonic() + _SECONDS_TO_JOIN
-    store.set(keys[seat.rank], socket.gethostname())
-    while not store.check(keys):
+def _introduce(
+    store: distributed.Store, seat: Seat, obituary: Obituary
+) -> tuple[distributed.Store, list[str]]:
+    """A new part of the store, and the workers' host names, once all are there.
+
+    torchrun's store outlives a restart, and each machine counts restarts differently. So the first worker
+    names the part, and the others trust that name only once its roll has the card that they just made up.
+    """
+    card, keys = [uuid.uuid4().hex, socket.gethostname()], [f"worker/{rank}" for rank in range(seat.size)]
+    deadline = time.monotonic() + _SECONDS_TO_JOIN  # starting may take far longer than any later silence
+    if seat.rank == 0:
+        store.set("team", uuid.uuid4().hex)
+    part = store
+    while time.monotonic() < deadline:
+        if store.check(["team"]):
+            part = distributed.PrefixStore(store.get("team").decode(), store)
+            part.set(keys[seat.rank], json.dumps(card))
+            if seat.rank == 0 and part.check(keys):
+                part.set("roll", json.dumps([json.loads(part.get(key)) for key in keys]))
+            if part.check(["roll"]) and card in (roll := json.loads(part.get("roll"))):
+                return part, [host for _, host in roll]
         if cause := obituary():
             raise Lost(cause)
-        if time.monotonic() > deadline:
-            missing = ", ".join(str(rank) for rank, key in enumerate(keys) if not store.check([key]))
-            raise Lost(
-                f"Of {seat.size} workers, these did not join within {_SECONDS_TO_JOIN // 60} minutes: "
-                f"{missing}. Start the same command on every machine."
-            )
         time.sleep(0.02)
-    return [store.get(key).decode() for key in keys]
+    absent = [rank for rank, key in enumerate(keys) if rank != seat.rank and not part.check([key])]
+    raise Lost(
+        f"Of {seat.size} workers, these did not join within {_SECONDS_TO_JOIN // 60} minutes: "
+        f"{', '.join(map(str, absent or [0]))}. Start the same command on every machine."
+    )
 
 
 def _gloo(store: distributed.Store, seat: Seat, address: str | None, silence: timedelta) -> Any:

@@ -58,6 +58,11 @@ class Run:
             ) from None
         except Lost as cause:
             raise Lost(f"{cause} Repeat the command to resume after step {self._saved[0]}.") from None
+        except torch.OutOfMemoryError:
+            raise VolnetError(
+                f"{self.learner.device} ran out of memory after step {self.record.step}. End what else runs "
+                "on it and repeat the command, or lower train.patch or train.batch and add --overwrite."
+            ) from None
         except OSError as error:
             raise VolnetError(
                 f"{error.filename or self.folder}: {error.strerror or error}. Once that is mended, repeat "

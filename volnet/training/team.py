@@ -111,7 +111,10 @@ class Connected(Team):
         finally:
             self._closed.set()
             self._stand_in.join()
+            nccl = self._groups.get("cuda")
             self._groups.clear()  # closes the sockets, which is how the others learn that this one has left
+            if nccl is not None:
+                nccl.abort()  # a shutdown would wait for a lost worker, and PyTorch warns if it gets neither
 
     def name(self, rank: int) -> str:
         return f"worker {rank}" + (f" on {self._hosts[rank]}" if len(set(self._hosts)) > 1 else "")
@@ -146,8 +149,9 @@ class Connected(Team):
         return self._sum(own.clone()) + self.size * (tensor - own)
 
     def _sum(self, tensor: Tensor) -> Tensor:
-        with self._meeting(), self._reaching():
-            self._groups[tensor.device.type].allreduce([tensor]).wait()
+        kind = tensor.device.type
+        with self._meeting(), self._reaching() if kind == "cpu" else _on_gpus():
+            self._groups[kind].allreduce([tensor]).wait()
         return tensor
 
     @contextlib.contextmanager
@@ -236,3 +240,13 @@ class Connected(Team):
                 cause = self._obituary() or f"Lost contact with {who}, which has ended or was cut off."
             self._ended = Lost(cause)
             raise self._ended from None
+
+
+@contextlib.contextmanager
+def _on_gpus() -> Iterator[None]:
+    """All have just answered a roll call, so a failure is NCCL's own, and only its words tell the cause."""
+    try:
+        yield
+    except RuntimeError as error:
+        cause = " ".join(str(error).split()).rstrip(".")
+        raise VolnetError(f"The GPUs cannot exchange values: {cause}. NCCL_DEBUG=INFO tells more.") from None
