@@ -11,7 +11,7 @@ from torch.autograd.function import once_differentiable
 from volnet.geometry import Box, triple
 from volnet.network.tuned.layer import Ending, Function, Layer, Method
 from volnet.network.tuned.memory import Arena
-from volnet.network.tuned.plans import Pass, method_of
+from volnet.network.tuned.plans import Pass, can_compute, method_of
 from volnet.network.tuned.taps import Taps
 from volnet.network.tuned.tuning import choose
 from volnet.network.tuned.voxelwise import activation_gradient, channel_sums
@@ -64,7 +64,7 @@ class Convolver:
         """`other` is the weight or, for the weights' gradient, the output's gradient."""
 
         def trial(plan: str, part: Layer) -> Callable[[], object]:
-            method = method_of(plan, part) or Taps()
+            method = method_of(plan, part)
             some = x[: part.batch, :, *Box.of(part.extent).slices]
             if purpose == "weights":
                 gradient = other[: part.batch, :, *Box.of(part.size).slices]
@@ -78,9 +78,9 @@ class Convolver:
 
         key = f"{self.edge} {purpose} {'x'.join(map(str, (layer.batch, *layer.size)))}"
         plan = self.choices.get(key, "")
-        if self.engine != "auto" or not method_of(plan, layer):
+        if self.engine != "auto" or not can_compute(plan, layer):
             plan = self.choices[key] = choose(self.engine, layer, purpose, trial)
-        return method_of(plan, layer) or Taps()
+        return method_of(plan, layer)
 
 
 class Spreader(Convolver):

@@ -39,28 +39,35 @@ def _methods(kernel: tuple[int, ...]) -> dict[str, Method]:
     return found
 
 
-def method_of(plan: str, layer: Layer) -> Method | None:
-    """The method that a plan names, or None if it cannot compute this layer."""
+def can_compute(plan: str, layer: Layer) -> bool:
+    """`plan` may be any text, since a stored one can come from another version."""
     method = _methods(layer.kernel).get(plan)
-    return None if isinstance(method, Tiled) and layer.stride != (1, 1, 1) else method
+    return layer.stride == (1, 1, 1) if isinstance(method, Tiled) else method is not None
+
+
+def method_of(plan: str, layer: Layer) -> Method:
+    """The method of a plan that can compute the layer."""
+    return _methods(layer.kernel)[plan]
 
 
 def plans(layer: Layer) -> list[str]:
     """The plans that can compute a layer in a modest amount of memory."""
 
-    def fits(method: Method | None) -> bool:
+    def fits(method: Method) -> bool:
         if not isinstance(method, Tiled):
-            return method is not None
+            return True
         filters = 4 * method.points * layer.inputs * padded(layer.outputs)
         scratch = 4 * method.points * GROUP * (padded(layer.inputs) + padded(layer.outputs))
         return filters <= MOST_FILTER_BYTES and scratch <= MOST_SCRATCH_BYTES
 
-    return [plan for plan in _methods(layer.kernel) if fits(method_of(plan, layer))]
+    return [
+        plan for plan, method in _methods(layer.kernel).items() if can_compute(plan, layer) and fits(method)
+    ]
 
 
 def cycles(plan: str, layer: Layer, purpose: Pass, threads: int) -> float:
     """An estimate of the processor cycles of all threads together. Timing corrects it for a machine."""
-    method = _methods(layer.kernel)[plan]
+    method = method_of(plan, layer)
     if isinstance(method, Tiled):
         return _tiled_cycles(method, layer, purpose, threads)
     vectors, depth = padded(layer.outputs) // LANES, layer.inputs * math.prod(layer.kernel)
