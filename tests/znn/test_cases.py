@@ -14,7 +14,7 @@ from volnet.network.module import layer_of, state_key
 from volnet.network.runtime import Runtime
 from volnet.spec.znn.checkpoint import decode_filters
 from volnet.spec.znn.translate import translate
-from volnet.training.optimizers import build_optimizer, momenta
+from volnet.training.optimizers import build_optimizer, optimizer_state
 
 ENGINES = [("direct", 1e-5), ("auto", 1e-4)]
 OPS = sorted(path.stem for path in SHARED.glob("znn/cases/ops_*.npz"))
@@ -83,7 +83,8 @@ def test_outputs_and_update_steps(shared, tmp_path, name, engine, tolerance):
         assert_match(network.state_dict(), parameters(case, step + "filters/", step + "biases/"), tolerance)
         assert_match(run(network, case), group(case, step + "output/"), tolerance)
 
-        ours, theirs = momenta(optimizer, network), parameters(case, step + "momentum_vol/")
+        state, theirs = optimizer_state(optimizer, network), parameters(case, step + "momentum_vol/")
+        ours = {key.removeprefix("velocity/"): value for key, value in state.items()}
         for key in [key for key, value in theirs.items() if value.ndim == 5]:
             # Of a repeated kernel's momentum, only the block means ever reach the weights.
             theirs[key] = block_means(theirs[key], graph.edges[layer_of(key)].repeat)

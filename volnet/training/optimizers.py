@@ -89,9 +89,3 @@ def restore_optimizer(
         # Fused optimisers walk a weight and its state with the same strides.
         placed = torch.empty_like(weight).copy_(value) if value.ndim else value.to(weight.device, copy=True)
         optimizer.state[weight][kind] = placed
-
-
-def momenta(optimizer: torch.optim.Optimizer, network: Network) -> dict[str, torch.Tensor]:
-    """The `v` of ZNN's rule, by parameter name."""
-    state = optimizer_state(optimizer, network)
-    return {key.split("/", 1)[1]: value for key, value in state.items() if key.startswith(VELOCITY)}
