@@ -14,7 +14,9 @@ from staged_job import CENTRED, VOLUME, centre, computed, fail, pause, wait_unti
 
 from volnet import read_volume, write_volume
 from volnet.blocks.cluster import Cluster
+from volnet.blocks.site import Site
 from volnet.errors import InputError, VolnetError
+from volnet.progress import silent
 
 STAGES = ("sum", "mean", "subtract")
 TWELVE = list(range(12))
@@ -179,6 +181,14 @@ def test_a_scratch_folder_that_this_machine_lacks_is_not_started_again(describe)
 def test_choices_that_make_no_sense(options, message):
     with pytest.raises(InputError, match=message):
         Cluster(**options)
+
+
+def test_only_a_schedulers_workers_may_have_more_memory_than_this_machine(monkeypatch):
+    monkeypatch.setattr("volnet.blocks.site.usable_memory", lambda: 4)
+    local, distant = Site(Cluster(workers=2), silent), Site(Cluster(scheduler="head:8786"), silent)
+    distant.worker_memory = 64
+    assert [local.memory_limit(given) for given in (None, 2, 32)] == [4, 2, 4]
+    assert [distant.memory_limit(given) for given in (None, 2, 32)] == [64, 2, 32]
 
 
 def test_a_dry_run_writes_nothing_and_counts_what_is_left():

@@ -72,6 +72,15 @@ def test_a_volume_of_a_trillion_voxels_is_planned_within_memory(engine):
     assert 1 << 30 < needs(best_plan(layout, 2 << 30, needs)) <= 2 << 30
 
 
+@pytest.mark.parametrize("engine", ["direct", "auto"])
+def test_a_small_machine_does_not_underrate_the_blocks_of_large_workers(monkeypatch, engine):
+    layout, needs = planning(unet("same"), (96, 96, 96), engine)
+    plan = given_plan(layout, (96, 96, 96))
+    needed = needs(plan)
+    monkeypatch.setattr("volnet.inference.footprint.usable_memory", lambda: 1 << 20)
+    assert needs(plan) >= needed
+
+
 def test_an_unpadded_net_takes_the_same_weights_and_less_work_for_a_block():
     def work(graph):
         patch = graph.patches.cover(Box.of((100, 100, 100)))

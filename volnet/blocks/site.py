@@ -116,6 +116,12 @@ class Site(contextlib.ExitStack):
         available = self.worker_memory or usable_memory() // (self.cluster.workers or 1)
         return given or min(default, available // 2)
 
+    def memory_limit(self, given: int | None) -> int:
+        """The bytes that no block may exceed. A scheduler's workers may have more than this machine."""
+        if self.cluster.scheduler:
+            return given or self.worker_memory or usable_memory()
+        return min(given or usable_memory(), usable_memory())
+
     @functools.cached_property
     def folder(self) -> Path:
         """Where tasks leave files for later stages. Every process of the job sees it."""
@@ -150,11 +156,12 @@ class Site(contextlib.ExitStack):
         """Store the plan, if it is new, now that its stages are known."""
         if self._new_plan is None and self.ledger.plan is not None:
             return
+        # The ledger forgets first, so that a kill leaves no task marked as done whose files are gone.
+        self.ledger.store(self._new_plan or {}, {stage.name: stage.count for stage in stages})
         for output in self.pending:
             output.restart()
             shutil.rmtree(output.scratch_folder / self.folder.name, ignore_errors=True)
         self.folder.mkdir()
-        self.ledger.store(self._new_plan or {}, {stage.name: stage.count for stage in stages})
 
     def bind(self) -> None:
         """Have later runs follow the plan, though no task is done."""

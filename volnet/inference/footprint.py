@@ -19,15 +19,17 @@ _UNFOLDED_ROWS = 20480
 
 
 def footprint(network: Network, shapes: Shapes) -> int:
-    """The most bytes held at once, inputs and weights apart. Beyond the machine's, it is a lower bound."""
-    limit = usable_memory()
-    if (largest := FLOAT * max(map(math.prod, shapes.values()))) > limit:
-        return largest
-    tuned = type(network) not in (Network, AcceleratedNetwork)
+    """The most bytes held at once, inputs and weights apart.
+
+    No arena is asked for more than this machine has, as a scheduler's workers may: plain PyTorch stands in.
+    """
+    plain, limit = _Pass(network.graph, shapes), usable_memory()
+    if type(network) in (Network, AcceleratedNetwork) or FLOAT * max(map(math.prod, shapes.values())) > limit:
+        return plain.peak()
     try:
-        return (_TunedPass if tuned else _Pass)(network.graph, shapes).peak()
+        return _TunedPass(network.graph, shapes).peak()
     except MemoryError:  # not even the addresses are to be had
-        return max(limit + 1, _Pass(network.graph, shapes).peak())
+        return max(limit + 1, plain.peak())
 
 
 @dataclass(eq=False)

@@ -22,7 +22,7 @@ from volnet.inference.settings import Settings
 from volnet.inference.sources import Sources
 from volnet.inference.statistics import seconds_to_measure
 from volnet.inference.unpadded import unpadded
-from volnet.machine import format_bytes, usable_memory
+from volnet.machine import format_bytes
 from volnet.network.model import Model
 from volnet.network.runtime import Runtime
 from volnet.progress import Progress
@@ -47,9 +47,8 @@ def prepare(
     network = replace(model, spec=replace(model.spec, graph=graph)).network(runtime)
     sources = replace(sources, layout=replace(sources.layout, graph=graph))
     needs = functools.partial(plan_memory, network, sources.layout, outputs)
-    memory = site.memory(settings.memory, default_memory(network))
-    if not site.cluster.scheduler:  # whose workers may have more than this machine
-        memory = min(memory, usable_memory())
+    limit = site.memory_limit(settings.memory)
+    memory = min(site.memory(settings.memory, default_memory(network)), limit)
 
     def decide() -> dict[str, Any]:
         sharing = _sharing(sources.layout, results, site)
@@ -57,7 +56,7 @@ def prepare(
             sharing = UNSHARED
         layout = _within_mask(sources, sharing)
         plan = (
-            _checked(given_plan(layout, settings.block, sharing), needs, settings)
+            _checked(given_plan(layout, settings.block, sharing), needs, limit)
             if settings.block
             else best_plan(layout, memory, needs, sharing)
         )
@@ -113,8 +112,7 @@ def _within_mask(sources: Sources, sharing: Sharing) -> Layout:
     return replace(layout, region=bounds.intersect(layout.region))
 
 
-def _checked(plan: Plan, needs: Callable[[Plan], int], settings: Settings) -> Plan:
-    limit = min(settings.memory or usable_memory(), usable_memory())
+def _checked(plan: Plan, needs: Callable[[Plan], int], limit: int) -> Plan:
     if (needed := needs(plan)) > limit:
         raise InputError(
             f"A block of {format_shape(plan.tiling.block)} needs {format_bytes(needed)} of memory, and "
