@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 import zarr
 from inference_samples import NEAREST, chain, conv, ramp, save_model
 
@@ -40,6 +41,13 @@ def test_three_workers_equal_one_process(cli):
     report = volnet.infer("model", "in.npy", "out.h5", workers=3, engine="direct")
     assert report["finished"] and report["stages"][0]["done"] >= 3
     assert_as_alone(cli, "out.h5")
+
+
+def test_workers_leave_the_caller_its_threads():
+    pytest.importorskip("distributed")
+    torch.set_num_threads(before := max(torch.get_num_threads(), 2))
+    volnet.infer("model", "in.npy", "out.h5", workers=1000, engine="direct", stage="plan")
+    assert torch.get_num_threads() == before
 
 
 @pytest.mark.parametrize(

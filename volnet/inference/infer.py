@@ -72,8 +72,9 @@ def infer(
         ignore_voxel_size=ignore_voxel_size,
     )
     cluster = Cluster(workers, scheduler, shard, stage, dry_run)
+    callers_threads = torch.get_num_threads()
     if threads is None and not cluster.on_dask:
-        threads = torch.get_num_threads()
+        threads = callers_threads
     runtime = Runtime(engine, str(device), precision, threads)
     reading = ReadOptions(axes, voxel_size, input_dtype)
     writing = WriteOptions(
@@ -82,4 +83,7 @@ def infer(
         chunks=None if chunks is None else triple(chunks),
         zarr_shards=None if zarr_shards is None else triple(zarr_shards),
     )
-    return infer_files(model, input, output, settings, runtime, reading, writing, progress, cluster)
+    try:
+        return infer_files(model, input, output, settings, runtime, reading, writing, progress, cluster)
+    finally:
+        torch.set_num_threads(callers_threads)  # or all that follows would run on one worker's share
