@@ -162,7 +162,7 @@ def test_an_unfinished_output_is_resumed_and_is_no_input(describe, refused, ramp
     with open_output(name, INFO, fingerprint="a", options=WriteOptions(scratch=scratch)) as output:
         output.write(FRONT, ramp()[:2])
         (output.state_folder / "ledger").touch()
-        output.flush()
+        output.flush(0.4)
     assert "40% of it" in refused("convert", name, "other.npy")
     assert (describe(name)["finished"], describe(name)["done"]) == (False, 0.4)
     with pytest.raises(InputError, match="unfinished"), open_output(name, INFO, fingerprint="b"):
@@ -184,7 +184,7 @@ def test_the_old_output_stays_until_the_new_one_is_whole(ramp, name, caplog):
             assert not output.read(FRONT).any()
             (output.state_folder / "ledger").touch()
             output.write(FRONT, ramp()[:2] + 1)
-            output.flush()
+            output.flush(0.4)
     np.testing.assert_array_equal(read_volume(name), ramp())
     assert "unfinished replacement" in caplog.text
 
@@ -236,6 +236,22 @@ def test_a_stop_at_any_rename_leaves_the_old_or_the_new_and_can_be_finished(ramp
     assert survived >= 3
 
 
+def test_a_repeat_deletes_the_staged_blocks_that_a_kill_left_beside_a_finished_output(ramp, monkeypatch):
+    def write():
+        with open_output("o.h5", INFO, fingerprint="", options=WriteOptions(scratch="fast")) as output:
+            if not output.finished:
+                output.write(INFO.box, ramp())
+                monkeypatch.setattr(shutil, "rmtree", lambda *args, **options: None)
+                output.commit()
+                monkeypatch.setattr(shutil, "rmtree", rmtree)
+
+    rmtree = shutil.rmtree
+    write()
+    assert "o.h5.partial" in entries() and entries("fast")
+    write()
+    assert entries() == ["fast", "o.h5"] and not entries("fast")
+
+
 def test_other_datasets_survive_a_kill_while_hdf5_is_open(ramp):
     write_volume("em.h5:/raw", ramp())
     before = Path("em.h5").read_bytes()
@@ -281,7 +297,7 @@ def test_newer_formats_are_refused_by_name(refused, ramp):
     write_volume("v.raw", ramp())
     with open_output("o.h5", INFO, fingerprint="") as output:
         output.write(FRONT, ramp()[:2])
-        output.flush()
+        output.flush(0.4)
     for name, path in (("v.raw", Path("v.raw.json")), ("o.h5", Path("o.h5.partial/job.json"))):
         path.write_text(json.dumps(json.loads(path.read_text()) | {"version": 2}))
         assert "version 2" in refused("describe", name)

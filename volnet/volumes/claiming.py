@@ -20,7 +20,7 @@ _STORAGE_OPTIONS = ("chunks", "compression", "pyramid", "zarr_format", "zarr_sha
 @contextlib.contextmanager
 def open_output(
     name: Name,
-    info: VolumeInfo | None,
+    info: VolumeInfo,
     *,
     fingerprint: str,
     inputs: Sequence[Volume] = (),
@@ -29,16 +29,15 @@ def open_output(
     """Lock an output, refusing before any work one that cannot or may not be written.
 
     `fingerprint` stands for the options that shape the result; the identities of `inputs` and the storage
-    options are added to it. With no `info`, call `Output.start` once it is known.
+    options are added to it.
     """
     with holding(name_output(name, info, fingerprint, inputs, options)) as output:
-        if info:
-            output.start(info)
+        output.start(info)
         yield output
 
 
 def name_output(
-    name: Name, info: VolumeInfo | None, fingerprint: str, inputs: Sequence[Volume], options: WriteOptions
+    name: Name, info: VolumeInfo, fingerprint: str, inputs: Sequence[Volume], options: WriteOptions
 ) -> Output:
     """An output whose name and options are sound. Nothing on the disk is changed."""
     format, target = output_format(name), parse_name(name)
@@ -51,8 +50,7 @@ def name_output(
                 f"{target}: --{key.replace('_', '-')} does not apply to {writer.title}. Leave it out, "
                 "or write .zarr."
             )
-    if info:
-        writer.storable(info)
+    writer.storable(info)
     whole = volume.fingerprint(fingerprint, [each.identity() for each in inputs], storage)
     return Output(target, format, writer, whole)
 

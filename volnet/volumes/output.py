@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import os
-import threading
+import shutil
 from collections.abc import Callable
 from pathlib import Path
 
@@ -42,8 +42,6 @@ class Output:
         self.state_folder = self.folder / "state"
         self._writer = writer
         self._job: Job | None = None
-        self._written = 0
-        self._counting = threading.Lock()
         writer.folder, writer.fingerprint = self.folder, fingerprint
 
     @property
@@ -91,6 +89,9 @@ class Output:
             if not self._job:
                 discard(self.folder, job)
             self.state_folder.mkdir(parents=True, exist_ok=True)
+        elif job is None:  # a kill may have cut short the deleting of its staged blocks
+            shutil.rmtree(scratch_folder(self.folder, self.options.scratch), ignore_errors=True)
+            discard(self.folder, None)
 
     def judge(self, job: Job | None, *, shard: bool = False) -> None:
         """Refuse what may not be replaced, and take up `job` if it is this one. Nothing is changed."""
@@ -130,7 +131,7 @@ class Output:
             )
 
     def _use(self, job: Job) -> None:
-        self._job, self._written, writer = job, job.written, self._writer
+        self._job, writer = job, self._writer
         writer.info, writer.scratch, writer.chunks = job.info, self._scratch_of(job), triple(job.chunks)
 
     def foresee(self, info: VolumeInfo, block: Triple | None = None) -> Job | None:
@@ -189,8 +190,6 @@ class Output:
                     parcels.post(writer, box, array)
                 else:
                     writer.write(box, array)
-        with self._counting:
-            self._written += box.size
 
     def _has_own_files(self, box: Box) -> bool:
         axes = zip(box.start, box.stop, self.chunks, self.info.shape, strict=True)
@@ -206,14 +205,12 @@ class Output:
         """Return once everything written so far would survive a kill or a power cut."""
         self._writer.flush()
 
-    def flush(self, share: float | None = None) -> None:
-        """Sync, and note how far the job is: `share` of the way, or else as far as its voxels are written."""
+    def flush(self, share: float) -> None:
+        """Sync, and note that `share` of the job is done. From then on the job is kept, whatever ends it."""
         assert self._job
-        written = self._written if share is None else max(round(share * self.info.box.size), 1)
         self.sync()
-        with self._counting:
-            self._job.written = written
-            self._job.save(self.folder)
+        self._job.written = max(round(share * self.info.box.size), 1)
+        self._job.save(self.folder)
 
     def restart(self) -> None:
         """Forget blocks that were cut by another plan."""
