@@ -65,13 +65,18 @@ class Writer(StoreWriter):
         return {scale["key"].split("/")[0] for scale in (self.store.json("info") or {}).get("scales", ())}
 
     def open_array(self, *, fresh: bool) -> Any:
+        if fresh:  # later, other machines may be reading it
+            write_json(self.staged / "info", self._description())
+        array = _open(Store(str(self.staged)), 0)
+        return array if self.info.channels else array[0]
+
+    def _description(self) -> dict[str, Any]:
         info = self.info
         size = info.voxel_size or (1.0, 1.0, 1.0)
         start = np.round(np.divide(info.offset or (0, 0, 0), size)).astype(int)
         # The format must state a voxel size, and can only start on a whole voxel.
-        unstated = ["voxel_size"] * (not info.voxel_size) + ["offset"] * (
-            tuple(start * size) != (info.offset or (0, 0, 0))
-        )
+        moved = tuple(start * size) != (info.offset or (0, 0, 0))
+        unstated = ["voxel_size"] * (not info.voxel_size) + ["offset"] * moved
         labels = info.dtype.name in ("uint32", "uint64") and not info.channels
         scale = {
             "key": "_".join(f"{length:g}" for length in size[::-1]),
@@ -83,7 +88,7 @@ class Writer(StoreWriter):
         }
         if labels and self.options.compression != "none":
             scale |= {"encoding": "compressed_segmentation", "compressed_segmentation_block_size": [8, 8, 8]}
-        content = {
+        return {
             "@type": "neuroglancer_multiscale_volume",
             "type": "segmentation" if labels else "image",
             "data_type": info.dtype.name,
@@ -91,6 +96,3 @@ class Writer(StoreWriter):
             "scales": [scale],
             "volnet": make_record(info, self.fingerprint, *unstated),
         }
-        write_json(self.staged / "info", content)
-        array = _open(Store(str(self.staged)), 0)
-        return array if info.channels else array[0]
