@@ -10,6 +10,12 @@ from volnet.errors import VolnetError
 from volnet.geometry import Box
 
 
+def cause_of(error: OSError) -> str:
+    """The file, if one is known, and what the system says."""
+    where = f"{error.filename}: " if error.filename else ""
+    return f"{where}{os.strerror(error.errno) if error.errno else error}"
+
+
 @dataclass(frozen=True)
 class Cost:
     """What a stage takes: `seconds` for all its tasks on one worker, and that worker's `memory` in bytes.
@@ -58,10 +64,8 @@ class Stage:
         try:
             yield
         except OSError as error:
-            where = f"{error.filename}: " if error.filename else ""
-            cause = os.strerror(error.errno) if error.errno else str(error)
             raise VolnetError(
-                f"Could not {verb} {self.task_name(index)}: {where}{cause}. "
+                f"Could not {verb} {self.task_name(index)}: {cause_of(error)}. "
                 "Mend that and repeat the command, which keeps the finished blocks."
             ) from error
         except VolnetError as error:

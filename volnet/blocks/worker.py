@@ -7,7 +7,6 @@ this module's. Dask's own threads read and write, two at a time, which overlaps 
 import contextlib
 import functools
 import logging
-import os
 import pickle
 import socket
 import threading
@@ -19,6 +18,7 @@ from volnet import __version__
 from volnet.blocks.cluster import Cluster
 from volnet.blocks.ledger import Ledger
 from volnet.blocks.site import Site
+from volnet.blocks.stages import cause_of
 from volnet.errors import InputError, VolnetError
 from volnet.geometry import Triple
 from volnet.machine import usable_cores
@@ -151,8 +151,7 @@ def run_task(order: Order, stage: str, index: int) -> Failure | None:
     except MemoryError:
         return Failure(f"{where}out of memory. Start again with a smaller --memory or --block.", False)
     except OSError as error:  # while opening, since a task's own failures are named
-        cause = os.strerror(error.errno) if error.errno else error
-        return Failure(f"{where}{error.filename}: {cause}. Every machine must see the same files.", False)
+        return Failure(f"{where}{cause_of(error)}. Every machine must see the same files.", False)
     return None
 
 
