@@ -22,9 +22,8 @@ class Transfer:
         with torch.cuda.stream(self._streams[0]):
             tensor = host.pin_memory().to(self.device, non_blocking=True)
         self._streams[0].synchronize()
-        tensor.record_stream(
-            torch.cuda.default_stream(self.device)
-        )  # not to be reused while the net reads it
+        # Its memory is not to be reused while the net reads it.
+        tensor.record_stream(torch.cuda.default_stream(self.device))
         return tensor
 
     def download(self, tensor: Tensor) -> Callable[[], np.ndarray]:

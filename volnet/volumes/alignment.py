@@ -66,13 +66,11 @@ def align(reference: Volume, other: Volume, *, resample: bool = False) -> tuple[
             sizes = [format_shape(volume.info.voxel_size or ()) for volume in (reference, other)]
             raise InputError(
                 f"{reference.name} has voxels of {sizes[0]} nm, but {other.name} of {sizes[1]} nm. "
-                "Resample one, "
-                "or if a size is wrong, put it right with volnet convert --voxel-size."
+                "Resample one, or if a size is wrong, put it right with volnet convert --voxel-size."
             )
         raise InputError(
             f"{other.name} starts {format_shape(shift.tolist())} voxels from {reference.name}, "
-            "which is between "
-            "voxels. Check that both offsets are in nm, as z,y,x."
+            "which is between voxels. Check that both offsets are in nm, as z,y,x."
         )
     covered = _covered(reference, other, scale, shift).intersect(reference.info.box)
     if covered.size == 0:

@@ -122,8 +122,7 @@ def as_labels(volume: Volume) -> Volume:
         if (wrong := whole != values).any():
             raise InputError(
                 f"{volume.name} holds {values[wrong][0]:g} at {position(box, wrong)}, which is no label. "
-                "Labels "
-                "are whole numbers: check that this is not an image or a prediction, "
+                "Labels are whole numbers: check that this is not an image or a prediction, "
                 "nor resized with blending."
             )
         return whole

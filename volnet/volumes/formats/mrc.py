@@ -59,18 +59,16 @@ def read(name: VolumeName, options: ReadOptions) -> Source:
     origin = [_in_nm(header.origin[axis]) for axis in spatial]
     if not any(origin):
         origin = [int(header[f"n{axis}start"]) * size for axis, size in zip("zyx", scale, strict=True)]
+    has_scale = set(scale) != {0.1}  # 1 Å is what programs write when they do not know
+    has_origin = any(origin) and stamp != IMOD_STAMP  # IMOD's origin means another thing
     return Source(
         shape,
         dtype,
         array.read,
         lambda: file_stamps([name.path]),
         ("c" + spatial)[-len(shape) :],
-        None
-        if set(scale) == {0.1}
-        else scale[-len(shape) :],  # 1 Å is what programs write when they do not know
-        origin[-len(shape) :]
-        if any(origin) and stamp != IMOD_STAMP
-        else None,  # IMOD's origin means another thing
+        scale[-len(shape) :] if has_scale else None,
+        origin[-len(shape) :] if has_origin else None,
         record=read_sidecar(name.path),
         close=array.close,
     )

@@ -33,9 +33,7 @@ def read(name: VolumeName, options: ReadOptions) -> Source:
     attrs = own = store.json(ATTRIBUTES) or {}
     factors = own.get("downsamplingFactors", 1)
     for group, level in store.ancestors(1):
-        if (
-            level[:1] == "s" and level[1:].isdigit()
-        ):  # a level of a pyramid, whose group may state the geometry
+        if level[:1] == "s" and level[1:].isdigit():  # of a pyramid, whose group may state the geometry
             shared = group.json(ATTRIBUTES) or {}
             attrs = shared | own
             if listed := shared.get("downsamplingFactors") or shared.get("scales"):
@@ -63,9 +61,8 @@ def _geometry(attrs: dict[str, Any], factors: Any) -> tuple[Any, Any]:
     """The voxel size and offset, z first, as COSEM, Neuroglancer, funlib or n5-viewer state them."""
     if "scale" in (cosem := attrs.get("transform", {})):  # the one convention that lists z first
         units = cosem.get("units", "nm")
-        return lengths(cosem["scale"], units), lengths(cosem["translate"], units) if any(
-            cosem.get("translate", ())
-        ) else None
+        shift = cosem.get("translate", ())
+        return lengths(cosem["scale"], units), lengths(shift, units) if any(shift) else None
     sizes, units = attrs.get("resolution", attrs.get("voxel_size")), attrs.get("units", "nm")
     if sizes is None and (viewer := attrs.get("pixelResolution")):
         sizes, units = (

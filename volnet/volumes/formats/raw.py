@@ -54,9 +54,9 @@ def read(name: VolumeName, options: ReadOptions) -> Source:
         given = None
     if length % count or length // count not in _USUAL_TYPES:
         raise InputError(
-            f"{name} has {length} bytes, but {size_file.name} says {format_shape(shape)}, which needs 1, 2, "
-            "4 "
-            f"or 8 times {count}. The file is truncated, or the .size is another file's: copy both again."
+            f"{name} has {length} bytes, but {size_file.name} says {format_shape(shape)}, "
+            f"which needs 1, 2, 4 or 8 times {count}. "
+            "The file is truncated, or the .size is another file's: copy both again."
         )
     if given is not None and given.itemsize * count != length:
         raise InputError(

@@ -100,8 +100,7 @@ def _stack(file: tifffile.TiffFile, name: VolumeName) -> tuple[tuple[int, ...], 
             raise InputError(
                 f"{name} holds {len(series)} separate images, among them {format_shape(first.shape)} "
                 f"{first.dtype} and {format_shape((series[1] if each is first else each).shape)} "
-                f"{each.dtype}. "
-                "Save the volume in a file of its own."
+                f"{each.dtype}. Save the volume in a file of its own."
             )
     return (len(series), *first.keyframe.shape), "I" + first.keyframe.axes, series
 
