@@ -9,6 +9,7 @@
 #SBATCH --time=4:00:00
 set -euo pipefail
 address="tcp://$(hostname):${PORT:-8786}"
+export SRUN_CPUS_PER_TASK=$SLURM_CPUS_PER_TASK  # which some versions of srun do not inherit
 trap 'kill $(jobs -p) 2>/dev/null; wait' EXIT
 
 dask scheduler --host "$address" --no-dashboard --dashboard-address 127.0.0.1:0 &
