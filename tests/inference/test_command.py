@@ -6,6 +6,7 @@ from pathlib import Path
 import h5py
 import numpy as np
 import pytest
+import torch
 from inference_samples import NEAREST, chain, conv, in_one_pass, ramp, run, save_model, standard
 from PIL import Image
 
@@ -218,3 +219,12 @@ def test_the_function_checks_its_options(infer):
         volnet.infer("model", "in.h5", "out.h5", block=(4, 4))
     volnet.infer("model", "in.h5", "out.h5", dtype=np.uint8, memory="10M", engine="direct")
     assert info("out.h5").dtype == np.uint8
+
+
+def test_a_full_gpu_is_a_message_and_binds_no_plan(infer, monkeypatch):
+    def full(*args):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(Predictor, "compute", full)
+    assert "GPU ran out of memory" in infer("model in.h5 out.h5", code=1)
+    assert not list(Path().glob("out.h5*"))

@@ -1,9 +1,10 @@
 """Inference from disk to disk: open and check everything, then run the blocks that are still missing."""
 
+import contextlib
 import functools
 import logging
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -15,7 +16,7 @@ from volnet.blocks.run import BlockJob
 from volnet.blocks.runner import run_job
 from volnet.blocks.site import Site
 from volnet.blocks.stages import Cost, Stage
-from volnet.errors import InputError
+from volnet.errors import InputError, VolnetError
 from volnet.geometry import Box
 from volnet.inference.engines import AgreedEngines
 from volnet.inference.estimate import estimate_seconds
@@ -167,14 +168,27 @@ def _warn(model: Model, outputs: Sequence[str], settings: Settings) -> None:
             )
 
 
+@contextlib.contextmanager
+def _noticing_a_full_gpu() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise VolnetError(
+            "The GPU ran out of memory. End what else runs on it and repeat the command, or delete any "
+            "unfinished output and give a smaller --memory or --block."
+        ) from None
+
+
 def _stage(
     predictor: Predictor, sources: Sources, outputs: Mapping[Result, Output], engines: AgreedEngines
 ) -> Stage:
     layout, plan = predictor.layout, predictor.plan
 
+    @_noticing_a_full_gpu()
     def read(box: Box) -> Context | None:
         return predictor.read(box) if predictor.wants(box, sources.mask) else None
 
+    @_noticing_a_full_gpu()
     def compute(box: Box, context: Context | None) -> Mapping[str, Callable[[], np.ndarray]]:
         return {} if context is None else engines.compute(box, context)
 
@@ -183,6 +197,7 @@ def _stage(
             if computed and (share := layout.share(box, result.node)).size:
                 output.write(share.relative_to(result.box), result.finish(share, computed[result.node]()))
 
+    @_noticing_a_full_gpu()
     def cost() -> Cost:
         memory = plan_memory(predictor.network, layout, predictor.outputs, plan)
         return Cost(estimate_seconds(predictor, sources), memory)
