@@ -25,7 +25,7 @@ class AgreedEngines:
         self.agreed = True
         theirs = self.site.notes({self.engine: choices}).get(self.engine, choices)
         # Where the choice was known and still not followed, this machine lacks one of its engines.
-        if known or theirs == choices:
+        if known or theirs.items() <= choices.items():
             return computed
         del computed  # another process was quicker, and timed the layers differently
         choices.update(theirs)
