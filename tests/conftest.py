@@ -1,4 +1,5 @@
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -10,6 +11,10 @@ SHARED = Path(__file__).resolve().parents[2] / "shared"
 
 # Several test processes share the cores, and threads that spin while they wait would starve the others.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
+# A shell starts a background job with Ctrl-C ignored, which the tests' own processes would inherit.
+if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile(
     "volnet",

@@ -53,7 +53,8 @@ def test_the_spec_trains_in_the_folder_of_the_download(cli, tmp_path, monkeypatc
     entry = ENTRIES[name]
     assert all(entry[key] for key in ("source", "credit", "terms"))
     monkeypatch.chdir(tmp_path)
-    first = load_spec(name).data.train[0]
+    spec = load_spec(name)
+    first = spec.data.train[0]
     listed = [
         (str(tmp_path / part["raw"]), f"{tmp_path}/{part['labels']}") for part in entry["layout"].values()
     ]
@@ -61,5 +62,7 @@ def test_the_spec_trains_in_the_folder_of_the_download(cli, tmp_path, monkeypatc
 
     globals()[f"write_{name}"](*generate_tissue((8, 48, 56), 0))
     quick = "--steps", 1, "--engine", "direct", "--set", "train.patch=8,16,16", "--set", "data.holdout=0"
-    cli("train", name, *quick)
+    # The same graph with few channels, since validation reads its whole context however small the patch is.
+    levels = 1 + sum(edge.type == "max_pool" for edge in spec.graph.edges.values())
+    cli("train", name, *quick, "--set", f"network.unet.widths={[2] * levels}")
     assert json.loads(cli("describe", f"runs/{name}", "--json").stdout)["voxel_size"] == entry["voxel_size"]
