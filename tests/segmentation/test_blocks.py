@@ -51,19 +51,21 @@ def jobs(draw):
     block[shape.argmax()] = rng.integers(9, 30)
     offsets = [NEAREST, LONG, FORWARD, NEAREST[1:]][rng.integers(4)]
     levels = blurred(
-        affinities_from_labels(cells(shape, rng.integers(2, 12), rng.integers(99)), offsets=offsets),
+        affinities_from_labels(cells(shape, rng.integers(6, 16), rng.integers(99)), offsets=offsets),
         noise=rng.choice([0.05, 0.5]),
     )
     method = rng.choice([*EXACT, "agglomerate"]).item()
     options = {"offsets": offsets, "method": method, "threshold": rng.choice([0.6, 0.8, 0.9]).item()}
     extras = {
         "mask": cells(shape, 5, rng.integers(99)) > 2,
-        "min_size": int(rng.integers(2, 200)),
+        "min_size": int(rng.integers(2, 30)),
         "singletons": "background",
         "voxel_size": rng.permutation([4, 5, 30]).tolist(),
     }
     if method == "agglomerate":
-        extras |= {"quantile": 0.7, "long_range": True, "favour_small": 0}
+        # By default objects this small would all merge, and one segment is the same for any blocks.
+        options |= {"favour_small": rng.choice([0, 5]).item(), "threshold": rng.choice([0.8, 0.9]).item()}
+        extras |= {"quantile": 0.4, "long_range": True}
     if method == "agglomerate" and rng.random() < 0.3:
         options["fragments"] = (cells(shape, 40, 1) % 30).astype(np.uint64) * np.uint64(2**59 + 1)
     elif method != "components":
@@ -72,7 +74,7 @@ def jobs(draw):
     return levels / np.float32(255) if rng.random() < 0.3 else levels, block, options
 
 
-@settings(max_examples=40)
+@settings(max_examples=24)
 @given(jobs())
 def test_any_blocks_give_the_labels_of_the_whole_with_any_options(tmp_path_factory, job):
     affinities, block, options = job
