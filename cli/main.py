@@ -33,13 +33,18 @@ COMMANDS = {
 }
 
 
-class _Text(click.types.StringParamType):
+class _Text(click.ParamType):
     """Free text, which is nearly always the name of a file. click would stop the shell from completing it."""
+
+    def __init__(self, inner: click.ParamType) -> None:
+        self.inner, self.name = inner, inner.name
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
         if value == "":  # as in --mask "$MASK", which must not pass for no mask
             self.fail("it is empty. Is a shell variable not set?", param, ctx)
-        return super().convert(value, param, ctx)
+        if isinstance(value, str):  # bash leaves the ~ of --out=~/run as it is
+            value = os.path.expanduser(value)  # noqa: PTH111 - pathlib's twin raises on an unknown user
+        return self.inner.convert(value, param, ctx)
 
     def shell_complete(
         self, ctx: click.Context, param: click.Parameter, incomplete: str
@@ -56,8 +61,8 @@ class _LazyGroup(click.Group):
             return None
         command = importlib.import_module(f".{cmd_name.replace('-', '_')}", __package__).command
         for param in command.params:
-            if param.type is click.STRING:
-                param.type = _Text()
+            if param.type is click.STRING or isinstance(param.type, click.Path):
+                param.type = _Text(param.type)
         return command
 
     def resolve_command(

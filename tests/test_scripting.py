@@ -13,7 +13,7 @@ import click
 import numpy as np
 import pytest
 from volnet.cli import console
-from volnet.cli.main import COMMANDS
+from volnet.cli.main import COMMANDS, _Text
 from volnet.cli.main import volnet as group
 
 import volnet
@@ -111,6 +111,16 @@ def test_an_empty_name_does_not_pass_for_an_option_left_out(cli, words):
     assert f"'{words.split()[-1]}': it is empty" in cli(*words.split(), "", code=2).stderr
 
 
+def test_a_tilde_that_the_shell_left_is_the_home_folder(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(home := tmp_path / "home"))
+    labels = np.arange(60).reshape(3, 4, 5) // 20 + 1
+    np.save("a.npy", volnet.affinities_from_labels(labels))
+    cli("segment", "a.npy", "~/l.npy", "--save-graph=~/g.csv")
+    cli("view", "~/l.npy", "--png=~/l.png")
+    assert {"l.npy", "g.csv", "l.png"} <= {path.name for path in home.iterdir()}
+
+
 def test_bash_completes_commands_options_choices_and_files(installed):
     script = """
         eval "$(_VOLNET_COMPLETE=bash_source volnet)"
@@ -136,7 +146,7 @@ def test_an_option_takes_the_same_kind_of_value_in_every_command():
         for option in group.get_command(None, name).params:
             for flag in option.opts if isinstance(option, click.Option) else ():
                 commands[flag].add(name)
-                kinds[flag].add("text" if isinstance(option.type, click.Path) else option.type.name)
+                kinds[flag].add("text" if isinstance(option.type, _Text) else option.type.name)
     assert commands["--quiet"] == commands["--verbose"] == set(COMMANDS)
     # A prediction can be stored in fewer types than a copy can.
     assert {flag: found for flag, found in kinds.items() if len(found) > 1} == {"--dtype": {"choice", "type"}}

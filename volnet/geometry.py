@@ -29,6 +29,15 @@ def parse_triple(text: str, *, minimum: int = 1) -> Triple:
     return values
 
 
+def checked_size(values: int | Iterable[int] | None) -> Triple | None:
+    """A caller's size, by the rules and with the messages of the command line."""
+    if values is None:
+        return None
+    if isinstance(values, Iterable) and not isinstance(values, str):
+        return parse_triple(",".join(map(str, values)))
+    return parse_triple(str(values))
+
+
 def format_shape(shape: Iterable[float]) -> str:
     """A shape as messages show it: `18 x 40 x 40`."""
     return " x ".join(f"{size:g}" if isinstance(size, float) else str(size) for size in shape)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from volnet.blocks.cluster import Cluster
-from volnet.geometry import parse_triple, triple
+from volnet.geometry import checked_size
 from volnet.inference.job import Names, infer_files
 from volnet.inference.settings import Settings
 from volnet.machine import parse_bytes
@@ -60,7 +60,7 @@ def infer(
     `workers` are spawned, so a script that asks for them must do so under `if __name__ == "__main__":`.
     """
     settings = Settings(
-        block=None if block is None else parse_triple(",".join(map(str, np.ravel(np.array(block))))),
+        block=checked_size(block),
         memory=parse_bytes(memory) if isinstance(memory, str) else memory,
         edge=edge,
         normalize=normalize,
@@ -80,8 +80,8 @@ def infer(
     writing = WriteOptions(
         overwrite=overwrite,
         scratch=None if scratch is None else os.fspath(scratch),
-        chunks=None if chunks is None else triple(chunks),
-        zarr_shards=None if zarr_shards is None else triple(zarr_shards),
+        chunks=checked_size(chunks),
+        zarr_shards=checked_size(zarr_shards),
     )
     try:
         return infer_files(model, input, output, settings, runtime, reading, writing, progress, cluster)

@@ -10,7 +10,7 @@ from volnet.affinities.edges import from_array
 from volnet.affinities.ids import check_labels, check_mask, renumber
 from volnet.blocks.cluster import ALONE, Cluster
 from volnet.errors import InputError
-from volnet.geometry import parse_triple, triple
+from volnet.geometry import checked_size, triple
 from volnet.kernels.graph.running import using_threads
 from volnet.machine import parse_bytes
 from volnet.progress import Progress, silent
@@ -105,8 +105,8 @@ def segment(
     writing = WriteOptions(
         overwrite=overwrite,
         scratch=None if scratch is None else os.fspath(scratch),
-        chunks=None if chunks is None else triple(chunks),
-        zarr_shards=None if zarr_shards is None else triple(zarr_shards),
+        chunks=checked_size(chunks),
+        zarr_shards=checked_size(zarr_shards),
     )
     named = {
         isinstance(each, str | os.PathLike) for each in (affinities, mask, fragments) if each is not None
@@ -130,7 +130,7 @@ def segment(
             dtype=None
             if dtype is None
             else parse_dtype(dtype if isinstance(dtype, str) else np.dtype(dtype).name),
-            block=None if block is None else parse_triple(",".join(map(str, np.ravel(np.array(block))))),
+            block=checked_size(block),
             memory=parse_bytes(memory) if isinstance(memory, str) else memory,
             threads=threads,
             read_options=ReadOptions(axes, voxel_size, input_dtype),
