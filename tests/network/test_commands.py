@@ -88,14 +88,15 @@ def test_several_inputs_and_outputs_by_name(cli):
     assert read_volume("membrane.h5").shape[-3:] == (4, 20, 24)
 
 
-def test_a_shell_script_feeds_vd2d_to_vd2d3d(installed):
+def test_a_shell_script_feeds_vd2d_to_vd2d3d(cli, installed):
+    quick = ["--labels=labels.h5", "--steps=1", "--set=train.patch=1,4,4", "--set=data.holdout=0"]
+    cli("train", "vd2d", "--raw=raw.h5", *quick, "--engine=direct")
+    cli("infer", "runs/vd2d", "raw.h5", "seen.h5", "--engine=direct")
+    both = ["--raw=input=raw.h5", "--raw=boundary=seen.h5@c=1"]
+    cli("train", "vd2d3d", *both, *quick, "--set=train.start_from=runs/vd2d", "--engine=direct")
     script = """
         set -e
-        quick="--labels labels.h5 --steps 1 --set train.patch=1,4,4 --set data.holdout=0 --engine direct"
-        volnet train vd2d --raw raw.h5 $quick
         volnet infer runs/vd2d raw.h5 first.h5 --engine direct
-        volnet train vd2d3d --raw input=raw.h5 --raw boundary=first.h5@c=1 $quick \\
-            --set train.start_from=runs/vd2d
         volnet infer runs/vd2d3d --input input=raw.h5 --input boundary=first.h5@c=1 \\
             --output output=second.h5 --engine direct
     """

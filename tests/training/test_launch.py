@@ -124,7 +124,9 @@ def test_torchrun_across_hosts_sends_fifteen_times_less_with_compression(write_s
     (script := tmp_path / "script.py").write_text(
         """import json, sys, psutil, volnet
 from volnet.training.learner import Learner
+from volnet.training.reporting import Reporter
 
+Reporter.update = lambda *_: None
 step, sent = Learner.step, []
 def counted(learner, batch, number, rate):
     sent.append(psutil.net_io_counters(pernic=True)["eth0"].bytes_sent)
