@@ -1,9 +1,11 @@
 """What this process may use of the machine: cores, memory and a cache folder."""
 
 import contextlib
+import ctypes
 import functools
 import os
 import re
+import sys
 import tempfile
 from pathlib import Path
 
@@ -43,6 +45,12 @@ def usable_memory() -> int:
     """The bytes of memory that this process could have at most."""
     limits = _limits("", "memory.max") + _limits("memory", "memory.limit_in_bytes")
     return min([psutil.virtual_memory().total, *(limit[0] for limit in limits)])
+
+
+def release_memory() -> None:
+    """Hand freed memory back to the system. glibc keeps it for small requests, and maps large ones anew."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 def parse_bytes(text: str) -> int:

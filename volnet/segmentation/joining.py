@@ -18,6 +18,7 @@ from volnet.kernels.graph.merging import MANY_EDGES, NO_HISTOGRAMS
 from volnet.kernels.graph.pairs import COUNT, MARK, A, B, combine, overlaps
 from volnet.kernels.graph.running import index_type
 from volnet.kernels.graph.sets import join_pairs, new_sets, number_sets
+from volnet.machine import release_memory
 from volnet.progress import Progress, Update, silent
 from volnet.segmentation.budget import PIECE_BYTES, Room, graph_bytes
 from volnet.segmentation.pieces import NOWHERE, Record, paint, stored_contacts
@@ -116,7 +117,10 @@ class Joined:
             if self.room.holds(needed(count)):  # or else only count on, to say what it takes
                 table += rows.astype(dtype).tobytes()
         self.room.require(needed(count), f"graph of {self.count} fragments and {count} contacts")
-        return combine(np.frombuffer(table, dtype).reshape(-1, 5)), edges
+        rows = combine(np.frombuffer(table, dtype).reshape(-1, 5))
+        del table
+        release_memory()  # or what the blocks took would add to the peak of merging
+        return rows, edges
 
     def contacts(self, bytes_each: int) -> np.ndarray:
         """The contacts of the fragments, as rows of `kernels.graph.pairs`."""

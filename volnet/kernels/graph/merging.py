@@ -35,10 +35,15 @@ class Rule(NamedTuple):
 
 
 class _Queue(NamedTuple):
-    """A binary heap of contacts, with the highest score on top. Entries that went stale stay in it."""
+    """A binary heap of contacts, with the highest score on top. Entries that went stale stay in it.
+
+    `latest` has each contact's newest score in half the bits. That tells nearly all stale entries, and the
+    rest are found out when they are scored again.
+    """
 
     scores: np.ndarray
     contacts: np.ndarray
+    latest: np.ndarray
 
 
 @step
@@ -61,7 +66,7 @@ def _push(queue: _Queue, place: int, score: float, contact: int) -> None:
 @step
 def _pop(queue: _Queue, size: int) -> None:
     """Remove the top, which leaves `size` entries."""
-    scores, contacts = queue
+    scores, contacts = queue.scores, queue.contacts
     place, child = 0, 1
     while child < size:
         child += (child + 1 < size) & _ahead(
@@ -112,13 +117,12 @@ def score_contacts(rows: np.ndarray, sizes: np.ndarray, rule: Rule) -> np.ndarra
 
 
 @step
-def _offer(
-    queue: _Queue, waiting: int, rows: np.ndarray, scores: np.ndarray, floor: float, contact: int
-) -> int:
+def _offer(queue: _Queue, waiting: int, rows: np.ndarray, floor: float, contact: int, score: float) -> int:
     """Queue a contact whose regions touch and may merge. Returns 1 if it is such a one."""
-    if not rows[contact, MARK] or scores[contact] <= floor:
+    queue.latest[contact] = score
+    if not rows[contact, MARK] or score <= floor:
         return 0
-    _push(queue, waiting, scores[contact], contact)
+    _push(queue, waiting, score, contact)
     return 1
 
 
@@ -132,30 +136,31 @@ def _merge(
     graph: Adjacency,
     parent: np.ndarray,
     queue: _Queue,
-    scores: np.ndarray,
     edge_of: np.ndarray,
     contact_of: np.ndarray,
     merged: np.ndarray,
+    levels: np.ndarray,
 ) -> int:
     waiting = done = np.int64(0)
     for row in range(len(rows)):
-        add_edge(graph, row + 1, np.int64(rows[row, A]), np.int64(rows[row, B]))
-        waiting += _offer(queue, waiting, rows, scores, floor, row)
+        a, b = np.int64(rows[row, A]), np.int64(rows[row, B])
+        add_edge(graph, row + 1, a, b)
+        waiting += _offer(queue, waiting, rows, floor, row, _score(rows, rule, row, min(sizes[a], sizes[b])))
     while waiting:
         score, contact = queue.scores[0], np.int64(queue.contacts[0])
         waiting -= 1
         _pop(queue, waiting)
         edge = np.int64(edge_of[contact])
-        if score != scores[contact] or not is_live(graph, edge):
+        if np.float32(score) != queue.latest[contact] or not is_live(graph, edge):
             continue
         a, b = np.int64(graph.ends[2 * edge]), np.int64(graph.ends[2 * edge + 1])
         if min(sizes[a], sizes[b]) >= small:
             continue
-        scores[contact] = _score(rows, rule, contact, min(sizes[a], sizes[b]))
-        if scores[contact] != score:
-            waiting += _offer(queue, waiting, rows, scores, floor, contact)
+        now = _score(rows, rule, contact, min(sizes[a], sizes[b]))
+        if now != score:
+            waiting += _offer(queue, waiting, rows, floor, contact, now)
             continue
-        merged[done] = contact
+        merged[done], levels[done] = contact, score
         done += 1
         root, twins = contract(graph, parent, a, b)
         sizes[root] = sizes[a] + sizes[b]
@@ -164,11 +169,10 @@ def _merge(
             edge = np.int64(graph.twins[i, 1])
             one, other = contact_of[graph.twins[i, 0]], contact_of[edge]
             kept, gone = np.int64(min(one, other)), np.int64(max(one, other))
-            edge_of[kept], contact_of[edge], scores[gone] = edge, kept, np.nan
+            edge_of[kept], contact_of[edge], queue.latest[gone] = edge, kept, np.nan
             _pool(rows, rule, kept, gone)
             voxels = min(sizes[graph.ends[2 * edge]], sizes[graph.ends[2 * edge + 1]])
-            scores[kept] = _score(rows, rule, kept, voxels)
-            waiting += _offer(queue, waiting, rows, scores, floor, kept)
+            waiting += _offer(queue, waiting, rows, floor, kept, _score(rows, rule, kept, voxels))
     return int(done)
 
 
@@ -195,12 +199,12 @@ def merge_regions(
     They may be `uint32`, as long as all their COUNTs together are.
     Returns the merges in order, each as two touching regions of the input, and the score of each.
     """
-    count, scores = len(rows), score_contacts(rows, sizes, rule)
+    count = len(rows)
     index, rule = index_type(2 * count + 2), rule._replace(carries=np.zeros(count, np.uint8))
-    queue = _Queue(np.empty(2 * count + 1), np.empty(2 * count + 1, index))
-    state = new_adjacency(len(sizes), count), new_sets(len(sizes)), queue, scores
+    queue = _Queue(np.empty(2 * count + 1), np.empty(2 * count + 1, index), np.empty(count, np.float32))
+    state = new_adjacency(len(sizes), count), new_sets(len(sizes)), queue
     edge_of, contact_of = np.arange(1, count + 1, dtype=index), np.arange(-1, count, dtype=index)
-    merged = np.empty(len(sizes), index)
-    done = _merge(rows, rule, floor, sizes.copy(), small, *state, edge_of, contact_of, merged)
+    merged, levels = np.empty(len(sizes), index), np.empty(len(sizes))
+    done = _merge(rows, rule, floor, sizes.copy(), small, *state, edge_of, contact_of, merged, levels)
     del queue, state, edge_of, contact_of
-    return rows[merged[:done], :2], scores[merged[:done]]
+    return rows[merged[:done], :2], levels[:done]
