@@ -45,7 +45,11 @@ def run(exchange, options, folder):
             subprocess.Popen(host.command(*torchrun, f"--node-rank={rank}", *train), stdout=subprocess.PIPE)
             for rank, host in enumerate(hosts)
         ]
-        outputs = [worker.communicate()[0] for worker in workers]
+        try:
+            outputs = [worker.communicate()[0] for worker in workers]
+        finally:
+            for worker in workers:
+                worker.terminate()
         if any(worker.returncode for worker in workers):
             sys.exit(f"Training with {exchange} failed.")
         return json.loads(outputs[0]), sum(host.bytes_sent() for host in hosts)
