@@ -142,10 +142,16 @@ def kills(args):
             check("out.zarr", job)
         for number in range(args.runs):
             job, victim = (INFER, SEGMENT)[number % 2], ("worker", "scheduler", "client")[number % 3]
-            name, delay = chance.choice(["out.zarr", "out.h5"]), chance.uniform(0, 0.9 * spans[job])
-            command = start(VOLNET, *job, name, dask.mend())
-            wait_for_a_block(name, command)
-            time.sleep(delay)
+            while True:
+                name, delay = chance.choice(["out.zarr", "out.h5"]), chance.uniform(0, 0.9 * spans[job])
+                command = start(VOLNET, *job, name, dask.mend())
+                wait_for_a_block(name, command)
+                time.sleep(delay)
+                if command.poll() is None and Path(f"{name}.partial").exists():
+                    break
+                command.wait()  # it was through before the kill, which would prove nothing
+                check(name, job)
+                spans[job] = delay
             kill(command if victim == "client" else dask.processes[victim])
             code, state = command.wait(), json.loads(run("describe", name, "--json")[1])
             if code == 0 and not state["finished"]:
