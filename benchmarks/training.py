@@ -63,10 +63,10 @@ def main():
     with_zalis = Learner(network, mixed, spec.train)
 
     ready = [sampler.draw(step) for step in range(STEPS)]
-    with sampler.batches(0) as rigid, warping.batches(0) as warped:
+    with sampler.batches(0) as usual, warping.batches(0) as warped:
         runs = {
             "patches ready beforehand": lambda: steps_of(plain, iter(ready)),
-            "with flips and transposes": lambda: steps_of(plain, rigid),
+            "with the spec's augmentation": lambda: steps_of(plain, usual),
             "with every patch rotated and warped": lambda: steps_of(plain, warped),
             "patches ready, with constrained ZALIS": lambda: steps_of(with_zalis, iter(ready)),
         }
