@@ -22,6 +22,7 @@ ROWS = [
     {"spec", "affinities"},
     {"blocks"},
     {"volumes", "kernels", "synthetic"},
+    {"files"},
     {"geometry", "machine", "progress", "specs"},
     {"errors", "__version__"},
 ]
