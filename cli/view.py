@@ -36,6 +36,7 @@ log = logging.getLogger(__name__)
     metavar="N",
     help="The port on 127.0.0.1, to name in an SSH tunnel.  [default: any free one]",
 )
+@click.option("--any-user", is_flag=True, help="Serve any user of this machine who has the address.")
 @click.option(
     "--png", metavar="FILE", help="Draw three orthogonal sections into this file, and serve nothing."
 )
@@ -48,6 +49,7 @@ def command(
     raw: tuple[str, ...],
     labels: tuple[str, ...],
     port: int | None,
+    any_user: bool,
     png: str | None,
     overwrite: bool,
     read_options: ReadOptions,
@@ -85,7 +87,7 @@ def command(
 
         from volnet.report.viewer import serving
 
-        click.echo(address := closer.enter_context(serving(scene, port or 0)))
+        click.echo(address := closer.enter_context(serving(scene, port or 0, any_user=any_user)))
         tunnel = "{0}:127.0.0.1:{0}".format(urlsplit(address).port)
         log.info("Open that in a browser. Ctrl-C stops. From another machine, first: ssh -L %s HOST", tunnel)
         while True:

@@ -2,6 +2,8 @@
 
 import base64
 import contextlib
+import json
+import os
 import signal
 import socket
 import subprocess
@@ -129,13 +131,65 @@ def test_the_command_serves_on_loopback_until_it_is_stopped(installed, tmp_path,
     assert "Traceback" not in notices
 
 
+def tiny_scene():
+    volume = ArrayVolume(np.ones((2, 2, 2), np.uint8))
+    return Scene([make_layer(volume, volume, "labels")], None, (0, 0, 0), volume.info.box, (0, 0, 0))
+
+
+def test_every_route_asks_for_the_token():
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with serving(tiny_scene(), 0) as address:
+        server = sys.modules["neuroglancer"].server.global_server
+        ((token, viewer),) = server.viewers.items()
+        (volume,) = viewer.volume_manager.volumes
+        site = address.partition("/v/")[0]
+        reads = [
+            "/v/{0}/",
+            "/events/{0}?c=a&gc=&gs=",
+            "/neuroglancer/info/{0}.{1}",
+            "/neuroglancer/npz/{0}.{1}/1,1,1/0,0,0/2,2,2",
+            "/neuroglancer/mesh/{0}.{1}/1",
+        ]
+        for path in reads:
+            direct.open(site + path.format(token, volume)).close()
+        reads += ["/neuroglancer/skeletoninfo/{0}.{1}", "/neuroglancer/skeleton/{0}.{1}/1"]
+        writes = ["/state/{0}", "/action/{0}", "/credentials/{0}"]
+        writes += ["/volume_response/{0}/a/info", "/volume_response/{0}/a/chunk"]
+        assert len(reads + writes) == len(server.app.wildcard_router.rules)
+        for path in reads + writes:
+            with pytest.raises(urllib.error.HTTPError, match="404"):
+                direct.open(site + path.format("0" * 40, volume), b"{}" if path in writes else None)
+        with pytest.raises(urllib.error.HTTPError, match="403"):
+            direct.open(f"{site}/credentials/{token}", json.dumps({"key": "gcs"}).encode())
+
+
+@pytest.mark.skipif(sys.platform != "linux" or os.getuid() != 0, reason="makes a socket as another user")
+@pytest.mark.parametrize("host", ["127.0.0.1", "::ffff:127.0.0.1"])
+@pytest.mark.parametrize(
+    ("user", "any_user", "served"), [(0, False, True), (65534, False, False), (65534, True, True)]
+)
+def test_another_user_is_turned_away_even_with_the_address(caplog, host, user, any_user, served):
+    os.seteuid(user)  # a socket belongs to whoever made it
+    try:
+        client = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except OSError:
+        pytest.skip("needs IPv6")
+    finally:
+        os.seteuid(0)
+    answer = b""
+    with serving(tiny_scene(), 0, any_user=any_user) as address, client, contextlib.suppress(ConnectionError):
+        client.connect((host, urlsplit(address).port))
+        client.sendall(f"GET {urlsplit(address).path} HTTP/1.0\r\n\r\n".encode())
+        answer = client.recv(15)
+    assert answer == (b"HTTP/1.1 200 OK" if served else b"")
+    assert ("--any-user" in caplog.text) != served
+
+
 def test_the_port_is_the_one_asked_for():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    volume = ArrayVolume(np.ones((1, 2, 2), np.uint8))
-    scene = Scene([make_layer(volume, volume)], None, (0, 0, 0), volume.info.box, (0, 0, 0))
-    with serving(scene, port) as address:
+    with serving(tiny_scene(), port) as address:
         assert address.startswith(f"http://127.0.0.1:{port}/")
 
 

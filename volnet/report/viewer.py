@@ -3,8 +3,11 @@
 import contextlib
 import logging
 import math
+import os
+import sys
 import threading
 from collections.abc import Iterator
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -63,9 +66,35 @@ class LazyArray:
                 raise
 
 
+def _user_of(client: tuple[str, int], port: int) -> int | None:
+    """Whose socket that is, connected to our `port`, on systems that tell."""
+    host = int.from_bytes(bytes(map(int, client[0].split("."))), sys.byteorder)
+    ends = f"{host:08X}:{client[1]:04X}", f":{port:04X}"
+    for table in filter(Path.exists, (Path("/proc/net/tcp"), Path("/proc/net/tcp6"))):
+        for row in map(str.split, table.read_text().splitlines()[1:]):
+            if row[1].endswith(ends[0]) and row[2].endswith(ends[1]):
+                return int(row[7])
+    return None
+
+
+def _keep_others_out(server: Any) -> None:
+    """A token is not enough: any user can read the address in the arguments of a browser started with it."""
+    accept = server.http_server.handle_stream
+
+    def handle_stream(stream: Any, client: tuple[str, int]) -> None:
+        user = _user_of(client, server.port)
+        if user is None or user in (os.getuid(), 0):
+            accept(stream, client)
+        else:
+            stream.close()
+            log.warning("Turned away user %d of this machine. If that was you, give --any-user.", user)
+
+    server.http_server.handle_stream = handle_stream
+
+
 @contextlib.contextmanager
-def serving(scene: Scene, port: int) -> Iterator[str]:
-    """The viewer's address, whose random token keeps a shared machine's other users out. Port 0 is any."""
+def serving(scene: Scene, port: int, *, any_user: bool = False) -> Iterator[str]:
+    """The viewer's address, whose random token each of the server's routes asks for. Port 0 is any."""
     with contextlib.ExitStack() as closer:
         # Finding no handler, the package would add one that prints each of volnet's notices a second time.
         logging.root.addHandler(handler := logging.NullHandler())
@@ -79,6 +108,8 @@ def serving(scene: Scene, port: int) -> Iterator[str]:
                 f"Cannot serve on port {port}: {error.strerror}. Choose another --port."
             ) from None
         closer.callback(neuroglancer.stop)
+        if not any_user:
+            _keep_others_out(neuroglancer.server.global_server)
         with viewer.txn() as state:
             _arrange(neuroglancer, state, scene)
         yield viewer.get_viewer_url()
