@@ -1,5 +1,7 @@
 """`volnet import-znn`"""
 
+from typing import Any
+
 import click
 
 from . import options
@@ -10,12 +12,13 @@ from . import options
 @click.option("--weights", metavar="FILE.h5", help="ZNN's checkpoint.  [default: untrained weights]")
 @click.option("--config", metavar="FILE.cfg", help="ZNN's config, for preprocessing, target, loss and rates.")
 @click.option("--dataset", metavar="FILE.spec", help="The data set, instead of the config's fdata_spec.")
+@click.option(
+    "--allow-mismatch", is_flag=True, help="Take a checkpoint whose layers or options differ from the net's."
+)
 @click.option("--out", metavar="MODEL", required=True, help="The model folder to write.")
 @options.overwrite
 @options.verbosity
-def command(
-    net: str, weights: str | None, config: str | None, dataset: str | None, out: str, overwrite: bool
-) -> None:
+def command(net: str, out: str, **given: Any) -> None:
     """Turn a ZNN net and its checkpoint into a model.
 
     The net becomes a readable spec, MODEL/spec.yaml. Options that cannot be carried over are listed.
@@ -28,4 +31,4 @@ def command(
     """
     from volnet.network.znn import import_znn
 
-    import_znn(net, out, weights=weights, config=config, dataset=dataset, overwrite=overwrite)
+    import_znn(net, out, **given)

@@ -1,5 +1,6 @@
 """import-znn on ZNN's own nets and configs, and on files that are odd or broken."""
 
+import contextlib
 import json
 import random
 import shutil
@@ -252,10 +253,52 @@ def test_layers_that_a_checkpoint_does_not_fill_are_named(lab, cli, option):
         in cli(*arguments, code=2).stderr
     )
     (lab / "net.znn").write_text(NET.replace("edges last", f"edges last\n{option}"))
-    notices = cli(*arguments).stderr
-    assert "gives nothing to last, output" in notices and "old in " in notices
+    assert "lacks output, which would be untrained; it has old," in cli(*arguments, code=2).stderr
+    assert "the weights of last:" in cli(*arguments, "--allow-mismatch").stderr
     model = read_model(lab / "m")
     assert torch.equal(model.weights["last/weight"], Network(model.spec.graph).weight("last"))
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"last__filters": None}, "lacks last"),
+        ({"hidden__biases": None}, "lacks hidden"),
+        ({"deeper__filters": (2, 2, 1, 1, 1)}, "has deeper"),
+    ],
+)
+def test_a_checkpoint_with_other_layers_is_refused_unless_the_user_insists(lab, changes, cause):
+    whole, weights = write_checkpoint(lab / "whole.h5"), write_checkpoint(lab / "net.h5", **changes)
+    with pytest.raises(InputError, match=f"{cause}.*--allow-mismatch"):
+        import_znn(lab / "net.znn", lab / "m", weights=weights)
+    assert not (lab / "m").exists()
+    assert cause in import_znn(lab / "net.znn", lab / "m", weights=weights, allow_mismatch=True)[0]
+    import_znn(lab / "net.znn", lab / "whole", weights=whole)
+    assert torch.equal(*(read_model(lab / name).weights["first/weight"] for name in ("m", "whole")))
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        (
+            "rectify_linear",
+            "tanh",
+            '"function" of nodes "nconv1" was rectify_linear in training, and is tanh',
+        ),
+        ("stride 1,2,2", "stride 1,1,1", '"stride" of edges "pool1" was 1,2,2'),
+        ("stride 1,2,2", "", '"stride" of edges "pool1" was 1,2,2'),
+        ("size 1,2,2", "size 1,3,3", '"size" of edges "pool1" was 1,2,2'),
+        ("forward_logistics", "logistics", None),
+        ("stride 1,1,1", "stride 1", None),
+    ],
+)
+def test_a_net_whose_weights_fit_must_also_compute_what_was_trained(shared, tmp_path, old, new, cause):
+    text = (shared / "znn/nets/N4_A_even.znn").read_text()
+    assert old in text
+    (net := tmp_path / "net.znn").write_text(text.replace(old, new, 1))
+    with pytest.raises(InputError, match=cause) if cause else contextlib.nullcontext():
+        import_znn(net, tmp_path / "m", weights=shared / "znn/checkpoints/n4_affinity.h5")
+    assert (tmp_path / "m").exists() == (cause is None)
 
 
 def test_broken_checkpoints(lab, shared, cli):

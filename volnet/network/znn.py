@@ -35,12 +35,14 @@ def import_znn(
     weights: PathLike | None = None,
     config: PathLike | None = None,
     dataset: PathLike | None = None,
+    allow_mismatch: bool = False,
     overwrite: bool = False,
 ) -> list[str]:
     """Write a model from a `.znn` net, and return what could not be carried over.
 
     `weights` is an HDF5 checkpoint, `config` a `.cfg`, and `dataset` the `.spec` to use instead of the
-    one that the config names. Without weights the net is initialised as its file says.
+    one that the config names. Without weights the net is initialised as its file says. A checkpoint
+    with other layers or options than the net is refused, but for `allow_mismatch`.
     """
     if dataset and not config:
         raise InputError("A data set's samples are picked by a config. Give --config too.")
@@ -52,12 +54,14 @@ def import_znn(
         state |= _tensors(checkpoint.parameters, graph, weights)
         if checkpoint.momenta:
             extra_files[MOMENTA] = pack_tensors(_tensors(checkpoint.momenta, graph, weights))
-        if checkpoint.missing:
-            log.warning(
-                "%s gives nothing to %s: they start untrained.", weights, ", ".join(checkpoint.missing)
+        if checkpoint.mismatches and not allow_mismatch:
+            raise InputError(
+                f"{weights} is not a checkpoint of {net}: {'; '.join(checkpoint.mismatches[:3])}. Name the "
+                "net and checkpoint of one run or, to train on from what fits, give --allow-mismatch."
             )
-        if checkpoint.surplus:
-            left_out.append(f"{', '.join(checkpoint.surplus)} in {weights}: the net has no such layers")
+        left_out += [f"{weights}: {line}" for line in checkpoint.mismatches]
+        if checkpoint.declined:
+            left_out.append(f"the weights of {', '.join(checkpoint.declined)}: they start untrained")
     model = Model(translation.spec, state, outputs=translation.outputs, edge=translation.edge)
 
     digests = [hashlib.sha256(content).hexdigest() for content in extra_files.values()]

@@ -1,6 +1,7 @@
 """The weights, biases and momenta in a ZNN checkpoint, in PyTorch's layout."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -14,6 +15,8 @@ from volnet.spec.graph import Graph
 from volnet.spec.znn.net import ZnnNet
 
 STDIO_GROUP = "processing/znn/train/network"
+# A checkpoint repeats each group's options. These change what the same weights compute.
+_STRUCTURE = ("type", "input", "output", "function", "function_args", "size", "stride", "offset", "dense")
 
 Arrays = dict[tuple[str, str], np.ndarray]
 """By layer, and `weight` or `bias`."""
@@ -23,10 +26,10 @@ Arrays = dict[tuple[str, str], np.ndarray]
 class Checkpoint:
     parameters: Arrays = field(default_factory=dict)
     momenta: Arrays = field(default_factory=dict)
-    missing: list[str] = field(default_factory=list)
-    """Layers of the net that took nothing from it."""
-    surplus: list[str] = field(default_factory=list)
-    """Its layers that the net lacks."""
+    declined: list[str] = field(default_factory=list)
+    """Layers that take nothing from it because the net's file says so."""
+    mismatches: list[str] = field(default_factory=list)
+    """How else it differs from the net."""
 
 
 def decode_filters(filters: np.ndarray) -> np.ndarray:
@@ -51,9 +54,6 @@ def read_checkpoint(path: Path, graph: Graph, net: ZnnNet) -> Checkpoint:
             raise InputError(f"{path} is locked or not readable. Import a copy of it.") from None
         problem = "is cut short or damaged" if h5py.is_hdf5(path) else "is not an HDF5 file"
         raise InputError(f"{path} {problem}. Copy it again, or use an earlier checkpoint.") from None
-    if not checkpoint.parameters:
-        held = f"It holds {', '.join(checkpoint.surplus)}" if checkpoint.surplus else "It holds no ZNN layers"
-        raise InputError(f"{path} has none of the net's layers. {held}. Name the checkpoint of this net.")
     return checkpoint
 
 
@@ -64,11 +64,14 @@ def _read(groups: h5py.Group, graph: Graph, net: ZnnNet, path: Path) -> Checkpoi
         if isinstance(edge, Conv):
             n_out, n_in, *size = graph.weight_shape(name)
             shapes[name, "weight"] = (n_in, n_out, *size)
-    checkpoint = Checkpoint()
+    checkpoint, missing = Checkpoint(), []
     for (name, part), shape in (shapes | wanted).items():
         stored = groups.get(f"{name}/{'filters' if part == 'weight' else 'biases'}")
-        if stored is None or name in net.unseeded or (name in net.optional and not _fits(stored, shape)):
-            checkpoint.missing.append(name)
+        if name in net.unseeded or (name in net.optional and not _fits(stored, shape)):
+            checkpoint.declined.append(name)
+            continue
+        if stored is None:
+            missing.append(name)
             continue
         if not _fits(stored, shape):
             found = format_shape(getattr(stored, "shape", None) or ()) or "no"
@@ -80,8 +83,41 @@ def _read(groups: h5py.Group, graph: Graph, net: ZnnNet, path: Path) -> Checkpoi
         if _fits(momentum := groups.get(f"{name}/momentum_vol"), shape):
             checkpoint.momenta[name, part] = _decode(momentum, shape)
     layers = [name for name in groups if any(f"{name}/{key}" in groups for key in ("filters", "biases"))]
-    checkpoint.surplus = [name for name in layers if name not in graph.nodes and name not in graph.edges]
+    surplus = ", ".join(name for name in layers if name not in graph.nodes and name not in graph.edges)
+    if not checkpoint.parameters:
+        raise InputError(
+            f"{path} has none of the net's layers. It holds {surplus or 'no other ZNN layers'}. "
+            "Name the checkpoint of this net."
+        )
+    if missing:
+        checkpoint.mismatches.append(f"it lacks {', '.join(missing)}, which would be untrained")
+    if surplus:
+        checkpoint.mismatches.append(f"it has {surplus}, which the net lacks")
+    checkpoint.mismatches += _other_options(groups, net, checkpoint.declined)
     return checkpoint
+
+
+def _other_options(groups: h5py.Group, net: ZnnNet, declined: list[str]) -> Iterator[str]:
+    for group in (each for each in net.groups if each.name not in declined):
+        for key in _STRUCTURE:
+            stored = groups.get(f"{group.name}/{key}")
+            ours = group.values.get(key)
+            if key == "stride" and group.values["type"].lower() != "max_pool":
+                ours = ours or "1"
+            if ours and isinstance(stored, h5py.Dataset) and 0 < (stored.size or 0) <= 3:
+                theirs = ",".join(np.ravel(stored[()]).astype("S").astype(str))
+                if _meaning(ours) != _meaning(theirs):
+                    yield f'"{key}" of {group} was {theirs[:60]} in training, and is {ours} in the net'
+
+
+def _meaning(value: str) -> object:
+    """The same for all spellings of a value that predict alike."""
+    words = value.lower().replace("forward_logistics", "logistics").replace(",", " ").split()
+    try:
+        numbers = [f"{float(word):.5g}" for word in words]
+    except ValueError:
+        return words
+    return numbers[0] if len(set(numbers)) == 1 else numbers
 
 
 def _fits(stored: object, shape: tuple[int, ...]) -> bool:

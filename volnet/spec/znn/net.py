@@ -25,13 +25,15 @@ class ZnnNet:
     optional: set[str] = field(default_factory=set)
     """Groups with `load 0`, which take from a checkpoint only what fits them."""
     left_out: list[str] = field(default_factory=list)
+    groups: list[Options] = field(default_factory=list)
+    """As the file has them."""
 
 
 def read_net(text: str, path: Path) -> ZnnNet:
     start = f"{path}:1"
-    net = ZnnNet(Keys(start), Keys(start), Keys(start))
+    net = ZnnNet(Keys(start), Keys(start), Keys(start), groups=_read_groups(text, path))
     inputs, unused = dict[str, bool](), dict[str, list[str]]()
-    for group in _read_groups(text, path):
+    for group in net.groups:
         part = net.nodes if group.kind == "nodes" else net.edges
         if group.name in part:
             first = part.places[group.name].rpartition(":")[2]
