@@ -132,7 +132,7 @@ def test_the_command_serves_on_loopback_until_it_is_stopped(installed, tmp_path,
 
 
 def tiny_scene():
-    volume = ArrayVolume(np.ones((2, 2, 2), np.uint8))
+    volume = ArrayVolume(np.pad(np.ones((2, 2, 2), np.uint8), 1))
     return Scene([make_layer(volume, volume, "labels")], None, (0, 0, 0), volume.info.box, (0, 0, 0))
 
 
