@@ -17,8 +17,8 @@ from pathlib import Path
 from typing import Any
 
 from volnet.errors import InputError
-from volnet.volumes.durable import write_json
-from volnet.volumes.locks import exclusive
+from volnet.files.atomic import write_json
+from volnet.files.locks import exclusive
 from volnet.volumes.volume import plain
 
 VERSION = 1

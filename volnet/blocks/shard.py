@@ -13,11 +13,11 @@ from collections.abc import Iterator, Sequence
 from volnet.blocks.cluster import Cluster
 from volnet.blocks.site import Site
 from volnet.blocks.stages import Stage
+from volnet.files.locks import BusyError, exclusive
 from volnet.geometry import Triple
 from volnet.progress import Progress
 from volnet.volumes import Output, VolumeInfo, crew
 from volnet.volumes.claiming import make_way
-from volnet.volumes.locks import BusyError, exclusive
 
 
 @contextlib.contextmanager

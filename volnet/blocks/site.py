@@ -18,12 +18,12 @@ from volnet.blocks.cluster import Cluster
 from volnet.blocks.ledger import Ledger
 from volnet.blocks.stages import Stage
 from volnet.errors import InputError
+from volnet.files.atomic import saving
 from volnet.geometry import Triple, triple
 from volnet.machine import usable_cores, usable_memory
 from volnet.progress import Progress, Update
 from volnet.volumes import AS_USUAL, Name, Output, Volume, VolumeInfo, WriteOptions, crew
 from volnet.volumes.claiming import holding, name_output
-from volnet.volumes.durable import saving
 from volnet.volumes.placeholder import PLACEHOLDER, name_placeholder
 from volnet.volumes.volume import plain
 
@@ -79,9 +79,9 @@ class Site(contextlib.ExitStack):
             )
         return self._add(output, info, block if self.parallel else None)
 
-    def claim(self, path: Path, fingerprint: str) -> None:
+    def claim(self, path: Name, fingerprint: str) -> None:
         """Give the job a folder beside `path`, a plain file that it writes itself, if it has no output."""
-        self._add(name_placeholder(path, fingerprint), PLACEHOLDER, None)
+        self._add(name_placeholder(Path(path), fingerprint), PLACEHOLDER, None)
 
     @property
     def pending(self) -> list[Output]:

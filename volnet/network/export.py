@@ -8,7 +8,7 @@ from typing import Any
 
 from volnet import __version__
 from volnet.errors import InputError, import_extra
-from volnet.network.folder import replace_file
+from volnet.files.output_file import OutputFile, holds
 from volnet.network.model import Model, read_model
 from volnet.network.onnx_graph import OnnxGraph
 from volnet.network.runtime import Runtime
@@ -41,17 +41,17 @@ def export(model: str | os.PathLike[str], output: str | os.PathLike[str], *, ove
     )
     onnx.helper.set_model_props(proto, {key: json.dumps(value) for key, value in _metadata(stored).items()})
     content = proto.SerializeToString(deterministic=True)
-    if path.exists() and not overwrite:
-        if path.stat().st_size != len(content) or path.read_bytes() != content:
-            raise InputError(
-                f"{path} exists, and was not made from this model. Add --overwrite to replace it."
-            )
+    target = OutputFile(
+        path,
+        inputs=[each for each in Path(model).iterdir() if each.suffix.lower() != ".onnx"],
+        overwrite=overwrite,
+        is_ours=lambda path: holds(path, content),
+        reason="was not made from this model",
+    )
+    if holds(path, content) and not overwrite:
         log.info("%s is already exported from this model.", path)
         return
-    try:
-        replace_file(path, content)
-    except (PermissionError, NotADirectoryError, FileExistsError) as error:
-        raise InputError(f"{path} cannot be written: {error.strerror}. Choose another place.") from None
+    target.save(content)
     log.info("Wrote %s.", path)
 
 

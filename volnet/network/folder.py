@@ -10,7 +10,7 @@ import shutil
 from collections.abc import Mapping
 from pathlib import Path
 
-from volnet.volumes.durable import sync
+from volnet.files.atomic import sync
 
 INCOMING, READY = ".incoming", ".ready"
 
@@ -42,17 +42,6 @@ def replace_files(folder: Path, files: Mapping[str, bytes]) -> None:
         shutil.rmtree(incoming, ignore_errors=True)  # gives the space back when the disk was full
     sync(folder)
     _move_into_place(folder)
-
-
-def replace_file(path: Path, content: bytes) -> None:
-    """Write a single file, which is whole or else as it was."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    staged = path.with_name(f".{os.getpid()}{INCOMING}")
-    try:
-        _write(staged, content)
-        staged.replace(path)
-    finally:
-        staged.unlink(missing_ok=True)
 
 
 def _write(path: Path, content: bytes) -> None:

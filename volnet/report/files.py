@@ -1,11 +1,12 @@
 """Saving a page or a picture. It replaces one that volnet drew, and no other file unless asked to."""
 
-import os
+from collections.abc import Iterable
 from pathlib import Path
 
 from volnet.errors import InputError
+from volnet.files.output_file import OutputFile
 from volnet.volumes import Name
-from volnet.volumes.durable import saving
+from volnet.volumes.inputs import input_paths
 
 MARK = "Drawn by volnet"
 """Stands near the start of every page and picture."""
@@ -13,33 +14,32 @@ MARK = "Drawn by volnet"
 _HEAD_BYTES = 512
 
 
-def check_target(name: Name, suffixes: tuple[str, ...], *, overwrite: bool) -> Path:
-    """Refuse a name that cannot or must not be written, before any work is done."""
+def check_target(
+    name: Name, suffixes: tuple[str, ...], *, overwrite: bool, inputs: Iterable[Name | None] = ()
+) -> OutputFile:
+    """Refuse a name that cannot or must not be written, before any work. `inputs` name volumes."""
     path = Path(name)
     if path.suffix.lower() not in suffixes or path.is_dir():
         raise InputError(f"{path} is not a name for this file. Give one that ends in {suffixes[0]}.")
-    if path.exists() and not overwrite and not _drawn_by_volnet(path):
-        raise InputError(
-            f"{path} exists, and volnet did not draw it. Choose another name, or give --overwrite."
-        )
-    folder = next(parent for parent in path.absolute().parents if parent.exists())
-    if not folder.is_dir() or not os.access(folder, os.W_OK | os.X_OK):
-        raise InputError(f"Cannot write {path}: {folder} is no folder that may be written. Choose another.")
-    return path
+    return OutputFile(
+        path,
+        inputs=input_paths(inputs),
+        overwrite=overwrite,
+        is_ours=drawn_by_volnet,
+        reason="volnet did not draw it",
+    )
 
 
-def _drawn_by_volnet(path: Path) -> bool:
-    if not path.is_file():
-        return False
+def drawn_by_volnet(path: Path) -> bool:
     with path.open("rb") as file:
-        head = file.read(_HEAD_BYTES)
-    return not head or MARK.encode() in head  # an empty file, as mktemp leaves, has nothing to lose
+        return MARK.encode() in file.read(_HEAD_BYTES)
 
 
-def save(path: Path, content: bytes) -> None:
-    """In one step, so that a browser never loads half a page."""
-    with saving(path) as file:
-        file.write(content)
+def save(target: OutputFile | Path, content: bytes) -> None:
+    """In one step, so that a browser never loads half a page. A bare path replaces only volnet's drawing."""
+    if isinstance(target, Path):
+        target = check_target(target, (target.suffix.lower(),), overwrite=False)
+    target.save(content)
 
 
 def drawable(text: str) -> str:

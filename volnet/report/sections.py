@@ -8,18 +8,19 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 
+from volnet.files.output_file import OutputFile
 from volnet.report.colours import Panel, overlay, shade
 from volnet.report.files import MARK, drawable, save
 
 
-def save_figure(figure: Figure, path: Path, dpi: int) -> None:
+def save_figure(figure: Figure, path: OutputFile | Path, dpi: int) -> None:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # a box stands in for such a letter
         figure.savefig(png := io.BytesIO(), format="png", dpi=dpi, metadata={"Software": MARK})
     save(path, png.getvalue())
 
 
-def draw_rows(path: Path, rows: Sequence[Sequence[Panel]], title: str, inches: float) -> None:
+def draw_rows(path: OutputFile | Path, rows: Sequence[Sequence[Panel]], title: str, inches: float) -> None:
     """Each picture is `inches` wide."""
     tallest = max(panel.aspect * len(panel.pixels) / panel.pixels.shape[1] for row in rows for panel in row)
     columns = len(rows[0])
@@ -35,7 +36,11 @@ def draw_rows(path: Path, rows: Sequence[Sequence[Panel]], title: str, inches: f
 
 
 def draw_section(
-    path: Path, image: np.ndarray, affinities: np.ndarray, segmentations: Mapping[str, np.ndarray], title: str
+    path: OutputFile | Path,
+    image: np.ndarray,
+    affinities: np.ndarray,
+    segmentations: Mapping[str, np.ndarray],
+    title: str,
 ) -> None:
     """Save the middle section of `(z, y, x)` volumes. The first three affinities are red, green and blue."""
     z = len(image) // 2

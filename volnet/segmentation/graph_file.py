@@ -10,16 +10,19 @@ import hashlib
 import itertools
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
 
 from volnet.errors import InputError
+from volnet.files.output_file import OutputFile
 from volnet.kernels.graph.pairs import COUNT, MARK, TOTAL, A, B, marked_position
 from volnet.segmentation.joining import Joined
 from volnet.segmentation.regions import RegionGraph
+from volnet.volumes import Name
+from volnet.volumes.inputs import input_paths
 
 VERSION = 1
 _COLUMNS = ["a", "b", "score", "z", "y", "x", "edges", "mean", "merge_order", "merge_score"]
@@ -50,6 +53,27 @@ def is_finished(path: Path, fingerprint: str, *, overwrite: bool) -> bool:
                 "Give --overwrite to replace it, or choose another name."
             )
     return False
+
+
+def graph_output(
+    path: Path, fingerprint: str, inputs: Iterable[Name | None], *, overwrite: bool
+) -> OutputFile | None:
+    """Where to save this job's graph, or None if it is there already. `inputs` name the volumes."""
+
+    def made_from(path: Path) -> str | None:
+        with path.open(errors="replace") as file:
+            stamp = _stamp(file.readline(1000).split(","))
+        return stamp and stamp[2]
+
+    if path.is_dir():
+        raise InputError(f"{path} is a folder. Give --save-graph a file's name, such as graph.csv.")
+    if path.is_file() and path.stat().st_size:
+        if made_from(path) is None:
+            raise InputError(f"{path} exists and is not a graph, so it is kept. Choose another name.")
+        if made_from(path) == fingerprint and not overwrite:
+            return None
+    reason = "was made from other inputs or options"
+    return OutputFile(path, inputs=input_paths(inputs), overwrite=overwrite, reason=reason)
 
 
 def _lines(graph: RegionGraph, fragments: Joined) -> Iterator[tuple[Any, ...]]:

@@ -49,7 +49,7 @@ def draw_preview(spec: Spec, folder: Path, *, overwrite: bool, progress: Progres
     legend = " ".join(dict.fromkeys(map(explain_colours, objectives.values())))
     title = f"{spec.name}: the first {_PATCHES} patches, as augmented\n{legend} Stripes count in no loss."
     draw_rows(path, list(zip(*columns, strict=True)), title, inches=1.7)
-    return path
+    return path.path
 
 
 def _column(

@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from volnet.errors import VolnetError
-from volnet.volumes.locks import exclusive, is_held
+from volnet.files.locks import exclusive, is_held
 
 
 def _new(folder: Path, kind: str) -> Path:

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from volnet.errors import InputError
+from volnet.files.atomic import saving, write_json
 from volnet.geometry import Triple
 from volnet.machine import cache_folder
-from volnet.volumes.durable import saving, write_json
 from volnet.volumes.names import VolumeName, enclosing_store
 from volnet.volumes.volume import VolumeInfo, fingerprint, plain
 

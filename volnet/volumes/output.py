@@ -10,11 +10,11 @@ from pathlib import Path
 import numpy as np
 
 from volnet.errors import InputError
+from volnet.files.locks import BusyError, exclusive
 from volnet.geometry import Box, Triple, triple
 from volnet.progress import Progress, silent
 from volnet.volumes import crew, formats, parcels
 from volnet.volumes.job import DEFAULT_DATASET, Job, discard, job_folder, read_job, scratch_folder
-from volnet.volumes.locks import BusyError, exclusive
 from volnet.volumes.names import VolumeName, parse_name
 from volnet.volumes.options import AS_STATED
 from volnet.volumes.volume import VolumeInfo

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import numpy as np
 
+from volnet.files.atomic import saving
 from volnet.geometry import Box, triple
 from volnet.progress import Progress, Update
-from volnet.volumes.durable import saving
 from volnet.volumes.writer import Writer
 
 _BYTES_BETWEEN_FLUSHES = 1 << 30

@@ -8,10 +8,10 @@ from pathlib import Path
 import numpy as np
 
 from volnet.errors import InputError
+from volnet.files.atomic import move_file
 from volnet.geometry import Box, Triple
 from volnet.machine import format_bytes
 from volnet.progress import Progress
-from volnet.volumes.durable import move_file
 from volnet.volumes.flat import FlatArray
 from volnet.volumes.metadata import stored_axes
 from volnet.volumes.names import VolumeName

@@ -17,14 +17,14 @@ import h5py
 import numpy as np
 
 from volnet.errors import InputError
+from volnet.files.atomic import move_file, sync
+from volnet.files.locks import exclusive
 from volnet.geometry import Triple, triple
 from volnet.machine import format_bytes, usable_cores
 from volnet.progress import Progress, Update
 from volnet.volumes.cutting import cut, default_chunks, pieces, samples
-from volnet.volumes.durable import move_file, sync
 from volnet.volumes.formats.hdf5 import STAMP_ATTR, close_readers, file_stamp, open_file
 from volnet.volumes.job import DEFAULT_DATASET
-from volnet.volumes.locks import exclusive
 from volnet.volumes.metadata import make_record, shared_attrs
 from volnet.volumes.source import blamed_on
 from volnet.volumes.volume import VolumeInfo

@@ -11,9 +11,9 @@ from pathlib import Path
 import numpy as np
 
 from volnet.errors import InputError
+from volnet.files.atomic import sync
 from volnet.geometry import format_shape
 from volnet.progress import Progress
-from volnet.volumes.durable import sync
 from volnet.volumes.flat import FlatArray
 from volnet.volumes.formats.sidecar import SidecarWriter, beside, read_sidecar
 from volnet.volumes.names import VolumeName

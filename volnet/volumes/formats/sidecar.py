@@ -5,8 +5,8 @@ import logging
 from pathlib import Path
 from typing import Any
 
+from volnet.files.atomic import write_json
 from volnet.progress import Progress
-from volnet.volumes.durable import write_json
 from volnet.volumes.metadata import make_record, read_record
 from volnet.volumes.writer import FlatWriter
 

@@ -10,11 +10,11 @@ import numpy as np
 import tifffile
 
 from volnet.errors import InputError
+from volnet.files.atomic import sync, write_json
 from volnet.geometry import Box, format_shape
 from volnet.machine import usable_cores
 from volnet.progress import Progress, Update
 from volnet.volumes import formats
-from volnet.volumes.durable import sync, write_json
 from volnet.volumes.formats import tiff_writer
 from volnet.volumes.formats.picture import PNG_DTYPES, check_png, save_png
 from volnet.volumes.formats.slice_names import pictures_of, slices_of

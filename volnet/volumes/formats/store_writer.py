@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from volnet.errors import InputError, VolnetError
+from volnet.files.atomic import sync
 from volnet.geometry import Box, Triple, triple
 from volnet.progress import Progress, Update
 from volnet.volumes.cutting import chunks_within, default_chunks
-from volnet.volumes.durable import sync
 from volnet.volumes.formats.store import Store
 from volnet.volumes.names import STORE_FILES, VolumeName, enclosing_store
 from volnet.volumes.options import WriteOptions

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import tifffile
 
+from volnet.files.atomic import move_file, sync
 from volnet.progress import Progress, Update
-from volnet.volumes.durable import move_file, sync
 from volnet.volumes.formats.tiff import RECORD_TAG
 from volnet.volumes.metadata import make_record
 from volnet.volumes.writer import FlatWriter

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from volnet.errors import InputError
+from volnet.files.atomic import write_json
 from volnet.geometry import Box, Triple, triple
 from volnet.progress import Progress, Update
 from volnet.volumes.cutting import chunks_within, pieces, samples
-from volnet.volumes.durable import write_json
 from volnet.volumes.formats.store import Store
 from volnet.volumes.formats.store_writer import StoreWriter, wait
 from volnet.volumes.formats.zarr import DRIVERS, node_at

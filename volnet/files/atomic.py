@@ -1,0 +1,73 @@
+"""Changes to files that a kill or a power cut leaves either made or not made."""
+
+import contextlib
+import errno
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, BinaryIO
+
+
+def sync(path: Path) -> None:
+    """Wait until a file's contents, or a folder's entries, are on the disk."""
+    if path.is_dir():
+        with contextlib.suppress(OSError):  # Windows and some network file systems cannot sync a folder
+            _sync(path, os.O_RDONLY)
+    else:
+        _sync(path, os.O_RDWR)
+
+
+def _sync(path: Path, flags: int) -> None:
+    descriptor = os.open(path, flags)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+@contextlib.contextmanager
+def saving(path: Path) -> Iterator[BinaryIO]:
+    """A file to fill, which then takes the place of `path` whole. Several machines may save one path."""
+    _make_folder(path.parent)
+    draft = path.with_name(f".{uuid.uuid4().hex[:16]}.draft")
+    try:
+        with draft.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    except BaseException as error:
+        draft.unlink(missing_ok=True)
+        if isinstance(error, OSError) and error.errno:
+            error.filename = str(path)  # and not the draft, or nothing at all when the disk is full
+        raise
+    sync(path.parent)
+
+
+def _make_folder(folder: Path) -> None:
+    if not folder.is_dir():
+        _make_folder(folder.parent)
+        folder.mkdir(exist_ok=True)
+        sync(folder.parent)
+
+
+def write_json(path: Path, content: Any) -> None:
+    with saving(path) as file:
+        file.write(json.dumps(content, indent=2).encode() + b"\n")
+
+
+def move_file(source: Path, target: Path, via: Path) -> None:
+    """Replace `target` in one step. From another file system, the file goes through the folder `via`."""
+    try:
+        source.replace(target)
+    except OSError as error:
+        if error.errno != errno.EXDEV:
+            raise
+        copy = shutil.copyfile(source, via / "arriving")
+        sync(copy)
+        copy.replace(target)
+        source.unlink()
+    sync(target.parent)

@@ -1,0 +1,94 @@
+"""An output that is one plain file: a spec, a page, a picture, a table or an exported net."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+from volnet.errors import InputError
+from volnet.files.atomic import saving
+
+
+def real_path(path: str | os.PathLike[str]) -> Path:
+    return Path(os.path.realpath(path))
+
+
+def is_same(one: Path, other: Path) -> bool:
+    """Whether two paths lead to one file or folder, by any link, mount or case of their letters."""
+    try:
+        return one.samefile(other)
+    except OSError:
+        return real_path(one) == real_path(other)
+
+
+def is_within(path: Path, folder: Path) -> bool:
+    """Whether `path` is `folder`, or lies in it."""
+    path = real_path(path)
+    return any(is_same(each, folder) for each in (path, *path.parents))
+
+
+class OutputFile:
+    """Make it before any work: it refuses a name that cannot or must not be written. Saving checks again.
+
+    `inputs` are the files and folders that the command reads, and are never replaced. Any other file under
+    the name is replaced only with `overwrite`, or if it is empty, or if `is_ours` says that volnet wrote it
+    and nothing is lost with it. `reason` tells the user why it is kept.
+    """
+
+    def __init__(
+        self,
+        name: str | os.PathLike[str],
+        *,
+        inputs: Iterable[str | os.PathLike[str]],
+        overwrite: bool,
+        is_ours: Callable[[Path], bool] = lambda path: False,
+        reason: str = "volnet did not write it",
+    ) -> None:
+        self.path, self.overwrite = Path(name), overwrite
+        self._inputs, self._is_ours, self._reason = list(map(Path, inputs)), is_ours, reason
+        self._check()
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+    @contextlib.contextmanager
+    def saving(self) -> Iterator[BinaryIO]:
+        """A file to fill, which then takes the name whole. A link under the name stays a link."""
+        with saving(real_path(self.path)) as file:
+            yield file
+            self._check()
+
+    def save(self, content: bytes) -> None:
+        with self.saving() as file:
+            file.write(content)
+
+    def _check(self) -> None:
+        path = self.path
+        for each in self._inputs:
+            if is_same(path, each):
+                raise InputError(f"The output {path} is also the input {each}. Give it another name.")
+        folder = next(parent for parent in real_path(path).parents if os.path.lexists(parent))
+        if path.is_dir():
+            raise InputError(f"{path} is a folder. Give the name of a file.")
+        if path.exists() and not path.is_file():
+            raise InputError(f"{path} is a pipe or a device. Give the name of a file.")
+        if not folder.is_dir() or not os.access(folder, os.W_OK | os.X_OK):
+            raise InputError(
+                f"{path} cannot be written: {folder} is no folder that may be written. Choose another place."
+            )
+        if not path.exists() or not path.stat().st_size or self._is_ours(path):
+            return
+        if around := next((each for each in self._inputs if each.is_dir() and is_within(path, each)), None):
+            raise InputError(f"The output {path} is a part of the input {around}. Give it another name.")
+        if not self.overwrite:
+            raise InputError(f"{path} exists, and {self._reason}. Choose another name, or give --overwrite.")
+        if not os.access(path, os.W_OK):
+            raise InputError(f"{path} is read-only. Allow writing to it, or choose another name.")
+
+
+def holds(path: Path, content: bytes) -> bool:
+    return path.is_file() and path.stat().st_size == len(content) and path.read_bytes() == content
