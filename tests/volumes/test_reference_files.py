@@ -81,6 +81,7 @@ def test_znn_tensor(shared):
         ("data/isbi2012.h5:/membrane", "mask"),
         ("data/gala_train.h5:/boundary_probability", "probabilities"),
         ("data/snemi_mini.h5:/probabilities", "probabilities"),
+        ("data/nuclei.h5:/plant_a/raw", "image"),
         ("data/snemi_mini.h5:/fragments", "labels"),
         ("formats/tiff/train-labels.tif", "labels"),
         ("formats/tiff/test-volume.tif", "image"),
@@ -89,3 +90,13 @@ def test_znn_tensor(shared):
 )
 def test_what_real_volumes_seem_to_be(shared, describe, name, kind):
     assert describe(f"{shared}/{name}")["kind"] == kind
+
+
+@pytest.mark.parametrize("gain", [1, 3])
+@pytest.mark.parametrize("channels", [1, 3])
+@pytest.mark.parametrize("scale", [1, 1 / 255])
+def test_fluorescence_is_an_image_however_it_is_scaled(shared, describe, gain, channels, scale):
+    raw = read_volume(f"{shared}/data/nuclei.h5:/plant_a/raw").astype(int)
+    saturated = ((raw - 20) * gain).clip(0, 255).astype("uint8")
+    np.save("v.npy", np.stack([saturated * scale] * channels))
+    assert describe("v.npy")["kind"] == "image"
