@@ -1,6 +1,12 @@
-"""Options about training labels, which `init` and `train` share."""
+"""Options about true labels, which `init`, `train` and `evaluate` share."""
 
 import click
+
+from volnet.volumes.labels.gate import parse_ids
+
+from . import options
+
+IDS = options.Parsed("a,b,...", parse_ids)
 
 zero = click.option(
     "--zero",
@@ -9,4 +15,15 @@ zero = click.option(
 )
 region = click.option(
     "--region", metavar="z0:z1,y0:y1,x0:x1", help="Use labels only in this box of the image."
+)
+meaning = options.together(
+    click.option(
+        "--foreground",
+        type=IDS,
+        default=(),
+        help="The labels are a mask or a class map: each connected piece of these values is an object.",
+    ),
+    click.option("--ignore-ids", type=IDS, default=(), help="Labels that mark where nothing is known."),
+    click.option("--per-section", is_flag=True, help="The labels' ids hold within one section only."),
+    click.option("--trust-labels", is_flag=True, help="Take the labels as they are, and refuse none."),
 )

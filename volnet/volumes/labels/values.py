@@ -1,0 +1,70 @@
+"""Stored values as integer ids."""
+
+import numpy as np
+
+from volnet.errors import InputError
+from volnet.geometry import Box
+from volnet.volumes.cutting import samples
+from volnet.volumes.views import position
+from volnet.volumes.volume import View, Volume
+
+
+def as_labels(volume: Volume, nan: int = 0) -> Volume:
+    """Integer ids in `(z, y, x)`, from integers, booleans, whole-valued floats or colours."""
+    info = volume.info
+    if info.colour and info.dtype.kind == "u" and info.dtype.itemsize <= 2:
+        return _from_colours(volume)
+    if (info.channels or 1) > 1:
+        raise InputError(
+            f"{volume.name} has {info.channels} channels, and labels have one. "
+            "Add @c=0 to its name to pick one, "
+            "or give --axes if its axes are in another order than channel, z, y, x."
+        )
+    if info.dtype.kind != "f":
+        ids = np.dtype(np.uint8) if info.dtype == bool else info.dtype
+        same = ids == info.dtype and info.channels is None
+        return volume if same else View(volume, info.replace(dtype=ids, channels=None), volume.read, "labels")
+
+    def read(box: Box) -> np.ndarray:
+        values = volume.read(box)
+        with np.errstate(invalid="ignore"):
+            whole = values.astype(np.int64)
+        if (wrong := (whole != values) & ~np.isnan(values)).any():
+            raise InputError(
+                f"{volume.name} holds {values[wrong][0]:g} at {position(box, wrong)}, which is no label. "
+                "Labels are whole numbers: check that this is not an image or a prediction, "
+                "nor resized with blending."
+            )
+        whole[np.isnan(values)] = nan
+        return whole
+
+    return View(volume, info.replace(dtype=np.int64, channels=None), read, "labels")
+
+
+def _from_colours(volume: Volume) -> Volume:
+    """An id for each colour. The background is what is transparent, or else black, or else white."""
+    info = volume.info
+    bits, full = 8 * info.dtype.itemsize, np.iinfo(info.dtype).max
+    ids = np.dtype(f"u{4 * info.dtype.itemsize}")
+    seen = np.concatenate([volume.read(box).reshape(info.channels, -1) for box in samples(info)], axis=1)
+    black, white = (seen[:3] == 0).all(axis=0), (seen[:3] == full).all(axis=0)
+    clear = seen[3] == 0 if info.channels == 4 else np.zeros_like(black)
+    if clear.all() and not black.all():  # some programs leave alpha at 0 where they mean to have none
+        background = "black"
+    elif clear.any():
+        background = "clear"
+    else:
+        grey = (seen[:3] == seen[0]).all()
+        background = "white" if not grey and white.mean() > 0.2 > 20 * black.mean() else "black"
+
+    def pack(box: Box) -> np.ndarray:
+        red, green, blue, *alpha = volume.read(box).astype(ids)
+        packed = (red << 2 * bits) | (green << bits) | blue
+        if background != "black":
+            empty = alpha[0] == 0 if background == "clear" else packed == (1 << 3 * bits) - 1
+            packed[packed == 0] = 1 << 3 * bits
+            packed[empty] = 0
+        return packed
+
+    key = ("colours",) if background == "black" else ("colours", background)
+    return View(volume, info.replace(dtype=ids, channels=None), pack, *key)
