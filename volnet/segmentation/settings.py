@@ -2,8 +2,10 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any
+
+import numpy as np
 
 from volnet.errors import InputError, did_you_mean
 from volnet.geometry import Spacing, Triple
@@ -11,7 +13,8 @@ from volnet.geometry import Spacing, Triple
 DEFAULT_THRESHOLDS = {"agglomerate": 0.5, "components": 0.5, "watershed": 0.999, "mutex": 0.5}
 METHODS = tuple(DEFAULT_THRESHOLDS)
 SINGLETONS = ("keep", "background")
-FAVOUR_SMALL = 4000  # voxels, chosen on the training volume of FIB-25
+FAVOUR_SMALL = 4000  # voxels, at most. Chosen on the training volume of FIB-25
+_OBJECT_TO_FAVOURED = 32
 
 _METHODS_OF = {
     "fragments_per_section": ("agglomerate", "watershed"),
@@ -37,6 +40,7 @@ class Settings:
     strides: Triple | None = None
     min_size: int = 0
     singletons: str = "keep"
+    background: float | None = None
 
     def __post_init__(self) -> None:
         for name, valid in (("method", METHODS), ("singletons", SINGLETONS)):
@@ -59,6 +63,10 @@ class Settings:
             raise InputError("--bias is added to affinities. Give numbers from -1 to 1.")
         if self.strides is not None and min(self.strides) < 1:
             raise InputError("--strides has a step below 1. Give 1 to use every edge along an axis.")
+        if self.background is not None and not self.background < 1:
+            raise InputError(
+                f"--background is {self.background:g}. Give an affinity below 1, or -1 for none."
+            )
         if self.min_size < 0:
             raise InputError(f"--min-size is {self.min_size}. Give a number of voxels, or 0 for no limit.")
 
@@ -66,6 +74,61 @@ class Settings:
     def tidies(self) -> bool:
         """Whether small segments are removed afterwards."""
         return self.singletons != "keep" or self.min_size > 1
+
+
+def favoured_size(sizes: np.ndarray) -> int:
+    """`favour_small` for objects of these sizes: a share of the one that holds the median voxel."""
+    rising = np.sort(sizes)
+    total = np.cumsum(rising)
+    return min(int(rising[np.searchsorted(total, total[-1] / 2)]) // _OBJECT_TO_FAVOURED, FAVOUR_SMALL)
+
+
+def _stated(attrs: Mapping[str, Any], key: str, most: float, name: str) -> Any:
+    value = attrs.get(key)
+    if value is not None and not (isinstance(value, int | float) and 0 <= value <= most):
+        option = key.replace("_", "-")
+        raise InputError(f"{name} states the {option} {value!r}, which cannot be one. Give --{option}.")
+    return value
+
+
+def resolve_settings(
+    attrs: Mapping[str, Any],
+    name: str,
+    voxel_size: Spacing | None,
+    method: str | None = None,
+    thresholds: Sequence[float] = (),
+    **choices: Any,
+) -> tuple[Settings, float | None]:
+    """The settings for a volume: the user's, else those that training put in its `attrs`, else the defaults.
+
+    With them comes the threshold to use where none is given. It is None if training's was chosen for another
+    score, and no default is known to fit.
+    """
+    settings = Settings(method or stated_method(attrs, name), voxel_size, **choices)
+    if settings.background is None:
+        settings = replace(settings, background=_stated(attrs, "background", 1, name))
+    chosen = attrs.get("threshold")
+    # A threshold that is stated without a size was chosen with the largest.
+    favour = FAVOUR_SMALL if chosen is not None and all(each == chosen for each in thresholds) else None
+    if settings.method == "agglomerate" and settings.favour_small is None:
+        stated = _stated(attrs, "favour_small", 2**62, name)
+        settings = replace(settings, favour_small=favour if stated is None else int(stated))
+    same_method = settings.method == attrs.get("method", "agglomerate")
+    if chosen is None or (settings.method == "watershed" and not same_method):
+        return settings, DEFAULT_THRESHOLDS[settings.method]
+    same_size = settings.favour_small in (None, attrs.get("favour_small", FAVOUR_SMALL))
+    if not (same_method and same_size) or settings.quantile is not None or settings.long_range:
+        return settings, None
+    return settings, float(thresholds[0] if thresholds else _stated(attrs, "threshold", 1, name))
+
+
+def no_threshold(attrs: Mapping[str, Any], name: str) -> InputError:
+    """The refusal for where `resolve_settings` knows no threshold."""
+    return InputError(
+        f"{name} states the threshold {attrs['threshold']}, which was chosen for --method "
+        f"{attrs.get('method', 'agglomerate')} with its default options, and does not fit others. "
+        "Give --threshold. `volnet evaluate` with the same options finds the best on labelled data."
+    )
 
 
 def stated_method(attrs: Mapping[str, Any], name: str) -> str:
