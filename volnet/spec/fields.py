@@ -1,10 +1,18 @@
 """The loose values that people type in a spec, and the exact types that they become."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, WithJsonSchema
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainValidator,
+    WithJsonSchema,
+    model_serializer,
+)
 
 from volnet.errors import InputError
 from volnet.geometry import Triple, triple
@@ -26,6 +34,10 @@ class SpecError(InputError):
         return SpecError, (self.place, str(self))
 
 
+class WrittenIfSet:
+    """Marks a key that is left out of dumps at its default, so that adding it changes no fingerprint."""
+
+
 class Section(BaseModel):
     """A part of a spec. It cannot be changed, and an unknown key is an error."""
 
@@ -37,6 +49,14 @@ class Section(BaseModel):
         coerce_numbers_to_str=True,
         use_attribute_docstrings=True,
     )
+
+    @model_serializer(mode="wrap")
+    def _without_unset(self, dump: Callable[[Any], dict[str, Any]]) -> dict[str, Any]:
+        values = dump(self)
+        for key, field in type(self).model_fields.items():
+            if WrittenIfSet in field.metadata and getattr(self, key) == field.default:
+                values.pop(key, None)
+        return values
 
 
 def inferred(stand_in: Any) -> Any:

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from volnet.spec.fields import Margin, Section, Size, Word, as_list, plain_word
+from volnet.spec.fields import Margin, Section, Size, Word, WrittenIfSet, as_list, plain_word
 from volnet.spec.normalization import Normalization
 
 _FARTHEST = 128
@@ -62,6 +62,11 @@ class Source(Section):
     zero: Annotated[Literal["background", "unlabelled", "other"], Word] | None = None
     """What label 0 means. It must be given where most voxels are 0."""
     ignore_ids: Ids = ()
+    """Labels that mark where nothing is known."""
+    foreground: Annotated[Ids, WrittenIfSet] = ()
+    """For a mask or a class map, the values whose connected pieces are the objects."""
+    trust_labels: Annotated[bool, WrittenIfSet] = False
+    """Take the labels as they are, and refuse none."""
     voxel_size: Annotated[tuple[Positive, Positive, Positive], BeforeValidator(_three)] | None = None
     axes: str | None = None
     input_dtype: str | None = None
@@ -89,6 +94,8 @@ class Data(Section):
     normalize: Normalization = Normalization()
     normalize_inputs: dict[str, Normalization] = Field(default_factory=dict)
     """Exceptions to `normalize`, by input node."""
+    mixed_voxel_sizes: Annotated[bool, WrittenIfSet] = False
+    """Train on volumes whose voxel sizes differ, as they are."""
 
     def normalization(self, node: str) -> Normalization:
         return self.normalize_inputs.get(node, self.normalize)
@@ -98,6 +105,14 @@ class Data(Section):
         train = tuple(source.renamed(rename) for source in self.train)
         validation = tuple(source.renamed(rename) for source in self.validation)
         return self.model_copy(update={"train": train, "validation": validation})
+
+    def recipe(self) -> dict[str, Any]:
+        """What shapes the weights, which neither the volumes' names nor insisting do."""
+        values = self.renamed(lambda name: "").model_dump(mode="json")
+        for source in (*values["train"], *values["validation"]):
+            source.pop("trust_labels", None)
+        values.pop("mixed_voxel_sizes", None)
+        return values
 
 
 class OutputTarget(Section):

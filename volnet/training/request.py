@@ -51,7 +51,8 @@ def read_request(
 
     `source` holds keys of the training volumes and `budget` those of `train`. None means not given.
     """
-    source = {key: value for key, value in source.items() if value not in (None, (), [])}
+    source = {key: value for key, value in source.items() if value not in (None, (), [], False)}
+    per_section = source.pop("per_section", False)
     if ("raw" in source) != ("labels" in source):
         raise InputError("--raw and --labels go together. Give both, or list the volumes in the spec.")
     # The volumes are put in once the nodes' names are known. Their entry is made first, for `--set`.
@@ -64,6 +65,9 @@ def read_request(
     folder = _model_named(name, out)
     origin = Origin(folder, read_model(folder, changes)) if folder else None
     spec = origin.model.spec if origin else load_spec(name, changes)
+    if per_section and (flat := _within_sections(spec)):
+        origin = Origin(folder, read_model(folder, changes + flat)) if folder else None
+        spec = origin.model.spec if origin else load_spec(name, changes + flat)
     if not spec.data.train and spec.train.steps != 0:
         raise InputError(
             f"{spec.where('data')}: There is nothing to train on. Give --raw and --labels, or list volumes "
@@ -82,6 +86,18 @@ def read_request(
         first = error.errors()[0]
         raise InputError(f"{first['loc'][0]} is {first['input']!r}. {first['msg']}.") from None
     return dataclasses.replace(spec, data=spec.data.model_copy(update={"train": sources})), origin
+
+
+def _within_sections(spec: Spec) -> list[str]:
+    """The changes that take the offsets across sections out of every target."""
+    targets = {f"target.outputs.{node}": target for node, target in spec.target.outputs.items()}
+    if set(spec.graph.outputs) - set(spec.target.outputs):
+        targets["target"] = spec.target
+    return [
+        f"{place}.offsets={[list(offset) for offset in target.offsets if not offset[0]]}"
+        for place, target in targets.items()
+        if target.type != "classes" and any(z for z, _, _ in target.offsets)
+    ]
 
 
 def _names(given: Given, nodes: Sequence[str], flag: str) -> Names:
