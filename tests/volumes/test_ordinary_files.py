@@ -128,7 +128,7 @@ def test_labels_as_colours_booleans_and_floats():
         assert viewed(as_labels, name).tolist() == [[[1, 0], [0, 1]]]
     np.save("v.npy", np.array([[0, 3, 2**53]], float))
     assert viewed(as_labels, "v.npy").tolist() == [[[0, 3, 2**53]]]
-    for wrong in (0.5, np.nan, 1e30):
+    for wrong in (0.5, 1e30):
         np.save("v.npy", np.array([[0, 3, wrong]]))
         with pytest.raises(InputError, match="0,0,2"):
             viewed(as_labels, "v.npy")

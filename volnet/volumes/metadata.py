@@ -11,7 +11,7 @@ from volnet.volumes.volume import VolumeInfo, plain, spacing
 RECORD_VERSION = 1
 
 # Attributes that other programs read and write too, and so stand beside the record where a format allows.
-SHARED_ATTRS = ("offsets", "method", "threshold")
+SHARED_ATTRS = ("offsets", "method", "threshold", "favour_small", "background", "unpredicted")
 
 _NANOMETRES = {
     1e-3: "pm picometer",

@@ -1,4 +1,4 @@
-"""Volumes seen as what a job needs: a part, a padded block, an image, labels or a mask."""
+"""Volumes seen as what a job needs: a part, a padded block or an image."""
 
 import logging
 
@@ -91,51 +91,3 @@ def as_image(volume: Volume) -> Volume:
         return colours[0]
 
     return View(volume, info.replace(channels=None), read, "grey")
-
-
-def as_labels(volume: Volume) -> Volume:
-    """Integer ids in `(z, y, x)`, from integers, booleans, whole-valued floats or colours (black is 0)."""
-    info = volume.info
-    if info.colour and info.dtype.kind == "u" and info.dtype.itemsize <= 2:
-        ids = np.dtype(f"u{4 * info.dtype.itemsize}")
-
-        def pack(box: Box) -> np.ndarray:
-            red, green, blue = volume.read(box)[:3].astype(ids)
-            return (red << 16 * info.dtype.itemsize) | (green << 8 * info.dtype.itemsize) | blue
-
-        return View(volume, info.replace(dtype=ids, channels=None), pack, "colours")
-    if (info.channels or 1) > 1:
-        raise InputError(
-            f"{volume.name} has {info.channels} channels, and labels have one. "
-            "Add @c=0 to its name to pick one, "
-            "or give --axes if its axes are in another order than channel, z, y, x."
-        )
-    if info.dtype.kind != "f":
-        ids = np.dtype(np.uint8) if info.dtype == bool else info.dtype
-        same = ids == info.dtype and info.channels is None
-        return volume if same else View(volume, info.replace(dtype=ids, channels=None), volume.read, "labels")
-
-    def read(box: Box) -> np.ndarray:
-        values = volume.read(box)
-        with np.errstate(invalid="ignore"):
-            whole = values.astype(np.int64)
-        if (wrong := whole != values).any():
-            raise InputError(
-                f"{volume.name} holds {values[wrong][0]:g} at {position(box, wrong)}, which is no label. "
-                "Labels are whole numbers: check that this is not an image or a prediction, "
-                "nor resized with blending."
-            )
-        return whole
-
-    return View(volume, info.replace(dtype=np.int64, channels=None), read, "labels")
-
-
-def as_mask(volume: Volume) -> Volume:
-    """True where any channel but alpha is neither 0 nor NaN, in `(z, y, x)`."""
-    info = volume.info
-
-    def read(box: Box) -> np.ndarray:
-        values = volume.read(box).reshape(-1, *box.shape)[: 3 if info.colour else None]
-        return ((values != 0) & (values == values)).any(axis=0)
-
-    return View(volume, info.replace(dtype=bool, channels=None, attrs={}), read, "mask")

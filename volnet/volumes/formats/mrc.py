@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from volnet.errors import InputError, import_extra
+from volnet.files.atomic import sync
 from volnet.progress import Progress
 from volnet.volumes.cutting import pieces
-from volnet.volumes.durable import sync
 from volnet.volumes.flat import FlatArray
 from volnet.volumes.formats.sidecar import SidecarWriter, read_sidecar
 from volnet.volumes.names import VolumeName

@@ -8,8 +8,8 @@ import numpy as np
 from PIL import BmpImagePlugin, Image, ImageFile, JpegImagePlugin, PngImagePlugin
 
 from volnet.errors import InputError, import_extra
+from volnet.files.atomic import move_file, sync
 from volnet.progress import Progress
-from volnet.volumes.durable import move_file, sync
 from volnet.volumes.metadata import make_record, read_record
 from volnet.volumes.names import VolumeName
 from volnet.volumes.options import ReadOptions

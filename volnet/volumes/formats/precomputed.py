@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from volnet.errors import InputError
-from volnet.volumes.durable import write_json
+from volnet.files.atomic import write_json
 from volnet.volumes.formats.store import Store, only_volume, source_of, tensorstore
 from volnet.volumes.formats.store_writer import StoreWriter
 from volnet.volumes.metadata import make_record, read_record
