@@ -9,7 +9,7 @@ from volnet.geometry import format_shape
 from volnet.kernels.graph.running import index_type
 
 
-def _check_shape(array: np.ndarray, shape: tuple[int, ...] | None, name: str) -> np.ndarray:
+def check_shape(array: np.ndarray, shape: tuple[int, ...] | None, name: str) -> np.ndarray:
     if array.ndim > 3 and set(array.shape[:-3]) == {1}:
         array = array.reshape(array.shape[-3:])
     if not 1 <= array.ndim <= 3 or array.size == 0:
@@ -25,7 +25,7 @@ def _check_shape(array: np.ndarray, shape: tuple[int, ...] | None, name: str) ->
 
 def check_labels(labels: Any, name: str, shape: tuple[int, ...] | None = None) -> np.ndarray:
     """Labels as a C-ordered `(z, y, x)` array of native integers."""
-    labels = _check_shape(np.asarray(labels), shape, name)
+    labels = check_shape(np.asarray(labels), shape, name)
     if labels.dtype.kind in "iu":
         return np.ascontiguousarray(labels, labels.dtype.newbyteorder("="))
     if labels.dtype.kind == "b":
@@ -43,7 +43,7 @@ def check_labels(labels: Any, name: str, shape: tuple[int, ...] | None = None) -
 def check_mask(mask: Any, shape: tuple[int, ...]) -> np.ndarray | None:
     """Where a mask is not 0, or None for no mask."""
     return (
-        None if mask is None else np.ascontiguousarray(_check_shape(np.asarray(mask), shape, "the mask") != 0)
+        None if mask is None else np.ascontiguousarray(check_shape(np.asarray(mask), shape, "the mask") != 0)
     )
 
 
