@@ -80,4 +80,4 @@ def test_the_command_can_be_repeated(tmp_path, cli):
     cli("export", tmp_path / "model", output, "--overwrite")
     assert output.read_bytes() != first
     assert "ends in .onnx" in cli("export", tmp_path / "model", tmp_path / "model/spec.yaml", code=2).stderr
-    assert "cannot be written" in cli("export", tmp_path / "model", output / "below.onnx", code=2).stderr
+    assert "Cannot write" in cli("export", tmp_path / "model", output / "below.onnx", code=2).stderr

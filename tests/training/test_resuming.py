@@ -183,7 +183,10 @@ def test_other_options_or_data_are_refused_and_overwrite_waits_until_whole(
 
 def test_two_jobs_lock_each_other_out(write_spec, train, tmp_path):
     train(spec := write_spec(), steps=0)
-    with filelock.FileLock(tmp_path / "run/.lock"), pytest.raises(volnet.InputError, match="Another job"):
+    with (
+        filelock.FileLock(tmp_path / "run/.volnet-lock"),
+        pytest.raises(volnet.InputError, match="Another job"),
+    ):
         train(spec)
 
 

@@ -1,6 +1,7 @@
 """Copy a volume into an output, block by block, in little memory and resumably."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -19,10 +20,16 @@ LARGEST_BLOCK_BYTES = 64 << 20  # a few blocks are in memory at once
 
 
 def copy_volume(
-    volume: Volume, name: Name, options: WriteOptions = AS_USUAL, progress: Progress = silent
+    volume: Volume,
+    name: Name,
+    options: WriteOptions = AS_USUAL,
+    progress: Progress = silent,
+    protected: Sequence[Name | None] = (),
 ) -> None:
     """Write `volume` under `name`, with its voxel size, offset and attributes."""
-    with open_output(name, volume.info, fingerprint="convert", inputs=[volume], options=options) as output:
+    with open_output(
+        name, volume.info, fingerprint="convert", inputs=[volume], protected=protected, options=options
+    ) as output:
         if output.finished:
             return
         try:

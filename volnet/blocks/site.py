@@ -62,6 +62,7 @@ class Site(contextlib.ExitStack):
         *,
         fingerprint: str,
         inputs: Sequence[Volume] = (),
+        protected: Sequence[Name | None] = (),
         options: WriteOptions = AS_USUAL,
         block: Triple | None = None,
     ) -> Output:
@@ -71,7 +72,7 @@ class Site(contextlib.ExitStack):
                 "--overwrite is refused with --shard, since a late shard would undo the others' work. "
                 f"Delete {os.fspath(name)} once, before the shards start."
             )
-        output = name_output(name, info, fingerprint, inputs, options)
+        output = name_output(name, info, fingerprint, inputs, options, protected)
         if output.target.remote and self.cluster.distant and not options.scratch:
             raise InputError(
                 f"{output.name} is put together in a folder before it is uploaded. "

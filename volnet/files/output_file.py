@@ -8,24 +8,7 @@ from typing import BinaryIO
 
 from volnet.errors import InputError
 from volnet.files.atomic import saving
-
-
-def real_path(path: str | os.PathLike[str]) -> Path:
-    return Path(os.path.realpath(path))
-
-
-def is_same(one: Path, other: Path) -> bool:
-    """Whether two paths lead to one file or folder, by any link, mount or case of their letters."""
-    try:
-        return one.samefile(other)
-    except OSError:
-        return real_path(one) == real_path(other)
-
-
-def is_within(path: Path, folder: Path) -> bool:
-    """Whether `path` is `folder`, or lies in it."""
-    path = real_path(path)
-    return any(is_same(each, folder) for each in (path, *path.parents))
+from volnet.files.paths import is_same, is_within, real_path
 
 
 class OutputFile:
@@ -78,7 +61,7 @@ class OutputFile:
             raise InputError(f"{path} is a pipe or a device. Give the name of a file.")
         if not folder.is_dir() or not os.access(folder, os.W_OK | os.X_OK):
             raise InputError(
-                f"{path} cannot be written: {folder} is no folder that may be written. Choose another place."
+                f"Cannot write {path}: {folder} is no folder that may be written. Choose another place."
             )
         if not path.exists() or not path.stat().st_size or self._is_ours(path):
             return

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,7 @@ from volnet.training.layout import patch_size
 from volnet.training.learner import Learner
 from volnet.training.objectives import plan_objectives
 from volnet.training.preview import draw_preview
-from volnet.training.record import LOG, Record, read_record
+from volnet.training.record import LOG, RECORD, STATE, Record, read_record
 from volnet.training.repeating import find_place, fingerprints, replace_model, write_untrained
 from volnet.training.reporting import REPORT
 from volnet.training.request import Given, Origin, read_request
@@ -53,6 +53,10 @@ def train(
     labels: Given | None = None,
     mask: Given | None = None,
     zero: str | None = None,
+    foreground: Sequence[int] = (),
+    ignore_ids: Sequence[int] = (),
+    per_section: bool = False,
+    trust_labels: bool = False,
     region: str | None = None,
     voxel_size: Spacing | None = None,
     axes: str | None = None,
@@ -89,6 +93,8 @@ def train(
         raise InputError("The meta device holds no values, so it cannot train. Use cpu or cuda.")
     volumes: dict[str, Any] = {"raw": raw, "labels": labels, "mask": mask, "zero": zero, "region": region}
     volumes |= {"voxel_size": voxel_size, "axes": axes, "input_dtype": input_dtype}
+    volumes |= {"foreground": foreground, "ignore_ids": ignore_ids}
+    volumes |= {"per_section": per_section, "trust_labels": trust_labels}
     budget, seat = {"steps": steps, "minutes": minutes, "seed": seed}, find_seat(workers)
     with launched_team(seat, runtime) as team:
         if not team.leads:
@@ -109,7 +115,7 @@ def _lead(folder: Path, asked: Spec, origin: Origin | None, means: _Means) -> di
     if asked.data.train:
         record = _train_into(folder, asked, origin, means)
     else:
-        with claim_folder(folder, also_writes=[LOG, REPORT]):
+        with claim_folder(folder, [RECORD, STATE], unlisted=dict.fromkeys([LOG, REPORT], lambda path: True)):
             write_untrained(folder, untrained_model(asked, origin), overwrite=means.overwrite)
     return {
         "model": str(folder),
@@ -127,7 +133,9 @@ def _train_into(folder: Path, spec: Spec, origin: Origin | None, means: _Means) 
     check_machine(spec, seat, runtime)
     with contextlib.ExitStack() as closer:
         stacks = open_stacks(spec, objectives, closer)
-        closer.enter_context(claim_folder(folder, also_writes=[LOG, REPORT]))
+        closer.enter_context(
+            claim_folder(folder, [RECORD, STATE], unlisted=dict.fromkeys([LOG, REPORT], lambda path: True))
+        )
         fresh = Record(
             fingerprints=fingerprints(spec, stacks), origin=origin.model.digest() if origin else None
         )

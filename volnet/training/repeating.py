@@ -22,7 +22,7 @@ REPLACEMENT = ".replacement"
 
 def fingerprints(spec: Spec, stacks: Sequence[Stack]) -> dict[str, str]:
     """What shapes the weights. The budget does not count, nor do the engine, device and threads."""
-    unnamed = spec.data.renamed(lambda name: "").model_dump(mode="json")
+    unnamed = spec.data.recipe()
     identities = [[each.identity() for each in (*s.images.values(), *s.codes.values())] for s in stacks]
     return {
         "net": fingerprint(network_section(spec.graph)),

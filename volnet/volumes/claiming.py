@@ -7,11 +7,11 @@ from pathlib import Path
 
 from volnet.errors import InputError
 from volnet.volumes import formats, volume
-from volnet.volumes.job import DEFAULT_DATASET, place_of, point_to_job
+from volnet.volumes.inputs import inputs_named, inputs_of, refuse_inputs
+from volnet.volumes.job import point_to_job
 from volnet.volumes.names import Name, VolumeName, output_format, parse_name
 from volnet.volumes.options import AS_USUAL, WriteOptions
 from volnet.volumes.output import Output
-from volnet.volumes.source import StoredVolume
 from volnet.volumes.volume import Volume, VolumeInfo
 
 _STORAGE_OPTIONS = ("chunks", "compression", "pyramid", "zarr_format", "zarr_shards")
@@ -24,25 +24,32 @@ def open_output(
     *,
     fingerprint: str,
     inputs: Sequence[Volume] = (),
+    protected: Sequence[Name | None] = (),
     options: WriteOptions = AS_USUAL,
 ) -> Iterator[Output]:
     """Lock an output, refusing before any work one that cannot or may not be written.
 
     `fingerprint` stands for the options that shape the result; the identities of `inputs` and the storage
-    options are added to it.
+    options are added to it. `protected` names whatever else is read, and so must not be replaced.
     """
-    with holding(name_output(name, info, fingerprint, inputs, options)) as output:
+    with holding(name_output(name, info, fingerprint, inputs, options, protected)) as output:
         output.start(info)
         yield output
 
 
 def name_output(
-    name: Name, info: VolumeInfo, fingerprint: str, inputs: Sequence[Volume], options: WriteOptions
+    name: Name,
+    info: VolumeInfo,
+    fingerprint: str,
+    inputs: Sequence[Volume],
+    options: WriteOptions,
+    protected: Sequence[Name | None] = (),
 ) -> Output:
     """An output whose name and options are sound. Nothing on the disk is changed."""
     format, target = output_format(name), parse_name(name)
     writer = formats.writer(format, target, options)
-    _refuse_inputs(target, format, inputs)
+    read = [*inputs_of(inputs), *inputs_named(protected, name)]
+    refuse_inputs(target, format, writer.replaced(), read)
     storage = {key: getattr(options, key) for key in _STORAGE_OPTIONS}
     for key, value in storage.items():
         if key not in writer.accepts and value != getattr(AS_USUAL, key) and value != "none":
@@ -52,7 +59,10 @@ def name_output(
             )
     writer.storable(info)
     whole = volume.fingerprint(fingerprint, [each.identity() for each in inputs], storage)
-    return Output(target, format, writer, whole)
+    output = Output(target, format, writer, whole)
+    output.inputs = read
+    output.ome_origin = next((each.info.ome_origin for each in inputs if each.info.ome_origin), None)
+    return output
 
 
 @contextlib.contextmanager
@@ -89,26 +99,3 @@ def _make_writable(folder: Path, name: VolumeName) -> None:
     except OSError as error:
         cause = "Not a folder" if isinstance(error, FileExistsError) else error.strerror
         raise InputError(f"{name} cannot be written: {folder}: {cause}. Choose another place.") from error
-
-
-def _refuse_inputs(target: VolumeName, format: str, inputs: Sequence[Volume]) -> None:
-    here = place_of(target)
-    for source in (
-        source for each in inputs for source in each.sources() if isinstance(source, StoredVolume)
-    ):
-        there = place_of(source.stored_as)
-        if format == "hdf5":
-            clash = here == there and source.source.dataset == (target.dataset or DEFAULT_DATASET)
-        elif format == "slices":
-            clash = here == there or (
-                source.format in ("tiff", "picture") and Path(there).parent == Path(here)
-            )
-        else:
-            within = source.source.dataset or ""  # the array that a store's name led to
-            clash = Path(there + within).is_relative_to(here) or (
-                format == source.format and Path(here).is_relative_to(there + within)
-            )
-        if clash:
-            raise InputError(
-                f"The output {target} is also the input {source.name}. Give the output another name."
-            )

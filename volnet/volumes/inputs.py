@@ -2,32 +2,134 @@
 
 import contextlib
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from volnet.errors import InputError
-from volnet.volumes.names import Name, VolumeName, parse_name
+from volnet.files.paths import file_id, is_same, is_within, real_path
+from volnet.volumes.job import DEFAULT_DATASET, place_of
+from volnet.volumes.names import STORES, Name, VolumeName, format_of_folder, parse_name
+from volnet.volumes.opening import open_volume
+from volnet.volumes.options import AS_STATED
+from volnet.volumes.source import StoredVolume
+from volnet.volumes.volume import Volume
 
 _SIDE_FILES = (".json", ".size")
 
 
-def input_paths(names: Iterable[Name | VolumeName | None]) -> list[Path]:
-    """The files and folders that these volumes are read from. A name that is None or wrong has none."""
-    paths = []
+@dataclass(frozen=True)
+class Input:
+    """`dataset` is the array that the name led to in its file or store. A plain file has no `format`."""
+
+    name: VolumeName
+    format: str | None = None
+    dataset: str | None = None
+
+
+@dataclass
+class _Places:
+    """`paths` are files and the folders of stores. `datasets` tells those in HDF5 files apart."""
+
+    paths: list[Path]
+    datasets: set[object] = field(default_factory=set)
+
+
+def inputs_of(volumes: Iterable[Volume]) -> list[Input]:
+    stored = [each for volume in volumes for each in volume.sources() if isinstance(each, StoredVolume)]
+    return [Input(each.stored_as, each.format, each.source.dataset) for each in stored]
+
+
+def inputs_named(names: Iterable[Name | None], output: Name | None = None) -> list[Input]:
+    """Volumes or plain files. A name that is None or wrong is left out: whoever opens it will say so."""
+    inputs = []
     for name in filter(None, names):
-        with contextlib.suppress(InputError, OSError):  # whoever opens it will say what is wrong
-            paths += _paths_of(parse_name(name))
-    return paths
+        with contextlib.suppress(InputError, OSError):
+            inputs.append(Input(parsed := parse_name(name)))
+            if _may_hold_several(parsed):
+                with open_volume(name, AS_STATED.secondary(), output=output) as volume:
+                    inputs[-1:] = inputs_of([volume])
+    return inputs
 
 
-def _paths_of(name: VolumeName) -> list[Path]:
+def _may_hold_several(name: VolumeName) -> bool:
+    import h5py
+
+    return not name.remote and bool(format_of_folder(name.path) or h5py.is_hdf5(name.path))
+
+
+def input_paths(names: Iterable[Name | None]) -> list[Path]:
+    """The files and folders that these volumes, or plain files, are read from."""
+    return [path for each in inputs_named(names) for path in _places(each).paths]
+
+
+def _places(input: Input) -> _Places:
     from volnet.volumes.formats.slice_names import pictures_of
 
+    name, path = input.name, input.name.path
     if name.remote:
-        return []
-    if name.is_glob:
-        return [*pictures_of(name), name.path.with_name("volnet.json")]
-    if name.path.is_dir():
-        return [name.path, *pictures_of(name)]
-    beside = [Path(f"{path}{end}") for path in (name.path, name.path.resolve()) for end in _SIDE_FILES]
-    return [name.path, *filter(os.path.isfile, beside)]
+        return _Places([])
+    if input.format in STORES or format_of_folder(path):
+        return _Places([real_path(place_of(name) + (input.dataset or "")), path])
+    if name.is_glob or path.is_dir():
+        pictures = pictures_of(name)
+        numbered = [each for each in pictures if any(map(str.isdigit, each.stem))]
+        return _Places([*(numbered or pictures), Path(place_of(name), "volnet.json")])
+    beside = [Path(f"{each}{ending}") for each in (path, real_path(path)) for ending in _SIDE_FILES]
+    places = _Places([path, *filter(os.path.isfile, beside)])
+    if input.format == "hdf5":
+        _follow(path, input.dataset or DEFAULT_DATASET, places, sources=True)
+    return places
+
+
+def _follow(path: Path, name: str, places: _Places, *, sources: bool) -> None:
+    """Note the HDF5 dataset that a name leads to, and with `sources` what it takes its voxels from."""
+    import h5py
+
+    from volnet.volumes.formats.hdf5 import open_file
+
+    with contextlib.suppress(InputError, OSError, KeyError, RuntimeError), open_file(path) as file:
+        if isinstance(link := file.get(name, getlink=True), h5py.ExternalLink):
+            places.paths.append(real_path(path).parent / link.filename)
+        if not isinstance(dataset := file[name], h5py.Dataset):
+            return
+        home = Path(dataset.file.filename)
+        if (address := (file_id(home), h5py.h5o.get_info(dataset.id).addr)) in places.datasets:
+            return
+        places.paths.append(home)
+        places.datasets.add(address)
+        if not sources:
+            return
+        folders = (home.parent, real_path(home).parent, Path())  # where HDF5 looks for another file
+        places.paths += [folder / part[0] for part in dataset.external or () for folder in folders]
+        parts = dataset.virtual_sources() if dataset.is_virtual else ()
+        for other, inside in {(part.file_name, part.dset_name) for part in parts}:
+            for found in {home} if other == "." else {real_path(folder / other) for folder in folders}:
+                _follow(found, inside, places, sources=True)
+
+
+def refuse_inputs(target: VolumeName, format: str, replaced: Sequence[Path], inputs: Iterable[Input]) -> None:
+    """Refuse an output that is an input, or lies in or around one. `replaced` are the files that would go."""
+    here, lost, own = place_of(target), set(map(file_id, replaced)), _Places([])
+    if format == "hdf5":
+        _follow(target.path, target.dataset or DEFAULT_DATASET, own, sources=False)
+    for input in inputs:
+        if target.remote or input.name.remote:
+            there = Path(place_of(input.name) + (input.dataset or ""))
+            clash = there.is_relative_to(here) or Path(here).is_relative_to(there)
+        else:
+            places = _places(input)
+            clash = bool(lost & set(map(file_id, places.paths)) or own.datasets & places.datasets)
+            if format == "slices":
+                clash |= input.format in ("slices", "tiff", "picture") and any(
+                    is_same(path.parent, Path(here)) for path in places.paths[:1]
+                )
+            elif format in STORES:
+                clash |= any(real_path(path).is_relative_to(here) for path in places.paths)
+                clash |= is_within(places.paths[0], Path(here)) if places.paths else False
+            if input.format in ("zarr", "n5") or input.format == format == "precomputed":
+                clash |= is_within(Path(here), places.paths[0])
+        if clash:
+            raise InputError(
+                f"The output {target} is also the input {input.name}. Give the output another name."
+            )

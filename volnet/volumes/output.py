@@ -4,16 +4,17 @@ import contextlib
 import logging
 import os
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from volnet.errors import InputError
 from volnet.files.locks import BusyError, exclusive
-from volnet.geometry import Box, Triple, triple
+from volnet.geometry import Box, Spacing, Triple, triple
 from volnet.progress import Progress, silent
 from volnet.volumes import crew, formats, parcels
+from volnet.volumes.inputs import Input
 from volnet.volumes.job import DEFAULT_DATASET, Job, discard, job_folder, read_job, scratch_folder
 from volnet.volumes.names import VolumeName, parse_name
 from volnet.volumes.options import AS_STATED
@@ -33,6 +34,9 @@ class Output:
     info: VolumeInfo
     distant = False
     """Whether other machines may be writing it too."""
+    ome_origin: Spacing | None = None
+    inputs: Sequence[Input] = ()
+    """What the job reads, and so never replaces."""
     guard: Callable[[], contextlib.AbstractContextManager[None]] = staticmethod(contextlib.nullcontext)
     """Entered for each write."""
 
@@ -132,7 +136,8 @@ class Output:
 
     def _use(self, job: Job) -> None:
         self._job, writer = job, self._writer
-        writer.info, writer.scratch, writer.chunks = job.info, self._scratch_of(job), triple(job.chunks)
+        writer.info = job.info.replace(ome_origin=self.ome_origin)
+        writer.scratch, writer.chunks = self._scratch_of(job), triple(job.chunks)
 
     def foresee(self, info: VolumeInfo, block: Triple | None = None) -> Job | None:
         """Settle the layout that `start` would make, and give the job unless it is begun already."""

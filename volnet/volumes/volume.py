@@ -32,7 +32,7 @@ def plain(value: Any) -> Any:
         if isinstance(item, np.dtype):
             return item.name
         if dataclasses.is_dataclass(item):
-            return {each.name: getattr(item, each.name) for each in dataclasses.fields(item)}
+            return {each.name: getattr(item, each.name) for each in dataclasses.fields(item) if each.compare}
         raise TypeError(f"{type(item).__name__} has no form in JSON")
 
     return json.loads(json.dumps(value, default=convert))
@@ -50,6 +50,8 @@ class VolumeInfo:
     `channels` is None for a `(z, y, x)` volume, and `colour` says that they are red, green, blue and perhaps
     alpha. `offset` is where the first voxel lies: in nm, or in voxels where `voxel_size` is unknown.
     `attrs` holds what follows the data from file to file, such as the `offsets` of affinities.
+    `ome_origin` is where OME-Zarr's coordinate 0 lies among the offsets, if the volume or its input came from
+    there. It is no part of an identity.
     """
 
     shape: Triple
@@ -60,6 +62,7 @@ class VolumeInfo:
     chunks: Triple | None = None
     attrs: Mapping[str, Any] = field(default_factory=dict)
     colour: bool = False
+    ome_origin: Spacing | None = field(default=None, compare=False)
 
     def __post_init__(self) -> None:
         exact = {

@@ -47,6 +47,10 @@ class Writer(ABC):
             raise InputError(f"{self.name} is a folder. Give the output another name.")
         return self.path.exists()
 
+    def replaced(self) -> list[Path]:
+        """The files that publishing would write or delete."""
+        return [self.path]
+
     def check(self, info: VolumeInfo) -> None:  # noqa: B027 (most formats hold any shape)
         """Refuse what the format cannot hold."""
 

@@ -65,6 +65,9 @@ class Writer(FlatWriter):
                 )
             return self.dataset in file
 
+    def replaced(self) -> list[Path]:
+        return [] if h5py.is_hdf5(self.path) else [self.path]
+
     def check(self, info: VolumeInfo) -> None:
         if self.path.suffix.lower() == ".mat" and not self.path.exists():
             raise InputError(f"{self.name}: volnet writes no MATLAB header. Write .h5, which h5read opens.")

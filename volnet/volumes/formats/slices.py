@@ -114,6 +114,9 @@ class Writer(FlatWriter):
             raise InputError(f"{self.name} is a file, and slices go in a folder. Choose another name.")
         return bool(pictures_of(self.name))
 
+    def replaced(self) -> list[Path]:
+        return pictures_of(self.name)
+
     def check(self, info: VolumeInfo) -> None:
         if self.png:
             check_png(self.name, info)

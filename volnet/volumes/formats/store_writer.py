@@ -58,6 +58,9 @@ class StoreWriter(Writer):
         """The folders that belong to the volume under the output's name. None stands for all of them."""
         return None if self.is_array(self.store) else set()
 
+    def replaced(self) -> list[Path]:
+        return []
+
     def exists(self) -> bool:
         if array := next(filter(self.is_array, self.groups), None):
             raise InputError(f"{self.name} lies inside the array {array.location}. Choose another name.")

@@ -135,7 +135,7 @@ class Writer(StoreWriter):
         size = np.array(info.voxel_size or (1.0, 1.0, 1.0))
         levels = []
         for index, factor in enumerate(factors):
-            centre = np.add(info.offset or 0, size * (factor - 1) / 2)
+            centre = np.add(info.offset or 0, size * factor / 2) - (info.ome_origin or size / 2)
             steps = [
                 {"type": "scale", "scale": [1.0] * channel + (size * factor).tolist()},
                 {"type": "translation", "translation": [0.0] * channel + centre.tolist()},
