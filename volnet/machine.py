@@ -34,17 +34,39 @@ def _limits(controller: str, *names: str) -> list[list[int]]:
     return [numbers for numbers in limits if min(numbers, default=0) > 0]
 
 
+def _number(variable: str) -> int | None:
+    text = os.environ.get(variable, "").strip()
+    return int(text) if text.isdecimal() else None
+
+
+def local_rank() -> int | None:
+    """This process's number among the workers of its machine, if it was started as one."""
+    return next((rank for rank in map(_number, ("LOCAL_RANK", "SLURM_LOCALID")) if rank is not None), None)
+
+
+def _slurm_share() -> tuple[int, int]:
+    """The cores and bytes of this task, or 0. By default Slurm states them, and does not enforce them."""
+    # Such as "4(x2),3". It is set by srun, whose tasks on a node divide what was asked for the node.
+    counts = re.findall(r"(?:^|,)([0-9]+)", os.environ.get("SLURM_STEP_TASKS_PER_NODE", ""))
+    tasks = max([1, *map(int, counts)])
+    cores = _number("SLURM_CPUS_PER_TASK") or -(-(_number("SLURM_CPUS_ON_NODE") or 0) // tasks)
+    for_gpus = (_number("SLURM_MEM_PER_GPU") or 0) * (_number("SLURM_GPUS_ON_NODE") or 0)
+    for_cores = (_number("SLURM_MEM_PER_CPU") or 0) * (cores or 1)
+    return cores, (for_cores or (_number("SLURM_MEM_PER_NODE") or for_gpus) // tasks) << 20
+
+
 def usable_cores() -> int:
     """The cores that the scheduler and any container quota leave to this process."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     quotas = _limits("", "cpu.max") + _limits("cpu", "cpu.cfs_quota_us", "cpu.cfs_period_us")
-    return min([cores, *(-(-quota // period) for quota, period in quotas)])
+    return min([cores, _slurm_share()[0] or cores, *(-(-quota // period) for quota, period in quotas)])
 
 
 def usable_memory() -> int:
     """The bytes of memory that this process could have at most."""
     limits = _limits("", "memory.max") + _limits("memory", "memory.limit_in_bytes")
-    return min([psutil.virtual_memory().total, *(limit[0] for limit in limits)])
+    total = psutil.virtual_memory().total
+    return min([total, _slurm_share()[1] or total, *(limit[0] for limit in limits)])
 
 
 def release_memory() -> None:

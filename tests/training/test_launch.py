@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -13,12 +14,18 @@ import psutil
 import pytest
 import torch
 from hosts import NoNamespaces, separate_hosts
+from ports import listening
 
 from volnet.network.model import read_model
 
 NET = {"unet": {"widths": [4, 6], "convs": 1, "padding": "same", "norm": "none"}}
 ENDLESS = {"steps": 10**6, "validate_every": 10**6}
 PATIENCE = 600  # only a hang gets this far
+
+
+@pytest.fixture(autouse=True)
+def key(tmp_path, monkeypatch):
+    monkeypatch.setenv("VOLNET_KEY", str(tmp_path / "keys/key.pem"))
 
 
 @pytest.fixture
@@ -109,14 +116,37 @@ def test_a_killed_worker_ends_the_job_with_a_message(write_spec, start, tmp_path
     assert "Repeat the command to resume" in messages
 
 
-def test_ctrl_c_saves_every_workers_state(write_spec, start, read_log, tmp_path):
+def test_workers_leave_no_port_open_and_ctrl_c_saves_every_ones_state(write_spec, start, read_log, tmp_path):
     first = start(write_spec(train=ENDLESS | {"exchange": "compress"}), "--workers", "2")
     assert takes_steps(first, tmp_path / "run"), first.stderr.read()
+    assert not listening(first.pid)
     os.killpg(first.pid, signal.SIGINT)
     assert ending(first, 130).count("Interrupted. Saved") == 1
     record = json.loads((tmp_path / "run/training.json").read_text())
     assert (record["step"], record["workers"]) == (len(read_log()), 2)
     assert b"worker1/residual/" in (tmp_path / "run/training.safetensors").read_bytes()
+
+
+def test_the_batch_script_trains_with_no_port_left_open(write_spec, installed, tmp_path):
+    stand_ins = {
+        "srun": 'for id in 0 1; do SLURM_PROCID=$id "$@" & done; wait -n',
+        "hostname": "echo localhost",
+    }
+    for name, body in stand_ins.items():
+        (tmp_path / name).write_text(f"#!/bin/bash\n{body}\n")
+        (tmp_path / name).chmod(0o755)
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        variables = {"PORT": str(free.getsockname()[1]), "SLURM_NTASKS": "2", "SLURM_CPUS_PER_TASK": "1"}
+    variables["PATH"] = os.pathsep.join([str(tmp_path), str(Path(installed).parent), os.environ["PATH"]])
+    command = ["bash", Path(__file__).parents[2] / "docs/slurm/train.sh", "train", write_spec(train=ENDLESS)]
+    command += ["--out", tmp_path / "run", "--engine", "direct"]
+    with subprocess.Popen(command, env=os.environ | variables, start_new_session=True) as script:
+        try:
+            assert takes_steps(script, tmp_path / "run")
+            assert not listening(script.pid)
+        finally:
+            os.killpg(script.pid, signal.SIGKILL)
+    assert json.loads((tmp_path / "run/training.json").read_text())["workers"] == 2
 
 
 def test_torchrun_across_hosts_sends_fifteen_times_less_with_compression(write_spec, hosts, tmp_path):

@@ -1,32 +1,35 @@
 """What several workers compute. Here they are threads with real sockets; test_launch.py has processes."""
 
 import contextlib
+import dataclasses
 import itertools
 import json
 import logging
+import shutil
 import signal
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
-from unittest import mock
 
 import numpy as np
 import pytest
 import torch
+from ports import assert_turned_away
 
 import volnet
 from volnet.errors import Interrupted
+from volnet.files.keys import ensure_key
 from volnet.network.build import build_network
 from volnet.network.model import unpack_tensors
 from volnet.network.runtime import Runtime
 from volnet.spec.load import load_spec
 from volnet.training import follower, job, loop
+from volnet.training.connections import LOOPBACK, Connections, Lost, listen
 from volnet.training.exchange import Compress
 from volnet.training.handover import split_state
-from volnet.training.launch import join_local
+from volnet.training.launch import connect
 from volnet.training.learner import Learner
 from volnet.training.seat import Seat, find_seat
-from volnet.training.team import Lost
+from volnet.volumes import View
 
 CPU = Runtime("direct", "cpu", threads=1)
 NET = {"unet": {"widths": [4, 6], "convs": 1, "padding": "same", "norm": "none"}}
@@ -36,11 +39,15 @@ EXCHANGES = ["allreduce", "compress", {"type": "average", "every": 3}]
 @pytest.fixture
 def join(tmp_path):
     """Make a new team's meeting place, and return the function that joins it."""
-    numbers = itertools.count()
+    key = ensure_key(tmp_path / "key.pem")
 
     def place(size):
-        path = str(tmp_path / f"store{next(numbers)}")
-        return lambda rank: join_local(path, Seat(rank, size, rank, size), CPU)
+        port = (server := listen(local=True)).getsockname()[1]
+
+        def meet(own):
+            return own.follow(LOOPBACK, lambda: port) if own.rank else own.lead(server)
+
+        return lambda rank: connect(Connections(rank, size, key), meet, Seat(rank, size, rank, size), CPU)
 
     return place
 
@@ -265,38 +272,90 @@ def test_a_worker_that_leaves_is_missed_by_all(on_each):
     assert "worker 2" in str(first)
 
 
-@pytest.mark.parametrize("late", [0, 1])
-def test_restarted_workers_ignore_what_the_last_team_left_in_the_store(join, late):
-    joining = join(2)
-
-    def worker(rank):
-        time.sleep(0.1 * (rank == late))  # so that the other finds only old entries
-        with joining(rank) as team:
-            return team.total(1 + rank)
-
-    with ThreadPoolExecutor(2) as pool:
-        for _ in range(2):
-            assert list(pool.map(worker, range(2))) == [3, 3]
-
-
 def test_a_worker_that_never_joins_is_named(join, monkeypatch):
-    monkeypatch.setattr("volnet.training.launch._SECONDS_TO_JOIN", 0.05)
+    monkeypatch.setattr("volnet.training.connections._SECONDS_TO_JOIN", 0.05)
+    joining = join(2)
     for rank in (0, 1):
-        with pytest.raises(Lost, match=f"did not join .*: {1 - rank}. Start"), join(2)(rank):
+        with pytest.raises(Lost, match=f"did not join in time: {1 - rank}"), joining(rank):
             pass
 
 
-def test_a_failure_between_gpus_keeps_its_cause_and_closes_their_group(on_each):
-    groups = [mock.Mock(), mock.Mock()]
-    groups[1].allreduce.side_effect = RuntimeError("NCCL error.\nDuplicate GPU detected")
+def test_only_a_worker_with_the_key_is_admitted(tmp_path):
+    keys, server = [ensure_key(tmp_path / name) for name in ("first.pem", "other.pem")], listen(local=True)
+    address = server.getsockname()
+    with (
+        contextlib.closing(Connections(0, 2, keys[0])) as first,
+        contextlib.closing(Connections(1, 2, keys[1])) as other,
+        ThreadPoolExecutor(1) as thread,
+    ):
+        leading = thread.submit(first.lead, server)
+        try:
+            assert_turned_away(address)
+            with pytest.raises(volnet.InputError, match=r"another key than .*other\.pem\. Copy"):
+                other.follow(LOOPBACK, lambda: address[1])
+            assert not first.star
+        finally:
+            shutil.copy(*keys)
+            other.follow(LOOPBACK, lambda: address[1])
+        leading.result()
+    assert list(first.star) == [1] and server.fileno() == -1
+
+
+def test_processes_agree_on_a_new_key_and_refuse_one_that_others_can_read(tmp_path):
+    with ThreadPoolExecutor(8) as pool:
+        made = set(
+            pool.map(lambda path: ensure_key(path).read_bytes(), [key := tmp_path / "new/key.pem"] * 8)
+        )
+    assert len(made) == 1 and list(key.parent.iterdir()) == [key]
+    key.chmod(0o644)
+    with pytest.raises(volnet.InputError, match="chmod 600"):
+        ensure_key(key)
+    key.chmod(0o600)
+    assert {ensure_key(key).read_bytes()} == made
+    key.write_text("notes")
+    with pytest.raises(volnet.InputError, match="Set VOLNET_KEY"):
+        ensure_key(key)
+    assert key.read_text() == "notes"
+
+
+@pytest.mark.parametrize("size", [2, 3, 5])
+def test_sums_and_gathers_of_any_length_reach_every_worker(on_each, size):
+    lengths = [1, 4, 2_000_003]  # fewer values than workers, and more than the sockets' buffers hold
 
     def work(team):
-        team._groups["cuda"] = groups[team.rank]
-        team.mean(mock.Mock(device=torch.device("cuda")))
+        sums = [team._sum(torch.arange(length) * (team.rank + 1)) for length in lengths]
+        return sums, team.gather(bytes([team.rank]) * team.rank)
 
-    for future in on_each(2, work):
-        assert "NCCL error. Duplicate GPU detected" in str(future.exception())
-    assert [group.abort.call_count for group in groups] == [1, 1]
+    for sums, gathered in (each.result() for each in on_each(size, work)):
+        assert gathered == [bytes([rank]) * rank for rank in range(size)]
+        for total, length in zip(sums, lengths, strict=True):
+            assert torch.equal(total, torch.arange(length) * sum(range(size + 1)))
+
+
+def test_workers_with_other_voxels_are_refused_and_a_copy_is_not(write_spec, train, tmp_path, monkeypatch):
+    spec, open_stacks = write_spec(), follower.open_stacks
+    monkeypatch.setattr(follower, "fingerprints", lambda *_: {"data": "a file with other times"})
+    assert train(spec, "copy", workers=2)["steps"] == 4
+
+    def with_one_other_voxel(*args):
+        first, *rest = open_stacks(*args)
+        if threading.current_thread() is not threading.main_thread():
+            image = first.images["input"]
+
+            def read(box):
+                values = image.read(box).copy()
+                values[..., -1, -1, -1] += 1
+                return values
+
+            first = dataclasses.replace(first, images={"input": View(image, image.info, read)})
+        return [first, *rest]
+
+    monkeypatch.setattr(follower, "open_stacks", with_one_other_voxel)
+    with pytest.raises(volnet.InputError, match=r"raw.* is not the same for worker 1.*DIFFERENT_DATA=1"):
+        train(spec, workers=2)
+    assert not (tmp_path / "run").exists()
+    monkeypatch.setenv("VOLNET_DIFFERENT_DATA", "1")
+    assert train(spec, workers=2)["steps"] == 4
 
 
 def test_a_busy_worker_answers_roll_calls(on_each, monkeypatch):
@@ -314,16 +373,14 @@ def test_a_busy_worker_answers_roll_calls(on_each, monkeypatch):
     assert [each.result() for each in on_each(2, work)] == [[1, 7]] * 2
 
 
-def test_workers_divide_the_cores_and_take_a_gpu_each(monkeypatch):
+def test_workers_divide_the_cores_and_take_the_gpus_in_turn(monkeypatch):
     monkeypatch.setattr("volnet.training.seat.usable_cores", lambda: 9)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     assert find_seat(None).share(Runtime()) == Runtime()
     assert Seat(3, 4, 1, 2).share(Runtime(device="cuda")) == Runtime(device="cuda:1", threads=4)
     assert Seat(3, 4).share(Runtime(device="cuda:1", threads=2)) == Runtime(device="cuda:1", threads=2)
-    with pytest.raises(volnet.InputError, match="3 workers need a GPU each, and this machine has 2"):
-        find_seat(3).device("cuda")
-    with pytest.raises(volnet.InputError, match="CUDA_VISIBLE_DEVICES"):
-        find_seat(2).device("cuda:1")
+    assert [Seat(rank, 3, rank, 3).device("cuda").index for rank in range(3)] == [0, 1, 0]
+    assert [Seat(rank, 2, rank, 2).device("cuda:1").index for rank in range(2)] == [1, 1]
 
 
 @pytest.mark.parametrize(
@@ -339,7 +396,9 @@ def test_workers_divide_the_cores_and_take_a_gpu_each(monkeypatch):
     ],
 )
 def test_bad_settings_are_refused_before_any_connection(monkeypatch, variables, workers, message):
-    monkeypatch.setattr(torch.distributed, "rendezvous", lambda *_, **__: pytest.fail("It tried to connect."))
+    monkeypatch.setattr(
+        "volnet.training.launch.connect", lambda *_, **__: pytest.fail("It tried to connect.")
+    )
     launcher = {"RANK": "0", "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "1"}
     for name, value in (launcher | variables).items():
         monkeypatch.setenv(name, value)

@@ -5,7 +5,7 @@ import logging
 import torch
 
 from volnet.errors import InputError
-from volnet.machine import usable_cores
+from volnet.machine import local_rank, usable_cores
 from volnet.network.accelerated import AcceleratedNetwork
 from volnet.network.module import Network
 from volnet.network.runtime import Runtime
@@ -14,8 +14,8 @@ from volnet.spec.graph import Graph
 log = logging.getLogger(__name__)
 
 
-def find_device(name: str) -> torch.device:
-    """The device that `--device` names, if this machine has it."""
+def find_device(name: str, rank: int | None = None) -> torch.device:
+    """The device that `--device` names, if this machine has it. A machine's workers take its GPUs in turn."""
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
     device = torch.device(name)
@@ -24,6 +24,9 @@ def find_device(name: str) -> torch.device:
             f"--device {name}: PyTorch {torch.__version__} finds {count} CUDA devices here. "
             "Use --device cpu, or install a CUDA build of PyTorch on a machine with a GPU."
         )
+    rank = local_rank() if rank is None else rank
+    if device.type == "cuda" and device.index is None and rank is not None:
+        return torch.device("cuda", rank % count)
     return device
 
 

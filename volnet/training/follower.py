@@ -1,16 +1,18 @@
 """What the workers after the first do. They take their orders from it, and never open the model's folder."""
 
 import contextlib
+import hashlib
 import json
 import logging
 import os
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from volnet.errors import Interrupted, VolnetError
+from volnet.blocks.tiling import Tiling
+from volnet.errors import InputError, Interrupted, VolnetError
 from volnet.network.build import build_network
 from volnet.network.manifest import SPEC
 from volnet.network.runtime import Runtime
@@ -18,29 +20,53 @@ from volnet.progress import silent
 from volnet.spec.dump import dump_spec
 from volnet.spec.load import Spec, parse_spec
 from volnet.training.assemble import check_machine, load_data
+from volnet.training.connections import LOOPBACK, Connections
 from volnet.training.handover import take_state
-from volnet.training.launch import join_local
+from volnet.training.launch import connect
 from volnet.training.learner import Learner
 from volnet.training.loop import Run
 from volnet.training.objectives import plan_objectives
 from volnet.training.record import Record
 from volnet.training.repeating import fingerprints
 from volnet.training.seat import Seat
-from volnet.training.stacks import open_stacks
+from volnet.training.stacks import Stack, open_stacks
 from volnet.training.team import Team
+from volnet.volumes import Volume
 
-log = logging.getLogger(__name__)
+_DIGESTED_BLOCK = (64, 512, 512)
 
 
 def order_run(team: Team, spec: Spec, folder: Path, record: Record) -> None:
     """Have the others join in a run."""
     _order(team, spec=dump_spec(spec), folder=str(folder), record=record.model_dump(mode="json"))
-    for rank, data in enumerate(team.collect(b""), 1):
-        if data.decode() != record.fingerprints["data"]:
-            log.warning(
-                "The training data of %s differ from the first worker's, or are a copy with other times.",
-                team.name(rank),
-            )
+    with contextlib.ExitStack() as closer:
+        _check_data(
+            team, record.fingerprints["data"], lambda: open_stacks(spec, plan_objectives(spec), closer)
+        )
+
+
+def _check_data(team: Team, identity: str, stacks: Callable[[], Sequence[Stack]]) -> None:
+    """All workers call this. Copies of a large file have other identities, so then the voxels decide."""
+    (allowed,) = team.highest(os.environ.get("VOLNET_DIFFERENT_DATA") == "1")
+    if allowed or len(set(team.gather(identity.encode()))) == 1:
+        return
+    volumes = [each for stack in stacks() for each in (*stack.images.values(), *stack.codes.values())]
+    digests = [json.loads(each) for each in team.gather(json.dumps(list(map(_digest, volumes))).encode())]
+    for rank, theirs in enumerate(digests if team.leads else ()):
+        for volume, first, other in zip(volumes, digests[0], theirs, strict=True):
+            if first != other:
+                raise InputError(
+                    f"{volume.name} is not the same for {team.name(rank)} as for the first worker. Copy it "
+                    "again, or set VOLNET_DIFFERENT_DATA=1 if each is meant to have data of its own."
+                )
+    team.highest()  # the others wait for that verdict
+
+
+def _digest(volume: Volume) -> str:
+    digest = hashlib.sha256(repr((volume.info.shape, volume.info.voxel_size)).encode())
+    for box in Tiling(volume.info.box, _DIGESTED_BLOCK):
+        digest.update(volume.read(box).tobytes())
+    return digest.hexdigest()
 
 
 def dismiss(team: Team, result: dict[str, Any]) -> None:
@@ -67,7 +93,7 @@ def _take_part(team: Team, seat: Seat, runtime: Runtime, orders: dict[str, Any])
     check_machine(spec, seat, runtime)
     with contextlib.ExitStack() as closer:
         stacks = open_stacks(spec, objectives, closer)
-        team.collect(fingerprints(spec, stacks)["data"].encode())
+        _check_data(team, fingerprints(spec, stacks)["data"], lambda: stacks)
         learner = Learner(
             build_network(spec.graph, runtime, seed=spec.train.seed), objectives, spec.train, team
         )
@@ -89,13 +115,15 @@ def _without_notices() -> Iterator[None]:
 
 def main() -> None:
     """A process that `launch.local_team` started. The first worker reports for it."""
-    path, rank, size, options = json.loads(sys.argv[1])
+    key, port, rank, size, options = json.loads(sys.argv[1])
     seat, runtime = Seat(rank, size, rank, size), Runtime(**options)
     logging.disable()
     threading.Thread(target=_end_with_stdin, daemon=True).start()
     with (
         contextlib.suppress(VolnetError, OSError, MemoryError, Interrupted),
-        join_local(path, seat, runtime) as team,
+        connect(
+            Connections(rank, size, Path(key)), lambda own: own.follow(LOOPBACK, lambda: port), seat, runtime
+        ) as team,
     ):
         _take_part(team, seat, runtime, json.loads(team.deal()))
 

@@ -1,32 +1,32 @@
-"""Bring workers together: those that torchrun started, or new processes on this machine."""
+"""Bring workers together: those that a launcher started, or new processes on this machine."""
 
 import contextlib
 import dataclasses
 import json
 import math
 import os
+import re
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
 import time
-import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import distributed
 
 from volnet.errors import InputError
+from volnet.files.keys import ensure_key, key_path
 from volnet.network.runtime import Runtime
+from volnet.training.connections import LOOPBACK, Connections, Lost, listen
 from volnet.training.seat import Seat
-from volnet.training.team import ALONE, Connected, Lost, Obituary, Team, unknown
+from volnet.training.team import ALONE, Connected, Team
 
-_LOOPBACK = "127.0.0.1"
-_SECONDS_TO_JOIN, _SECONDS_OF_SILENCE, _LEAST_SILENCE = 900, 120, 3
+_SECONDS_OF_SILENCE, _LEAST_SILENCE = 120, 3
+_POSTED_PORT = "volnet/port"
 # Ctrl-C reaches every process of the terminal's group, and it is the first worker's to answer.
 _WORKER = (
     "import signal; signal.signal(signal.SIGINT, signal.SIG_IGN); "
@@ -41,16 +41,38 @@ def launched_team(seat: Seat, runtime: Runtime) -> Iterator[Team]:
         yield ALONE
         return
     _silence_allowed()  # a bad value is refused before any waiting
-    master = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
-    try:
-        store = next(distributed.rendezvous("env://", timeout=timedelta(seconds=_SECONDS_TO_JOIN)))[0]
-        address = None if "GLOO_SOCKET_IFNAME" in os.environ else _address_towards(master)
-    except (RuntimeError, OSError) as error:
-        raise Lost(
-            f"Worker {seat.rank} cannot meet the others at {master[0]}:{master[1]}: {_gist(error)}"
-        ) from None
-    with _connect(distributed.PrefixStore("volnet", store), seat, runtime, address) as team:
+    host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+    store = _launchers_store(host, port)
+
+    def first_port() -> int:
+        if store is None:
+            return port
+        posted = store.get(_POSTED_PORT) if store.check([_POSTED_PORT]) else b""
+        if not re.fullmatch(rb"[0-9]{1,5}", posted) or int(posted) >= 2**16:
+            raise ConnectionRefusedError("the first worker has not started")
+        return int(posted)
+
+    def join(connections: Connections) -> None:
+        if seat.rank:
+            return connections.follow(host, first_port)
+        server = listen(0 if store else port, local=host == LOOPBACK)
+        if store:
+            store.set(_POSTED_PORT, str(server.getsockname()[1]))
+        return connections.lead(server)
+
+    with connect(Connections(seat.rank, seat.size, ensure_key(key_path())), join, seat, runtime) as team:
         yield team
+
+
+def _launchers_store(host: str, port: int) -> "distributed.Store | None":
+    """The store that has taken MASTER_PORT, if any. Anyone can use it, so it carries only another port."""
+    ours = distributed.is_available() and distributed.is_initialized()
+    if not ours and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
+        return None
+    try:
+        return distributed.TCPStore(host, port, timeout=timedelta(minutes=15))
+    except RuntimeError as error:
+        raise Lost(f"The launcher does not answer at {host}:{port}: {_gist(error)}.") from None
 
 
 @contextlib.contextmanager
@@ -59,9 +81,10 @@ def local_team(seat: Seat, runtime: Runtime) -> Iterator[Team]:
     _silence_allowed()  # a bad value is refused before any process starts
     workers: list[subprocess.Popen[bytes]] = []
     with tempfile.TemporaryDirectory(prefix="volnet-workers-") as folder, contextlib.ExitStack() as closer:
-        path = str(Path(folder, "store"))
+        key, server = ensure_key(Path(folder, "key.pem")), closer.enter_context(listen(local=True))
+        place = [str(key), server.getsockname()[1]]
         for rank in range(1, seat.size):
-            orders = json.dumps([path, rank, seat.size, dataclasses.asdict(runtime)])
+            orders = json.dumps([*place, rank, seat.size, dataclasses.asdict(runtime)])
             # Not multiprocessing, which would run the caller's script again. A worker ends with its stdin.
             worker = subprocess.Popen(
                 [sys.executable, "-P", "-c", _WORKER, orders],
@@ -71,104 +94,40 @@ def local_team(seat: Seat, runtime: Runtime) -> Iterator[Team]:
             )
             workers.append(closer.enter_context(worker))
             closer.callback(worker.kill)
-        with join_local(path, seat, runtime, lambda: _obituary(workers)) as team:
+        connections = Connections(0, seat.size, key, lambda: _obituary(workers))
+        with connect(connections, lambda _: connections.lead(server), seat, runtime) as team:
             yield team
 
 
-def join_local(
-    path: str, seat: Seat, runtime: Runtime, obituary: Obituary = unknown
-) -> contextlib.AbstractContextManager[Team]:
-    """Meet through a file, and talk over loopback, so that no port is open to other machines."""
-    return _connect(distributed.FileStore(path, -1), seat, runtime, _LOOPBACK, obituary)
-
-
 @contextlib.contextmanager
-def _connect(
-    store: distributed.Store, seat: Seat, runtime: Runtime, address: str | None, obituary: Obituary = unknown
+def connect(
+    connections: Connections, join: Callable[[Connections], None], seat: Seat, runtime: Runtime
 ) -> Iterator[Team]:
-    silence = _silence_allowed()
-    try:
-        store, hosts = _introduce(store, seat, obituary)
-        groups = {"cpu": _gloo(distributed.PrefixStore("gloo", store), seat, address, silence)}
-    except RuntimeError as error:
-        raise Lost(
-            obituary()
-            or f"The workers cannot reach each other: {_gist(error)}. On each machine, set "
-            "GLOO_SOCKET_IFNAME to the network interface that leads to the others."
-        ) from None
-    with Connected(groups, hosts, obituary) as team:
-        device = seat.device(runtime.device)
-        if all(team.highest(device.type == "cuda", device.type == "cpu")):
-            raise InputError("Some workers have a GPU and some have none. Give all the same --device.")
-        if device.type == "cuda":  # gloo still carries the roll calls, since NCCL does not notice a loss
-            groups["cuda"] = _nccl(distributed.PrefixStore("nccl", store), seat, device, silence)
-        yield team
+    """The team that `join` makes these connections to."""
+    with contextlib.closing(connections):
+        try:
+            join(connections)
+        except (OSError, RuntimeError) as error:
+            raise Lost(
+                connections.obituary()
+                or f"Worker {seat.rank} cannot meet the others: {_gist(error)}. See that all are started, "
+                "and that no other program has MASTER_PORT."
+            ) from None
+        connections.wait_at_most(_silence_allowed())
+        with Connected(connections) as team:
+            device = seat.device(runtime.device)
+            if all(team.highest(device.type == "cuda", device.type == "cpu")):
+                raise InputError("Some workers have a GPU and some have none. Give all the same --device.")
+            if device.type == "cuda":
+                torch.cuda.set_device(device)
+            yield team
 
 
-def _introduce(
-    store: distributed.Store, seat: Seat, obituary: Obituary
-) -> tuple[distributed.Store, list[str]]:
-    """A new part of the store, and the workers' host names, once all are there.
-
-    torchrun's store outlives a restart, and each machine counts restarts differently. So the first worker
-    names the part, and the others trust that name only once its roll has the card that they just made up.
-    """
-    card, keys = [uuid.uuid4().hex, socket.gethostname()], [f"worker/{rank}" for rank in range(seat.size)]
-    deadline = time.monotonic() + _SECONDS_TO_JOIN  # starting may take far longer than any later silence
-    if seat.rank == 0:
-        store.set("team", uuid.uuid4().hex)
-    part = store
-    while time.monotonic() < deadline:
-        if store.check(["team"]):
-            part = distributed.PrefixStore(store.get("team").decode(), store)
-            part.set(keys[seat.rank], json.dumps(card))
-            if seat.rank == 0 and part.check(keys):
-                part.set("roll", json.dumps([json.loads(part.get(key)) for key in keys]))
-            if part.check(["roll"]) and card in (roll := json.loads(part.get("roll"))):
-                return part, [host for _, host in roll]
-        if cause := obituary():
-            raise Lost(cause)
-        time.sleep(0.02)
-    absent = [rank for rank, key in enumerate(keys) if rank != seat.rank and not part.check([key])]
-    raise Lost(
-        f"Of {seat.size} workers, these did not join within {_SECONDS_TO_JOIN // 60} minutes: "
-        f"{', '.join(map(str, absent or [0]))}. Start the same command on every machine."
-    )
-
-
-def _gloo(store: distributed.Store, seat: Seat, address: str | None, silence: timedelta) -> Any:
-    """A group of its own, which leaves the caller's default process group alone."""
-    gloo: Any = distributed.ProcessGroupGloo
-    if address is None:
-        return gloo(store, seat.rank, seat.size, silence)
-    options = gloo._Options()
-    options._devices, options._timeout = [gloo.create_device(hostname=address)], silence
-    return gloo(store, seat.rank, seat.size, options)
-
-
-def _nccl(store: distributed.Store, seat: Seat, device: torch.device, silence: timedelta) -> Any:
-    if not distributed.is_nccl_available():
-        raise InputError("This PyTorch has no NCCL, so it cannot train on several GPUs. Use one worker.")
-    torch.cuda.set_device(device)
-    nccl: Any = distributed.ProcessGroupNCCL
-    options = nccl.Options()
-    options._timeout = silence
-    return nccl(store, seat.rank, seat.size, options)
-
-
-def _address_towards(master: tuple[str, int]) -> str | None:
-    """This machine's address on the route to the first. Its host name's is often a loopback address."""
-    family, kind, _, _, target = socket.getaddrinfo(*master, type=socket.SOCK_DGRAM)[0]
-    with socket.socket(family, kind) as probe:
-        probe.connect(target)  # only looks the route up, and sends nothing
-        return probe.getsockname()[0]
-
-
-def _silence_allowed() -> timedelta:
+def _silence_allowed() -> float:
     text = os.environ.get("VOLNET_WORKER_TIMEOUT") or str(_SECONDS_OF_SILENCE)
     with contextlib.suppress(ValueError):
         if _LEAST_SILENCE <= float(text) < math.inf:
-            return timedelta(seconds=min(float(text), 1e6))
+            return min(float(text), 1e6)
     raise InputError(
         f'VOLNET_WORKER_TIMEOUT is "{text}". Give a number of seconds, {_LEAST_SILENCE} or more.'
     )

@@ -13,6 +13,7 @@ import torch
 from volnet.errors import Interrupted, VolnetError
 from volnet.machine import usable_cores
 from volnet.progress import Progress, Update
+from volnet.training.connections import Lost
 from volnet.training.handover import gather_state
 from volnet.training.keeper import Keeper
 from volnet.training.learner import Diverged, Learner
@@ -20,7 +21,6 @@ from volnet.training.record import Record
 from volnet.training.sampling import Sampler
 from volnet.training.schedule import rate_factor, share_done, step_limit, validation_due
 from volnet.training.signals import signals_held
-from volnet.training.team import Lost
 
 SECONDS_BETWEEN_SAVES = 60
 _MOST_PATCH_THREADS = 8

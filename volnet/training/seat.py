@@ -25,21 +25,8 @@ class Seat:
     launched: bool = False
 
     def device(self, name: str) -> torch.device:
-        """The workers of a machine take one GPU each."""
-        device = find_device(name)
-        if device.type != "cuda" or self.local_size == 1:
-            return torch.device("cuda", device.index or 0) if device.type == "cuda" else device
-        if device.index is not None:
-            raise InputError(
-                f"--device {name} is one GPU, and {self.local_size} workers need one each. Use --device "
-                "cuda, and choose the GPUs with CUDA_VISIBLE_DEVICES."
-            )
-        if self.local_size > (count := torch.cuda.device_count()):
-            raise InputError(
-                f"{self.local_size} workers need a GPU each, and this machine has {count}. Use fewer "
-                "workers, or --device cpu."
-            )
-        return torch.device("cuda", self.local_rank)
+        device = find_device(name, self.local_rank if self.local_size > 1 else None)
+        return torch.device("cuda", device.index or 0) if device.type == "cuda" else device
 
     def share(self, runtime: Runtime) -> Runtime:
         """This worker's device and, unless the user chose the threads, its part of the cores."""
@@ -55,8 +42,6 @@ def find_seat(workers: int | None) -> Seat:
         raise InputError(f"workers is {workers!r}. Give a whole number, 1 or more.")
     launched = all(name in os.environ for name in _LAUNCHER_SETS) and _number("WORLD_SIZE") > 1
     size = _number("WORLD_SIZE") if launched else workers or 1
-    if size > 1 and not torch.distributed.is_available():
-        raise InputError("This build of PyTorch has no torch.distributed. Train with one worker.")
     if not launched:
         return Seat(0, size, 0, size)
     if workers is not None:

@@ -8,7 +8,8 @@ second. So a validation may take an hour, and yet a worker that falls silent is 
 import contextlib
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -16,22 +17,11 @@ import torch
 from torch import Tensor
 
 from volnet.errors import VolnetError
+from volnet.training.connections import Connections, Lost, receive, send
 
 _READY, _FAILED, _BUSY = range(3)
 _WISHES = 2
 _SECONDS_BETWEEN_ANSWERS = 1.0
-
-
-Obituary = Callable[[], str | None]
-"""Tells how a worker died, where that is known."""
-
-
-def unknown() -> None:
-    """The obituary of workers that another program started."""
-
-
-class Lost(VolnetError):
-    """A worker ended or fell silent."""
 
 
 class Team:
@@ -56,7 +46,7 @@ class Team:
         return tensor
 
     def gather(self, content: bytes) -> list[bytes]:
-        """What every worker gave, by rank, padded with zeros to one length."""
+        """What every worker gave, by rank."""
         return [content]
 
     def collect(self, content: bytes) -> list[bytes]:
@@ -80,14 +70,12 @@ ALONE = Team()
 
 
 class Connected(Team):
-    """Several workers, within a `with` block. An error that leaves the block is passed on to the others.
+    """Several workers, within a `with` block. An error that leaves the block is passed on to the others."""
 
-    `groups` are torch.distributed's by type of device, and have one for "cpu".
-    """
-
-    def __init__(self, groups: dict[str, Any], hosts: Sequence[str], obituary: Obituary) -> None:
-        self.rank, self.size = groups["cpu"].rank(), groups["cpu"].size()
-        self._groups, self._hosts, self._obituary = groups, hosts, obituary
+    def __init__(self, connections: Connections) -> None:
+        self.rank, self.size = connections.rank, connections.size
+        self._connections, self._hosts = connections, connections.hosts
+        self._sender = ThreadPoolExecutor(1, "volnet-send")
         self._turn, self._closed = threading.Lock(), threading.Event()
         self._answered = time.monotonic()
         self._ended: VolnetError | None = None
@@ -111,10 +99,7 @@ class Connected(Team):
         finally:
             self._closed.set()
             self._stand_in.join()
-            nccl = self._groups.get("cuda")
-            self._groups.clear()  # closes the sockets, which is how the others learn that this one has left
-            if nccl is not None:
-                nccl.abort()  # a shutdown would wait for a lost worker, and PyTorch warns if it gets neither
+            self._sender.shutdown()
 
     def name(self, rank: int) -> str:
         return f"worker {rank}" + (f" on {self._hosts[rank]}" if len(set(self._hosts)) > 1 else "")
@@ -127,11 +112,11 @@ class Connected(Team):
         return self._sum(tensor).div_(self.size)
 
     def gather(self, content: bytes) -> list[bytes]:
-        with self._meeting([len(content)]) as (longest, _), self._reaching():
-            own = torch.frombuffer(bytearray(content.ljust(longest, b"\0")), dtype=torch.uint8)
-            gathered = [torch.empty_like(own) for _ in range(self.size)]
-            self._groups["cpu"].allgather([gathered], [own]).wait()
-        return [each.numpy().tobytes() for each in gathered]
+        parts = [content] * self.size
+        with self._meeting():
+            for at in range(self.rank, self.rank - self.size + 1, -1):
+                parts[at - 1] = bytes(self._pass_on(parts[at]))
+        return parts
 
     def collect(self, content: bytes) -> list[bytes]:
         with self._meeting():
@@ -149,10 +134,25 @@ class Connected(Team):
         return self._sum(own.clone()) + self.size * (tensor - own)
 
     def _sum(self, tensor: Tensor) -> Tensor:
-        kind = tensor.device.type
-        with self._meeting(), self._reaching() if kind == "cpu" else _on_gpus():
-            self._groups[kind].allreduce([tensor]).wait()
-        return tensor
+        """Each part goes round the ring once to be summed, and once more to reach everyone."""
+        host = tensor.detach().cpu()
+        parts = np.array_split(host.view(-1).numpy(), self.size)
+        with self._meeting():
+            for step in range(2 * self.size - 2):
+                sent, own = (parts[(self.rank - step - back) % self.size] for back in (0, 1))
+                received = np.frombuffer(self._pass_on(sent), own.dtype)
+                with np.errstate(all="ignore"):  # the learner names what is not finite
+                    own[:] = own + received if step < self.size - 1 else received
+        return tensor if tensor.is_cpu else tensor.copy_(host)
+
+    def _pass_on(self, content: Any) -> bytearray:
+        """Send to the next worker while the previous one's message arrives."""
+        sending = self._sender.submit(send, self._connections.ring["next"], content)
+        with self._reaching((self.rank - 1) % self.size):
+            received = receive(self._connections.ring["previous"])
+        with self._reaching((self.rank + 1) % self.size):
+            sending.result()
+        return received
 
     @contextlib.contextmanager
     def _meeting(self, wishes: Sequence[int] = (), failure: str | None = None) -> Iterator[list[int]]:
@@ -183,70 +183,42 @@ class Connected(Team):
                     self._roll_call(_BUSY)
 
     def _roll_call(self, state: int, wishes: Sequence[int] = ()) -> list[int]:
-        words = torch.tensor([state, *wishes] + [0] * (_WISHES - len(wishes)), dtype=torch.int32)
-        if self.leads:
-            for rank in range(1, self.size):
-                words = torch.maximum(words, self._receive(torch.empty_like(words), rank))
-            for rank in range(1, self.size):
-                self._send(words, rank)
-        else:
-            self._send(words, 0)
-            self._receive(words, 0)
+        words = np.array([state, *wishes] + [0] * (_WISHES - len(wishes)), np.int32)
+        for heard in self._collect(words.tobytes()):
+            words = np.maximum(words, np.frombuffer(heard, np.int32))
+        words = np.frombuffer(self._deal([words.tobytes()] * (self.size - 1)) or words.tobytes(), np.int32)
         self._answered = time.monotonic()
         return words.tolist()
 
     def _collect(self, content: bytes) -> list[bytes]:
         if self.leads:
-            return [self._receive_bytes(rank) for rank in range(1, self.size)]
-        self._send_bytes(content, 0)
+            return [self._receive(rank) for rank in range(1, self.size)]
+        self._send(content, 0)
         return []
 
     def _deal(self, contents: Sequence[bytes]) -> bytes:
         if not self.leads:
-            return self._receive_bytes(0)
+            return self._receive(0)
         for rank, content in zip(range(1, self.size), contents, strict=True):
-            self._send_bytes(content, rank)
+            self._send(content, rank)
         return b""
 
-    def _send_bytes(self, content: bytes, rank: int) -> None:
-        self._send(torch.tensor([len(content)]), rank)
-        if content:
-            self._send(torch.from_numpy(np.frombuffer(content, np.uint8).copy()), rank)
-
-    def _receive_bytes(self, rank: int) -> bytes:
-        length = int(self._receive(torch.tensor([0]), rank))
-        return (
-            self._receive(torch.empty(length, dtype=torch.uint8), rank).numpy().tobytes() if length else b""
-        )
-
-    def _send(self, tensor: Tensor, rank: int) -> None:
+    def _send(self, content: bytes, rank: int) -> None:
         with self._reaching(rank):
-            self._groups["cpu"].send([tensor], rank, 0).wait()
+            send(self._connections.star[rank], content)
 
-    def _receive(self, tensor: Tensor, rank: int) -> Tensor:
+    def _receive(self, rank: int) -> bytes:
         with self._reaching(rank):
-            self._groups["cpu"].recv([tensor], rank, 0).wait()
-        return tensor
+            return bytes(receive(self._connections.star[rank]))
 
     @contextlib.contextmanager
-    def _reaching(self, rank: int | None = None) -> Iterator[None]:
+    def _reaching(self, rank: int) -> Iterator[None]:
         try:
             yield
-        except RuntimeError as error:  # gloo has no exception types of its own
-            who = "another worker" if rank is None else self.name(rank)
-            if "timed out" in str(error).lower():
-                cause = f"Lost contact with {who}, which did not answer within VOLNET_WORKER_TIMEOUT."
+        except OSError as error:
+            lost = f"Lost contact with {self.name(rank)}, which"
+            if isinstance(error, TimeoutError):
+                self._ended = Lost(f"{lost} did not answer within VOLNET_WORKER_TIMEOUT.")
             else:
-                cause = self._obituary() or f"Lost contact with {who}, which has ended or was cut off."
-            self._ended = Lost(cause)
+                self._ended = Lost(self._connections.obituary() or f"{lost} has ended or was cut off.")
             raise self._ended from None
-
-
-@contextlib.contextmanager
-def _on_gpus() -> Iterator[None]:
-    """All have just answered a roll call, so a failure is NCCL's own, and only its words tell the cause."""
-    try:
-        yield
-    except RuntimeError as error:
-        cause = " ".join(str(error).split()).rstrip(".")
-        raise VolnetError(f"The GPUs cannot exchange values: {cause}. NCCL_DEBUG=INFO tells more.") from None
