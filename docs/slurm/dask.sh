@@ -8,11 +8,26 @@
 #SBATCH --mem-per-cpu=2G
 #SBATCH --time=4:00:00
 set -euo pipefail
-address="tcp://$(hostname):${PORT:-8786}"
 export SRUN_CPUS_PER_TASK=$SLURM_CPUS_PER_TASK  # which some versions of srun do not inherit
-trap 'kill $(jobs -p) 2>/dev/null; wait' EXIT
+memory=${SLURM_MEM_PER_CPU:+$((SLURM_MEM_PER_CPU * SLURM_CPUS_PER_TASK))MiB}
 
-dask scheduler --host "$address" --no-dashboard --dashboard-address 127.0.0.1:0 &
-srun dask worker "$address" --nthreads "$SLURM_CPUS_PER_TASK" --no-dashboard &
+# Only who has the job's key is admitted. Every node must see its folder, and only you can open that.
+private=$(mktemp -d "${KEYS:-$HOME}/.volnet-job-XXXXXX")
+trap 'kill $(jobs -p) 2>/dev/null || true; wait; rm -rf "$private"' EXIT
+export VOLNET_KEY=$private/key.pem DASK_TEMPORARY_DIRECTORY=$private
+(
+    umask 077
+    openssl req -x509 -newkey rsa:2048 -nodes -days 365 -subj /CN=volnet -keyout "$VOLNET_KEY" -out "$private/cert"
+    cat "$private/cert" >>"$VOLNET_KEY"
+)
+secure=(--tls-ca-file "$VOLNET_KEY" --tls-cert "$VOLNET_KEY" --tls-key "$VOLNET_KEY")
+secure+=(--no-dashboard --preload volnet.blocks.no_http)
+
+dask scheduler --host "tls://$(hostname):${PORT:-0}" --scheduler-file "$private/scheduler.json" "${secure[@]}" &
+until address=$(grep -so 'tls://[^"]*' "$private/scheduler.json"); do
+    kill -0 $!  # ends the script if the scheduler could not start
+    sleep 0.2
+done
+srun dask worker "$address" --nthreads "$SLURM_CPUS_PER_TASK" --memory-limit "${memory:-auto}" "${secure[@]}" &
 
 volnet "$@" --scheduler "$address"

@@ -2,13 +2,14 @@
 
 import os
 import shutil
-import socket
 import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
+from ports import assert_only_keys_admit, listening
+from staged_job import wait_until
 
 import volnet
 
@@ -22,7 +23,10 @@ STAND_INS = {
         done
         for task in "${tasks[@]}"; do wait "$task" || exit; done
     """,
-    "srun": 'exec "$@"',
+    "srun": """
+        echo "$*" > step
+        exec "$@"
+    """,
     "hostname": "echo 127.0.0.1",
 }
 
@@ -40,13 +44,17 @@ def submit():
     volnet.write_volume("my affinities.npy", affinities)
     expected = volnet.segment(affinities, method="components", threshold=0.8)
 
-    def run(script, **variables):
+    def run(script, meanwhile=lambda pid: None, **variables):
         job = ["segment", "my affinities.npy", "labels.zarr", "--method=components", "--threshold=0.8"]
         environment = os.environ | {"PATH": path} | variables
-        done = subprocess.run(
-            ["bash", script, *job, "--block=6"], env=environment, capture_output=True, text=True, timeout=600
-        )
-        assert done.returncode == 0, done.stderr
+        command = ["bash", script, *job, "--block=6"]
+        with subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True) as process:
+            try:
+                meanwhile(process.pid)
+            finally:
+                Path("go").touch()
+                said = process.communicate(timeout=600)[1]
+        assert process.returncode == 0, said
         np.testing.assert_array_equal(volnet.read_volume("labels.zarr"), expected)
 
     return run
@@ -58,9 +66,19 @@ def test_an_array_of_shards_for_each_stage(submit):
     assert Path("submitted").read_text().splitlines() == ["1 fragments", "0 graph", "1 labels"]
 
 
-def test_a_dask_cluster_within_an_allocation(submit):
+@pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl")
+def test_a_dask_cluster_within_an_allocation_admits_only_its_own_key(submit):
     pytest.importorskip("distributed")
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        port = str(free.getsockname()[1])
-    submit("dask.sh", PORT=port, SLURM_CPUS_PER_TASK="1")
+    held = f'until [ -e go ]; do sleep 0.1; done; exec {Path(sys.executable).with_name("volnet")} "$@"'
+    Path("bin/volnet").write_text(f"#!/bin/bash\n{held}\n")
+    Path("bin/volnet").chmod(0o755)
+
+    def meanwhile(pid):
+        wait_until(lambda: len({port for _, port in listening(pid)}) >= 3)
+        assert_only_keys_admit(pid, 3)  # the scheduler, the worker and its nanny
+        (key,) = Path().glob(".volnet-job-*/key.pem")
+        assert (key.stat().st_mode & 0o777, key.parent.stat().st_mode & 0o777) == (0o600, 0o700)
+
+    submit("dask.sh", meanwhile, KEYS=str(Path.cwd()), SLURM_CPUS_PER_TASK="1", SLURM_MEM_PER_CPU="3000")
+    assert "--memory-limit 3000MiB" in Path("step").read_text()
+    assert not list(Path().glob(".volnet-job-*"))

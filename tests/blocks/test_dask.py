@@ -13,14 +13,16 @@ from pathlib import Path
 
 import h5py
 import numpy as np
-import psutil
 import pytest
 import zarr
+from ports import assert_only_keys_admit
 from staged_job import CENTRED, VOLUME, centre, computed, die, die_once, fail, pause, wait_until
 
 from volnet import read_volume, write_volume
 from volnet.blocks import clients, pool
 from volnet.errors import InputError, VolnetError
+from volnet.files.keys import ensure_key
+from volnet.machine import local_rank
 
 distributed = pytest.importorskip("distributed")
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
@@ -183,18 +185,35 @@ def test_a_lost_scheduler_ends_the_run_with_a_message_and_any_runner_finishes_it
     assert_finished("o.h5")
 
 
-def test_ctrl_c_ends_local_workers_quietly_and_a_repeat_finishes():
+def test_local_workers_admit_nobody_and_end_quietly_on_ctrl_c():
     with paused_command("'o.h5', workers=2") as command:
         wait_until(lambda: Path("paused").exists() or command.poll() is not None)
-        children = psutil.Process(command.pid).children()
-        listening = [c.laddr.ip for p in children for c in p.net_connections() if c.status == "LISTEN"]
-        assert set(listening) == {"127.0.0.1"}
+        assert {host for host, _ in assert_only_keys_admit(command.pid, 5)} == {"127.0.0.1"}
         os.killpg(command.pid, signal.SIGINT)
         said = command.communicate()[1]  # which waits for the workers too, since they hold the pipe
     assert said.startswith("Interrupted.") and said.count("\n") == 1
     centre("o.h5")
     assert computed("sum") == TWELVE
     assert_finished("o.h5")
+
+
+def test_local_workers_know_their_rank():
+    with clients.local_client(2) as client:
+        client.wait_for_workers(2)
+        assert sorted(client.run(local_rank).values()) == [0, 1]
+
+
+def test_a_scheduler_under_tls_is_joined_with_its_key_alone(monkeypatch, tmp_path):
+    monkeypatch.setattr(clients, "SECONDS_TO_CONNECT", 5)
+    with contextlib.closing(clients._start(0, clients._security(tmp_path / "right.pem"))) as cluster:
+        monkeypatch.setenv("VOLNET_KEY", "wrong.pem")
+        with pytest.raises(InputError, match=r"wrong\.pem is missing\. Set VOLNET_KEY"):
+            centre("o.zarr", scheduler=cluster.scheduler_address, stage="plan")
+        ensure_key(Path("wrong.pem"))
+        with pytest.raises(VolnetError, match="VOLNET_KEY is its key"):
+            centre("o.zarr", scheduler=cluster.scheduler_address, stage="plan")
+        monkeypatch.setenv("VOLNET_KEY", "right.pem")
+        assert centre("o.zarr", scheduler=cluster.scheduler_address, stage="plan")["next_stage"] == "sum"
 
 
 def test_an_address_where_no_scheduler_is(monkeypatch):

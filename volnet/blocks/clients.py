@@ -3,15 +3,20 @@
 import asyncio
 import contextlib
 import logging
+import os
 import signal
+import tempfile
 from collections.abc import Iterator
 from multiprocessing import resource_tracker
+from pathlib import Path
+from typing import Any
 
 import dask
-from distributed import Client, LocalCluster
+from distributed import Client, Nanny, Scheduler, Security, SpecCluster
 
 from volnet.blocks.worker import TASKS_AT_ONCE
 from volnet.errors import InputError, VolnetError
+from volnet.files.keys import ensure_key, key_path
 
 SECONDS_TO_CONNECT = 30
 
@@ -23,15 +28,24 @@ log = logging.getLogger(__name__)
 
 @contextlib.contextmanager
 def joined_client(address: str) -> Iterator[Client]:
+    """Under TLS, with volnet's key, unless only Dask's own settings name one."""
+    secure = address.startswith("tls://")
+    ours = secure and (os.environ.get("VOLNET_KEY") or not dask.config.get("distributed.comm.tls.ca-file"))
+    if ours and not key_path().exists():
+        raise InputError(
+            f"{key_path()} is missing. Set VOLNET_KEY to the key that {address} was started with."
+        )
+    security = _security(key_path()) if ours else None
     try:
-        client = Client(address, timeout=SECONDS_TO_CONNECT, set_as_default=False)
+        client = Client(address, timeout=SECONDS_TO_CONNECT, set_as_default=False, security=security)
     except (ValueError, TypeError) as error:
         raise InputError(
-            f'"{address}" is not the address of a scheduler ({error}). Write it like tcp://head:8786.'
+            f'"{address}" is not the address of a scheduler ({error}). Write it like tls://head:8786.'
         ) from error
     except (OSError, RuntimeError, ImportError) as error:
         raise VolnetError(
-            f"No Dask scheduler answers at {address}. Check the address, or run `dask scheduler` there."
+            f"No Dask scheduler answers at {address}. Check the address"
+            f"{' and that VOLNET_KEY is its key' * secure}, or run `dask scheduler` there."
         ) from error
     try:
         yield client
@@ -42,25 +56,45 @@ def joined_client(address: str) -> Iterator[Client]:
 @contextlib.contextmanager
 def local_client(workers: int) -> Iterator[Client]:
     with contextlib.ExitStack() as stack:
-        stack.enter_context(dask.config.set(_LOCAL))
+        # Workers import from their temporary folder, and Dask's usual one is shared by all users.
+        private = stack.enter_context(
+            tempfile.TemporaryDirectory(prefix="volnet-", ignore_cleanup_errors=True)
+        )
+        stack.enter_context(dask.config.set({**_LOCAL, "temporary-directory": private}))
         with _deaf_to_ctrl_c():
-            local = _start(workers)
+            local = _start(workers, _security(Path(private, "key.pem")))
             stack.callback(_stop, local)
         client = Client(local, set_as_default=False)
         stack.callback(_close, client)
         yield client
 
 
-def _start(workers: int) -> LocalCluster:
+def _security(key: Path) -> Security:
+    roles = [f"tls_{role}_{part}" for role in ("client", "scheduler", "worker") for part in ("cert", "key")]
+    return Security(require_encryption=True, **dict.fromkeys(["tls_ca_file", *roles], str(ensure_key(key))))
+
+
+class _Scheduler(Scheduler):
+    def start_http_server(self, *_: Any, **__: Any) -> None:
+        """As `no_http`, but without changing the other schedulers of the caller's process."""
+
+
+def _start(workers: int, security: Security) -> SpecCluster:
+    place = {"host": "127.0.0.1", "protocol": "tls", "security": security, "dashboard": False}
+    worker = place | {
+        "nthreads": TASKS_AT_ONCE,
+        "memory_limit": 0,  # blocks are planned to fit, and Dask's limit would only pause them
+        "silence_logs": logging.CRITICAL,
+        "preload": ["volnet.blocks.no_http"],
+    }
     try:
-        return LocalCluster(
-            n_workers=workers,
-            threads_per_worker=TASKS_AT_ONCE,
-            host="127.0.0.1",
-            security=True,  # or any user of the machine could run code in the workers
-            dashboard_address="127.0.0.1:0",
-            scheduler_kwargs={"dashboard": False},
-            memory_limit=0,  # blocks are planned to fit, and Dask's limit would only pause them
+        return SpecCluster(
+            {
+                rank: {"cls": Nanny, "options": worker | {"env": {"LOCAL_RANK": str(rank)}}}
+                for rank in range(workers)
+            },
+            {"cls": _Scheduler, "options": place | {"port": 0}},
+            security=security,
             silence_logs=logging.CRITICAL,
         )
     except RuntimeError as error:
@@ -75,14 +109,14 @@ def _close(client: Client) -> None:
         client.close(timeout=5)
 
 
-def _stop(local: LocalCluster) -> None:
+def _stop(local: SpecCluster) -> None:
     """End the workers now: Dask would wait for blocks that nobody wants any more."""
     with contextlib.suppress(OSError):
         local.sync(_kill_workers, local)
         local.close()
 
 
-async def _kill_workers(local: LocalCluster) -> None:
+async def _kill_workers(local: SpecCluster) -> None:
     await asyncio.gather(
         *(nanny.close(timeout=0.2) for nanny in local.workers.values()), return_exceptions=True
     )

@@ -29,7 +29,7 @@ class Cluster:
         if self.workers is not None and self.workers < 1:
             raise InputError(f"--workers is {self.workers}. Give 1 or more.")
         if self.scheduler is not None and not self.scheduler.strip():
-            raise InputError("--scheduler is empty. Give an address, like tcp://head:8786.")
+            raise InputError("--scheduler is empty. Give an address, like tls://head:8786.")
         if self.shard is not None:
             _parse_shard(self.shard)
 
