@@ -1,7 +1,7 @@
 """The memory of one forward pass, found by going through its allocations without computing anything."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -9,6 +9,7 @@ from torch import Tensor
 from volnet.machine import usable_memory
 from volnet.network.accelerated import AcceleratedNetwork
 from volnet.network.module import Network
+from volnet.network.spectral import spectral_floats
 from volnet.spec import edges
 from volnet.spec.costs import FLOAT
 from volnet.spec.graph import Graph, Shapes
@@ -23,7 +24,8 @@ def footprint(network: Network, shapes: Shapes) -> int:
 
     No arena is asked for more than this machine has, as a scheduler's workers may: plain PyTorch stands in.
     """
-    plain, limit = _Pass(network.graph, shapes), usable_memory()
+    spectral = network.spectral if isinstance(network, AcceleratedNetwork) else ()
+    plain, limit = _Pass(network.graph, shapes, spectral), usable_memory()
     if type(network) in (Network, AcceleratedNetwork) or FLOAT * max(map(math.prod, shapes.values())) > limit:
         return plain.peak()
     try:
@@ -41,13 +43,13 @@ class _Buffer:
 
 
 class _Pass:
-    """Plain PyTorch, in which every step makes a new tensor."""
+    """Plain PyTorch, in which every step makes a new tensor. The `spectral` edges convolve by FFT."""
 
-    def __init__(self, graph: Graph, shapes: Shapes) -> None:
-        self.graph, self.shapes = graph, shapes
+    def __init__(self, graph: Graph, shapes: Shapes, spectral: Collection[str] = ()) -> None:
+        self.graph, self.shapes, self.spectral = graph, shapes, spectral
         self.values: dict[str, _Buffer] = {}
         self.parts: list[_Buffer] = []
-        self.heap_peak = 0
+        self.heap_peak = self.kept = 0
 
     def peak(self) -> int:
         for name, finished in self.graph.last_uses.items():
@@ -59,7 +61,7 @@ class _Pass:
             self.parts.clear()
             for source in finished:
                 del self.values[source]
-        return self.heap_peak
+        return self.heap_peak + FLOAT * self.kept
 
     def allocate(self, shape: Sequence[int], passing: int = 0) -> _Buffer:
         """A tensor, made with the help of `passing` values that are freed at once."""
@@ -71,7 +73,11 @@ class _Pass:
     def edge(self, name: str, source: Sequence[int]) -> _Buffer:
         edge, shape = self.graph.edges[name], self.graph.edge_shape(name, source)
         passing = math.prod(source)  # padded, or in the library's own order
-        if isinstance(edge, edges.MaxPool | edges.MaxFilter):
+        if name in self.spectral:
+            size = [w.before + n + w.after for w, n in zip(self.graph.windows[name], source[1:], strict=True)]
+            kept, passing = spectral_floats(size, self.graph.weight_shape(name), self.graph.dilation(name))
+            self.kept += kept
+        elif isinstance(edge, edges.MaxPool | edges.MaxFilter):
             passing += 2 * math.prod(shape)  # the 64-bit place of each maximum
         elif isinstance(edge, edges.Weighted):
             passing += _blocked(source) + _blocked(shape)

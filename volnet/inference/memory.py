@@ -5,10 +5,12 @@ from collections.abc import Sequence
 
 import torch
 
-from volnet.geometry import Box
+from volnet.blocks.cluster import ALONE, Cluster
+from volnet.errors import InputError
+from volnet.geometry import Box, format_shape
 from volnet.inference.footprint import footprint
 from volnet.inference.layout import Layout, hull
-from volnet.inference.plan import Plan
+from volnet.inference.plan import MOST_VALUES, Plan, largest_tensor
 from volnet.inference.predictor import device_of
 from volnet.machine import usable_memory
 from volnet.network.module import Network
@@ -20,12 +22,26 @@ _INPUT_COPIES = 4
 _OUTPUT_COPIES = 4
 
 
-def default_memory(network: Network) -> int:
-    """Half of what the net's device has, up to 4 GB on a CPU, where larger blocks gain little."""
+def default_memory(network: Network, cluster: Cluster = ALONE, device_name: str = "auto") -> int:
+    """Half of a worker's share of the net's device. On a CPU, blocks over 4 GB gain little.
+
+    That is also the limit for a scheduler's workers, whose GPUs cannot be seen from here.
+    """
     device = device_of(network)
-    if device.type == "cuda":
-        return min(torch.cuda.get_device_properties(device).total_memory, usable_memory()) // 2
-    return min(usable_memory() // 2, 4 << 30)
+    if device.type != "cuda":
+        return min(usable_memory() // 2, 4 << 30)
+    gpus = 1 if ":" in device_name else torch.cuda.device_count()
+    share = torch.cuda.get_device_properties(device).total_memory // math.ceil((cluster.workers or 1) / gpus)
+    return min(share, 8 << 30 if cluster.scheduler else share, usable_memory()) // 2
+
+
+def check_tensors(network: Network, plan: Plan) -> None:
+    """Refuse a block that a GPU cannot index."""
+    if device_of(network).type != "cpu" and largest_tensor(network.graph, plan.patch) >= MOST_VALUES:
+        raise InputError(
+            f"A block of {format_shape(plan.tiling.block)} has a layer of 2^31 values or more, which is too "
+            "many for a GPU. Give a smaller --block or none, or --device cpu."
+        )
 
 
 def plan_memory(network: Network, layout: Layout, outputs: Sequence[str], plan: Plan) -> int:

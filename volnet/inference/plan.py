@@ -32,6 +32,8 @@ _WORK_PER_NODE = 2e7
 _NEAR_ENOUGH = 0.02
 _SIZES_PER_AXIS = 64
 _LONGEST_BLOCK = 1 << 14
+MOST_VALUES = 1 << 31
+"""Many GPU kernels index a tensor with 32 bits. Planned blocks leave half of that for padded copies."""
 
 
 @dataclass(frozen=True)
@@ -95,10 +97,20 @@ def best_plan(
             f"{format_bytes(least)}. Give a larger --memory"
             f"{', or smaller --chunks or --zarr-shards' if sharing.grain else ''}."
         )
+
+    def too_large(index: int) -> bool:
+        return (
+            2 * largest_tensor(layout.graph, plan(index).patch) > MOST_VALUES or needs(plan(index)) > memory
+        )
+
     # Bisection ends just past a plan that it saw fit, even where needs do not quite rise with size.
-    largest = bisect.bisect_right(range(len(blocks)), memory, lo=1, key=lambda index: needs(plan(index))) - 1
+    largest = bisect.bisect_left(range(len(blocks)), True, lo=1, key=too_large) - 1
     near = np.flatnonzero(work[: largest + 1] <= work[largest] * (1 + _NEAR_ENOUGH))
-    return next(each for each in map(plan, near.tolist()) if needs(each) <= memory)
+    return plan(next(index for index in near.tolist() if not index or not too_large(index)))
+
+
+def largest_tensor(graph: Graph, patch: Triple) -> int:
+    return max(map(math.prod, graph.shapes(graph.patches.input_sizes(patch)).values()))
 
 
 def block_work(graph: Graph, patch: Triple) -> float:

@@ -15,12 +15,17 @@ from volnet.spec.graph import Graph, Shapes
 
 @contextlib.contextmanager
 def _full_float32() -> Iterator[None]:
-    """By default cuDNN rounds float32 operands to 10 bits, so that blocks would agree only to 1e-3."""
-    before, torch.backends.cudnn.allow_tf32 = torch.backends.cudnn.allow_tf32, False
-    try:
+    """By default cuDNN rounds float32 operands to 10 bits, so that blocks would agree only to 1e-3.
+
+    cuBLAS does too in NVIDIA's containers. Once `fp32_precision` has been set, PyTorch refuses `allow_tf32`.
+    """
+    cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
+    name, full = ("fp32_precision", "ieee") if hasattr(cudnn, "conv") else ("allow_tf32", False)
+    with contextlib.ExitStack() as undoing:
+        for backend in (getattr(cudnn, "conv", cudnn), matmul):
+            undoing.callback(setattr, backend, name, getattr(backend, name))
+            setattr(backend, name, full)
         yield
-    finally:
-        torch.backends.cudnn.allow_tf32 = before
 
 
 class AcceleratedNetwork(Network):
@@ -29,7 +34,7 @@ class AcceleratedNetwork(Network):
     def __init__(self, graph: Graph, seed: int = 0, *, fft: bool = False, bf16: bool = False) -> None:
         super().__init__(graph, seed)
         self._bf16 = bf16
-        self._spectral = {
+        self.spectral = {
             name: SpectralConvolution()
             for name, edge in graph.edges.items()
             if fft and isinstance(edge, Conv) and edge.stride == (1, 1, 1) and edge.size != (1, 1, 1)
@@ -52,8 +57,8 @@ class AcceleratedNetwork(Network):
         return super().kernel(edge_name).to(memory_format=torch.channels_last_3d)
 
     def apply_edge(self, edge_name: str, x: Tensor, shapes: Shapes) -> Tensor:
-        if edge_name not in self._spectral:
+        if edge_name not in self.spectral:
             return super().apply_edge(edge_name, x, shapes)
         kernel = self.kernel(edge_name)
         whole = operations.pad(x.to(kernel.dtype), self.graph.windows[edge_name])  # there is no FFT in bf16
-        return self._spectral[edge_name](whole, kernel, self.graph.dilation(edge_name))
+        return self.spectral[edge_name](whole, kernel, self.graph.dilation(edge_name))

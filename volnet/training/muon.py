@@ -23,6 +23,8 @@ def orthogonalised(matrix: Tensor) -> Tensor:
     if len(matrix) > matrix.shape[1]:
         return orthogonalised(matrix.T).T
     first, third, fifth = _QUINTIC
+    # The iteration magnifies rounding, which float32 bears and TF32 does not.
+    given, matrix = matrix.dtype, matrix if _multiplies_in_full(matrix) else matrix.double()
     matrix = matrix / matrix.norm().clamp_min(1e-20)
     # The iteration needs only the small Gram matrix. The wide one is multiplied once, at the end.
     gram = matrix @ matrix.T
@@ -30,7 +32,14 @@ def orthogonalised(matrix: Tensor) -> Tensor:
     for _ in range(_ROUNDS):
         factor = torch.addmm(gram, gram, gram, beta=third, alpha=fifth).add_(identity, alpha=first)
         product, gram = factor @ product, factor @ gram @ factor
-    return product @ matrix
+    return (product @ matrix).to(given)
+
+
+def _multiplies_in_full(matrix: Tensor) -> bool:
+    """On a CPU, unless PyTorch was allowed to round. A GPU's driver may round whatever PyTorch says."""
+    if setting := getattr(torch.backends.mkldnn, "matmul", None):
+        return matrix.is_cpu and setting.fp32_precision in ("none", "ieee")
+    return matrix.is_cpu and torch.get_float32_matmul_precision() == "highest"
 
 
 def _is_wide(weight: Tensor) -> bool:
