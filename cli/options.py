@@ -74,7 +74,7 @@ memory = click.option(
     help="Memory to plan for in each process, such as 8G.  [default: on a CPU, blocks take up to 4G]",
 )
 overwrite = click.option(
-    "--overwrite", is_flag=True, help="Replace an output made from other inputs or options."
+    "--overwrite", is_flag=True, help="Compute anew, and replace the output, finished or not."
 )
 engine = click.option(
     "--engine",

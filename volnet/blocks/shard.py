@@ -23,8 +23,7 @@ from volnet.volumes.claiming import make_way
 @contextlib.contextmanager
 def _turn(output: Output, *, seated: bool) -> Iterator[None]:
     """Wait for other shards, but for no other job: one that comes while this is seated is turned away."""
-    queue = output.folder.with_name(f"{output.folder.name}.turn")
-    with exclusive(queue, output.target, wait=True), output.locked(wait=seated):
+    with exclusive(output.lock_file("turn"), output.target, wait=True), output.locked(wait=seated):
         yield
 
 
@@ -42,7 +41,7 @@ class ShardSite(Site):
             output.settle(shard=True)
         if not output.finished:
             self._joined.append(output)
-            self._has_company |= crew.has_shards(output.folder)
+            self._has_company |= bool(crew.running_shard(output.folder))
         output.start(info, block)
         if not output.finished:
             self._seats.enter_context(crew.seat(output.folder))
@@ -71,7 +70,7 @@ class ShardSite(Site):
     def finish(self, stages: Sequence[Stage]) -> None:
         self._stand_up()
         self.ledger.read_done()
-        if not any(crew.has_shards(output.folder) for output in self._joined):
+        if not any(crew.running_shard(output.folder) for output in self._joined):
             for output in self._joined:
                 output.flush(self.ledger.share_done)
             super().finish(stages)

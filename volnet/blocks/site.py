@@ -8,7 +8,6 @@ import contextlib
 import dataclasses
 import functools
 import math
-import os
 import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -70,7 +69,8 @@ class Site(contextlib.ExitStack):
         if options.overwrite and self.cluster.shard is not None:
             raise InputError(
                 "--overwrite is refused with --shard, since a late shard would undo the others' work. "
-                f"Delete {os.fspath(name)} once, before the shards start."
+                "Run the command once with --stage plan --overwrite and no --shard, and then the shards "
+                "without --overwrite."
             )
         output = name_output(name, info, fingerprint, inputs, options, protected)
         if output.target.remote and self.cluster.distant and not options.scratch:
@@ -82,7 +82,8 @@ class Site(contextlib.ExitStack):
 
     def claim(self, path: Name, fingerprint: str) -> None:
         """Give the job a folder beside `path`, a plain file that it writes itself, if it has no output."""
-        self._add(name_placeholder(Path(path), fingerprint), PLACEHOLDER, None)
+        overwrite = any(output.options.overwrite for output in self.outputs)
+        self._add(name_placeholder(Path(path), fingerprint, overwrite=overwrite), PLACEHOLDER, None)
 
     @property
     def pending(self) -> list[Output]:
@@ -183,6 +184,9 @@ class Site(contextlib.ExitStack):
             output.commit(self._show)
 
     def _add(self, output: Output, info: VolumeInfo, block: Triple | None) -> Output:
+        # The stages of one run may all carry --overwrite. Only the first starts again.
+        if output.anew and self.cluster.stage in list(Ledger(output.state_folder).counts)[1:]:
+            output.anew = False
         output.distant = self.cluster.distant
         self._open(output, info, block)
         self.outputs.append(output)

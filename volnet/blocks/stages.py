@@ -66,7 +66,7 @@ class Stage:
         except OSError as error:
             raise VolnetError(
                 f"Could not {verb} {self.task_name(index)}: {cause_of(error)}. "
-                "Mend that and repeat the command, which keeps the finished blocks."
+                "Mend that and repeat the command, without --overwrite to keep the finished blocks."
             ) from error
         except VolnetError as error:
             if self.count > 1:  # the error keeps its type, by which callers know it

@@ -4,11 +4,14 @@ import contextlib
 import errno
 import json
 import os
+import re
 import shutil
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
+
+DRAFT = ".volnet-draft"
 
 
 def sync(path: Path) -> None:
@@ -29,20 +32,32 @@ def _sync(path: Path, flags: int) -> None:
 
 
 @contextlib.contextmanager
+def naming(path: object) -> Iterator[None]:
+    """Give a failed write its file and its cause. A full disk names no file, and NumPy drops the cause."""
+    try:
+        yield
+    except OSError as error:
+        if not error.errno and re.fullmatch(r"\d+ requested and \d+ written", str(error)):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(path)) from error
+        if error.errno and (error.filename is None or str(error.filename).endswith(DRAFT)):
+            error.filename = str(path)
+        raise
+
+
+@contextlib.contextmanager
 def saving(path: Path) -> Iterator[BinaryIO]:
     """A file to fill, which then takes the place of `path` whole. Several machines may save one path."""
     _make_folder(path.parent)
-    draft = path.with_name(f".{uuid.uuid4().hex[:16]}.draft")
+    draft = path.with_name(f".{uuid.uuid4().hex[:16]}{DRAFT}")
     try:
-        with draft.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    except BaseException as error:
+        with naming(path):
+            with draft.open("wb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(path)
+    except BaseException:
         draft.unlink(missing_ok=True)
-        if isinstance(error, OSError) and error.errno:
-            error.filename = str(path)  # and not the draft, or nothing at all when the disk is full
         raise
     sync(path.parent)
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO
@@ -44,6 +45,8 @@ class OutputFile:
         with saving(real_path(self.path)) as file:
             yield file
             self._check()
+            if self.path.is_file():  # what was private stays so
+                shutil.copymode(self.path, file.name)
 
     def save(self, content: bytes) -> None:
         with self.saving() as file:

@@ -30,7 +30,16 @@ def check_target(
     )
 
 
+def check_drawing(path: Path, inputs: Iterable[Name | None] = ()) -> OutputFile:
+    """The same for a name that volnet chose, under which no option replaces a file of the user's."""
+    if path.is_file() and path.stat().st_size and not drawn_by_volnet(path):
+        raise InputError(f"{path} exists, and volnet did not draw it. Move it, or choose another folder.")
+    return check_target(path, (path.suffix.lower(),), overwrite=False, inputs=inputs)
+
+
 def drawn_by_volnet(path: Path) -> bool:
+    if not path.is_file():
+        return False
     with path.open("rb") as file:
         return MARK.encode() in file.read(_HEAD_BYTES)
 
@@ -38,7 +47,7 @@ def drawn_by_volnet(path: Path) -> bool:
 def save(target: OutputFile | Path, content: bytes) -> None:
     """In one step, so that a browser never loads half a page. A bare path replaces only volnet's drawing."""
     if isinstance(target, Path):
-        target = check_target(target, (target.suffix.lower(),), overwrite=False)
+        target = check_drawing(target)
     target.save(content)
 
 

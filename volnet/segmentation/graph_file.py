@@ -21,8 +21,10 @@ from volnet.files.output_file import OutputFile
 from volnet.kernels.graph.pairs import COUNT, MARK, TOTAL, A, B, marked_position
 from volnet.segmentation.joining import Joined
 from volnet.segmentation.regions import RegionGraph
-from volnet.volumes import Name
+from volnet.volumes import Name, VolumeName
+from volnet.volumes.freshness import matches
 from volnet.volumes.inputs import input_paths
+from volnet.volumes.job import job_folder, read_job
 
 VERSION = 1
 _COLUMNS = ["a", "b", "score", "z", "y", "x", "edges", "mean", "merge_order", "merge_score"]
@@ -70,8 +72,11 @@ def graph_output(
     if path.is_file() and path.stat().st_size:
         if made_from(path) is None:
             raise InputError(f"{path} exists and is not a graph, so it is kept. Choose another name.")
-        if made_from(path) == fingerprint and not overwrite:
+        if matches(made_from(path), fingerprint) and not overwrite:
             return None
+    # A job that is under way was begun with --overwrite, if it had to be.
+    job = read_job(job_folder(VolumeName(str(path), str(path))))
+    overwrite |= bool(job and job.written and matches(job.fingerprint, fingerprint))
     reason = "was made from other inputs or options"
     return OutputFile(path, inputs=input_paths(inputs), overwrite=overwrite, reason=reason)
 

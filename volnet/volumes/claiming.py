@@ -7,6 +7,7 @@ from pathlib import Path
 
 from volnet.errors import InputError
 from volnet.volumes import formats, volume
+from volnet.volumes.freshness import with_samples
 from volnet.volumes.inputs import inputs_named, inputs_of, refuse_inputs
 from volnet.volumes.job import point_to_job
 from volnet.volumes.names import Name, VolumeName, output_format, parse_name
@@ -59,7 +60,7 @@ def name_output(
             )
     writer.storable(info)
     whole = volume.fingerprint(fingerprint, [each.identity() for each in inputs], storage)
-    output = Output(target, format, writer, whole)
+    output = Output(target, format, writer, with_samples(whole, inputs))
     output.inputs = read
     output.ome_origin = next((each.info.ome_origin for each in inputs if each.info.ome_origin), None)
     return output
@@ -83,7 +84,7 @@ def make_way(output: Output) -> bool:
         for place in filter(None, (output.folder.parent, scratch and Path(scratch).expanduser())):
             _make_writable(Path(place), output.target)
     except InputError:
-        if not (output.folder.parent.is_dir() and output.is_made()):
+        if output.anew or not (output.folder.parent.is_dir() and output.is_made()):
             raise
         output.keep()
         return False

@@ -28,9 +28,9 @@ def seat(folder: Path) -> contextlib.AbstractContextManager[None]:
     return exclusive(_new(folder, "shard"), folder, wait=True)
 
 
-def has_shards(folder: Path) -> bool:
-    """Whether a shard is running. Ask under the output's lock, without which none can start."""
-    return any(map(is_held, folder.glob("crew/*.shard")))
+def running_shard(folder: Path) -> Path | None:
+    """The lock of a shard that is running. Ask under the output's lock, without which none can start."""
+    return next(filter(is_held, folder.glob("crew/*.shard")), None)
 
 
 def admit_workers(folder: Path, run: str) -> None:

@@ -15,7 +15,7 @@ from volnet.volumes.options import AS_STATED
 from volnet.volumes.source import StoredVolume
 from volnet.volumes.volume import Volume
 
-_SIDE_FILES = (".json", ".size")
+_SIDE_FILES = (".json", ".volnet.json", ".size")
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,8 @@
 """The folder beside an unfinished output, which says what it is to become and how far it is."""
 
+import contextlib
 import dataclasses
+import glob
 import json
 import os
 import shutil
@@ -9,7 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from volnet.errors import InputError
-from volnet.files.atomic import saving, write_json
+from volnet.files.atomic import DRAFT, saving, write_json
+from volnet.files.locks import lock_beside
 from volnet.geometry import Triple
 from volnet.machine import cache_folder
 from volnet.volumes.names import VolumeName, enclosing_store
@@ -17,11 +20,17 @@ from volnet.volumes.volume import VolumeInfo, fingerprint, plain
 
 JOB_VERSION = 1
 DEFAULT_DATASET = "/main"
+_MARK = ".volnet"
+"""Made first in a job's folder and deleted last, so that a folder without it is the user's."""
+_ENTRIES = ("state", "crew", "staged", "store", "slices", "packed", "arriving", "replaced")
 
 
 @dataclass
 class Job:
-    """`written` is the share that is done, in voxels. A `whole` output has only to be put in place."""
+    """`written` is the share that is done, in voxels. A `whole` output has only to be put in place.
+
+    `replaces` stands for what `--overwrite` gave up when the job began, so that it can be finished without.
+    """
 
     fingerprint: str
     info: VolumeInfo
@@ -30,6 +39,7 @@ class Job:
     dataset: str | None = None
     written: int = 0
     whole: bool = False
+    replaces: str | None = None
 
     @property
     def share_done(self) -> float:
@@ -58,6 +68,7 @@ def place_of(name: VolumeName) -> str:
 def job_folder(name: VolumeName, scratch: Path | str | None = None) -> Path:
     """`out.h5.partial` for `out.h5`. Arrays within one file or store each add a digest of their path.
 
+    Where the user has something of that name, it is `out.h5.volnet-partial`.
     An address has no folder beside it, so its job is under `scratch`, where it last was, or in the cache.
     """
     place = place_of(name)
@@ -68,10 +79,41 @@ def job_folder(name: VolumeName, scratch: Path | str | None = None) -> Path:
         if pointer.is_file() and (last := Path(os.fsdecode(pointer.read_bytes()))).is_dir():
             return last
         return pointer.with_suffix(".partial")
-    store = enclosing_store(place)
-    root = Path(store[1] if store else place)  # outside the store, whose readers would list a stray folder
+    root = root_of(name)  # outside the store, whose readers would list a stray folder
     inside = place.removeprefix(str(root)) + ("" if name.dataset == DEFAULT_DATASET else name.dataset or "")
-    return root.parent / f"{_stem(root)}{'.' + fingerprint(inside)[:8] if inside else ''}.partial"
+    usual = root.parent / f"{_stem(root)}{'.' + fingerprint(inside)[:8] if inside else ''}.partial"
+    other = usual.with_suffix(".volnet-partial")
+    return other if other.exists() or _is_the_users(usual) else usual
+
+
+def root_of(name: VolumeName) -> Path:
+    """The file, the folder of slices or the whole store that holds a local volume."""
+    store = enclosing_store(place := place_of(name))
+    return Path(store[1] if store else place)
+
+
+def publishing_lock(name: VolumeName, folder: Path) -> Path:
+    """Held while anything is put into one file or store. `folder` is the job's."""
+    return lock_beside(folder if name.remote else folder.with_name(_stem(root_of(name))), "publish")
+
+
+def _is_the_users(folder: Path) -> bool:
+    try:
+        entries = os.listdir(folder)  # noqa: PTH208
+    except OSError:
+        return os.path.lexists(folder)
+    if _MARK in entries or not (entries or folder.is_symlink()):
+        return False
+    try:  # the first release left no mark
+        return not {"version", "fingerprint", "info"} <= json.loads((folder / "job.json").read_bytes()).keys()
+    except (OSError, ValueError, AttributeError):
+        return True
+
+
+def make_folder(folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / _MARK).touch()
+    (folder / "state").mkdir(exist_ok=True)
 
 
 def _pointer(name: VolumeName) -> Path:
@@ -107,9 +149,8 @@ def find_job_folder(name: VolumeName) -> Path | None:
     """The folder of the unfinished output of this name. Without a dataset, any in the same file counts."""
     folders = [job_folder(name)]
     if not (name.remote or name.dataset or name.path.exists()):
-        prefix = folders[0].name.removesuffix("partial")
-        beside = folders[0].parent.glob("*.partial")
-        folders += [path for path in beside if path.name[: -len("01234567.partial")] == prefix]
+        beside = folders[0].parent.glob(f"{glob.escape(folders[0].stem)}.{'[0-9a-f]' * 8}.*partial")
+        folders += [path for path in beside if not _is_the_users(path)]
     return next(filter(read_job, folders), None)
 
 
@@ -125,8 +166,20 @@ def scratch_folder(folder: Path, scratch: Path | str | None) -> Path:
 
 
 def discard(folder: Path, job: Job | None) -> None:
-    """Delete a job. Its note goes first, so that a kill leaves no job that lacks its blocks."""
-    (folder / "job.json").unlink(missing_ok=True)
+    """Delete a job, but nothing that the user put in its folder.
+
+    Its note goes first, so that a kill leaves no job that lacks its blocks.
+    """
+    if (note := folder / "job.json").exists():
+        (folder / _MARK).touch()
+        note.unlink()
     if job and job.scratch and (scratch := Path(job.scratch)) == scratch_folder(folder, scratch.parent):
         shutil.rmtree(scratch, ignore_errors=True)
-    shutil.rmtree(folder, ignore_errors=True)
+    for path in [*(folder / name for name in _ENTRIES), *folder.glob(f".*{DRAFT}"), *folder.glob(".*.draft")]:
+        shutil.rmtree(path, ignore_errors=True)
+        with contextlib.suppress(OSError):
+            path.unlink()
+    with contextlib.suppress(OSError):
+        if not any((folder / name).exists() for name in _ENTRIES):
+            (folder / _MARK).unlink(missing_ok=True)
+            folder.rmdir()

@@ -6,16 +6,28 @@ import os
 import shutil
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import TypeGuard
 
 import numpy as np
 
 from volnet.errors import InputError
-from volnet.files.locks import BusyError, exclusive
+from volnet.files.atomic import naming
+from volnet.files.locks import BusyError, exclusive, lock_beside
 from volnet.geometry import Box, Spacing, Triple, triple
 from volnet.progress import Progress, silent
 from volnet.volumes import crew, formats, parcels
-from volnet.volumes.inputs import Input
-from volnet.volumes.job import DEFAULT_DATASET, Job, discard, job_folder, read_job, scratch_folder
+from volnet.volumes.freshness import matches
+from volnet.volumes.inputs import Input, refuse_inputs
+from volnet.volumes.job import (
+    DEFAULT_DATASET,
+    Job,
+    discard,
+    job_folder,
+    make_folder,
+    publishing_lock,
+    read_job,
+    scratch_folder,
+)
 from volnet.volumes.names import VolumeName, parse_name
 from volnet.volumes.options import AS_STATED
 from volnet.volumes.volume import VolumeInfo
@@ -46,6 +58,9 @@ class Output:
         self.state_folder = self.folder / "state"
         self._writer = writer
         self._job: Job | None = None
+        self._replaces: str | None = None
+        self.anew = writer.options.overwrite
+        """Whether to compute it all, whatever is finished."""
         writer.folder, writer.fingerprint = self.folder, fingerprint
 
     @property
@@ -63,12 +78,27 @@ class Output:
         """For the caller's bulky files, once the output is started. It lasts as `state_folder` does."""
         return self._writer.scratch
 
+    @property
+    def _staging(self) -> str:
+        """What a failed write is said of: the output, and the disk if that is another."""
+        return f"{self.name} (staged in {self.options.scratch})" if self.options.scratch else self.name
+
+    def lock_file(self, purpose: str = "lock") -> Path:
+        return lock_beside(self.folder.with_suffix(""), purpose)
+
     def locked(self, *, wait: bool = False) -> contextlib.AbstractContextManager[None]:
-        return exclusive(self.folder.with_name(f"{self.folder.name}.lock"), self.target, wait=wait)
+        return exclusive(self.lock_file(), self.target, wait=wait)
 
     def is_made(self) -> bool:
         """Whether this very output stands under its name."""
-        return self._writer.exists() and _fingerprint_of(self.target, self.format) == self._writer.fingerprint
+        return matches(self._made_from(), self._writer.fingerprint)
+
+    def _made_from(self) -> str | None:
+        """None where the name is free, and empty where volnet did not write what is there."""
+        return _fingerprint_of(self.target, self.format) if self._writer.exists() else None
+
+    def _is_this(self, job: Job | None) -> TypeGuard[Job]:
+        return job is not None and matches(job.fingerprint, self._writer.fingerprint)
 
     def keep(self) -> None:
         self.finished = True
@@ -77,41 +107,40 @@ class Output:
     def settle(self, *, shard: bool = False) -> None:
         """Decide between keeping, resuming, starting and refusing. The job's lock is held."""
         job = read_job(self.folder)
-        ours = job is not None and job.fingerprint == self._writer.fingerprint
-        if crew.has_shards(self.folder):
-            if not (shard and job and ours):
-                raise BusyError(self.target)
+        if running := crew.running_shard(self.folder):
+            if not (shard and self._is_this(job)):
+                raise BusyError(self.target, running)
             self._require_scratch(job)
             self._job = job
             return
         crew.dismiss_workers(self.folder)
-        if job and ours and job.whole:
+        if self._is_this(job) and job.whole:
+            wanted = self._writer.fingerprint
             self._use(job)
-            return self._publish(silent)
+            if not self.anew:
+                return self._publish(silent)
+            if self._writer.is_half_published():  # or its files could not be told from the user's
+                self._publish(silent)
+            self._writer.fingerprint, self._job, self.finished = wanted, None, False
+            job = read_job(self.folder)
         self.judge(job, shard=shard)
         if not self.finished:
             if not self._job:
                 discard(self.folder, job)
-            self.state_folder.mkdir(parents=True, exist_ok=True)
+            make_folder(self.folder)
         elif job is None:  # a kill may have cut short the deleting of its staged blocks
             shutil.rmtree(scratch_folder(self.folder, self.options.scratch), ignore_errors=True)
             discard(self.folder, None)
 
     def judge(self, job: Job | None, *, shard: bool = False) -> None:
         """Refuse what may not be replaced, and take up `job` if it is this one. Nothing is changed."""
-        writer = self._writer
-        exists = writer.exists()
-        made_from = _fingerprint_of(writer.name, self.format) if exists else None
-        if made_from == writer.fingerprint and not (job and job.whole):
+        writer, overwrite, ours = self._writer, self.options.overwrite, self._is_this(job)
+        resumes = job if ours and not self.anew else None
+        if not self.anew and self.is_made() and not (resumes and (resumes.whole or resumes.replaces)):
             return self.keep()
-        if writer.crowded:
-            raise InputError(writer.crowded)
-        if exists and not writer.options.overwrite:
-            origin = "was made from other inputs or options" if made_from else "already exists"
-            remedy = "Delete it" if shard else "Give --overwrite to replace it"
-            raise InputError(f"{self.name} {origin}. {remedy}, or choose another name.")
-        ours = job is not None and job.fingerprint == writer.fingerprint
-        if job and not ours and job.written and not writer.options.overwrite:
+        again = "Run it once with --stage plan --overwrite, and no --shard," if shard else "Give --overwrite"
+        self._replaces = self._check_name(resumes, f"{again} to replace it, or choose another name.")
+        if job and not ours and job.written and not overwrite:
             raise InputError(
                 f"{self.name} is unfinished, and was started from other inputs or options. Repeat that "
                 f"command to finish it, or {f'delete {self.folder}' if shard else 'give --overwrite'} "
@@ -119,10 +148,26 @@ class Output:
             )
         if not self.target.remote and writer.path.exists() and not os.access(writer.path, os.W_OK):
             raise InputError(f"{self.name} is read-only. Allow writing to it, or choose another name.")
-        if job and ours and shard and job.written:
-            self._require_scratch(job)
-        if job and ours and self._scratch_of(job).is_dir():
-            self._job = job
+        if resumes and shard and resumes.written:
+            self._require_scratch(resumes)
+        if resumes and self._scratch_of(resumes).is_dir():
+            self._job = resumes
+
+    def _check_name(self, job: Job | None, remedy: str) -> str | None:
+        """Refuse to lose what is under the name, unless that was allowed. Return what stands for it."""
+        writer, made_from = self._writer, self._made_from()
+        writer.refuse_losses()
+        if made_from is None:
+            return None
+        present = writer.stamp() or made_from or "unknown"
+        if (
+            self.options.overwrite
+            or matches(made_from, writer.fingerprint)
+            or (job and job.replaces == present)
+        ):
+            return present
+        origin = "was made from other inputs or options" if made_from else "already exists"
+        raise InputError(f"{self.name} {origin}. {remedy}")
 
     def _scratch_of(self, job: Job) -> Path:
         return Path(job.scratch) if job.scratch else scratch_folder(self.folder, None)
@@ -136,6 +181,7 @@ class Output:
 
     def _use(self, job: Job) -> None:
         self._job, writer = job, self._writer
+        writer.fingerprint = job.fingerprint
         writer.info = job.info.replace(ome_origin=self.ome_origin)
         writer.scratch, writer.chunks = self._scratch_of(job), triple(job.chunks)
 
@@ -148,7 +194,9 @@ class Output:
             return None
         scratch = writer.options.scratch and scratch_folder(self.folder, writer.options.scratch)
         chunks = writer.choose_chunks(stored, block)
-        self._use(job := Job(writer.fingerprint, stored, chunks, str(scratch or ""), writer.name.dataset))
+        job = Job(writer.fingerprint, stored, chunks, str(scratch or ""), writer.name.dataset)
+        job.replaces = self._replaces
+        self._use(job)
         return job
 
     def start(self, info: VolumeInfo, block: Triple | None = None) -> None:
@@ -166,15 +214,16 @@ class Output:
             return writer.open(fresh=False)
         discard(self.folder, earlier)
         discard(self.folder, job)  # whatever a run that died before its first note left under --scratch
-        self.state_folder.mkdir(parents=True)
+        make_folder(self.folder)
         writer.scratch.mkdir(parents=True)
-        writer.open(fresh=True)
+        with naming(self._staging):
+            writer.open(fresh=True)
         job.save(self.folder)
 
     def attach(self, info: VolumeInfo) -> bool:
         """Open what another process has started and holds, if it is this very output."""
         job = read_job(self.folder)
-        if job is None or job.fingerprint != self._writer.fingerprint:
+        if not self._is_this(job):
             return False
         self.info = info
         self._use(job)
@@ -190,7 +239,7 @@ class Output:
             raise ValueError(f"an array of {array.shape} does not fit {box} in {self.info.array_shape}")
         if box.size:
             array = array.reshape(shape).astype(writer.info.dtype, casting="safe", copy=False)
-            with self.guard():
+            with self.guard(), naming(self._staging):
                 if self.distant and not self._has_own_files(box):
                     parcels.post(writer, box, array)
                 else:
@@ -208,7 +257,8 @@ class Output:
 
     def sync(self) -> None:
         """Return once everything written so far would survive a kill or a power cut."""
-        self._writer.flush()
+        with naming(self._staging):
+            self._writer.flush()
 
     def flush(self, share: float) -> None:
         """Sync, and note that `share` of the job is done. From then on the job is kept, whatever ends it."""
@@ -226,12 +276,12 @@ class Output:
         if self.finished:
             return
         assert self._job
-        parcels.deliver(self._writer, progress)
+        with naming(self._staging):
+            parcels.deliver(self._writer, progress)
         self.flush(1)
-        self._writer.finish(progress)
+        with naming(self.name):
+            self._writer.finish(progress)
         self._writer.close()
-        self._job.whole = True
-        self._job.save(self.folder)
         self._publish(progress)
 
     def abandon(self) -> None:
@@ -240,7 +290,21 @@ class Output:
         discard(self.folder, self._job)
 
     def _publish(self, progress: Progress) -> None:
-        self._writer.publish(progress)
+        """Hours may have passed since the name was judged, so it is judged again, while no other job can."""
+        writer, job = self._writer, self._job
+        assert job
+        with exclusive(publishing_lock(self.target, self.folder), self.target, wait=True), naming(self.name):
+            if not (job.whole and writer.is_half_published()):
+                try:
+                    refuse_inputs(self.target, self.format, writer.replaced(), self.inputs)
+                    self._check_name(job, "It appeared while this job ran. Move it away.")
+                except InputError as error:
+                    job.whole = False
+                    job.save(self.folder)
+                    raise InputError(f"{error} {self._how_to_finish()}") from None
+            job.whole = True
+            job.save(self.folder)
+            writer.publish(progress)
         discard(self.folder, self._job)
         self.finished = True
 
@@ -250,19 +314,25 @@ class Output:
     def leave(self) -> None:
         """Close the output, and clear it away if nobody has done, or is doing, anything for it."""
         self.close()
-        if self.finished or crew.has_shards(self.folder):
+        if self.finished or crew.running_shard(self.folder):
             return
         if not ((job := read_job(self.folder)) and job.written):
             self.abandon()
+        elif self.anew:
+            log.info(f"{self.name} is unfinished. Go on without --overwrite, which would start again.")
+
+    def _how_to_finish(self) -> str:
+        without = " without --overwrite" * self.anew
+        return f"The work is kept in {self.folder}, and repeating the command{without} finishes it."
 
 
-def _fingerprint_of(name: VolumeName, format: str) -> str | None:
+def _fingerprint_of(name: VolumeName, format: str) -> str:
     """What the array under an output's name was made from, if volnet wrote it and it can still be read."""
     if format == "hdf5":
         name = parse_name(f"{name.location}:{name.dataset or DEFAULT_DATASET}")
     try:
         source = formats.reader(format)(name, AS_STATED.secondary())
     except InputError:
-        return None
+        return ""
     source.close()
-    return source.record.get("fingerprint")
+    return source.record.get("fingerprint", "")

@@ -6,7 +6,7 @@ import numpy as np
 
 from volnet.progress import Progress
 from volnet.volumes.names import VolumeName
-from volnet.volumes.options import AS_USUAL
+from volnet.volumes.options import WriteOptions
 from volnet.volumes.output import Output
 from volnet.volumes.volume import VolumeInfo
 from volnet.volumes.writer import FlatWriter
@@ -20,10 +20,13 @@ class _Writer(FlatWriter):
     def exists(self) -> bool:
         return False  # the job judges its own file
 
+    def replaced(self) -> list[Path]:
+        return []
+
     def publish(self, progress: Progress) -> None:
         pass
 
 
-def name_placeholder(path: Path, fingerprint: str) -> Output:
+def name_placeholder(path: Path, fingerprint: str, *, overwrite: bool) -> Output:
     name = VolumeName(text=str(path), location=str(path))
-    return Output(name, "file", _Writer(name, AS_USUAL), fingerprint)
+    return Output(name, "file", _Writer(name, WriteOptions(overwrite=overwrite)), fingerprint)

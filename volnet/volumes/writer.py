@@ -9,6 +9,7 @@ import numpy as np
 
 from volnet.errors import InputError
 from volnet.files.atomic import move_file
+from volnet.files.paths import real_path
 from volnet.geometry import Box, Triple
 from volnet.machine import format_bytes
 from volnet.progress import Progress
@@ -16,7 +17,7 @@ from volnet.volumes.flat import FlatArray
 from volnet.volumes.metadata import stored_axes
 from volnet.volumes.names import VolumeName
 from volnet.volumes.options import WriteOptions
-from volnet.volumes.source import Index
+from volnet.volumes.source import Index, file_stamps
 from volnet.volumes.volume import VolumeInfo
 
 
@@ -30,7 +31,6 @@ class Writer(ABC):
     title: str
     dtypes: tuple[str, ...] | None = None  # narrowest first, or None for any
     accepts: tuple[str, ...] = ()  # the storage options that mean something in this format
-    crowded: str | None = None  # why what exists may not be replaced, even with --overwrite
     info: VolumeInfo
     chunks: Triple = (1, 1, 1)
     fingerprint: str
@@ -39,7 +39,7 @@ class Writer(ABC):
 
     def __init__(self, name: VolumeName, options: WriteOptions) -> None:
         self.name, self.options = name, options
-        self.path = Path(os.path.realpath(name.path))  # through any link, so that the link stays
+        self.path = real_path(name.path)  # through any link, so that the link stays
 
     def exists(self) -> bool:
         """Whether publishing would replace something. It raises where no option could allow that."""
@@ -50,6 +50,17 @@ class Writer(ABC):
     def replaced(self) -> list[Path]:
         """The files that publishing would write or delete."""
         return [self.path]
+
+    def refuse_losses(self) -> None:  # noqa: B027 (one file holds nothing else)
+        """Refuse, even with --overwrite, where more than the named volume would go."""
+
+    def stamp(self) -> str | None:
+        """What tells the present file from a later one, where the file is the whole of the output."""
+        return file_stamps([self.path])
+
+    @abstractmethod
+    def is_half_published(self) -> bool:
+        """Whether a kill came after `publish` had begun to change what is under the name."""
 
     def check(self, info: VolumeInfo) -> None:  # noqa: B027 (most formats hold any shape)
         """Refuse what the format cannot hold."""
@@ -152,6 +163,9 @@ class FlatWriter(Writer):
     def close(self) -> None:
         if self.array:
             self.array.close()
+
+    def is_half_published(self) -> bool:
+        return not self.staged.exists()
 
     def publish(self, progress: Progress) -> None:
         if self.staged.exists():

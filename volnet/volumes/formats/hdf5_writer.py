@@ -10,23 +10,24 @@ import os
 import shutil
 import time
 import zlib
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import h5py
 import numpy as np
 
-from volnet.errors import InputError
+from volnet.errors import InputError, VolnetError
 from volnet.files.atomic import move_file, sync
-from volnet.files.locks import exclusive
 from volnet.geometry import Triple, triple
 from volnet.machine import format_bytes, usable_cores
 from volnet.progress import Progress, Update
 from volnet.volumes.cutting import cut, default_chunks, pieces, samples
 from volnet.volumes.formats.hdf5 import STAMP_ATTR, close_readers, file_stamp, open_file
+from volnet.volumes.formats.hdf5_file import writing
 from volnet.volumes.job import DEFAULT_DATASET
 from volnet.volumes.metadata import make_record, shared_attrs
-from volnet.volumes.source import blamed_on
+from volnet.volumes.source import blamed_on, file_stamps
 from volnet.volumes.volume import VolumeInfo
 from volnet.volumes.writer import FlatWriter
 
@@ -55,6 +56,14 @@ class Writer(FlatWriter):
         ):
             parts = self.dataset.split("/")
             for parent in ("/".join(parts[:count]) for count in range(2, len(parts))):
+                if isinstance(link := file.get(parent, getlink=True), h5py.ExternalLink):
+                    raise InputError(
+                        f'{self.name}: "{parent}" is a link into {link.filename}. Name that file instead.'
+                    )
+                if link is not None and ((item := file.get(parent)) is None or item.file != file):
+                    raise InputError(
+                        f'{self.name}: "{parent}" is a link out of the file. Choose another name.'
+                    )
                 if isinstance(file.get(parent), h5py.Dataset):
                     raise InputError(
                         f'{self.name}: "{parent}" is a dataset and not a group. Choose another name.'
@@ -67,6 +76,9 @@ class Writer(FlatWriter):
 
     def replaced(self) -> list[Path]:
         return [] if h5py.is_hdf5(self.path) else [self.path]
+
+    def stamp(self) -> str | None:
+        return None if h5py.is_hdf5(self.path) else super().stamp()
 
     def check(self, info: VolumeInfo) -> None:
         if self.path.suffix.lower() == ".mat" and not self.path.exists():
@@ -88,11 +100,11 @@ class Writer(FlatWriter):
             if (free := shutil.disk_usage(self.folder).free) < needed:
                 raise InputError(
                     f"{self.path} is changed in a copy, which needs {format_bytes(needed)}, and its disk has "
-                    f"{format_bytes(free)} free. Write another file, or give --in-place and risk a kill."
+                    f"{format_bytes(free)} free. Make room, or write another file."
                 )
         properties = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
         properties.set_alloc_time(h5py.h5d.ALLOC_TIME_EARLY)
-        with h5py.File(self.staged, "w") as file:
+        with writing(self.staged, "w") as (file, _):
             dtype = self.info.dtype.newbyteorder("<")
             shape = self.info.array_shape
             self._describe(
@@ -111,7 +123,7 @@ class Writer(FlatWriter):
             for part in self.dataset.split("/")[1:]:
                 if list(group) != [part] or set(group.attrs) - {STAMP_ATTR} or file.userblock_size:
                     return True
-                group = group[part]
+                group = group.get(part)
         return False
 
     def _is_worth_compressing(self) -> bool:
@@ -125,29 +137,43 @@ class Writer(FlatWriter):
             return
         self.open(fresh=False)
         compress = self._is_worth_compressing()
-        # Jobs that write other datasets of this file take turns, or the last copy would undo the others.
-        with exclusive(self.folder.with_name(f"{self.path.name[:200]}.lock"), self.name, wait=True):
-            shared = self._holds_other_data()
-            close_readers(self.path)
-            if not (shared or compress or self.options.chunks):
-                self.close()
-                return move_file(self.staged, self.path, self.folder)
-            draft = self.path if shared and self.options.in_place else self.folder / "packed"
-            stamp = None
-            if shared:
-                with open_file(self.path) as old:  # held open, so that no other program writes meanwhile
-                    stamp = file_stamp(old)
-                    if draft != self.path:
-                        shutil.copy(self.path, draft)
+        shared = self._holds_other_data()
+        close_readers(self.path)
+        if not (shared or compress or self.options.chunks):
+            self.close()
+            return move_file(self.staged, self.path, self.folder)
+        draft = self.path if shared and self.options.in_place else self.folder / "packed"
+        try:
+            stamp = self._prepare(draft) if shared else None
             self._pack(draft, stamp, compress, progress)
             self.close()
+            if stamp and draft != self.path and file_stamps([self.path]) != self._copied:
+                raise VolnetError(
+                    f"Another program changed {self.path} while {self.dataset} was added to a copy of it. "
+                    "Repeat the command, without --overwrite to keep the finished blocks."
+                )
             draft.replace(self.path)
-            sync(self.path.parent)
+        finally:
+            (self.folder / "packed").unlink(missing_ok=True)  # gives the space back when the disk was full
+        sync(self.path.parent)
+
+    def _prepare(self, draft: Path) -> list[int]:
+        """Make `draft` the file to add to, and return the stamp to note in it."""
+        with open_file(self.path) as old:  # held open, so that no other program writes meanwhile
+            self._copied = file_stamps([self.path])
+            if draft != self.path:
+                shutil.copy(self.path, draft)
+            elif (free := shutil.disk_usage(self.folder).free) < self.info.nbytes:
+                raise InputError(
+                    f"{self.name} may need {format_bytes(self.info.nbytes)}, and its disk has "
+                    f"{format_bytes(free)} free. Make room, and repeat the command."
+                )
+            return file_stamp(old)
 
     def _pack(self, path: Path, stamp: list[int] | None, compress: bool, progress: Progress) -> None:
         info = self.info
         chunks = triple(map(min, self.options.chunks or default_chunks(info), info.shape))
-        with open_file(path, "r+" if stamp else "w") as file:
+        with writing(path, "r+" if stamp else "w", locked=path == self.path) as (file, check):
             # Under another name until it is whole, since the file may be the user's own.
             draft = f"{self.dataset}.{self.fingerprint[:8]}.partial"
             file.pop(draft, None)
@@ -159,10 +185,13 @@ class Writer(FlatWriter):
                 **({"compression": "gzip", "compression_opts": 1} if compress else {}),
             )
             try:
-                self._copy_chunks(dataset, chunks, compress, progress)
+                for update in self._copy_chunks(dataset, chunks, compress):
+                    check()
+                    progress(update)
                 self._describe(dataset)
             except BaseException:
-                del file[draft]
+                if path == self.path:
+                    del file[draft]
                 raise
             file.pop(self.dataset, None)
             file.move(draft, self.dataset)
@@ -174,7 +203,7 @@ class Writer(FlatWriter):
             os.utime(path, ns=(moment, moment))
         sync(path)
 
-    def _copy_chunks(self, dataset: h5py.Dataset, chunks: Triple, compress: bool, progress: Progress) -> None:
+    def _copy_chunks(self, dataset: h5py.Dataset, chunks: Triple, compress: bool) -> Iterator[Update]:
         def encode(part: np.ndarray) -> bytes | memoryview:
             if part.shape != chunks:  # a chunk at the edge is stored whole
                 part = np.pad(part, [(0, full - size) for full, size in zip(chunks, part.shape, strict=True)])
@@ -191,4 +220,4 @@ class Writer(FlatWriter):
                 }
                 for start, data in zip(parts, pool.map(encode, parts.values()), strict=True):
                     dataset.id.write_direct_chunk(start, data)
-                progress(Update("Packing", done, len(boxes), "blocks"))
+                yield Update("Packing", done, len(boxes), "blocks")

@@ -3,19 +3,21 @@
 `<file>.size` holds x, y, z and, if there are several, the number of channels, as little-endian `uint32`.
 """
 
+import contextlib
 import logging
 import math
+import os
 import struct
 from pathlib import Path
 
 import numpy as np
 
 from volnet.errors import InputError
-from volnet.files.atomic import sync
+from volnet.files.atomic import saving
 from volnet.geometry import format_shape
 from volnet.progress import Progress
 from volnet.volumes.flat import FlatArray
-from volnet.volumes.formats.sidecar import SidecarWriter, beside, read_sidecar
+from volnet.volumes.formats.sidecar import SidecarWriter, beside, noted_shape, read_sidecar
 from volnet.volumes.names import VolumeName
 from volnet.volumes.options import ReadOptions
 from volnet.volumes.source import Source, file_stamps
@@ -44,6 +46,8 @@ def read_size(path: Path) -> tuple[int, ...]:
 
 def read(name: VolumeName, options: ReadOptions) -> Source:
     path, size_file = name.path, beside(name.path, ".size")
+    if not size_file.exists() and path.is_symlink():
+        size_file = beside(path.resolve(), ".size")
     shape, length = read_size(size_file), path.stat().st_size
     record, count = read_sidecar(path), math.prod(shape)
     if record and tuple(record["shape"]) not in (shape, shape[1:] if shape[0] == 1 else None):
@@ -92,8 +96,23 @@ def _likely_type(path: Path, count: int, itemsize: int) -> np.dtype:
 class Writer(SidecarWriter):
     title = "a raw tensor"
 
+    def replaced(self) -> list[Path]:
+        return [self.path, beside(self.path, ".size")]
+
+    def refuse_losses(self) -> None:
+        """A `.size` goes with the tensor that it describes, or that volnet wrote."""
+        super().refuse_losses()
+        if not os.path.lexists(size_file := beside(self.path, ".size")):
+            return
+        with contextlib.suppress(InputError):
+            shape = read_size(size_file)
+            if self.path.exists() or shape == noted_shape(self.path):
+                return
+        raise InputError(
+            f"{size_file} would be lost, since a raw tensor's shape goes there. Move it, or choose another name."
+        )
+
     def publish(self, progress: Progress) -> None:
-        shape, size_file = self.info.array_shape, beside(self.path, ".size")
-        size_file.write_bytes(struct.pack(f"<{len(shape)}I", *reversed(shape)))
-        sync(size_file)
         super().publish(progress)
+        with saving(beside(self.path, ".size")) as file:
+            file.write(struct.pack(f"<{len(self.info.array_shape)}I", *reversed(self.info.array_shape)))

@@ -1,10 +1,16 @@
-"""`<file>.json`, which holds volnet's record for formats that have no room for it."""
+"""`<file>.json`, which holds volnet's record for formats that have no room for it.
+
+Where the user has a file of that name, the record is `<file>.volnet.json`.
+"""
 
 import hashlib
 import logging
+import os
+import re
 from pathlib import Path
 from typing import Any
 
+from volnet.errors import InputError
 from volnet.files.atomic import write_json
 from volnet.progress import Progress
 from volnet.volumes.metadata import make_record, read_record
@@ -15,6 +21,24 @@ log = logging.getLogger(__name__)
 
 def beside(path: Path, ending: str) -> Path:
     return path.with_name(path.name + ending)
+
+
+def _is_ours(sidecar: Path) -> bool:
+    if not sidecar.is_file():
+        return False
+    text = sidecar.read_bytes()
+    return bool(re.search(rb'"writer":\s*"volnet"', text)) and b'"dtype"' in text
+
+
+def sidecar_of(path: Path) -> Path:
+    usual, other = beside(path, ".json"), beside(path, ".volnet.json")
+    return other if _is_ours(other) or (os.path.lexists(usual) and not _is_ours(usual)) else usual
+
+
+def noted_shape(path: Path) -> tuple[int, ...] | None:
+    """The shape that volnet last wrote under `path`, whatever has become of that file."""
+    sidecar = sidecar_of(path)
+    return tuple(read_record(sidecar.read_bytes(), sidecar).get("shape", ())) if _is_ours(sidecar) else None
 
 
 def _sample_digest(path: Path) -> str:
@@ -30,10 +54,10 @@ def _sample_digest(path: Path) -> str:
 
 def read_sidecar(path: Path) -> dict[str, Any]:
     """The record beside `path`. It is empty where there is none, or where the file has changed since."""
-    sidecar = beside(path.resolve(), ".json")
-    if not sidecar.is_file() or b'"volnet"' not in (text := sidecar.read_bytes()):
-        return {}  # another program's notes
-    record = read_record(text, sidecar)
+    sidecar = sidecar_of(path.resolve())
+    if not _is_ours(sidecar):
+        return {}
+    record = read_record(sidecar.read_bytes(), sidecar)
     if record.get("sample") != _sample_digest(path):
         log.warning(f"{sidecar} is stale, and is ignored: {path.name} has changed since. Delete it.")
         return {}
@@ -43,12 +67,14 @@ def read_sidecar(path: Path) -> dict[str, Any]:
 class SidecarWriter(FlatWriter):
     geometry: tuple[str, ...] = ("voxel_size", "offset")
 
-    def exists(self) -> bool:
-        sidecar = beside(self.path, ".json")
-        return super().exists() or (sidecar.is_file() and b'"volnet"' not in sidecar.read_bytes())
+    def refuse_losses(self) -> None:
+        if os.path.lexists(sidecar := sidecar_of(self.path)) and not _is_ours(sidecar):
+            raise InputError(
+                f"{sidecar} is not volnet's, and would be lost. Move it, or choose another name."
+            )
 
     def publish(self, progress: Progress) -> None:
         super().publish(progress)
         about = {"writer": "volnet", "dtype": self.info.dtype.name, "shape": self.info.array_shape}
         record = make_record(self.info, self.fingerprint, *self.geometry)
-        write_json(beside(self.path, ".json"), about | record | {"sample": _sample_digest(self.path)})
+        write_json(sidecar_of(self.path), about | record | {"sample": _sample_digest(self.path)})

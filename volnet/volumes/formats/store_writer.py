@@ -1,18 +1,21 @@
 """Writing a chunked store. It is built in the job's folder, and then renamed into place or uploaded."""
 
+import json
 import os
 from abc import abstractmethod
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from volnet.errors import InputError, VolnetError
-from volnet.files.atomic import sync
+from volnet.files.atomic import sync, write_json
 from volnet.geometry import Box, Triple, triple
 from volnet.progress import Progress, Update
 from volnet.volumes.cutting import chunks_within, default_chunks
 from volnet.volumes.formats.store import Store
+from volnet.volumes.formats.store_contents import first_foreign, level_of
 from volnet.volumes.names import STORE_FILES, VolumeName, enclosing_store
 from volnet.volumes.options import WriteOptions
 from volnet.volumes.volume import VolumeInfo
@@ -54,30 +57,45 @@ class StoreWriter(Writer):
     @abstractmethod
     def is_array(self, store: Store) -> bool: ...
 
-    def own_entries(self) -> set[str] | None:
-        """The folders that belong to the volume under the output's name. None stands for all of them."""
-        return None if self.is_array(self.store) else set()
-
     def replaced(self) -> list[Path]:
         return []
 
+    def stamp(self) -> None:
+        return None
+
     def exists(self) -> bool:
-        if array := next(filter(self.is_array, self.groups), None):
-            raise InputError(f"{self.name} lies inside the array {array.location}. Choose another name.")
-        if self.store.remote:
-            keys = wait(self.store.keys().list(), f"list {self.name}")
-            entries = {key.decode().split("/")[0] for key in keys}
-        elif self.path.is_file():
+        for group in self.groups:
+            inside = self.store.location.removeprefix(group.location).replace(os.sep, "/").strip("/")
+            if self.is_array(group) or level_of(group, inside):
+                raise InputError(f"{self.name} lies inside the array {group.location}. Choose another name.")
+        if not self.store.remote and self.path.is_file():
             raise InputError(f"{self.name} is a file, and {self.title} is a folder. Choose another name.")
-        else:
-            entries = {path.name for path in self.path.glob("*")}
-        own = self.own_entries() if entries else None
-        if own is not None and (others := entries - own - {*_METADATA, ".zmetadata", ".DS_Store"}):
-            self.crowded = (
-                f"{self.name} holds other data, such as {min(others)}, which would be lost. "
-                f"Name an array inside it, such as {self.name.location.rstrip('/')}/main."
+        return any(self._keys())
+
+    def _keys(self) -> Iterator[str]:
+        """Every file under the output's name. A link to a folder counts as a file."""
+        if self.store.remote:
+            yield from (key.decode() for key in wait(self.store.keys().list(), f"list {self.name}"))
+            return
+        for folder, children, files in os.walk(self.path):
+            links = [child for child in children if Path(folder, child).is_symlink()]
+            above = "".join(f"{part}/" for part in Path(folder).relative_to(self.path).parts)
+            yield from (above + name for name in (*files, *links))
+
+    def refuse_losses(self) -> None:
+        if other := first_foreign(self.store, self._keys()):
+            raise InputError(
+                f"{self.name} holds other data, such as {other}, which would be lost. Move that, or choose "
+                f"another name{self._within()}."
             )
-        return bool(entries)
+
+    def _within(self) -> str:
+        if self.is_array(self.store):
+            return ""
+        return f", such as {self.name.location.rstrip('/')}/main"
+
+    def is_half_published(self) -> bool:
+        return (self.folder / "replaced").exists() if self.store.remote else not self.staged.exists()
 
     @abstractmethod
     def open_array(self, *, fresh: bool) -> Any:
@@ -129,7 +147,9 @@ class StoreWriter(Writer):
     def _upload(self, progress: Progress) -> None:
         """The old metadata go first and the new come last, so no reader takes half an array for whole."""
         keys, doing = self.store.keys(), f"upload to {self.name}"
-        old = [key.decode() for key in wait(keys.list(), doing)]
+        if not (listed := self.folder / "replaced").exists():  # a repeat deletes no more than was judged
+            write_json(listed, list(self._keys()))
+        old = json.loads(listed.read_bytes())
         new = [path.relative_to(self.staged).as_posix() for path in self.staged.rglob("*") if path.is_file()]
 
         def batches(names: list[str], *, metadata: bool) -> list[list[str]]:

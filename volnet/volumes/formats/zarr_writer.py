@@ -1,7 +1,6 @@
 """Writing OME-Zarr: 0.5 on Zarr 3, or 0.4 on Zarr 2. The output is a group, whose array `0` is the volume."""
 
 import json
-import logging
 from typing import Any
 
 import numpy as np
@@ -11,6 +10,7 @@ from volnet.files.atomic import write_json
 from volnet.geometry import Box, Triple, triple
 from volnet.progress import Progress, Update
 from volnet.volumes.cutting import chunks_within, pieces, samples
+from volnet.volumes.formats.consolidated import consolidate
 from volnet.volumes.formats.store import Store
 from volnet.volumes.formats.store_writer import StoreWriter, wait
 from volnet.volumes.formats.zarr import DRIVERS, node_at
@@ -18,8 +18,6 @@ from volnet.volumes.kinds import likely_kind
 from volnet.volumes.metadata import make_record, shared_attrs, stored_axes
 from volnet.volumes.pyramid import downsample, pyramid_steps
 from volnet.volumes.volume import VolumeInfo
-
-log = logging.getLogger(__name__)
 
 
 class Writer(StoreWriter):
@@ -37,16 +35,12 @@ class Writer(StoreWriter):
     def is_array(self, store: Store) -> bool:
         return bool((node := node_at(store)) and node.is_array)
 
-    def own_entries(self) -> set[str] | None:
-        if (node := node_at(self.store)) and node.multiscale:
-            return {level["path"].split("/")[0] for level in node.multiscale["datasets"]}
-        return super().own_entries()
+    def publish(self, progress: Progress) -> None:
+        super().publish(progress)
+        for at, group in enumerate(self.groups):
+            consolidate(group, self.groups[at + 1 :], self.store)
 
     def group_files(self, group: Store) -> dict[str, bytes]:
-        if group.json(".zmetadata") or (group.json("zarr.json") or {}).get("consolidated_metadata"):
-            log.warning(
-                f"{group.location} has consolidated metadata. Renew it with zarr.consolidate_metadata."
-            )
         if self.version == 2:
             return {".zgroup": json.dumps({"zarr_format": 2}).encode()}
         return {"zarr.json": json.dumps({"zarr_format": 3, "node_type": "group", "attributes": {}}).encode()}

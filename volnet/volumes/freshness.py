@@ -1,0 +1,64 @@
+"""Samples of large inputs, which tell one that was rewritten with its files' sizes and times kept.
+
+A fingerprint is the digest of what shapes an output, followed by that of the samples if there are any.
+Outputs that were made before inputs were sampled have only the first part, and are judged by that.
+"""
+
+import contextlib
+import hashlib
+import math
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from volnet.errors import InputError
+from volnet.geometry import Box, triple
+from volnet.volumes import source
+from volnet.volumes.cutting import piece_shape
+from volnet.volumes.volume import Volume
+
+_RECIPE_DIGITS = 32
+_SAMPLE_BYTES, _TOTAL_BYTES = 16 << 10, 32 << 20
+_MOST_SAMPLES, _MOST_DOWNLOADS = 512, 4
+_GOLDEN = (math.sqrt(5) - 1) / 2
+
+
+def with_samples(fingerprint: str, inputs: Iterable[Volume]) -> str:
+    return fingerprint + sample_digest(inputs)
+
+
+def matches(stored: str | None, wanted: str) -> bool:
+    return stored in (wanted, wanted[:_RECIPE_DIGITS])
+
+
+def sample_digest(inputs: Iterable[Volume]) -> str:
+    """Empty where every input is known by all its voxels anyway."""
+    digest, sampled = hashlib.sha256(), False
+    for volume in inputs:
+        stored = [each for each in volume.sources() if isinstance(each, source.StoredVolume)]
+        if any(each.info.nbytes > source.DIGESTED_BYTES for each in stored):
+            sampled = True
+            for box in _sampled_boxes(volume, stored):
+                with contextlib.suppress(InputError):  # the job will say so, if it needs these voxels
+                    digest.update(volume.read(box).data)
+    return digest.hexdigest()[:16] if sampled else ""
+
+
+def _sampled_boxes(volume: Volume, stored: list[source.StoredVolume]) -> Iterator[Box]:
+    """Whole chunks, since they are decoded whole, at uneven steps from the first to the last."""
+    info = volume.info
+    voxel_bytes = max(each.info.voxel_bytes for each in (volume, *stored))
+    grain = triple(np.minimum(info.chunks or 1, info.shape))
+    shape = piece_shape(info.shape, voxel_bytes, grain, _SAMPLE_BYTES)
+    # A sample of a cropped volume straddles the stored chunks.
+    straddles = 1 if info.shape == stored[0].info.shape else 4
+    decoded = max(math.prod(shape), *(math.prod(each.info.chunks or (1,)) for each in stored)) * voxel_bytes
+    most = _MOST_DOWNLOADS if any(each.stored_as.remote for each in stored) else _MOST_SAMPLES
+    grid = [-(-size // step) for size, step in zip(info.shape, shape, strict=True)]
+    total = math.prod(grid)
+    count = min(max(_TOTAL_BYTES // (decoded * straddles), 1), most, total)
+    picked = {min(int((k + (0.5 + k * _GOLDEN) % 1) * total / count), total - 1) for k in range(count)}
+    for index in sorted(picked | ({0, total - 1} if count > 2 else set())):
+        start = triple(np.multiply(np.unravel_index(index, grid), shape))
+        part = piece_shape(shape, voxel_bytes, (1, 1, 1), _TOTAL_BYTES)
+        yield Box.of(part, start).intersect(info.box)
