@@ -76,9 +76,8 @@ class Tally:
                 self._record()
         except KeyboardInterrupt as stop:
             kept = f"{len(self.ledger.done[self.stage.name])} of {self.stage.count} blocks are"
-            without = " without --overwrite" * any(output.anew for output in self.outputs)
             raise Interrupted(
                 stop.signal if isinstance(stop, Interrupted) else signal.SIGINT,
                 f"Interrupted. {'The earlier stages are' if self.stage.is_reduce else kept} kept; "
-                f"repeat the command{without} to finish.",
+                "repeat the command to finish. With --overwrite it would start again.",
             ) from None

@@ -138,8 +138,10 @@ class Output:
         resumes = job if ours and not self.anew else None
         if not self.anew and self.is_made() and not (resumes and (resumes.whole or resumes.replaces)):
             return self.keep()
-        again = "Run it once with --stage plan --overwrite, and no --shard," if shard else "Give --overwrite"
-        self._replaces = self._check_name(resumes, f"{again} to replace it, or choose another name.")
+        remedy = "Give --overwrite to replace it, or choose another name."
+        if shard:
+            remedy = "Delete it, or first run the command with --stage plan --overwrite and no --shard."
+        self._replaces = self._check_name(resumes, remedy)
         if job and not ours and job.written and not overwrite:
             raise InputError(
                 f"{self.name} is unfinished, and was started from other inputs or options. Repeat that "
@@ -319,7 +321,7 @@ class Output:
         if not ((job := read_job(self.folder)) and job.written):
             self.abandon()
         elif self.anew:
-            log.info(f"{self.name} is unfinished. Go on without --overwrite, which would start again.")
+            log.info(f"To finish {self.name}, leave out --overwrite, which would start again.")
 
     def _how_to_finish(self) -> str:
         without = " without --overwrite" * self.anew

@@ -1,7 +1,7 @@
 """Writing an HDF5 file on a disk that may fill.
 
-The library does not recover from a failed write: it prints its own stack, cannot close the file, and may crash
-at exit. So it is told that every write succeeded, and the failure is raised once it has let go.
+The library does not recover from a failed write: it prints its own stack, cannot close the file, and may
+crash at exit. So it is told that every write succeeded, and the failure is raised once it has let go.
 """
 
 import contextlib

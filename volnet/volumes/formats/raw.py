@@ -108,9 +108,7 @@ class Writer(SidecarWriter):
             shape = read_size(size_file)
             if self.path.exists() or shape == noted_shape(self.path):
                 return
-        raise InputError(
-            f"{size_file} would be lost, since a raw tensor's shape goes there. Move it, or choose another name."
-        )
+        raise InputError(f"{size_file} would be lost to the tensor's shape. Move it, or choose another name.")
 
     def publish(self, progress: Progress) -> None:
         super().publish(progress)

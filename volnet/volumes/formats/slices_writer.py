@@ -1,4 +1,4 @@
-"""Writing a folder of TIFF or PNG slices. Each bears a mark with its own name, by which volnet knows it again."""
+"""Writing a folder of TIFF or PNG slices. Each bears a mark, by which volnet knows it again."""
 
 import contextlib
 import json

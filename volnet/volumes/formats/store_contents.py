@@ -20,7 +20,7 @@ _DESCRIPTIONS = {
 
 
 def _node(store: Store) -> tuple[list[str], dict[str, Any], list[str]]:
-    """A folder's metadata files and attributes, and its folders of chunks: "" for an array, else its levels."""
+    """A folder's metadata files and attributes, and where its chunks lie: its levels, or "" for itself."""
     if (metadata := store.json("zarr.json")) is not None:
         files, attrs = ["zarr.json"], metadata.get("attributes") or {}
         is_array = metadata.get("node_type") == "array"
