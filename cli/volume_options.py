@@ -50,7 +50,11 @@ reading = options.together(
         type=options.Parsed("order", parse_axes),
         help="The order of the input's stored axes, slowest first, such as zyxc.",
     ),
-    click.option("--input-dtype", type=DTYPE, help="The type of a raw tensor that does not state it."),
+    click.option(
+        "--input-dtype",
+        type=DTYPE,
+        help="The type of a raw tensor that does not state it, or of MRC's bytes.",
+    ),
     gathered(ReadOptions, "read_options"),
 )
 

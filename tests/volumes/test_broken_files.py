@@ -170,9 +170,6 @@ def test_what_is_no_volume(refused, ramp):
     Path("page.h5").write_text("<html>Not found</html>")
     Path("notes.txt").write_text("hello")
     h5py.File("empty.h5", "w").close()
-    write_volume("v.precomputed", ramp())
-    (chunk,) = Path("v.precomputed").glob("*/*")
-    chunk.rename(f"{chunk}.gz")
     for name, message in {
         "line.npy": "not a volume",
         "complex.npy": "real numbers",
@@ -181,7 +178,6 @@ def test_what_is_no_volume(refused, ramp):
         "page.h5": "not an HDF5 file",
         "notes.txt": "no format",
         "empty.h5": "no dataset",
-        "v.precomputed": "gunzip",
     }.items():
         assert message in refused("describe", name)
 

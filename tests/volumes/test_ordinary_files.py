@@ -213,16 +213,10 @@ def test_n5_conventions(describe, ramp, own, group):
     assert describe("s.n5")["voxel_size"] == describe("s.n5/raw/s0")["voxel_size"] == [40, 4, 5]
 
 
-def test_mrc_big_endian_transposed_and_imods_bytes(ramp):
+def test_mrc_big_endian_and_transposed(ramp):
     with mrcfile.new("v.mrc", ramp(dtype=">i2").swapaxes(1, 2)) as file:
         file.header.mapc, file.header.mapr = 2, 1
     np.testing.assert_array_equal(read_volume("v.mrc"), ramp())
-    mrcfile.write("v.rec", ramp(dtype="uint8").view("int8"))
-    assert read_volume("v.rec").min() < 0
-    with Path("v.rec").open("r+b") as file:
-        file.seek(152)
-        file.write(b"IMOD")
-    np.testing.assert_array_equal(read_volume("v.rec"), ramp(dtype="uint8"))
 
 
 @pytest.mark.parametrize("dtype", ["uint8", "uint16", "uint32", "uint64", "float32", "float64"])

@@ -27,9 +27,12 @@ def placement(reference: Volume, other: Volume) -> tuple[np.ndarray, np.ndarray]
     if ours.shape[0] == theirs.shape[0] == 1:
         scale[0] = 1  # a lone section's thickness places nothing
     unscaled = bool((scale == 1).all())
-    if unscaled and ours.offset is None and theirs.offset is None and ours.shape != theirs.shape:
-        raise InputError(_unequal_shapes(reference, other))
-    if unscaled and ours.shape == theirs.shape and (ours.offset is None or theirs.offset is None):
+    translated = bool(ours.ome_origin and theirs.ome_origin)  # so that no offset means 0
+    unplaced = [info.offset is None for info in (ours, theirs)]
+    if unscaled and all(unplaced) and ours.shape != theirs.shape:
+        if not translated or sorted(ours.shape) == sorted(theirs.shape):
+            raise InputError(_unequal_shapes(reference, other))
+    elif unscaled and ours.shape == theirs.shape and (all if translated else any)(unplaced):
         if any(ours.offset or theirs.offset or ()):
             log.info(
                 f"Only one of {reference.name} and {other.name} states an offset. They are taken to coincide."
@@ -39,7 +42,28 @@ def placement(reference: Volume, other: Volume) -> tuple[np.ndarray, np.ndarray]
         log.info(f"Only one of {reference.name} and {other.name} states a voxel size. It is taken for both.")
     # An offset without a voxel size counts in voxels.
     here, there = (np.divide(info.offset or 0, size if info.voxel_size else 1) for info in (ours, theirs))
-    return scale, np.broadcast_to(there - here, 3)
+    shift = np.broadcast_to(there - here, 3)
+    if ours.ome_origin and theirs.ome_origin:
+        shift = shift + np.subtract(ours.ome_origin, theirs.ome_origin) / size
+    elif ours.ome_origin:
+        shift = shift + _origin_gap(ours.ome_origin / size, scale, shift, scale)
+    elif theirs.ome_origin:
+        shift = shift - _origin_gap(theirs.ome_origin / size, np.ones(3), -shift, scale)
+    return scale, np.where(np.isclose(shift, np.round(shift), rtol=0, atol=1e-6), np.round(shift), shift)
+
+
+def _origin_gap(origin: np.ndarray, step: np.ndarray, shift: np.ndarray, scale: np.ndarray) -> np.ndarray:
+    """What to add to the `shift` from an OME image to another format's volume, whose voxel size is `step`.
+
+    Converters copy offsets to translations as they are, or put 0 at the first voxel's centre or its corner.
+    Of these readings, the first that makes the grids meet is meant: the coarser grid, or else the finer.
+    """
+    gaps = (np.zeros(3), origin - step / 2, origin)
+    for grid in (np.maximum(scale, 1), np.minimum(scale, 1)):
+        for gap in gaps:
+            if np.allclose(shift + gap, np.round((shift + gap) / grid) * grid, rtol=0, atol=SHIFT_TOLERANCE):
+                return gap
+    return np.maximum(gaps[1], 0)
 
 
 def _unequal_shapes(reference: Volume, other: Volume) -> str:
@@ -81,6 +105,7 @@ def align(reference: Volume, other: Volume, *, resample: bool = False) -> tuple[
     ours = reference.info
     info = other.info.replace(shape=ours.shape, voxel_size=ours.voxel_size or other.info.voxel_size)
     info = info.replace(offset=ours.offset if ours.voxel_size or not info.voxel_size else other.info.offset)
+    info = info.replace(ome_origin=ours.ome_origin)
     if exact:
         back = triple(-np.round(shift).astype(int))
         if not any(back) and ours.shape == other.info.shape:
@@ -122,6 +147,11 @@ def resolve_region(
         with open_volume(region_of, options.secondary()) as opened:
             return resolve_region(volume, None, opened)
     box = align(volume, region_of, resample=True)[1]
-    if box != _covered(volume, region_of, *placement(volume, region_of)):
-        log.warning(f"{region_of.name} reaches outside {volume.name}. Using the part inside, {box}.")
+    scale, shift = placement(volume, region_of)
+    beyond = np.maximum(-shift, shift + scale * region_of.info.shape - volume.info.shape)
+    if box != volume.info.box and (beyond >= np.maximum(scale, 1)).any():  # a coarse voxel may stick out
+        raise InputError(
+            f"{region_of.name} covers the voxels {_covered(volume, region_of, scale, shift)}, and so reaches "
+            f"outside {volume.name}. Check their offsets, or give --region {box} for the part inside."
+        )
     return box

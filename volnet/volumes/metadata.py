@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from volnet.errors import InputError
@@ -15,9 +15,9 @@ SHARED_ATTRS = ("offsets", "method", "threshold", "favour_small", "background", 
 
 _NANOMETRES = {
     1e-3: "pm picometer",
-    0.1: "a å angstrom ångström",
+    0.1: "a å \\u00c5 \\u212b angstrom ångström",
     1.0: "nm nanometer",
-    1e3: "um µm μm \\u00b5m \\u03bcm micron micrometer",
+    1e3: "um µm μm \\u00b5m \\u03bcm micron micrometer mikrometer",
     1e6: "mm millimeter",
     1e7: "cm centimeter",
     1e9: "m meter",
@@ -47,9 +47,30 @@ def lengths(values: Any, units: Any = "nm") -> list[float | None] | None:
 
 def stated_geometry(attrs: Mapping[str, Any]) -> tuple[list[float | None] | None, list[float | None] | None]:
     """The voxel size and offset in the attributes that CREMI and funlib use, in nm unless `units` says."""
-    units, offset = attrs.get("units", "nm"), attrs.get("offset")
+    units, offset = attrs.get("units", attrs.get("unit", "nm")), attrs.get("offset")
     scale = lengths(attrs.get("voxel_size", attrs.get("resolution")), units)
     return scale, lengths(offset, units) if isinstance(offset, list) else None
+
+
+def imagej_layout(attrs: Mapping[str, Any], shape: Sequence[int]) -> dict[str, Any]:
+    """The axes, scale and origin of an array that Fiji exported with ImageJ's metadata, if it is one."""
+    if "pixelWidth" not in attrs:
+        return {}
+    # Fiji stores t, z, c, y, x, and leaves out those of the first three that have size 1.
+    counts = {"t": "numFrames", "z": "numSlices", "c": "numChannels"}
+    axes = "".join(axis for axis, key in counts.items() if attrs.get(key, 1) > 1) + "yx"
+    axes = (
+        axes
+        if len(axes) == len(shape)
+        else "tzcyx"[-len(shape) :]
+        if len(shape) > 3
+        else "zyx"[-len(shape) :]
+    )
+    steps = {"z": "pixelDepth", "y": "pixelHeight", "x": "pixelWidth"}
+    scale = [nanometres(attrs.get(steps.get(axis, "")), attrs.get("pixelUnit")) for axis in axes]
+    # ImageJ's origin is the pixel at which coordinates are 0.
+    origin = [-attrs.get(f"{axis}Origin", 0) * (step or 1) for axis, step in zip(axes, scale, strict=True)]
+    return {"axes": axes, "scale": scale, "origin": origin if any(origin) else None}
 
 
 def axis_letters(names: Iterable[Any] | None, count: int) -> str | None:
@@ -84,6 +105,8 @@ def make_record(info: VolumeInfo, fingerprint: str, *geometry: str) -> dict[str,
     }
     if info.offset == (0, 0, 0):  # formats that must state an offset say this where none is known
         geometry = (*geometry, "offset")
+    if info.ome_origin:
+        geometry = (*geometry, "ome_origin")
     return plain(record | {key: getattr(info, key) for key in geometry})
 
 
@@ -95,7 +118,8 @@ def read_record(stored: Any, name: object) -> dict[str, Any]:
         record = json.loads(stored) if isinstance(stored, str | bytes) else dict(stored)
         if not (newer := record["version"] > RECORD_VERSION):
             record["attrs"] = dict(record.get("attrs", {}))
-            record |= {key: spacing(record[key]) for key in ("voxel_size", "offset") if record.get(key)}
+            places = ("voxel_size", "offset", "ome_origin")
+            record |= {key: spacing(record[key]) for key in places if record.get(key)}
     except (ValueError, TypeError, KeyError) as error:
         raise InputError(
             f"{name}: volnet's notes on this array are damaged. Remove them, or write it again."

@@ -4,13 +4,14 @@ import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from volnet.errors import InputError
 
 Name = str | os.PathLike[str]
 
 SUFFIXES = {
-    "hdf5": (".h5", ".hdf5", ".hdf", ".he5", ".mat"),
+    "hdf5": (".h5", ".hdf5", ".hdf", ".he5", ".mat", ".ims"),
     "raw": (".raw", ".bin"),
     "zarr": (".zarr",),
     "n5": (".n5",),
@@ -38,6 +39,7 @@ class VolumeName:
     """`location` is a path, a glob or an address. `format` is set where a prefix such as `n5://` gave it.
 
     `besides` is a path within the file or store that does not count where its only array is meant.
+    `channels`, `time` and `sparse` are what `@c=`, `@t=` and `@sparse` said.
     """
 
     text: str
@@ -46,6 +48,8 @@ class VolumeName:
     channels: slice | None = None
     format: str | None = None
     besides: str | None = None
+    time: int | None = None
+    sparse: bool = False
 
     def __str__(self) -> str:
         return self.text
@@ -60,9 +64,9 @@ class VolumeName:
 
     @property
     def is_glob(self) -> bool:
-        return (
-            not self.remote and bool(re.search(r"[*?[]", self.path.name)) and not os.path.lexists(self.path)
-        )
+        """Square brackets alone make no glob, since files have them in their names."""
+        wild = not self.remote and not self.dataset and bool(re.search("[*?]", self.path.name))
+        return wild and not os.path.lexists(self.path)
 
 
 def format_of_suffix(name: str) -> str | None:
@@ -82,11 +86,9 @@ def parse_name(name: Name | VolumeName) -> VolumeName:
     if not isinstance(name, str | os.PathLike):
         raise InputError(f"A volume's name must be text or a path, and not {type(name).__name__}.")
     text = rest = os.fspath(name)
-    channels = format = None
-    if "@c=" in rest and not os.path.lexists(rest):
-        head, _, tail = rest.rpartition("@c=")
-        if not re.search(r"[/\\.]", tail):
-            rest, channels = head, _parse_channels(text, tail)
+    format, picks = None, dict[str, Any]()
+    while not os.path.lexists(rest) and (ending := re.search(r"@([ct]=[^/\\.@]*|sparse)\Z", rest)):
+        rest, picks = rest[: ending.start()], picks | _parse_ending(text, ending[1])
     if (scheme := _SCHEME.match(rest)) and scheme[1].lower() in _PREFIXES:
         rest, format = rest[scheme.end() :], _PREFIXES[scheme[1].lower()]
     rest = rest.removeprefix("file://")
@@ -97,21 +99,28 @@ def parse_name(name: Name | VolumeName) -> VolumeName:
             raise InputError(
                 f"{text}: this is not an address. Use http://, https://, s3:// or gs://, then a path."
             )
-        return VolumeName(text, rest.rstrip("/"), None, channels, format)
+        return VolumeName(text, rest.rstrip("/"), None, format=format, **picks)
     location, dataset = _split_dataset(os.path.expanduser(rest))  # noqa: PTH111 (Path's raises for no such user)
     if len(os.fsencode(location)) > 4000 or any(
         len(os.fsencode(part)) > 255 for part in Path(location).parts
     ):
         raise InputError(f"{text[:60]}...: this name is too long for a file. Use a shorter one.")
-    return VolumeName(text, location, dataset, channels, format)
+    return VolumeName(text, location, dataset, format=format, **picks)
 
 
-def _parse_channels(text: str, picked: str) -> slice:
+def _parse_ending(text: str, ending: str) -> dict[str, Any]:
+    kind, _, picked = ending.partition("=")
+    if kind == "sparse":
+        return {"sparse": True}
+    if kind == "t":
+        if not re.fullmatch("[0-9]{1,9}", picked):
+            raise InputError(f'{text}: "@t={picked}" picks no time point. Write @t=0 for the first.')
+        return {"time": int(picked)}
     if match := _CHANNELS.fullmatch(picked):
         start = int(match[1] or match[2] or 0)
         stop = start + 1 if match[1] else int(match[3]) if match[3] else None
         if stop is None or stop > start:
-            return slice(start, stop)
+            return {"channels": slice(start, stop)}
     raise InputError(f'{text}: "@c={picked}" picks no channel. Write @c=1 for one, or @c=0:3 for three.')
 
 
@@ -153,8 +162,8 @@ def output_format(name: Name | VolumeName) -> str:
     """The format in which an output of this name is written."""
     name = parse_name(name)
     store = enclosing_store(name.location)
-    if name.channels is not None:
-        raise InputError(f"{name}: only an input can pick channels. Leave out the @c= part.")
+    if name.channels is not None or name.time is not None or name.sparse:
+        raise InputError(f"{name}: only an input can pick channels or a time point. Leave out the @ part.")
     if name.format:
         return name.format
     if name.remote and not store:

@@ -3,9 +3,11 @@
 import dataclasses
 import logging
 import os
+from pathlib import Path
 
 from volnet.errors import InputError, did_you_mean
 from volnet.volumes import formats
+from volnet.volumes.formats.slice_names import pictures_of
 from volnet.volumes.job import DEFAULT_DATASET, UnfinishedError, find_job, place_of
 from volnet.volumes.names import (
     Name,
@@ -73,29 +75,36 @@ def _open(name: VolumeName, options: ReadOptions, output: VolumeName | None) -> 
         raise
 
 
+def _is_scale(folder: Path) -> bool:
+    info = folder.resolve().with_name("info") if folder.resolve().name else folder
+    return info.is_file() and f'"{folder.resolve().name}"'.encode() in info.read_bytes()
+
+
 def _input_format(name: VolumeName) -> str:
     path, store = name.path, enclosing_store(name.location)
     if name.remote:
         from volnet.volumes.formats.store import format_at
 
         return name.format or (store[0] if store else format_at(name))
-    if name.is_glob:
+    if name.is_glob or (not path.exists() and pictures_of(name)):
         return "slices"
     if path.is_dir():
-        return name.format or format_of_folder(path) or (store[0] if store else "slices")
+        format = name.format or format_of_folder(path) or (store and store[0])
+        return format or ("precomputed" if _is_scale(path) else "slices")
     if not path.exists():
         near = did_you_mean(path.name, sorted(os.listdir(path.parent))) if path.parent.is_dir() else ""  # noqa: PTH208
         hint = near if near.startswith("Did") else "Check the path."
         raise InputError(f"{name}: there is no file or folder {path}. {hint}")
     if not path.is_file():
         raise InputError(f"{name} is a pipe or a device, which cannot be read by region. Save it as a file.")
-    if not name.dataset and path.with_name(f"{path.name}.size").is_file():
-        return "raw"
     with path.open("rb") as file:
         head = file.read(520)
     if not head:
         raise InputError(f"{name} is an empty file. Copy or write it again.")
     marked = next((format for at, mark, format in _MARKS if head.startswith(mark, at)), None)  # type: ignore[arg-type]
+    sized = not name.dataset and path.with_name(f"{path.name}.size").is_file()
+    if sized and not (marked and marked == format_of_suffix(path.name)):
+        return "raw"
     if head.startswith(b"MATLAB") and not marked:
         raise InputError(f"{name} is in MATLAB's older format. Save it again with save(..., '-v7.3').")
     format = marked or format_of_suffix(path.name) or ("hdf5" if name.dataset else None)

@@ -49,7 +49,7 @@ def parse_dtype(text: str) -> np.dtype:
 
 @dataclass(frozen=True)
 class ReadOptions:
-    """`axes` and `voxel_size` (nm) overrule the file. `input_dtype` is a raw tensor's type."""
+    """`axes` and `voxel_size` (nm) overrule the file. `input_dtype` settles a type that is in doubt."""
 
     axes: str | None = None
     voxel_size: Spacing | None = None
@@ -64,6 +64,12 @@ class ReadOptions:
             object.__setattr__(self, "voxel_size", parse_voxel_size(sizes))
         if isinstance(self.input_dtype, str):
             object.__setattr__(self, "input_dtype", parse_dtype(self.input_dtype))
+
+    def stated_dtype(self, stored: np.dtype, meant: np.dtype) -> np.dtype:
+        """The type that a file's writer `meant`, unless the user asks for the `stored` one."""
+        return (
+            stored if self.overrule and self.input_dtype is not None and self.input_dtype == stored else meant
+        )
 
     def secondary(self) -> "ReadOptions":
         """The options for a mask or other companion of the input: they only fill in what it leaves unsaid."""

@@ -24,6 +24,12 @@ Index = tuple[slice, ...]
 # Up to this size a volume is known by its voxels, so that copying or touching its file changes nothing.
 # Reading a larger one would cost too much, and it is known by its files' sizes and times.
 DIGESTED_BYTES = 128 << 20
+# The largest volumes imaged so far have a few 10^15 voxels. A header costs nothing, and can claim any size.
+MAX_VOXELS, MAX_EMPTY_VOXELS = 10**16, 10**10
+
+
+class ChannelsLastError(InputError):
+    """An array's last axis seems to be its channels, and nothing says whether it is."""
 
 
 @dataclass
@@ -32,7 +38,8 @@ class Source:
 
     `axes` has a letter of "tczyx" for each axis, if the file says. `scale` and `origin` are in nm, for every
     axis or for the spatial ones, in stored order. `record` is what volnet noted when it wrote the array,
-    and `stamp` gives something that changes when the array does.
+    and `stamp` gives something that changes when the array does. `ome_origin` is as in `VolumeInfo`, and
+    `empty` says that no voxel is stored.
     """
 
     shape: tuple[int, ...]
@@ -48,6 +55,8 @@ class Source:
     record: Mapping[str, Any] = field(default_factory=dict)
     dataset: str | None = None
     close: Callable[[], None] = lambda: None
+    ome_origin: Sequence[float | None] | None = None
+    empty: bool = False
 
 
 def file_stamps(paths: Iterable[Path]) -> str:
@@ -85,6 +94,13 @@ class StoredVolume(Volume):
             )
         self.axes = axes = _settle_axes(name, source, options)
         sizes = dict(zip(axes, source.shape, strict=True))
+        limit = MAX_EMPTY_VOXELS if source.empty else MAX_VOXELS
+        if math.prod(sizes.get(axis, 1) for axis in "zyx") > limit and not name.sparse:
+            raise InputError(
+                f"{name} declares {format_shape(source.shape)} voxels{' and stores none' * source.empty}. "
+                f"The limit{' for an empty volume' * source.empty} is 10^{math.log10(limit):.0f} voxels. "
+                "If that shape is right, add @sparse to the name and give --region."
+            )
         count = sizes.get("c", 1)
         picked = name.channels or slice(0, None)
         self._channels = slice(picked.start, picked.stop or count)
@@ -95,20 +111,28 @@ class StoredVolume(Volume):
         if isinstance(attrs.get("offsets"), list) and len(attrs["offsets"]) == count:
             attrs["offsets"] = attrs["offsets"][self._channels]
         chunks = dict(zip(axes, source.chunks or (), strict=False))
+        size, offset, ome_origin = _settle_geometry(name, source, axes, options)
         self.info = VolumeInfo(
             triple(sizes.get(axis, 1) for axis in "zyx"),
             source.dtype,
             channels if channels > 1 else None,
-            *_settle_geometry(name, source, axes, options),
+            size,
+            offset,
             chunks=triple(chunks.get(axis, 1) for axis in "zyx") if chunks else None,
             attrs=attrs,
             colour=(source.colour or source.record.get("colour", False)) and channels == count,
+            ome_origin=ome_origin,
         )
 
     def _read(self, box: Box) -> np.ndarray:
         ranges = dict(zip("czyx", (self._channels, *box.slices), strict=True))
+        time = self.stored_as.time or 0
+        index = [
+            ranges.get(axis, slice(time, time + 1) if size > 1 else slice(0, 1))
+            for axis, size in zip(self.axes, self.source.shape, strict=True)
+        ]
         with blamed_on(self.name, f"the region {box} cannot be read"):
-            array = self.source.read(tuple(ranges.get(axis, slice(0, 1)) for axis in self.axes))
+            array = self.source.read(tuple(index))
         return array.transpose(np.argsort(["czyx".find(axis) for axis in self.axes], kind="stable"))
 
     def identity(self) -> str:
@@ -120,7 +144,7 @@ class StoredVolume(Volume):
                     self.source.stamp(),
                     self.source.record.get("fingerprint"),
                     self.axes,
-                    str(self._channels),
+                    str(self._channels) + f"@{self.stored_as.time}" * bool(self.stored_as.time),
                 ]  # type: ignore[assignment]
             self._identity = fingerprint(self.info.replace(chunks=None), content)
         return self._identity
@@ -130,7 +154,7 @@ class StoredVolume(Volume):
 
 
 def _settle_axes(name: VolumeName, source: Source, options: ReadOptions) -> str:
-    """A letter for each stored axis. Those that are not among "czyx" have size 1."""
+    """A letter for each stored axis. Of those that are not among "czyx", one index is read."""
     shape, axes = source.shape, source.axes
     if options.axes and (options.overrule or not axes):
         real = [at for at, size in enumerate(shape) if size > 1]
@@ -146,16 +170,24 @@ def _settle_axes(name: VolumeName, source: Source, options: ReadOptions) -> str:
     if not axes and len(shape) == 4 and shape[0] > 4 and shape[1] == 1 and "offsets" not in source.attrs:
         log.info(f"{name} is read as {shape[0]} sections. Give --axes czyx if they are channels of one.")
         axes = "zcyx"
-    axes = axes or _usual_axes(shape)
+    stated, axes = bool(axes), axes or _usual_axes(shape)
+    c, z, y, x = (dict(zip(axes, shape, strict=True)).get(axis, 1) for axis in "czyx")
+    if not (stated or source.record or source.attrs.get("offsets")) and x <= 4 < min(c, y):
+        raise ChannelsLastError(
+            f"{name} has the shape {format_shape(shape)}, and does not say which axis holds the channels. "
+            f"Give --axes zyxc if the last does, or --axes czyx if it has {c} channels of {z} x {y} x {x}."
+        )
     times = [size for axis, size in zip(axes, shape, strict=True) if axis == "t" and size > 1]
-    if times and not source.axes and not options.axes:
+    if len(times) > 1 or (times and not stated):
         raise InputError(
             f"{name} has the shape {format_shape(shape)}, which is more than channel, z, y and x. "
-            "Save each time point as a volume of its own."
+            "Name its axes, as with --axes tczyx, and add @t=0 to its name to pick a time point."
         )
-    if times:
+    if (name.time or 0) >= math.prod(times):
+        raise InputError(f"{name}: the volume has {math.prod(times)} time point(s), counted from @t=0.")
+    if times and name.time is None:
         spare = next((axis for axis in "zc" if dict(zip(axes, shape, strict=True)).get(axis, 1) == 1), None)
-        remedy = "Save each time point as a volume of its own"
+        remedy = "Add @t=0 to its name to pick a time point"
         if spare:
             swapped = axes.translate(str.maketrans("t" + spare, spare + "t"))
             remedy += (
@@ -189,15 +221,19 @@ def _by_axis(values: Sequence[float | None] | None, axes: str) -> list[float | N
 
 def _settle_geometry(
     name: VolumeName, source: Source, axes: str, options: ReadOptions
-) -> tuple[Spacing | None, Spacing | None]:
-    size = offset = None
+) -> tuple[Spacing | None, Spacing | None, Spacing | None]:
+    size = offset = ome_origin = None
     if scale := _by_axis(source.scale, axes):
         if scale[0] is None and ("z" not in axes or source.shape[axes.index("z")] == 1):
             scale[0] = scale[1]  # a lone section has no thickness to state
         if len(known := [value for value in scale if value and 0 < value < math.inf]) == 3:
             size = spacing(known)
     if (origin := _by_axis(source.origin, axes)) and all(math.isfinite(value or 0) for value in origin):
-        offset = spacing(value or 0 for value in origin)
+        steps = (1, 1, 1) if size or not scale else scale  # without a voxel size, it counts in voxels
+        offset = spacing((value or 0) / (step or 1) for value, step in zip(origin, steps, strict=True))
+    if size and (origin := _by_axis(source.ome_origin, axes)):
+        ome_origin = spacing(value or 0 for value in origin)
+    ome_origin = source.record.get("ome_origin", ome_origin)
     # The record has these only where the format's own fields cannot hold them.
     size = source.record.get("voxel_size", size)
     if not offset or any(source.record.get("offset") or ()):
@@ -210,5 +246,6 @@ def _settle_geometry(
                 "as given."
             )
         offset = offset and spacing(np.divide(offset, size or 1) * given)
+        ome_origin = ome_origin and spacing(np.divide(ome_origin, size or 1) * given)
         size = given
-    return size, offset
+    return size, offset, ome_origin

@@ -1,5 +1,7 @@
 """What `volnet describe` says about a volume."""
 
+import dataclasses
+import logging
 from typing import Any
 
 import numpy as np
@@ -11,8 +13,11 @@ from volnet.volumes.kinds import likely_kind
 from volnet.volumes.names import Name
 from volnet.volumes.opening import open_volume
 from volnet.volumes.options import ReadOptions
+from volnet.volumes.source import ChannelsLastError
 from volnet.volumes.views import as_image, seems_grey
 from volnet.volumes.volume import Volume, VolumeInfo, plain
+
+log = logging.getLogger(__name__)
 
 SCANNED_BYTES = 512 << 20  # a larger volume's range comes from a sample
 
@@ -21,6 +26,9 @@ def summarize(name: Name, options: ReadOptions, progress: Progress = silent) -> 
     """A volume's description as JSON. An unfinished output has `finished` false, and `done` from 0 to 1."""
     try:
         volume = open_volume(name, options)
+    except ChannelsLastError as doubt:
+        log.warning(doubt)
+        return summarize(name, dataclasses.replace(options, axes="czyx"), progress)
     except UnfinishedError as unfinished:
         return {
             "name": str(name),

@@ -1,33 +1,47 @@
-"""Reading HDF5, with the attributes of CREMI, funlib, ilastik and Fiji, and MATLAB's v7.3 files."""
+"""Reading HDF5, with the attributes of CREMI, funlib, ilastik and Fiji; MATLAB, BigDataViewer, Imaris."""
 
 import contextlib
 import errno
 import json
 import os
+import re
 import threading
 import weakref
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import h5py
 import numpy as np
 
-from volnet.errors import InputError, did_you_mean, import_extra
+from volnet.errors import InputError, did_you_mean
+from volnet.files.locks import NO_LOCKS
 from volnet.geometry import format_shape
-from volnet.volumes.metadata import axis_letters, lengths, read_record, shared_attrs, stated_geometry
+from volnet.volumes.formats import bigdataviewer
+from volnet.volumes.formats.hdf5_parts import check_parts, open_dataset
+from volnet.volumes.metadata import (
+    axis_letters,
+    imagej_layout,
+    lengths,
+    read_record,
+    shared_attrs,
+    stated_geometry,
+)
 from volnet.volumes.names import VolumeName
 from volnet.volumes.options import ReadOptions
 from volnet.volumes.source import Index, Source
 from volnet.volumes.volume import plain
 
 STAMP_ATTR = "volnet_stamp"
+_BDV = re.compile("/t[0-9]{5}/(s([0-9]+))/([0-9]+)/cells")
+_IMARIS = re.compile("/DataSet/ResolutionLevel ([0-9]+)/TimePoint [0-9]+/Channel [0-9]+/Data")
 
 
 def open_file(path: Path, mode: str = "r") -> h5py.File:
     try:
         return h5py.File(path, mode, rdcc_nbytes=16 << 20)
     except OSError as error:
-        if error.errno in (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP, 524):
+        if error.errno in NO_LOCKS:
             return h5py.File(path, mode, locking=False)  # a cluster's file system that has no locks
         if error.errno == errno.EAGAIN or "already open" in str(error):
             raise InputError(
@@ -56,7 +70,7 @@ class _Handle:
         with self._lock:
             if self._dataset is None:
                 self._file = open_file(self.path)
-                self._dataset = self._file[self.dataset_name]
+                self._dataset = open_dataset(self._file, self.dataset_name)
             return self._dataset[index]
 
     def close(self) -> None:
@@ -87,38 +101,64 @@ def file_stamp(file: h5py.File) -> list[int]:
     return noted[:2] if noted[2:] == [stat.st_mtime_ns] else [stat.st_size, stat.st_mtime_ns]
 
 
-def _volumes_in(group: h5py.Group) -> dict[str, str]:
+def _walk(group: h5py.Group, path: str, seen: set[Any], *, links: bool) -> Iterator[tuple[str, Any]]:
+    """What lies under a group, each once. A link that leads nowhere stands for itself."""
+    for key in sorted(group):
+        link = group.get(key, getlink=True)
+        if links or isinstance(link, h5py.HardLink):
+            if (item := group.get(key)) is None:
+                yield f"{path}/{key}", link
+            elif item not in seen:
+                seen.add(item)
+                yield f"{path}/{key}", item
+                if isinstance(item, h5py.Group) and not key.startswith("#"):  # MATLAB's cells
+                    yield from _walk(item, f"{path}/{key}", seen, links=links)
+
+
+def _volumes_in(group: h5py.Group, path: str = "", *, links: bool = True) -> dict[str, str]:
     """The datasets that could be volumes, each with its shape and type."""
     found = {}
+    for inside, item in _walk(group, path, {group}, links=links):
+        if isinstance(item, h5py.SoftLink | h5py.ExternalLink):
+            found[inside] = "a broken link"
+        elif isinstance(item, h5py.Dataset) and item.ndim >= 2 and item.dtype.kind in "biuf":
+            matlab = item.attrs.get("MATLAB_class")  # MATLAB keeps text and scalars as matrices
+            aside = re.fullmatch("/s[0-9]+/(resolutions|subdivisions)|/Thumbnail/Data", inside)
+            if matlab != b"char" and not (matlab and item.size == 1) and not aside:
+                found[inside] = f"{format_shape(item.shape)} {item.dtype.name}"
+    # A pyramid of BigDataViewer or Imaris stands for its finest level.
+    finest = [at for at in found if re.search("/0/cells$|^/DataSet/ResolutionLevel 0/.*/Data$", at)]
+    return {at: found[at] for at in finest if _BDV.fullmatch(at) or _IMARIS.fullmatch(at)} or found
 
-    def visit(path: str, item: Any) -> None:
-        if isinstance(item, h5py.Dataset) and item.ndim >= 2 and item.dtype.kind in "biuf":
-            # MATLAB keeps cells under #refs#, and text and scalars as matrices.
-            matlab = item.attrs.get("MATLAB_class")
-            if not path.startswith("#") and matlab != b"char" and not (matlab and item.size == 1):
-                found[item.name] = f"{format_shape(item.shape)} {item.dtype.name}"
 
-    group.visititems(visit)
-    return found
+def _find(file: h5py.File, name: VolumeName) -> str:
+    """The path of the dataset that is meant."""
+    path = name.dataset or ""
+    if isinstance(group := file.get(path or "/"), h5py.Group):
+        own = _volumes_in(group, path, links=False)
+        found = own if set(own) - {name.besides} else _volumes_in(group, path)
+        if len(found) > 1:
+            found.pop(name.besides or "", None)
+        if not found:
+            raise InputError(f"{name} holds no dataset of numbers with two or more axes. Name another file.")
+        if len(found) > 1:
+            listed = [f"\n  {_quoted(f'{name.location}:{at}')}  ({about})" for at, about in found.items()]
+            more = f"\n  and {len(listed) - 30} more" if len(listed) > 30 else ""
+            raise InputError(f"{name} holds several datasets. Name one of them:{''.join(listed[:30])}{more}")
+        (path,) = found
+    if isinstance(file.get(path), h5py.Dataset):
+        return path
+    for step in (path[: cut.start()] for cut in re.finditer("(?<=.)(/|$)", path)):
+        if file.get(step) is None:
+            if link := file.get(step, getlink=True):
+                target = f"{getattr(link, 'filename', name.location)}:{link.path}"
+                raise InputError(f"{name}: {step} is a link to {target}, which is missing. Put it back.")
+            break
+    raise InputError(f'{name.location} has no dataset "{path}". {did_you_mean(path, _volumes_in(file))}')
 
 
-def _find(file: h5py.File, name: VolumeName) -> h5py.Dataset:
-    item = file.get(name.dataset or "/")
-    if isinstance(item, h5py.Dataset):
-        return item
-    if not isinstance(item, h5py.Group):
-        hint = did_you_mean(str(name.dataset), _volumes_in(file))
-        raise InputError(f'{name.location} has no dataset "{name.dataset}". {hint}')
-    found = _volumes_in(item)
-    if len(found) > 1:
-        found.pop(name.besides or "", None)
-    if not found:
-        raise InputError(f"{name} holds no dataset of numbers with two or more axes. Name another file.")
-    if len(found) > 1:
-        listed = [f"\n  {name.location}:{path}  ({about})" for path, about in found.items()]
-        more = f"\n  and {len(listed) - 30} more" if len(listed) > 30 else ""
-        raise InputError(f"{name} holds several datasets. Name one of them:{''.join(listed[:30])}{more}")
-    return file[next(iter(found))]
+def _quoted(name: str) -> str:
+    return f"'{name}'" if " " in name else name
 
 
 def _attributes(dataset: h5py.Dataset) -> dict[str, Any]:
@@ -129,47 +169,78 @@ def _attributes(dataset: h5py.Dataset) -> dict[str, Any]:
     return attrs
 
 
-def _load_filters(dataset: h5py.Dataset, name: VolumeName) -> None:
-    properties = dataset.id.get_create_plist()
-    for number, *_, title in map(properties.get_filter, range(properties.get_nfilters())):
-        if not h5py.h5z.filter_avail(number):
-            import_extra("hdf5plugin", "formats", f"{name} is compressed with a plugin filter, and")
-        if not h5py.h5z.filter_avail(number):
-            raise InputError(
-                f"{name} needs the HDF5 filter {number} ({title.decode(errors='replace')}). "
-                "Set HDF5_PLUGIN_PATH to a folder that holds it."
-            )
+def _text(item: Any, key: str) -> str:
+    """An attribute as text, which Imaris keeps as an array of characters."""
+    value = np.ravel(item.attrs.get(key, "") if item is not None else "")
+    return "".join(each.decode("latin-1") if isinstance(each, bytes) else str(each) for each in value).strip()
+
+
+def _imaris(file: h5py.File, path: str) -> dict[str, Any]:
+    """Imaris pads an image to whole chunks, and states the box that all its levels fill."""
+    channel, image = file[path].parent, file.get("DataSetInfo/Image")
+    padded = zip("ZYX", file[path].shape, strict=True)
+    shape = tuple(min(int(_text(channel, f"ImageSize{axis}") or size), size) for axis, size in padded)
+    ends = [[_text(image, f"Ext{end}{axis}") for axis in (2, 1, 0)] for end in ("Min", "Max")]
+    if not all(ends[0] + ends[1]):
+        return {"shape": shape}
+    (low, high), unit = np.array(ends, float), (_text(image, "Unit") or "um").removeprefix("\xc2")
+    scale = lengths(((high - low) / shape).tolist(), unit)
+    return {"shape": shape, "scale": scale, "origin": lengths(low.tolist(), unit) if low.any() else None}
+
+
+def _layout(file: h5py.File, path: str, name: VolumeName, options: ReadOptions) -> dict[str, Any]:
+    """The fields of a `Source` that each program states in its own way."""
+    dataset = file[path]
+    attrs, shape = _attributes(dataset), dataset.shape or ()
+    scale, origin = stated_geometry(attrs)
+    names = attrs.get("axis_names") or attrs.get("DIMENSION_LABELS") or attrs.get("axes")
+    if "axistags" in attrs:  # in the order of the stored array, and with no unit to their resolution
+        names = [axis["key"] for axis in json.loads(attrs["axistags"])["axes"]]
+    layout = {
+        "shape": shape,
+        "dtype": dataset.dtype,
+        "axes": axis_letters(names, dataset.ndim),
+        "scale": scale or lengths(attrs.get("element_size_um"), "um"),
+        "origin": origin,
+        "attrs": shared_attrs(attrs),
+        "record": read_record(attrs.get("volnet"), name),
+    }
+    if _IMARIS.fullmatch(path):
+        return layout | _imaris(file, path)
+    if view := _BDV.fullmatch(path):
+        # Java has no unsigned types, and so a setup that states no type keeps uint16 as int16.
+        if dataset.dtype.name == "int16" and _text(file.get(view[1]), "dataType") != "int16":
+            layout["dtype"] = options.stated_dtype(np.dtype("int16"), np.dtype("uint16"))
+        levels = file.get(f"{view[1]}/resolutions")
+        factors = None if levels is None else dict(enumerate(levels[()].tolist())).get(int(view[3]))
+        layout["scale"] = bigdataviewer.voxel_size(name.path, int(view[2]), factors) or layout["scale"]
+    return layout | imagej_layout(attrs, shape)
 
 
 def read(name: VolumeName, options: ReadOptions) -> Source:
     with open_file(name.path) as file:
-        dataset = _find(file, name)
-        _load_filters(dataset, name)
-        attrs = _attributes(dataset)
-        scale, origin = stated_geometry(attrs)
-        axes = axis_letters(attrs.get("axis_names") or attrs.get("DIMENSION_LABELS"), dataset.ndim)
-        if "axistags" in attrs:  # in the order of the stored array, and with no unit to their resolution
-            axes = axis_letters([axis["key"] for axis in json.loads(attrs["axistags"])["axes"]], dataset.ndim)
+        path = _find(file, name)
+        dataset, layout, handle = file[path], _layout(file, path, name, options), _Handle(name.path, path)
+        check = check_parts(dataset, name, open_file)
         # A dataset that only points at other files changes when they do.
-        others = [Path(part.file_name) for part in dataset.virtual_sources()] if dataset.is_virtual else []
-        others = [name.path.parent / path for path in others if path != Path()]
-        if missing := [path for path in others if not path.exists() and not Path(path.name).exists()]:
-            raise InputError(f"{name} takes its voxels from {missing[0]}, which is missing. Put it back.")
-        stamp = [dataset.name, file_stamp(dataset.file), [p.stat().st_mtime_ns for p in others if p.exists()]]
-        handle = _Handle(
-            name.path, name.dataset if name.dataset and file[name.dataset] == dataset else dataset.name
-        )
+        others = [part.file_name for part in dataset.virtual_sources()] if dataset.is_virtual else []
+        others = [name.path.parent / each for each in others + [part[0] for part in dataset.external or ()]]
+        stamp = [
+            dataset.name,
+            file_stamp(dataset.file),
+            [p.stat().st_mtime_ns for p in others if p.is_file()],
+        ]
+
+        def read_region(index: Index) -> np.ndarray:
+            check(index)
+            return handle.read(index).astype(layout["dtype"], copy=False)
+
         return Source(
-            dataset.shape or (),
-            dataset.dtype,
-            handle.read,
-            lambda: stamp,
-            axes,
-            scale or lengths(attrs.get("element_size_um"), "um"),
-            origin,
-            dataset.chunks,
-            attrs=shared_attrs(attrs),
-            record=read_record(attrs.get("volnet"), name),
-            dataset=handle.dataset_name,
+            read=read_region,
+            stamp=lambda: stamp,
+            chunks=dataset.chunks,
+            dataset=path,
             close=handle.close,
+            empty=not others and dataset.id.get_space_status() == h5py.h5d.SPACE_STATUS_NOT_ALLOCATED,
+            **layout,
         )

@@ -46,25 +46,32 @@ def read(name: VolumeName, options: ReadOptions) -> Source:
         tuple(map(int, mrcfile.utils.data_shape_from_header(header))),
         mrcfile.utils.data_dtype_from_header(header),
     )
-    # IMOD's bytes are unsigned unless its first flag says otherwise.
     stamp, flags = np.frombuffer(header.tobytes(), header.nx.dtype, 2, offset=152)
-    if header.mode == 0 and stamp == IMOD_STAMP and not flags & 1:
-        dtype = np.dtype(np.uint8)
+    shifted = False
+    if header.mode == 0:
+        # IMOD's bytes run from 0 to 255, and its first flag says that it stored them less 128. MRC2014's are
+        # signed, and older files' are not, unless the range in the header says otherwise.
+        low, high = header.dmin, header.dmax
+        unsigned = high - 128 >= -min(low, 0) or (not 20140 <= header.nversion < 30000 and low >= 0)
+        meant = np.dtype(np.uint8) if unsigned or stamp == IMOD_STAMP else dtype
+        dtype = options.stated_dtype(dtype, options.stated_dtype(np.dtype(np.uint8), meant))
+        shifted = dtype == np.uint8 and stamp == IMOD_STAMP and flags & 1
     if min(shape) < 1 or header.nsymbt < 0:
         raise ValueError("its header gives a size below 1")
     array = FlatArray(name.path, shape, dtype, HEADER_BYTES + int(header.nsymbt))
     order = [int(header.maps), int(header.mapr), int(header.mapc)]
     spatial = "".join(" xyz"[axis] for axis in order) if sorted(order) == [1, 2, 3] else "zyx"
     scale = [_in_nm(header.cella[axis] / max(header[f"m{axis}"], 1)) for axis in spatial]
-    origin = [_in_nm(header.origin[axis]) for axis in spatial]
+    has_scale = set(scale) != {0.1} and all(scale[1:])  # 1 Å is what programs write when they do not know
+    origin = [_in_nm(header.origin[axis]) if has_scale else float(header.origin[axis]) for axis in spatial]
     if not any(origin):
-        origin = [int(header[f"n{axis}start"]) * size for axis, size in zip("zyx", scale, strict=True)]
-    has_scale = set(scale) != {0.1}  # 1 Å is what programs write when they do not know
+        starts = [int(header[f"n{axis}start"]) for axis in "zyx"]  # of sections, rows and columns
+        origin = np.multiply(starts, scale if has_scale else 1).tolist()
     has_origin = any(origin) and stamp != IMOD_STAMP  # IMOD's origin means another thing
     return Source(
         shape,
         dtype,
-        array.read,
+        (lambda index: array.read(index) ^ 128) if shifted else array.read,
         lambda: file_stamps([name.path]),
         ("c" + spatial)[-len(shape) :],
         scale[-len(shape) :] if has_scale else None,

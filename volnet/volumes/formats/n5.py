@@ -1,13 +1,27 @@
 """N5. Its metadata list the fastest axis first, so every list here is reversed on its way in and out."""
 
+import contextlib
 import json
+import re
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from volnet.volumes.formats.store import Store, only_volume, source_of
+from volnet.errors import InputError
+from volnet.volumes.formats import bigdataviewer
+from volnet.volumes.formats.chunks import Chunks, grid_of, numbers_in, source_of
+from volnet.volumes.formats.store import Store, only_volume
 from volnet.volumes.formats.store_writer import StoreWriter
-from volnet.volumes.metadata import axis_letters, lengths, make_record, read_record, shared_attrs, stored_axes
+from volnet.volumes.metadata import (
+    axis_letters,
+    imagej_layout,
+    lengths,
+    make_record,
+    read_record,
+    shared_attrs,
+    stored_axes,
+)
 from volnet.volumes.names import VolumeName
 from volnet.volumes.options import DTYPES, ReadOptions
 from volnet.volumes.source import Source
@@ -31,46 +45,76 @@ def read(name: VolumeName, options: ReadOptions) -> Source:
     if not _is_array(store):
         store /= "s0"
     attrs = own = store.json(ATTRIBUTES) or {}
-    factors = own.get("downsamplingFactors", 1)
-    for group, level in store.ancestors(1):
-        if level[:1] == "s" and level[1:].isdigit():  # of a pyramid, whose group may state the geometry
-            shared = group.json(ATTRIBUTES) or {}
-            attrs = shared | own
-            if listed := shared.get("downsamplingFactors") or shared.get("scales"):
-                factors = listed[int(level[1:])]
-    array = store.open("n5", open=True).T
-    scale, origin = _geometry(attrs, 1 if "resolution" in own else factors)
-    names = (
-        attrs["transform"].get("axes")
-        if "scale" in attrs.get("transform", ())
-        else attrs.get("axes", [])[::-1]
-    )
+    if own.get("isLabelMultiset"):
+        raise InputError(f"{name} holds Paintera's label multisets. Export the labels from Paintera first.")
+    factors, pyramid = own.get("downsamplingFactors", 1), None
+    if level := re.search(r"[/\\]s([0-9]+)$", store.location):  # the groups above may state the geometry
+        groups = [group for group, _ in store.ancestors(2)]
+        pyramid, shared = groups[0], dict[str, Any]()
+        with contextlib.suppress(InputError, OSError):  # access may end at the array
+            shared = pyramid.json(ATTRIBUTES) or {}
+            if re.search(r"[/\\](c|timepoint)[0-9]+$", pyramid.location):  # of n5-viewer or BigDataViewer
+                shared = (groups[1].json(ATTRIBUTES) or {}) | shared
+        attrs = shared | own
+        listed = shared.get("downsamplingFactors") or shared.get("scales") or [1]
+        if "downsamplingFactors" not in own:
+            known = "pixelResolution" in own or int(level[1]) < len(listed)
+            factors = dict(enumerate(listed)).get(int(level[1]), 1) if known else None
+    array, chunks = _open(store)
+    layout = _layout(attrs, array.rank, 1 if "resolution" in own else factors)
+    if view := re.search(r"(.*)[/\\]setup([0-9]+)[/\\]timepoint[0-9]+[/\\]s[0-9]+$", store.location):
+        # BigDataViewer's resolution is in the unit that only its XML file states.
+        size = None if store.remote else bigdataviewer.voxel_size(Path(view[1]), int(view[2]), factors)
+        layout["scale"] = size or (layout["scale"] if "units" in attrs or "unit" in attrs else None)
+
+    def other_levels() -> list[str]:
+        levels = [pyramid / f"s{index}" for index in range(12)] if pyramid else []
+        return [each.location for each in levels if _is_array(each) and _open(each)[1].any_stored(name)]
+
     return source_of(
-        store,
+        name,
         array,
-        axes=axis_letters(names, array.rank),
-        scale=scale,
-        origin=origin,
+        chunks,
+        other_levels=other_levels,
         attrs=shared_attrs(attrs),
         record=read_record(attrs.get("volnet"), name),
         dataset=store.location.removeprefix(root.location),
+        **layout | imagej_layout(attrs, array.shape),
     )
 
 
-def _geometry(attrs: dict[str, Any], factors: Any) -> tuple[Any, Any]:
-    """The voxel size and offset, z first, as COSEM, Neuroglancer, funlib or n5-viewer state them."""
-    if "scale" in (cosem := attrs.get("transform", {})):  # the one convention that lists z first
-        units = cosem.get("units", "nm")
-        shift = cosem.get("translate", ())
-        return lengths(cosem["scale"], units), lengths(shift, units) if any(shift) else None
-    sizes, units = attrs.get("resolution", attrs.get("voxel_size")), attrs.get("units", "nm")
-    if sizes is None and (viewer := attrs.get("pixelResolution")):
-        sizes, units = (
-            (viewer["dimensions"], viewer.get("unit")) if isinstance(viewer, dict) else (viewer, "nm")
-        )
-    scale = lengths(sizes and np.multiply(sizes, factors).tolist(), units)
+def _open(store: Store) -> tuple[Any, Chunks]:
+    array = store.open("n5", open=True).T
+    return array, Chunks(
+        store,
+        grid_of(array),
+        lambda cell: ["/".join(map(str, cell[::-1]))],
+        lambda key: numbers_in(key)[::-1],
+    )
+
+
+def _layout(attrs: dict[str, Any], rank: int, factors: Any) -> dict[str, Any]:
+    """The axes and geometry, z first, as COSEM, Neuroglancer, funlib or n5-viewer state them."""
+    if "scale" in (cosem := attrs.get("transform", {})):  # it lists z first, and places centres as OME does
+        order = slice(None, None, -1 if cosem.get("ordering") == "F" else 1)
+        units, shift = cosem.get("units", "nm"), cosem.get("translate", ())
+        scale, origin = lengths(cosem["scale"], units), lengths(shift, units) if any(shift) else None
+        return {
+            "axes": axis_letters(cosem.get("axes", [])[order], rank),
+            "scale": scale and scale[order],
+            "origin": origin and origin[order],
+            "ome_origin": scale and [(size or 0) / 2 for size in scale[order]],
+        }
+    sizes = attrs.get("resolution", attrs.get("voxel_size"))
+    units = attrs.get("units", attrs.get("unit", "nm"))
+    if sizes is None and isinstance(viewer := attrs.get("pixelResolution"), dict):
+        sizes, units = viewer["dimensions"], viewer.get("unit")
+    elif sizes is None and viewer and min(viewer) >= 1:  # no unit is stated, and less would not be nm
+        sizes = viewer
+    scale = lengths(np.multiply(sizes, factors).tolist(), units) if sizes and factors else None
     origin = lengths(attrs["offset"], units) if isinstance(attrs.get("offset"), list) else None
-    return scale and scale[::-1], origin and origin[::-1]
+    axes = axis_letters(attrs.get("axes", [])[::-1], rank)
+    return {"axes": axes, "scale": scale and scale[::-1], "origin": origin and origin[::-1]}
 
 
 class Writer(StoreWriter):

@@ -41,6 +41,7 @@ def _open(path: Path) -> ImageFile.ImageFile:
 def read(name: VolumeName, options: ReadOptions) -> Source:
     with _open(name.path) as image:
         (width, height), mode, notes = image.size, image.mode, image.info.get("volnet")
+        key = image.info.get("transparency")
         deep = image.format == "PNG" and mode != "I;16" and ";16" in str(image.tile[0][3])
     if mode not in _MODES:
         raise InputError(f"{name} has the colour mode {mode}. Save it as grey or RGB.")
@@ -58,7 +59,13 @@ def read(name: VolumeName, options: ReadOptions) -> Source:
             palette = np.reshape(image.getpalette() or [], (-1, 3)) if mode == "P" else None
             # A palette of greys stands for an image. In any other, the indices are the labels.
             grey = mode == "LA" or (palette is not None and bool((palette == palette[:, :1]).all()))
-            return np.asarray(image.convert("L") if grey else image)
+            values = np.array(image.convert("L") if grey else image)
+            if mode != "RGBA" and image.has_transparency_data:  # what is transparent was not painted
+                clear = np.asarray(image.convert("RGBA"))[..., 3] == 0 if mode != "I;16" else values == key
+                if mode == "P" and not grey and clear.any():
+                    values[values == 0] = values[clear].min()
+                values[clear] = 0
+            return values
 
     return Source(
         (height, width, samples)[: 2 + (samples > 1)],

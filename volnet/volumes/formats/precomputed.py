@@ -1,14 +1,13 @@
 """Neuroglancer's precomputed format: an `info` file, and a folder of chunks for each scale."""
 
-import itertools
-from pathlib import Path
+import re
 from typing import Any
 
 import numpy as np
 
-from volnet.errors import InputError
 from volnet.files.atomic import write_json
-from volnet.volumes.formats.store import Store, only_volume, source_of, tensorstore
+from volnet.volumes.formats.chunks import UNPACK, Cell, Chunks, source_of
+from volnet.volumes.formats.store import Store, only_volume, tensorstore
 from volnet.volumes.formats.store_writer import StoreWriter
 from volnet.volumes.metadata import make_record, read_record
 from volnet.volumes.names import VolumeName
@@ -26,30 +25,70 @@ def _open(store: Store, scale: int) -> Any:
     return array[tensorstore().d[:].translate_to[0]].T
 
 
+def scale_at(store: Store) -> tuple[Store, int] | None:
+    """The volume of which a folder is one scale, and which."""
+    for volume, key in store.ancestors(1):
+        if key in (keys := [scale["key"] for scale in (volume.json("info") or {}).get("scales", ())]):
+            return volume, keys.index(key)
+    return None
+
+
+def _chunks(volume: Store, scale: dict[str, Any]) -> Chunks:
+    store = volume / scale["key"]
+    if sharding := scale.get("sharding"):
+        bits = sharding["shard_bits"]
+        return Chunks(
+            store,
+            (1 << bits,),
+            lambda cell: [f"{cell[0]:0{-(-bits // 4)}x}.shard"],
+            lambda key: tuple(int(number, 16) for number in re.findall(r"^([0-9a-f]+)\.", key)),
+        )
+    axes = list(
+        zip(scale.get("voxel_offset", (0, 0, 0)), scale["chunk_sizes"][0], scale["size"], strict=True)
+    )
+
+    def keys(cell: Cell) -> list[str]:
+        key = "_".join(
+            f"{start + at * step}-{start + min((at + 1) * step, size)}"
+            for at, (start, step, size) in zip(cell[:0:-1], axes, strict=True)
+        )
+        return [key + ending for ending in ("", *UNPACK)]
+
+    def cell_of(key: str) -> Cell:
+        corner = re.search("(-?[0-9]+)--?[0-9]+_(-?[0-9]+)--?[0-9]+_(-?[0-9]+)-", key)
+        if not corner:
+            return ()
+        return 0, *[(int(at) - a) // step for at, (a, step, _) in zip(corner.groups(), axes, strict=True)][
+            ::-1
+        ]
+
+    return Chunks(store, (1, *(-(-size // step) for _, step, size in axes[::-1])), keys, cell_of)
+
+
 def read(name: VolumeName, options: ReadOptions) -> Source:
     store = root = Store.named(name)
+    index = None
     if not _is_volume(store):
-        store = only_volume(name, _is_volume)
+        store, index = scale_at(store) or (only_volume(name, _is_volume), None)
     info = store.json("info") or {}
-    index = int(np.argmin([np.prod(scale["resolution"]) for scale in info["scales"]]))
-    scale = info["scales"][index]
-    # CloudVolume compresses local chunks under other names, which would all seem missing, and so read as 0.
-    chunks = () if store.remote else itertools.islice(Path(store.location, scale["key"]).glob("*"), 16)
-    if packed := next(
-        (path for path in chunks if path.suffix in (".gz", ".br", ".zstd", ".xz", ".bz2")), None
-    ):
-        raise InputError(
-            f"{name} has compressed chunk files, such as {packed.name}. Unpack them first, as gunzip -r does."
-        )
+    scales, inside = info["scales"], store.location.removeprefix(root.location) if index is None else ""
+    if index is None:
+        index = int(np.argmin([np.prod(scale["resolution"]) for scale in scales]))
+    scale = scales[index]
     size, start = scale["resolution"][::-1], scale.get("voxel_offset", [0, 0, 0])[::-1]
+    others = [_chunks(store, each) for each in scales if each is not scale]
     return source_of(
-        store / scale["key"],
+        name,
         _open(store, index),
+        _chunks(store, scale),
+        other_levels=lambda: [each.store.location for each in others if each.any_stored(name)],
+        may_be_empty=False,
+        prefix=scale["key"] + "/",
         axes="czyx",
         scale=size,
         origin=np.multiply(start, size).tolist() if any(start) else None,
-        record=read_record(info.get("volnet"), name),
-        dataset=store.location.removeprefix(root.location),
+        record=read_record(info.get("volnet") if index == 0 else None, name),
+        dataset=inside,
     )
 
 

@@ -1,10 +1,12 @@
 """What Zarr, N5 and precomputed share: keys on disk or at an address, reached through tensorstore."""
 
 import functools
+import itertools
 import json
 import os
+import re
 import urllib.parse
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
@@ -13,7 +15,7 @@ from typing import Any
 from volnet.errors import InputError, import_extra
 from volnet.machine import usable_cores
 from volnet.volumes.names import STORE_FILES, VolumeName
-from volnet.volumes.source import Source, file_stamps
+from volnet.volumes.source import file_stamps
 from volnet.volumes.volume import fingerprint
 
 
@@ -26,6 +28,10 @@ def context() -> Any:
     # tensorstore's own 32 retries would keep a mistyped address waiting for a quarter of an hour.
     retries = {f"{kind}_request_retries": {"max_retries": 4} for kind in ("http", "s3", "gcs")}
     return tensorstore().Context({"data_copy_concurrency": {"limit": usable_cores()}, **retries})
+
+
+def is_denied(error: BaseException | None) -> bool:
+    return str(error).startswith("PERMISSION_DENIED")
 
 
 @dataclass(frozen=True)
@@ -72,12 +78,25 @@ class Store:
     def keys(self) -> Any:
         return tensorstore().KvStore.open(self.spec, context=context()).result()
 
+    def has(self, keys: Sequence[str]) -> list[bool]:
+        if not self.remote or not keys:
+            return [os.path.isfile(f"{self.location}/{key}") for key in keys]  # noqa: PTH113 (Path is slow)
+        files = self.keys()
+        asked = [files.read(key, byte_range=slice(0, 0)) for key in keys]
+        return [not is_denied(each.exception()) and each.result().state == "value" for each in asked]
+
+    def denies_absent_keys(self) -> bool:
+        """S3 answers 403 and not 404 where a bucket may not be listed."""
+        return self.remote and is_denied(self.keys().read("no-such-key").exception())
+
     def json(self, key: str) -> dict[str, Any] | None:
         """The object in a metadata file, or None where there is no such file."""
         if self.remote:
             try:
                 found = self.keys().read(key).result()
             except ValueError as error:
+                if is_denied(error) and self.denies_absent_keys():
+                    return None
                 cause = str(error).split(" [")[0][:300]
                 raise InputError(
                     f"{self.location} does not answer ({cause}). Check the address and your access."
@@ -91,9 +110,16 @@ class Store:
             raise InputError(f"{self.location}/{key} is not valid JSON ({error}). Copy it again.") from error
 
     def open(self, driver: str, **spec: Any) -> Any:
-        return (
-            tensorstore().open({"driver": driver, "kvstore": self.spec, **spec}, context=context()).result()
-        )
+        try:
+            opening = tensorstore().open({"driver": driver, "kvstore": self.spec, **spec}, context=context())
+            return opening.result()
+        except ValueError as error:
+            if codec := re.search('"[^"]+"(?= is not registered)|filters(?= are not supported)', str(error)):
+                raise InputError(
+                    f"{self.location} is encoded with {codec[0]}, which volnet cannot decode. "
+                    "Save it again with only blosc, zstd or gzip."
+                ) from error
+            raise
 
     def stamp(self, array: Any) -> Any:
         if not self.remote:
@@ -111,33 +137,26 @@ def format_at(name: VolumeName) -> str:
     for file, format in STORE_FILES.items():
         if store.json(file) is not None:
             return format
+    if any("scales" in (above.json("info") or {}) for above, _ in store.ancestors(1)):
+        return "precomputed"
     raise InputError(
-        f"{name} is no Zarr, N5 or precomputed store. Check the address. "
+        f"{name} is no Zarr, N5 or precomputed store. Check the address and your access. "
         "Other formats must be downloaded first."
-    )
-
-
-def source_of(store: Store, array: Any, **details: Any) -> Source:
-    """The source for an open array, whose axes are in stored order and start at 0."""
-    return Source(
-        tuple(array.shape),
-        array.dtype.numpy_dtype,
-        lambda index: array[index].read(order="C").result(),
-        lambda: store.stamp(array),
-        chunks=array.chunk_layout.read_chunk.shape,
-        **details,
     )
 
 
 def only_volume(name: VolumeName, is_volume: Callable[[Store], bool]) -> Store:
     """The one volume under a group. Where there are several, the message lists them."""
     store = Store.named(name)
-    if store.remote:
-        raise InputError(
-            f"{name} is not an array, or does not exist. Give the address of an array in the store."
-        )
     found = []
-    for folder, children, _ in os.walk(store.location):
+    if store.remote:  # bioformats2raw numbers its images
+        found = list(itertools.takewhile(lambda key: is_volume(store / key), map(str, range(30))))
+        if not found:
+            raise InputError(
+                f"{name} is not an array, or does not exist. Check your access, and give the address of an "
+                "array in the store."
+            )
+    for folder, children, _ in () if store.remote else os.walk(store.location):
         if is_volume(Store(folder)):
             found.append(Path(folder).relative_to(store.location).as_posix())
             children.clear()

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import logging
 import math
+import re
 import struct
 import threading
 from collections.abc import Iterator
@@ -33,6 +34,8 @@ GREATEST_RATIOS = {1: 1, 5: 3000, 8: 1100, 32946: 1100, 32773: 130}  # none, LZW
 def read(name: VolumeName, options: ReadOptions) -> Source:
     with contextlib.ExitStack() as on_failure:
         file = on_failure.enter_context(tifffile.TiffFile(name.path))
+        if _is_split_off(file):
+            file.is_imagej = file.is_shaped = file.is_ome = False
         shape, letters, series = _stack(file, name)
         first, offset = series[0].keyframe, series[0].dataoffset if len(series) == 1 else None
         if first.dtype is None:
@@ -74,6 +77,23 @@ def read(name: VolumeName, options: ReadOptions) -> Source:
         if chunks:
             on_failure.pop_all()
         return source
+
+
+def _is_split_off(file: tifffile.TiffFile) -> bool:
+    """Whether it is one page that kept the description of its stack, as tiffsplit leaves it."""
+    if len(file.pages) != 1:
+        return False
+    page, text = file.pages.first, file.pages.first.description
+    if file.is_ome:
+        counts = re.findall('Size[ZCT]="([0-9]+)"', text)[:3] * ("FileName=" not in text)
+        several = math.prod(map(int, counts)) > page.samplesperpixel * page.imagedepth
+    else:
+        shaped = re.search(r'"shape": \[([0-9, ]+)\]', text)
+        claimed = math.prod(map(int, shaped[1].split(","))) if shaped else 0
+        several = claimed > page.size or bool(re.search("(?m)^images=(?!1$)", text))
+    # ImageJ's large stacks have one page too, but more images follow its own.
+    end = max(map(sum, zip(page.dataoffsets, page.databytecounts, strict=True)))
+    return several and (page.compression != 1 or page.offset >= end or end == file.filehandle.size)
 
 
 def _stack(file: tifffile.TiffFile, name: VolumeName) -> tuple[tuple[int, ...], str, list[Any]]:

@@ -1,0 +1,203 @@
+"""Finding a store's chunks, so that one that is out of place never reads as the fill value.
+
+Writers leave out chunks that hold only the fill value, so an absent file is no fault by itself. A chunk that
+reads as fill is looked for under the other names that writers give it, and a sample of the files is checked
+against the metadata when the store is opened.
+"""
+
+import bz2
+import functools
+import gzip
+import itertools
+import lzma
+import math
+import os
+import random
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from volnet.errors import InputError, import_extra
+from volnet.volumes.formats.store import Store, is_denied, tensorstore
+from volnet.volumes.names import VolumeName
+from volnet.volumes.source import Index, Source
+
+Cell = tuple[int, ...]  # a chunk's place in the grid
+
+LISTED_FILES, LISTED_PER_FOLDER = 4000, 1000
+PROBED_CHUNKS, PROBED_AT_ONCE = 512, 64
+
+
+def _decode(codec: str, packed: bytes) -> bytes:
+    return getattr(import_extra("imagecodecs", "formats", f"A {codec} chunk"), f"{codec}_decode")(packed)
+
+
+# CloudVolume adds these to the names of local chunks.
+UNPACK: dict[str, Callable[[bytes], bytes]] = {
+    ".gz": gzip.decompress,
+    ".br": functools.partial(_decode, "brotli"),
+    ".zstd": functools.partial(_decode, "zstd"),
+    ".xz": lzma.decompress,
+    ".bz2": bz2.decompress,
+}
+
+
+def numbers_in(key: str) -> Cell:
+    return tuple(map(int, re.findall("[0-9]+", key)))
+
+
+@dataclass(frozen=True)
+class Chunks:
+    """The files of an array in `store`, which form a grid of the shape `grid`.
+
+    `keys` gives the key that the metadata states for a cell, and then any others under which it is read.
+    `cell_of` gives the cell that a file's name suggests.
+    """
+
+    store: Store
+    grid: Cell
+    keys: Callable[[Cell], Sequence[str]]
+    cell_of: Callable[[str], Cell] = numbers_in
+
+    def found(self, cells: Sequence[Cell], which: slice = slice(None)) -> dict[Cell, str]:
+        """The first of `which` keys that each cell is stored under, for those that are."""
+        pairs = [(cell, key) for cell in cells for key in self.keys(cell)[which]][::-1]
+        return dict(itertools.compress(pairs, self.store.has([key for _, key in pairs])))
+
+    def any_stored(self, name: VolumeName) -> bool:
+        """Whether a sample shows a chunk. A file that seems to be one, but would not be read, is refused."""
+        if self.store.remote:  # a server need not list its keys
+            count, draw = math.prod(self.grid), random.Random(0)
+            cells = [tuple(size // 2 for size in self.grid)]
+            if count <= PROBED_CHUNKS:
+                cells += np.ndindex(self.grid)
+            else:
+                cells += [(0,) * len(self.grid)]
+                cells += [tuple(map(draw.randrange, self.grid)) for _ in range(PROBED_CHUNKS)]
+            starts = [0, *range(1, len(cells), PROBED_AT_ONCE), len(cells)]
+            return any(
+                self.found(cells[a:b], which)
+                for a, b in itertools.pairwise(starts)
+                for which in (slice(1), slice(1, None))
+            )
+        stored, outside = False, None
+        for key in itertools.islice(_files(self.store.location), LISTED_FILES):
+            cell = self.cell_of(key)[: len(self.grid)]
+            if len(cell) == len(self.grid) and all(0 <= a < n for a, n in zip(cell, self.grid, strict=True)):
+                if not any(os.path.isfile(f"{self.store.location}/{each}") for each in self.keys(cell)):  # noqa: PTH113
+                    raise _misplaced(name, f"{key} seems to be its chunk {self.keys(cell)[0]}")
+                stored = True
+            elif not os.path.exists(f"{self.store.location}/{key}"):  # noqa: PTH110
+                raise _misplaced(name, f"{key} is a broken link")
+            elif re.match("c?[./]?-?[0-9]", key):
+                outside = key
+        if outside and not stored:
+            raise _misplaced(name, f"its files, such as {outside}, do not fit its metadata")
+        return stored
+
+
+def _misplaced(name: VolumeName, cause: str) -> InputError:
+    return InputError(
+        f"{name}: some of its data cannot be found: {cause}. Put the files right, or add @sparse to the name "
+        "to take absent chunks as empty."
+    )
+
+
+def _files(folder: str, below: str = "") -> Iterator[str]:
+    """Some of the files under a folder, but for hidden ones."""
+    if not os.path.isdir(folder):  # noqa: PTH112
+        return
+    with os.scandir(folder) as entries:
+        for entry in itertools.islice(entries, LISTED_PER_FOLDER):
+            if entry.is_dir():
+                yield from _files(entry.path, f"{below}{entry.name}/") if below.count("/") < 8 else ()
+            elif not entry.name.startswith("."):
+                yield below + entry.name
+
+
+def source_of(
+    name: VolumeName,
+    array: Any,
+    chunks: Chunks,
+    *,
+    other_levels: Callable[[], Sequence[str]] = lambda: (),
+    may_be_empty: bool = True,
+    prefix: str = "",
+    **details: Any,
+) -> Source:
+    """The source for an open array, whose axes are in stored order and start at 0.
+
+    `other_levels` names the levels of its pyramid that do hold chunks. `prefix` is what tensorstore puts
+    before a chunk's key.
+    """
+    store = chunks.store
+    empty = not (name.sparse or chunks.any_stored(name))
+    if empty and not details.get("record"):
+        if others := other_levels():
+            raise InputError(
+                f"{name}: no chunk is found in {store.location}. Name a level that has some, such as "
+                f"{others[0]}, or add @sparse to the name if this one is empty."
+            )
+        if store.remote or not may_be_empty:
+            raise _misplaced(name, f"no chunk is found in {store.location}")
+    return Source(
+        tuple(array.shape),
+        array.dtype.numpy_dtype,
+        functools.partial(_read, name, array, chunks, prefix),
+        lambda: store.stamp(array),
+        chunks=array.chunk_layout.read_chunk.shape,
+        empty=empty,
+        **details,
+    )
+
+
+def grid_of(array: Any) -> Cell:
+    return tuple(
+        -(-n // step) for n, step in zip(array.shape, array.chunk_layout.write_chunk.shape, strict=True)
+    )
+
+
+def _read(name: VolumeName, array: Any, chunks: Chunks, prefix: str, index: Index) -> np.ndarray:
+    store, region, steps = chunks.store, array[index], array.chunk_layout.write_chunk.shape
+    region = region.translate_to[0]
+    fill = np.zeros((), array.dtype.numpy_dtype) if array.fill_value is None else array.fill_value
+    spans = [
+        {at: slice(max(at * step - r.start, 0), min((at + 1) * step, r.stop) - r.start) for at in cells}
+        for r, step in zip(index, steps, strict=True)
+        for cells in [range(r.start // step, -(-r.stop // step))]
+    ]
+    parts = {cell: tuple(map(dict.__getitem__, spans, cell)) for cell in itertools.product(*spans)}
+    try:
+        block = region.read(order="C").result()
+    except ValueError as error:
+        if not (is_denied(error) and store.denies_absent_keys()):
+            raise
+        block = np.full(region.shape, fill)
+        for part, reading in [(part, region[part].read()) for part in parts.values()]:
+            if not is_denied(reading.exception()):
+                block[part] = reading.result()
+    if len(chunks.grid) != array.rank:  # shards that a hash assigns
+        return block
+    is_fill = np.isnan if fill != fill else fill.__eq__
+    blank = [
+        cell
+        for cell, part in parts.items()
+        if is_fill(block[tuple(r.start for r in part)]) and is_fill(block[part]).all()
+    ]
+    present = chunks.found(blank, slice(1))
+    absent = [cell for cell in blank if cell not in present]
+    for key in () if store.remote or name.sparse else (chunks.keys(cell)[0] for cell in absent):
+        if os.path.islink(f"{store.location}/{key}"):  # noqa: PTH114
+            raise _misplaced(name, f"{key} is a broken link")
+    if renamed := chunks.found(absent, slice(1, None)):
+        # tensorstore decodes them from a store in memory, where they have the keys that it expects.
+        spec = region.spec().to_json() | {"kvstore": "memory://"}
+        copy, files = tensorstore().open(spec, open=True, assume_metadata=True).result(), store.keys()
+        for cell, key, reading in [(cell, key, files.read(key)) for cell, key in renamed.items()]:
+            unpack = UNPACK.get("." + key.rpartition(".")[2], bytes)
+            copy.kvstore.write(prefix + chunks.keys(cell)[0], unpack(reading.result().value)).result()
+            block[parts[cell]] = copy[parts[cell]].read().result()
+    return block
