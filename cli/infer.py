@@ -52,7 +52,13 @@ def _named(role: str, help: str) -> options.Decorator:
     "[default: mirror, unless an imported model says valid]",
 )
 @_choice("normalize", "Scale the input as in training, or take its values as they are.")
+@_choice(
+    "defects",
+    "Repair hot pixels, blank parts and drift, or keep them. auto repairs them if training did, and else refuses them.",
+)
+@_choice("contrast", "The input's, compared with the training images'. auto refuses one that seems inverted.")
 @click.option("--tta", is_flag=True, help="Average over flips and transposes, at up to 48 times the work.")
+@click.option("--tta-as-images", is_flag=True, help="Let --tta turn channels of unknown meaning as images.")
 @_choice("dtype", "The output's type. uint8 stores 0 to 1 as 0 to 255.")
 @click.option(
     "--ignore-voxel-size", is_flag=True, help="Accept a voxel size unlike that of the training data."

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import logging
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -20,7 +19,10 @@ from volnet.errors import InputError, VolnetError
 from volnet.geometry import Box
 from volnet.inference.engines import AgreedEngines
 from volnet.inference.estimate import estimate_seconds
+from volnet.inference.images import is_repaired
+from volnet.inference.masks import Mask
 from volnet.inference.memory import plan_memory
+from volnet.inference.normalize import Scaling
 from volnet.inference.plan import given_plan
 from volnet.inference.predictor import Context, Predictor
 from volnet.inference.prepare import prepare
@@ -38,7 +40,9 @@ from volnet.volumes import (
     Name,
     Output,
     ReadOptions,
+    View,
     Volume,
+    VolumeInfo,
     WriteOptions,
     as_image,
     as_mask,
@@ -52,8 +56,11 @@ from volnet.volumes.job import job_folder
 
 Names = Name | Mapping[str, Name]
 """A volume's name, or one for each node."""
+Computed = Mapping[str, Callable[[], np.ndarray]]
+Wanted = Mapping[Result, np.ndarray]
 
-log = logging.getLogger(__name__)
+_REPAIRS = 1
+"""The revision of the rules that repair images."""
 
 
 def infer_files(
@@ -101,18 +108,19 @@ def _open(
     region = resolve_region(images[graph.inputs[0]], settings.region, settings.region_of, reading)
     sources = arrange(model, images, region, mask, settings)
 
-    used, recipe = [*images.values(), *([mask] if mask else [])], _recipe(model, settings, runtime)
+    _check_turns(model, list(output_names), settings)
+
+    used, recipe = [*images.values(), *([mask] if mask else [])], _recipe(model, images, settings, runtime)
     block = settings.block and given_plan(sources.layout, settings.block).tiling.block
     pending = {}
     for node, name in output_names.items():
-        result = _result(model, sources, node, name, settings)
+        result = Result(model, sources, node, settings.dtype, raw=output_format(name) == "raw")
         key = fingerprint(recipe, node, result.box, result.info)
         output = site.output(name, result.info, fingerprint=key, inputs=used, options=writing, block=block)
         if not output.finished:
             pending[result] = output
     if not pending:
         return []
-    _warn(model, list(output_names), settings)
     predictor = prepare(model, sources, list(pending), settings, runtime, site)
     if settings.tta:  # a block then takes minutes
         predictor.passed = site.partway
@@ -133,14 +141,10 @@ def _by_node(graph: Graph, names: Names, role: str) -> dict[str, Name]:
     return {node: named[node] for node in nodes if node in named}
 
 
-def _result(model: Model, sources: Sources, node: str, name: Name, settings: Settings) -> Result:
-    attrs, offsets = model.outputs.get(node, {}), affinity_offsets(model).get(node, ())
-    return Result(sources, node, attrs, offsets, settings.dtype, raw=output_format(name) == "raw")
-
-
-def _recipe(model: Model, settings: Settings, runtime: Runtime) -> list[Any]:
+def _recipe(model: Model, images: Mapping[str, Volume], settings: Settings, runtime: Runtime) -> list[Any]:
     """What shapes the values by more than rounding, apart from the volumes."""
     scaled = {node: each.model_dump() for node, each in model.normalization.items()}
+    repaired = [node for node, image in images.items() if is_repaired(model, node, image, settings)]
     return [
         "infer",
         model.digest(),
@@ -149,22 +153,20 @@ def _recipe(model: Model, settings: Settings, runtime: Runtime) -> list[Any]:
         (model.voxel_size, affinity_offsets(model)) if settings.tta else None,
         settings.block if model.spec.graph.block_dependent else None,
         runtime.precision,
+        # Left out where nothing is done, as for the unfinished outputs of version 1.
+        *([{"repairs": _REPAIRS, "inputs": repaired}] if repaired else []),
+        *(["inverted"] if settings.contrast == "inverted" else []),
     ]
 
 
-def _warn(model: Model, outputs: Sequence[str], settings: Settings) -> None:
-    graph = model.spec.graph
-    if parts := graph.block_dependent:
-        shown = ", ".join(parts[:3]) + (f" and {len(parts) - 3} more" if parts[3:] else "")
-        log.warning(
-            f"The result depends on the block size, because of {shown}, and may show seams. "
-            "Give a --block of the size that the net was trained on."
-        )
-    for node in outputs if settings.tta else ():
-        if not model.outputs.get(node) and graph.nodes[node].channels > 2:
-            log.warning(
-                f'Nothing says what the channels of "{node}" are, so --tta treats each as an image. '
-                "That is wrong if they are affinities."
+def _check_turns(model: Model, outputs: Sequence[str], settings: Settings) -> None:
+    """A turn swaps and shifts the channels of affinities, so --tta has to know them from others."""
+    for node in outputs if settings.tta and not settings.tta_as_images else ():
+        unknown = not model.outputs.get(node) and model.spec.target.of(node).type != "classes"
+        if unknown and model.spec.graph.nodes[node].channels > 2:
+            raise InputError(
+                f'Nothing says what the channels of "{node}" are, and --tta would mix them up if they are '
+                "affinities. Leave it out, or add --tta-as-images if each channel is a map of voxels."
             )
 
 
@@ -184,18 +186,31 @@ def _stage(
 ) -> Stage:
     layout, plan = predictor.layout, predictor.plan
 
-    @_noticing_a_full_gpu()
-    def read(box: Box) -> Context | None:
-        return predictor.read(box) if predictor.wants(box, sources.mask) else None
+    mask = _without_blank(sources, predictor.scalings.get(layout.graph.inputs[0]))
 
     @_noticing_a_full_gpu()
-    def compute(box: Box, context: Context | None) -> Mapping[str, Callable[[], np.ndarray]]:
-        return {} if context is None else engines.compute(box, context)
+    def read(box: Box) -> tuple[Context | None, Wanted]:
+        if not predictor.wants(box, sources.mask) or not predictor.wants(box, mask):
+            return None, {}
+        shares = {result: share for result in outputs if (share := layout.share(box, result.node)).size}
+        return predictor.read(box), {
+            result: mask.read(result.node, result.around(share)) for result, share in shares.items() if mask
+        }
 
-    def write(box: Box, computed: Mapping[str, Callable[[], np.ndarray]]) -> None:
+    @_noticing_a_full_gpu()
+    def compute(box: Box, data: tuple[Context | None, Wanted]) -> tuple[Computed, Wanted]:
+        return {} if data[0] is None else engines.compute(box, data[0]), data[1]
+
+    def write(box: Box, data: tuple[Computed, Wanted]) -> None:
+        computed, wanted = data
         for result, output in outputs.items():
-            if computed and (share := layout.share(box, result.node)).size:
-                output.write(share.relative_to(result.box), result.finish(share, computed[result.node]()))
+            if (share := layout.share(box, result.node)).size and (computed or result.nothing.any()):
+                values = (
+                    result.finish(share, computed[result.node](), wanted.get(result))
+                    if computed
+                    else result.empty(share)
+                )
+                output.write(share.relative_to(result.box), values)
 
     @_noticing_a_full_gpu()
     def cost() -> Cost:
@@ -203,3 +218,18 @@ def _stage(
         return Cost(estimate_seconds(predictor, sources), memory)
 
     return BlockJob("Predicting", plan.tiling, read, write, compute).as_stage("predict", cost)
+
+
+def _without_blank(sources: Sources, scaling: Scaling | None) -> Mask | None:
+    """The job's mask, less the blank parts of the first input."""
+    if not (scaling and (repairs := scaling.repairs) and repairs.any_blank):
+        return sources.mask
+
+    def read(box: Box) -> np.ndarray:
+        return ~repairs.outside(sources.first, box) & (
+            sources.mask.volume.read(box) if sources.mask else True
+        )
+
+    return Mask(
+        sources.layout, View(sources.first, VolumeInfo(sources.first.info.shape, np.dtype(bool)), read)
+    )

@@ -8,7 +8,9 @@ import numpy as np
 
 from volnet.errors import InputError
 from volnet.geometry import Box
+from volnet.inference.repairs import Repairs
 from volnet.inference.statistics import require_finite, section_statistics
+from volnet.inference.survey import survey
 from volnet.inference.units import unit_factor
 from volnet.progress import Progress, silent
 from volnet.spec.normalization import Normalization
@@ -17,11 +19,15 @@ from volnet.volumes import View, Volume, read_padded
 
 @dataclass(frozen=True)
 class Scaling:
-    """`(value - centre) * gain`. Both are `(channel, section)` from section `first`, or have one column."""
+    """`(value - centre) * gain`. Both are `(channel, section)` from section `first`, or have one column.
+
+    With `repairs`, they have a column for every section.
+    """
 
     centre: np.ndarray
     gain: np.ndarray
     first: int = 0
+    repairs: Repairs | None = None
 
     def apply(self, values: np.ndarray, z: int) -> np.ndarray:
         """A new float32 array from `(c, z, y, x)` values whose first section is the volume's `z`."""
@@ -33,11 +39,18 @@ class Scaling:
         return scaled.astype(np.float32, copy=False)
 
     def to_json(self) -> dict[str, Any]:
-        return {"centre": self.centre.tolist(), "gain": self.gain.tolist(), "first": self.first}
+        repairs = self.repairs and self.repairs.to_json()
+        return {
+            "centre": self.centre.tolist(),
+            "gain": self.gain.tolist(),
+            "first": self.first,
+            "repairs": repairs,
+        }
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Scaling":
-        return cls(np.array(stored["centre"]), np.array(stored["gain"]), stored["first"])
+        repairs = Repairs.from_json(stored["repairs"]) if stored.get("repairs") else None
+        return cls(np.array(stored["centre"]), np.array(stored["gain"]), stored["first"], repairs)
 
 
 def measure_scaling(
@@ -48,7 +61,7 @@ def measure_scaling(
     needed: Box | None = None,
     progress: Progress = silent,
 ) -> Scaling:
-    """The scaling of a whole volume, from its voxels within `mask` (on the same grid) if there is one.
+    """The scaling of a whole volume as it is, from its voxels within `mask` (on the same grid) if there is one.
 
     `needed` bounds the boxes that will be read. It spares reading other sections, and changes no value.
     """
@@ -63,10 +76,30 @@ def measure_scaling(
         return _section_scaling(volume, mirrored, mask, progress)
     whole = section_statistics(volume, range(depth), mask, progress).pooled()
     if mask is not None and not whole.count.any():
-        raise InputError(f"{mask.name}: the mask is 0 everywhere in {volume.name}. Mark the voxels to use.")
+        raise _empty_mask(volume, mask)
     if normalization.method == "range":
         return Scaling((whole.low + whole.high) / 2, _gain((whole.high - whole.low) / 2))
     return Scaling(whole.mean, _gain(whole.deviation))
+
+
+def repaired_scaling(
+    volume: Volume, normalization: Normalization, *, mask: Volume | None = None, progress: Progress = silent
+) -> Scaling:
+    """The scaling of a whole volume's imaged voxels, with the repairs that it needs."""
+    found = survey(volume, mask, progress)
+    if not normalization.measured:
+        fixed = measure_scaling(volume, normalization, progress=progress)
+        centre, gain = (np.broadcast_to(each, found.gain.shape) for each in (fixed.centre, fixed.gain))
+        return Scaling(centre, gain, repairs=found.repairs)
+    if mask is not None and not (found.count.any() or found.blank or found.repairs.lost.any()):
+        raise _empty_mask(volume, mask)
+    centre, spread = found.pooled()
+    if normalization.method == "range":
+        centre, spread = found.extremes.mean(1, keepdims=True), np.diff(found.extremes) / 2
+    elif normalization.method == "section" and len(seen := np.flatnonzero(found.count[0])):
+        nearest = seen[np.searchsorted(seen, range(found.count.shape[1])).clip(0, len(seen) - 1)]
+        centre, spread = found.mean[:, nearest], np.sqrt(found.variance[:, nearest])
+    return Scaling(centre * found.gain + found.shift, _gain(spread * found.gain), repairs=found.repairs)
 
 
 def read_normalized(
@@ -76,6 +109,8 @@ def read_normalized(
     channels = volume.info.channels or 1
 
     def scaled(inside: Box) -> np.ndarray:
+        if scaling.repairs:
+            return scaling.repairs.read(volume, inside, scaling.centre, scaling.gain)
         values = volume.read(inside).reshape(channels, *inside.shape)
         require_finite(values, inside, volume.name)
         return scaling.apply(values, inside.start[0])
@@ -95,6 +130,10 @@ def _section_scaling(volume: Volume, sections: range, mask: Volume | None, progr
             whole = section_statistics(volume, sections[run[0] : run[-1] + 1], None, progress)
             mean[:, run], deviation[:, run] = whole.mean, whole.deviation
     return Scaling(mean, _gain(deviation), sections.start)
+
+
+def _empty_mask(volume: Volume, mask: Volume) -> InputError:
+    return InputError(f"{mask.name}: the mask is 0 everywhere in {volume.name}. Mark the voxels to use.")
 
 
 def _gain(spread: np.ndarray) -> np.ndarray:

@@ -11,10 +11,11 @@ import numpy as np
 
 from volnet.blocks.site import Site
 from volnet.errors import InputError
-from volnet.geometry import Box, format_shape, triple
-from volnet.inference.layout import Layout, hull
+from volnet.geometry import Box, Triple, format_shape, triple
+from volnet.inference.images import is_repaired, scale_input
+from volnet.inference.layout import Layout, hull, regrid
 from volnet.inference.memory import default_memory, plan_memory
-from volnet.inference.normalize import Scaling, measure_scaling
+from volnet.inference.normalize import Scaling
 from volnet.inference.plan import UNSHARED, Plan, Sharing, best_plan, given_plan
 from volnet.inference.predictor import Predictor
 from volnet.inference.results import Result
@@ -26,10 +27,10 @@ from volnet.machine import format_bytes
 from volnet.network.model import Model
 from volnet.network.runtime import Runtime
 from volnet.progress import Progress
-from volnet.spec.normalization import Normalization
 
 # In a larger region, finding the mask's bounds costs more than skipping its empty blocks one by one.
 _LARGEST_SEARCHED = 1 << 32
+_FIXED_BLOCK = (128, 256, 256)
 
 log = logging.getLogger(__name__)
 
@@ -52,22 +53,26 @@ def prepare(
 
     def decide() -> dict[str, Any]:
         sharing = _sharing(sources.layout, results, site)
-        if graph.block_dependent:  # whose result must not change with the workers
-            sharing = UNSHARED
-        layout = _within_mask(sources, sharing)
-        plan = (
-            _checked(given_plan(layout, settings.block, sharing), needs, limit)
-            if settings.block
-            else best_plan(layout, memory, needs, sharing)
-        )
+        if graph.block_dependent:
+            plan = _checked(_fixed_plan(model, sources.layout, settings.block), needs, limit)
+        else:
+            # Voxels that no block writes stay 0, which in a boundary map is an object.
+            layout = (
+                sources.layout
+                if any(each.nothing.any() for each in results)
+                else _within_mask(sources, sharing)
+            )
+            plan = (
+                _checked(given_plan(layout, settings.block, sharing), needs, limit)
+                if settings.block
+                else best_plan(layout, memory, needs, sharing)
+            )
         scalings = {}
         for node, volume in sources.volumes.items():
-            method = (
-                model.normalization[node] if settings.normalize == "model" else Normalization(method="none")
-            )
+            measured = settings.normalize == "model" and model.normalization[node].measured
             if not site.dry_run:
-                scalings[node] = _scaling(method, sources, node, plan, site.progress).to_json()
-            elif method.measured:
+                scalings[node] = _scaling(model, settings, sources, node, plan, site.progress).to_json()
+            elif measured or is_repaired(model, node, volume, settings):
                 site.seconds_to_plan += seconds_to_measure(volume)
         return {"blocks": plan.to_json(), "scalings": scalings}
 
@@ -83,6 +88,20 @@ def prepare(
     layout = replace(sources.layout, region=sources.layout.region.intersect(plan.tiling.box))
     scalings = {node: Scaling.from_json(each) for node, each in stored["scalings"].items()}
     return Predictor(network, layout, sources.volumes, scalings, outputs, plan)
+
+
+def _fixed_plan(model: Model, layout: Layout, block: Triple | None) -> Plan:
+    """For a net that sees its whole block: blocks that follow neither the memory nor the workers."""
+    if not model.images:
+        return given_plan(layout, block or _FIXED_BLOCK)
+    # Its norms then see about as much as in training, and a region gets the whole volume's blocks.
+    first = layout.graph.inputs[0]
+    whole = replace(
+        layout, region=regrid(layout.graph, layout.volumes[first], first, layout.graph.outputs[0])
+    )
+    plan = given_plan(whole, block or model.spec.train.patch or _FIXED_BLOCK)
+    before = np.mod(layout.region.relative_to(plan.tiling.box).start, plan.tiling.block)
+    return replace(plan, tiling=replace(plan.tiling, box=layout.region.grow(before, 0)))
 
 
 def _sharing(layout: Layout, results: Sequence[Result], site: Site) -> Sharing:
@@ -116,24 +135,22 @@ def _checked(plan: Plan, needs: Callable[[Plan], int], limit: int) -> Plan:
     if (needed := needs(plan)) > limit:
         raise InputError(
             f"A block of {format_shape(plan.tiling.block)} needs {format_bytes(needed)} of memory, and "
-            f"there is {format_bytes(limit)}. Give a smaller --block, or leave it out to have one planned."
+            f"there is {format_bytes(limit)}. Give a smaller --block, or more --memory."
         )
     return plan
 
 
 def _scaling(
-    normalization: Normalization, sources: Sources, node: str, plan: Plan, progress: Progress
+    model: Model, settings: Settings, sources: Sources, node: str, plan: Plan, progress: Progress
 ) -> Scaling:
     layout, tiling = sources.layout, plan.tiling
     corners = [Box.of(tiling.block, tiling[index].start) for index in (0, len(tiling) - 1)]
     needed = hull(placed[node] for block in corners for _, placed in layout.passes(block, plan.patch))
-    return measure_scaling(
-        sources.volumes[node],
-        normalization,
-        mask=sources.mask.of_input(node) if sources.mask else None,
-        needed=needed.relative_to(layout.volumes[node]),
-        progress=progress,
+    mask, needed = (
+        sources.mask.of_input(node) if sources.mask else None,
+        needed.relative_to(layout.volumes[node]),
     )
+    return scale_input(model, node, sources.volumes[node], settings, mask, needed, progress)
 
 
 def _announce(layout: Layout, plan: Plan, needed: int) -> None:

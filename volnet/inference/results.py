@@ -1,57 +1,66 @@
 """One output of a job: how its volume is described, and what is stored for each block."""
 
-from collections.abc import Mapping
-from typing import Any
-
 import numpy as np
 
-from volnet.affinities.layouts import Offsets, stored_order
+from volnet.affinities.layouts import stored_order
 from volnet.errors import InputError, VolnetError
 from volnet.geometry import Box
 from volnet.inference.layout import regrid
-from volnet.inference.sources import Sources
+from volnet.inference.sources import Sources, affinity_offsets
+from volnet.network.model import Model
 from volnet.volumes import VolumeInfo
 from volnet.volumes.views import position
 
 
 class Result:
-    """`offsets` is empty unless the output holds affinities. A `raw` tensor gets them in ZNN's order."""
+    """A `raw` tensor gets affinities in ZNN's order. `nothing` is each channel's value for no object."""
 
-    def __init__(
-        self,
-        sources: Sources,
-        node: str,
-        attrs: Mapping[str, Any],
-        offsets: Offsets,
-        dtype: str,
-        *,
-        raw: bool,
-    ) -> None:
+    def __init__(self, model: Model, sources: Sources, node: str, dtype: str, *, raw: bool) -> None:
         layout = sources.layout
         first = layout.graph.inputs[0]
-        self.node, self._mask, self._offsets = node, sources.mask, offsets
+        self.node, self._offsets = node, affinity_offsets(model).get(node, ())
+        attrs, channels = model.outputs.get(node, {}), layout.graph.nodes[node].channels
+        self.nothing = np.zeros((channels, 1, 1, 1), np.float32)
+        self.nothing[-1] = attrs.get("layout") == "boundary" or (
+            model.spec.target.of(node).type == "boundary" and channels == 2
+        )
+        # `segment` finds no object where every edge is exactly 0, so a predicted edge is not rounded to that.
+        least = 1 / 255 if dtype == "uint8" else max(np.finfo(dtype).tiny, np.finfo(np.float32).tiny)
+        self._least = least if self._offsets and model.images else 0
         self.box = layout.share(layout.region, node)
         self._volume = regrid(layout.graph, layout.volumes[first], first, node)
         self._order, attrs = stored_order(attrs, raw=raw)
         self.info = _describe(sources, node, self.box).replace(dtype=dtype, attrs=attrs)
 
-    def finish(self, box: Box, values: np.ndarray) -> np.ndarray:
-        """The array to store for the `(c, z, y, x)` prediction in `box`, which is changed in place."""
+    def around(self, box: Box) -> Box:
+        """A box with the voxels that its edges lead to."""
+        steps = np.array([(0, 0, 0), *self._offsets])
+        return box.grow(-steps.min(0), steps.max(0))
+
+    def empty(self, box: Box) -> np.ndarray:
+        """The array to store where nothing is predicted."""
+        return self._converted(box, np.broadcast_to(self.nothing, (len(self.nothing), *box.shape)).copy())
+
+    def finish(self, box: Box, values: np.ndarray, wanted: np.ndarray | None) -> np.ndarray:
+        """The array to store for the `(c, z, y, x)` prediction in `box`, which is changed in place.
+
+        `wanted` marks the voxels `around` it that are neither masked nor blank, if there are any others.
+        """
         if not np.isfinite([values.min(), values.max()]).all():
             raise VolnetError(
                 f'The net\'s output "{self.node}" is not finite at {self._where(box, ~np.isfinite(values))}. '
                 "Check the input's values there, and that it is normalised as in training."
             )
-        self._zero_outside(box, values)
+        if self._least:
+            np.copyto(values, self._least, where=(values >= 0) & (values < self._least))
+        self._clear_outside(box, values, wanted)
         return self._converted(box, values if self._order is None else values[self._order])
 
-    def _zero_outside(self, box: Box, values: np.ndarray) -> None:
-        """Zero voxels outside the mask, and edges that leave the mask or the volume."""
-        if self._mask:
-            steps = np.array([(0, 0, 0), *self._offsets])
-            around = box.grow(-steps.min(0), steps.max(0))
-            outside = ~self._mask.read(self.node, around)
-            np.copyto(values, 0, where=outside[box.relative_to(around).slices])
+    def _clear_outside(self, box: Box, values: np.ndarray, wanted: np.ndarray | None) -> None:
+        """Clear the voxels that are not wanted, and edges that lead to them or leave the volume."""
+        if wanted is not None:
+            around, outside = self.around(box), ~wanted
+            np.copyto(values, self.nothing, where=outside[box.relative_to(around).slices])
             for channel, offset in zip(values, self._offsets, strict=False):
                 np.copyto(channel, 0, where=outside[box.shift(offset).relative_to(around).slices])
         for channel, offset in zip(values, self._offsets, strict=False):

@@ -9,6 +9,8 @@ from volnet.volumes import Name
 CHOICES = {
     "edge": ("mirror", "valid"),
     "normalize": ("model", "none"),
+    "defects": ("auto", "repair", "keep"),
+    "contrast": ("auto", "same", "inverted"),
     "dtype": ("float32", "float64", "float16", "uint8"),
 }
 
@@ -30,10 +32,17 @@ class Settings:
     tta: bool = False
     dtype: str = "float32"
     ignore_voxel_size: bool = False
+    defects: str = "auto"
+    contrast: str = "auto"
+    tta_as_images: bool = False
 
     def __post_init__(self) -> None:
         for key, valid in CHOICES.items():
             if (value := getattr(self, key)) not in valid and (key, value) != ("edge", None):
                 raise InputError(f'"{value}" is not a choice for {key}. {did_you_mean(str(value), valid)}')
+        if self.normalize == "none" and (self.defects == "repair" or self.contrast == "inverted"):
+            raise InputError(
+                "--normalize none passes the values as they are. Leave it out to have them changed."
+            )
         if self.block is not None and min(self.block) < 1:
             raise InputError(f"The block {self.block} is too small. Each of z,y,x must be at least 1.")

@@ -76,20 +76,20 @@ def section_statistics(
             found.add((channel, box.start[0] + z - sections.start), section)
 
     box = Box((sections.start, 0, 0), (sections.stop, *info.shape[1:]))
-    run_blocks(BlockJob("Measuring", _tiles(volume, box), read, lambda box, _: None, add), progress=progress)
+    run_blocks(BlockJob("Measuring", tiles(volume, box), read, lambda box, _: None, add), progress=progress)
     return found
 
 
 def seconds_to_measure(volume: Volume) -> float:
     """How long all sections would take, from timing a tile in the middle."""
-    tiling = _tiles(volume, volume.info.box)
+    tiling = tiles(volume, volume.info.box)
     tile = crop(volume, tiling[len(tiling) // 2])
     started = time.perf_counter()
     section_statistics(tile, range(tile.info.shape[0]))
     return (time.perf_counter() - started) * volume.info.box.size / tile.info.box.size
 
 
-def _tiles(volume: Volume, box: Box) -> Tiling:
+def tiles(volume: Volume, box: Box) -> Tiling:
     """They do not follow --memory, so that the sums round the same way in every run."""
     info = volume.info
     return Tiling(box, piece_shape(box.shape, 8 * (info.channels or 1), info.chunks or (1, 1, 1)))

@@ -11,13 +11,22 @@ from volnet.errors import InputError
 from volnet.network.folder import has_file, read_file
 from volnet.spec.normalization import Normalization
 
-VERSION = 1
+VERSION = 2
 MANIFEST, SPEC, WEIGHTS = "model.json", "spec.yaml", "weights.safetensors"
+
+
+class Images(BaseModel):
+    """What a model keeps of the repaired images that one of its inputs was trained on."""
+
+    polarities: list[tuple[float, float]] = Field(default_factory=list)
+    """Of each image that had one: see `inference.contrast`."""
 
 
 class Manifest(BaseModel):
     volnet_model: int = VERSION
     normalization: dict[str, Normalization] = Field(default_factory=dict)
+    images: dict[str, Images] = Field(default_factory=dict)
+    """The inputs whose images are repaired. A model of version 1, or an imported one, has none."""
     voxel_size: tuple[PositiveFloat, PositiveFloat, PositiveFloat] | None = None
     outputs: dict[str, dict[str, Any]] = Field(default_factory=dict)
     edge: Literal["mirror", "valid"] = "mirror"

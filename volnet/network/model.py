@@ -16,7 +16,7 @@ from volnet.errors import InputError
 from volnet.geometry import Spacing, format_shape
 from volnet.network.build import build_network
 from volnet.network.folder import read_file, replace_files
-from volnet.network.manifest import MANIFEST, SPEC, WEIGHTS, Manifest, is_model, read_manifest
+from volnet.network.manifest import MANIFEST, SPEC, WEIGHTS, Images, Manifest, is_model, read_manifest
 from volnet.network.module import Network, layer_of
 from volnet.network.runtime import Runtime
 from volnet.spec.dump import dump_spec, network_section
@@ -24,7 +24,7 @@ from volnet.spec.load import Spec, parse_spec
 from volnet.spec.normalization import Normalization
 from volnet.spec.text import decode_text
 
-_IN_MANIFEST = ("normalization", "voxel_size", "outputs", "engines", "edge")
+_IN_MANIFEST = ("normalization", "images", "voxel_size", "outputs", "engines", "edge")
 
 
 @dataclass(frozen=True)
@@ -42,6 +42,8 @@ class Model:
     """The `Network.choices` of training, which a resumed run needs to repeat bit for bit."""
     edge: str = "mirror"
     """What inference does at a volume's edge unless it is told: `mirror` or `valid`."""
+    images: dict[str, Images] = field(default_factory=dict)
+    """By input, for those that were trained on repaired images."""
 
     def __post_init__(self) -> None:
         for node in self.spec.graph.inputs:

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, model_validator
 
-from volnet.spec.fields import Section, Word, as_list
+from volnet.spec.fields import Section, Word, WrittenIfSet, as_list
 
 
 class Normalization(Section):
@@ -21,6 +21,8 @@ class Normalization(Section):
     method: Annotated[Literal["section", "volume", "range", "none"], Word] = "volume"
     range: Annotated[tuple[float, float], BeforeValidator(as_list)] | None = None
     dtype: str | None = None
+    repair: Annotated[bool, WrittenIfSet] = True
+    """Whether hot pixels, blank parts and drift are repaired first. They never are with `none`."""
 
     @model_validator(mode="before")
     @classmethod

@@ -1,0 +1,58 @@
+"""Tell an image from its negative.
+
+The histogram of electron microscopy is nearly symmetric, so this looks at shapes. An image's polarity is two
+correlations with how line-like its surroundings are: of the curvature, which is negative where lines are dark,
+and of the value, which is positive where objects are bright. Inverting the image negates both.
+"""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from scipy import ndimage
+
+from volnet.geometry import Box, triple
+from volnet.inference.normalize import Scaling, read_normalized
+from volnet.volumes import Volume
+
+Polarity = tuple[float, float]
+
+_PLACES, _SECTIONS, _SIDE = 5, 3, 192
+
+
+def polarity(volume: Volume, scaling: Scaling, mask: Volume | None = None) -> Polarity | None:
+    """From a few windows along the diagonal. None if they are too small or too even to tell."""
+    shape = np.minimum(volume.info.shape, (_SECTIONS, _SIDE, _SIDE))
+    room, found = volume.info.shape - shape, []
+    for start in sorted({triple((room * at).astype(int)) for at in np.linspace(0.1, 0.9, _PLACES)}):
+        box = Box.of(shape, start)
+        inside = np.ones(box.shape, bool) if mask is None else mask.read(box).reshape(box.shape) != 0
+        if scaling.repairs:
+            inside &= ~scaling.repairs.outside(volume, box)
+        image = read_normalized(volume, scaling, box).mean(0)
+        (_, bending, lines), (value, _, fine_lines) = _shapes(image, 2), _shapes(image, 1)
+        found.append(np.stack([-bending, lines, value, fine_lines])[:, inside])
+    measures = np.concatenate(found, 1, dtype=float)
+    if not measures.size or not measures.std(1).all():
+        return None
+    across, own = np.corrcoef(measures)[[0, 2], [1, 3]].tolist()
+    return (across, own) if math.hypot(across, own) > max(0.05, 20 / math.sqrt(measures.shape[1])) else None
+
+
+def _shapes(image: np.ndarray, scale: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The smoothed image, and the sum and difference of its Hessian's eigenvalues within each section."""
+    smooth = ndimage.gaussian_filter(image, scale, axes=(1, 2))
+    padded = np.pad(smooth, ((0, 0), (scale, scale), (scale, scale)), "symmetric")
+
+    def at(y: int, x: int) -> np.ndarray:
+        return padded[:, *Box.of(smooth.shape, (0, (y + 1) * scale, (x + 1) * scale)).slices[1:]]
+
+    yy, xx = at(1, 0) + at(-1, 0) - 2 * smooth, at(0, 1) + at(0, -1) - 2 * smooth
+    return smooth, yy + xx, np.hypot(yy - xx, (at(1, 1) + at(-1, -1) - at(1, -1) - at(-1, 1)) / 2)
+
+
+def is_inverted(found: Polarity | None, trained: Sequence[Polarity]) -> bool:
+    """Whether an image's polarity points away from that of every training image."""
+    if found is None or not trained:
+        return False
+    return all(np.dot(found, each) < -0.5 * math.hypot(*found) * math.hypot(*each) for each in trained)

@@ -1,0 +1,106 @@
+"""Find and fill the voxels of an image that show no specimen. Each rule looks only at nearby voxels.
+
+So a box that is read with `HALO` voxels around it in y and x gets the values of the whole volume.
+"""
+
+import numpy as np
+
+RUN = 16
+"""So many equal voxels in a row or column are flat."""
+REACH = 16
+"""How far an image is mirrored into a blank part."""
+_RUN_AT_EDGE = 4
+_WIDEST_LINE = 4
+FLAT_HALO = RUN + _WIDEST_LINE
+HALO = FLAT_HALO + 2 * REACH
+
+_NEIGHBOURS = np.array([(y, x) for y in (-1, 0, 1) for x in (-1, 0, 1) if y or x]).T[..., None]
+
+
+def _runs(marked: np.ndarray, length: int, beyond: int) -> np.ndarray:
+    """The marks that lie in a run of `length` along the last axis. Each end counts for `beyond` more."""
+    runs = np.pad(marked, [(0, 0)] * (marked.ndim - 1) + [(beyond, beyond)], constant_values=True)
+    steps = [min(1 << i, length - (1 << i)) for i in range((length - 1).bit_length())]
+    for step in steps:
+        runs[..., :-step] &= runs[..., step:]
+        runs[..., -step:] = False
+    for step in steps if runs.any() else ():
+        runs[..., step:] |= runs[..., :-step]
+    return runs[..., beyond : beyond + marked.shape[-1]]
+
+
+def flat_voxels(values: np.ndarray, *, edges: bool = True) -> np.ndarray:
+    """The voxels of `(c, z, y, x)` values that lie in a run of equal ones. At `edges` a short run will do."""
+    flat = np.zeros(values.shape[1:], bool)
+    for along, marks in ((values, flat), (values.swapaxes(-1, -2), flat.swapaxes(-1, -2))):
+        if marks.shape[-1] >= RUN:
+            same = (along[..., 1:] == along[..., :-1]).all(0)
+            if (runs := _runs(same, RUN - 1, (RUN - _RUN_AT_EDGE) * edges)).any():
+                marks[..., 1:] |= runs
+                marks[..., :-1] |= runs
+    return flat
+
+
+def without_lines(blank: np.ndarray) -> np.ndarray:
+    """The blank voxels, less those of thin lines through the image, which are dead rows or columns."""
+    wide = _runs(blank, _WIDEST_LINE + 1, _WIDEST_LINE)
+    return _runs(wide.swapaxes(-1, -2), _WIDEST_LINE + 1, _WIDEST_LINE).swapaxes(-1, -2)
+
+
+def neighbours(image: np.ndarray, *at: np.ndarray) -> np.ndarray:
+    """The `(..., 8, n)` values around `n` voxels, sorted. They lie in its section, reflected at the edges."""
+    rows, columns = (
+        np.abs(size - 1 - np.abs(size - 1 - index - step)).clip(0, size - 1)
+        for index, step, size in zip(at[-2:], _NEIGHBOURS, image.shape[-2:], strict=True)
+    )
+    return np.sort(image[..., *at[:-2], rows, columns], -2)
+
+
+def stands_out(values: np.ndarray, around: np.ndarray, step: np.ndarray, but: int) -> np.ndarray:
+    """Whether values lie a `step` above or below all `but` a few of their `neighbours`."""
+    step = step + (around[..., 5, :] - around[..., 2, :])  # bright objects are noisy
+    return (values > around[..., -1 - but, :] + step) | (values < around[..., but, :] - step)
+
+
+def despike(image: np.ndarray, limits: np.ndarray) -> None:
+    """Give the hot and dead pixels of a `(z, y, x)` image their neighbours' median, in place.
+
+    `limits` has a row for each section: the step that stands out, and the least and greatest true value.
+    """
+    step, low, high = limits.T.astype(image.dtype)[..., None, None]
+    suspect = (image < low) | (image > high)
+    jumps = np.abs(np.diff(image)) > step
+    suspect[..., 1:] |= jumps
+    suspect[..., :-1] |= jumps
+    at = np.unravel_index(np.flatnonzero(suspect), image.shape)
+    values, around = image[at], neighbours(image, *at)
+    step, low, high = (each[at[0], 0, 0] for each in (step, low, high))
+    # One like neighbour is allowed. A thin membrane has two.
+    wrong = stands_out(values, around, step, 1) | (values < low) | (values > high)
+    image[at] = np.where(wrong, (around[3] + around[4]) / 2, values).clip(low, high)
+
+
+def mirror_sources(blank: np.ndarray) -> np.ndarray:
+    """For each place on the last axis, the one to take its value from, or -1 if none is within `REACH`.
+
+    image  . . . a b c . .
+    filled c b a a b c c b
+    """
+    at = np.arange(size := blank.shape[-1], dtype=np.int32)
+    before = np.maximum.accumulate(np.where(blank, -2 * REACH, at), -1)
+    after = np.minimum.accumulate(np.where(blank, size + 2 * REACH, at)[..., ::-1], -1)[..., ::-1]
+    nearest = np.where(at - before <= after - at, before, after)
+    mirrored = 2 * nearest - at + np.sign(at - nearest)
+    usable = (mirrored >= 0) & (mirrored < size) & ~np.take_along_axis(blank, mirrored.clip(0, size - 1), -1)
+    return np.where(np.abs(at - nearest) > REACH, -1, np.where(usable, mirrored, nearest))
+
+
+def fill(section: np.ndarray, blank: np.ndarray, rest: np.ndarray) -> None:
+    """Mirror a `(c, y, x)` section into its blank voxels along x and then y. Those too far get `rest`."""
+    blank = blank.copy()
+    for values, left in ((section, blank), (section.swapaxes(1, 2), blank.T)):
+        rows = np.flatnonzero(left.any(1) & ~left.all(1))
+        sources = mirror_sources(left[rows])
+        values[:, rows] = values[:, rows[:, None], sources]
+        left[rows] = sources < 0
+    section[:, blank] = rest[:, None]

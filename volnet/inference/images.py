@@ -1,0 +1,174 @@
+"""The gate for images: repair what a model was trained to have repaired, and refuse what it would get wrong."""
+
+import contextlib
+import dataclasses
+import logging
+
+import numpy as np
+from scipy import ndimage
+
+from volnet.errors import InputError, VolnetError
+from volnet.geometry import Box, triple
+from volnet.inference.contrast import Polarity, is_inverted, polarity
+from volnet.inference.normalize import Scaling, measure_scaling, repaired_scaling
+from volnet.inference.settings import Settings
+from volnet.inference.survey import survey
+from volnet.network.model import Model
+from volnet.progress import Progress
+from volnet.spec.normalization import Normalization
+from volnet.volumes import ArrayVolume, ReadOptions, Volume, as_image, open_volume
+from volnet.volumes.cutting import samples
+from volnet.volumes.kinds import likely_kind
+
+_SAMPLE_SIDE, _SAMPLE_VOXELS = 384, 1 << 23
+
+log = logging.getLogger(__name__)
+
+
+def can_repair(volume: Volume, normalization: Normalization, *, first: bool) -> bool:
+    """Further inputs are often predictions, whose flat parts and thin lines mean something."""
+    if not normalization.repair or normalization.method == "none":
+        return False
+    if first or not normalization.measured:
+        return first
+    return likely_kind(volume.info, map(volume.read, samples(volume.info))) == "image"
+
+
+def scale_repaired(
+    volume: Volume, normalization: Normalization, mask: Volume | None, progress: Progress
+) -> Scaling:
+    scaling = repaired_scaling(volume, normalization, mask=mask, progress=progress)
+    assert scaling.repairs
+    if len(bridged := np.flatnonzero(scaling.repairs.bridged)):
+        log.info("%s: the neighbours stand in for what is blank in %s.", volume.name, _sections(bridged))
+    if scaling.repairs.any_blank:
+        log.info("%s has blank parts, which count as outside the volume.", volume.name)
+    return scaling
+
+
+def scale_input(
+    model: Model,
+    node: str,
+    volume: Volume,
+    settings: Settings,
+    mask: Volume | None,
+    needed: Box,
+    progress: Progress,
+) -> Scaling:
+    """How a job reads one input. `needed` bounds the boxes that it will read."""
+    if settings.normalize == "none":
+        return measure_scaling(volume, Normalization(method="none"))
+    normalization, first = model.normalization[node], node == model.spec.graph.inputs[0]
+    checked = first and settings.contrast == "auto"
+    if is_repaired(model, node, volume, settings):
+        scaling = scale_repaired(volume, normalization, mask, progress)
+        found = polarity(volume, scaling, mask) if checked else None
+    else:
+        sample, within = _sample(volume), mask and _sample(mask)
+        if settings.defects == "auto" and can_repair(volume, normalization, first=first):
+            _refuse_defects(model, node, sample, within)
+        scaling = measure_scaling(volume, normalization, mask=mask, needed=needed, progress=progress)
+        found = _plain_polarity(sample, within) if checked else None
+    if found and is_inverted(found, _trained_polarities(model, node)):
+        raise InputError(
+            f"{volume.name} seems to have inverted contrast: what was dark in the model's training images is "
+            "bright in it. Add --contrast inverted to have it turned back, or --contrast same to use it as it is."
+        )
+    if first and settings.contrast == "inverted":
+        return dataclasses.replace(scaling, gain=-scaling.gain)
+    return scaling
+
+
+def is_repaired(model: Model, node: str, volume: Volume, settings: Settings) -> bool:
+    if settings.normalize == "none" or settings.defects == "keep":
+        return False
+    asked = model.normalization[node].model_copy(update={"repair": settings.defects == "repair"})
+    return node in model.images or can_repair(volume, asked, first=node == model.spec.graph.inputs[0])
+
+
+def _sample(volume: Volume) -> Volume:
+    """A small volume itself, or else a mosaic of its corners, faces and middle."""
+
+    def spans(size: int, most: int, count: int) -> list[range]:
+        starts = np.linspace(0, size - most // count, count).astype(int)
+        return [range(size)] if size <= most else [range(at, at + most // count) for at in starts]
+
+    depth, *plane = volume.info.shape
+    ys, xs = (spans(size, _SAMPLE_SIDE, 3) for size in plane)
+    zs = spans(depth, _SAMPLE_VOXELS // int(np.minimum(plane, _SAMPLE_SIDE).prod()), 4)
+
+    def read(*at: range) -> np.ndarray:
+        return volume.read(Box(triple(each.start for each in at), triple(each.stop for each in at)))
+
+    return ArrayVolume(np.block([[[read(z, y, x) for x in xs] for y in ys] for z in zs]), name=volume.name)
+
+
+def _refuse_defects(model: Model, node: str, sample: Volume, mask: Volume | None) -> None:
+    """For a model that takes images as they are."""
+    values, method = sample.read().reshape(-1, *sample.info.shape), model.normalization[node]
+    if not np.isfinite(values).all():
+        return  # refused later, with its place in the volume
+    found = survey(sample, mask)
+    mean, deviation = found.pooled()
+    unit = np.where(deviation > 0, deviation, np.inf)
+    inside = np.ones(sample.info.shape, bool) if mask is None else mask.read()
+    inside &= ~found.repairs.lost[:, None, None]
+    # A net that was trained on blank sections takes them, if they become 0 as they did in training.
+    forgives = method.method == "section" and model.spec.train.augment.missing and found.count.any()
+    level = ((found.gain - 1) * mean + found.shift) / unit * (method.method != "section")
+    sustained, gain = (ndimage.median_filter(each, (1, 9), mode="nearest") for each in (level, found.gain))
+    if found.repairs.lost.any() and not forgives:
+        cause = "blank or saturated sections"
+    elif found.blank > 0.002:
+        cause = "blank margins or dead lines"
+    elif method.method != "section" and (
+        np.abs(level).max() > 2 or np.ptp(sustained, 1).max() > 1.2 or np.ptp(np.log(gain), 1).max() > 0.45
+    ):
+        cause = "a brightness that changes from section to section"
+    elif found.spikes > 0.01 or (method.measured and _widened(values, inside, found.repairs.limits, method)):
+        cause = "hot or dead pixels"
+    else:
+        return
+    raise InputError(
+        f"{sample.name} has {cause}, and this model was trained without repairs, so its prediction would be "
+        "wrong. Add --defects repair to repair the image first, or --defects keep to use it as it is."
+    )
+
+
+def _widened(values: np.ndarray, inside: np.ndarray, limits: np.ndarray, method: Normalization) -> bool:
+    """Whether values beyond their section's limits widen the spread that the image is divided by."""
+    spread = np.ptp if method.method == "range" else np.std
+    for channel, own in zip(values, limits, strict=True):
+        low, high = own.T[1:, :, None, None]
+        wild = inside & ((channel < low) | (channel > high))
+        if wild.any() and (tame := channel[inside & ~wild].astype(float)).size:
+            return bool(spread(channel[inside].astype(float)) > 1.5 * spread(tame) > 0)
+    return False
+
+
+def _plain_polarity(sample: Volume, mask: Volume | None) -> Polarity | None:
+    if not np.isfinite(sample.read()).all():
+        return None
+    return polarity(sample, Scaling(np.zeros((1, 1)), np.ones((1, 1))), mask)
+
+
+def _trained_polarities(model: Model, node: str) -> list[Polarity]:
+    """A model without a summary names its training images, which may still be on this machine."""
+    if node in model.images:
+        return model.images[node].polarities
+    found = []
+    for source in model.spec.data.train[:3]:
+        name = source.raw if isinstance(source.raw, str) else source.raw.get(node, "")
+        options = ReadOptions(axes=source.axes, input_dtype=source.input_dtype)
+        with contextlib.suppress(VolnetError, OSError):
+            if "://" not in name:
+                with open_volume(name, options) as volume:
+                    found.append(_plain_polarity(_sample(as_image(volume)), None))
+    return [each for each in found if each]
+
+
+def _sections(numbers: np.ndarray) -> str:
+    listed = ", ".join(map(str, numbers[:8]))
+    return f"section{'s' * (len(numbers) > 1)} {listed}" + f" and {len(numbers) - 8} more" * (
+        len(numbers) > 8
+    )

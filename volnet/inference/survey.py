@@ -1,0 +1,210 @@
+"""Judge an image by the samples of its sections: which are lost, how it drifts, and what it truly spans."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import ndimage
+
+from volnet.inference.repairs import Repairs
+from volnet.inference.sections import Section, Value, sample_sections
+from volnet.progress import Progress, silent
+from volnet.volumes import Volume
+
+_LEAST_SAMPLES = 100
+_NEARBY = 19
+# How far the logarithm of contrast varies by content alone: in tissue, and among objects on a background.
+_TISSUE, _OBJECTS = 0.15, 0.5
+
+
+@dataclass(frozen=True)
+class Survey:
+    """Arrays are `(channel, section)`. `(value - shift) / gain` has the brightness of the usual section.
+
+    The other three are of such values, repaired and weighted by `count`.
+    """
+
+    repairs: Repairs
+    gain: np.ndarray
+    shift: np.ndarray
+    count: np.ndarray
+    mean: np.ndarray
+    variance: np.ndarray
+    extremes: np.ndarray
+    """`(channel, 2)`"""
+    blank: float
+    """The share of voxels in margins and lines."""
+    spikes: float
+    """The share of hot and dead pixels."""
+    background: set[Value]
+    """The flat values that are not blank."""
+
+    def pooled(self) -> tuple[np.ndarray, np.ndarray]:
+        """The mean and deviation of all sections, as `(channel, 1)`."""
+        shares = self.count / np.maximum(self.count.sum(1, keepdims=True), 1)
+        mean = (self.mean * shares).sum(1, keepdims=True)
+        return mean, np.sqrt(((self.variance + (self.mean - mean) ** 2) * shares).sum(1, keepdims=True))
+
+
+def survey(volume: Volume, mask: Volume | None = None, progress: Progress = silent) -> Survey:
+    sections, fills = sample_sections(volume, mask, progress)
+    channels, depth = volume.info.channels or 1, len(sections)
+    backgrounds = [{value: n for value, n in each.flat.items() if value not in fills} for each in sections]
+    imaged = np.array([each.imaged for each in sections])
+    shown = imaged + [sum(each.values()) for each in backgrounds]
+    blank = imaged + [sum(each.flat.values()) for each in sections] - shown
+
+    values, traits, spikes = [], np.full((5, channels, depth), np.nan), 0.0
+    for z, section in enumerate(sections):
+        values.append(np.empty((channels, 0)))
+        if section.samples:
+            values[z], traits[..., z], share = _describe(np.concatenate(section.samples, 2, dtype=float))
+            spikes += share * section.imaged
+    lost = _lost(sections, backgrounds, traits[:3]) | ((shown == 0) & (blank > 0) & (mask is None))
+    nearby = ndimage.median_filter(shown, _NEARBY, mode="mirror")
+    torn = ~lost & (shown < 0.75 * nearby) & (blank > 0.25 * nearby) & (mask is None)
+    known = ~lost & (np.array([each.shape[1] for each in values]) >= _LEAST_SAMPLES)
+
+    gain, shift = np.ones((channels, depth)), np.zeros((channels, depth))
+    # The few voxels that rise above a flat background say nothing of a section's brightness.
+    if known.sum() > 1 and imaged[~lost].sum() > 0.8 * shown[~lost].sum():
+        for channel in range(channels):
+            found = _drift(*traits[:4, channel, known])
+            gain[channel], shift[channel] = (np.interp(range(depth), np.flatnonzero(known), f) for f in found)
+
+    def levelled(array: np.ndarray, z: int) -> np.ndarray:
+        return (array - shift[:, z, None]) / gain[:, z, None]
+
+    used = np.flatnonzero(~lost & (shown > 0))
+    flats = {z: np.reshape(list(backgrounds[z]), (-1, channels)).T for z in used}
+    pooled = np.concatenate([np.empty((channels, 0)), *(levelled(values[z], z) for z in used)], 1)
+    flat = np.concatenate([np.empty((channels, 0)), *(levelled(flats[z], z) for z in used)], 1)
+    bounds = np.array([_bounds(*each) for each in zip(pooled, flat, strict=True)])
+    count, mean, variance = np.zeros((3, channels, depth))
+    for z in used:
+        own = levelled(np.concatenate([values[z], flats[z]], 1), z).clip(bounds[:, :1], bounds[:, 1:])
+        weights = np.r_[
+            np.full(n := values[z].shape[1], imaged[z] / max(n, 1)), list(backgrounds[z].values())
+        ]
+        count[:, z], mean[:, z] = shown[z], np.average(own, 1, weights)
+        variance[:, z] = np.average((own - mean[:, z, None]) ** 2, 1, weights) * (np.ptp(own, 1) > 0)
+
+    steps = np.where(traits[4] > 0, traits[4], np.ptp(bounds, 1)[:, None] * gain)
+    limits = np.dstack([steps, bounds[:, None] * gain[..., None] + shift[..., None]])
+    margins = sorted({value for z in np.flatnonzero(~lost) for value in sections[z].flat} & fills)
+    both = np.concatenate([pooled, flat], 1) if len(used) else np.zeros((channels, 1))
+    return Survey(
+        Repairs(np.reshape(margins, (-1, channels)), lost, torn, limits),
+        gain,
+        shift,
+        count,
+        mean,
+        variance,
+        np.stack([both.min(1), both.max(1)], 1).clip(bounds[:, :1], bounds[:, 1:]),
+        blank[~lost].sum() / max((shown + blank)[~lost].sum(), 1),
+        spikes / max(shown.sum(), 1),
+        {value for z in used for value in backgrounds[z]},
+    )
+
+
+def _describe(samples: np.ndarray) -> tuple[np.ndarray, np.ndarray, float]:
+    """A section's values without spikes, its traits, and the share of spikes.
+
+    The traits are the 5th, 50th and 95th percentile, the noise of the darker voxels, and a spike's least step.
+    """
+    values, beside, below, above = samples.swapaxes(0, 1)
+    differences, median = np.abs(values - beside), (below + above) / 2
+    usual = _quantiles(differences, 0.75)[0]
+    step = np.maximum(4 * usual, 0.5 * np.ptp(_quantiles(median, 0.05, 0.95), 0))
+    spikes = (np.abs(values - median) > 1.5 * step[:, None]) & (step[:, None] > 0)
+    values = np.where(spikes, median, values)
+    dark = (median <= _quantiles(median, 0.5).T) & (differences <= step[:, None])
+    noise = (differences * dark).sum(1) / np.maximum(dark.sum(1), 1)
+    return values, np.vstack([_quantiles(values, 0.05, 0.5, 0.95), noise, step]), float(spikes.any(0).mean())
+
+
+def _quantiles(values: np.ndarray, *shares: float) -> np.ndarray:
+    """`(share, channel)`. A sort is much quicker than `numpy.quantile`."""
+    return np.sort(values)[:, (np.array(shares) * values.shape[1]).astype(int)].T
+
+
+def _lost(
+    sections: Sequence[Section], backgrounds: Sequence[dict[Value, int]], levels: np.ndarray
+) -> np.ndarray:
+    """Sections that are constant or nearly so, at a level that is not the background of those nearby."""
+    levels = levels.copy()
+    for z, (section, background) in enumerate(zip(sections, backgrounds, strict=True)):
+        if background:
+            value = max(background, key=background.__getitem__)
+            share = background[value] / (section.imaged + sum(background.values()))
+            own = np.array(value, float)
+            levels[0, :, z] = np.fmin(levels[0, :, z], own) if share > 0.05 else levels[0, :, z]
+            levels[2, :, z] = np.fmax(levels[2, :, z], own) if share > 0.05 else levels[2, :, z]
+            levels[..., z] = own if share > 0.95 else levels[..., z]
+    seen = np.flatnonzero(~np.isnan(levels[1, 0]))
+    constant = np.array([bool(each.flat) and not each.varies for each in sections])
+    lost = constant & np.isnan(levels[1, 0])
+    if len(varied := seen[~constant[seen]]):
+        nearby = ndimage.median_filter(levels[..., varied], (1, 1, _NEARBY), mode="mirror")
+        nearest = np.searchsorted(varied, seen).clip(0, len(varied) - 1)
+        (low, _, high), (own_low, middle, own_high) = nearby[..., nearest], levels[..., seen]
+        slack = 0.1 * (high - low)
+        faint = (own_high - own_low < 1.5 * slack) & ((middle < low - slack) | (middle > high + slack))
+        lost[seen] = faint.all(0)
+    return lost
+
+
+def _drift(
+    low: np.ndarray, middle: np.ndarray, high: np.ndarray, noise: np.ndarray
+) -> tuple[np.ndarray, ...]:
+    """The gain and shift of each section.
+
+    A change of brightness scales contrast and noise alike, and moves dark and bright voxels together. A change
+    of content does not, so only what both measures agree on is corrected.
+    """
+    usual_low, usual_middle, usual_high, usual_noise = np.median([low, middle, high, noise], 1)
+    if (spread := usual_high - usual_low) <= 0 or usual_noise <= 0:
+        return np.ones_like(low), np.zeros_like(low)
+
+    def log_ratio(values: np.ndarray) -> np.ndarray:
+        return np.log(np.maximum(values / np.median(values), 0.02))
+
+    def between(wanted: np.ndarray | float, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        return np.clip(wanted, np.minimum(a, b), np.maximum(a, b))
+
+    contrast, grain = log_ratio(high - low), log_ratio(noise)
+    if (
+        np.mean(np.abs(middle - low - 0.6 * (high - low)) < 0.23 * (high - low)) > 0.8
+    ):  # tissue fills the sections
+        log_gain = between(0, contrast, 1.5 * grain)
+    else:
+        # The level of the background is the best measure, where it rises and falls with the noise.
+        level = log_ratio(low) if usual_low > 2 * usual_noise else np.zeros_like(low)
+        level *= level @ grain > 0.5 * level @ level
+        log_gain = between(level, between(level, grain - _OBJECTS, grain + _OBJECTS), contrast)
+    gain = np.exp(_smoothed(log_gain, 0.07))
+    shift = between(usual_middle * (1 - gain), low - gain * usual_low, high - gain * usual_high)
+    moved = _smoothed((shift - usual_middle * (1 - gain)) / spread, 0.03)
+    if max(np.abs(np.log(gain)).max(), np.abs(moved).max()) < _TISSUE:
+        return np.ones_like(low), np.zeros_like(low)
+    return gain, moved * spread + usual_middle * (1 - gain)
+
+
+def _smoothed(values: np.ndarray, jump: float) -> np.ndarray:
+    """A running median, which keeps steps, and any single value that is a `jump` away from it."""
+    smooth = ndimage.median_filter(values, 5, mode="nearest")
+    return np.where(np.abs(values - smooth) > jump, values, smooth)
+
+
+def _bounds(values: np.ndarray, flat: np.ndarray) -> tuple[float, float]:
+    """The least and greatest value that is believed. They leave room for the bright tail of sparse objects."""
+    if not values.size:
+        return (flat.min(), flat.max()) if flat.size else (0, 0)
+    ordered = np.sort(values)
+    below = ordered[: np.searchsorted(ordered, ordered[-1])]
+    # Saturated specks, however many, have one value far above the rest.
+    if len(below) > 0.9 * len(ordered) and ordered[-1] - below[-1] > below[-1] - below[0] > 0:
+        ordered = below
+    low, high = ordered[len(ordered) // 1000], ordered[-1 - len(ordered) // 1000]
+    low, high = (ordered[0], ordered[-1]) if low == high else (low, high)
+    return flat.min(initial=2 * low - high), flat.max(initial=2 * high - low)
