@@ -54,7 +54,8 @@ def _named(role: str, help: str) -> options.Decorator:
 @_choice("normalize", "Scale the input as in training, or take its values as they are.")
 @_choice(
     "defects",
-    "Repair hot pixels, blank parts and drift, or keep them. auto repairs them if training did, and else refuses them.",
+    "Repair hot pixels, blank parts and drift, or keep them. "
+    "auto repairs them if training did, and else refuses them.",
 )
 @_choice("contrast", "The input's, compared with the training images'. auto refuses one that seems inverted.")
 @click.option("--tta", is_flag=True, help="Average over flips and transposes, at up to 48 times the work.")

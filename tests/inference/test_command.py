@@ -177,11 +177,13 @@ def test_a_model_may_ask_for_valid_edges(infer):
     assert (info("valid.h5").shape, info("mirror.h5").shape) == ((4, 8, 10), (6, 10, 12))
 
 
-def test_a_net_that_sees_its_whole_block_gets_a_warning_and_its_block_counts(infer):
+def test_a_net_that_sees_its_whole_block_gives_one_result_for_any_memory_and_its_block_counts(infer):
     save_model("normed", chain(conv(3), conv(1), hidden={"norm": "instance"}))
-    assert 'depends on the block size, because of the instance norm of node "n1"' in infer(
-        "normed in.h5 o.h5 -q"
-    )
+    assert infer("normed in.h5 o.h5 -q") == ""
+    assert "smaller --block" in infer("normed in.h5 tight.h5 --memory 100K", 2)
+    infer("normed in.h5 tight.h5 --memory 100K --block 2")
+    infer("normed in.h5 ample.h5 --memory 1G")
+    np.testing.assert_array_equal(volnet.read_volume("ample.h5"), volnet.read_volume("o.h5"))
     assert "--overwrite" in infer("normed in.h5 o.h5 --block 4", 2)
     assert infer("model in.h5 out.h5 -q") == ""
 

@@ -58,7 +58,9 @@ def test_the_average_is_that_of_predictions_for_the_turned_volumes(tmp_path):
     expected = np.mean(predictions, 0)
     assert np.abs(expected - predictions[0]).max() > 0.01
     updates = []
-    averaged = infer(tmp_path, "out.npy", tta=True, block=(4, 8, 6), progress=updates.append)
+    averaged = infer(
+        tmp_path, "out.npy", tta=True, tta_as_images=True, block=(4, 8, 6), progress=updates.append
+    )
     np.testing.assert_allclose(averaged, expected, atol=1e-5)
     shown = [update.done for update in updates if update.task == "Predicting"]
     assert shown == sorted(shown) and set(shown) == {passes / 16 for passes in range(4 * 16 + 1)}

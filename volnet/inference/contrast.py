@@ -1,7 +1,7 @@
 """Tell an image from its negative.
 
 The histogram of electron microscopy is nearly symmetric, so this looks at shapes. An image's polarity is two
-correlations with how line-like its surroundings are: of the curvature, which is negative where lines are dark,
+correlations with how line-like its surroundings are: of the curvature, which is negative for dark lines,
 and of the value, which is positive where objects are bright. Inverting the image negates both.
 """
 

@@ -1,4 +1,4 @@
-"""The gate for images: repair what a model was trained to have repaired, and refuse what it would get wrong."""
+"""The gate for images: repair them as in training, and refuse what a model would get wrong."""
 
 import contextlib
 import dataclasses
@@ -59,20 +59,22 @@ def scale_input(
     if settings.normalize == "none":
         return measure_scaling(volume, Normalization(method="none"))
     normalization, first = model.normalization[node], node == model.spec.graph.inputs[0]
-    checked = first and settings.contrast == "auto"
+    trained = _trained_polarities(model, node) if first and settings.contrast == "auto" else []
     if is_repaired(model, node, volume, settings):
         scaling = scale_repaired(volume, normalization, mask, progress)
-        found = polarity(volume, scaling, mask) if checked else None
+        found = polarity(volume, scaling, mask) if trained else None
     else:
-        sample, within = _sample(volume), mask and _sample(mask)
-        if settings.defects == "auto" and can_repair(volume, normalization, first=first):
+        checked = settings.defects == "auto" and can_repair(volume, normalization, first=first)
+        sample, within = (_sample(volume), mask and _sample(mask)) if checked or trained else (volume, mask)
+        if checked:
             _refuse_defects(model, node, sample, within)
         scaling = measure_scaling(volume, normalization, mask=mask, needed=needed, progress=progress)
-        found = _plain_polarity(sample, within) if checked else None
-    if found and is_inverted(found, _trained_polarities(model, node)):
+        found = _plain_polarity(sample, within) if trained else None
+    if is_inverted(found, trained):
         raise InputError(
             f"{volume.name} seems to have inverted contrast: what was dark in the model's training images is "
-            "bright in it. Add --contrast inverted to have it turned back, or --contrast same to use it as it is."
+            "bright in it. Add --contrast inverted to have it turned back, or --contrast same to use it "
+            "as it is."
         )
     if first and settings.contrast == "inverted":
         return dataclasses.replace(scaling, gain=-scaling.gain)
@@ -122,7 +124,7 @@ def _refuse_defects(model: Model, node: str, sample: Volume, mask: Volume | None
     elif found.blank > 0.002:
         cause = "blank margins or dead lines"
     elif method.method != "section" and (
-        np.abs(level).max() > 2 or np.ptp(sustained, 1).max() > 1.2 or np.ptp(np.log(gain), 1).max() > 0.45
+        np.abs(level).max() > 2 or np.ptp(sustained, 1).max() > 1.8 or np.ptp(np.log(gain), 1).max() > 0.45
     ):
         cause = "a brightness that changes from section to section"
     elif found.spikes > 0.01 or (method.measured and _widened(values, inside, found.repairs.limits, method)):

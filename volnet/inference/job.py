@@ -5,6 +5,7 @@ import functools
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -30,6 +31,7 @@ from volnet.inference.results import Result
 from volnet.inference.settings import Settings
 from volnet.inference.sources import Sources, affinity_offsets, arrange
 from volnet.network.build import find_device
+from volnet.network.claim import model_files
 from volnet.network.model import Model, read_model
 from volnet.network.runtime import Runtime
 from volnet.progress import Progress, silent
@@ -112,11 +114,13 @@ def _open(
 
     used, recipe = [*images.values(), *([mask] if mask else [])], _recipe(model, images, settings, runtime)
     block = settings.block and given_plan(sources.layout, settings.block).tiling.block
-    pending = {}
+    pending, protected = {}, [*model_files(Path(model_path)), settings.region_of]
     for node, name in output_names.items():
         result = Result(model, sources, node, settings.dtype, raw=output_format(name) == "raw")
         key = fingerprint(recipe, node, result.box, result.info)
-        output = site.output(name, result.info, fingerprint=key, inputs=used, options=writing, block=block)
+        output = site.output(
+            name, result.info, fingerprint=key, inputs=used, options=writing, block=block, protected=protected
+        )
         if not output.finished:
             pending[result] = output
     if not pending:

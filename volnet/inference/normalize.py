@@ -61,7 +61,7 @@ def measure_scaling(
     needed: Box | None = None,
     progress: Progress = silent,
 ) -> Scaling:
-    """The scaling of a whole volume as it is, from its voxels within `mask` (on the same grid) if there is one.
+    """The scaling of a whole volume as it is, from its voxels within any `mask` (on the same grid).
 
     `needed` bounds the boxes that will be read. It spares reading other sections, and changes no value.
     """

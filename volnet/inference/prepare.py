@@ -14,7 +14,7 @@ from volnet.errors import InputError
 from volnet.geometry import Box, Triple, format_shape, triple
 from volnet.inference.images import is_repaired, scale_input
 from volnet.inference.layout import Layout, hull, regrid
-from volnet.inference.memory import default_memory, plan_memory
+from volnet.inference.memory import check_tensors, default_memory, plan_memory
 from volnet.inference.normalize import Scaling
 from volnet.inference.plan import UNSHARED, Plan, Sharing, best_plan, given_plan
 from volnet.inference.predictor import Predictor
@@ -49,7 +49,7 @@ def prepare(
     sources = replace(sources, layout=replace(sources.layout, graph=graph))
     needs = functools.partial(plan_memory, network, sources.layout, outputs)
     limit = site.memory_limit(settings.memory)
-    memory = min(site.memory(settings.memory, default_memory(network)), limit)
+    memory = min(site.memory(settings.memory, default_memory(network, site.cluster, runtime.device)), limit)
 
     def decide() -> dict[str, Any]:
         sharing = _sharing(sources.layout, results, site)
@@ -67,6 +67,7 @@ def prepare(
                 if settings.block
                 else best_plan(layout, memory, needs, sharing)
             )
+        check_tensors(network, plan)
         scalings = {}
         for node, volume in sources.volumes.items():
             measured = settings.normalize == "model" and model.normalization[node].measured

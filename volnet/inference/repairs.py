@@ -46,7 +46,7 @@ class Repairs:
 
     @functools.cached_property
     def sources(self) -> np.ndarray:
-        """The section that stands in for each, or -1: the nearest in a gap, and a mirrored one in a margin."""
+        """The section that stands in for each, or -1: the nearest in a gap, a mirrored one in a margin."""
         missing = self.lost | self.bridged
         sources, whole = defects.mirror_sources(missing), np.flatnonzero(~missing)
         for z in np.flatnonzero(self.bridged):

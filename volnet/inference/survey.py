@@ -11,7 +11,7 @@ from volnet.inference.sections import Section, Value, sample_sections
 from volnet.progress import Progress, silent
 from volnet.volumes import Volume
 
-_LEAST_SAMPLES = 100
+_LEAST_SAMPLES = 400
 _NEARBY = 19
 # How far the logarithm of contrast varies by content alone: in tissue, and among objects on a background.
 _TISSUE, _OBJECTS = 0.15, 0.5
@@ -110,7 +110,7 @@ def survey(volume: Volume, mask: Volume | None = None, progress: Progress = sile
 def _describe(samples: np.ndarray) -> tuple[np.ndarray, np.ndarray, float]:
     """A section's values without spikes, its traits, and the share of spikes.
 
-    The traits are the 5th, 50th and 95th percentile, the noise of the darker voxels, and a spike's least step.
+    The traits are the 5th, 50th and 95th percentile, the noise of dark voxels, and a spike's least step.
     """
     values, beside, below, above = samples.swapaxes(0, 1)
     differences, median = np.abs(values - beside), (below + above) / 2
@@ -159,8 +159,8 @@ def _drift(
 ) -> tuple[np.ndarray, ...]:
     """The gain and shift of each section.
 
-    A change of brightness scales contrast and noise alike, and moves dark and bright voxels together. A change
-    of content does not, so only what both measures agree on is corrected.
+    A change of brightness scales contrast and noise alike, and moves dark and bright voxels together. A
+    change of content does not, so only what both measures agree on is corrected.
     """
     usual_low, usual_middle, usual_high, usual_noise = np.median([low, middle, high, noise], 1)
     if (spread := usual_high - usual_low) <= 0 or usual_noise <= 0:
@@ -197,7 +197,7 @@ def _smoothed(values: np.ndarray, jump: float) -> np.ndarray:
 
 
 def _bounds(values: np.ndarray, flat: np.ndarray) -> tuple[float, float]:
-    """The least and greatest value that is believed. They leave room for the bright tail of sparse objects."""
+    """The least and greatest value that is believed, with room for the bright tail of sparse objects."""
     if not values.size:
         return (flat.min(), flat.max()) if flat.size else (0, 0)
     ordered = np.sort(values)
