@@ -1,0 +1,90 @@
+"""Whether labels lie where their image shows the objects."""
+
+from collections.abc import Callable, Iterator
+
+import numpy as np
+from scipy import fft, ndimage
+
+from volnet.geometry import Box, triple
+
+_SHAPE = (24, 160, 160)
+_CLEARLY_WORSE = 0.75  # labels are refused only if they fit less than this share as well as another way
+# A fit counts in units of the fit by chance, which is the root mean square over all shifts.
+_CHANCE, _CERTAIN = 2.5, 6
+
+Read = Callable[[Box], np.ndarray]
+
+
+def find_misfit(image: Read, labels: Read, box: Box, near: Box, *, must_follow: bool) -> str | None:
+    """What is wrong, if the labels of `box` would follow the image far better in another place.
+
+    They are compared around `near`. Outlines may show as lines (membranes) or as steps in brightness, and
+    the objects may be brighter or darker than the rest.
+    """
+    shape = np.minimum(box.shape, _SHAPE if box.shape[0] > 2 else (2, 512, 512))
+    start = np.clip((np.add(near.start, near.stop) - shape) // 2, box.start, box.stop - shape)
+    part = Box.of(shape, triple(start))
+    values, marks = image(part).reshape(-1, *part.shape).mean(axis=0, dtype=np.float32), _marks(labels(part))
+    if min(part.shape[1:]) < 24 or not np.isfinite(values).all() or not marks[0].any():
+        return None
+    values = values.clip(*np.percentile(values[:, ::3, ::3], (0.5, 99.5)))
+    smooth = _standard(ndimage.gaussian_filter(values, 1, axes=(1, 2)))
+    features = [smooth, _standard(ndimage.gaussian_gradient_magnitude(values, 1, axes=(1, 2))), smooth]
+    pairs = list(zip(features, (0, 0, 1), strict=True))
+    fits = np.array([_by_shift(feature, marks[kind]) for feature, kind in pairs])
+    chance = np.sqrt(np.mean(fits**2, axis=(1, 2, 3))).clip(1e-9)
+    here, peaks = fits[:, 0, 0, 0], fits.max(axis=(1, 2, 3))
+
+    peak = np.unravel_index(fits[peaks.argmax()].argmax(), part.shape)
+    shift = list(triple((peak + shape // 2) % shape - shape // 2))
+    others = {f"shifted: it fits best when moved by {shift} voxels (z, y, x)": peaks}
+    for how, ids in _turned(labels, box, part):
+        moved = _marks(ids)
+        others[how] = np.array([abs(np.mean(feature * moved[kind])) for feature, kind in pairs])
+    how, best = max(others.items(), key=lambda other: other[1].max())
+    needed = _CERTAIN if best is peaks else _CHANCE + 1  # the best of many shifts fits well by chance
+    if here.max() < _CLEARLY_WORSE * best.max() and (best / chance)[best.argmax()] > needed:
+        return f"looks {how}. Check how it was cropped and saved"
+    detail = _standard(values)
+    structured = np.mean(detail[..., 1:] * detail[..., :-1]) > 0.3  # noise shows no objects to follow
+    if must_follow and structured and (here / chance).max() < _CHANCE and here.max() < 0.1:
+        return "has outlines that do not follow the image. Check that the two belong together, and line up"
+    return None
+
+
+def _turned(labels: Read, box: Box, part: Box) -> Iterator[tuple[str, np.ndarray]]:
+    """What `part` would hold if all of `box` were flipped or transposed."""
+    own = part.relative_to(box)
+    ways = [(f"flipped along {' and '.join('zyx'[a] for a in axes)}", (0, 1, 2), axes) for axes in _FLIPS]
+    ways += [("transposed in y and x", (0, 2, 1), ()), ("transposed in z and x", (2, 1, 0), ())]
+    ways += [("turned by 90 degrees", (0, 2, 1), (axis,)) for axis in (1, 2)]
+    for how, order, axes in ways:
+        if np.array_equal(np.take(box.shape, order), box.shape):
+            start = np.where(np.isin(range(3), axes), np.subtract(box.shape, own.stop), own.start)
+            source = Box.of(np.take(own.shape, order), triple(start[list(order)])).shift(box.start)
+            yield how, np.flip(labels(source).transpose(order), axes)
+
+
+_FLIPS = ((0,), (1,), (2,), (1, 2))
+
+
+def _marks(ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The outlines within sections, and the objects."""
+    outlines = np.zeros(ids.shape, np.float32)
+    for axis in (1, 2):
+        marks, moved = np.moveaxis(outlines, axis, 0), np.moveaxis(ids, axis, 0)
+        differ = moved[1:] != moved[:-1]
+        marks[1:] += differ
+        marks[:-1] += differ
+    return _standard(ndimage.uniform_filter(outlines, 3, axes=(1, 2))), _standard(np.float32(ids != 0))
+
+
+def _standard(values: np.ndarray) -> np.ndarray:
+    """Without what varies slowly within a section, and with a standard deviation of 1."""
+    values = values - ndimage.uniform_filter(values, 25, axes=(1, 2))
+    return values / max(float(values.std()), 1e-3)
+
+
+def _by_shift(feature: np.ndarray, marks: np.ndarray) -> np.ndarray:
+    """The strength of the correlation at each shift of the marks."""
+    return np.abs(fft.irfftn(fft.rfftn(feature) * fft.rfftn(marks).conj(), feature.shape)) / feature.size

@@ -1,0 +1,74 @@
+"""The connected pieces of a mask or a class map, at any size."""
+
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+from scipy import ndimage, sparse
+
+from volnet.geometry import Box, Triple, triple
+from volnet.volumes.cutting import cut, piece_shape
+from volnet.volumes.volume import View, Volume
+
+UNKNOWN = -1
+
+
+def connected_pieces(
+    classes: Volume, per_section: bool, instead: Volume | None = None, block: Triple | None = None
+) -> Volume:
+    """An id for each piece of one positive value whose voxels share faces. 0 and `UNKNOWN` stay.
+
+    The first read goes through all blocks, to join their pieces in one table. Where a value above 1 turns
+    up, `instead` is read if it is given: a sample took for a mask what is none.
+    """
+    info = classes.info
+    shape = block or piece_shape(info.shape, 4, info.chunks or (32, 64, 64), 8 << 20)
+    structure = ndimage.generate_binary_structure(3, 1)
+    structure[::2] &= not per_section
+
+    @functools.lru_cache(8)
+    def local(box: Box) -> tuple[np.ndarray, np.ndarray, int]:
+        values = classes.read(box)
+        ids, count = np.zeros(box.shape, np.int32), 0
+        for value in range(1, int(values.max()) + 1):
+            found, more = ndimage.label(values == value, structure)
+            np.add(found, count, out=ids, where=found > 0)
+            count += more
+        return values, ids, count
+
+    @functools.cache
+    def joined() -> tuple[dict[Box, int], np.ndarray] | None:
+        firsts, total, links = {}, 0, [np.zeros((2, 0), np.int64)]
+        faces: dict[tuple[int, Triple], Sequence[np.ndarray]] = {}  # by the corner of the block behind them
+        for box in cut(info.box, shape):
+            values, ids, count = local(box)
+            if instead and values.max() > 1:
+                return None
+            for axis in range(per_section, 3):
+                if before := faces.pop((axis, box.start), None):
+                    touch = (before[0] == values.take(0, axis)) & (before[0] > 0)
+                    pairs = before[1][touch], ids.take(0, axis)[touch].astype(np.int64) + total
+                    links.append(np.unique(pairs, axis=1))
+                if box.stop[axis] < info.shape[axis]:
+                    corner = triple(np.where(np.arange(3) == axis, box.stop, box.start))
+                    faces[axis, corner] = values.take(-1, axis), ids.take(-1, axis).astype(np.int64) + total
+            firsts[box], total = total, total + count
+        ends = np.concatenate(links, axis=1)
+        graph = sparse.coo_array((np.ones(ends.shape[1], bool), tuple(ends)), (total + 1, total + 1))
+        return firsts, sparse.csgraph.connected_components(graph, directed=False)[1]
+
+    def read(box: Box) -> np.ndarray:
+        if (found := joined()) is None:
+            assert instead
+            return instead.read(box)
+        firsts, table = found
+        result = np.empty(box.shape, np.int64)
+        start = triple(np.subtract(box.start, np.mod(box.start, shape)))
+        for corner in cut(Box(start, box.stop), shape):
+            whole = Box.of(shape, corner.start).intersect(info.box)
+            part = whole.intersect(box)
+            values, ids = (each[part.relative_to(whole).slices] for each in local(whole)[:2])
+            result[part.relative_to(box).slices] = np.where(ids > 0, table[firsts[whole] :][ids], values)
+        return result
+
+    return View(classes, info.replace(dtype=np.int64), read, "pieces", per_section)

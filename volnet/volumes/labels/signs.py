@@ -1,0 +1,168 @@
+"""What blocks of values show: an image, blending, a mask's polarity, classes, and ids that are 2D."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from scipy import ndimage
+
+Blocks = Sequence[np.ndarray]
+
+_FEWEST_CHANGES = 200  # less says nothing
+
+
+def _rows(blocks: Blocks, axes: Sequence[int] = (1, 2)) -> Iterator[np.ndarray]:
+    return (np.moveaxis(block, axis, 0) for block in blocks for axis in axes)
+
+
+def _sections(blocks: Blocks) -> list[np.ndarray]:
+    """Up to four sections of each block, of those that hold more than one value."""
+    varied = [[section for section in block if section.min() != section.max()] for block in blocks]
+    return [section for each in varied for section in each[len(each) // 8 :: max(-(-len(each) // 4), 1)]]
+
+
+def _sizes(inside: np.ndarray, corners: bool = False) -> np.ndarray:
+    """The sizes of the connected pieces, without crumbs."""
+    structure = ndimage.generate_binary_structure(inside.ndim, inside.ndim if corners else 1)
+    sizes = np.bincount(ndimage.label(inside, structure)[0].ravel())[1:]
+    return sizes[sizes >= 2**inside.ndim]
+
+
+def _largest_share(sizes: np.ndarray) -> float:
+    return float(sizes.max(initial=0) / max(sizes.sum(), 1))
+
+
+def distinct(blocks: Blocks) -> list[int]:
+    """The values that occur, in order."""
+    flat = [block.reshape(-1) for block in blocks]
+    runs = [part for each in flat for part in (each[:1], each[1:][each[1:] != each[:-1]])]
+    return np.unique(np.concatenate(runs)).tolist()
+
+
+def change(blocks: Blocks, axes: Sequence[int] = (1, 2)) -> float:
+    """The share of labelled voxels whose next voxel has another value."""
+    counts = [
+        (np.count_nonzero((row[:-1] != row[1:]) & (row[:-1] != 0)), np.count_nonzero(row[:-1]))
+        for row in _rows(blocks, axes)
+    ]
+    changed, labelled = np.sum(counts, axis=0)
+    return float(changed / max(labelled, 1))
+
+
+def markers(values: Sequence[int], dtype: np.dtype) -> tuple[int, ...]:
+    """The values that stand for "unknown", whether or not they are among those seen."""
+    top = int(np.iinfo(dtype).max)
+    negative = [value for value in values if value < 0]
+    found = [] if dtype.kind == "u" or len(negative) > 3 else sorted({-1, *negative})  # more are wrapped ids
+    if dtype.itemsize == 8:  # CREMI and Paintera reserve three, and 32-bit markers survive a conversion
+        return (*found, 2**32 - 1, top - 2, top - 1, top)
+    ids = [value for value in values if 0 < value < top]
+    if dtype.itemsize == 4 or (ids and top - ids[-1] > 8 * np.median(np.diff([0, *ids]))):
+        return (*found, top)
+    return tuple(found) if ids else ()  # else the one value is a mask's
+
+
+def is_image(blocks: Blocks, values: Sequence[int]) -> bool:
+    """Whether most voxels differ from the next, by little, as grey values do and random ids do not."""
+    if not 16 <= len(values) < sum(block.size for block in blocks) / 8 or change(blocks) < 0.5:
+        return False
+    rows = [row[..., ::2].astype(np.float32) for row in _rows(blocks, (2,))]
+    near = sum(np.abs(row[1:] - row[:-1]).sum(dtype=float) for row in rows)
+    far = sum(np.abs(row[1:] - np.roll(row, row.size // 3 + 7)[:-1]).sum(dtype=float) for row in rows)
+    return bool(near < 0.96 * far)
+
+
+def blending(blocks: Blocks, values: Sequence[int], axes: Sequence[int] = (1, 2)) -> float:
+    """Of the changes between neighbours, the share made by a voxel of a ramp or, within sections, a ripple.
+
+    labels  5 5 5 9 9 9      blended  5 5 6 8 9 9      lossy  5 4 5 9 10 9
+    """
+    ripple = max((values[-1] - values[0]) / 16, 1) if 0 not in axes else 0
+    soft = changes = 0
+    for row in _rows(blocks, axes):
+        differ = row[1:] != row[:-1]
+        lone = differ[1:] & differ[:-1]
+        a, b, c = (part[lone].astype(float) for part in (row[:-2], row[1:-1], row[2:]))
+        small = np.minimum(abs(b - a), abs(b - c)) <= ripple
+        soft += np.count_nonzero((b != 0) & (((a < b) == (b < c)) | small))
+        changes += np.count_nonzero(differ)
+    return soft / changes if changes >= _FEWEST_CHANGES and len(values) >= 5 else 0.0
+
+
+def blurred_mask_top(blocks: Blocks) -> float | None:
+    """The upper value of a mask that blending or lossy saving has given more than two."""
+    top = float(max(block.max() for block in blocks))
+    levels = [np.rint(block.clip(0) * np.float32(255 / top)) for block in blocks] if top > 0 else []
+    if not levels or blending(levels, distinct(levels)) < 0.2:
+        return None
+    low, middle, high = sum(np.histogram(each, (0, 32, 224, 256))[0] for each in levels)
+    flat = [row[1:-1][(row[1:-1] == row[2:]) & (row[1:-1] == row[:-2])] for row in _rows(levels, (2,))]
+    _, flat_middle, flat_high = sum(np.histogram(each, (0, 32, 224, 256))[0] for each in flat)
+    return top if middle < min(low + high, 3 * high) and flat_middle < 0.3 * flat_high else None
+
+
+def encloses(inside: Blocks) -> bool:
+    """Whether true voxels form one network around many false pieces, as membranes or a background do."""
+    rows = []
+    for section in _sections(inside):
+        own, holes = _sizes(section, corners=True), _sizes(~section)
+        rows.append((_largest_share(own), _largest_share(holes), len(holes) / max(len(own), 1), len(holes)))
+    if not rows:
+        return False
+    own_share, hole_share, ratio, count = np.median(rows, axis=0)
+    return bool(own_share > 0.6 and hole_share < 0.7 and ratio >= 2 and count >= 3.5)
+
+
+def leaks_across_sections(inside: Blocks) -> bool:
+    """Whether the cells of a membrane map, which are apart in each section, are one piece in 3D."""
+    sections = _sections(inside)
+    if not sections or np.mean([section.mean() for section in sections]) < 0.5:
+        return False
+    apart = np.mean([_largest_share(_sizes(section)) for section in sections])
+    return bool(np.mean([_largest_share(_sizes(block)) for block in inside]) > apart + 0.3)
+
+
+def object_classes(blocks: Blocks, values: Sequence[int]) -> list[int]:
+    """If a few values each mark many separate things, those of them that are no mere lines."""
+    ids = [value for value in values if value]
+    empty = np.mean([np.mean(block == 0) for block in blocks])
+    if not 2 <= len(ids) <= (12 if empty > 0.5 else 3):
+        return []
+    counts = {value: max(len(_sizes(block == value)) for block in blocks) for value in ids}
+    if len(ids) <= 3 and empty < 0.5:  # cells between membranes may touch across sections
+        sections = _sections(blocks)
+        for value in ids * bool(sections):
+            counts[value] = max(counts[value], int(np.median([len(_sizes(s == value)) for s in sections])))
+    if max(counts.values()) < 4 or sum(counts.values()) < 2.5 * len(ids):
+        return []
+    solid = {value: 1 - change([block == value for block in blocks]) for value in ids if counts[value] >= 3}
+    return [value for value, share in solid.items() if share > 0.8 * max(solid.values())]
+
+
+def painted_sections(block: np.ndarray) -> np.ndarray:
+    return np.flatnonzero(block.any(axis=(1, 2)))
+
+
+def restarts(blocks: Blocks) -> bool:
+    """Whether ids say nothing across sections: few voxels keep theirs, or outlines go on under other ids."""
+    kept = shared = matched = renamed = 0
+    for block in blocks:
+        painted = painted_sections(block)
+        step = max(len(painted) // 16, 1)
+        for lower, upper in zip(block[painted[:-1:step]], block[painted[1::step]], strict=True):
+            both = (lower != 0) & (upper != 0)
+            kept, shared = kept + np.count_nonzero(both & (lower == upper)), shared + np.count_nonzero(both)
+            same = _matches(lower[::2, ::2].ravel(), upper[::2, ::2].ravel())
+            matched, renamed = matched + len(same), renamed + np.count_nonzero(~same)
+    return bool((shared > 500 and kept < 0.25 * shared) or (renamed >= 5 and renamed > 0.08 * matched))
+
+
+def _matches(lower: np.ndarray, upper: np.ndarray) -> np.ndarray:
+    """For each object that has nearly, and not exactly, another's outline: whether it has its id too."""
+    (a, at_a, size_a), (b, at_b, size_b) = (
+        np.unique(each, return_inverse=True, return_counts=True) for each in (lower, upper)
+    )
+    pairs, common = np.unique(at_a * len(b) + at_b, return_counts=True)
+    i, j = np.divmod(pairs, len(b))
+    overlap = common / (size_a[i] + size_b[j] - common)
+    found = (overlap > 0.7) & (overlap < 1) & (common >= 6) & (a[i] != 0) & (b[j] != 0)
+    return (a[i] == b[j])[found]
