@@ -17,6 +17,7 @@ from .console import print_json, progress_bar
 @click.option("--labels", multiple=True, metavar="[NODE=]VOLUME", help="Its true labels.")
 @click.option("--mask", multiple=True, metavar="[NODE=]VOLUME", help="Use labels only where this is not 0.")
 @label_options.zero
+@label_options.meaning
 @label_options.region
 @click.option("--out", metavar="MODEL", help="The model's folder.  [default: runs/<spec name>]")
 @click.option("--steps", type=click.IntRange(min=0), metavar="N", help="Steps in all, over every resumption.")

@@ -7,6 +7,7 @@ import numpy as np
 from volnet.errors import InputError
 from volnet.geometry import format_shape
 from volnet.kernels.graph.running import index_type
+from volnet.volumes import ArrayVolume, as_mask
 
 
 def check_shape(array: np.ndarray, shape: tuple[int, ...] | None, name: str) -> np.ndarray:
@@ -42,9 +43,9 @@ def check_labels(labels: Any, name: str, shape: tuple[int, ...] | None = None) -
 
 def check_mask(mask: Any, shape: tuple[int, ...]) -> np.ndarray | None:
     """Where a mask is not 0, or None for no mask."""
-    return (
-        None if mask is None else np.ascontiguousarray(check_shape(np.asarray(mask), shape, "the mask") != 0)
-    )
+    if mask is None:
+        return None
+    return as_mask(ArrayVolume(check_shape(np.asarray(mask), shape, "the mask"), name="the mask")).read()
 
 
 def renumber(labels: np.ndarray, mask: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:

@@ -6,9 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
-
-from volnet.geometry import Spacing, format_shape
+from volnet.geometry import Spacing
 from volnet.machine import usable_memory
 from volnet.network.build import find_device
 from volnet.network.model import Model
@@ -91,13 +89,4 @@ def _voxel_size(stacks: Sequence[Stack]) -> Spacing | None:
             "The image states no voxel size, so patches are not turned across sections. Give --voxel-size."
         )
         return None
-    for size in sizes:
-        if not np.allclose(size, sizes[0], rtol=0.2):
-            log.warning(
-                "The volumes have voxels of %s and of %s nm. They are not resampled, and the model records "
-                "the first.",
-                format_shape(sizes[0]),
-                format_shape(size),
-            )
-            break
     return sizes[0]

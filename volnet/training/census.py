@@ -12,6 +12,7 @@ from volnet.errors import InputError
 from volnet.geometry import Box, Triple, triple
 from volnet.spec.load import Spec
 from volnet.training.stacks import Stack
+from volnet.training.unpainted import without_unpainted
 
 _MOST_CELLS = 1 << 20
 _TILE = (64, 256, 256)
@@ -27,6 +28,8 @@ class Census:
     cells: Tiling
     running_total: np.ndarray
     profiles: Sequence[np.ndarray]
+    objects: Sequence[np.ndarray]
+    """Like `profiles`, for the voxels of objects."""
     zeros: dict[str, float]
     """For each output, the share of its labelled voxels that are background."""
 
@@ -53,23 +56,27 @@ def take_census(stack: Stack) -> Census:
     while np.prod(grid := [-(-size // side) for size in box.shape]) > _MOST_CELLS:
         side *= 2
     counts = np.zeros(grid, np.int64)
-    profiles = [np.zeros(size, np.int64) for size in box.shape]
+    profiles, objects = ([np.zeros(size, np.int64) for size in box.shape] for _ in range(2))
     tallies = {node: np.zeros(2, np.int64) for node in stack.codes}
     for tile in Tiling(box, triple(max(size, side) for size in _TILE)):
-        labelled = np.zeros(tile.shape, bool)
+        labelled, painted = np.zeros((2, *tile.shape), bool)
         for node, tally in tallies.items():
             codes = stack.read_codes(node, tile)
             known = codes >= 0
             tally += np.count_nonzero(codes == 0), np.count_nonzero(known)
             labelled |= known
+            painted |= (codes > 0) & (codes != stack.zeros[node])
         own = tile.relative_to(box)
-        for axis, span in enumerate(own.slices):
-            profiles[axis][span] += labelled.sum(axis=tuple({0, 1, 2} - {axis}))
+        for totals, voxels in ((profiles, labelled), (objects, painted)):
+            rows = voxels.sum(axis=2, dtype=np.int32)
+            sums = rows.sum(axis=1), rows.sum(axis=0), voxels.sum(axis=(0, 1), dtype=np.int32)
+            for total, span, part in zip(totals, own.slices, sums, strict=True):
+                total[span] += part
         for axis in (2, 1, 0):
             labelled = np.add.reduceat(labelled, range(0, tile.shape[axis], side), axis, np.int64)
         counts[Box.of(labelled.shape, (start // side for start in own.start)).slices] = labelled
     zeros = {node: int(zero) / max(int(known), 1) for node, (zero, known) in tallies.items()}
-    return Census(stack, Tiling(box, triple(side)), np.cumsum(counts), profiles, zeros)
+    return Census(stack, Tiling(box, triple(side)), np.cumsum(counts), profiles, objects, zeros)
 
 
 def check_labels(spec: Spec, census: Census) -> None:
@@ -79,6 +86,15 @@ def check_labels(spec: Spec, census: Census) -> None:
         raise InputError(
             f"{stack.name}: No labelled voxel is left to train on. Check that the mask is not empty, and "
             'that "region", "zero" and "ignore_ids" leave some.'
+        )
+    sections = np.flatnonzero(census.profiles[0])
+    targets = [spec.target.of(node) for node in stack.codes]
+    across = any(z for target in targets if target.type == "affinities" for z, _, _ in target.offsets)
+    chosen = stack.source.trust_labels or stack.source.mask
+    if across and len(sections) > 1 and np.diff(sections).min() > 1 and not chosen:
+        raise InputError(
+            f"{stack.name}: No two sections in a row are labelled, so affinities along z cannot be learnt. "
+            "Add --per-section, which leaves them out, or --trust-labels."
         )
     for node, share in census.zeros.items():
         if share > 0.5 and stack.source.zero is None and spec.target.of(node).type != "classes":
@@ -109,8 +125,13 @@ def hold_out(census: Census, share: float) -> tuple[Census, Census] | None:
 def split_data(spec: Spec, stacks: Sequence[Stack]) -> tuple[list[Census], list[Census]]:
     """What to train on and what to validate on, from the stacks of `data.train` and `data.validation`."""
     censuses = [take_census(stack) for stack in stacks]
-    for census in censuses:
-        check_labels(spec, census)
+    for index, census in enumerate(censuses):
+        stack = census.stack
+        if not stack.source.trust_labels:
+            stack = without_unpainted(stack, census.objects, census.profiles)
+        if stack is not census.stack:
+            censuses[index] = take_census(stack)
+        check_labels(spec, censuses[index])
     training, validation = censuses[: len(spec.data.train)], censuses[len(spec.data.train) :]
     if validation or not spec.data.holdout:
         return training, validation

@@ -81,11 +81,17 @@ def read_request(
         if key in source:
             source[key] = _names(source[key], nodes, f"--{key}")
     try:
-        sources = tuple(Source.model_validate(each.model_dump() | source) for each in spec.data.train)
+        meaning = {key: source[key] for key in ("foreground", "ignore_ids", "trust_labels") if key in source}
+        sources = {
+            group: tuple(
+                Source.model_validate(each.model_dump() | keys) for each in getattr(spec.data, group)
+            )
+            for group, keys in (("train", source), ("validation", meaning))
+        }
     except ValidationError as error:
         first = error.errors()[0]
         raise InputError(f"{first['loc'][0]} is {first['input']!r}. {first['msg']}.") from None
-    return dataclasses.replace(spec, data=spec.data.model_copy(update={"train": sources})), origin
+    return dataclasses.replace(spec, data=spec.data.model_copy(update=sources)), origin
 
 
 def _within_sections(spec: Spec) -> list[str]:

@@ -11,7 +11,7 @@ import numpy as np
 
 from volnet.affinities.targets import OTHER, UNKNOWN
 from volnet.errors import InputError, did_you_mean
-from volnet.geometry import Box, Spacing
+from volnet.geometry import Box, Spacing, format_shape
 from volnet.inference.normalize import Scaling, measure_scaling, read_normalized
 from volnet.inference.statistics import section_statistics
 from volnet.machine import format_bytes
@@ -25,11 +25,12 @@ from volnet.volumes import (
     Volume,
     align,
     as_image,
-    as_labels,
     as_mask,
     open_volume,
     resolve_region,
 )
+from volnet.volumes.labels import LabelOptions, Labels, read_labels
+from volnet.volumes.labels.values import among
 
 log = logging.getLogger(__name__)
 
@@ -42,6 +43,8 @@ class Stack:
     images: Mapping[str, Volume]
     codes: Mapping[str, Volume]
     box: Box
+    zeros: Mapping[str, int]
+    """For each output, the code of label 0 as background."""
     scalings: Mapping[str, Scaling] = dataclasses.field(default_factory=dict)
 
     @property
@@ -67,12 +70,21 @@ class Stack:
 
 
 def open_stacks(spec: Spec, outputs: Collection[str], closer: contextlib.ExitStack) -> list[Stack]:
-    """Open and check the volumes of `data.train` and then of `data.validation`, without reading them."""
-    return [
+    """Open the volumes of `data.train` and then of `data.validation`, and check samples of them."""
+    stacks = [
         _open_stack(spec, source, outputs, f"data.{group}[{index}]", closer)
         for group in ("train", "validation")
         for index, source in enumerate(getattr(spec.data, group))
     ]
+    sized = [(stack.name, stack.voxel_size) for stack in stacks if stack.voxel_size]
+    for name, size in sized[1:]:
+        if not spec.data.mixed_voxel_sizes and not np.allclose(size, sized[0][1], rtol=0.2):
+            raise InputError(
+                f"{sized[0][0]} has voxels of {format_shape(sized[0][1])} nm, but {name} of "
+                f"{format_shape(size)} nm, and a net learns objects at one scale. Resample one, or to train "
+                "on them as they are, add --set data.mixed_voxel_sizes=true."
+            )
+    return stacks
 
 
 def _open_stack(
@@ -109,17 +121,38 @@ def _open_stack(
                 f"{graph.nodes[node].channels}. Pick channels with @c=, or change the net."
             )
     masks = _by_node(source.mask or {}, graph.outputs, (), f"{where}: mask")
-    codes, views = {}, dict[tuple[object, ...], Volume]()
+    codes, zeros, views = {}, {}, dict[tuple[object, ...], Volume]()
     for node, name in _by_node(source.labels, graph.outputs, outputs, f"{where}: labels").items():
         if node not in outputs:
             continue
         target, mask_name = spec.target.of(node), masks.get(node)
-        if (key := (name, mask_name, target.classes)) not in views:
-            labels = aligned(as_labels(opened(name, options.secondary())))
+        across = not target.classes and any(z for z, _, _ in target.offsets)
+        if (key := (name, mask_name, target.classes, target.type == "affinities", across)) not in views:
+            aligned(stored := opened(name, options.secondary()))
             mask = aligned(as_mask(opened(mask_name, options.secondary())), True) if mask_name else None
+            labels = _true_labels(stored, reference, box, source, target, across)
             views[key] = _coded(labels, mask, source, target)
         codes[node] = views[key]
-    return Stack(source, images, codes, box)
+        zeros[node] = target.classes.index(0) + 1 if 0 in target.classes else 0
+    return Stack(source, images, codes, box, zeros)
+
+
+def _true_labels(
+    stored: Volume, image: Volume, box: Box, source: Source, target: OutputTarget, across: bool
+) -> Labels:
+    """The labels through their gate. `across` says that the target compares one section with another."""
+    options = LabelOptions(source.foreground, source.ignore_ids, not across, source.trust_labels)
+    pieces = target.type == "affinities"  # a boundary map needs no ids for objects that do not touch
+    labels = read_labels(
+        stored, options, grid=image, box=box, image=image, classes=target.classes, as_pieces=pieces
+    )
+    if across and labels.per_section and (pieces or not labels.foreground):
+        raise InputError(
+            f"{stored.name} is 2D: it does not say which objects of two sections are the same. Add "
+            "--per-section, which leaves out the target's offsets along z. If it does say so, add "
+            f"{labels.insist}."
+        )
+    return labels
 
 
 def _by_node(names: Names, valid: Sequence[str], needed: Collection[str], what: str) -> dict[str, str]:
@@ -136,17 +169,20 @@ def _by_node(names: Names, valid: Sequence[str], needed: Collection[str], what: 
     return {node: names[node] for node in valid if node in names}
 
 
-def _coded(labels: Volume, mask: Volume | None, source: Source, target: OutputTarget) -> Volume:
+def _coded(labels: Labels, mask: Volume | None, source: Source, target: OutputTarget) -> Volume:
     def read(box: Box) -> np.ndarray:
-        codes = encode(labels.read(box), source, target.classes)
+        codes = encode(labels.volume.read(box), source, target.classes, labels.unknown)
         if mask is not None:
             codes[mask.read(box) == 0] = UNKNOWN
         return codes
 
-    return View([labels, mask] if mask else labels, labels.info.replace(dtype=np.int32), read)
+    stored = labels.stored  # how it is read follows from it and from the source's keys
+    return View([stored, mask] if mask else stored, stored.info.replace(dtype=np.int32), read)
 
 
-def encode(labels: np.ndarray, source: Source, classes: Sequence[int] = ()) -> np.ndarray:
+def encode(
+    labels: np.ndarray, source: Source, classes: Sequence[int] = (), unknown: Sequence[int] | None = None
+) -> np.ndarray:
     """Labels as the `int32` codes of `affinities.targets`. Those of large ids differ from call to call."""
     zero = labels == 0
     if classes:
@@ -160,8 +196,7 @@ def encode(labels: np.ndarray, source: Source, classes: Sequence[int] = ()) -> n
         codes[zero] = 0
     if source.zero == "unlabelled" or (source.zero == "other" and not classes):
         codes[zero] = UNKNOWN if source.zero == "unlabelled" else OTHER
-    for label in source.ignore_ids:  # one at a time, since a list of ids might be rounded to floats
-        codes[labels == label] = UNKNOWN
+    codes[among(labels, source.ignore_ids if unknown is None else unknown)] = UNKNOWN
     return codes
 
 

@@ -1,6 +1,5 @@
 """Decide from samples what a volume of labels means, and refuse one that is no labels."""
 
-import dataclasses
 import logging
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -11,7 +10,7 @@ from volnet.errors import InputError
 from volnet.geometry import Box
 from volnet.volumes.alignment import align
 from volnet.volumes.labels.sample import sample_blocks
-from volnet.volumes.labels.values import as_labels
+from volnet.volumes.labels.values import among, as_labels
 from volnet.volumes.volume import View, Volume
 
 _NAN = -(2**63)
@@ -49,6 +48,8 @@ class Labels:
     """`volume` has an id for each object, 0 for none, and one of `unknown` where nothing is known."""
 
     volume: Volume
+    stored: Volume
+    """The values as they are stored, on the same grid."""
     unknown: tuple[int, ...]
     per_section: bool
     foreground: tuple[int, ...]
@@ -147,7 +148,7 @@ def read_labels(
         if misfit := find_misfit(image.read, objects, box, parts[0], must_follow=not classes):
             raise InputError(f"Against {image.name}, {whole.name} {misfit}. If it is right, add {insist}.")
     sample = list(zip(parts, cleaned, strict=True))
-    return Labels(align(grid or stored, volume)[0], unknown, per_section, foreground, sample, insist)
+    return Labels(align(grid or stored, volume)[0], placed, unknown, per_section, foreground, sample, insist)
 
 
 def read_segments(stored: Volume, options: LabelOptions, truth: Labels | None = None) -> Volume:
@@ -222,13 +223,8 @@ def _listed(values: Sequence[int], between: str = ", ") -> str:
     return between.join(map(str, values[:20]))
 
 
-def _among(ids: np.ndarray, values: Iterable[int]) -> np.ndarray:
-    limits = np.iinfo(ids.dtype)
-    return np.isin(ids, np.array([v for v in values if limits.min <= v <= limits.max], ids.dtype), kind="sort")
-
-
 def _without(ids: np.ndarray, values: Iterable[int]) -> np.ndarray:
-    ids[_among(ids, values)] = 0
+    ids[among(ids, values)] = 0
     return ids
 
 
@@ -240,8 +236,8 @@ def _numbers(
         return np.int16((ids > top / 2) == (foreground[0] > top / 2))
     numbers = np.int16(2) * (ids != 0) if others else np.zeros(ids.shape, np.int16)
     for number, value in enumerate(foreground, 1):
-        numbers[_among(ids, [value])] = number
-    numbers[_among(ids, unknown)] = -1
+        numbers[among(ids, [value])] = number
+    numbers[among(ids, unknown)] = -1
     return numbers
 
 
@@ -257,6 +253,6 @@ def _numbered(
 def _with_marker(volume: Volume, unknown: Sequence[int]) -> Volume:
     def read(box: Box) -> np.ndarray:
         ids = volume.read(box)
-        return np.where(_among(ids, unknown), -1, ids.astype(np.int64))
+        return np.where(among(ids, unknown), -1, ids.astype(np.int64))
 
     return View(volume, volume.info.replace(dtype=np.int64), read)

@@ -102,9 +102,12 @@ def blurred_mask_top(blocks: Blocks) -> float | None:
 
 def encloses(inside: Blocks) -> bool:
     """Whether true voxels form one network around many false pieces, as membranes or a background do."""
+    if change([~each for each in inside]) > 0.3:  # lines and specks are no objects
+        return False
     rows = []
     for section in _sections(inside):
-        own, holes = _sizes(section, corners=True), _sizes(~section)
+        thin = section.mean() < 0.5  # lines hold together at their corners
+        own, holes = _sizes(section, corners=thin), _sizes(~section, corners=not thin)
         rows.append((_largest_share(own), _largest_share(holes), len(holes) / max(len(own), 1), len(holes)))
     if not rows:
         return False

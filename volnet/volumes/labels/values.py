@@ -1,5 +1,7 @@
 """Stored values as integer ids."""
 
+from collections.abc import Iterable
+
 import numpy as np
 
 from volnet.errors import InputError
@@ -39,6 +41,15 @@ def as_labels(volume: Volume, nan: int = 0) -> Volume:
         return whole
 
     return View(volume, info.replace(dtype=np.int64, channels=None), read, "labels")
+
+
+def among(ids: np.ndarray, values: Iterable[int]) -> np.ndarray:
+    """Where ids have one of a few values. `np.isin` would round those beyond 2**53."""
+    found, low, high = np.zeros(ids.shape, bool), int(ids.min(initial=0)), int(ids.max(initial=0))
+    for value in values:
+        if low <= value <= high:
+            found |= ids == value
+    return found
 
 
 def _from_colours(volume: Volume) -> Volume:
