@@ -1,10 +1,15 @@
 """`volnet init`."""
 
+import itertools
 import shlex
 from pathlib import Path
+from typing import Any
 
 import click
 
+from volnet.files.output_file import OutputFile, holds
+from volnet.volumes.inputs import input_paths
+from volnet.volumes.labels import LabelOptions
 from volnet.volumes.options import ReadOptions
 
 from . import label_options, options, volume_options
@@ -21,6 +26,7 @@ from . import label_options, options, volume_options
     help="The spec to write.",
 )
 @label_options.zero
+@label_options.meaning
 @label_options.region
 @volume_options.reading
 @options.overwrite
@@ -33,18 +39,34 @@ def command(
     region: str | None,
     read_options: ReadOptions,
     overwrite: bool,
+    **meaning: Any,
 ) -> None:
     """Write a spec planned from the data and the machine.
 
-    The net's kernels and pooling follow the voxel size, and its patch the volume and the memory. Labels that
-    look misaligned or 2D get a warning.
+    The net's kernels and pooling follow the voxel size, and its patch the volume and the memory. Labels are
+    checked as `train` checks them.
 
     \b
     Example:
       volnet init em.h5:/raw em.h5:/labels --out spec.yaml
       volnet train spec.yaml
     """
-    from volnet.training.planning import plan_spec, write_spec
+    from volnet.training.planning import plan_spec
 
-    write_spec(out, plan_spec(raw, labels, out.parent, read_options, region, zero), overwrite=overwrite)
-    click.echo(f"Wrote {out}. Train it with: volnet train {shlex.quote(str(out))}")
+    inputs = input_paths([raw, labels])
+    OutputFile(out, inputs=inputs, overwrite=True)  # a name that cannot be written is refused before the work
+    text = plan_spec(raw, labels, out.parent, read_options, region, zero, LabelOptions(**meaning)).encode()
+    OutputFile(
+        out,
+        inputs=inputs,
+        overwrite=overwrite,
+        is_ours=lambda path: holds(path, text),
+        reason="may hold your changes",
+    ).save(text)
+    words = ["volnet", "train", f"./{out}" if str(out).startswith("-") else str(out)]
+    if Path("runs", out.stem).exists():  # the default folder, which another run has taken
+        free = (
+            name for number in itertools.count(2) if not Path(name := f"runs/{out.stem}-{number}").exists()
+        )
+        words += ["--out", next(free)]
+    click.echo(f"Wrote {out}. Train it with: {shlex.join(words)}")

@@ -8,7 +8,6 @@ from scipy import ndimage
 import volnet
 from volnet.spec.load import load_spec
 from volnet.synthetic import generate_tissue
-from volnet.training.inspection import find_misalignment
 
 DIRECT = ("--engine", "direct", "--threads", "1")
 
@@ -21,10 +20,10 @@ def fib(shared):
     ]
 
 
-def test_init_plans_for_thick_sections_and_warns_of_2d_labels(cli, shared, tmp_path):
+def test_init_plans_for_thick_sections_and_2d_labels(cli, shared, tmp_path):
     data = shared / "data/isbi2012.h5"
     result = cli("init", f"{data}:/raw", f"{data}:/labels", "--out", tmp_path / "spec.yaml")
-    assert "looks 2D" in result.stderr and result.stderr.count("Warning") == 1
+    assert "looks 2D" in result.stderr and "Warning" not in result.stderr
     spec = load_spec(tmp_path / "spec.yaml")
     z, y, x = spec.graph.patches.field_of_view()
     assert y == x and 0.5 < z * 50 / (y * 4) < 2
@@ -52,26 +51,6 @@ def test_init_shrinks_the_patch_on_a_small_machine(cli, fib, tmp_path, monkeypat
     monkeypatch.setattr("volnet.training.planning.usable_memory", lambda: 200 << 20)
     cli("init", "r.h5", "l.h5", "--out", "small.yaml")
     assert np.prod(load_spec("small.yaml").train.patch) < np.prod(load_spec("large.yaml").train.patch) / 2
-
-
-@pytest.mark.parametrize(
-    "spoil, message",
-    [
-        (lambda labels: np.roll(labels, (3, -4), (1, 2)), "[0, -3, 4]"),
-        (lambda labels: np.roll(labels, 5, 0), "[-5, 0, 0]"),
-        (lambda labels: labels[:, ::-1], "flipped along y"),
-        (lambda labels: labels.swapaxes(1, 2), "transposed"),
-        (lambda labels: labels[::-1, ::-1, ::-1], "do not follow"),
-    ],
-)
-def test_misaligned_labels_are_noticed(fib, spoil, message):
-    assert message in find_misalignment(fib[0].astype(np.float32), spoil(fib[1]))
-
-
-def test_bright_membranes_and_filled_cells_are_not_misaligned(fib):
-    assert find_misalignment(255 - fib[0].astype(np.float32), fib[1]) is None
-    cells = fib[1] * (fib[1] % 3 == 0)
-    assert find_misalignment(ndimage.gaussian_filter((cells > 0).astype(np.float32), 1), cells) is None
 
 
 def test_generated_tissue_repeats_and_has_whole_objects_between_dark_membranes(tissue):

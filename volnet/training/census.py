@@ -16,6 +16,11 @@ from volnet.training.unpainted import without_unpainted
 
 _MOST_CELLS = 1 << 20
 _TILE = (64, 256, 256)
+ASK_FOR_ZERO = (
+    '{}: {:.0%} of the labels are 0. Say what that means, with --zero or "zero:" beside "labels:". It is '
+    '"background" (no object is there), "other" (objects that were not painted) or "unlabelled" (nothing '
+    "is known)."
+)
 
 log = logging.getLogger(__name__)
 
@@ -98,11 +103,7 @@ def check_labels(spec: Spec, census: Census) -> None:
         )
     for node, share in census.zeros.items():
         if share > 0.5 and stack.source.zero is None and spec.target.of(node).type != "classes":
-            raise InputError(
-                f"{stack.codes[node].name}: {share:.0%} of the labels are 0. Say what that means, with "
-                '--zero or "zero:" beside "labels:". It is "background" (no object is there), "other" '
-                '(objects that were not painted) or "unlabelled" (nothing is known).'
-            )
+            raise InputError(ASK_FOR_ZERO.format(stack.codes[node].name, share))
 
 
 def hold_out(census: Census, share: float) -> tuple[Census, Census] | None:

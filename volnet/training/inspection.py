@@ -1,130 +1,74 @@
-"""Look at a part of an image and its labels, for what a spec depends on and what users get wrong."""
+"""What a plan depends on, from samples of an image and its labels."""
 
-import logging
+import itertools
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import fft, ndimage
+from scipy import ndimage
 
-from volnet.blocks.tiling import Tiling
 from volnet.errors import InputError
-from volnet.geometry import Box, Triple, triple
-from volnet.inference.statistics import require_finite
+from volnet.geometry import Box, triple
+from volnet.training.census import ASK_FOR_ZERO
 from volnet.volumes import Volume
+from volnet.volumes.labels import Labels, signs
+from volnet.volumes.labels.values import among
 
-_SAMPLE = (32, 256, 256)
-_MOST_TRIES = 64
-# In a 3D segmentation most voxels have their own id in the next section, even where sections are thick.
-_LEAST_CONTINUITY = 0.25
-_LEAST_CORRELATION = 0.1
-# A shift or flip is reported only if the labels as they are fit less than this share as well.
-_CLEARLY_WORSE = 0.75
-
-log = logging.getLogger(__name__)
+_LIGHT = 150  # nm: no section for electron microscopy is this thick
 
 
 @dataclass(frozen=True)
 class Findings:
     per_section: bool
     """Whether the labels say nothing about which voxels of two sections belong together."""
-    zeros: float
     thickness: float
     """About how many voxels along y or x one section is worth, judged by how fast the labels change."""
+    light: bool
+    """Whether this is light microscopy, by its voxel size or else by its bright things on a dark ground."""
+    zero: str | None
+    """What label 0 means, where there is so much of it that training would ask."""
 
 
-def inspect_pair(image: Volume, labels: Volume, box: Box) -> Findings:
-    """Judge labels by a sample from within `box`, and warn where they look wrong."""
-    part, ids = _labelled_sample(labels, box)
-    values = image.read(part).reshape(-1, *part.shape)
-    require_finite(values, part, image.name)
-    if fault := find_misalignment(values.mean(axis=0, dtype=np.float32), ids):
-        log.warning("%s %s", labels.name, fault)
-
-    changes = [_change(ids, axis) for axis in range(3)]
-    binary = ids[ids != 0].min() == ids[ids != 0].max()
-    per_section = len(ids) > 1 and changes[0] > 1 - _LEAST_CONTINUITY
-    if per_section:
-        log.warning(
-            "%s looks 2D: only %.0f%% of its voxels have the same id in the next section. The spec learns "
-            "affinities within sections only.",
-            labels.name,
-            100 * (1 - changes[0]),
+def inspect_pair(image: Volume, labels: Labels, box: Box, zero: str | None) -> Findings:
+    """`zero` is what the user says that label 0 means. It is asked for where the data leave it open."""
+    blocks = [block for _, block in labels.sample]
+    name, painted = labels.volume.name, [signs.painted_sections(block) for block in blocks]
+    if not any(map(len, painted)):
+        raise InputError(
+            f"{name} has no object where it was sampled. Give --region around the labelled part."
         )
-    thickness = changes[0] / max(sum(changes[1:]) / 2, 1e-6) if len(ids) > 1 else 1.0
-    if binary and thickness > 2 and not per_section:
-        log.warning(
-            "%s has one id, so it looks like a 2D membrane map, in which neighbours overlap from one section "
-            "to the next. The spec learns affinities within sections only.",
-            labels.name,
-        )
-        per_section = True
-    return Findings(per_section or len(ids) == 1, float(np.mean(ids == 0)), float(thickness))
+    apart = not any((np.diff(sections) == 1).any() for sections in painted)
+    per_section = labels.per_section or apart
+    thickness = 1.0 if per_section else signs.change(blocks, (0,)) / max(signs.change(blocks), 1e-6)
 
-
-def _labelled_sample(labels: Volume, box: Box) -> tuple[Box, np.ndarray]:
-    """The middle of the box, which a flip leaves in place, or else some other part that has labels."""
-    spare = triple(max(size - most, 0) // 2 for size, most in zip(box.shape, _SAMPLE, strict=True))
-    tiles = Tiling(box, _SAMPLE)
-    others = np.random.default_rng(0).choice(len(tiles), min(len(tiles), _MOST_TRIES), replace=False)
-    for part in (box.grow(triple(-size for size in spare)), *(tiles[index] for index in others)):
-        if (ids := labels.read(part)).any():
-            return part, ids
-    raise InputError(f"{labels.name} is 0 wherever it was sampled. Give --region around the labelled part.")
-
-
-def _change(ids: np.ndarray, axis: int) -> float:
-    """The share of labelled voxels whose next voxel along an axis has another id."""
-    moved = np.moveaxis(ids, axis, 0)
-    labelled = moved[:-1] != 0
-    return float(np.count_nonzero((moved[:-1] != moved[1:]) & labelled) / max(labelled.sum(), 1))
-
-
-def find_misalignment(image: np.ndarray, ids: np.ndarray) -> str | None:
-    """What is wrong, if the labels' outlines would follow the image better in another place.
-
-    Outlines may show as dark or bright lines (membranes) or as steps in brightness (filled cells).
-    """
-    outlines = np.zeros(ids.shape, np.float32)
-    for axis in (1, 2):
-        marks, moved = np.moveaxis(outlines, axis, 0), np.moveaxis(ids, axis, 0)
-        differ = moved[1:] != moved[:-1]
-        marks[1:] += differ
-        marks[:-1] += differ
-    outlines = _standard(ndimage.gaussian_filter(outlines, 1, axes=(1, 2)))
-    if not outlines.any():
-        return None
-    smooth = ndimage.gaussian_filter(image, 1, axes=(1, 2))
-    steps = ndimage.gaussian_gradient_magnitude(image, 1, axes=(1, 2))
-    shift, best, here, feature = max(
-        ((*_best_shift(feature, outlines), feature) for feature in map(_standard, (smooth, steps))),
-        key=lambda found: found[1],
+    grey = np.concatenate(
+        [image.read(part).reshape(-1, part.size).mean(axis=0)[::7] for part, _ in labels.sample]
     )
-    turned = {f"flipped along {name}": np.flip(outlines, axis) for axis, name in enumerate("zyx")}
-    if ids.shape[1] == ids.shape[2]:
-        turned["transposed in y and x"] = outlines.swapaxes(1, 2)
-    for how, moved in turned.items():
-        if (fit := abs(np.mean(feature * moved))) > _LEAST_CORRELATION and best < _CLEARLY_WORSE * fit:
-            return f"looks {how}: its outlines follow the image far better that way. Check how it was saved."
-    if best < _LEAST_CORRELATION:
-        return "has outlines that do not follow the image. Check that the two belong together, and line up."
-    if here < _CLEARLY_WORSE * best:
-        return (
-            f"looks misaligned: its outlines follow the image best when moved by {list(shift)} voxels "
-            "(z, y, x). Check its offset, and how it was cropped."
-        )
-    return None
+    inside = np.concatenate([block.ravel()[::7] != 0 for block in blocks])
+    low, middle, high = np.nanpercentile(grey, (2, 50, 98))
+    # Fluorescence is sparse. Where objects fill more, they are all that is bright, unlike painted neurites.
+    alone = 0 < inside.mean() < 0.6 and np.sum(grey[~inside] > np.median(grey[inside])) < 0.2 * inside.sum()
+    size = image.info.voxel_size or labels.values.info.voxel_size
+    light = bool(size[0] >= _LIGHT if size else alone or high - middle > 2.5 * (middle - low))
+
+    if zero is None and (zeros := _zeros(labels, box)).mean() > 0.25:
+        share = zeros[zeros < 1].mean() if (zeros < 1).any() else np.mean([np.mean(b == 0) for b in blocks])
+        several = labels.foreground and sum(ndimage.label(block)[1] for block in blocks) >= 3
+        if share > 0.6 and not (light or alone or several):
+            raise InputError(ASK_FOR_ZERO.format(name, share))
+        zero = "background"
+    return Findings(per_section, float(thickness), light, zero)
 
 
-def _standard(values: np.ndarray) -> np.ndarray:
-    """Without what varies slowly within a section, and with a standard deviation of 1."""
-    values = values - ndimage.uniform_filter(values, 25, axes=(1, 2))
-    return values / max(float(values.std()), 1e-6)
-
-
-def _best_shift(feature: np.ndarray, outlines: np.ndarray) -> tuple[Triple, float, float]:
-    """The shift of the outlines with the strongest correlation, that correlation, and the one at no shift."""
-    shape = np.array(feature.shape)
-    spectrum = fft.rfftn(feature) * fft.rfftn(outlines).conj()
-    strength = np.abs(fft.irfftn(spectrum, feature.shape)) / feature.size
-    peak = np.unravel_index(strength.argmax(), feature.shape)
-    return triple((peak + shape // 2) % shape - shape // 2), float(strength[peak]), float(strength[0, 0, 0])
+def _zeros(labels: Labels, box: Box) -> np.ndarray:
+    """In a few sections, the share of label 0 among the known voxels of tiles that are spread over it."""
+    shape = np.minimum(box.shape, (1, 128, 128))
+    spare = np.subtract(box.shape, shape)
+    steps = [
+        np.unique(np.linspace(0, most, count).astype(int))
+        for most, count in zip(spare, (5, 3, 3), strict=True)
+    ]
+    counts = np.zeros((len(steps[0]), 2))
+    for (row, z), y, x in itertools.product(enumerate(steps[0]), *steps[1:]):
+        ids = labels.values.read(Box.of(shape, triple((z, y, x))).shift(box.start))
+        counts[row] += np.sum(ids == 0), np.sum(~among(ids, labels.unknown))
+    return counts[:, 0] / counts[:, 1].clip(1)

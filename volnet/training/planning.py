@@ -1,5 +1,6 @@
 """`volnet init`: a commented spec, planned from the data and the machine's memory."""
 
+import dataclasses
 import json
 import logging
 import math
@@ -17,7 +18,8 @@ from volnet.machine import usable_memory
 from volnet.spec.costs import training_memory
 from volnet.spec.load import parse_spec
 from volnet.training.inspection import Findings, inspect_pair
-from volnet.volumes import ReadOptions, align, as_image, as_labels, open_volume, relative_name, resolve_region
+from volnet.volumes import ReadOptions, align, as_image, open_volume, relative_name, resolve_region
+from volnet.volumes.labels import LabelOptions, read_labels
 
 _WIDTHS = (16, 32, 64, 96)
 # Finer voxels than this get a fourth level, or the net would not see across a neurite. In nm.
@@ -36,10 +38,6 @@ class _Plan:
     size: Spacing
     kernels: Sequence[Triple]
     pools: Sequence[Triple]
-
-    @property
-    def thick(self) -> bool:
-        return self.size[0] >= 2 * min(self.size[1:])
 
 
 def _plan_net(size: Spacing, shape: Triple) -> _Plan:
@@ -71,7 +69,9 @@ def _plan_offsets(size: Spacing, per_section: bool) -> list[list[int]]:
     return [*(-axes).tolist(), *(row.tolist() for row in -axes * reach if row.min() < -1)]
 
 
-def _spec_text(plan: _Plan, source: dict[str, Any], channels: int, found: Findings, patch: Triple) -> str:
+def _spec_text(
+    plan: _Plan, source: dict[str, Any], channels: int, found: Findings, patch: Triple, serial: bool
+) -> str:
     def flow(value: Any) -> str:
         return json.dumps(value, ensure_ascii=False)
 
@@ -98,7 +98,7 @@ data:
   train:  # add an entry for each further volume; paths start from this file
     - {source_lines}
   holdout: 0.15  # this share chooses the weights and the threshold, unless `validation:` lists volumes
-  normalize: {"section  # brightness differs between sections" if plan.thick else "volume"}
+  normalize: {"section  # brightness differs between sections" if serial else "volume"}
 target:
   type: affinities  # between neighbours, and further apart, which helps the net to learn shapes
   offsets: {flow(_plan_offsets(plan.size, found.per_section))}{"  # the labels are 2D" * found.per_section}
@@ -109,7 +109,7 @@ train:
   loss: {{bce: 1.0}}
   optimizer: muon
   augment:
-    intensity: 0.1{faults * (plan.thick and patch[0] > 1)}
+    intensity: 0.1{faults * (serial and patch[0] > 1)}
     rotate: 0.5  # the chance of a turn about z, besides flips and transposes
     elastic: 0.5  # the chance of a smooth warp
 """
@@ -117,7 +117,7 @@ train:
 
 def _assumed_size(name: str, found: Findings, depth: int) -> Spacing:
     thickness = 10 if found.per_section and depth > 1 else max(round(found.thickness), 1)
-    log.warning(
+    log.info(
         "%s states no voxel size. From the labels, the plan assumes voxels in the ratio %s. "
         "Give --voxel-size for a better one.",
         name,
@@ -127,23 +127,26 @@ def _assumed_size(name: str, found: Findings, depth: int) -> Spacing:
 
 
 def plan_spec(
-    raw: str, labels: str, folder: Path, reading: ReadOptions, region: str | None, zero: str | None
+    raw: str,
+    labels: str,
+    folder: Path,
+    reading: ReadOptions,
+    region: str | None,
+    zero: str | None,
+    meaning: LabelOptions,
 ) -> str:
     """The text of a spec that is to lie in `folder`."""
     with open_volume(raw, reading) as stored, open_volume(labels, reading.secondary()) as stored_labels:
         image = as_image(stored)
-        ids, covered = align(image, as_labels(stored_labels))
+        ids, covered = align(image, stored_labels)
         box = covered.intersect(resolve_region(image, region))
         if not box.size:
             raise InputError(f"{labels} covers {covered}, which is outside --region. Choose another region.")
-        found = inspect_pair(image, ids, box)
-    if found.zeros > 0.5 and zero is None:
-        log.warning(
-            '%.0f%% of the sampled labels are 0. Say what that means, with --zero or "zero:" in the spec.',
-            100 * found.zeros,
-        )
+        true = read_labels(stored_labels, meaning, grid=image, box=box, image=image)
+        found = inspect_pair(image, true, box, zero)
     stated = image.info.voxel_size or ids.info.voxel_size
     plan = _plan_net(stated or _assumed_size(raw, found, box.shape[0]), box.shape)
+    serial = not found.light and plan.size[0] >= 2 * min(plan.size[1:])
     back = os.path.relpath(Path.cwd(), folder.resolve())
     source: dict[str, Any] = {
         key: name if back == "." else relative_name(name, back)
@@ -151,28 +154,17 @@ def plan_spec(
     }
     source |= {"region": region, "axes": reading.axes, "voxel_size": reading.voxel_size}
     source |= {"input_dtype": None if reading.input_dtype is None else str(reading.input_dtype)}
-    source |= {"zero": zero} if zero else {}
+    if found.zero and not zero:
+        log.info("The spec takes label 0 for background. If it marks what was not painted, give --zero.")
+    said = dataclasses.asdict(meaning) | {"zero": found.zero, "per_section": None}
+    source |= {key: value for key, value in said.items() if value}
 
     voxels = _PATCH_VOXELS
     while True:
         patch = _plan_patch(plan, box.shape, voxels)
-        text = _spec_text(plan, source, image.info.channels or 1, found, patch)
+        text = _spec_text(plan, source, image.info.channels or 1, found, patch, serial)
         graph = parse_spec(text).graph
         needed = training_memory(graph, graph.shapes(graph.patches.input_sizes(patch)), _BATCH)
         if needed <= usable_memory() / 4 or voxels < 1000:
             return text
         voxels //= 2
-
-
-def write_spec(path: Path, text: str, *, overwrite: bool) -> None:
-    content = text.encode()
-    if path.is_dir():
-        raise InputError(f"{path} is a folder. Name a file, such as {path / 'spec.yaml'}.")
-    if path.exists() and not overwrite and path.read_bytes() != content:
-        raise InputError(
-            f"{path} exists, and may hold your changes. Choose another --out, or add --overwrite."
-        )
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.new")
-    draft.write_bytes(content)
-    draft.replace(path)

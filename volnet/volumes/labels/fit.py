@@ -24,9 +24,11 @@ def find_misfit(image: Read, labels: Read, box: Box, near: Box, *, must_follow: 
     shape = np.minimum(box.shape, _SHAPE if box.shape[0] > 2 else (2, 512, 512))
     start = np.clip((np.add(near.start, near.stop) - shape) // 2, box.start, box.stop - shape)
     part = Box.of(shape, triple(start))
-    values, marks = image(part).reshape(-1, *part.shape).mean(axis=0, dtype=np.float32), _marks(labels(part))
-    if min(part.shape[1:]) < 24 or not np.isfinite(values).all() or not marks[0].any():
+    values, ids = image(part).reshape(-1, *part.shape).mean(axis=0, dtype=np.float32), labels(part)
+    outlined = min(part.shape[1:]) >= 24 and 0 < np.mean(ids[..., 1:] != ids[..., :-1]) < 0.25
+    if not outlined or not np.isfinite(values).all():
         return None
+    marks = _marks(ids)
     values = values.clip(*np.percentile(values[:, ::3, ::3], (0.5, 99.5)))
     smooth = _standard(ndimage.gaussian_filter(values, 1, axes=(1, 2)))
     features = [smooth, _standard(ndimage.gaussian_gradient_magnitude(values, 1, axes=(1, 2))), smooth]

@@ -48,6 +48,8 @@ class Labels:
     """`volume` has an id for each object, 0 for none, and one of `unknown` where nothing is known."""
 
     volume: Volume
+    values: Volume
+    """The same without a mask's pieces, which take a pass over the whole volume."""
     stored: Volume
     """The values as they are stored, on the same grid."""
     unknown: tuple[int, ...]
@@ -133,7 +135,7 @@ def read_labels(
         if not per_section and signs.blending(cleaned, values, (0,)) > _BLENDED_ALONG_Z:
             raise InputError(_BLENDING.format(whole.name))
     if per_section and not options.per_section:
-        log.info("The objects of %s hold within one section only.", whole.name)
+        log.info("%s looks 2D, so its objects count within one section only.", whole.name)
 
     if shown := [value for value in seen if value in marked]:
         log.info("In %s, %s marks where nothing is known.", whole.name, _listed(shown))
@@ -148,7 +150,9 @@ def read_labels(
         if misfit := find_misfit(image.read, objects, box, parts[0], must_follow=not classes):
             raise InputError(f"Against {image.name}, {whole.name} {misfit}. If it is right, add {insist}.")
     sample = list(zip(parts, cleaned, strict=True))
-    return Labels(align(grid or stored, volume)[0], placed, unknown, per_section, foreground, sample, insist)
+    return Labels(
+        align(grid or stored, volume)[0], reading, placed, unknown, per_section, foreground, sample, insist
+    )
 
 
 def read_segments(stored: Volume, options: LabelOptions, truth: Labels | None = None) -> Volume:
