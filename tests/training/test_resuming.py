@@ -141,7 +141,7 @@ def test_a_finished_run_is_left_alone_until_its_budget_is_raised(write_spec, tra
     assert read_log() == []
     train(spec)
     written = (tmp_path / "run/weights.safetensors").stat().st_mtime_ns
-    assert train(spec)["steps"] == train(spec, steps=2)["steps"] == train(spec, overwrite=True)["steps"] == 4
+    assert train(spec)["steps"] == train(spec, steps=2)["steps"] == 4
     assert (tmp_path / "run/weights.safetensors").stat().st_mtime_ns == written
     (tmp_path / "run").rename(tmp_path / "moved")
     assert volnet.train(tmp_path / "moved", steps=6, engine="direct", threads=1)["steps"] == 6
@@ -175,7 +175,9 @@ def test_other_options_or_data_are_refused_and_overwrite_waits_until_whole(
     with pytest.raises(Interrupted):
         train(spec, overwrite=True, progress=signal_after(2, signal.SIGINT))
     assert stored(tmp_path / "run") == old
-    train(spec, overwrite=True)
+    steps = []
+    train(spec, progress=lambda update: steps.append(update.done) if update.task == "Training" else None)
+    assert min(steps) >= 2
     train(spec, "whole")
     assert stored(tmp_path / "run") == stored(tmp_path / "whole") != old
     assert not (tmp_path / "run/.replacement").exists()
@@ -208,4 +210,61 @@ def test_a_run_of_a_newer_format_is_refused(write_spec, train, monkeypatch):
     train(spec := write_spec(), steps=0)
     monkeypatch.setattr("volnet.training.record.VERSION", 0)
     with pytest.raises(volnet.InputError, match=r"format version 1.*Upgrade"):
+        train(spec)
+
+
+def test_overwrite_trains_anew_whether_or_not_the_run_is_finished(write_spec, train, read_log, tmp_path):
+    def steps_taken():
+        done = set()
+        train(spec, overwrite=True, progress=lambda u: done.add(u.done) if u.task == "Training" else None)
+        return done - {0}
+
+    train(spec := write_spec())
+    assert steps_taken() == {1, 2, 3, 4}
+    with pytest.raises(Interrupted):
+        train(spec, overwrite=True, progress=signal_after(2, signal.SIGINT))
+    assert steps_taken() == {1, 2, 3, 4}
+    assert [entry["step"] for entry in read_log()] == [1, 2, 3, 4]
+
+
+def test_a_replacement_is_not_resumed_over_a_model_that_has_changed_since(write_spec, train):
+    train(spec := write_spec())
+    with pytest.raises(Interrupted):
+        train(spec, seed=5, overwrite=True, progress=signal_after(2, signal.SIGINT))
+    train(spec, steps=6)
+    with pytest.raises(volnet.InputError, match=r"another train\.seed"):
+        train(spec, seed=5)
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["model.json", "training.json", "log.jsonl", "report.html", ".replacement/a", ".incoming/a", ".ready"],
+)
+def test_a_file_of_the_users_in_the_folder_is_never_replaced(write_spec, train, tmp_path, name):
+    (path := tmp_path / "run" / name).parent.mkdir(parents=True)
+    path.write_text('{"step": 1}')
+    with pytest.raises(volnet.InputError, match="would be replaced"):
+        train(write_spec(), overwrite=True)
+    assert path.read_text() == '{"step": 1}'
+
+
+def test_a_model_that_is_an_input_is_not_replaced(write_spec, train, tmp_path):
+    train(write_spec())
+    old, run = stored(tmp_path / "run"), tmp_path / "run"
+    (tmp_path / "link.yaml").symlink_to(run / "spec.yaml")
+    for given in (run, run / "spec.yaml", tmp_path / "link.yaml", write_spec(train={"start_from": str(run)})):
+        with pytest.raises(volnet.InputError, match="input"):
+            train(given, overwrite=True)
+    assert stored(run) == old
+    assert train(run, steps=5)["steps"] == 5
+
+
+def test_large_data_rewritten_with_its_time_kept_is_noticed(write_spec, train, tmp_path, monkeypatch):
+    monkeypatch.setattr("volnet.volumes.source.DIGESTED_BYTES", 0)
+    train(spec := write_spec(), steps=0)
+    stat, raw = (tmp_path / "raw.npy").stat(), np.load(tmp_path / "raw.npy", "r+")
+    raw[len(raw) // 2] = raw[0]
+    raw.flush()
+    os.utime(tmp_path / "raw.npy", ns=(stat.st_atime_ns, stat.st_mtime_ns))
+    with pytest.raises(volnet.InputError, match="content of the data"):
         train(spec)

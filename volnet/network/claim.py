@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 
 from volnet.errors import InputError
+from volnet.files.atomic import DRAFT
 from volnet.files.locks import BusyError, exclusive
 from volnet.files.paths import file_id
 from volnet.network.folder import INCOMING, READY, read_file
@@ -58,7 +59,9 @@ def _check(
 
 def holds_only(folder: Path, names: Iterable[str]) -> bool:
     """Whether nothing but files of these names would go with `folder`."""
-    return not folder.exists() or (folder.is_dir() and {path.name for path in folder.iterdir()} <= set(names))
+    if not folder.is_dir():
+        return not folder.exists()
+    return {path.name for path in folder.iterdir() if not path.name.endswith((DRAFT, ".draft"))} <= set(names)
 
 
 @contextlib.contextmanager

@@ -10,7 +10,6 @@ from typing import Any
 from volnet.errors import InputError
 from volnet.geometry import Spacing
 from volnet.network.build import build_network, find_device
-from volnet.network.claim import claim_folder
 from volnet.network.runtime import Runtime
 from volnet.progress import Progress, silent
 from volnet.spec.load import Spec
@@ -21,9 +20,8 @@ from volnet.training.layout import patch_size
 from volnet.training.learner import Learner
 from volnet.training.objectives import plan_objectives
 from volnet.training.preview import draw_preview
-from volnet.training.record import LOG, RECORD, STATE, Record, read_record
-from volnet.training.repeating import find_place, fingerprints, replace_model, write_untrained
-from volnet.training.reporting import REPORT
+from volnet.training.record import Record, read_record
+from volnet.training.repeating import claim_model, find_place, fingerprints, replace_model, write_untrained
 from volnet.training.request import Given, Origin, read_request
 from volnet.training.schedule import share_done
 from volnet.training.seat import Seat, find_seat
@@ -37,11 +35,12 @@ log = logging.getLogger(__name__)
 
 @dataclasses.dataclass(frozen=True)
 class _Means:
-    """How a run is carried out. `team` has the workers that a launcher started."""
+    """How a run is carried out. `team` has the workers that a launcher started. `given` named the spec."""
 
     runtime: Runtime
     seat: Seat
     team: Team
+    given: Name
     overwrite: bool
     progress: Progress
 
@@ -103,9 +102,9 @@ def train(
         if out is None:
             out = origin.folder if origin and read_record(origin.folder) else Path("runs", asked.name)
         if preview:
-            result = {"preview": str(draw_preview(asked, Path(out), overwrite=overwrite, progress=progress))}
+            result = {"preview": str(draw_preview(asked, Path(out), progress=progress))}
         else:
-            result = _lead(Path(out), asked, origin, _Means(runtime, seat, team, overwrite, progress))
+            result = _lead(Path(out), asked, origin, _Means(runtime, seat, team, spec, overwrite, progress))
         dismiss(team, result)
     return result
 
@@ -115,7 +114,7 @@ def _lead(folder: Path, asked: Spec, origin: Origin | None, means: _Means) -> di
     if asked.data.train:
         record = _train_into(folder, asked, origin, means)
     else:
-        with claim_folder(folder, [RECORD, STATE], unlisted=dict.fromkeys([LOG, REPORT], lambda path: True)):
+        with claim_model(folder, asked, means.given, origin, overwrite=means.overwrite):
             write_untrained(folder, untrained_model(asked, origin), overwrite=means.overwrite)
     return {
         "model": str(folder),
@@ -133,15 +132,17 @@ def _train_into(folder: Path, spec: Spec, origin: Origin | None, means: _Means) 
     check_machine(spec, seat, runtime)
     with contextlib.ExitStack() as closer:
         stacks = open_stacks(spec, objectives, closer)
-        closer.enter_context(
-            claim_folder(folder, [RECORD, STATE], unlisted=dict.fromkeys([LOG, REPORT], lambda path: True))
+        check = closer.enter_context(
+            claim_model(folder, spec, means.given, origin, overwrite=means.overwrite)
         )
         fresh = Record(
             fingerprints=fingerprints(spec, stacks), origin=origin.model.digest() if origin else None
         )
         in_place = origin is not None and origin.folder.samefile(folder)
-        place, saved = find_place(folder, spec, fresh, in_place=in_place, overwrite=means.overwrite)
+        place, saved = find_place(folder, fresh, in_place=in_place, overwrite=means.overwrite)
         record = saved or fresh
+        if place != folder:
+            log.info("%s stays until this run has finished. To resume it, leave out --overwrite.", folder)
         if saved and saved.judged == saved.step and share_done(spec.train, saved.step, saved.seconds) == 1:
             log.info(
                 "%s has had %d steps already. Raise --steps or --minutes to train on.", folder, saved.step
@@ -153,8 +154,10 @@ def _train_into(folder: Path, spec: Spec, origin: Origin | None, means: _Means) 
                 learner = Learner(network, objectives, spec.train, team)
                 kept = resume(learner, place, saved) if saved else begin(learner, spec, origin)
                 data = load_data(spec, objectives, stacks, seat, means.progress)
+                check()
                 assemble_run(kept, spec, learner, data, place, record).train(means.progress)
         if place != folder:
+            check()
             replace_model(folder, place)
     return record
 

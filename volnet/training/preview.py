@@ -13,13 +13,14 @@ from scipy import ndimage
 from volnet.errors import InputError
 from volnet.progress import Progress
 from volnet.report.colours import Panel, shade, value_range
-from volnet.report.files import check_target
+from volnet.report.files import check_drawing
 from volnet.report.sections import draw_rows
 from volnet.spec.load import Spec
 from volnet.training.assemble import load_data
 from volnet.training.layout import patch_size
 from volnet.training.objectives import plan_objectives
 from volnet.training.panels import explain_colours, fullest_section, paint_codes, paint_output
+from volnet.training.repeating import volume_names
 from volnet.training.sampling import Batch, Sampler
 from volnet.training.seat import Seat
 from volnet.training.stacks import open_stacks
@@ -30,11 +31,11 @@ _PATCHES = 8
 _FRAME = (1, 0.83, 0)  # around the part of an input that the output covers
 
 
-def draw_preview(spec: Spec, folder: Path, *, overwrite: bool, progress: Progress) -> Path:
+def draw_preview(spec: Spec, folder: Path, *, progress: Progress) -> Path:
     """A column for each patch. Nothing else in the folder changes."""
     if not spec.data.train:
         raise InputError("--preview draws the training data, and there is none. Give --raw and --labels.")
-    path = check_target(folder / PREVIEW, (".png",), overwrite=overwrite)
+    path = check_drawing(folder / PREVIEW, volume_names(spec))
     spec = dataclasses.replace(spec, train=spec.train.model_copy(update={"patch": patch_size(spec)}))
     objectives = plan_objectives(spec)
     with contextlib.ExitStack() as closer:

@@ -22,6 +22,8 @@ class Record(BaseModel):
     """Of each thing that shapes the weights, so that a refusal can say which has changed."""
     origin: str | None = None
     """The digest of the model that the run began from, if it was given in place of a spec."""
+    repairs: bool = False
+    """Whether images are repaired. A run that version 1 began goes on without."""
     step: int = 0
     seconds: float = 0
     judged: int = 0
