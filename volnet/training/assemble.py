@@ -15,6 +15,7 @@ from volnet.progress import Progress
 from volnet.spec.load import Spec
 from volnet.spec.normalization import Normalization
 from volnet.training.census import Census, split_data
+from volnet.training.images import settle_normalizations, summarise_images
 from volnet.training.keeper import Keeper
 from volnet.training.layout import check_memory, lay_out
 from volnet.training.learner import Learner
@@ -51,10 +52,17 @@ def check_machine(spec: Spec, seat: Seat, runtime: Runtime) -> None:
 
 
 def load_data(
-    spec: Spec, objectives: Mapping[str, Objective], stacks: Sequence[Stack], seat: Seat, progress: Progress
+    spec: Spec,
+    objectives: Mapping[str, Objective],
+    stacks: Sequence[Stack],
+    seat: Seat,
+    progress: Progress,
+    *,
+    repair: bool = True,
 ) -> Material:
     layout = lay_out(spec, objectives)
-    normalizations = {node: _normalization(spec, node, stacks[0]) for node in spec.graph.inputs}
+    given = {node: spec.data.normalization(node) for node in spec.graph.inputs}
+    normalizations = settle_normalizations(given, stacks[0].images, repair=repair)
     memory = int(_SHARE_FOR_VOLUMES * usable_memory()) // seat.local_size
     stacks = load_stacks(stacks, normalizations, memory, progress)
     training, validation = split_data(spec, stacks)
@@ -66,20 +74,15 @@ def assemble_run(
     kept: Model, spec: Spec, learner: Learner, data: Material, folder: Path, record: Record
 ) -> Run:
     """The first worker's run. `kept` has the best weights so far."""
+    images = summarise_images([(each.stack.images, each.stack.scalings) for each in data.sampler.data])
     model = dataclasses.replace(
-        kept, spec=spec, normalization=data.normalizations, voxel_size=data.voxel_size
+        kept, spec=spec, normalization=data.normalizations, voxel_size=data.voxel_size, images=images
     )
     validator = Validator(data.validation, learner.objectives, spec.train) if data.validation else None
     reporter = Reporter(folder, spec, learner, data.sampler, record)
     return Run(
         folder, record, learner, data.sampler, Keeper(folder, model, record, learner, validator, reporter)
     )
-
-
-def _normalization(spec: Spec, node: str, first: Stack) -> Normalization:
-    """With the first image's type, which is the unit of any fixed grey values."""
-    given = spec.data.normalization(node)
-    return given.model_copy(update={"dtype": given.dtype or first.images[node].info.dtype.name})
 
 
 def _voxel_size(stacks: Sequence[Stack]) -> Spacing | None:

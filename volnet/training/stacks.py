@@ -12,13 +12,13 @@ import numpy as np
 from volnet.affinities.targets import OTHER, UNKNOWN
 from volnet.errors import InputError, did_you_mean
 from volnet.geometry import Box, Spacing, format_shape
-from volnet.inference.normalize import Scaling, measure_scaling, read_normalized
-from volnet.inference.statistics import section_statistics
+from volnet.inference.normalize import Scaling, read_normalized
 from volnet.machine import format_bytes
 from volnet.progress import Progress
 from volnet.spec.load import Spec
 from volnet.spec.normalization import Normalization
 from volnet.spec.training import Names, OutputTarget, Source
+from volnet.training.images import measure_images, without_blank
 from volnet.volumes import (
     ReadOptions,
     View,
@@ -222,12 +222,8 @@ def load_stacks(
     for stack in stacks:
         codes = {node: hold(volume, stack.box) for node, volume in stack.codes.items()}
         images = {node: hold(volume, volume.info.box) for node, volume in stack.images.items()}
-        scalings = {}
-        for node, image in images.items():
-            normalization = normalizations[node]
-            if not normalization.measured and image.info.dtype.kind == "f":
-                section_statistics(image, range(image.info.shape[0]), None, progress)  # refuses NaN now
-            scalings[node] = measure_scaling(image, normalization, progress=progress)
+        scalings = measure_images(images, normalizations, progress)
+        codes = {node: without_blank(volume, images, scalings) for node, volume in codes.items()}
         loaded.append(dataclasses.replace(stack, images=images, codes=codes, scalings=scalings))
     return loaded
 
