@@ -207,3 +207,25 @@ def test_a_dry_run_writes_nothing_and_counts_what_is_left():
     np.save("in.npy", VOLUME + 1)
     with pytest.raises(InputError, match="--overwrite"):
         centre("new/o.zarr", dry_run=True)
+
+
+def test_shards_replace_an_output_once_a_plan_with_overwrite_is_stored():
+    centre("o.zarr")
+    for old in ("made by this job", "another"):
+        Path("computed").unlink()
+        if old == "another":
+            write_volume("o.zarr", VOLUME, overwrite=True)
+        centre("o.zarr", stage="plan", writing={"overwrite": True})
+        for _ in range(3):
+            reports = [centre("o.zarr", shard=f"{index}/2") for index in range(2)]
+        assert reports[-1]["finished"] and len(Path("computed").read_text().splitlines()) == 12 + 1 + 12
+        assert_finished("o.zarr")
+
+
+def test_stages_that_all_carry_overwrite_compute_anew_once():
+    stages = [stage["name"] for stage in centre("o.zarr")["stages"]]
+    Path("computed").unlink()
+    for stage in ("plan", *stages):
+        report = centre("o.zarr", stage=stage, writing={"overwrite": True})
+    assert report["finished"] and len(Path("computed").read_text().splitlines()) == 12 + 1 + 12
+    assert_finished("o.zarr")
