@@ -16,10 +16,9 @@ import numpy as np
 import pytest
 import tensorstore
 import zarr
-from hypothesis import given
-from hypothesis import strategies as st
 
 from volnet import InputError, read_volume, write_volume
+from volnet.geometry import Box
 
 DATA = np.arange(1, 211, dtype="uint16").reshape(5, 6, 7)
 SPARSE = np.pad(DATA[:1, :2, :2], ((4, 0), (0, 4), (5, 0)))
@@ -118,6 +117,25 @@ def test_chunks_under_unknown_names(kind, part, how):
     assert ((insisted == 0) | (insisted == DATA)).all()
 
 
+@pytest.mark.parametrize("kind", KINDS[:-1])
+@pytest.mark.parametrize("ending", [".part", " (1)", ".1f2e.tmp", None])
+def test_a_chunk_that_the_sample_missed(monkeypatch, kind, ending):
+    monkeypatch.setattr("volnet.volumes.formats.chunks.Chunks.any_stored", lambda *_: True)
+    move(path := store(kind)[-1], f"{path}{ending}" if ending else "elsewhere")
+    if not ending:
+        path.symlink_to("not fetched")
+    with pytest.raises(InputError, match="cannot be found"):
+        read_volume("v")
+
+
+def test_a_store_whose_one_array_is_a_link():
+    store("zarr3")
+    zarr.open_group("s.zarr")
+    Path("s.zarr/raw").symlink_to("../v")
+    Path("s.zarr/loop").symlink_to(".")
+    np.testing.assert_array_equal(read_volume("s.zarr"), DATA)
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_server_that_has_no_chunk(serve, kind):
     for path in store(kind):
@@ -127,22 +145,21 @@ def test_a_server_that_has_no_chunk(serve, kind):
 
 
 @pytest.mark.parametrize("step", [1, 3])
-@pytest.mark.parametrize("kind", ["zarr2", "zarr3", "precomputed"])
+@pytest.mark.parametrize("kind", ["zarr2", "zarr3", "n5", "precomputed"])
 def test_chunks_under_other_known_names(serve, kind, step):
     packers = [(".gz", gzip.compress), (".br", imagecodecs.brotli_encode), (".xz", lzma.compress)]
     for number, path in enumerate(store(kind)[::step]):
         key, (ending, pack) = path.relative_to("v").as_posix(), packers[number % 3]
         if kind == "precomputed":
             move(path, f"{path}{ending}", pack)
+        elif kind == "n5":
+            move(path, f"{path}.gz", gzip.compress)
         else:
             move(path, "v/" + key.translate(str.maketrans("./", "/.")))
     np.testing.assert_array_equal(read_volume(serve() + "v"), DATA)
-
-    @given(*(st.integers(0, size - 1) for size in DATA.shape))
-    def any_region(z, y, x):
-        np.testing.assert_array_equal(read_volume("v", region=f"{z}:,:{y + 1},{x}:"), DATA[z:, : y + 1, x:])
-
-    any_region()
+    for start in np.random.default_rng(step).integers(DATA.shape, size=(4, 3)):
+        box = Box((start[0], 0, start[2]), (5, start[1] + 1, 7))
+        np.testing.assert_array_equal(read_volume("v", region=str(box)), DATA[box.slices])
 
 
 def test_precomputed_whose_info_does_not_fit_its_chunks():

@@ -17,7 +17,7 @@ from PIL import Image
 
 from volnet import convert, read_volume, write_volume
 from volnet.geometry import Box
-from volnet.volumes import open_volume, resolve_region
+from volnet.volumes import as_labels, open_volume, resolve_region
 
 BYTES = (np.arange(210).reshape(5, 6, 7) + 30).astype("uint8")
 
@@ -280,3 +280,25 @@ def test_what_is_transparent_is_0():
     indexed.save("p.png", transparency=2)
     Image.fromarray(np.array([[[7, 255], [255, 0]]], "uint8")).save("la.png")
     assert (read_volume("p.png").tolist(), read_volume("la.png").tolist()) == ([[[2, 1, 0]]], [[[7, 0]]])
+
+
+def test_imagejs_signed_integers():
+    signed = BYTES.astype("int16") - 100
+    stored = (signed.astype(int) + 32768).astype("uint16")
+    stated = {"axes": "ZYX", "cf": 0, "c0": -32768.0, "c1": 1.0}
+    tifffile.imwrite("v.tif", stored, imagej=True, byteorder=">", metadata=stated)
+    np.testing.assert_array_equal(read_volume("v.tif"), signed, strict=True)
+    np.testing.assert_array_equal(read_volume("v.tif", input_dtype="uint16"), stored)
+
+
+@pytest.mark.parametrize("optimised", [False, True])
+def test_slices_with_palettes(optimised):
+    Path("s").mkdir()
+    ids, colours = np.array([[0, 1, 2]], "uint8"), np.array([[0, 0, 0], [9, 0, 0], [0, 0, 7]], "uint8")
+    for z, order in enumerate(np.array([[0, 1, 2], [0, 2, 1] if optimised else [0, 1, 2]], "uint8")):
+        picture = Image.fromarray(order[ids])
+        picture.putpalette(colours[order].tobytes())
+        picture.save(f"s/{z}.png")
+    with open_volume("s") as volume:
+        first, second = as_labels(volume).read()[:, 0].tolist()
+    assert first == second == ([0, 9 << 16, 7] if optimised else [0, 1, 2])

@@ -73,7 +73,7 @@ def imagej_layout(attrs: Mapping[str, Any], shape: Sequence[int]) -> dict[str, A
     return {"axes": axes, "scale": scale, "origin": origin if any(origin) else None}
 
 
-def axis_letters(names: Iterable[Any] | None, count: int) -> str | None:
+def axis_letters(names: Any, count: int) -> str | None:
     """The letters of `count` axes that a file names, such as `["c^", "z", "y", "x"]`, if all are known."""
     words = {
         "channel": "c",
@@ -83,7 +83,8 @@ def axis_letters(names: Iterable[Any] | None, count: int) -> str | None:
         "time": "t",
         **{x: x for x in "tczyx"},
     }
-    letters = [words.get(str(name).lower().rstrip("^'"), "?") for name in names or ()]
+    names = names if isinstance(names, Iterable) else ()
+    letters = [words.get(str(name).lower().rstrip("^'"), "?") for name in names]
     return "".join(letters) if len(letters) == count and "?" not in letters else None
 
 

@@ -6,6 +6,7 @@ against the metadata when the store is opened.
 """
 
 import bz2
+import contextlib
 import functools
 import gzip
 import itertools
@@ -15,7 +16,7 @@ import os
 import random
 import re
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -27,7 +28,7 @@ from volnet.volumes.source import Index, Source
 
 Cell = tuple[int, ...]  # a chunk's place in the grid
 
-LISTED_FILES, LISTED_PER_FOLDER = 4000, 1000
+LISTED_FILES, LISTED_PER_FOLDER, SEARCHED_PER_FOLDER = 4000, 1000, 200_000
 PROBED_CHUNKS, PROBED_AT_ONCE = 512, 64
 
 
@@ -61,11 +62,25 @@ class Chunks:
     grid: Cell
     keys: Callable[[Cell], Sequence[str]]
     cell_of: Callable[[str], Cell] = numbers_in
+    _extended: dict[str, dict[str, str]] = field(default_factory=dict)
 
     def found(self, cells: Sequence[Cell], which: slice = slice(None)) -> dict[Cell, str]:
         """The first of `which` keys that each cell is stored under, for those that are."""
         pairs = [(cell, key) for cell in cells for key in self.keys(cell)[which]][::-1]
         return dict(itertools.compress(pairs, self.store.has([key for _, key in pairs])))
+
+    def check_absent(self, name: VolumeName, cell: Cell) -> None:
+        """Refuse a local chunk that is a broken link, or whose file has some ending."""
+        key = self.keys(cell)[0]
+        folder, _, file = (path := f"{self.store.location}/{key}").rpartition("/")
+        if os.path.islink(path):  # noqa: PTH114
+            raise _misplaced(name, f"{key} is a broken link")
+        if folder not in self._extended:
+            names = (entry.name for entry in _entries(folder, SEARCHED_PER_FOLDER))
+            stems = filter(None, map(re.compile("c?([-_.]*[0-9]++(?![a-z]))++(?=.)").match, names))
+            self._extended[folder] = {stem[0]: stem.string for stem in stems}
+        if other := self._extended[folder].get(file):
+            raise _misplaced(name, f"{other} seems to be its chunk {key}")
 
     def any_stored(self, name: VolumeName) -> bool:
         """Whether a sample shows a chunk. A file that seems to be one, but would not be read, is refused."""
@@ -106,16 +121,18 @@ def _misplaced(name: VolumeName, cause: str) -> InputError:
     )
 
 
+def _entries(folder: str, count: int) -> Iterator[os.DirEntry[str]]:
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError), os.scandir(folder) as found:
+        yield from itertools.islice(found, count)
+
+
 def _files(folder: str, below: str = "") -> Iterator[str]:
     """Some of the files under a folder, but for hidden ones."""
-    if not os.path.isdir(folder):  # noqa: PTH112
-        return
-    with os.scandir(folder) as entries:
-        for entry in itertools.islice(entries, LISTED_PER_FOLDER):
-            if entry.is_dir():
-                yield from _files(entry.path, f"{below}{entry.name}/") if below.count("/") < 8 else ()
-            elif not entry.name.startswith("."):
-                yield below + entry.name
+    for entry in _entries(folder, LISTED_PER_FOLDER):
+        if entry.is_dir():
+            yield from _files(entry.path, f"{below}{entry.name}/") if below.count("/") < 8 else ()
+        elif not entry.name.startswith("."):
+            yield below + entry.name
 
 
 def source_of(
@@ -189,10 +206,10 @@ def _read(name: VolumeName, array: Any, chunks: Chunks, prefix: str, index: Inde
     ]
     present = chunks.found(blank, slice(1))
     absent = [cell for cell in blank if cell not in present]
-    for key in () if store.remote or name.sparse else (chunks.keys(cell)[0] for cell in absent):
-        if os.path.islink(f"{store.location}/{key}"):  # noqa: PTH114
-            raise _misplaced(name, f"{key} is a broken link")
-    if renamed := chunks.found(absent, slice(1, None)):
+    renamed = chunks.found(absent, slice(1, None))
+    for cell in () if store.remote or name.sparse else set(absent) - set(renamed):
+        chunks.check_absent(name, cell)
+    if renamed:
         # tensorstore decodes them from a store in memory, where they have the keys that it expects.
         spec = region.spec().to_json() | {"kvstore": "memory://"}
         copy, files = tensorstore().open(spec, open=True, assume_metadata=True).result(), store.keys()

@@ -88,7 +88,7 @@ def _open(store: Store) -> tuple[Any, Chunks]:
     return array, Chunks(
         store,
         grid_of(array),
-        lambda cell: ["/".join(map(str, cell[::-1]))],
+        lambda cell: ["/".join(map(str, cell[::-1])) + ending for ending in ("", ".gz")],
         lambda key: numbers_in(key)[::-1],
     )
 

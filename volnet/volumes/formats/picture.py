@@ -2,6 +2,7 @@
 
 import functools
 import json
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +12,7 @@ from volnet.errors import InputError, import_extra
 from volnet.files.atomic import move_file, sync
 from volnet.progress import Progress
 from volnet.volumes.metadata import make_record, read_record
-from volnet.volumes.names import VolumeName
+from volnet.volumes.names import VolumeName, format_of_suffix
 from volnet.volumes.options import ReadOptions
 from volnet.volumes.source import Source, file_stamps
 from volnet.volumes.volume import VolumeInfo
@@ -38,15 +39,32 @@ def _open(path: Path) -> ImageFile.ImageFile:
     return kinds.get(mark, PngImagePlugin.PngImageFile)(path)
 
 
+def palettes_conflict(paths: Sequence[Path]) -> bool:
+    """Whether an index has two colours, as when each slice's palette was optimised. Its colours are meant."""
+    longest = b""
+    for path in paths:
+        if format_of_suffix(path.name) != "picture":
+            return False
+        with _open(path) as image:
+            if image.mode != "P" or image.palette is None:
+                return False
+            palette = bytes(image.palette.palette)
+        shorter, longest = sorted((palette, longest), key=len)
+        if not longest.startswith(shorter):
+            return image.format == "PNG" and not longest[0::3] == longest[1::3] == longest[2::3]
+    return False
+
+
 def read(name: VolumeName, options: ReadOptions) -> Source:
     with _open(name.path) as image:
         (width, height), mode, notes = image.size, image.mode, image.info.get("volnet")
         key = image.info.get("transparency")
         deep = image.format == "PNG" and mode != "I;16" and ";16" in str(image.tile[0][3])
+    mode = "RGBA" if (in_colour := name.format == "colours") else mode
     if mode not in _MODES:
         raise InputError(f"{name} has the colour mode {mode}. Save it as grey or RGB.")
     dtype, samples = np.dtype("u2" if deep else _MODES[mode][0]), _MODES[mode][1]
-    bits = {"1": 1, "P": 1, "L": 2}.get(mode, 8)
+    bits = 1 if in_colour else {"1": 1, "P": 1, "L": 2}.get(mode, 8)
     if width * height * bits > 8 * GREATEST_RATIO * name.path.stat().st_size:
         raise InputError(f"{name} is truncated: its header claims more than the file holds. Copy it again.")
 
@@ -59,7 +77,7 @@ def read(name: VolumeName, options: ReadOptions) -> Source:
             palette = np.reshape(image.getpalette() or [], (-1, 3)) if mode == "P" else None
             # A palette of greys stands for an image. In any other, the indices are the labels.
             grey = mode == "LA" or (palette is not None and bool((palette == palette[:, :1]).all()))
-            values = np.array(image.convert("L") if grey else image)
+            values = np.array(image.convert("RGBA" if in_colour else "L") if grey or in_colour else image)
             if mode != "RGBA" and image.has_transparency_data:  # what is transparent was not painted
                 clear = np.asarray(image.convert("RGBA"))[..., 3] == 0 if mode != "I;16" else values == key
                 if mode == "P" and not grey and clear.any():

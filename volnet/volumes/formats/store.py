@@ -156,10 +156,15 @@ def only_volume(name: VolumeName, is_volume: Callable[[Store], bool]) -> Store:
                 f"{name} is not an array, or does not exist. Check your access, and give the address of an "
                 "array in the store."
             )
-    for folder, children, _ in () if store.remote else os.walk(store.location):
-        if is_volume(Store(folder)):
+    seen = set()
+    for folder, children, _ in () if store.remote else os.walk(store.location, followlinks=True):
+        children.sort(key=lambda child: Path(folder, child).is_symlink())
+        if (real := os.path.realpath(folder)) in seen:
+            children.clear()
+        elif is_volume(Store(folder)):
             found.append(Path(folder).relative_to(store.location).as_posix())
             children.clear()
+        seen.add(real)
     if len(found) > 1 and name.besides and name.besides.lstrip("/") in found:
         found.remove(name.besides.lstrip("/"))
     if len(found) == 1:

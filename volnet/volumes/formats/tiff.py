@@ -47,6 +47,9 @@ def read(name: VolumeName, options: ReadOptions) -> Source:
         else:
             pages = _Pages([page for each in series for page in each.pages], shape, name)
             read_region, close, chunks = pages.read, file.close, pages.chunks
+        dtype, imagej = first.dtype, file.imagej_metadata or {}
+        if dtype == np.uint16 and [imagej.get(key) for key in ("cf", "c0", "c1")] == [0, -32768, 1]:
+            dtype = options.stated_dtype(dtype, np.dtype(np.int16))  # ImageJ adds 32768 to signed values
         colour = "S" in letters and first.photometric in (2, 6)  # RGB, or JPEG's YCbCr, which decodes to it
         axes = _axes(letters, shape)
         if colour and letters == "SYX" and file.is_shaped and not options.axes:
@@ -61,8 +64,8 @@ def read(name: VolumeName, options: ReadOptions) -> Source:
         sizes, origin = _geometry(file, first)
         source = Source(
             shape,
-            first.dtype,
-            read_region,
+            dtype,
+            read_region if dtype == first.dtype else lambda index: (read_region(index) ^ 32768).astype(dtype),
             lambda: file_stamps([name.path]),
             axes,
             [sizes.get(axis) for axis in axes or "zyx"],

@@ -101,9 +101,9 @@ def _open(store: Store, node: Node) -> tuple[Any, Chunks]:
     separator = encoding.get("configuration", {}).get("separator") or stated.get("dimension_separator")
     separator = separator or ("/" if start else ".")
     # Before zarr-python 2.8, nothing stated that a store's chunks were nested.
-    separators = (separator, "/" if separator == "." else ".")
+    forms = ((separator, ""), ("/" if separator == "." else ".", ""), (separator, ".gz"))
     return array, Chunks(
-        store, grid_of(array), lambda cell: [each.join([*start, *map(str, cell)]) for each in separators]
+        store, grid_of(array), lambda cell: [by.join([*start, *map(str, cell)]) + end for by, end in forms]
     )
 
 
