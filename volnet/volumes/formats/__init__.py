@@ -23,5 +23,5 @@ def reader(format: str) -> Callable[[VolumeName, ReadOptions], Source]:
 
 
 def writer(format: str, name: VolumeName, options: WriteOptions) -> Writer:
-    module = f"{format}_writer" if format in ("hdf5", "tiff", "zarr") else format
+    module = f"{format}_writer" if format in ("hdf5", "slices", "tiff", "zarr") else format
     return importlib.import_module(f"{__name__}.{module}").Writer(name, options)

@@ -95,7 +95,7 @@ def _locate(text: str, here: Path, name: VolumeName) -> Path:
         return here
     path = Path(text.replace("%%", "%"))
     prefixes = os.environ.get("HDF5_VDS_PREFIX", "").replace("${ORIGIN}", str(here.parent)).split(os.pathsep)
-    folders = [*filter(None, prefixes), here.parent, ".", here.resolve().parent]
+    folders = [*map(Path, filter(None, prefixes)), here.parent, Path(), here.resolve().parent]
     places = [path] * path.is_absolute() + [
         Path(each, path.name if path.is_absolute() else path) for each in folders
     ]

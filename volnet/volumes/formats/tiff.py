@@ -35,7 +35,7 @@ def read(name: VolumeName, options: ReadOptions) -> Source:
     with contextlib.ExitStack() as on_failure:
         file = on_failure.enter_context(tifffile.TiffFile(name.path))
         if _is_split_off(file):
-            file.is_imagej = file.is_shaped = file.is_ome = False
+            vars(file).update(is_imagej=False, is_shaped=False, is_ome=False)
         shape, letters, series = _stack(file, name)
         first, offset = series[0].keyframe, series[0].dataoffset if len(series) == 1 else None
         if first.dtype is None:
