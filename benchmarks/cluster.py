@@ -27,6 +27,7 @@ import zarr
 
 import volnet
 from volnet.bench.measure import bench_spec
+from volnet.files.keys import ensure_key
 from volnet.network.model import Model, write_model
 from volnet.network.module import Network
 from volnet.spec.load import parse_spec
@@ -39,7 +40,13 @@ VOLNET, DASK = (str(Path(sys.executable).with_name(name)) for name in ("volnet",
 SMALL_NET = '{"network": {"unet": {"widths": [8, 8], "convs": 1, "norm": "none"}}}'
 INFER = ("infer", "model", "raw.zarr", "--engine=direct", "--threads=1", "--block=32")
 SEGMENT = ("segment", "affinities.zarr", "--threshold=0.5", "--threads=1", "--block=32")
-UNSEEN = ("--no-dashboard", "--dashboard-address=127.0.0.1:0")
+
+
+def secure():
+    """Dask's options for the key that volnet will use."""
+    os.environ["VOLNET_KEY"] = key = str(ensure_key(Path("key.pem").resolve()))
+    tls = [f"--tls-{part}={key}" for part in ("ca-file", "cert", "key")]
+    return [*tls, "--protocol=tls", "--no-dashboard", "--preload=volnet.blocks.no_http"]
 
 
 def make_model(spec):
@@ -113,7 +120,7 @@ class Dask(contextlib.ExitStack):
         self.callback(lambda: [kill(process) for process in self.processes.values()])
 
     def mend(self):
-        where, alive = ("--scheduler-file=dask.json", "--host=127.0.0.1", *UNSEEN), self.processes
+        where, alive = ("--scheduler-file=dask.json", "--host=127.0.0.1", *secure()), self.processes
         if "scheduler" not in alive or alive["scheduler"].poll() is not None:
             for process in alive.values():
                 kill(process)
@@ -191,10 +198,10 @@ def disk(args):
 def hosts(args):
     make_small_jobs(args.side or 96)
     with separate_hosts(4) as (head, *nodes), contextlib.ExitStack() as stack:
-        address = f"tcp://{head.address}:8786"
-        stack.callback(kill, start(*head.command(DASK, "scheduler", f"--host={address}", *UNSEEN)))
+        address = f"tls://{head.address}:8786"
+        stack.callback(kill, start(*head.command(DASK, "scheduler", f"--host={address}", *secure())))
         for node in nodes:
-            stack.callback(kill, start(*node.command(DASK, "worker", address, "--nthreads=1", *UNSEEN)))
+            stack.callback(kill, start(*node.command(DASK, "worker", address, "--nthreads=1", *secure())))
         for job in (INFER, SEGMENT):
             before = [node.bytes_sent() for node in nodes]
             run(*job, "out.zarr", f"--scheduler={address}", on=head)

@@ -99,7 +99,7 @@ def cache_folder() -> Path:
     home = os.environ.get("XDG_CACHE_HOME") or os.environ.get("LOCALAPPDATA") or "~/.cache"
     with contextlib.suppress(OSError, RuntimeError):  # read-only, or a user with no home
         preferred = Path(os.environ.get("VOLNET_CACHE") or Path(home, "volnet")).expanduser()
-        preferred.mkdir(parents=True, exist_ok=True)
+        preferred.mkdir(mode=0o700, parents=True, exist_ok=True)  # it holds code
         tempfile.TemporaryFile(dir=preferred).close()
         return preferred
     user = os.getuid() if hasattr(os, "getuid") else 0

@@ -13,7 +13,8 @@ memory=${SLURM_MEM_PER_CPU:+$((SLURM_MEM_PER_CPU * SLURM_CPUS_PER_TASK))MiB}
 
 # Only who has the job's key is admitted. Every node must see its folder, and only you can open that.
 private=$(mktemp -d "${KEYS:-$HOME}/.volnet-job-XXXXXX")
-trap 'kill $(jobs -p) 2>/dev/null || true; wait; rm -rf "$private"' EXIT
+# The workers end first, and then the scheduler.
+trap 'for job in $(jobs -p | tac); do kill $job && wait $job || true; done; rm -rf "$private"' EXIT
 export VOLNET_KEY=$private/key.pem DASK_TEMPORARY_DIRECTORY=$private
 (
     umask 077

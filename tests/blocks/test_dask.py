@@ -27,18 +27,25 @@ from volnet.machine import local_rank
 distributed = pytest.importorskip("distributed")
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
 
-ENVIRONMENT = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}
+ENVIRONMENT = {"PYTHONPATH": str(Path(__file__).parents[1])}
 TWELVE = list(range(12))
 
 
 @pytest.fixture(scope="module")
-def cluster():
+def cluster(tmp_path_factory):
+    security = clients._security(key := tmp_path_factory.mktemp("key") / "key.pem")
     with (
+        pytest.MonkeyPatch.context() as patch,
         distributed.LocalCluster(
-            n_workers=2, threads_per_worker=3, dashboard_address="127.0.0.1:0", silence_logs=logging.CRITICAL
+            n_workers=2,
+            threads_per_worker=3,
+            dashboard_address="127.0.0.1:0",
+            silence_logs=logging.CRITICAL,
+            security=security,
         ) as cluster,
         distributed.Client(cluster, set_as_default=False) as cluster.watcher,
     ):
+        patch.setenv("VOLNET_KEY", str(key))
         yield cluster
 
 
@@ -52,7 +59,11 @@ def address(cluster):
 def started(*words):
     """A process, which is killed with all that it started."""
     with subprocess.Popen(
-        [sys.executable, *words], env=ENVIRONMENT, start_new_session=True, stderr=subprocess.PIPE, text=True
+        [sys.executable, *words],
+        env=os.environ | ENVIRONMENT,
+        start_new_session=True,
+        stderr=subprocess.PIPE,
+        text=True,
     ) as process:
         try:
             yield process
@@ -165,8 +176,10 @@ def test_a_worker_that_outlives_its_command_cannot_write_into_the_next_job(clust
     assert_finished("o.zarr", -VOLUME - (-VOLUME).sum() // VOLUME.size)
 
 
-def test_a_lost_scheduler_ends_the_run_with_a_message_and_any_runner_finishes_it():
-    quiet = ("--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0")
+def test_a_lost_scheduler_ends_the_run_with_a_message_and_any_runner_finishes_it(monkeypatch):
+    monkeypatch.setenv("VOLNET_KEY", key := str(ensure_key(Path("key.pem").resolve())))
+    quiet = ["--host=127.0.0.1", "--protocol=tls", "--no-dashboard", "--preload=volnet.blocks.no_http"]
+    quiet += [f"--tls-{part}={key}" for part in ("ca-file", "cert", "key")]
     shared = ("--scheduler-file", "scheduler.json")
     with (
         started("-m", "dask", "scheduler", "--port", "0", *quiet, *shared) as scheduler,
