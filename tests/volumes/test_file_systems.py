@@ -24,6 +24,7 @@ NOISE = np.random.default_rng(0).integers(0, 256, (3, 16, 64, 64), np.uint8)
     ("command", "kilobytes"),
     [
         ("convert in.npy em.h5:/new", 300),  # while the copy is added to
+        ("convert in.npy em.h5:/new --in-place", 300),
         ("convert in.npy new.h5", 100),
         ("convert in.npy new.tif --compression gzip", 195),
         ("segment in.npy new.zarr --threshold 0.5 --block 16,32,32 --layout volnet", 20),
@@ -35,13 +36,12 @@ def test_a_full_disk_is_one_line_with_the_file_and_the_cause(installed, cli, com
 
     np.save("in.npy", NOISE)
     write_volume("em.h5:/raw", NOISE)
-    before = Path("em.h5").read_bytes()
     done = subprocess.run(
         [installed, *command.split(), "-q"], capture_output=True, text=True, preexec_fn=limit
     )
     (line,) = done.stderr.splitlines()
     assert done.returncode == 1 and command.split()[2] in line and "File too large" in line
-    assert Path("em.h5").read_bytes() == before
+    np.testing.assert_array_equal(read_volume("em.h5:/raw"), NOISE)
     cli(*command.split())
     assert read_volume(command.split()[2]).shape[-3:] == NOISE.shape[1:]
 

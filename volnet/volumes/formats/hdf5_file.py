@@ -1,7 +1,8 @@
 """Writing an HDF5 file on a disk that may fill.
 
 The library does not recover from a failed write: it prints its own stack, cannot close the file, and may
-crash at exit. So it is told that every write succeeded, and the failure is raised once it has let go.
+crash at exit. So it is told that every write succeeded, and the failure is raised once it has let go. Nothing is
+written after the failure, so the index of an existing file is not pointed at what is missing.
 """
 
 import contextlib
@@ -11,8 +12,6 @@ from pathlib import Path
 from typing import Any
 
 import h5py
-
-from volnet.volumes.formats.hdf5 import open_file
 
 
 class _DeferringFile(io.FileIO):
@@ -44,15 +43,8 @@ class _DeferringFile(io.FileIO):
 
 
 @contextlib.contextmanager
-def writing(path: Path, mode: str, *, locked: bool = False) -> Iterator[tuple[h5py.File, Callable[[], None]]]:
-    """The file, and a function that raises if a write has failed by now.
-
-    A file that others may open must be `locked`, which only the library's own writing does.
-    """
-    if locked:
-        with open_file(path, mode) as file:
-            yield file, lambda: None
-        return
+def writing(path: Path, mode: str) -> Iterator[tuple[h5py.File, Callable[[], None]]]:
+    """The file, and a function that raises if a write has failed by now. It takes no lock."""
     with _DeferringFile(path, "w+" if mode == "w" else mode) as raw:
         try:
             with h5py.File(raw, mode) as file:

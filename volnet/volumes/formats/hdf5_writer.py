@@ -144,36 +144,40 @@ class Writer(FlatWriter):
             return move_file(self.staged, self.path, self.folder)
         draft = self.path if shared and self.options.in_place else self.folder / "packed"
         try:
-            stamp = self._prepare(draft) if shared else None
-            self._pack(draft, stamp, compress, progress)
+            if not shared:
+                self._pack(draft, None, compress, progress)
+            elif draft == self.path:
+                self._add_in_place(compress, progress)
+            else:
+                self._add_to_copy(draft, compress, progress)
             self.close()
-            if stamp and draft != self.path and file_stamps([self.path]) != self._copied:
-                raise VolnetError(
-                    f"Another program changed {self.path} while {self.dataset} was added to a copy of it. "
-                    "Repeat the command, without --overwrite to keep the finished blocks."
-                )
             draft.replace(self.path)
         finally:
             (self.folder / "packed").unlink(missing_ok=True)  # gives the space back when the disk was full
         sync(self.path.parent)
 
-    def _prepare(self, draft: Path) -> list[int]:
-        """Make `draft` the file to add to, and return the stamp to note in it."""
-        with open_file(self.path) as old:  # held open, so that no other program writes meanwhile
-            self._copied = file_stamps([self.path])
-            if draft != self.path:
-                shutil.copy(self.path, draft)
-            elif (free := shutil.disk_usage(self.folder).free) < self.info.nbytes:
-                raise InputError(
-                    f"{self.name} may need {format_bytes(self.info.nbytes)}, and its disk has "
-                    f"{format_bytes(free)} free. Make room, and repeat the command."
-                )
-            return file_stamp(old)
+    def _add_in_place(self, compress: bool, progress: Progress) -> None:
+        with open_file(self.path) as old:
+            stamp = file_stamp(old)
+        open_file(self.path, "r+").close()  # which is refused while another program has it open
+        with open_file(self.path):  # held open, so that no other program writes meanwhile
+            self._pack(self.path, stamp, compress, progress)
+
+    def _add_to_copy(self, copy: Path, compress: bool, progress: Progress) -> None:
+        with open_file(self.path) as old:
+            stamp, copied = file_stamp(old), file_stamps([self.path])
+            shutil.copy(self.path, copy)
+        self._pack(copy, stamp, compress, progress)
+        if file_stamps([self.path]) != copied:
+            raise VolnetError(
+                f"Another program changed {self.path} while {self.dataset} was added to a copy of it. "
+                "Repeat the command, without --overwrite to keep the finished blocks."
+            )
 
     def _pack(self, path: Path, stamp: list[int] | None, compress: bool, progress: Progress) -> None:
         info = self.info
         chunks = triple(map(min, self.options.chunks or default_chunks(info), info.shape))
-        with writing(path, "r+" if stamp else "w", locked=path == self.path) as (file, check):
+        with writing(path, "r+" if stamp else "w") as (file, check):
             # Under another name until it is whole, since the file may be the user's own.
             draft = f"{self.dataset}.{self.fingerprint[:8]}.partial"
             file.pop(draft, None)
@@ -190,8 +194,7 @@ class Writer(FlatWriter):
                     progress(update)
                 self._describe(dataset)
             except BaseException:
-                if path == self.path:
-                    del file[draft]
+                del file[draft]
                 raise
             file.pop(self.dataset, None)
             file.move(draft, self.dataset)
