@@ -223,7 +223,10 @@ def read(name: VolumeName, options: ReadOptions) -> Source:
         dataset, layout, handle = file[path], _layout(file, path, name, options), _Handle(name.path, path)
         check = check_parts(dataset, name, open_file)
         # A dataset that only points at other files changes when they do.
-        others = [part.file_name for part in dataset.virtual_sources()] if dataset.is_virtual else []
+        plist = dataset.id.get_create_plist()
+        others = list(
+            map(plist.get_virtual_filename, range(plist.get_virtual_count() if dataset.is_virtual else 0))
+        )
         others = [name.path.parent / each for each in others + [part[0] for part in dataset.external or ()]]
         stamp = [
             dataset.name,

@@ -39,7 +39,7 @@ def check_parts(
 ) -> Callable[[Index], None]:
     """Refuse a dataset that lacks a part. What is returned does so for a region, before it is read."""
     _load_filters(dataset, name)
-    here, needed = Path(dataset.file.filename).absolute(), dataset.size * dataset.dtype.itemsize
+    here, needed = Path(dataset.file.filename).absolute(), (dataset.size or 0) * dataset.dtype.itemsize
     for text, start, length in () if name.sparse else dataset.external or ():
         path = next((path for path in (here.parent / text, Path(text)) if path.is_file()), None)
         if needed > 0 and (path is None or path.stat().st_size < start + min(length, needed)):
@@ -72,7 +72,8 @@ def check_parts(
                 check(number)
 
     for text in {part[0] for part in parts}:
-        _locate(text, here, name)
+        if not (here.parent / text).is_file():
+            _locate(text, here, name)
     for number in range(0, len(parts), -(-len(parts) // CHECKED_AT_ONCE) or 1):
         check(number)
     return check_region
