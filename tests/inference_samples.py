@@ -4,6 +4,7 @@ import json
 
 import numpy as np
 import torch
+from scipy import ndimage
 
 import volnet
 from volnet.geometry import Box
@@ -35,7 +36,9 @@ def spec_of(network):
     return parse_spec(json.dumps({"network": network}))
 
 
-def save_model(path, network, *, normalize="volume", offsets=None, voxel_size=None, seed=0, weights=None):
+def save_model(
+    path, network, *, normalize="volume", offsets=None, voxel_size=None, seed=0, weights=None, **more
+):
     """Write a model, and return its net in plain PyTorch. `offsets` are those of the first output."""
     spec = spec_of(network)
     net = Network(spec.graph, seed).eval()
@@ -43,7 +46,7 @@ def save_model(path, network, *, normalize="volume", offsets=None, voxel_size=No
         net.load_state_dict(net.state_dict() | weights)
     scaling = {node: Normalization.model_validate(normalize) for node in spec.graph.inputs}
     attrs = {spec.graph.outputs[0]: {"offsets": offsets, "threshold": 0.4}} if offsets else {}
-    write_model(path, Model(spec, net.state_dict(), scaling, voxel_size, attrs))
+    write_model(path, Model(spec, net.state_dict(), scaling, voxel_size, **({"outputs": attrs} | more)))
     return net
 
 
@@ -51,6 +54,15 @@ def ramp(shape, seed=0):
     """Noise that brightens along every axis, so that statistics of a block differ from the volume's."""
     slope = sum(axis / size for axis, size in zip(np.indices(shape), shape, strict=True))
     return (50 * slope + np.random.default_rng(seed).integers(0, 100, shape)).astype(np.uint8)
+
+
+def tissue(shape, seed=0):
+    """Dark winding sheets in a bright, noisy volume, alike in every section."""
+    random = np.random.default_rng(seed)
+    field = ndimage.gaussian_filter(random.standard_normal(shape), 3, mode="wrap")
+    return (170 - 80 * np.exp(-((3 * field / field.std()) ** 2)) + random.normal(0, 6, shape)).astype(
+        np.uint8
+    )
 
 
 def standard(image):

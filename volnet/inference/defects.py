@@ -3,6 +3,8 @@
 So a box that is read with `HALO` voxels around it in y and x gets the values of the whole volume.
 """
 
+import functools
+
 import numpy as np
 
 RUN = 16
@@ -35,7 +37,15 @@ def flat_voxels(values: np.ndarray, *, edges: bool = True) -> np.ndarray:
     for along, marks in ((values, flat), (values.swapaxes(-1, -2), flat.swapaxes(-1, -2))):
         if marks.shape[-1] >= RUN:
             same = (along[..., 1:] == along[..., :-1]).all(0)
-            if (runs := _runs(same, RUN - 1, (RUN - _RUN_AT_EDGE) * edges)).any():
+            # Every run covers one of these groups, and few images have any.
+            group, ends = RUN // 2, same.shape[-1] - RUN // 2 + 1
+            if (
+                edges
+                or functools.reduce(
+                    np.logical_and, (same[..., i : i + ends : group] for i in range(group))
+                ).any()
+            ):
+                runs = _runs(same, RUN - 1, (RUN - _RUN_AT_EDGE) * edges)
                 marks[..., 1:] |= runs
                 marks[..., :-1] |= runs
     return flat
@@ -50,7 +60,7 @@ def without_lines(blank: np.ndarray) -> np.ndarray:
 def neighbours(image: np.ndarray, *at: np.ndarray) -> np.ndarray:
     """The `(..., 8, n)` values around `n` voxels, sorted. They lie in its section, reflected at the edges."""
     rows, columns = (
-        np.abs(size - 1 - np.abs(size - 1 - index - step)).clip(0, size - 1)
+        np.r_[1 % size, :size, (size - 2) % size][index + step + 1]
         for index, step, size in zip(at[-2:], _NEIGHBOURS, image.shape[-2:], strict=True)
     )
     return np.sort(image[..., *at[:-2], rows, columns], -2)

@@ -7,17 +7,17 @@ from dataclasses import dataclass, field
 import numpy as np
 from scipy import ndimage
 
-from volnet.blocks.run import BlockJob, run_blocks
-from volnet.geometry import Box
 from volnet.inference import defects
 from volnet.inference.statistics import require_finite, tiles
-from volnet.progress import Progress
+from volnet.progress import Progress, Update
 from volnet.volumes import Volume
 
 _SAMPLES = 1 << 19
-_PER_SECTION, _LEAST_PER_TILE, _FLAT_SAMPLES = (1 << 10, 1 << 13), 128, 64
-_LEAST_CONSTANT = 64
-_JUDGED_PER_TILE = 3
+_PER_SECTION, _LEAST_SAMPLES, _FLAT_SAMPLES = (1 << 10, 1 << 13), 512, 64
+_LEAST_CONSTANT, _LEAST_FIELD = 64, 48 * 48
+_JUDGED, _SURE = 3, 100_000
+# A large section is read only until this many imaged voxels of it are seen.
+_ENOUGH, _LEAST_TILES = 1 << 22, 12
 _GOLDEN = (math.sqrt(5) - 1) / 2
 
 Value = tuple[float, ...]
@@ -44,33 +44,47 @@ def sample_sections(
     """Each section, and the flat values that mean blank. `mask` is on the volume's own grid."""
     depth, *plane = volume.info.shape
     sections, votes = [Section() for _ in range(depth)], dict[Value, float]()
-    rate = np.clip(_SAMPLES // depth, *_PER_SECTION) / math.prod(plane)
+    rate = np.clip(_SAMPLES // depth, *_PER_SECTION) / min(math.prod(plane), _ENOUGH)
+    tiling = tiles(volume, volume.info.box)
+    _, rows, columns = tiling.counts
+    # The corners come first, since margins are there.
+    corners = [0, columns - 1, (rows - 1) * columns, rows * columns - 1]
+    order = dict.fromkeys(corners + np.random.default_rng(0).permutation(rows * columns).tolist())
+    for first in range(0, len(tiling), len(order)):
+        for done, index in enumerate(order):
+            progress(Update("Measuring", first + done, len(tiling), "blocks"))
+            layer = sections[(box := tiling[first + index]).slices[0]]
+            wanting = [z for z, each in enumerate(layer) if each.imaged < _ENOUGH or done < _LEAST_TILES]
+            if not wanting:
+                break
+            inside = np.ones(box.shape, bool) if mask is None else mask.read(box).reshape(box.shape) != 0
+            if inside.any():
+                require_finite(values := volume.read(box).reshape(-1, *box.shape), box, volume.name)
+                _add([layer[z] for z in wanting], values[:, wanting], inside[wanting], rate, votes)
+    progress(Update("Measuring", len(tiling), len(tiling), "blocks"))
+    return sections, {value for value, vote in votes.items() if vote >= 0}
 
-    def read(box: Box) -> tuple[np.ndarray, np.ndarray] | None:
-        inside = np.ones(box.shape, bool) if mask is None else mask.read(box).reshape(box.shape) != 0
-        return (volume.read(box).reshape(-1, *box.shape), inside) if inside.any() else None
 
-    def add(box: Box, tile: tuple[np.ndarray, np.ndarray] | None) -> None:
-        if tile is None:
-            return
-        values, inside = tile
-        require_finite(values, box, volume.name)
-        varies = (values.min((2, 3)) < values.max((2, 3))).any(0) | (math.prod(plane) < _LEAST_CONSTANT)
-        flat = np.ones(box.shape, bool)
-        flat[varies] = defects.flat_voxels(values[:, varies], edges=False)
-        counts = np.array([np.count_nonzero(each) for each in flat & inside])
-        flattest = np.argsort(-counts * varies, kind="stable")[:_JUDGED_PER_TILE]
-        for z, section in enumerate(sections[box.slices[0]]):
-            section.varies |= bool(varies[z])
-            _sample(section, values[:, z], inside[z] & ~flat[z], rate)
-            found = _flat_values(values[:, z], inside[z] & flat[z]) if counts[z] else Counter()
-            section.flat.update(found)
-            for value, _ in found.most_common(_JUDGED_PER_TILE * int(varies[z])):
-                if value not in votes or z in flattest:
-                    votes[value] = votes.get(value, 0) + _vote(values[:, z], flat[z], value)
-
-    run_blocks(BlockJob("Measuring", tiles(volume, volume.info.box), read, lambda *_: None, add), progress)
-    return sections, {value for each in sections for value in each.flat if votes.get(value, 1) > 0}
+def _add(
+    sections: list[Section], values: np.ndarray, inside: np.ndarray, rate: float, votes: dict[Value, float]
+) -> None:
+    """Take in a tile. A value that is only ever seen filling whole tiles has no vote against it."""
+    varies = (values.min((2, 3)) < values.max((2, 3))).any(0)
+    flat = np.full(inside.shape, inside[0].size >= _LEAST_CONSTANT)
+    flat[varies] = defects.flat_voxels(values[:, varies], edges=False)
+    counts = np.array([np.count_nonzero(each) for each in flat])
+    mixed = np.argsort(counts * (counts - inside[0].size), kind="stable")[:_JUDGED]
+    for z, section in enumerate(sections):
+        own, short = values[:, z], flat[z]
+        section.varies |= bool(varies[z])
+        if counts[z]:
+            # The tips of a margin are short runs at the edge, which must not pass for image.
+            short = defects.flat_voxels(own[:, None])[0] if varies[z] else short
+            section.flat.update(found := _flat_values(own, inside[z] & short))
+            for value, _ in found.most_common(_JUDGED):
+                judged = varies[z] and (not votes.get(value) or (z in mixed and abs(votes[value]) < _SURE))
+                votes[value] = votes.get(value, 0) + (_vote(own, flat[z], ~short, value) if judged else 0)
+        _sample(section, own, inside[z] & ~short, rate)
 
 
 def _spread_over(marked: np.ndarray, count: int) -> tuple[np.ndarray, ...]:
@@ -82,8 +96,10 @@ def _spread_over(marked: np.ndarray, count: int) -> tuple[np.ndarray, ...]:
 
 def _sample(section: Section, values: np.ndarray, imaged: np.ndarray, rate: float) -> None:
     if count := np.count_nonzero(imaged):
-        least = _LEAST_PER_TILE * (section.imaged < _PER_SECTION[0] / rate)
-        y, x = _spread_over(imaged, max(math.ceil(count * rate), least))
+        sparse = count < imaged.size  # within a small mask or a wide margin
+        y, x = _spread_over(
+            imaged, max(math.ceil(count * rate), _LEAST_SAMPLES * (sparse and not section.samples))
+        )
         around = defects.neighbours(values, y, x)
         beside = values[:, np.abs(y - 1) % len(imaged), np.abs(x - 1) % imaged.shape[1]]
         section.samples.append(np.stack([values[:, y, x], beside, around[:, 3], around[:, 4]], 1))
@@ -95,7 +111,7 @@ def _flat_values(values: np.ndarray, flat: np.ndarray) -> Counter[Value]:
     return Counter({value: n * total // len(picked) for value, n in Counter(map(tuple, picked)).items()})
 
 
-def _vote(values: np.ndarray, flat: np.ndarray, value: Value) -> float:
+def _vote(values: np.ndarray, flat: np.ndarray, imaged: np.ndarray, value: Value) -> float:
     """The length of the rim of a section's flat parts of this value. It is negative unless they look blank.
 
     At a blank part, an image breaks off. Towards a clipped background or a saturated object, it fades.
@@ -103,9 +119,9 @@ def _vote(values: np.ndarray, flat: np.ndarray, value: Value) -> float:
     distance = np.abs(values - np.array(value, np.result_type(values, np.float32))[:, None, None]).sum(0)
     part, rim = flat & (distance == 0), []
     for turns in range(4):
-        own, imaged, away = (np.rot90(each, turns) for each in (part, ~flat, distance))
+        own, shown, away = (np.rot90(each, turns) for each in (part, imaged, distance))
         # The first voxel may have been blended by a rotation.
-        at = own[:-3] & imaged[1:-2] & imaged[2:-1] & imaged[3:]
+        at = own[:-3] & shown[1:-2] & shown[2:-1] & shown[3:]
         rim.append([away[2:-1][at], away[3:][at]])
     near, far = np.concatenate(rim, 1)
     if not near.size:
@@ -123,15 +139,16 @@ def _shaped_like_margins(part: np.ndarray) -> bool:
             span.start == 0 or span.stop == end for span, end in zip(spans, part.shape, strict=True)
         )
         fitting += size * (at_edge or size > 0.9 * part[spans].size)
-    return bool(
-        fitting >= 0.8 * sizes.sum() and (part.mean() < 0.5 or _is_convex(~defects.without_lines(part)))
-    )
+    if fitting < 0.8 * sizes.sum():
+        return False
+    return part.mean() < 0.5 or _is_field_of_view(~defects.without_lines(part))
 
 
-def _is_convex(marked: np.ndarray) -> bool:
-    """Whether the marks are one piece, with hardly a gap along a row or column."""
-    spanned = np.zeros_like(marked)
+def _is_field_of_view(shown: np.ndarray) -> bool:
+    """Whether what a mostly flat section shows is one convex piece, and large or a rectangle: not an object."""
+    spanned = np.zeros_like(shown)
     for axis in (0, 1):
-        after = np.flip(np.logical_or.accumulate(np.flip(marked, axis), axis), axis)
-        spanned |= np.logical_or.accumulate(marked, axis) & after
-    return bool(np.bincount(ndimage.label(marked)[0][marked]).max() > 0.95 * spanned.sum())
+        after = np.flip(np.logical_or.accumulate(np.flip(shown, axis), axis), axis)
+        spanned |= np.logical_or.accumulate(shown, axis) & after
+    area, frame = np.bincount(ndimage.label(shown)[0][shown]).max(), shown.any(0).sum() * shown.any(1).sum()
+    return bool(area > 0.95 * spanned.sum() and (area > _LEAST_FIELD or area > 0.95 * frame))

@@ -36,8 +36,6 @@ class Survey:
     """The share of voxels in margins and lines."""
     spikes: float
     """The share of hot and dead pixels."""
-    background: set[Value]
-    """The flat values that are not blank."""
 
     def pooled(self) -> tuple[np.ndarray, np.ndarray]:
         """The mean and deviation of all sections, as `(channel, 1)`."""
@@ -61,8 +59,8 @@ def survey(volume: Volume, mask: Volume | None = None, progress: Progress = sile
             values[z], traits[..., z], share = _describe(np.concatenate(section.samples, 2, dtype=float))
             spikes += share * section.imaged
     lost = _lost(sections, backgrounds, traits[:3]) | ((shown == 0) & (blank > 0) & (mask is None))
-    nearby = ndimage.median_filter(shown, _NEARBY, mode="mirror")
-    torn = ~lost & (shown < 0.75 * nearby) & (blank > 0.25 * nearby) & (mask is None)
+    filled = shown / np.maximum(shown + blank, 1)
+    torn = ~lost & (blank > 0) & (filled < 0.75 * ndimage.median_filter(filled, _NEARBY, mode="mirror"))
     known = ~lost & (np.array([each.shape[1] for each in values]) >= _LEAST_SAMPLES)
 
     gain, shift = np.ones((channels, depth)), np.zeros((channels, depth))
@@ -93,6 +91,7 @@ def survey(volume: Volume, mask: Volume | None = None, progress: Progress = sile
     limits = np.dstack([steps, bounds[:, None] * gain[..., None] + shift[..., None]])
     margins = sorted({value for z in np.flatnonzero(~lost) for value in sections[z].flat} & fills)
     both = np.concatenate([pooled, flat], 1) if len(used) else np.zeros((channels, 1))
+    both = np.where((both < bounds[:, :1]) | (both > bounds[:, 1:]), bounds.mean(1, keepdims=True), both)
     return Survey(
         Repairs(np.reshape(margins, (-1, channels)), lost, torn, limits),
         gain,
@@ -100,10 +99,9 @@ def survey(volume: Volume, mask: Volume | None = None, progress: Progress = sile
         count,
         mean,
         variance,
-        np.stack([both.min(1), both.max(1)], 1).clip(bounds[:, :1], bounds[:, 1:]),
+        np.stack([both.min(1), both.max(1)], 1),
         blank[~lost].sum() / max((shown + blank)[~lost].sum(), 1),
         spikes / max(shown.sum(), 1),
-        {value for z in used for value in backgrounds[z]},
     )
 
 
@@ -173,9 +171,8 @@ def _drift(
         return np.clip(wanted, np.minimum(a, b), np.maximum(a, b))
 
     contrast, grain = log_ratio(high - low), log_ratio(noise)
-    if (
-        np.mean(np.abs(middle - low - 0.6 * (high - low)) < 0.23 * (high - low)) > 0.8
-    ):  # tissue fills the sections
+    balanced = (middle - low > 0.38 * (high - low)) & (middle - low < 0.9 * (high - low))
+    if balanced.mean() > 0.8:  # tissue fills the sections
         log_gain = between(0, contrast, 1.5 * grain)
     else:
         # The level of the background is the best measure, where it rises and falls with the noise.
