@@ -7,14 +7,21 @@ from typing import Any
 
 import click
 
-from volnet.metrics.titles import EDGE_TITLES, SCORE_TITLES, SWEEP_TITLES, ZALIS_TITLES, format_score
+from volnet.metrics.titles import (
+    EDGE_TITLES,
+    SCORE_TITLES,
+    SWEEP_TITLES,
+    ZALIS_TITLES,
+    format_options,
+    format_score,
+)
 
-from . import affinity_options, options, volume_options
+from . import affinity_options, label_options, options, volume_options
 from .console import print_json, print_table, progress_bar
 
 Report = dict[str, Any]
 
-_SCORES = {key: title for key, title in SCORE_TITLES.items() if key != "unlabelled"}  # that gets a warning
+_MARKS = {"headline": " *", "best": " best on this truth"}
 
 
 def _cell(value: Any) -> str:
@@ -57,26 +64,37 @@ def _print_report(report: Report) -> None:
     if "sweep" in report:
         _print_rows("Edges at offset", EDGE_TITLES, [(_cell(row["offset"]), row) for row in report["edges"]])
         _print_rows("ZALIS", ZALIS_TITLES, list(report.get("zalis", {}).items()))
-        rows = [(f"{row['threshold']:g}{' best' * row['best']}", row) for row in report["sweep"]]
+        rows = [
+            (f"{row['threshold']:g}" + "".join(mark * row[key] for key, mark in _MARKS.items()), row)
+            for row in report["sweep"]
+        ]
         _print_rows("Threshold", SWEEP_TITLES, rows)
-        click.echo(f"By {report['method']} at threshold {report['threshold']:g}:")
-    print_table([[label, _cell(report[key])] for key, label in _SCORES.items()])
+        if report["threshold"] is None:
+            click.echo("With these options, segment needs a --threshold.")
+        else:
+            click.echo(f"* What segment gives, by {report['method']} at threshold {report['threshold']:g}:")
+    if report["voi"] is not None:
+        print_table([[label, _cell(report[key])] for key, label in SCORE_TITLES.items()])
+    click.echo(f"Options: {format_options(report['options'])}")
     _print_errors("Worst splits", report.get("worst_splits", []), "object", "segments")
     _print_errors("Worst merges", report.get("worst_merges", []), "segment", "objects")
 
 
 def _print_csv(report: Report) -> None:
-    columns = ["threshold", *_SCORES, "best"] if "sweep" in report else list(_SCORES)
-    writer = csv.DictWriter(sys.stdout, columns, extrasaction="ignore", lineterminator="\n")
+    columns = list(SCORE_TITLES)
+    if "sweep" in report:
+        columns = ["threshold", *columns[:-2], "best", *columns[-2:], "headline"]
+    shaped = {"options": format_options(report["options"])}
+    writer = csv.DictWriter(sys.stdout, [*columns, *shaped], extrasaction="ignore", lineterminator="\n")
     writer.writeheader()
-    writer.writerows(report.get("sweep", [report]))
+    writer.writerows(row | shaped for row in report.get("sweep", [report]))
 
 
 @click.command("evaluate")
 @click.argument("prediction")
 @click.argument("truth")
 @click.option("--mask", metavar="VOLUME", help="Score only where this is not 0.")
-@click.option("--per-section", is_flag=True, help="Score sections apart, for a truth whose ids are 2D.")
+@label_options.meaning
 @click.option("--tolerance", default=0.0, metavar="NM", help="Ignore voxels this near to another true id.")
 @click.option(
     "--worst", default=5, show_default=True, metavar="N", help="List the N worst splits and merges."
@@ -127,7 +145,8 @@ def command(
     """Score labels or affinities against true labels.
 
     The scores of segments are errors, so 0 is perfect. VOI is in bits. Voxels where the truth is 0 are
-    ignored. Affinities are segmented at a range of thresholds, and also get scores of single edges.
+    ignored. Affinities get the scores of what `volnet segment` would give, a sweep over thresholds, and
+    scores of single edges.
     Volumes of any size are read in blocks, which change no score, except for mutex with --block.
 
     \b
@@ -151,7 +170,7 @@ def command(
         if page:
             from volnet.report.evaluation import score_page
 
-            inspect = stack.enter_context(score_page(page, raw, given))
+            inspect = stack.enter_context(score_page(page, prediction, truth, raw, given))
         progress = stack.enter_context(progress_bar())
         report = evaluate_files(prediction, truth, progress=progress, inspect=inspect, **given)
     (print_json if as_json else _print_csv if as_csv else _print_report)(report)

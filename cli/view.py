@@ -75,7 +75,8 @@ def command(
     from volnet.report.files import check_target
     from volnet.report.layers import open_scene
 
-    path = None if png is None else check_target(png, (".png",), overwrite=overwrite)
+    inputs = [*raw, *volumes, *labels, place["region_of"]]
+    path = None if png is None else check_target(png, (".png",), overwrite=overwrite, inputs=inputs)
     with contextlib.ExitStack() as closer:
         scene = open_scene(names, closer, read_options, **place)
         if path:

@@ -49,7 +49,8 @@ def test_the_truth_is_placed_by_its_offset(cli, data):
 def test_region_mask_tolerance_and_sections(cli, data):
     options = "--region", "0:6,:,10:", "--mask", "d.h5:/mask", "--tolerance", 6, "--per-section", "--worst", 0
     box = np.s_[2:6, 3:25, 10:30]
-    assert scores(cli, "d.h5:/labels", "d.h5:/truth", *options) == evaluate(
+    report = scores(cli, "d.h5:/labels", "d.h5:/truth", *options)
+    expected = evaluate(
         data["labels"][box],
         data["truth"][:4, :, 6:],
         mask=data["mask"][box],
@@ -57,20 +58,23 @@ def test_region_mask_tolerance_and_sections(cli, data):
         voxel_size=(40, 4, 4),
         per_section=True,
     )
+    shaping = {"tolerance": 6, "per_section": True, "voxel_size": [40, 4, 4]}
+    assert expected.pop("options") == shaping | {"mask": True}
+    assert report.pop("options") == shaping | {"mask": "d.h5:/mask", "region": "2:6,3:25,10:30"}
+    assert report == expected
+    for form in ([], ["--csv"]):
+        printed = cli("evaluate", "d.h5:/labels", "d.h5:/truth", *options, *form).stdout
+        assert "tolerance=6.0; per_section;" in printed and "mask=d.h5:/mask" in printed
     assert (
         scores(cli, "d.h5:/labels", "d.h5:/mask", "--region-of", "d.h5:/truth")["voxels"]
         == data["mask"][INNER].sum()
     )
 
 
-def test_a_prediction_that_covers_part_of_the_truth_gets_a_warning(cli, data):
-    assert "covers 37.4% of" in cli("evaluate", "d.h5:/truth", "d.h5:/labels").stderr
-
-
 def test_the_table_and_the_csv_show_the_same_scores(cli, data):
     names = "d.h5:/affinities", "d.h5:/truth", "--threshold", "0.1,0.5,0.9"
     report, table = scores(cli, *names), cli("evaluate", *names).stdout
-    assert f"{report['threshold']:g} best" in table and f"{report['voi_split']:.4f}" in table
+    assert f"{report['threshold']:g} *" in table and f"{report['voi_split']:.4f}" in table
     assert str(report["zalis"]["constrained"]["fp"]) in table
     rows = list(csv.DictReader(cli("evaluate", *names, "--csv").stdout.splitlines()))
     assert [float(row["voi"]) for row in rows] == [row["voi"] for row in report["sweep"]]

@@ -57,11 +57,11 @@ def test_a_worked_example():
     assert (scores["voi_split"], scores["voi_merge"]) == (0, 1.5)
 
 
-def test_a_prediction_of_zeros_never_scores_well(caplog):
+def test_a_prediction_of_zeros_never_scores_well():
     truth = cells()
     scores = evaluate(np.zeros_like(truth), truth)
     assert scores["voi_merge"] > 2 and scores["adapted_rand_error"] > 0.5 and scores["unlabelled"] == 1
-    assert "is 0 on 100%" in caplog.text
+    assert scores["missed"] == scores["objects"] == 9
     with pytest.raises(InputError, match="is 0 all over"):
         evaluate(np.zeros_like(truth), truth == 1)
 
@@ -88,7 +88,9 @@ def test_a_mask_limits_what_is_scored():
     prediction, truth = cells(seed=1), cells()
     mask = np.zeros(truth.shape, np.uint8)
     mask[2:9, 5:] = 255
-    assert evaluate(prediction, truth, mask=mask) == evaluate(prediction[2:9, 5:], truth[2:9, 5:])
+    masked, cropped = evaluate(prediction, truth, mask=mask), evaluate(prediction[2:9, 5:], truth[2:9, 5:])
+    assert masked.pop("options") == cropped.pop("options") | {"mask": True}
+    assert masked == cropped
 
 
 def test_a_boundary_moved_within_the_tolerance_is_no_error():
@@ -132,7 +134,7 @@ def test_the_worst_errors_name_their_ids_shares_and_places():
         (np.ones((2, 3, 4), int), np.zeros((2, 3, 4), int), "nothing to score"),
         (np.ones((2, 3, 4), int), np.ones((4, 3, 2), int), "transposed"),
         (np.full((2, 3, 4), 0.5), np.ones((2, 3, 4), int), "whole numbers"),
-        (np.full((2, 3, 4), np.nan), np.ones((2, 3, 4), int), "whole numbers"),
+        (np.full((2, 3, 4), np.nan), np.ones((2, 3, 4), int), "is 0 all over"),
     ],
 )
 def test_refusals_name_the_cause(prediction, truth, message):
@@ -153,7 +155,7 @@ def test_each_row_of_a_sweep_is_the_score_of_that_threshold(method, per_section)
         scores = evaluate(
             segment(levels, method=method, threshold=row["threshold"]), truth, per_section=per_section
         )
-        del scores["unlabelled"]
+        del scores["options"]
         assert {name: row[name] for name in scores} == pytest.approx(scores)
     assert [row["voi"] for row in rows if row["best"]] == [min(row["voi"] for row in rows)]
 
@@ -162,7 +164,7 @@ def test_affinities_get_scores_of_edges_and_zalis_errors():
     truth = cells((5, 9, 11), 5) - 1
     levels = blurred(affinities_from_labels(truth, offsets=LONG), noise=0.8)
     report = evaluate(levels, truth, offsets=LONG)
-    assert report["voi"] == pytest.approx(min(row["voi"] for row in report["sweep"]))
+    assert report["voi"] == evaluate(segment(levels, offsets=LONG), truth)["voi"]
     for name in ("plain", "constrained"):
         assert report["zalis"][name]["rand_error"] == zalis(levels[:3], truth, name != "plain").rand_error > 0
     for channel, scores in enumerate(report["edges"]):

@@ -1,28 +1,30 @@
 """Score arrays of labels or affinities against true labels."""
 
-import logging
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import dataclasses
+import json
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from volnet.affinities.edges import Affinities, from_array
-from volnet.affinities.ids import check_labels, check_mask
+from volnet.affinities.ids import _check_shape, check_labels, check_mask
 from volnet.affinities.layouts import DEFAULT_OFFSETS
 from volnet.affinities.zalis import Zalis, weigh
 from volnet.errors import InputError
-from volnet.geometry import Box
+from volnet.geometry import Box, Spacing, Triple
 from volnet.kernels.graph.running import using_threads
 from volnet.metrics.edges import edge_scores
 from volnet.metrics.overlap import summed
 from volnet.metrics.scores import score
 from volnet.metrics.scoring import Reader, Scoring, Truth, reader
 from volnet.metrics.sweep import score_cuts, swept
+from volnet.metrics.titles import SCORE_TITLES
 from volnet.metrics.worst import worst_errors
 from volnet.segmentation.cuts import Cut, cuts
-from volnet.segmentation.settings import Settings, check_voxel_size
-
-log = logging.getLogger(__name__)
+from volnet.segmentation.settings import DEFAULT_THRESHOLDS, Settings, check_voxel_size, resolve_settings
+from volnet.volumes import ArrayVolume, Volume, samples
+from volnet.volumes.labels import LabelOptions, read_labels, read_segments
 
 Report = dict[str, Any]
 
@@ -33,8 +35,30 @@ def _report(prediction: Reader, truth: Truth) -> Report:
     tables = truth.overlaps(prediction)
     overlap = summed(tables)
     report: Report = score(overlap)
-    report["unlabelled"] = int(overlap.voxels[overlap.prediction == 0].sum()) / report["voxels"]
     return report | (worst_errors(overlap, tables, prediction, truth) if truth.scoring.worst else {})
+
+
+def recorded(scoring: Scoring, meaning: LabelOptions, settings: Settings | None, **others: Any) -> Report:
+    """The options that shape the scores, as JSON holds them. Of all but the first two, only those in use."""
+    options = {"voxel_size": scoring.voxel_size if scoring.tolerance else None}
+    options |= {key: value for key, value in dataclasses.asdict(meaning).items() if value}
+    options |= {
+        key: value for key, value in (vars(settings) if settings else {}).items() if value is not None
+    }
+    used = {key: value for key, value in (options | others).items() if value is not None}
+    return json.loads(
+        json.dumps({"tolerance": float(scoring.tolerance), "per_section": scoring.per_section} | used)
+    )
+
+
+def predicted_ids(prediction: Volume, truth: Truth, meaning: LabelOptions) -> Volume:
+    """The prediction through the gate for labels, unless the truth is one object that fills it."""
+    boxes = samples(prediction.info.replace(shape=truth.tiling.box.shape), voxels=2**14)
+    seen = np.concatenate([truth.labels(box).ravel() for box in boxes])
+    trusted = meaning.trust_labels or bool(seen[0] and (seen == seen[0]).all())
+    return read_segments(
+        prediction, LabelOptions(per_section=truth.scoring.per_section, trust_labels=trusted)
+    )
 
 
 def score_labels(prediction: Reader, truth: Truth) -> Report:
@@ -44,29 +68,50 @@ def score_labels(prediction: Reader, truth: Truth) -> Report:
             "The prediction is 0 all over the truth's one object, which would count as a perfect match. "
             "Check that it is the right volume, and that it covers the truth."
         )
-    if report["unlabelled"] > 0.05:
-        log.warning(
-            "The prediction is 0 on %.0f%% of the scored voxels. Those count as one segment.",
-            100 * report["unlabelled"],
-        )
     return report
 
 
+def plan_sweep(
+    attrs: Mapping[str, Any], name: str, size: Spacing | None, thresholds: Any, **choices: Any
+) -> tuple[Settings, list[float], float | None]:
+    """The settings of `segment`, the thresholds to try, and the one whose scores head the report.
+
+    The truth has no say in that one. It is `segment`'s, or the nearest to it of those given. It is None where
+    `segment` would ask for one.
+    """
+    given = [] if thresholds is None else np.ravel(thresholds).tolist()
+    settings = resolve_settings(attrs, name, size, thresholds=given, **choices)[0]
+    usual = resolve_settings(attrs, name, size, **choices)[1]
+    if not given and usual is None:
+        return settings, swept(None, settings), None
+    usual = DEFAULT_THRESHOLDS[settings.method] if usual is None else usual
+    levels = swept(given or [*swept(None, settings), usual], settings)
+    return settings, levels, min(levels, key=lambda level: abs(level - usual))
+
+
 def score_affinities(
-    read: Callable[[Box], Affinities], made: Iterable[Cut], count: int, method: str, truth: Truth
+    read: Callable[[Box], Affinities],
+    made: Iterable[Cut],
+    settings: Settings,
+    levels: Sequence[float],
+    headline: float | None,
+    truth: Truth,
 ) -> tuple[Report, Cut]:
-    """The best of `count` cuts and its scores, with the sweep and the scores of single edges."""
-    rows, best = score_cuts(made, count, truth)
-    chosen = {"method": method, "threshold": best.threshold, "sweep": rows}
-    return {**_report(best.labels, truth), **chosen, "edges": edge_scores(read, truth)}, best
+    """The scores of the `headline` cut, with the sweep and the scores of single edges, and that cut."""
+    rows, cut = score_cuts(made, len(levels), truth, headline)
+    report = dict.fromkeys(SCORE_TITLES) if headline is None else _report(cut.labels, truth)
+    report |= {"method": settings.method, "threshold": headline}
+    report["best_threshold"] = next(row["threshold"] for row in rows if row["best"])
+    report["sweep"] = [row | {"headline": row["threshold"] == headline} for row in rows]
+    return report | {"edges": edge_scores(read, truth)}, cut
 
 
-def score_zalis(
-    affinities: Affinities, truth: np.ndarray, mask: np.ndarray | None, scoring: Scoring
-) -> Iterator[tuple[str, Report, Zalis]]:
+def score_zalis(affinities: Affinities, true: Truth) -> Iterator[tuple[str, Report, Zalis]]:
     """For each form of ZALIS: its name, its error with the counts of pairs, and its weights."""
     if not affinities.axes().any():
         return
+    box, scoring = true.tiling.box, true.scoring
+    truth, mask = true.labels(box), true.mask(box) if true.mask else None
     sizes = np.count_nonzero(truth if mask is None else truth * mask, axis=(1, 2)).tolist()
     if scoring.per_section:  # without the edges along z, no path and no counted pair leaves its section
         affinities = Affinities(affinities.nearest()[1:], DEFAULT_OFFSETS[1:])
@@ -82,7 +127,10 @@ def evaluate(
     truth: np.ndarray,
     *,
     mask: np.ndarray | None = None,
+    foreground: Sequence[int] = (),
+    ignore_ids: Sequence[int] = (),
     per_section: bool = False,
+    trust_labels: bool = False,
     tolerance: float = 0.0,
     voxel_size: Any = None,
     worst: int = 0,
@@ -99,23 +147,35 @@ def evaluate(
     "adapted_rand_error" is 1 minus the F-score on pairs of distinct voxels (Arganda-Carreras et al., 2015).
     All three equal scikit-image's. `tolerance` ignores voxels within so many nm of another true id,
     `per_section` takes an id in each section as an object of its own, and `worst` lists so many errors.
+    Labels are read as `train` reads them, with `foreground`, `ignore_ids` and `trust_labels`.
 
     A `(channel, z, y, x)` prediction, or one with a `layout`, is affinities. They are segmented by `method`
-    at each of `thresholds`, and the scores are those of the best, beside "sweep", "edges" and "zalis".
+    at each of `thresholds` for the "sweep". The scores are those of what `segment` gives, at its default
+    threshold or the nearest given, beside "edges" and "zalis".
     """
-    scoring = Scoring(per_section, tolerance, check_voxel_size(voxel_size), worst)
-    shape = np.shape(prediction)
+    meaning = LabelOptions(foreground, ignore_ids, per_section, trust_labels)  # type: ignore[arg-type]
+    size, shape = check_voxel_size(voxel_size), np.shape(prediction)
+
+    def volume(array: Any, name: str, shape: Triple | None = None) -> Volume:
+        return ArrayVolume(_check_shape(np.asarray(array), shape, name), name=name, voxel_size=size)
+
+    def gated(shape: Triple) -> Truth:
+        labels = read_labels(volume(truth, "the truth", shape), meaning)
+        ids = check_labels(labels.ids.read(), "the truth")
+        return Truth.of(ids, check_mask(mask, shape), Scoring(labels.per_section, tolerance, size, worst))
+
     with using_threads(threads):
+        others: Report = {"mask": None if mask is None else True}
         if layout is None and offsets is None and (len(shape) < 4 or shape[0] == 1):
-            labels = check_labels(prediction, "the prediction")
-            truth = check_labels(truth, "the truth", labels.shape)
-            return score_labels(reader(labels), Truth.of(truth, check_mask(mask, labels.shape), scoring))
-        affinities = from_array(prediction, layout, offsets)
-        truth, mask = check_labels(truth, "the truth", affinities.shape), check_mask(mask, affinities.shape)
-        settings = Settings(method=method, voxel_size=scoring.voxel_size)
-        levels = swept(thresholds, settings)
-        made, true = cuts(affinities, levels, settings), Truth.of(truth, mask, scoring)
-        report, _ = score_affinities(affinities.crop, made, len(levels), method, true)
-        return report | {
-            "zalis": {form: errors for form, errors, _ in score_zalis(affinities, truth, mask, scoring)}
-        }
+            stored, settings = volume(prediction, "the prediction"), None
+            true = gated(stored.info.shape)
+            ids = check_labels(predicted_ids(stored, true, meaning).read(), "the prediction")
+            report = score_labels(reader(ids), true)
+        else:
+            affinities = from_array(prediction, layout, offsets)
+            settings, levels, headline = plan_sweep({}, "the prediction", size, thresholds, method=method)
+            true, made = gated(affinities.shape), cuts(affinities, levels, settings)
+            report, _ = score_affinities(affinities.crop, made, settings, levels, headline, true)
+            report["zalis"] = {form: errors for form, errors, _ in score_zalis(affinities, true)}
+            others |= {"layout": layout, "offsets": affinities.offsets}
+    return report | {"options": recorded(true.scoring, meaning, settings, **others)}

@@ -3,26 +3,33 @@
 import contextlib
 import logging
 import math
+import shlex
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from volnet.affinities.edges import Affinities
 from volnet.affinities.stored import layout_of, settled, survey, without_colour
 from volnet.blocks.tiling import Tiling
 from volnet.errors import InputError
 from volnet.geometry import Box, Triple
 from volnet.kernels.graph.running import using_threads
 from volnet.machine import format_bytes
-from volnet.metrics.evaluate import Report, score_affinities, score_labels, score_zalis
+from volnet.metrics.evaluate import (
+    Report,
+    plan_sweep,
+    predicted_ids,
+    recorded,
+    score_affinities,
+    score_labels,
+    score_zalis,
+)
 from volnet.metrics.scoring import Scoring, Truth
-from volnet.metrics.sweep import swept
 from volnet.progress import Progress, silent
 from volnet.segmentation.blockwise import stored_cuts
 from volnet.segmentation.budget import Room, default_memory, fit_block
-from volnet.segmentation.settings import Settings, stated_method
+from volnet.segmentation.settings import Settings
 from volnet.segmentation.source import Source
 from volnet.volumes import (
     AS_STATED,
@@ -34,8 +41,6 @@ from volnet.volumes import (
     VolumeInfo,
     WriteOptions,
     align,
-    as_labels,
-    as_mask,
     crop,
     fingerprint,
     open_output,
@@ -43,15 +48,38 @@ from volnet.volumes import (
     pieces,
     resolve_region,
 )
+from volnet.volumes.labels import LabelOptions, as_labels, as_mask, read_labels
 
 log = logging.getLogger(__name__)
 
 _ZALIS_CHANNELS = [f"{kind} {axis}" for kind in ("merger", "splitter") for axis in "zyx"]
 _SCORING_BYTES, _ZALIS_BYTES = 32, 100  # what each adds for a voxel
+_COVER_BLOCK, _MOST_UNCOVERED = (32, 256, 256), 2**26  # voxels of the truth to search for a label
 
 
 def _holds_affinities(info: VolumeInfo) -> bool:
     return ((info.channels or 1) > 1 and not info.colour) or bool({"offsets", "layout"} & set(info.attrs))
+
+
+def _check_cover(prediction: Volume, truth: Volume, mask: Volume | None, unknown: Sequence[int]) -> None:
+    """Refuse a prediction that leaves out voxels of the truth that would be scored."""
+    inside, whole = align(truth, prediction)[1], truth.info.box
+    if inside == whole or (mask and mask.info.shape == prediction.info.shape and not mask.info.offset):
+        return
+    ids, counted = as_labels(truth), mask and align(truth, mask, resample=True)[0]
+
+    def left_out(box: Box) -> bool:
+        scored = ~np.isin(ids.read(box), [0, -1, *unknown]) & (counted.read(box) if counted else True)
+        scored[inside.intersect(box).relative_to(box).slices] = False
+        return bool(scored.any())
+
+    boxes = (box for box in Tiling(whole, _COVER_BLOCK) if not inside.contains(box))
+    if whole.size - inside.size > _MOST_UNCOVERED or any(map(left_out, boxes)):
+        raise InputError(
+            f"{prediction.name} covers only {100 * inside.size / whole.size:.3g}% of {truth.name}, so the "
+            "scores would leave out the rest. Predict all of it or, to score that part, give "
+            f"--region-of {shlex.quote(prediction.name)}"
+        )
 
 
 def _scored_box(prediction: Volume, truth: Volume, covered: Box, region: Box) -> Box:
@@ -61,10 +89,7 @@ def _scored_box(prediction: Volume, truth: Volume, covered: Box, region: Box) ->
             f"{truth.name} covers the voxels {covered} of {prediction.name}, and none of {region}. "
             "Choose a region that it covers."
         )
-    if covered.size < truth.info.box.size:
-        share = 100 * covered.size / truth.info.box.size
-        log.warning("%s covers %.3g%% of %s. Only that part is scored.", prediction.name, share, truth.name)
-    elif box != region:
+    if box != region:
         log.info("Scoring the voxels %s, which the truth covers.", box)
     return box
 
@@ -109,12 +134,9 @@ def _zalis_output(
     return open_output(name, info, fingerprint=mark, inputs=inputs, options=WriteOptions(overwrite=overwrite))
 
 
-def _zalis(
-    affinities: Affinities, inputs: Sequence[Volume], scoring: Scoring, output: Output | None, saved_form: str
-) -> Report:
+def _zalis(source: Source, truth: Truth, output: Output | None, saved_form: str) -> Report:
     report: Report = {}
-    mask = inputs[2].read() if len(inputs) > 2 else None
-    for form, errors, weights in score_zalis(affinities, inputs[1].read(), mask, scoring):
+    for form, errors, weights in score_zalis(source.affinities(source.box), truth):
         report.setdefault("zalis", {})[form] = errors
         if output and not output.finished and form == saved_form:
             for part in pieces(output.info, output.chunks):
@@ -123,7 +145,7 @@ def _zalis(
                 )
             output.commit()
     if output and not output.finished:
-        raise InputError(f"{inputs[0].name} links no neighbouring voxels, so it has no ZALIS weights.")
+        raise InputError(f"{source.first.name} links no neighbouring voxels, so it has no ZALIS weights.")
     return report
 
 
@@ -132,7 +154,10 @@ def evaluate_files(
     truth: Name,
     *,
     mask: Name | None = None,
+    foreground: Sequence[int] = (),
+    ignore_ids: Sequence[int] = (),
     per_section: bool = False,
+    trust_labels: bool = False,
     tolerance: float = 0.0,
     worst: int = 0,
     method: str | None = None,
@@ -167,44 +192,62 @@ def evaluate_files(
             stack.enter_context(open_volume(prediction, read_options, output=save_zalis)), layout
         )
         others = read_options.secondary()
-        labelled = as_labels(stack.enter_context(open_volume(truth, others, output=save_zalis)))
-        aligned, covered = align(whole, labelled)
+        labelled = stack.enter_context(open_volume(truth, others, output=save_zalis))
+        if _holds_affinities(labelled.info) and not _holds_affinities(whole.info):
+            raise InputError(
+                f"{labelled.name} has {labelled.info.channels or 1} channels of a prediction, and the truth "
+                "is labels. Name the prediction first, or add @c=0 to the name to pick a channel of labels."
+            )
+        covered = align(whole, labelled)[1]
         box = _scored_box(whole, labelled, covered, resolve_region(whole, region, region_of, read_options))
-        inputs = [crop(whole, box), crop(aligned, box)]
-        if mask:
-            opened = as_mask(stack.enter_context(open_volume(mask, others, output=save_zalis)))
+        meaning = LabelOptions(tuple(foreground), tuple(ignore_ids), per_section, trust_labels)
+        opened = as_mask(stack.enter_context(open_volume(mask, others, output=save_zalis))) if mask else None
+        if region is None and region_of is None:
+            _check_cover(whole, labelled, opened, meaning.ignore_ids)
+        labels = read_labels(labelled, meaning, grid=whole, box=box)
+        inputs = [crop(whole, box), crop(labels.ids, box)]
+        if opened:
             inputs.append(crop(align(whole, opened, resample=True)[0], box))
         first = inputs[0]
-        scoring = Scoring(per_section, tolerance, whole.info.voxel_size or labelled.info.voxel_size, worst)
-        settings = Settings(
-            method or stated_method(whole.info.attrs, whole.name), whole.info.voxel_size, **choices
+        scoring = Scoring(
+            labels.per_section, tolerance, whole.info.voxel_size or labelled.info.voxel_size, worst
         )
         tiling = Tiling(first.info.box, block or _scoring_block(inputs, scoring, memory))
-        true = Truth(inputs[1].read, inputs[2].read if mask else None, tiling, scoring, progress)
+        true = Truth(inputs[1].read, inputs[2].read if mask else None, tiling, scoring, progress, memory)
+        shaping: Report = {
+            "mask": opened and opened.name,
+            "region": str(box) if region or region_of else None,
+        }
+        settings = None
 
         if layout or offsets or _holds_affinities(whole.info):
             reading = layout_of(first, layout, offsets)
             wanted = _wants_zalis(first, True if save_zalis else zalis, memory)
             output = None
             if save_zalis:
-                mark = fingerprint("zalis", reading.offsets, reading.inverted, zalis_form, per_section)
+                mark = fingerprint("zalis", reading.offsets, reading.inverted, zalis_form, labels.per_section)
                 output = stack.enter_context(_zalis_output(save_zalis, inputs, mark, overwrite))
+            settings, levels, headline = plan_sweep(
+                whole.info.attrs, whole.name, whole.info.voxel_size, thresholds, method=method, **choices
+            )
             source = Source(first, settled(reading, survey(first, reading)), settings)
-            levels = swept(thresholds, settings)
             made = stack.enter_context(stored_cuts(source, levels, block, memory, scratch, progress))
-            report, best = score_affinities(source.affinities, made, len(levels), settings.method, true)
+            report, cut = score_affinities(source.affinities, made, settings, levels, headline, true)
+            shaping |= {"layout": layout, "offsets": reading.offsets}
+            shaping["block"] = block if settings.method == "mutex" else None
             if wanted:
-                report |= _zalis(source.affinities(source.box), inputs, scoring, output, zalis_form)
+                report |= _zalis(source, true, output, zalis_form)
             info = VolumeInfo(box.shape, np.dtype(np.uint64), voxel_size=first.info.voxel_size)
-            segments: Volume = View(first, info, best.labels)
-        elif method or thresholds or save_zalis or settings != Settings(settings.method, settings.voxel_size):
+            segments: Volume = View(first, info, cut.labels)
+        elif method or thresholds or save_zalis or Settings(**choices) != Settings():
             raise InputError(
                 f"{whole.name} holds labels, and the options for segmenting are for affinities. "
                 "Leave them out or, for a probability map, give --layout."
             )
         else:
-            segments = as_labels(first)
+            segments = crop(predicted_ids(whole, true, meaning), box)
             report = score_labels(segments.read, true)
+        report["options"] = recorded(scoring, meaning, settings, **shaping)
         _place_errors(report, box, whole.info)
         if inspect:
             inspect(report, whole, segments, inputs[1], box)

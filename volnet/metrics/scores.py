@@ -31,6 +31,10 @@ def score(overlap: Overlap) -> dict[str, float]:
         _pairs(np.bincount(groups, overlap.voxels)) for groups in (objects, segments, overlap.section)
     )
     adapted = _lost(2 * both, true + predicted)
+    sizes, blank = (
+        np.bincount(objects, overlap.voxels),
+        np.bincount(objects, overlap.voxels * (overlap.prediction == 0)),
+    )
     return {
         "voi_split": split,
         "voi_merge": merge,
@@ -43,4 +47,6 @@ def score(overlap: Overlap) -> dict[str, float]:
         "voxels": int(overlap.voxels.sum()),
         "objects": int(objects.max()) + 1,
         "segments": int(segments.max()) + 1,
+        "unlabelled": float(blank.sum() / sizes.sum()),
+        "missed": int(np.count_nonzero(2 * blank > sizes)),
     }

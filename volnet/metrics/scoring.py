@@ -10,10 +10,17 @@ import numpy as np
 from volnet.blocks.tiling import Tiling
 from volnet.errors import InputError
 from volnet.geometry import Box, Spacing, Triple, triple
-from volnet.metrics.overlap import Overlap, count_overlap
+from volnet.machine import usable_memory
+from volnet.metrics.overlap import Overlap, count_overlap, summed
 from volnet.progress import Progress, Update, silent
+from volnet.segmentation.budget import Room, spare
+from volnet.volumes import VolumeInfo, samples
+from volnet.volumes.cutting import cut, piece_shape
 
 Reader = Callable[[Box], np.ndarray]
+
+_ENTRY_BYTES = 300  # at the peak, for each pair of ids that overlap
+_FEW_ENTRIES = 2**16  # any limit has room for so many
 
 
 @dataclass(frozen=True)
@@ -73,6 +80,7 @@ class Truth:
     tiling: Tiling
     scoring: Scoring
     progress: Progress = silent
+    memory: int | None = None
 
     @classmethod
     def of(cls, labels: np.ndarray, mask: np.ndarray | None, scoring: Scoring) -> "Truth":
@@ -112,14 +120,33 @@ class Truth:
 
     def overlaps(self, prediction: Reader) -> list[Overlap]:
         """The table of each block."""
-        apart = self.scoring.per_section
-        tables = [
-            count_overlap(prediction(box), self.scored(box), per_section=apart, first=box.start[0])
-            for box in self.blocks("Scoring")
-        ]
-        if not any(len(table.voxels) for table in tables):
+        most = max(spare(self.memory or usable_memory()) // _ENTRY_BYTES, _FEW_ENTRIES)
+        voxels = self.tiling.box.size
+        if voxels > most:  # samples show before any work whether ids are about as many as voxels
+            boxes = samples(VolumeInfo(self.tiling.box.shape, np.dtype(int)), voxels=2**14)
+            sizes = np.concatenate([count_overlap(prediction(box), self.scored(box)).voxels for box in boxes])
+            if (sampled := sum(box.size for box in boxes)) < 10 * np.count_nonzero(sizes == 1):
+                self._require(len(sizes) / sampled * voxels)
+        tables, entries, done = [], 0, 0
+        for box in self.blocks("Scoring"):
+            arrays, parts = (prediction(box), self.scored(box)), []
+            for part in cut(box, piece_shape(box.shape, 1, (1, 1, 1), most // 4)):  # a voxel may be an entry
+                own = (array[part.relative_to(box).slices] for array in arrays)
+                parts.append(count_overlap(*own, per_section=self.scoring.per_section, first=part.start[0]))
+                entries, done = entries + len(parts[-1].voxels), done + part.size
+                if entries > most:
+                    self._require(entries / done * voxels)
+            tables.append(summed(parts) if parts[1:] else parts[0])
+            entries += len(tables[-1].voxels) - sum(len(part.voxels) for part in parts)
+        if not entries:
             raise self._nothing_to_score()
         return tables
+
+    def _require(self, entries: float) -> None:
+        if entries > _FEW_ENTRIES:
+            Room(self.memory, "Or take a part with --region.").require(
+                int(1.2 * entries * _ENTRY_BYTES), f"table of about {entries:,.0f} pairs of overlapping ids"
+            )
 
     def check_any(self) -> None:
         """Refuse a truth without a scored voxel before any long work. The first such voxel settles it."""

@@ -29,15 +29,17 @@ def swept(thresholds: Sequence[float] | np.ndarray | None, settings: Settings) -
     return sorted(check_thresholds(given or _SWEEPS[settings.method]))
 
 
-def score_cuts(made: Iterable[Cut], count: int, truth: Truth) -> tuple[list[dict[str, Any]], Cut]:
-    """A row of scores for each of `count` cuts, and the cut of the best row.
+def score_cuts(
+    made: Iterable[Cut], count: int, truth: Truth, wanted: float | None = None
+) -> tuple[list[dict[str, Any]], Cut]:
+    """A row of scores for each of `count` cuts, and the cut at the `wanted` threshold, or else the best.
 
     The best has the lowest VOI. Of equal ones it is the nearest to 0.5, which is the least likely to be
     on the edge of the range that works.
     """
     truth.check_any()
     rows: list[dict[str, Any]] = []
-    fragments, best = None, None
+    fragments, best, kept = None, None, None
     for cut in made:
         if cut.fragments is not fragments:
             fragments = cut.fragments
@@ -47,10 +49,12 @@ def score_cuts(made: Iterable[Cut], count: int, truth: Truth) -> tuple[list[dict
         )
         rank = round(rows[-1]["voi"], 12), abs(cut.threshold - 0.5)
         if best is None or rank < best[0]:
-            best = rank, cut
+            best = rank, cut.threshold
+        if cut.threshold == (best[1] if wanted is None else wanted):
+            kept = cut
         truth.progress(Update("Sweeping", len(rows), count, "thresholds"))
-    assert best is not None
-    return [{**row, "best": row["threshold"] == best[1].threshold} for row in rows], best[1]
+    assert best and kept
+    return [{**row, "best": row["threshold"] == best[1]} for row in rows], kept
 
 
 def sweep_cuts(

@@ -1,5 +1,8 @@
 """What tables and pages call each score, by its key in a report, and how they write it."""
 
+from collections.abc import Mapping
+from typing import Any
+
 SCORE_TITLES = {
     "voi_split": "VOI split",
     "voi_merge": "VOI merge",
@@ -9,10 +12,11 @@ SCORE_TITLES = {
     "rand_merge": "Rand merge",
     "rand_error": "Rand error",
     "cremi_score": "CREMI score",
-    "unlabelled": "Unlabelled",
     "voxels": "Scored voxels",
     "objects": "True objects",
     "segments": "Segments",
+    "unlabelled": "Unlabelled",
+    "missed": "Missed objects",
 }
 MAIN_TITLES = {key: SCORE_TITLES[key] for key in ("voi_split", "voi_merge", "voi", "adapted_rand_error")}
 SWEEP_TITLES = {key: SCORE_TITLES[key] for key in (*MAIN_TITLES, "segments")}
@@ -24,6 +28,12 @@ EDGE_TITLES = {
     "auc": "AUC",
 }
 ZALIS_TITLES = {"rand_error": "Rand error", "fp": "Pairs wrongly joined", "fn": "Pairs wrongly parted"}
+
+
+def format_options(options: Mapping[str, Any]) -> str:
+    """The options that shaped a report, on one line."""
+    shown = {key: value for key, value in options.items() if value is not False}
+    return "; ".join(key if value is True else f"{key}={value}" for key, value in shown.items())
 
 
 def format_score(value: float) -> str:

@@ -1,19 +1,18 @@
 """The page of `volnet evaluate --report`."""
 
 import contextlib
-import logging
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from volnet.geometry import Box
-from volnet.metrics.titles import EDGE_TITLES, SCORE_TITLES, SWEEP_TITLES, ZALIS_TITLES
+from volnet.metrics.titles import EDGE_TITLES, SCORE_TITLES, SWEEP_TITLES, ZALIS_TITLES, format_options
 from volnet.report.charts import chart, chart_row
 from volnet.report.files import check_target
 from volnet.report.layers import make_layer
 from volnet.report.markup import Markup, tag
 from volnet.report.mistakes import Compared, mistake_sections
 from volnet.report.page import headlines, number, section, table, write_page
-from volnet.volumes import AS_STATED, Name, Volume, open_volume
+from volnet.volumes import AS_STATED, Name, Volume, align, open_volume
 
 Scores = Mapping[str, Any]
 Inspect = Callable[[Scores, Volume, Volume, Volume, Box], None]
@@ -27,44 +26,44 @@ _MEANINGS = {
     "rand_merge": "The share of the pairs within a segment that should be parted.",
     "rand_error": "The share of all pairs that are wrongly parted or joined.",
     "cremi_score": "The geometric mean of VOI and the adapted Rand error.",
-    "unlabelled": "The share of the scored voxels where the prediction is 0.",
+    "unlabelled": "The share of the scored voxels where the prediction is 0, which counts as one segment.",
+    "missed": "The true objects that are mostly 0 in the prediction.",
 }
-
-log = logging.getLogger(__name__)
 
 
 @contextlib.contextmanager
-def score_page(name: Name, raw: Name | None, options: Mapping[str, Any]) -> Iterator[Inspect]:
+def score_page(
+    name: Name, prediction: Name, truth: Name, raw: Name | None, options: Mapping[str, Any]
+) -> Iterator[Inspect]:
     """The callback with which `evaluate_files` writes the page. `options` are those that it is given."""
-    path = check_target(name, (".html", ".htm"), overwrite=options.get("overwrite", False))
-    reading = options.get("read_options", AS_STATED).secondary()
-    with open_volume(raw, reading) if raw else contextlib.nullcontext() as image:
+    inputs = prediction, truth, raw, options.get("mask"), options.get("region_of")
+    path = check_target(name, (".html", ".htm"), overwrite=options.get("overwrite", False), inputs=inputs)
+    reading = options.get("read_options", AS_STATED)
+    with open_volume(raw, reading.secondary()) if raw else contextlib.nullcontext() as image:
+        if image:  # refuse before any work an image that does not lie under the prediction
+            with open_volume(prediction, reading) as first:
+                align(first, image, resample=True)
 
         def write(scores: Scores, whole: Volume, segments: Volume, truth: Volume, box: Box) -> None:
             under = make_layer(whole, image, "image") if image else None
-            if under and not under.box.intersect(box).size:
-                log.warning("%s lies outside the scored voxels. Check its offset.", under.volume.name)
             size = whole.info.voxel_size or truth.info.voxel_size
-            compared = Compared(segments, truth, under, box, size, options.get("per_section", False))
+            compared = Compared(segments, truth, under, box, size, scores["options"]["per_section"])
             write_page(
                 path,
                 f"Scores of {whole.name}",
-                tag("p", _conditions(truth, box, options)),
-                _headlines(scores),
+                tag("p", _conditions(truth, box, scores)),
+                None if scores["voi"] is None else _headlines(scores),
                 _sweep(scores) if "sweep" in scores else None,
                 mistake_sections(scores, compared),
-                _all_scores(scores),
+                None if scores["voi"] is None else _all_scores(scores),
                 _edges(scores) if scores.get("edges") else None,
             )
 
         yield write
 
 
-def _conditions(truth: Volume, box: Box, options: Mapping[str, Any]) -> str:
-    text = f"Against {truth.name}, in the voxels {box} (z,y,x)"
-    text += f", inside the mask {options['mask']}" if options.get("mask") else ""
-    text += f", with a tolerance of {options['tolerance']:g} nm" if options.get("tolerance") else ""
-    text += ", section by section" if options.get("per_section") else ""
+def _conditions(truth: Volume, box: Box, scores: Scores) -> str:
+    text = f"Against {truth.name}, in the voxels {box} (z,y,x), with {format_options(scores['options'])}"
     return f"{text}. Voxels where the truth is 0 do not count. Every score is an error, so 0 is perfect."
 
 
@@ -75,7 +74,9 @@ def _headlines(scores: Scores) -> Markup:
         "Segments": (number(scores["segments"]), f"for {scores['objects']:,} true objects"),
     }
     if "threshold" in scores:
-        figures["Best threshold"] = f"{scores['threshold']:g}", f"by {scores['method']}"
+        figures["Threshold"] = f"{scores['threshold']:g}", f"by {scores['method']}, as segment would cut"
+    if scores["missed"]:
+        figures["Missed objects"] = number(scores["missed"]), "mostly 0 in the prediction"
     return headlines(figures)
 
 
@@ -85,7 +86,8 @@ def _all_scores(scores: Scores) -> Markup:
 
 
 def _sweep(scores: Scores) -> Markup:
-    rows, mark = scores["sweep"], (scores["threshold"], "best")
+    rows, used = scores["sweep"], scores["threshold"]
+    mark = None if used is None else (used, "segment")
     thresholds = [row["threshold"] for row in rows]
 
     def draw(title: str, *keys: str) -> Markup:
@@ -94,12 +96,14 @@ def _sweep(scores: Scores) -> Markup:
 
     cells = ([f"{row['threshold']:g}", *(number(row[key]) for key in SWEEP_TITLES)] for row in rows)
     header = ["Threshold", *SWEEP_TITLES.values()]
-    listing = table(header, cells, best=[row["best"] for row in rows].index(True))
+    listing = table(header, cells, best=next((at for at, row in enumerate(rows) if row["headline"]), None))
+    best = next(row for row in rows if row["best"])
     return section(
         "sweep",
         "Threshold sweep",
-        "A higher threshold merges less. The rest of this page is about the one with the lowest VOI. "
-        "It was chosen on this very truth, so expect somewhat worse scores on new data.",
+        f"A higher threshold merges less. The best on this very truth is {best['threshold']:g}, with a VOI "
+        f"of {number(best['voi'])}. "
+        + (f"The rest of this page is about {used:g}." if mark else "With these options, segment needs one."),
         chart_row(
             draw("Variation of information, in bits", "voi_split", "voi_merge", "voi"),
             draw("Rand errors", "rand_split", "rand_merge", "adapted_rand_error"),

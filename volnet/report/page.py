@@ -9,6 +9,7 @@ import numpy as np
 from PIL import Image
 
 from volnet import __version__
+from volnet.files.output_file import OutputFile
 from volnet.metrics.titles import format_score
 from volnet.report.colours import Panel
 from volnet.report.files import MARK, drawable, save
@@ -62,7 +63,9 @@ summary { cursor: pointer; color: var(--soft); margin-top: 8px }
 """
 
 
-def write_page(path: Path, title: str, *content: Content, reload_seconds: int | None = None) -> None:
+def write_page(
+    path: OutputFile | Path, title: str, *content: Content, reload_seconds: int | None = None
+) -> None:
     head = tag(
         "head",
         tag("meta", charset="utf-8"),

@@ -17,6 +17,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from volnet.files.output_file import OutputFile
 from volnet.geometry import Box, Spacing
 from volnet.report.files import drawable
 from volnet.report.layers import Layer, Scene, paint
@@ -44,7 +45,7 @@ def scale_bar(room: float, size: Spacing | None) -> tuple[float, str]:
     return length, f"{length / nm:g} {unit}"
 
 
-def draw_planes(scene: Scene, path: Path) -> None:
+def draw_planes(scene: Scene, path: OutputFile | Path) -> None:
     """A block of sections for each layer but the first image, which lies under them all."""
     under = [layer for layer in scene.layers[:1] if layer.kind == "image"]
     stacks = [[layer] if layer.kind == "image" else [*under, layer] for layer in scene.layers[len(under) :]]
