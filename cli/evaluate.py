@@ -172,5 +172,5 @@ def command(
 
             inspect = stack.enter_context(score_page(page, prediction, truth, raw, given))
         progress = stack.enter_context(progress_bar())
-        report = evaluate_files(prediction, truth, progress=progress, inspect=inspect, **given)
+        report = evaluate_files(prediction, truth, raw=raw, progress=progress, inspect=inspect, **given)
     (print_json if as_json else _print_csv if as_csv else _print_report)(report)

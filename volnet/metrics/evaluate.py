@@ -1,14 +1,14 @@
 """Score arrays of labels or affinities against true labels."""
 
-import dataclasses
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from volnet.affinities.edges import Affinities, from_array
-from volnet.affinities.ids import _check_shape, check_labels, check_mask
+from volnet.affinities.ids import check_labels, check_mask, check_shape
 from volnet.affinities.layouts import DEFAULT_OFFSETS
 from volnet.affinities.zalis import Zalis, weigh
 from volnet.errors import InputError
@@ -23,8 +23,8 @@ from volnet.metrics.titles import SCORE_TITLES
 from volnet.metrics.worst import worst_errors
 from volnet.segmentation.cuts import Cut, cuts
 from volnet.segmentation.settings import DEFAULT_THRESHOLDS, Settings, check_voxel_size, resolve_settings
-from volnet.volumes import ArrayVolume, Volume, samples
-from volnet.volumes.labels import LabelOptions, read_labels, read_segments
+from volnet.volumes import ArrayVolume, Volume
+from volnet.volumes.labels import LabelOptions, Labels, read_labels, read_segments
 
 Report = dict[str, Any]
 
@@ -41,7 +41,7 @@ def _report(prediction: Reader, truth: Truth) -> Report:
 def recorded(scoring: Scoring, meaning: LabelOptions, settings: Settings | None, **others: Any) -> Report:
     """The options that shape the scores, as JSON holds them. Of all but the first two, only those in use."""
     options = {"voxel_size": scoring.voxel_size if scoring.tolerance else None}
-    options |= {key: value for key, value in dataclasses.asdict(meaning).items() if value}
+    options |= {key: value for key, value in vars(meaning).items() if value}
     options |= {
         key: value for key, value in (vars(settings) if settings else {}).items() if value is not None
     }
@@ -51,14 +51,11 @@ def recorded(scoring: Scoring, meaning: LabelOptions, settings: Settings | None,
     )
 
 
-def predicted_ids(prediction: Volume, truth: Truth, meaning: LabelOptions) -> Volume:
-    """The prediction through the gate for labels, unless the truth is one object that fills it."""
-    boxes = samples(prediction.info.replace(shape=truth.tiling.box.shape), voxels=2**14)
-    seen = np.concatenate([truth.labels(box).ravel() for box in boxes])
-    trusted = meaning.trust_labels or bool(seen[0] and (seen == seen[0]).all())
-    return read_segments(
-        prediction, LabelOptions(per_section=truth.scoring.per_section, trust_labels=trusted)
-    )
+def predicted_ids(prediction: Volume, truth: Labels, meaning: LabelOptions) -> Volume:
+    """The prediction through the gate for labels. Against a truth that one object fills, any is taken."""
+    filled = all(block.min() == block.max() != 0 for _, block in truth.sample)
+    options = replace(meaning, per_section=truth.per_section, trust_labels=meaning.trust_labels or filled)
+    return read_segments(prediction, options, truth)
 
 
 def score_labels(prediction: Reader, truth: Truth) -> Report:
@@ -157,25 +154,25 @@ def evaluate(
     size, shape = check_voxel_size(voxel_size), np.shape(prediction)
 
     def volume(array: Any, name: str, shape: Triple | None = None) -> Volume:
-        return ArrayVolume(_check_shape(np.asarray(array), shape, name), name=name, voxel_size=size)
+        return ArrayVolume(check_shape(np.asarray(array), shape, name), name=name, voxel_size=size)
 
-    def gated(shape: Triple) -> Truth:
-        labels = read_labels(volume(truth, "the truth", shape), meaning)
-        ids = check_labels(labels.ids.read(), "the truth")
-        return Truth.of(ids, check_mask(mask, shape), Scoring(labels.per_section, tolerance, size, worst))
-
+    are_labels = layout is None and offsets is None and (len(shape) < 4 or shape[0] == 1)
     with using_threads(threads):
+        found = (
+            volume(prediction, "the prediction") if are_labels else from_array(prediction, layout, offsets)
+        )
+        grid = found.info.shape if isinstance(found, Volume) else found.shape
+        labels = read_labels(volume(truth, "the truth", grid), meaning)
+        scoring = Scoring(labels.per_section, tolerance, size, worst)
+        true = Truth.of(check_labels(labels.ids.read(), "the truth"), check_mask(mask, grid), scoring)
         others: Report = {"mask": None if mask is None else True}
-        if layout is None and offsets is None and (len(shape) < 4 or shape[0] == 1):
-            stored, settings = volume(prediction, "the prediction"), None
-            true = gated(stored.info.shape)
-            ids = check_labels(predicted_ids(stored, true, meaning).read(), "the prediction")
+        if isinstance(found, Volume):
+            ids, settings = check_labels(predicted_ids(found, labels, meaning).read(), found.name), None
             report = score_labels(reader(ids), true)
         else:
-            affinities = from_array(prediction, layout, offsets)
             settings, levels, headline = plan_sweep({}, "the prediction", size, thresholds, method=method)
-            true, made = gated(affinities.shape), cuts(affinities, levels, settings)
-            report, _ = score_affinities(affinities.crop, made, settings, levels, headline, true)
-            report["zalis"] = {form: errors for form, errors, _ in score_zalis(affinities, true)}
-            others |= {"layout": layout, "offsets": affinities.offsets}
-    return report | {"options": recorded(true.scoring, meaning, settings, **others)}
+            made = cuts(found, levels, settings)
+            report, _ = score_affinities(found.crop, made, settings, levels, headline, true)
+            report["zalis"] = {form: errors for form, errors, _ in score_zalis(found, true)}
+            others |= {"layout": layout, "offsets": found.offsets}
+    return report | {"options": recorded(scoring, meaning, settings, **others)}

@@ -126,12 +126,19 @@ def _wants_zalis(first: Volume, asked: bool | None, memory: int | None) -> bool:
 
 
 def _zalis_output(
-    name: Name, inputs: Sequence[Volume], mark: str, overwrite: bool
+    name: Name, inputs: Sequence[Volume], mark: str, overwrite: bool, protected: Sequence[Name | None]
 ) -> contextlib.AbstractContextManager[Output]:
     info = inputs[0].info.replace(
         dtype=np.int64, channels=6, attrs={"channels": _ZALIS_CHANNELS}, colour=False
     )
-    return open_output(name, info, fingerprint=mark, inputs=inputs, options=WriteOptions(overwrite=overwrite))
+    return open_output(
+        name,
+        info,
+        fingerprint=mark,
+        inputs=inputs,
+        options=WriteOptions(overwrite=overwrite),
+        protected=protected,
+    )
 
 
 def _zalis(source: Source, truth: Truth, output: Output | None, saved_form: str) -> Report:
@@ -168,6 +175,7 @@ def evaluate_files(
     save_zalis: Name | None = None,
     zalis_form: str = "plain",
     overwrite: bool = False,
+    raw: Name | None = None,
     region: str | Box | None = None,
     region_of: Name | None = None,
     block: Triple | None = None,
@@ -182,7 +190,7 @@ def evaluate_files(
     """What `volnet evaluate` reports. `choices` are fields of `Settings`, for segmenting affinities.
 
     `inspect` is called last, with the report, the whole prediction, the scored labels, the truth and the box
-    of the prediction that those two cover.
+    of the prediction that those two cover. `raw` is an image that it reads.
     """
     if save_zalis and zalis is False:
         raise InputError("--save-zalis needs the ZALIS weights that --no-zalis skips. Leave one out.")
@@ -226,7 +234,9 @@ def evaluate_files(
             output = None
             if save_zalis:
                 mark = fingerprint("zalis", reading.offsets, reading.inverted, zalis_form, labels.per_section)
-                output = stack.enter_context(_zalis_output(save_zalis, inputs, mark, overwrite))
+                output = stack.enter_context(
+                    _zalis_output(save_zalis, inputs, mark, overwrite, [raw, region_of])
+                )
             settings, levels, headline = plan_sweep(
                 whole.info.attrs, whole.name, whole.info.voxel_size, thresholds, method=method, **choices
             )
@@ -245,7 +255,7 @@ def evaluate_files(
                 "Leave them out or, for a probability map, give --layout."
             )
         else:
-            segments = crop(predicted_ids(whole, true, meaning), box)
+            segments = crop(predicted_ids(whole, labels, meaning), box)
             report = score_labels(segments.read, true)
         report["options"] = recorded(scoring, meaning, settings, **shaping)
         _place_errors(report, box, whole.info)

@@ -69,7 +69,7 @@ def import_znn(
         "fingerprint": fingerprint(model.digest(), dump_spec(model.spec), model.edge, digests),
         "left_out": left_out,
     }
-    with claim_folder(Path(out)):
+    with claim_folder(Path(out), [MOMENTA, RECORD], inputs=[net, weights, config, dataset]):
         if overwrite or not is_model(out):
             write_model(out, model, extra_files | {RECORD: json.dumps(record, indent=2).encode() + b"\n"})
             log.info("Wrote %s%s.", out, "" if weights else ", with untrained weights")
