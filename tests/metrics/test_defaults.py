@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from affinity_samples import NEAREST, blurred, cells
 
-from volnet import affinities_from_labels, evaluate, read_volume, write_volume
+from volnet import InputError, affinities_from_labels, evaluate, read_volume, write_volume
 
 TRUTH = cells((16, 40, 44), 12)
 
@@ -86,6 +86,58 @@ def test_a_prediction_that_covers_part_of_the_truth_is_refused(cli, scores, save
     inside[part] = 1
     assert scores(name, "truth.h5", "--mask", save("mask.h5", inside, **placed))["voi"] == right
     assert scores(name, save("sparse.h5", TRUTH * inside, **placed))["voi"] == right
+
+
+def balls():
+    ids, grid = np.zeros((24, 48, 48), np.uint16), np.moveaxis(np.indices((24, 48, 48)), 0, -1)
+    for number, cell in enumerate(np.ndindex(2, 4, 4), 1):
+        ids[np.square(grid - np.array(cell) * 12 - 6).sum(-1) <= 9 + number % 9] = number
+    return ids
+
+
+def test_masks_and_markers_are_read_as_meant_by_the_command_and_the_function(scores, save):
+    ids = balls()
+    mask, classes = np.uint8(ids > 0) * 255, np.where(ids > 16, 2, ids > 0)
+    marked = np.where(np.arange(48) < 24, ids.astype(np.int16), -1)
+    for found, truth, options, objects in [
+        (ids, mask, {}, 32),
+        (mask, ids, {}, 32),
+        (mask, mask, {}, 32),
+        (ids, marked, {}, 16),
+        (ids, np.where(marked < 0, np.nan, ids), {}, 16),
+        (ids, np.where(marked < 0, 99, ids), {"ignore_ids": [99]}, 16),
+        (ids, classes, {"foreground": [2]}, 16),
+    ]:
+        flags = [f"--{key.replace('_', '-')}={value[0]}" for key, value in options.items()]
+        report = scores(save("found.h5", found), save("truth.h5", truth), "--worst", 0, *flags)
+        assert (report["voi"], report["objects"]) == (0, objects)
+        assert report == evaluate(found, truth, **options) and options.items() <= report["options"].items()
+
+
+def test_an_image_is_neither_truth_nor_prediction(cli, scores, save):
+    membrane = 255 - blurred(affinities_from_labels(TRUTH)).min(axis=0)
+    names = save("map.h5", membrane), save("truth.h5", TRUTH)
+    assert "looks like an image" in cli("evaluate", *names[::-1], code=2).stderr
+    assert "--layout boundary" in cli("evaluate", *names, code=2).stderr
+    assert min(row["voi"] for row in scores(*names, "--layout", "boundary")["sweep"]) < 1
+    assert scores(*names, "--trust-labels")["segments"] == len(np.unique(membrane))
+
+
+@pytest.mark.parametrize(
+    ("turn", "named"),
+    [
+        (lambda ids: ids[:, ::-1], "flipped along y"),
+        (lambda ids: ids[::-1], "flipped along z"),
+        (lambda ids: ids.swapaxes(1, 2), "transposed in y and x"),
+    ],
+)
+def test_a_truth_that_lies_the_other_way_round_is_refused(turn, named):
+    truth = cells((30, 40, 40), 40)
+    for prediction in (truth, affinities_from_labels(truth)):
+        with pytest.raises(InputError, match=f"{named} against.*--trust-labels"):
+            evaluate(prediction, turn(truth))
+    assert evaluate(truth, turn(truth), trust_labels=True)["voi"] > 1
+    assert evaluate(cells(truth.shape, 40, seed=1), turn(truth))["voi"] > 1  # merely poor
 
 
 def test_an_object_that_the_prediction_lacks_is_counted(cli, save):

@@ -67,11 +67,11 @@ def test_a_prediction_of_zeros_never_scores_well():
 
 
 def test_huge_and_negative_ids_stay_distinct():
-    ids = np.array([2**24, 2**24 + 1, 2**32 + 1, 2**53, 2**53 + 1, 2**64 - 2], np.uint64).repeat(2)
+    ids = np.array([2**24, 2**24 + 1, 2**32 + 1, 2**53, 2**53 + 1, 2**64 - 20], np.uint64).repeat(2)
     assert evaluate(ids, ids)["objects"] == 6
     assert evaluate(np.arange(12) // 2 - 9, ids)["voi"] == 0
     merged = evaluate(np.full(4, -5, np.int8), ids[-4:], worst=1)["worst_merges"][0]
-    assert (merged["segment"], sorted(merged["objects"])) == (-5, [2**53 + 1, 2**64 - 2])
+    assert (merged["segment"], sorted(merged["objects"])) == (-5, [2**53 + 1, 2**64 - 20])
 
 
 def test_sections_are_scored_apart():

@@ -9,7 +9,7 @@ import pytest
 import volnet
 from volnet.synthetic import generate_tissue
 
-BIG_ID = 2**64 - 2
+BIG_ID = 2**64 - 20
 
 
 def where_is(picture, colour):

@@ -15,6 +15,7 @@ from volnet.errors import InputError
 from volnet.geometry import Box, Spacing, Triple
 from volnet.kernels.graph.running import using_threads
 from volnet.metrics.edges import edge_scores
+from volnet.metrics.orientation import check_orientation
 from volnet.metrics.overlap import summed
 from volnet.metrics.scores import score
 from volnet.metrics.scoring import Reader, Scoring, Truth, reader
@@ -32,6 +33,8 @@ _ZALIS_FORMS = ("plain", "constrained")
 
 
 def _report(prediction: Reader, truth: Truth) -> Report:
+    if not truth.scoring.trusted:
+        check_orientation(prediction, truth)
     tables = truth.overlaps(prediction)
     overlap = summed(tables)
     report: Report = score(overlap)
@@ -163,7 +166,7 @@ def evaluate(
         )
         grid = found.info.shape if isinstance(found, Volume) else found.shape
         labels = read_labels(volume(truth, "the truth", grid), meaning)
-        scoring = Scoring(labels.per_section, tolerance, size, worst)
+        scoring = Scoring(labels.per_section, tolerance, size, worst, trust_labels)
         true = Truth.of(check_labels(labels.ids.read(), "the truth"), check_mask(mask, grid), scoring)
         others: Report = {"mask": None if mask is None else True}
         if isinstance(found, Volume):

@@ -217,9 +217,8 @@ def evaluate_files(
         if opened:
             inputs.append(crop(align(whole, opened, resample=True)[0], box))
         first = inputs[0]
-        scoring = Scoring(
-            labels.per_section, tolerance, whole.info.voxel_size or labelled.info.voxel_size, worst
-        )
+        size = whole.info.voxel_size or labelled.info.voxel_size
+        scoring = Scoring(labels.per_section, tolerance, size, worst, trust_labels)
         tiling = Tiling(first.info.box, block or _scoring_block(inputs, scoring, memory))
         true = Truth(inputs[1].read, inputs[2].read if mask else None, tiling, scoring, progress, memory)
         shaping: Report = {

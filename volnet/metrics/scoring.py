@@ -31,6 +31,7 @@ class Scoring:
     tolerance: float = 0.0
     voxel_size: Spacing | None = None
     worst: int = 0
+    trusted: bool = False
 
     def __post_init__(self) -> None:
         if not 0 <= self.tolerance < math.inf:
