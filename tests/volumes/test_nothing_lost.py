@@ -370,3 +370,19 @@ def test_consolidated_metadata_is_brought_up_to_date(cli, ramp, version):
     assert sorted(dict(group.members(max_depth=None))) == ["labels", "labels/seg", "labels/seg/0", "raw"]
     np.testing.assert_array_equal(group["labels/seg/0"], ramp()[1:3])
     assert "Warning" not in result.stderr
+
+
+def test_the_other_files_of_an_ome_tiff_are_inputs_too(harmless, ramp):
+    files = "".join(
+        f'<TiffData FirstZ="{z}" PlaneCount="1"><UUID FileName="z{z}.ome.tif">urn:uuid:{z}</UUID></TiffData>'
+        for z in range(2)
+    )
+    for z in range(2):
+        description = (
+            f'<?xml version="1.0"?><OME UUID="urn:uuid:{z}"><Image ID="Image:0"><Pixels ID="Pixels:0" '
+            'DimensionOrder="XYZCT" Type="uint16" SizeX="7" SizeY="6" SizeZ="2" SizeC="1" SizeT="1">'
+            f'<Channel ID="Channel:0:0" SamplesPerPixel="1"/>{files}</Pixels></Image></OME>'
+        )
+        tifffile.imwrite(f"z{z}.ome.tif", ramp()[z], description=description, metadata=None)
+    np.testing.assert_array_equal(read_volume("z0.ome.tif"), ramp()[:2])
+    assert "also the input" in harmless("convert", "z0.ome.tif", "z1.ome.tif")

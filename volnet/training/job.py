@@ -136,7 +136,9 @@ def _train_into(folder: Path, spec: Spec, origin: Origin | None, means: _Means) 
             claim_model(folder, spec, means.given, origin, overwrite=means.overwrite)
         )
         fresh = Record(
-            fingerprints=fingerprints(spec, stacks), origin=origin.model.digest() if origin else None
+            fingerprints=fingerprints(spec, stacks),
+            origin=origin.model.digest() if origin else None,
+            repairs=True,
         )
         in_place = origin is not None and origin.folder.samefile(folder)
         place, saved = find_place(folder, fresh, in_place=in_place, overwrite=means.overwrite)
@@ -153,7 +155,7 @@ def _train_into(folder: Path, spec: Spec, origin: Origin | None, means: _Means) 
                 network = build_network(spec.graph, runtime, seed=spec.train.seed)
                 learner = Learner(network, objectives, spec.train, team)
                 kept = resume(learner, place, saved) if saved else begin(learner, spec, origin)
-                data = load_data(spec, objectives, stacks, seat, means.progress)
+                data = load_data(spec, objectives, stacks, seat, means.progress, repair=record.repairs)
                 check()
                 assemble_run(kept, spec, learner, data, place, record).train(means.progress)
         if place != folder:

@@ -1,7 +1,10 @@
 """Where an input's voxels and description really lie, so that no output takes their place."""
 
 import contextlib
+import html
 import os
+import re
+import struct
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,7 +12,15 @@ from pathlib import Path
 from volnet.errors import InputError
 from volnet.files.paths import file_id, is_same, is_within, real_path
 from volnet.volumes.job import DEFAULT_DATASET, place_of
-from volnet.volumes.names import STORES, Name, VolumeName, format_of_folder, parse_name
+from volnet.volumes.names import (
+    STORE_FILES,
+    STORES,
+    Name,
+    VolumeName,
+    format_of_folder,
+    format_of_suffix,
+    parse_name,
+)
 from volnet.volumes.opening import open_volume
 from volnet.volumes.options import AS_STATED
 from volnet.volumes.source import StoredVolume
@@ -70,16 +81,31 @@ def _places(input: Input) -> _Places:
     if name.remote:
         return _Places([])
     if input.format in STORES or format_of_folder(path):
-        return _Places([real_path(place_of(name) + (input.dataset or "")), path])
+        above = [real_path(path).parent / file for file in (*STORE_FILES, ".zattrs")]  # it may be one level
+        return _Places(
+            [real_path(place_of(name) + (input.dataset or "")), path, *filter(Path.is_file, above)]
+        )
     if name.is_glob or path.is_dir():
         pictures = pictures_of(name)
         numbered = [each for each in pictures if any(map(str.isdigit, each.stem))]
         return _Places([*(numbered or pictures), Path(place_of(name), "volnet.json")])
     beside = [Path(f"{each}{ending}") for each in (path, real_path(path)) for ending in _SIDE_FILES]
-    places = _Places([path, *filter(os.path.isfile, beside)])
+    if format_of_suffix(path.name) == "tiff":
+        beside += _companions(path)
+    places = _Places([path, *filter(os.path.isfile, [*beside, path.with_suffix(".xml")])])
     if input.format == "hdf5":
         _follow(path, input.dataset or DEFAULT_DATASET, places, sources=True)
     return places
+
+
+def _companions(path: Path) -> list[Path]:
+    """The other files over which an OME-TIFF is spread."""
+    import tifffile
+
+    with contextlib.suppress(OSError, ValueError, IndexError, struct.error), tifffile.TiffFile(path) as file:
+        names = set(re.findall('FileName="([^"]+)"', file.ome_metadata or ""))
+        return [real_path(path).parent / html.unescape(name) for name in names]
+    return []
 
 
 def _follow(path: Path, name: str, places: _Places, *, sources: bool) -> None:

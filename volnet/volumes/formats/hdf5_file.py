@@ -1,8 +1,8 @@
 """Writing an HDF5 file on a disk that may fill.
 
 The library does not recover from a failed write: it prints its own stack, cannot close the file, and may
-crash at exit. So it is told that every write succeeded, and the failure is raised once it has let go. Nothing is
-written after the failure, so the index of an existing file is not pointed at what is missing.
+crash at exit. So it is told that every write succeeded, and the failure is raised once it has let go.
+Nothing is written after the failure, so the index of an existing file is not pointed at what is missing.
 """
 
 import contextlib

@@ -10,21 +10,19 @@ from volnet.errors import InputError
 from volnet.geometry import Box, format_shape
 from volnet.machine import usable_cores
 from volnet.volumes import formats
+from volnet.volumes.formats.picture import palettes_conflict
 from volnet.volumes.formats.slice_names import slices_of
 from volnet.volumes.formats.slice_records import RECORD, listing, read_records
-from volnet.volumes.formats.slices_writer import Writer
 from volnet.volumes.names import VolumeName, format_of_suffix
 from volnet.volumes.options import AS_STATED, ReadOptions
 from volnet.volumes.source import Index, Source, StoredVolume, file_stamps
 from volnet.volumes.volume import VolumeInfo
 
-__all__ = ["Writer", "read"]
-
 log = logging.getLogger(__name__)
 
 
-def _open_slice(path: Path) -> StoredVolume:
-    name, format = VolumeName(str(path), str(path)), str(format_of_suffix(path.name))
+def _open_slice(path: Path, form: str | None) -> StoredVolume:
+    name, format = VolumeName(str(path), str(path), format=form), str(format_of_suffix(path.name))
     return StoredVolume(name, format, formats.reader(format)(name, AS_STATED), AS_STATED)
 
 
@@ -36,8 +34,9 @@ def _describe(info: VolumeInfo) -> str:
 
 def read(name: VolumeName, options: ReadOptions) -> Source:
     paths, infos = slices_of(name), []
+    form = "colours" if palettes_conflict(paths) else None
     for path in paths:
-        with _open_slice(path) as volume:
+        with _open_slice(path, form) as volume:
             infos.append(volume.info)
         if infos[-1].shape[0] > 1:
             raise InputError(
@@ -62,7 +61,7 @@ def read(name: VolumeName, options: ReadOptions) -> Source:
         array = np.empty([r.stop - r.start for r in index], first.dtype)
 
         def read_slice(z: int) -> None:
-            with _open_slice(paths[z]) as volume:
+            with _open_slice(paths[z], form) as volume:
                 array[:, z - sections.start] = volume.read(box).reshape(-1, *box.shape[1:])[channels]
 
         with ThreadPoolExecutor(usable_cores()) as pool:
