@@ -13,12 +13,24 @@ from typing import Any
 import numpy as np
 
 from volnet.errors import InputError
-from volnet.geometry import Spacing, Triple, format_shape, triple
+from volnet.geometry import Box, Spacing, Triple, format_shape, triple
 from volnet.machine import usable_memory
+from volnet.progress import silent
 from volnet.spec.costs import training_memory
 from volnet.spec.load import parse_spec
+from volnet.spec.normalization import Normalization
+from volnet.training.images import measure_images, settle_normalizations
 from volnet.training.inspection import Findings, inspect_pair
-from volnet.volumes import ReadOptions, align, as_image, open_volume, relative_name, resolve_region
+from volnet.volumes import (
+    ReadOptions,
+    Volume,
+    align,
+    as_image,
+    crop,
+    open_volume,
+    relative_name,
+    resolve_region,
+)
 from volnet.volumes.labels import LabelOptions, read_labels
 
 _WIDTHS = (16, 32, 64, 96)
@@ -27,6 +39,7 @@ _FINE = 7
 _LONG_RANGE = 30
 _PATCH_VOXELS = 64_000
 _BATCH = 2
+_CHECKED_VOXELS = 1 << 24
 
 log = logging.getLogger(__name__)
 
@@ -126,6 +139,12 @@ def _assumed_size(name: str, found: Findings, depth: int) -> Spacing:
     return 10.0 * thickness, 10.0, 10.0
 
 
+def _check_image(image: Volume, part: Box) -> None:
+    """Refuse what training would: in all of a small image, and in a part of a large one."""
+    images = {"": image if image.info.box.size <= _CHECKED_VOXELS else crop(image, part)}
+    measure_images(images, settle_normalizations({"": Normalization()}, images, repair=True), silent)
+
+
 def plan_spec(
     raw: str,
     labels: str,
@@ -143,6 +162,7 @@ def plan_spec(
         if not box.size:
             raise InputError(f"{labels} covers {covered}, which is outside --region. Choose another region.")
         true = read_labels(stored_labels, meaning, grid=image, box=box, image=image)
+        _check_image(image, true.sample[0][0])
         found = inspect_pair(image, true, box, zero)
     stated = image.info.voxel_size or ids.info.voxel_size
     plan = _plan_net(stated or _assumed_size(raw, found, box.shape[0]), box.shape)

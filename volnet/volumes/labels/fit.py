@@ -44,11 +44,15 @@ def find_misfit(image: Read, labels: Read, box: Box, near: Box, *, must_follow: 
         moved = _marks(ids)
         others[how] = np.array([abs(np.mean(feature * moved[kind])) for feature, kind in pairs])
     how, best = max(others.items(), key=lambda other: other[1].max())
-    needed = _CERTAIN if best is peaks else _CHANCE + 1  # the best of many shifts fits well by chance
-    if here.max() < _CLEARLY_WORSE * best.max() and (best / chance)[best.argmax()] > needed:
+    # The best of many shifts fits well by chance, and a large object still fits well a few voxels off.
+    needed, worse = _CHANCE + 1, _CLEARLY_WORSE
+    if best is peaks:
+        needed, worse = (needed, 0.85) if best.max() > 0.6 and max(map(abs, shift)) >= 3 else (_CERTAIN, worse)
+    if here.max() < worse * best.max() and (best / chance)[best.argmax()] > needed:
         return f"looks {how}. Check how it was cropped and saved"
     detail = _standard(values)
     structured = np.mean(detail[..., 1:] * detail[..., :-1]) > 0.3  # noise shows no objects to follow
+    must_follow &= np.count_nonzero(ids[..., 1:] != ids[..., :-1]) > 2000
     if must_follow and structured and (here / chance).max() < _CHANCE and here.max() < 0.1:
         return "has outlines that do not follow the image. Check that the two belong together, and line up"
     return None
@@ -67,7 +71,7 @@ def _turned(labels: Read, box: Box, part: Box) -> Iterator[tuple[str, np.ndarray
             yield how, np.flip(labels(source).transpose(order), axes)
 
 
-_FLIPS = ((0,), (1,), (2,), (1, 2))
+_FLIPS = ((0,), (1,), (2,), (1, 2), (0, 1, 2))
 
 
 def _marks(ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -106,7 +106,7 @@ def read_labels(
     if guessed:
         foreground = (sum(values),)
     elif judged and not foreground:
-        _check_ids(whole.name, cleaned, values, top, image, parts[0], bool(classes))
+        _check_ids(whole.name, cleaned, values, top, image, parts[0])
     if guessed and judged and signs.encloses([block != 0 for block in cleaned]):
         if np.mean([np.mean(block != 0) for block in cleaned if block.any()]) > 0.5:
             raise InputError(
@@ -131,9 +131,7 @@ def read_labels(
             instead = _with_marker(whole, unknown) if guessed else None
             volume = connected_pieces(volume, per_section, instead)
     elif judged and not classes and signs.change(cleaned) < 0.5:
-        per_section |= signs.restarts(cleaned)
-        if not per_section and signs.blending(cleaned, values, (0,)) > _BLENDED_ALONG_Z:
-            raise InputError(_BLENDING.format(whole.name))
+        per_section |= _are_per_section(whole.name, cleaned, values)
     if per_section and not options.per_section:
         log.info("%s looks 2D, so its objects count within one section only.", whole.name)
 
@@ -196,7 +194,6 @@ def _check_ids(
     top: float | None,
     image: Volume | None,
     part: Box,
-    classes: bool,
 ) -> None:
     from volnet.volumes.labels import signs
 
@@ -205,7 +202,6 @@ def _check_ids(
             f"{name} looks like a mask that was resized with blending or saved lossily, as JPEG, or like "
             f"probabilities. With --foreground {top:.0f}, the objects are the pieces above half of that."
         )
-    flat = signs.change(blocks) < 0.5
     if signs.is_image(blocks, values):
         swapped = image and signs.change([image.read(part).reshape(-1, *part.shape)[0]]) < 0.4
         advice = "Swap it with the image, which looks like labels" if swapped else "Check the names' order"
@@ -213,14 +209,27 @@ def _check_ids(
             f"{name} looks like an image, or like labels saved lossily or resized with blending: most voxels "
             f"differ a little from the next. {advice}. If every value is an object, add --trust-labels."
         )
-    if flat and signs.blending(blocks, values) > _BLENDED and not set(values) <= {0, 1, 2, 3}:
+    if signs.change(blocks) < 0.5 and signs.blending(blocks, values) > _BLENDED:
         raise InputError(_BLENDING.format(name))
-    if flat and not classes and (objects := signs.object_classes(blocks, values)):
+
+
+def _are_per_section(name: str, blocks: Sequence[np.ndarray], values: Sequence[int]) -> bool:
+    """Whether ids hold within one section only. A class map is refused, and so is blending along z."""
+    from volnet.volumes.labels import signs
+
+    restarts = signs.restarts(blocks)
+    counts = [len(signs.distinct([section])) for section in max(blocks, key=len)[:16]]
+    # A blended section has values for the overlaps of its neighbours' objects, beside theirs.
+    mixed = not restarts or np.abs(np.diff(counts)).mean() > 0.25 * np.mean(counts)
+    if mixed and signs.blending(blocks, values, (0,)) > _BLENDED_ALONG_Z:
+        raise InputError(_BLENDING.format(name))
+    if not restarts and (objects := signs.object_classes(blocks, values)):
         raise InputError(
             f"{name} looks like a class map: its few values ({_listed(values)}) each mark many separate "
             f"things. Name those whose pieces are the objects, as in --foreground {_listed(objects, ',')}. "
             "If each value is one object, add --trust-labels."
         )
+    return restarts
 
 
 def _listed(values: Sequence[int], between: str = ", ") -> str:

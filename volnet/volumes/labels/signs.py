@@ -104,6 +104,10 @@ def encloses(inside: Blocks) -> bool:
     """Whether true voxels form one network around many false pieces, as membranes or a background do."""
     if change([~each for each in inside]) > 0.3:  # lines and specks are no objects
         return False
+    if np.mean([each.mean() for each in inside]) > 0.8:
+        islands = sum(len(_sizes(~each)) for each in inside)
+        if islands >= 3 and min(_largest_share(_sizes(each)) for each in inside) > 0.95:
+            return True
     rows = []
     for section in _sections(inside):
         thin = section.mean() < 0.5  # lines hold together at their corners
@@ -131,10 +135,16 @@ def object_classes(blocks: Blocks, values: Sequence[int]) -> list[int]:
     if not 2 <= len(ids) <= (12 if empty > 0.5 else 3):
         return []
     counts = {value: max(len(_sizes(block == value)) for block in blocks) for value in ids}
-    if len(ids) <= 3 and empty < 0.5:  # cells between membranes may touch across sections
-        sections = _sections(blocks)
-        for value in ids * bool(sections):
-            counts[value] = max(counts[value], int(np.median([len(_sizes(s == value)) for s in sections])))
+    if len(ids) == 2 and not empty:  # a mask of 1 and 2, as ilastik saves it
+        for ground, objects in (ids, ids[::-1]):
+            if encloses([block == ground for block in blocks]):
+                return [objects]
+    if len(ids) <= 3 and empty < 0.3:  # cells between a class of membranes may touch across sections
+        for ground in ids:
+            if np.mean([np.mean(block == ground) for block in blocks]) < 0.4 and encloses(
+                [(block == ground) | (block == 0) for block in blocks]
+            ):
+                return [value for value in ids if value != ground]
     if max(counts.values()) < 4 or sum(counts.values()) < 2.5 * len(ids):
         return []
     solid = {value: 1 - change([block == value for block in blocks]) for value in ids if counts[value] >= 3}
@@ -147,20 +157,22 @@ def painted_sections(block: np.ndarray) -> np.ndarray:
 
 def restarts(blocks: Blocks) -> bool:
     """Whether ids say nothing across sections: few voxels keep theirs, or outlines go on under other ids."""
-    kept = shared = matched = renamed = 0
+    kept = shared = 0
+    matches = [np.zeros((2, 0))]
     for block in blocks:
         painted = painted_sections(block)
         step = max(len(painted) // 16, 1)
         for lower, upper in zip(block[painted[:-1:step]], block[painted[1::step]], strict=True):
             both = (lower != 0) & (upper != 0)
             kept, shared = kept + np.count_nonzero(both & (lower == upper)), shared + np.count_nonzero(both)
-            same = _matches(lower[::2, ::2].ravel(), upper[::2, ::2].ravel())
-            matched, renamed = matched + len(same), renamed + np.count_nonzero(~same)
-    return bool((shared > 500 and kept < 0.25 * shared) or (renamed >= 5 and renamed > 0.08 * matched))
+            matches.append(_matches(lower[::2, ::2].ravel(), upper[::2, ::2].ravel()))
+    renamed, areas = np.concatenate(matches, axis=1)
+    renumbered = renamed.sum() >= 5 and np.average(renamed, weights=areas) > 0.06
+    return bool(renumbered or (shared > 500 and kept < 0.25 * shared))
 
 
 def _matches(lower: np.ndarray, upper: np.ndarray) -> np.ndarray:
-    """For each object that has nearly, and not exactly, another's outline: whether it has its id too."""
+    """For each object with nearly, and not exactly, another's outline: if its id differs, and its area."""
     (a, at_a, size_a), (b, at_b, size_b) = (
         np.unique(each, return_inverse=True, return_counts=True) for each in (lower, upper)
     )
@@ -168,4 +180,4 @@ def _matches(lower: np.ndarray, upper: np.ndarray) -> np.ndarray:
     i, j = np.divmod(pairs, len(b))
     overlap = common / (size_a[i] + size_b[j] - common)
     found = (overlap > 0.7) & (overlap < 1) & (common >= 6) & (a[i] != 0) & (b[j] != 0)
-    return (a[i] == b[j])[found]
+    return np.array([a[i] != b[j], common])[:, found]
