@@ -47,13 +47,15 @@ def find_misfit(image: Read, labels: Read, box: Box, near: Box, *, must_follow: 
     # The best of many shifts fits well by chance, and a large object still fits well a few voxels off.
     needed, worse = _CHANCE + 1, _CLEARLY_WORSE
     if best is peaks:
-        needed, worse = (needed, 0.85) if best.max() > 0.6 and max(map(abs, shift)) >= 3 else (_CERTAIN, worse)
-    if here.max() < worse * best.max() and (best / chance)[best.argmax()] > needed:
+        needed, worse = (
+            (needed, 0.85) if best.max() > 0.6 and max(map(abs, shift)) >= 3 else (_CERTAIN, worse)
+        )
+    enough = min(part.shape[1:]) >= 96 or best.max() > 0.4  # a few objects can fit anywhere
+    if enough and here.max() < worse * best.max() and (best / chance)[best.argmax()] > needed:
         return f"looks {how}. Check how it was cropped and saved"
     detail = _standard(values)
     structured = np.mean(detail[..., 1:] * detail[..., :-1]) > 0.3  # noise shows no objects to follow
-    must_follow &= np.count_nonzero(ids[..., 1:] != ids[..., :-1]) > 2000
-    if must_follow and structured and (here / chance).max() < _CHANCE and here.max() < 0.1:
+    if must_follow and enough and structured and (here / chance).max() < _CHANCE and here.max() < 0.1:
         return "has outlines that do not follow the image. Check that the two belong together, and line up"
     return None
 

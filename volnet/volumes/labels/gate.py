@@ -15,7 +15,7 @@ from volnet.volumes.volume import View, Volume
 
 _NAN = -(2**63)
 _FEWEST_VOXELS = 4096  # a smaller sample is refused nothing
-_BLENDED, _BLENDED_ALONG_Z = 0.2, 0.3
+_BLENDED, _BLENDED_ALONG_Z = 0.2, 0.45
 
 log = logging.getLogger(__name__)
 
@@ -217,12 +217,9 @@ def _are_per_section(name: str, blocks: Sequence[np.ndarray], values: Sequence[i
     """Whether ids hold within one section only. A class map is refused, and so is blending along z."""
     from volnet.volumes.labels import signs
 
-    restarts = signs.restarts(blocks)
-    counts = [len(signs.distinct([section])) for section in max(blocks, key=len)[:16]]
-    # A blended section has values for the overlaps of its neighbours' objects, beside theirs.
-    mixed = not restarts or np.abs(np.diff(counts)).mean() > 0.25 * np.mean(counts)
-    if mixed and signs.blending(blocks, values, (0,)) > _BLENDED_ALONG_Z:
+    if signs.change(blocks, (0,)) < 0.8 and signs.blending(blocks, values, (0,)) > _BLENDED_ALONG_Z:
         raise InputError(_BLENDING.format(name))
+    restarts = signs.restarts(blocks)
     if not restarts and (objects := signs.object_classes(blocks, values)):
         raise InputError(
             f"{name} looks like a class map: its few values ({_listed(values)}) each mark many separate "
