@@ -26,7 +26,7 @@ def _rows(summary: dict[str, Any]) -> list[list[str]]:
     )
     rows = [
         ["volume", summary["name"] + (f" ({summary['format']})" if summary["finished"] else "")],
-        ["shape", f"{format_shape(summary['shape'])} ({axes})"],
+        ["shape", f"{format_shape(summary['array_shape'])} ({axes})"],
         ["type", f"{summary['dtype']}, {format_bytes(summary['bytes'])} in memory"],
         ["voxel size", f"{format_shape(size)} nm" if size else "not stated"],
     ]

@@ -31,7 +31,8 @@ KNOWN = [
 )
 def test_shape_type_voxel_size_and_sum(shared, describe, name, shape, dtype, voxel_size, total):
     found = describe(shared / "formats" / name)
-    assert (found["shape"], found["dtype"], found["voxel_size"]) == (shape, dtype, voxel_size)
+    assert (found["array_shape"], found["dtype"], found["voxel_size"]) == (shape, dtype, voxel_size)
+    assert found["shape"] == shape[-3:]
     if total:
         assert read_volume(shared / "formats" / name).sum() == total
 

@@ -49,10 +49,9 @@ def summarize(name: Name, options: ReadOptions, progress: Progress = silent) -> 
 
 
 def _layout(info: VolumeInfo) -> dict[str, Any]:
-    fields = {
-        key: getattr(info, key) for key in ("dtype", "colour", "voxel_size", "offset", "chunks", "attrs")
-    }
-    return plain({"shape": info.array_shape, "channels": info.channels or 1, "bytes": info.nbytes, **fields})
+    keys = ("shape", "array_shape", "dtype", "colour", "voxel_size", "offset", "chunks", "attrs")
+    fields = {key: getattr(info, key) for key in keys}
+    return plain({**fields, "channels": info.channels or 1, "bytes": info.nbytes})
 
 
 def _values(volume: Volume, progress: Progress) -> dict[str, Any]:
