@@ -15,11 +15,12 @@ from volnet.errors import InputError
 from volnet.geometry import Box, triple
 from volnet.volumes import source
 from volnet.volumes.cutting import piece_shape
+from volnet.volumes.formats.slice_names import pictures_of
 from volnet.volumes.volume import Volume
 
 _RECIPE_DIGITS = 32
 _SAMPLE_BYTES, _TOTAL_BYTES = 16 << 10, 32 << 20
-_MOST_SAMPLES, _MOST_DOWNLOADS = 512, 4
+_MOST_SAMPLES, _MOST_SLICES, _MOST_DOWNLOADS = 512, 32, 4
 _GOLDEN = (math.sqrt(5) - 1) / 2
 
 
@@ -38,10 +39,22 @@ def sample_digest(inputs: Iterable[Volume]) -> str:
         stored = [each for each in volume.sources() if isinstance(each, source.StoredVolume)]
         if any(each.info.nbytes > source.DIGESTED_BYTES for each in stored):
             sampled = True
+            for each in stored:
+                if each.format == "slices":
+                    digest.update(b"".join(_slice_middles(each)))
             for box in _sampled_boxes(volume, stored):
                 with contextlib.suppress(InputError):  # the job will say so, if it needs these voxels
                     digest.update(volume.read(box).data)
     return digest.hexdigest()[:16] if sampled else ""
+
+
+def _slice_middles(volume: source.StoredVolume) -> Iterator[bytes]:
+    """A slice is slow to open as a picture, and quick as bytes."""
+    paths = [path for path in pictures_of(volume.stored_as) if any(map(str.isdigit, path.stem))]
+    for path in paths[:: len(paths) // _MOST_SAMPLES + 1]:
+        with path.open("rb", buffering=0) as file:
+            file.seek(path.stat().st_size // 2)
+            yield file.read(_SAMPLE_BYTES)
 
 
 def _sampled_boxes(volume: Volume, stored: list[source.StoredVolume]) -> Iterator[Box]:
@@ -53,7 +66,14 @@ def _sampled_boxes(volume: Volume, stored: list[source.StoredVolume]) -> Iterato
     # A sample of a cropped volume straddles the stored chunks.
     straddles = 1 if info.shape == stored[0].info.shape else 4
     decoded = max(math.prod(shape), *(math.prod(each.info.chunks or (1,)) for each in stored)) * voxel_bytes
-    most = _MOST_DOWNLOADS if any(each.stored_as.remote for each in stored) else _MOST_SAMPLES
+    most = min(
+        _MOST_DOWNLOADS
+        if each.stored_as.remote
+        else _MOST_SLICES
+        if each.format == "slices"
+        else _MOST_SAMPLES
+        for each in stored
+    )
     grid = [-(-size // step) for size, step in zip(info.shape, shape, strict=True)]
     total = math.prod(grid)
     count = min(max(_TOTAL_BYTES // (decoded * straddles), 1), most, total)
