@@ -119,6 +119,7 @@ def test_an_image_is_neither_truth_nor_prediction(cli, scores, save):
     names = save("map.h5", membrane), save("truth.h5", TRUTH)
     assert "looks like an image" in cli("evaluate", *names[::-1], code=2).stderr
     assert "--layout boundary" in cli("evaluate", *names, code=2).stderr
+    assert "--layout boundary" in cli("evaluate", save("floats.h5", membrane / 255), names[1], code=2).stderr
     assert min(row["voi"] for row in scores(*names, "--layout", "boundary")["sweep"]) < 1
     assert scores(*names, "--trust-labels")["segments"] == len(np.unique(membrane))
 

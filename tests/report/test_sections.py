@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from PIL import Image
 from scipy import ndimage
 
 from volnet.geometry import Box
@@ -14,7 +15,7 @@ from volnet.report import planes
 from volnet.report.colours import label_colours, matched, shade
 from volnet.report.layers import Layer, Scene, make_layer, open_scene
 from volnet.synthetic import generate_tissue
-from volnet.volumes import AS_STATED, ArrayVolume, View, write_volume
+from volnet.volumes import AS_STATED, ArrayVolume, View, read_volume, write_volume
 
 
 def triples(values):
@@ -214,3 +215,34 @@ def test_a_segment_takes_its_objects_colour_and_a_split_still_shows():
 def test_the_contrast_of_bytes_survives_blank_samples(kind, value, limits):
     volume = ArrayVolume(np.full((3, 2, 2, 2), value, np.uint8))
     assert make_layer(volume, volume, kind).limits == limits
+
+
+@pytest.mark.parametrize("form", ["as stored", "from 0 to 1", "saturated"])
+def test_labels_lie_over_a_fluorescence_image(shared, scene_of, monkeypatch, tmp_path, form):
+    raw, labels = (read_volume(f"{shared}/data/nuclei.h5:/plant_a/{name}") for name in ("raw", "labels"))
+    unit = np.float32(raw / raw.max())
+    image = {"as stored": raw, "from 0 to 1": unit, "saturated": np.where(unit > 0.2, 0.99, unit / 9)}[form]
+    drawn = []
+    monkeypatch.setattr(planes, "_draw_plane", lambda axes, pixels, *place: drawn.append(pixels))
+    planes.draw_planes(scene_of((".h5", image, {}), (".h5", labels, {})), tmp_path / "a.png")
+    xy, inside = drawn[-3], labels[50] > 0
+    np.testing.assert_array_equal(np.ptp(xy, axis=-1) > 0, inside)
+    assert np.corrcoef(xy[~inside][:, 0], image[50][~inside])[0, 1] > 0.95
+
+
+def test_a_picture_never_replaces_an_input(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "slices").mkdir()
+    for name in ("em.png", "other.png", "slices/0.png", "slices/1.png"):
+        Image.fromarray(np.arange(20, dtype=np.uint8).reshape(4, 5)).save(name)
+    (tmp_path / "link.png").symlink_to("em.png")
+    before = {path: path.read_bytes() for path in tmp_path.rglob("*.png")}
+    for line in (
+        "em.png --png em.png",
+        "other.png --labels em.png --png link.png",
+        "other.png --region-of em.png --png em.png",
+        "slices --png slices/1.png",
+        "slices/*.png --png slices/1.png",
+    ):
+        assert "input" in cli("view", *line.split(), "--overwrite", code=2).stderr
+    assert {path: path.read_bytes() for path in before} == before

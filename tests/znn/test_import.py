@@ -381,3 +381,12 @@ def test_damaged_files_give_only_clean_errors(lab, name):
         except InputError:
             outcomes.add("refused")
     assert outcomes == {"net", "refused"}
+
+
+@pytest.mark.parametrize("name", ["spec.yaml", "import.json", "momenta.safetensors", "model.json"])
+def test_the_model_replaces_no_input_and_no_file_of_the_user(lab, name):
+    (theirs := lab / name).write_text(NET)
+    for net in (lab / "net.znn", theirs):
+        with pytest.raises(InputError, match="replace"):
+            import_znn(net, lab, overwrite=True)
+    assert theirs.read_text() == NET

@@ -58,7 +58,16 @@ def predicted_ids(prediction: Volume, truth: Labels, meaning: LabelOptions) -> V
     """The prediction through the gate for labels. Against a truth that one object fills, any is taken."""
     filled = all(block.min() == block.max() != 0 for _, block in truth.sample)
     options = replace(meaning, per_section=truth.per_section, trust_labels=meaning.trust_labels or filled)
-    return read_segments(prediction, options, truth)
+    try:
+        return read_segments(prediction, options, truth)
+    except InputError as error:
+        if prediction.info.dtype.kind != "f" or "--layout" in str(error):
+            raise
+        raise InputError(f"{error} For a probability map, give --layout boundary or interior.") from None
+
+
+def _array(ids: Volume) -> np.ndarray:
+    return check_labels(ids.array if isinstance(ids, ArrayVolume) else ids.read(), ids.name)
 
 
 def score_labels(prediction: Reader, truth: Truth) -> Report:
@@ -167,10 +176,10 @@ def evaluate(
         grid = found.info.shape if isinstance(found, Volume) else found.shape
         labels = read_labels(volume(truth, "the truth", grid), meaning)
         scoring = Scoring(labels.per_section, tolerance, size, worst, trust_labels)
-        true = Truth.of(check_labels(labels.ids.read(), "the truth"), check_mask(mask, grid), scoring)
+        true = Truth.of(_array(labels.ids), check_mask(mask, grid), scoring)
         others: Report = {"mask": None if mask is None else True}
         if isinstance(found, Volume):
-            ids, settings = check_labels(predicted_ids(found, labels, meaning).read(), found.name), None
+            ids, settings = _array(predicted_ids(found, labels, meaning)), None
             report = score_labels(reader(ids), true)
         else:
             settings, levels, headline = plan_sweep({}, "the prediction", size, thresholds, method=method)

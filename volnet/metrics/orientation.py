@@ -15,10 +15,10 @@ _POOR, _FAR_BETTER = 0.4, 0.5
 
 
 def _distance(prediction: np.ndarray, truth: np.ndarray, per_section: bool) -> float:
-    """VOI over the joint entropy: 0 for equal labels, and 1 for unrelated ones or too few objects."""
+    """VOI over the joint entropy: 0 for equal labels, 1 for unrelated ones, and NaN for too few objects."""
     overlap = count_overlap(prediction, np.ascontiguousarray(truth), per_section=per_section)
     if overlap.voxels.sum() < _FEWEST_VOXELS or len(np.unique(overlap.truth)) < _FEWEST_IDS:
-        return 1
+        return np.nan
     return score(overlap)["voi"] / max(surprise(overlap, overlap.section).sum(), 1e-9)
 
 
@@ -27,12 +27,12 @@ def check_orientation(prediction: Reader, truth: Truth) -> None:
     box, apart = truth.tiling.box, truth.scoring.per_section
     shape = np.minimum(box.shape, _SHAPE)
     part = Box.of(shape, triple((box.shape - shape) // 3))  # in the middle, a flip changes least
-    found, true = prediction(part), truth.labels(part)
-    if len(np.unique(true)) < _FEWEST_IDS or (here := _distance(found, true, apart)) < _POOR:
+    found = prediction(part)
+    if not (here := _distance(found, truth.labels(part), apart)) > _POOR:
         return
-    best, how = min((_distance(found, ids, apart), how) for how, ids in _turned(truth.labels, box, part))
-    if best < _FAR_BETTER * here:
-        raise InputError(
-            f"The truth looks {how} against the prediction: it fits far better that way. Check how both were "
-            "saved. To score them as they are, add --trust-labels."
-        )
+    for how, ids in _turned(truth.labels, box, part):
+        if _distance(found, ids, apart) < _FAR_BETTER * here:
+            raise InputError(
+                f"The truth looks {how} against the prediction: it fits far better that way. Check how both "
+                "were saved. To score them as they are, add --trust-labels."
+            )

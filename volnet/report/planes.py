@@ -46,10 +46,17 @@ def scale_bar(room: float, size: Spacing | None) -> tuple[float, str]:
 
 
 def draw_planes(scene: Scene, path: OutputFile | Path) -> None:
-    """A block of sections for each layer but the first image, which lies under them all."""
-    under = [layer for layer in scene.layers[:1] if layer.kind == "image"]
-    stacks = [[layer] if layer.kind == "image" else [*under, layer] for layer in scene.layers[len(under) :]]
-    stacks = stacks or [under]
+    """A block of sections for each layer but the first image, which lies under them all.
+
+    Without an image, labels lie over a probability map, which may be an image that looks like one.
+    """
+    lowest = scene.layers[0]
+    under = [lowest] if lowest.kind == "image" else []
+    below_ids = [lowest] if lowest.kind == "probabilities" else under
+    stacks = [
+        [*([] if layer.kind == "image" else under if layer.limits else below_ids), layer]
+        for layer in scene.layers[len(under) :]
+    ] or [under]
     size = np.array(scene.voxel_size or (1, 1, 1))
     box = cube_around(scene.centre, MOST_SIDE, scene.voxel_size, scene.box)
     planes = [0] if box.shape[0] == 1 else list(_PLANES)
