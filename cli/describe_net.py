@@ -27,6 +27,7 @@ def describe_net(
             "normalization": {
                 node: each.model_dump(mode="json") for node, each in model.normalization.items()
             },
+            "repaired_inputs": list(model.images),
             "voxel_size": model.voxel_size,
             "edge": model.edge,
             "output_attributes": model.outputs,
@@ -95,7 +96,8 @@ def _model_rows(facts: dict[str, Any]) -> list[list[str]]:
     ]
     for node, scaling in facts["normalization"].items():
         bounds = f" {_commas(scaling['range'])}" if scaling["range"] else ""
-        rows.append([f'Input "{node}"', f"normalisation: {scaling['method']}{bounds}"])
+        repairs = ", with repairs" * (node in facts["repaired_inputs"])
+        rows.append([f'Input "{node}"', f"normalisation: {scaling['method']}{bounds}{repairs}"])
     for node, attributes in facts["output_attributes"].items():
         rows += [[f'Output "{node}"', f"{key}: {value}"] for key, value in attributes.items()]
     return [*rows, ["Engines", _engines(facts["engines"])]]

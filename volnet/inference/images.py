@@ -12,7 +12,9 @@ from volnet.geometry import Box, triple
 from volnet.inference.contrast import Polarity, is_inverted, polarity
 from volnet.inference.normalize import Scaling, measure_scaling, repaired_scaling
 from volnet.inference.settings import Settings
+from volnet.inference.sources import affinity_offsets
 from volnet.inference.survey import survey
+from volnet.inference.turns import context_sizes
 from volnet.network.model import Model
 from volnet.progress import Progress
 from volnet.spec.normalization import Normalization
@@ -35,15 +37,21 @@ def can_repair(volume: Volume, normalization: Normalization, *, first: bool) -> 
 
 
 def scale_repaired(
-    volume: Volume, normalization: Normalization, mask: Volume | None, progress: Progress
+    volume: Volume,
+    normalization: Normalization,
+    mask: Volume | None,
+    progress: Progress,
+    *,
+    bridges: bool = True,
 ) -> Scaling:
     scaling = repaired_scaling(volume, normalization, mask=mask, progress=progress)
     assert scaling.repairs
-    if len(bridged := np.flatnonzero(scaling.repairs.bridged)):
+    repairs = dataclasses.replace(scaling.repairs, bridges=bridges)
+    if len(bridged := np.flatnonzero(repairs.bridged)):
         log.info("%s: the neighbours stand in for what is blank in %s.", volume.name, _sections(bridged))
-    if scaling.repairs.any_blank:
+    if repairs.any_blank:
         log.info("%s has blank parts, which count as outside the volume.", volume.name)
-    return scaling
+    return dataclasses.replace(scaling, repairs=repairs)
 
 
 def scale_input(
@@ -61,10 +69,13 @@ def scale_input(
     normalization, first = model.normalization[node], node == model.spec.graph.inputs[0]
     trained = _trained_polarities(model, node) if first and settings.contrast == "auto" else []
     if is_repaired(model, node, volume, settings):
-        scaling = scale_repaired(volume, normalization, mask, progress)
+        steps = [offset[0] for each in affinity_offsets(model).values() for offset in each]
+        in_3d = context_sizes(model.spec.graph)[0] > 1 or any(steps)
+        scaling = scale_repaired(volume, normalization, mask, progress, bridges=in_3d)
         found = polarity(volume, scaling, mask) if trained else None
     else:
-        checked = settings.defects == "auto" and can_repair(volume, normalization, first=first)
+        asked = normalization.model_copy(update={"repair": model.spec.data.normalization(node).repair})
+        checked = settings.defects == "auto" and can_repair(volume, asked, first=first)
         sample, within = (_sample(volume), mask and _sample(mask)) if checked or trained else (volume, mask)
         if checked:
             _refuse_defects(model, node, sample, within)

@@ -27,18 +27,24 @@ class Repairs:
     """Whether each section lacks much that its neighbours show."""
     limits: np.ndarray
     """`(channel, section, 3)`, for `defects.despike`."""
+    bridges: bool = True
+    """Whether a section may stand in for its neighbour. To a 2D net, they are separate pictures."""
 
     def to_json(self) -> dict[str, Any]:
-        return {key: getattr(self, key).tolist() for key in ("fills", "lost", "torn", "limits")}
+        return {key: getattr(self, key).tolist() for key in ("fills", "lost", "torn", "limits")} | {
+            "bridges": self.bridges
+        }
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Repairs":
-        return cls(**{key: np.array(value) for key, value in stored.items()})
+        return cls(
+            **{key: np.array(value) if isinstance(value, list) else value for key, value in stored.items()}
+        )
 
     @functools.cached_property
     def bridged(self) -> np.ndarray:
         """Whether each section is in a gap short enough to predict across. Other lost ones are margins."""
-        bridged = self.lost | self.torn
+        bridged = (self.lost | self.torn) & self.bridges
         for start, stop in np.flatnonzero(np.diff(bridged, prepend=False, append=False)).reshape(-1, 2):
             ends = int(start == 0) + int(stop == len(bridged))
             bridged[start:stop] = stop - start <= (_LONGEST_GAP, _LONGEST_GAP_AT_END, 0)[ends]

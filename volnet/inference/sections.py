@@ -145,7 +145,7 @@ def _shaped_like_margins(part: np.ndarray) -> bool:
 
 
 def _is_field_of_view(shown: np.ndarray) -> bool:
-    """Whether what a mostly flat section shows is one convex piece, and large or a rectangle: not an object."""
+    """Whether a mostly flat section shows one convex piece that is large or a rectangle: not an object."""
     spanned = np.zeros_like(shown)
     for axis in (0, 1):
         after = np.flip(np.logical_or.accumulate(np.flip(shown, axis), axis), axis)

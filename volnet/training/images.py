@@ -1,12 +1,12 @@
 """Training images, scaled and repaired as they will be in inference, and what a model keeps of them."""
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from volnet.affinities.targets import UNKNOWN
 from volnet.errors import InputError
-from volnet.geometry import Box
 from volnet.inference.contrast import polarity
 from volnet.inference.images import can_repair, scale_repaired
 from volnet.inference.normalize import Scaling, measure_scaling
@@ -60,11 +60,8 @@ def without_blank(codes: Volume, images: Mapping[str, Volume], scalings: Mapping
     if repairs is None or not (len(repairs.fills) or repairs.lost.any()):
         return codes
 
-    def read(box: Box) -> np.ndarray:
-        blank = repairs.outside(image, box) | repairs.lost[box.slices[0], None, None]
-        return np.where(blank, UNKNOWN, codes.read(box))
-
-    return View(codes, codes.info, read)
+    blank = dataclasses.replace(repairs, bridges=False).outside
+    return View(codes, codes.info, lambda box: np.where(blank(image, box), UNKNOWN, codes.read(box)))
 
 
 def summarise_images(stacks: Sequence[Measured]) -> dict[str, Images]:
