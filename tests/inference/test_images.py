@@ -55,7 +55,8 @@ def advice(message):
 @pytest.mark.parametrize("cause", SPOILT)
 def test_an_old_model_is_refused_a_spoilt_image_and_both_ways_on_work(infer, cause):
     image = SPOILT[cause]
-    assert cause in (message := infer("old", image, code=2))
+    message = infer("old", image, code=2)
+    assert cause in message
     assert not list(Path().glob("out.h5*"))
     repaired, kept = (infer("old", image, *option) for option in advice(message))
     np.testing.assert_array_equal(repaired, infer("new", image))
@@ -100,7 +101,8 @@ def test_inverted_contrast_is_refused_and_both_ways_on_work(infer, model):
         )
     )
     write_model("old", dataclasses.replace(old, spec=spec))
-    assert "inverted contrast" in (message := infer(model, 255 - IMAGE, code=2))
+    message = infer(model, 255 - IMAGE, code=2)
+    assert "inverted contrast" in message
     inverted, same = (infer(model, 255 - IMAGE, *option) for option in advice(message))
     np.testing.assert_allclose(inverted, infer(model, IMAGE), atol=1e-5)
     np.testing.assert_allclose(same, infer(model, IMAGE, "--contrast=inverted"), atol=1e-5)

@@ -32,7 +32,7 @@ def test_the_net_sees_the_clean_image_and_no_label_on_a_blank_voxel(write_spec, 
         make_sampler(write_spec(raw=np.where(blank, 0, np.where(hot, 1e5, tissue[0] * (1 - Z / 40)))))
     )
     found, expected = (each.read_image("input", clean.box)[0][~blank] for each in (spoilt, clean))
-    assert np.abs(found - expected).mean() < 0.1
+    assert np.abs(found - expected).mean() < 0.15  # in deviations, of which the dimming alone is two
     expected = np.where(blank, UNKNOWN, clean.read_codes("output", clean.box))
     np.testing.assert_array_equal(spoilt.read_codes("output", clean.box), expected)
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import logging
 
 import numpy as np
 from scipy import ndimage
@@ -10,7 +9,7 @@ from scipy import ndimage
 from volnet.errors import InputError, VolnetError
 from volnet.geometry import Box, triple
 from volnet.inference.contrast import Polarity, is_inverted, polarity
-from volnet.inference.normalize import Scaling, measure_scaling, repaired_scaling
+from volnet.inference.normalize import Scaling, can_repair, measure_scaling, repaired_scaling
 from volnet.inference.settings import Settings
 from volnet.inference.sources import affinity_offsets
 from volnet.inference.survey import survey
@@ -19,39 +18,8 @@ from volnet.network.model import Model
 from volnet.progress import Progress
 from volnet.spec.normalization import Normalization
 from volnet.volumes import ArrayVolume, ReadOptions, Volume, as_image, open_volume
-from volnet.volumes.cutting import samples
-from volnet.volumes.kinds import likely_kind
 
 _SAMPLE_SIDE, _SAMPLE_VOXELS = 384, 1 << 23
-
-log = logging.getLogger(__name__)
-
-
-def can_repair(volume: Volume, normalization: Normalization, *, first: bool) -> bool:
-    """Further inputs are often predictions, whose flat parts and thin lines mean something."""
-    if not normalization.repair or normalization.method == "none":
-        return False
-    if first or not normalization.measured:
-        return first
-    return likely_kind(volume.info, map(volume.read, samples(volume.info))) == "image"
-
-
-def scale_repaired(
-    volume: Volume,
-    normalization: Normalization,
-    mask: Volume | None,
-    progress: Progress,
-    *,
-    bridges: bool = True,
-) -> Scaling:
-    scaling = repaired_scaling(volume, normalization, mask=mask, progress=progress)
-    assert scaling.repairs
-    repairs = dataclasses.replace(scaling.repairs, bridges=bridges)
-    if len(bridged := np.flatnonzero(repairs.bridged)):
-        log.info("%s: the neighbours stand in for what is blank in %s.", volume.name, _sections(bridged))
-    if repairs.any_blank:
-        log.info("%s has blank parts, which count as outside the volume.", volume.name)
-    return dataclasses.replace(scaling, repairs=repairs)
 
 
 def scale_input(
@@ -71,7 +39,7 @@ def scale_input(
     if is_repaired(model, node, volume, settings):
         steps = [offset[0] for each in affinity_offsets(model).values() for offset in each]
         in_3d = context_sizes(model.spec.graph)[0] > 1 or any(steps)
-        scaling = scale_repaired(volume, normalization, mask, progress, bridges=in_3d)
+        scaling = repaired_scaling(volume, normalization, mask=mask, bridges=in_3d, progress=progress)
         found = polarity(volume, scaling, mask) if trained else None
     else:
         asked = normalization.model_copy(update={"repair": model.spec.data.normalization(node).repair})
@@ -178,10 +146,3 @@ def _trained_polarities(model: Model, node: str) -> list[Polarity]:
                 with open_volume(name, options) as volume:
                     found.append(_plain_polarity(_sample(as_image(volume)), None))
     return [each for each in found if each]
-
-
-def _sections(numbers: np.ndarray) -> str:
-    listed = ", ".join(map(str, numbers[:8]))
-    return f"section{'s' * (len(numbers) > 1)} {listed}" + f" and {len(numbers) - 8} more" * (
-        len(numbers) > 8
-    )

@@ -1,7 +1,8 @@
 """Measure a volume's scaling once, then read any box of it as the net should see it."""
 
 import itertools
-from dataclasses import dataclass
+import logging
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -15,6 +16,10 @@ from volnet.inference.units import unit_factor
 from volnet.progress import Progress, silent
 from volnet.spec.normalization import Normalization
 from volnet.volumes import View, Volume, read_padded
+from volnet.volumes.cutting import samples
+from volnet.volumes.kinds import likely_kind
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -82,16 +87,37 @@ def measure_scaling(
     return Scaling(whole.mean, _gain(whole.deviation))
 
 
+def can_repair(volume: Volume, normalization: Normalization, *, first: bool) -> bool:
+    """Further inputs are often predictions, whose flat parts and thin lines mean something."""
+    if not normalization.repair or normalization.method == "none":
+        return False
+    if first or not normalization.measured:
+        return first
+    blocks = [volume.read(box) for box in samples(volume.info)]
+    return likely_kind(volume.info, blocks) == "image" and any(((b < 0) | (b > 1)).any() for b in blocks)
+
+
 def repaired_scaling(
-    volume: Volume, normalization: Normalization, *, mask: Volume | None = None, progress: Progress = silent
+    volume: Volume,
+    normalization: Normalization,
+    *,
+    mask: Volume | None = None,
+    bridges: bool = True,
+    progress: Progress = silent,
 ) -> Scaling:
     """The scaling of a whole volume's imaged voxels, with the repairs that it needs."""
     found = survey(volume, mask, progress)
+    repairs = replace(found.repairs, bridges=bridges)
+    if bridged := np.flatnonzero(repairs.bridged).tolist():
+        listed = ", ".join(map(str, bridged[:8])) + ", ..." * (len(bridged) > 8)
+        log.info("%s: neighbouring sections stand in for what is blank at z = %s.", volume.name, listed)
+    if repairs.any_blank:
+        log.info("%s has blank parts, which count as outside the volume.", volume.name)
     if not normalization.measured:
         fixed = measure_scaling(volume, normalization, progress=progress)
         centre, gain = (np.broadcast_to(each, found.gain.shape) for each in (fixed.centre, fixed.gain))
-        return Scaling(centre, gain, repairs=found.repairs)
-    if mask is not None and not (found.count.any() or found.blank or found.repairs.lost.any()):
+        return Scaling(centre, gain, repairs=repairs)
+    if mask is not None and not (found.count.any() or found.blank or repairs.lost.any()):
         raise _empty_mask(volume, mask)
     centre, spread = found.pooled()
     if normalization.method == "range":
@@ -99,7 +125,7 @@ def repaired_scaling(
     elif normalization.method == "section" and len(seen := np.flatnonzero(found.count[0])):
         nearest = seen[np.searchsorted(seen, range(found.count.shape[1])).clip(0, len(seen) - 1)]
         centre, spread = found.mean[:, nearest], np.sqrt(found.variance[:, nearest])
-    return Scaling(centre * found.gain + found.shift, _gain(spread * found.gain), repairs=found.repairs)
+    return Scaling(centre * found.gain + found.shift, _gain(spread * found.gain), repairs=repairs)
 
 
 def read_normalized(

@@ -8,8 +8,7 @@ import numpy as np
 from volnet.affinities.targets import UNKNOWN
 from volnet.errors import InputError
 from volnet.inference.contrast import polarity
-from volnet.inference.images import can_repair, scale_repaired
-from volnet.inference.normalize import Scaling, measure_scaling
+from volnet.inference.normalize import Scaling, can_repair, measure_scaling, repaired_scaling
 from volnet.inference.statistics import section_statistics
 from volnet.network.manifest import Images
 from volnet.progress import Progress
@@ -41,7 +40,7 @@ def measure_images(
     for node, image in images.items():
         normalization = normalizations[node]
         if normalization.repair and normalization.method != "none":
-            scalings[node] = scaling = scale_repaired(image, normalization, None, progress)
+            scalings[node] = scaling = repaired_scaling(image, normalization, progress=progress)
             if scaling.repairs and scaling.repairs.lost.all() and node == next(iter(images)):
                 raise InputError(
                     f"{image.name} is blank in every section. Check that it is the right volume."
