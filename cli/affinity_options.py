@@ -66,6 +66,13 @@ segmenting = options.together(
         help="Whether a segment of one voxel keeps an id, or becomes 0 as in ZNN.",
     ),
     click.option(
+        "--background",
+        type=float,
+        metavar="LEVEL",
+        help="Voxels with no edge above this get label 0. With -1, none do.  "
+        "[default: as the file states, else 0.5 for objects on a background and 0 for dense ones]",
+    ),
+    click.option(
         "--fragments-per-section",
         is_flag=True,
         default=None,
@@ -82,7 +89,7 @@ segmenting = options.together(
         type=int,
         metavar="VOXELS",
         help="agglomerate: double the odds of a merge for a segment of this size, and more for smaller ones. "
-        f"0 favours none.  [default: {FAVOUR_SMALL}]",
+        f"0 favours none.  [default: from the size of the objects, up to {FAVOUR_SMALL}]",
     ),
     click.option(
         "--long-range/--no-long-range",

@@ -1,5 +1,6 @@
 """Small labels and affinities for the tests of segmentation, scores and ZALIS, and slow twins they share."""
 
+import h5py
 import numpy as np
 from hypothesis import strategies as st
 from scipy import ndimage, sparse
@@ -57,3 +58,25 @@ def blurred(true_affinities, seed=0, noise=0.25):
     soft = np.minimum(true_affinities, 0.95) + rng.normal(0, noise, true_affinities.shape)
     soft = 0.5 * soft + 0.5 * ndimage.gaussian_filter(soft, (0, 1, 1, 1))
     return np.rint(255 * soft.clip(0, 1)).astype(np.uint8)
+
+
+def has_edge(levels):
+    """The voxels at an edge above 0, in the default layout. Where there are no edges, all."""
+    found = np.full(levels.shape[1:], levels[0].size == 1)
+    for channel, voxel, other in edge_list(levels.shape[1:], NEAREST):
+        if levels[channel][voxel]:
+            found[voxel] = found[other] = True
+    return found
+
+
+def balls(shape=(16, 48, 64), radius=5):
+    """Objects that do not touch, on a background of 0."""
+    grid = np.moveaxis(np.indices(shape), 0, -1)
+    inside = np.square(grid % 16 - 8).sum(axis=-1) <= radius**2
+    return ndimage.label(inside)[0].astype(np.uint32)
+
+
+def save(path, array, **attrs):
+    with h5py.File(path, "w") as file:
+        file.create_dataset("main", data=array).attrs.update(attrs)
+    return path

@@ -71,9 +71,9 @@ def test_small_segments_join_their_best_neighbour(seed, method, min_size):
     assert np.bincount(labels.ravel())[1:].min() >= min_size
 
 
-@pytest.mark.parametrize("options", [{"favour_small": 0}, {"threshold": 0.7}])
+@pytest.mark.parametrize("options", [{}, {"favour_small": 0}, {"favour_small": 4000, "threshold": 0.7}])
 def test_small_cells_are_recovered_from_noisy_affinities(options):
-    """They have a third of the voxels that the default favours, so that needs a higher threshold."""
+    """They have about 1,400 voxels, so to favour 4,000 needs a higher threshold."""
     truth = cells()
     scores = evaluate(segment(blurred(affinities_from_labels(truth)), **options), truth)
     assert scores["voi"] < 0.25
@@ -93,5 +93,5 @@ def test_many_contacts_outgrow_the_first_hash_table():
     truth = cells(fragments.shape)
     true = affinities_from_labels(truth)
     np.testing.assert_array_equal(
-        segment(true, fragments=fragments, threads=1), segment(true, method="components")
+        segment(true, fragments=fragments, threads=1), segment(true, method="components", background=-1)
     )

@@ -63,8 +63,7 @@ def jobs(draw):
         "voxel_size": rng.permutation([4, 5, 30]).tolist(),
     }
     if method == "agglomerate":
-        # By default objects this small would all merge, and one segment is the same for any blocks.
-        options |= {"favour_small": rng.choice([0, 5]).item(), "threshold": rng.choice([0.8, 0.9]).item()}
+        options["favour_small"] = [None, 0, 5][rng.integers(3)]
         extras |= {"quantile": 0.4, "long_range": True}
     if method == "agglomerate" and rng.random() < 0.3:
         options["fragments"] = (cells(shape, 40, 1) % 30).astype(np.uint64) * np.uint64(2**59 + 1)
@@ -269,6 +268,7 @@ def test_mutex_is_blockwise_only_when_asked_and_then_close(cli, levels):
 def test_a_dry_run_plans_a_million_blocks_and_writes_nothing(cli, levels, tmp_path):
     with h5py.File("vast.h5", "w") as file:
         file.create_dataset("main", (3, 10**4, 10**4, 10**4), np.uint8, chunks=(3, 64, 64, 64), fillvalue=200)
+        file["main"][0, 0, 0, 0] = 200
     report = json.loads(cli("segment", "vast.h5", "l.zarr", "--block", 100, "--dry-run", "--json").stdout)
     fragments, graph, _ = report["stages"]
     assert fragments["tasks"] == 10**6 and report["hours"] > 1 and report["disk"] > 4 * 10**12

@@ -1,18 +1,11 @@
 import csv
 
-import h5py
 import numpy as np
 import pytest
-from affinity_samples import LONG, NEAREST, blurred, cells
+from affinity_samples import LONG, NEAREST, blurred, cells, save
 
 from volnet import affinities_from_labels, read_volume, segment
 from volnet.volumes import open_volume
-
-
-def save(path, array, **attrs):
-    with h5py.File(path, "w") as file:
-        file.create_dataset("main", data=array).attrs.update(attrs)
-    return path
 
 
 @pytest.fixture
@@ -71,7 +64,6 @@ def test_the_files_method_and_threshold_are_the_defaults(cli, levels):
     np.testing.assert_array_equal(
         read_volume("stated.h5"), expected(levels, method="components", threshold=0.9)
     )
-    assert "mutex at threshold 0.5" in cli("segment", "b.h5", "other.h5", "--method", "mutex").stderr
 
 
 def test_a_coarser_mask_is_resampled(cli, levels):
@@ -156,18 +148,17 @@ def test_a_wrong_graph_is_refused(cli, levels, tmp_path, spoil, message):
 
 
 def test_too_many_segments_for_the_type_are_refused(cli, levels, tmp_path):
-    save("zeros.h5", np.zeros((3, 7, 100, 100), np.uint8))
-    result = cli("segment", "zeros.h5", "l.h5", "--method", "components", "--dtype", "uint16", code=2)
+    save("weak.h5", np.full((3, 7, 100, 100), 9, np.uint8))
+    result = cli("segment", "weak.h5", "l.h5", "--method", "components", "--dtype", "uint16", code=2)
     assert "70000 segments" in result.stderr and not list(tmp_path.glob("l.h5*"))
-    cli("segment", "zeros.h5", "l.h5", "--method", "components")
+    cli("segment", "weak.h5", "l.h5", "--method", "components")
     assert read_volume("l.h5").max() == 70_000
 
 
-def test_an_assumed_layout_is_announced_and_doubted(cli, levels):
+def test_an_assumed_layout_is_announced_and_checked(cli, levels):
     right = segment(levels[:3])
     save("xyz.h5", levels[2::-1])
-    said = cli("segment", "xyz.h5", "wrong.h5").stderr
-    assert "read in the volnet layout" in said and "Try --layout znn" in said
+    assert "Give --layout znn" in cli("segment", "xyz.h5", "wrong.h5", code=2).stderr
     assert "layout" not in cli("segment", "xyz.h5", "l.h5", "--layout", "znn").stderr
     cli("segment", "xyz.h5", "o.h5", "--offsets", "[[0, 0, -1], [0, -1, 0], [-1, 0, 0]]")
     levels[2::-1].tofile("znn.bin")
@@ -190,7 +181,7 @@ def test_an_assumed_layout_is_announced_and_doubted(cli, levels):
         ("a.h5 l.h5 --save-fragments l.h5", "a name of their own"),
         ("a.h5 l.h5 --save-graph a.h5 --overwrite", "is not a graph"),
         ("a.h5 a.h5 --overwrite", "also the input"),
-        ("a.h5 l.h5 --save-graph a.h5/g.csv", "cannot be written"),
+        ("a.h5 l.h5 --save-graph a.h5/g.csv", "Cannot write"),
         ("a.h5@c=0 l.h5 --layout znn", "one value for each voxel"),
     ],
 )

@@ -1,10 +1,18 @@
 """Every method on affinities as people really keep them."""
 
-import logging
-
 import numpy as np
 import pytest
-from affinity_samples import LONG, NEAREST, blurred, cells, in_scan_order, scipy_components, seeds, shapes
+from affinity_samples import (
+    LONG,
+    NEAREST,
+    blurred,
+    cells,
+    has_edge,
+    in_scan_order,
+    scipy_components,
+    seeds,
+    shapes,
+)
 from hypothesis import given
 
 from volnet import InputError, affinities_from_labels, segment
@@ -33,7 +41,7 @@ def test_the_labels_pieces_come_back_in_every_layout(method, shape, seed):
         (affinities_from_labels(labels, offsets=FORWARD), {"offsets": FORWARD}),
     ]:
         np.testing.assert_array_equal(
-            segment(affinities, method=method, **options), scipy_components(true > 0)
+            segment(affinities, method=method, **options), scipy_components(true > 0, has_edge(true))
         )
 
 
@@ -45,9 +53,7 @@ def test_objects_come_back_with_long_range_channels_and_from_maps(method):
         (labels > 0, {"layout": "interior"}),
         ((labels == 0).astype(np.float32)[None], {"layout": "boundary", "offsets": LONG}),
     ]:
-        np.testing.assert_array_equal(
-            segment(affinities, method=method, singletons="background", **options), labels
-        )
+        np.testing.assert_array_equal(segment(affinities, method=method, **options), labels)
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -98,7 +104,8 @@ def with_nan(values):
     [
         (lambda a: 12 * a - 6, {}, "logits: apply a sigmoid"),
         (lambda a: 255 * a, {}, "divide by 255"),
-        (lambda a: (60000 * a).astype(np.uint16), {}, "uint16 from .* Scale them"),
+        (lambda a: (1000 * a).astype(np.uint16), {}, "uint16 up to only 1000.*as floats"),
+        (lambda a: (255 * a).astype(np.uint16), {}, "look like bytes"),
         (with_nan, {}, "NaN, first at z,y,x = 2,3,4"),
         (lambda a: np.moveaxis(a, 0, -1), {}, "channels seem to come last.*moveaxis"),
         (lambda a: a[0], {}, "--layout boundary"),
@@ -123,17 +130,7 @@ def test_refusals_name_the_cause(levels, spoil, options, message):
         segment(spoil(levels / np.float32(255)), **options)
 
 
-def test_swapped_channels_get_a_warning_and_right_ones_none(levels, caplog):
-    with caplog.at_level(logging.WARNING):
-        segment(levels, method="components")
-        segment(levels[::-1], method="components", layout="znn")
-        segment(np.random.default_rng(0).random(levels.shape, np.float32), method="components")
-        assert not caplog.text
-        segment(levels[::-1], method="components")
-    assert "--layout znn" in caplog.text
-
-
-def test_bytes_that_hold_only_0_and_1_are_certainties(caplog):
+@pytest.mark.parametrize("dtype", ["u1", "u2", ">u2"])
+def test_integers_that_hold_only_0_and_1_are_certainties(dtype):
     true = affinities_from_labels(cells())
-    np.testing.assert_array_equal(segment(true.astype(np.uint8)), segment(true))
-    assert "only 0 and 1" in caplog.text
+    np.testing.assert_array_equal(segment(true.astype(dtype)), segment(true))

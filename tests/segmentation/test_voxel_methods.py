@@ -6,6 +6,7 @@ from affinity_samples import (
     blurred,
     cells,
     edge_list,
+    has_edge,
     in_scan_order,
     scipy_components,
     seeds,
@@ -25,7 +26,7 @@ def test_components_equal_scipys(shape, seed, threshold, threads, masked):
     rng = np.random.default_rng(seed)
     levels = rng.integers(0, 6, (3, *shape)).astype(np.uint8) * 51  # many are exactly at the threshold
     mask = rng.random(shape) < 0.8 if masked else None
-    expected = scipy_components(levels / 255 > threshold, mask)
+    expected = scipy_components(levels / 255 > threshold, has_edge(levels) & (True if mask is None else mask))
     for affinities in (levels, levels / np.float32(255), (levels / 255).astype(np.float16)):
         labels = segment(affinities, method="components", threshold=threshold, mask=mask, threads=threads)
         np.testing.assert_array_equal(labels, expected)

@@ -108,7 +108,9 @@ def convert_files(
         if concat == "c" and to_layout is None and "offsets" in volume.info.attrs:
             volume = _in_layout(volume, None, None, None, raw)
         volume = crop(volume, resolve_region(volume, region, region_of, read_options))
-        copy_volume(volume if dtype is None else cast(volume, dtype), output, write_options, progress)
+        copy_volume(
+            volume if dtype is None else cast(volume, dtype), output, write_options, progress, [region_of]
+        )
 
 
 def _in_layout(volume: Volume, layout: str | None, offsets: Any, to_layout: str | None, raw: bool) -> Volume:

@@ -1,18 +1,16 @@
 """Affinities in memory, checked and with 1 meaning one object, and the forms that the kernels take."""
 
-import logging
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from volnet.affinities.checks import check_layout
 from volnet.affinities.layouts import DEFAULT_OFFSETS, Layout, Offsets, resolve_layout
 from volnet.errors import InputError
 from volnet.geometry import Box, Triple, triple
 from volnet.kernels.graph.running import parts, run
-
-log = logging.getLogger(__name__)
 
 _ROUNDING = 1e-3  # how far outside 0 to 1 averaging or resampling may have left a value
 
@@ -125,10 +123,12 @@ def check_values(values: np.ndarray, name: str, origin: Triple = (0, 0, 0)) -> n
     `origin` is where the values start in their volume.
     """
     if values.dtype.kind not in "buif" or values.itemsize > 8:
-        raise InputError(f"{name} holds {values.dtype}. Affinities are floats from 0 to 1, or uint8.")
+        raise InputError(f"{name} holds {values.dtype}. Affinities are floats from 0 to 1, uint8 or uint16.")
     values = np.ascontiguousarray(values, values.dtype.newbyteorder("="))
     if values.dtype == np.uint8:
         return values
+    if values.dtype == np.uint16:
+        return values / np.float32(65535)
     if values.dtype.kind == "f" and _surely_in_range(values):
         return values
     low, high = values.min(), values.max()
@@ -169,49 +169,30 @@ def weaker_voxels(interior: np.ndarray, offsets: Offsets) -> np.ndarray:
     return values
 
 
-def _open_squares(nearest: np.ndarray) -> float:
-    """How often, and how clearly, just one edge of a square is cut. No labelling can do that."""
-    total = 0.0
-    for i, j in ((0, 1), (0, 2), (1, 2)):
-        a, b = (np.moveaxis(nearest[channel], (i, j), (0, 1)) for channel in (i, j))
-        sides = np.sort([a[1:, 1:], a[1:, :-1], b[1:, 1:], b[:-1, 1:]], axis=0)
-        total += float(np.square(sides[1] - sides[0]).sum())
-    return total
-
-
-def middle_of(shape: Triple) -> Box:
-    """The part of a volume by which the order of its channels is judged."""
-    return Box.of((0, 0, 0), (size // 2 for size in shape)).grow((4, 48, 48)).intersect(Box.of(shape))
-
-
-def _doubt_order(name: str, affinities: Affinities, assumed: str) -> None:
-    """Warn if the middle of the volume fits the reverse order of channels clearly better."""
-    middle = middle_of(affinities.shape).slices
-    sample = affinities.values[:, *middle] / np.float32(full_scale(affinities.values))
-    if _open_squares(sample[::-1]) < 0.7 * _open_squares(sample) - 1:
-        other = "volnet" if assumed == "znn" else "znn"
-        log.warning(
-            "The data in %s contradict the %s layout: its z and x channels seem swapped. Try --layout %s.",
-            *(name, assumed, other),
-        )
-
-
 def is_binary(parts: Iterable[np.ndarray], name: str) -> bool:
-    """Whether the parts of a volume hold bytes that go up to exactly 1. The first higher one settles it."""
+    """Whether the parts of a volume hold uint8 or uint16 up to exactly 1. The first high value settles it."""
     highest = 0
     for part in parts:
-        if part.dtype != np.uint8 or (highest := max(highest, int(part.max()))) > 1:
+        high = {"u1": 2, "u2": 2**14}.get(part.dtype.str[1:])
+        if high is None or (highest := max(highest, int(part.max()))) >= high:
             return False
-    if highest:
-        log.warning("%s is uint8 with only 0 and 1, so 1 is read as certainty, and not as 1/255.", name)
+    if highest > 1:
+        cause = (
+            "They look like bytes: store them as uint8"
+            if highest < 256
+            else "Store them as floats from 0 to 1"
+        )
+        raise InputError(
+            f"{name} holds uint16 up to only {highest}, where 65535 would be certainty. {cause}."
+        )
     return bool(highest)
 
 
 def interpret(array: np.ndarray, layout: Layout, name: str, origin: Triple = (0, 0, 0)) -> Affinities:
     """The affinities that an array holds in a layout. The array, which starts at `origin`, is not changed."""
-    values, offsets = check_values(array, name, origin), layout.offsets
-    if is_binary([values[..., -1, :], values], name) if layout.binary is None else layout.binary:
-        values = values * np.uint8(255)
+    binary = is_binary([array[..., -1, :], array], name) if layout.binary is None else layout.binary
+    values = check_values(array.astype(np.uint8) * np.uint8(255) if binary else array, name, origin)
+    offsets = layout.offsets
     if layout.inverted:
         values = full_scale(values) - values
     if layout.is_map:
@@ -219,13 +200,13 @@ def interpret(array: np.ndarray, layout: Layout, name: str, origin: Triple = (0,
     values = values.reshape(len(offsets), *values.shape[-3:])
     if offsets != DEFAULT_OFFSETS and set(offsets) == set(DEFAULT_OFFSETS):  # so that ties fall alike
         values, offsets = values[[offsets.index(offset) for offset in DEFAULT_OFFSETS]], DEFAULT_OFFSETS
-    affinities = Affinities(values, offsets)
-    if layout.assumed:
-        _doubt_order(name, affinities, layout.assumed)
-    return affinities
+    return Affinities(values, offsets)
 
 
 def from_array(array: Any, layout: str | None, offsets: Any) -> Affinities:
     """The affinities that a caller passed."""
     array, name = np.asarray(array), "The array of affinities"
-    return interpret(array, resolve_layout(name, array.shape, layout=layout, offsets=offsets), name)
+    found = resolve_layout(name, array.shape, layout=layout, offsets=offsets)
+    affinities = interpret(array, found, name)
+    check_layout(found, lambda box: array[..., *box.slices], affinities.shape, name)
+    return affinities

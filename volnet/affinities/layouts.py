@@ -30,7 +30,8 @@ class Layout:
     inverted: bool = False  # 1 means boundary
     is_map: bool = False  # one probability for each voxel
     assumed: str | None = None  # the layout's name, where nothing stated it
-    binary: bool | None = None  # bytes that are only 0 and 1. None leaves it to the data at hand
+    declared: bool = True  # whether anything said what the values mean
+    binary: bool | None = None  # integers that are only 0 and 1. None leaves it to the data at hand
 
 
 def check_offsets(rows: Any, where: str = "offsets") -> Offsets:
@@ -73,7 +74,7 @@ def _channel_error(name: str, shape: Sequence[int], expected: int, stated: bool)
         return InputError(f"{start}: {shape[0]} channels for {expected} offsets. Give one for each channel.")
     return InputError(
         f"{start}, and nothing says which edges its {shape[0]} channels are. Give --offsets. "
-        "If one channel is a probability map, pick it as in NAME@c=1 and give --layout boundary or interior."
+        "If they are class probabilities, pick one as in NAME@c=1 and give --layout boundary or interior."
     )
 
 
@@ -117,7 +118,8 @@ def resolve_layout(
     found = stated or (ZNN_OFFSETS if "znn" in (meaning, assumed) else DEFAULT_OFFSETS)
     if channels != len(found):
         raise _channel_error(name, shape, len(found), stated is not None)
-    return Layout(found, inverted=meaning == "elf", assumed=assumed)
+    declared = meaning in EDGE_LAYOUTS or attrs.get("offsets") is not None
+    return Layout(found, inverted=meaning == "elf", assumed=assumed, declared=declared)
 
 
 def stored_order(attrs: Mapping[str, Any], *, raw: bool) -> tuple[list[int] | None, dict[str, Any]]:

@@ -5,7 +5,8 @@ import itertools
 import logging
 from typing import Any
 
-from volnet.affinities.edges import Affinities, interpret, is_binary, middle_of
+from volnet.affinities.checks import check_layout
+from volnet.affinities.edges import Affinities, interpret, is_binary
 from volnet.affinities.layouts import EDGE_LAYOUTS, Layout, resolve_layout
 from volnet.geometry import Box
 from volnet.volumes import Volume, as_image, pieces, samples
@@ -14,7 +15,7 @@ log = logging.getLogger(__name__)
 
 
 def layout_of(volume: Volume, layout: str | None, offsets: Any) -> Layout:
-    """How to read a volume as affinities, with a notice if that has to be assumed."""
+    """How to read a volume as affinities. What has to be assumed is checked against its values."""
     info = volume.info
     found = resolve_layout(
         volume.name,
@@ -24,14 +25,9 @@ def layout_of(volume: Volume, layout: str | None, offsets: Any) -> Layout:
         attrs=info.attrs,
         raw=volume.format == "raw",
     )
+    check_layout(found, volume.read, info.shape, volume.name)
     if found.assumed:
-        log.info(
-            "%s states no offsets, so it is read in the %s layout: channels %s, and 1 means one object. "
-            "If that is wrong, give --layout or --offsets.",
-            volume.name,
-            found.assumed,
-            "x, y, z" if found.assumed == "znn" else "z, y, x",
-        )
+        log.info("%s states no offsets, so it is read in the %s layout.", volume.name, found.assumed)
     return found
 
 
@@ -46,18 +42,17 @@ def read_affinities(volume: Volume, layout: Layout, box: Box) -> Affinities:
 
 
 def survey(volume: Volume, layout: Layout, *, thorough: bool = True) -> bool:
-    """Give once the warnings that no block can, and return whether the volume is `Layout.binary`.
+    """Whether the volume is `Layout.binary`, which no block can tell.
 
     Where samples hold no byte above 1, a `thorough` survey reads on until it finds one.
     """
-    cuttings = (samples, pieces) if thorough else (samples,)
+    if volume.info.dtype.kind != "u":
+        return False
+    cuttings = (samples, pieces) if thorough or volume.info.dtype.itemsize > 1 else (samples,)
     boxes = itertools.chain.from_iterable(cutting(volume.info) for cutting in cuttings)
-    binary = is_binary(map(volume.read, boxes), volume.name)
-    if layout.assumed:
-        read_affinities(volume, dataclasses.replace(layout, binary=binary), middle_of(volume.info.shape))
-    return binary
+    return is_binary(map(volume.read, boxes), volume.name)
 
 
 def settled(layout: Layout, binary: bool) -> Layout:
-    """The layout after the `survey`, in which every block is read alike and without a word."""
-    return dataclasses.replace(layout, assumed=None, binary=binary)
+    """The layout after the `survey`, in which every block is read alike."""
+    return dataclasses.replace(layout, binary=binary)

@@ -96,6 +96,7 @@ def stored_cuts(
     progress: Progress,
 ) -> Iterator[Iterator[Cut]]:
     """The cuts of affinities of any size, for this process alone. They can be read until the context ends."""
+    source = source.with_background()
     grain = source.first.info.chunks or (1, 1, 1)
     tiling = Tiling(source.box, plan_block(source, block, memory, default_memory(), grain))
     if len(tiling) == 1:

@@ -27,6 +27,7 @@ _MUTEX_BYTES_PER_EDGE = 22
 PIECE_BYTES, _FRAGMENT_BYTES, WRITTEN_BYTES = 48, 48, 20
 _NARROW_CONTACT_BYTES, _WIDE_CONTACT_BYTES, _KEPT_CONTACT_BYTES = 72, 104, 200
 _HISTOGRAM_BYTES = 1024
+_MEASURED_CONTACT_BYTES = 160  # while a block's are summed
 _ABSORBING_BYTES = 52  # for --min-size's wide copy of the contacts, which only agglomeration makes few
 
 
@@ -61,8 +62,10 @@ def block_bytes(source: Source, block: Triple) -> int:
     work = _BYTES_PER_VOXEL[settings.method] + 4 * bool(source.mask) + 8 * bool(source.fragments)
     if settings.method == "mutex" and source.layout:
         work += _MUTEX_BYTES_PER_EDGE * len(source.layout.offsets)
+    contacts = source.crowding[1]
+    work += int(_MEASURED_CONTACT_BYTES * contacts)
     if settings.quantile is not None:
-        work += _HISTOGRAM_BYTES // 16  # at a contact for every 16 voxels
+        work += int(_HISTOGRAM_BYTES * max(contacts, 1 / 16))
     return voxels * (2 * stored + held + work)
 
 
@@ -161,3 +164,13 @@ class Room:
                 f"{format_bytes(self.memory or usable_memory())}. Give --memory {_suggested(needed)} on a "
                 f"machine that has it. {self.remedy}".strip()
             )
+
+
+def check_fragments(source: Source, memory: int | None, *, kept: bool) -> None:
+    """Refuse given fragments whose graph cannot fit, before any block is read. `kept` saves it."""
+    count, contacts = (int(each * source.box.size) for each in source.crowding)
+    each = contact_bytes(source.settings, narrow=True, kept=kept)
+    Room(memory, "Or give fewer, larger fragments.").require(
+        int(1.1 * graph_bytes(count, count, contacts, each)),
+        f"graph of about {count} fragments and {contacts} contacts",
+    )

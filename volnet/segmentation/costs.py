@@ -2,8 +2,10 @@
 
 import dataclasses
 import math
+import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 import numpy as np
 
@@ -11,34 +13,72 @@ from volnet.blocks.stages import Cost
 from volnet.blocks.tiling import Tiling
 from volnet.geometry import Box
 from volnet.segmentation import budget
+from volnet.segmentation.blockwise import block_cuts, whole_graph
+from volnet.segmentation.joining import Records, join
 from volnet.segmentation.pieces import make_pieces
 from volnet.segmentation.source import Source
-from volnet.volumes import VolumeInfo, crop
+from volnet.volumes import Output, crop, write_volume
+from volnet.volumes.names import SUFFIXES
 
 _SAMPLE = (64, 128, 128)
-# The seconds of the steps that a sample is too small to show, as measured on two cores of an AMD EPYC.
-_PIECE_SECONDS, _CONTACT_SECONDS, _WRITTEN_BYTE_SECONDS = 1e-7, 3.3e-6, 6e-9
 _BROKEN = 0.25  # the share of the voxels on a block's faces whose paths leave it, which each makes a piece
 
 
-def _sampled(source: Source, box: Box, levels: Sequence[float]) -> np.ndarray:
-    """For each voxel of a box: the seconds, stored bytes, fragments and contacts. No mask is applied."""
+def _sampled(
+    source: Source,
+    box: Box,
+    levels: Mapping[float, list[float]],
+    outputs: Sequence[Output],
+    saves_graph: bool,
+) -> np.ndarray:
+    """For each voxel of a box: the seconds of the three stages, and the stored bytes, fragments and contacts.
+
+    No mask is applied.
+    """
     fragments = source.fragments and crop(source.fragments, box)
     part = dataclasses.replace(source, first=crop(source.first, box), mask=None, fragments=fragments)
-    start = time.perf_counter()
-    data = part.read(part.box)
-    records = [make_pieces(part, Tiling(part.box, box.shape), 0, data, level) for level in levels]
+    tiling, times = Tiling(part.box, box.shape), [time.perf_counter()]
+    with tempfile.TemporaryDirectory(prefix="volnet-") as folder:
+        data = part.read(part.box)
+        records = [make_pieces(part, tiling, 0, data, level) for level in levels]
+        paths = [Path(folder, f"{index}.npz") for index in range(len(records))]
+        for path, record in zip(paths, records, strict=True):
+            np.savez(path, **record)  # type: ignore[arg-type]
+        times.append(time.perf_counter())
+        for path, served in zip(paths, levels.values(), strict=True):
+            joined = join(part, Records(tiling, [path].__getitem__), budget.Room(None, ""))
+            graph = whole_graph(joined, part.settings) if saves_graph else None
+            cuts = list(block_cuts(joined, served, part.settings, graph))
+        times.append(time.perf_counter())
+        ids = joined.ids if not cuts or cuts[0].ids is None else cuts[0].ids[joined.ids]
+        painting = 0.0
+        for index, output in enumerate(outputs):
+            started = time.perf_counter()
+            labels = joined.records.read(part.box, joined.starts, ids, output.info.dtype)
+            painting += (
+                time.perf_counter() - started + _seconds_to_write(labels, output, Path(folder, f"{index}"))
+            )
     stored = sum(array.nbytes for record in records for array in record.values())
     counts = (max(len(record.get(name, ())) for record in records) for name in ("sizes", "contacts_0"))
-    return np.array([time.perf_counter() - start, stored, *counts]) / box.size
+    return np.array([*np.diff(times), painting, stored, *counts]) / box.size
+
+
+def _seconds_to_write(labels: np.ndarray, like: Output, stem: Path) -> float:
+    """In the format of an output, without the time that any file takes, however small."""
+    seconds = []
+    for array in (labels[:1, :1, :1], labels):
+        started = time.perf_counter()
+        write_volume(f"{stem}-{len(seconds)}{SUFFIXES.get(like.format, SUFFIXES['tiff'])[0]}", array)
+        seconds.append(time.perf_counter() - started)
+    return max(seconds[1] - seconds[0], 0)
 
 
 def estimate(
     source: Source,
     tiling: Tiling,
     written: Tiling,
-    levels: Sequence[float],
-    outputs: Sequence[VolumeInfo],
+    levels: Mapping[float, list[float]],
+    outputs: Sequence[Output],
     saves_graph: bool,
     saved_rows: int | None,
 ) -> tuple[Cost, Cost, Cost]:
@@ -46,9 +86,13 @@ def estimate(
     whole, settings = source.box, source.settings
     shape = np.minimum(_SAMPLE, whole.shape)
     boxes = [Box.of(shape, (np.subtract(whole.shape, shape) * at).astype(int)) for at in (0.5, 0.25, 0.75)]
-    _sampled(source, boxes[0], levels)  # which loads or compiles the kernels
-    samples = [_sampled(source, box, levels) for box in dict.fromkeys(boxes)]
-    seconds, stored, fragments, contacts = np.mean(samples, axis=0) * whole.size
+    # The first loads or compiles the kernels, and does not count.
+    samples = [
+        _sampled(source, box, levels, outputs, saves_graph) for box in (boxes[0], *dict.fromkeys(boxes))
+    ]
+    labelling, merging, painting, stored, fragments, contacts = np.mean(samples[1:], axis=0) * whole.size
+    # Sorting and the queue of merges take n log n.
+    merging *= math.log(contacts + 2) / math.log(contacts * boxes[0].size / whole.size + 2)
 
     cuts = np.subtract(tiling.counts, 1) / whole.shape  # the faces along each axis, for each voxel
     read = math.prod(1 + cuts * (np.add(*source.halo) + 2 * np.array(source.context)))
@@ -60,22 +104,21 @@ def estimate(
     if saved_rows is not None:
         contacts, graph = saved_rows, budget.saved_graph_bytes(fragments, pieces, saved_rows)
     memory = max(pieces * budget.PIECE_BYTES, graph)
-    voxel_bytes = [info.dtype.itemsize for info in outputs]
     return (
         Cost(
-            seconds * read,
+            labelling * read,
             budget.with_libraries(budget.block_bytes(source, tiling.block)),
             int(stored * pieces / fragments),
             len(tiling) * len(levels),
         ),
         Cost(
-            len(levels) * (pieces * _PIECE_SECONDS + contacts * _CONTACT_SECONDS),
+            merging,
             budget.with_libraries(int(memory)),
             int(4 * pieces * len(outputs) + 80 * contacts * saves_graph),
             len(levels) + len(outputs) + saves_graph,
         ),
         Cost(
-            whole.size * sum(voxel_bytes) * _WRITTEN_BYTE_SECONDS,
+            painting,
             budget.with_libraries(math.prod(written.block) * budget.WRITTEN_BYTES),
         ),
     )

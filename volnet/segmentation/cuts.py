@@ -12,6 +12,7 @@ from volnet.geometry import Box
 from volnet.kernels.graph.links import look_up
 from volnet.kernels.graph.pairs import COUNT, A, overlaps
 from volnet.segmentation import voxels
+from volnet.segmentation.background import foreground, with_background
 from volnet.segmentation.regions import measure_contacts, merge_order, merged_ids, tidied
 from volnet.segmentation.settings import Settings
 
@@ -96,6 +97,10 @@ def cuts(
     fragments: Fragments | None = None,
 ) -> Iterator[Cut]:
     """The segmentation at each threshold. One agglomeration, of `fragments` if given, serves them all."""
+    if fragments is None:
+        inside = None if mask is None else Fragments(mask).read
+        settings = with_background(settings, affinities.crop, inside, affinities.shape)
+        mask = foreground(affinities, settings, mask)
     if settings.method != "agglomerate":
         for threshold in thresholds:
             yield _cut_voxels(affinities, threshold, mask, settings)

@@ -22,8 +22,15 @@ from volnet.geometry import Box, Triple, format_shape, triple
 from volnet.kernels.graph.running import index_type, using_threads
 from volnet.progress import Progress, silent
 from volnet.segmentation import graph_file
-from volnet.segmentation.budget import default_memory, plan_block, written_block
-from volnet.segmentation.settings import Settings, check_thresholds, stated_method, stated_threshold
+from volnet.segmentation.background import NO_BACKGROUND
+from volnet.segmentation.budget import check_fragments, default_memory, plan_block, written_block
+from volnet.segmentation.settings import (
+    FAVOUR_SMALL,
+    Settings,
+    check_thresholds,
+    no_threshold,
+    resolve_settings,
+)
 from volnet.segmentation.source import Source
 from volnet.segmentation.stages import Segmentation, Wanted
 from volnet.volumes import (
@@ -43,6 +50,7 @@ from volnet.volumes import (
     open_volume,
     resolve_region,
 )
+from volnet.volumes.freshness import with_samples
 from volnet.volumes.job import place_of
 from volnet.volumes.names import parse_name
 
@@ -93,24 +101,28 @@ def _output_names(output: Name, thresholds: list[float], others: Sequence[Name |
     return names
 
 
-def _settings(request: Request, first: Volume) -> Settings:
-    """The method with its options. Those of agglomeration are refused where there is none to make."""
+def _settings(request: Request, first: Volume) -> tuple[Settings, float | None]:
+    """As `resolve_settings`. The options of agglomeration are refused where there is none to make."""
     extras = [key for key in ("fragments", "save_fragments", "save_graph") if getattr(request, key)]
-    method = request.method or ("agglomerate" if extras else stated_method(first.info.attrs, first.name))
-    settings = Settings(method, first.info.voxel_size, **request.choices)
+    method = request.method or ("agglomerate" if extras else None)
+    settings, threshold = resolve_settings(
+        first.info.attrs, first.name, first.info.voxel_size, method, request.thresholds, **request.choices
+    )
+    method, given = settings.method, {key for key, value in request.choices.items() if value is not None}
     if extras and method != "agglomerate":
         raise InputError(
             f"--{extras[0].replace('_', '-')} is an option of --method agglomerate, "
             f"and the method is {method}. Leave it out, or change the method."
         )
-    if request.fragments and (request.save_fragments or settings.fragments_per_section):
+    if request.fragments and (
+        request.save_fragments or settings.fragments_per_section or "background" in given
+    ):
         raise InputError(
             "--fragments takes the place of the watershed. Leave out the options for making fragments."
         )
-    scoring = request.save_graph, settings.quantile, settings.favour_small, settings.long_range
-    if request.graph and any(option is not None for option in scoring):
+    if request.graph and (request.save_graph or given & {"quantile", "favour_small", "long_range"}):
         raise InputError("--graph holds its scores already. Leave out the options for making a graph.")
-    return settings
+    return settings, threshold
 
 
 def _open_source(request: Request, site: Site) -> Source:
@@ -130,17 +142,20 @@ def _open_source(request: Request, site: Site) -> Source:
 
     mask = beside(request.mask, is_mask=True)
     fragments = first if request.graph else beside(request.fragments, is_mask=False)
-    settings = _settings(request, first)
+    settings, _ = _settings(request, first)
     layout = layout_of(first, request.layout, request.offsets) if request.affinities else None
     return Source(first, layout, settings, mask, fragments)
 
 
 def _open_outputs(request: Request, source: Source, site: Site) -> Wanted:
     first, settings, options = source.first, source.settings, request.write_options
-    attrs = first.info.attrs
-    levels = check_thresholds(request.thresholds or [stated_threshold(attrs, settings.method, first.name)])
+    attrs, (_, usual) = first.info.attrs, _settings(request, first)
+    if usual is None and not request.thresholds:
+        raise no_threshold(attrs, first.name)
+    levels = check_thresholds(request.thresholds or [usual or 0.0])
     names = _output_names(request.output, levels, [request.save_fragments, request.save_graph])
     inputs = [volume for volume in (first, source.mask, source.fragments) if volume]
+    protected = [request.region_of, request.graph]
     wide = np.dtype(f"u{np.dtype(index_type(source.box.size)).itemsize}")
     info = VolumeInfo(
         source.box.shape, request.dtype or wide, voxel_size=first.info.voxel_size, offset=first.info.offset
@@ -151,27 +166,58 @@ def _open_outputs(request: Request, source: Source, site: Site) -> Wanted:
         bool(source.mask),
         # Only the mutex watershed depends on its blocks.
         Box.of(request.block or info.shape).intersect(source.box) if settings.method == "mutex" else None,
+        *([] if request.choices.get("background") is None else [settings.background]),
     )
 
     def opened(name: Name, info: VolumeInfo, *key: Any) -> Output | None:
         mark = fingerprint("segment", common, info.dtype, key)
         output = site.output(
-            name, info, fingerprint=mark, inputs=inputs, options=options, block=request.block
+            name,
+            info,
+            fingerprint=mark,
+            inputs=inputs,
+            protected=protected,
+            options=options,
+            block=request.block,
         )
         return None if output.finished else output
 
-    untidied = dataclasses.replace(settings, min_size=0, singletons="keep")
-    graph, mark = request.save_graph, fingerprint(common, untidied, [volume.identity() for volume in inputs])
-    if graph and graph_file.is_finished(graph, mark, overwrite=options.overwrite):
-        graph = None
-    labels = {level: each for level, name in names.items() if (each := opened(name, info, settings, level))}
+    # What the file states is part of its identity. So is what its samples show.
+    recipe = dataclasses.asdict(Settings(settings.method, settings.voxel_size, **request.choices))
+    del recipe["background"]
+    untidied = recipe | {"min_size": 0, "singletons": "keep"}
+    mark = with_samples(fingerprint(common, untidied, [volume.identity() for volume in inputs]), inputs)
+    others = [request.affinities, request.fragments, request.mask, *protected]
+    graph = request.save_graph and graph_file.graph_output(
+        request.save_graph, mark, others, overwrite=options.overwrite
+    )
+    labels = {level: each for level, name in names.items() if (each := opened(name, info, recipe, level))}
     kept = None
     if request.save_fragments:  # they keep the method and threshold that training chose, for cutting again
-        chosen = info.replace(attrs={key: attrs[key] for key in ("method", "threshold") if key in attrs})
+        keys = () if usual is None else ("method", "threshold")
+        chosen = info.replace(attrs={key: attrs[key] for key in keys if key in attrs})
         kept = opened(request.save_fragments, chosen, "fragments", settings.fragments_per_section)
     if graph:
         site.claim(graph, mark)
     return Wanted(labels, kept, graph, mark)
+
+
+def _settled(source: Source, binary: bool, **settings: Any) -> Source:
+    layout = source.layout and settled(source.layout, binary)
+    return dataclasses.replace(
+        source, layout=layout, settings=dataclasses.replace(source.settings, **settings)
+    )
+
+
+def _as_planned(source: Source, plan: dict[str, Any], request: Request) -> Source:
+    """A plan of version 1 has no background. Its job is finished by the rules that made its first blocks."""
+    if "background" in plan:
+        return _settled(source, plan["binary"], background=plan["background"])
+    favours = source.settings.method == "agglomerate" and request.choices.get("favour_small") is None
+    binary = plan["binary"] or source.first.info.dtype == np.uint16
+    return _settled(
+        source, binary, background=NO_BACKGROUND, **{"favour_small": FAVOUR_SMALL} if favours else {}
+    )
 
 
 def _open_job(request: Request, site: Site) -> list[Stage]:
@@ -183,15 +229,19 @@ def _open_job(request: Request, site: Site) -> list[Stage]:
 
     def decide() -> dict[str, Any]:
         default = site.memory(request.memory, default_memory())
+        if site.cluster.stage is None and not site.dry_run:  # or another machine may take the graph
+            check_fragments(source, request.memory, kept=bool(request.save_graph))
         block = plan_block(source, request.block, request.memory, default, site.grain, site.workers)
+        binary = bool(source.layout and survey(source.first, source.layout, thorough=not site.dry_run))
         return {
             "block": block,
             "written": written_block(block, site.grain, source.box.shape, default),
-            "binary": bool(source.layout and survey(source.first, source.layout, thorough=not site.dry_run)),
+            "binary": binary,
+            "background": _settled(source, binary).with_background().settings.background,
         }
 
     plan = site.plan(decide)
-    source = dataclasses.replace(source, layout=source.layout and settled(source.layout, plan["binary"]))
+    source = _as_planned(source, plan, request)
     tiling, written = (Tiling(source.box, triple(plan[key])) for key in ("block", "written"))
     if wanted.labels:
         levels = ", ".join(f"{level:g}" for level in wanted.labels)

@@ -9,11 +9,12 @@ from volnet.affinities.edges import Affinities, as_levels
 from volnet.affinities.layouts import DEFAULT_OFFSETS
 from volnet.geometry import Box
 from volnet.kernels.graph.merging import NO_HISTOGRAMS, Rule, merge_regions, score_contacts
-from volnet.kernels.graph.pairs import MARK, A, B, combine, contact_histograms, contacts
+from volnet.kernels.graph.pairs import COUNT, MARK, TOTAL, A, B, combine, contact_histograms, contacts
 from volnet.kernels.graph.sets import join_pairs, new_sets, number_sets
-from volnet.segmentation.settings import FAVOUR_SMALL, Settings
+from volnet.segmentation.settings import Settings, favoured_size
 
 _ROWS_AT_ONCE = 2**20  # of a table that may be too large to copy
+_LIKELY = 0.6
 
 
 @dataclass(frozen=True)
@@ -54,8 +55,19 @@ def measure_contacts(
     return rows, NO_HISTOGRAMS if settings.quantile is None else contact_histograms(labels, *edges, rows, own)
 
 
-def _rule(bins: np.ndarray, settings: Settings) -> Rule:
-    favour = FAVOUR_SMALL if settings.favour_small is None else settings.favour_small
+def _object_sizes(rows: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """Roughly, and rather too large: the sizes of the regions once all likely contacts have joined them."""
+    parent = new_sets(len(sizes))
+    for part in np.array_split(rows, len(rows) // _ROWS_AT_ONCE + 1):
+        likely = (part[:, MARK] > 0) & (part[:, TOTAL] > _LIKELY * 255.0 * part[:, COUNT])
+        join_pairs(parent, part[likely, :2].astype(np.int64))
+    return np.bincount(number_sets(parent), sizes)
+
+
+def _rule(rows: np.ndarray, bins: np.ndarray, sizes: np.ndarray, settings: Settings) -> Rule:
+    favour = settings.favour_small
+    if favour is None:
+        favour = favoured_size(_object_sizes(rows, sizes))
     return Rule(bins, float(settings.quantile or 0), float(favour))
 
 
@@ -63,7 +75,7 @@ def merge_order(
     rows: np.ndarray, bins: np.ndarray, sizes: np.ndarray, floor: float, settings: Settings
 ) -> tuple[np.ndarray, np.ndarray]:
     """The merges of every threshold from `floor` up, and their levels. `rows` and `bins` are used up."""
-    merges, scores = merge_regions(rows, sizes, _rule(bins, settings), floor=floor)
+    merges, scores = merge_regions(rows, sizes, _rule(rows, bins, sizes, settings), floor=floor)
     # Long-range edges can lift a later score above an earlier one, which it still has to wait for.
     return merges, np.minimum.accumulate(scores)
 
@@ -71,7 +83,7 @@ def merge_order(
 def agglomerate(rows: np.ndarray, bins: np.ndarray, sizes: np.ndarray, settings: Settings) -> RegionGraph:
     """The graph of regions with these contacts and voxel counts. `rows` and `bins` are used up."""
     touching = rows[:, MARK] > 0
-    scores = score_contacts(rows, sizes, _rule(bins, settings))[touching]
+    scores = score_contacts(rows, sizes, _rule(rows, bins, sizes, settings))[touching]
     return RegionGraph(rows[touching], scores, *merge_order(rows, bins, sizes, 0.0, settings))
 
 

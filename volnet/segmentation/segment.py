@@ -59,6 +59,7 @@ def segment(
     strides: int | Sequence[int] | None = None,
     min_size: int = 0,
     singletons: str = "keep",
+    background: float | None = None,
     threads: int | None = None,
     block: int | Iterable[int] | None = None,
     memory: int | str | None = None,
@@ -78,10 +79,11 @@ def segment(
     dry_run: bool = False,
     progress: Progress = silent,
 ) -> Any:
-    """Segment `(channel, z, y, x)` affinities, which are floats from 0 to 1 or `uint8` from 0 to 255.
+    """Segment `(channel, z, y, x)` affinities, which are floats from 0 to 1, `uint8` or `uint16`.
 
-    For an array, returns `(z, y, x)` labels, numbered from 1 in scan order and 0 outside `mask`, as `uint32`,
-    or as `uint64` from 2**31 voxels on. They do not depend on `threads`. A higher `threshold` merges less.
+    For an array, returns `(z, y, x)` labels, numbered from 1 in scan order, as `uint32`, or as `uint64` from
+    2**31 voxels on. Label 0 is no object: outside `mask`, and where no edge is above `background`. The labels
+    do not depend on `threads`. A higher `threshold` merges less.
 
     `method` is "agglomerate" (the default: watershed fragments, or the given `fragments`, merged by the mean
     or a `quantile` of the affinities between them), "components", "watershed" or "mutex". `offsets` has a
@@ -100,6 +102,7 @@ def segment(
         "strides": None if strides is None else triple(strides),
         "min_size": min_size,
         "singletons": singletons,
+        "background": background,
     }
     cluster = Cluster(workers, scheduler, shard, stage, dry_run)
     writing = WriteOptions(

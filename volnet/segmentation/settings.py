@@ -104,20 +104,28 @@ def resolve_settings(
     With them comes the threshold to use where none is given. It is None if training's was chosen for another
     score, and no default is known to fit.
     """
-    settings = Settings(method or stated_method(attrs, name), voxel_size, **choices)
+    settings = Settings(method or _stated_method(attrs, name), voxel_size, **choices)
     if settings.background is None:
         settings = replace(settings, background=_stated(attrs, "background", 1, name))
-    chosen = attrs.get("threshold")
-    # A threshold that is stated without a size was chosen with the largest.
-    favour = FAVOUR_SMALL if chosen is not None and all(each == chosen for each in thresholds) else None
-    if settings.method == "agglomerate" and settings.favour_small is None:
-        stated = _stated(attrs, "favour_small", 2**62, name)
-        settings = replace(settings, favour_small=favour if stated is None else int(stated))
+    chosen, stated = attrs.get("threshold"), _stated(attrs, "favour_small", 2**62, name)
+    size = FAVOUR_SMALL if stated is None else int(stated)  # version 1 chose its thresholds with the largest
     same_method = settings.method == attrs.get("method", "agglomerate")
+    fits = (
+        same_method
+        and settings.favour_small in (None, size)
+        and settings.quantile is None
+        and not settings.long_range
+    )
+    at_chosen = fits and chosen is not None and all(each == chosen for each in thresholds)
+    if (
+        settings.method == "agglomerate"
+        and settings.favour_small is None
+        and (at_chosen or stated is not None)
+    ):
+        settings = replace(settings, favour_small=size)
     if chosen is None or (settings.method == "watershed" and not same_method):
         return settings, DEFAULT_THRESHOLDS[settings.method]
-    same_size = settings.favour_small in (None, attrs.get("favour_small", FAVOUR_SMALL))
-    if not (same_method and same_size) or settings.quantile is not None or settings.long_range:
+    if not fits:
         return settings, None
     return settings, float(thresholds[0] if thresholds else _stated(attrs, "threshold", 1, name))
 
@@ -131,24 +139,12 @@ def no_threshold(attrs: Mapping[str, Any], name: str) -> InputError:
     )
 
 
-def stated_method(attrs: Mapping[str, Any], name: str) -> str:
+def _stated_method(attrs: Mapping[str, Any], name: str) -> str:
     """The method that training chose for a volume of affinities, or else the default."""
     method = attrs.get("method", "agglomerate")
     if method not in METHODS:
         raise InputError(f'{name} states the method "{method}", which volnet does not have. Give --method.')
     return method
-
-
-def stated_threshold(attrs: Mapping[str, Any], method: str, name: str) -> float:
-    """The threshold that training chose, if that was for this method, or else the method's default."""
-    threshold = attrs.get("threshold") if attrs.get("method", "agglomerate") == method else None
-    if threshold is None:
-        return DEFAULT_THRESHOLDS[method]
-    if not isinstance(threshold, int | float) or not 0 <= threshold <= 1:
-        raise InputError(
-            f"{name} states the threshold {threshold!r}, which is no affinity. Give --threshold."
-        )
-    return float(threshold)
 
 
 def check_voxel_size(voxel_size: Any) -> Spacing | None:

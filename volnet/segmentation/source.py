@@ -8,15 +8,19 @@ the edges that start in the block, and lies in other blocks, whose labels it is 
 """
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from volnet.affinities.checks import sample_boxes
 from volnet.affinities.edges import Affinities
-from volnet.affinities.layouts import Layout
+from volnet.affinities.ids import renumber
+from volnet.affinities.layouts import DEFAULT_OFFSETS, Layout
 from volnet.affinities.stored import read_affinities
 from volnet.geometry import Box, Triple, triple
+from volnet.kernels.graph.pairs import A, contacts
 from volnet.kernels.graph.running import using_threads
+from volnet.segmentation.background import foreground, with_background
 from volnet.segmentation.settings import Settings
 from volnet.segmentation.voxels import watershed_context
 from volnet.volumes import Volume
@@ -68,14 +72,41 @@ class Source:
 
     @functools.cached_property
     def context(self) -> Triple:
-        if self.layout is None or self.fragments or self.settings.method == "components":
+        if self.layout is None or self.fragments:
             return 0, 0, 0
+        if self.settings.method == "components":
+            return 1, 1, 1  # for the edges that decide the `foreground`
         offsets = self.layout.offsets
         if self.settings.method == "mutex":
             reach = np.abs(offsets).max(axis=0)
             return triple(np.maximum(reach, _MUTEX_CONTEXT) * (reach > 0))
         outline = Affinities(np.broadcast_to(0, (len(offsets), *self.box.shape)), offsets)
-        return watershed_context(outline.axes(), self.settings)
+        return triple(np.add(watershed_context(outline.axes(), self.settings), 1))
+
+    def with_background(self) -> "Source":
+        """With the level of the background that its samples show, which no block can tell."""
+        if self.layout is None or self.fragments:
+            return self
+        mask, info = self.mask.read if self.mask else None, self.first.info
+        settings = with_background(self.settings, self.affinities, mask, self.box.shape)
+        if settings.background is None and "method" in info.attrs and info.dtype == np.float32:
+            settings = replace(settings, background=0.0)  # a trained net's float is 0 only where a mask was
+        return replace(self, settings=settings)
+
+    @functools.cached_property
+    def crowding(self) -> tuple[float, float]:
+        """For each voxel, the given fragments that fit into a sample, and their contacts."""
+        if not self.fragments:
+            return 0.0, 0.0
+        found = np.zeros(3)
+        for box in sample_boxes(self.box.shape):
+            labels = renumber(self.fragments.read(box), self.mask.read(box) if self.mask else None)[0]
+            inner = Box.of(box.shape).grow(-np.less(box.shape, self.box.shape).astype(int))
+            sizes = np.bincount(labels.ravel())
+            small = sizes == np.bincount(labels[inner.slices].ravel(), minlength=len(sizes))
+            rows = contacts(labels, np.zeros((3, *box.shape), np.uint8), np.array(DEFAULT_OFFSETS))
+            found += small[1:].sum(), small[rows[:, A]].sum(), inner.size
+        return found[0] / found[2], found[1] / found[2]
 
     def labelled(self, block: Box) -> Box:
         return block.grow(*self.halo).intersect(self.box)
@@ -92,9 +123,12 @@ class Source:
         if mask is not None and not mask[block.relative_to(box).slices].any():
             return None
         fragments = self.fragments.read(box) if self.fragments else None
+        if self.layout is None:
+            return Block(None, mask, fragments)
         with using_threads(1):  # the others are busy with the block before
-            affinities = self._lean(self.affinities(box)) if self.layout else None
-        return Block(affinities, mask, fragments)
+            affinities = self.affinities(box)
+            mask = mask if self.fragments else foreground(affinities, self.settings, mask)
+            return Block(self._lean(affinities), mask, fragments)
 
     def affinities(self, box: Box) -> Affinities:
         assert self.layout

@@ -21,6 +21,7 @@ from volnet.blocks.site import Site
 from volnet.blocks.stages import Cost, Stage
 from volnet.blocks.tiling import Tiling
 from volnet.errors import InputError
+from volnet.files.output_file import OutputFile
 from volnet.geometry import Box
 from volnet.segmentation import graph_file
 from volnet.segmentation.blockwise import block_cuts, labellings, whole_graph
@@ -32,7 +33,6 @@ from volnet.segmentation.regions import RegionGraph
 from volnet.segmentation.source import Block, Source
 from volnet.segmentation.voxels import FRAGMENTS
 from volnet.volumes import Output
-from volnet.volumes.durable import saving
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +45,7 @@ class Wanted:
 
     labels: dict[float, Output]
     fragments: Output | None = None
-    graph: Path | None = None
+    graph: OutputFile | None = None
     graph_mark: str = ""
 
 
@@ -94,10 +94,10 @@ class Segmentation:
         ]
 
     def _costs(self) -> tuple[Cost, Cost, Cost]:
-        outputs = [output.info for _, _, output in self._outputs]
+        outputs = [output for _, _, output in self._outputs]
         rows = graph_file.count_rows(self.saved) if self.saved else None
         return estimate(
-            self.source, self.tiling, self.written, list(self._levels), outputs, bool(self.wanted.graph), rows
+            self.source, self.tiling, self.written, self._levels, outputs, bool(self.wanted.graph), rows
         )
 
     @property
@@ -185,13 +185,11 @@ class Segmentation:
 
     def _end(self) -> None:
         if self.wanted.graph:
-            with (self.site.folder / _GRAPH).open("rb") as graph, saving(self.wanted.graph) as file:
+            with (self.site.folder / _GRAPH).open("rb") as graph, self.wanted.graph.saving() as file:
                 shutil.copyfileobj(graph, file)
         for _, key, output in self._outputs:
             count = int(self._load(f"ids-{key}").max())
             log.info("%s has %d %s%s.", output.name, count, _noun(key), "s" * (count != 1))
-            if key != "fragments" and count > max(self.source.box.size / 20, 1000):
-                log.info("Most of them are tiny. --singletons background or --min-size removes those.")
 
 
 def _pieces(level: float, index: int) -> str:

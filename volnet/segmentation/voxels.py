@@ -11,6 +11,7 @@ from volnet.geometry import Box, Triple, triple
 from volnet.kernels.graph.ascent import LOOKOUT, basins
 from volnet.kernels.graph.height import height_context, heights
 from volnet.kernels.graph.links import compacted, label_links, links_above, look_up
+from volnet.segmentation.background import EMPTY_CONTEXT, NO_BACKGROUND, not_empty
 from volnet.segmentation.mutex import mutex
 from volnet.segmentation.regions import merged_ids
 from volnet.segmentation.settings import Settings
@@ -52,9 +53,8 @@ def _climbed_axes(axes: np.ndarray, settings: Settings) -> np.ndarray:
 
 def watershed_context(axes: np.ndarray, settings: Settings) -> Triple:
     """How far away the voxels that decide where one points can be, in a volume with edges along `axes`."""
-    axes = _climbed_axes(axes, settings)
-    reach = height_context(axes, settings.voxel_size or (1.0, 1.0, 1.0))
-    return triple((np.maximum(reach, LOOKOUT) + 1) * axes)
+    reach = height_context(_climbed_axes(axes, settings), settings.voxel_size or (1.0, 1.0, 1.0))
+    return triple(np.maximum(np.add(reach, 1), EMPTY_CONTEXT) * axes)
 
 
 def watershed(
@@ -71,6 +71,8 @@ def watershed(
     nearest, axes = as_levels(affinities.nearest()), _climbed_axes(affinities.axes(), settings)
     if mask is not None:
         nearest = nearest * edges_within(mask, DEFAULT_OFFSETS)
+    if settings.background != NO_BACKGROUND:
+        mask = not_empty(nearest, affinities.axes(), mask)
     spacing, whole = settings.voxel_size or (1.0, 1.0, 1.0), Box.of(affinities.shape)
     level = heights(nearest, axes, spacing)
     near = (within or whole).grow(LOOKOUT + 1).intersect(whole)  # only the heights need more

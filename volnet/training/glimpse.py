@@ -52,7 +52,7 @@ class Glimpse:
                 threshold=threshold,
                 voxel_size=self.voxel_size,
                 threads=torch.get_num_threads(),
-                **reading,
+                **{"layout": "volnet"} | reading,
             )
             pictures["Segments"] = overlay(image, matched(self._cut(segments), objects))
             codes = np.where(codes > 0, objects, codes)

@@ -14,7 +14,7 @@ from volnet.training.learner import Learner
 from volnet.training.objectives import output_attrs
 from volnet.training.record import RECORD, STATE, Log, Record
 from volnet.training.reporting import Reporter
-from volnet.training.validation import METHOD, Validator
+from volnet.training.validation import METHOD, Validator, stamp_of
 
 # A small volume's score is noisy, so later weights win unless they are worse than the best by this share.
 _NOISE = 0.05
@@ -35,6 +35,14 @@ class Keeper:
 
     def __post_init__(self) -> None:
         self._log: Log | None = None
+        graph, data = self.model.spec.graph, self.reporter.sampler.data
+        self._stamps = {
+            node: stamp_of(graph, node, objective, data)
+            for node, objective in self.learner.objectives.items()
+            if objective.segmentable
+        }
+        if self.validator:
+            self.validator.stamps = self._stamps
 
     def open_log(self) -> None:
         self._log = Log(self.folder, self.record.log_bytes)
@@ -52,6 +60,11 @@ class Keeper:
         with self.learner.averaged() as network:
             verdict = self.validator.judge(network, self.reporter.watch)
         validation = {"loss": verdict.loss, "outputs": verdict.outputs}
+        earlier = record.validation.get("outputs", {})
+        if any(
+            self._stamps[node]["background"] and "background" not in each for node, each in earlier.items()
+        ):
+            record.rank = None  # that of version 1 ignored the background, so the two do not compare
         record.rank = verdict.rank if record.rank is None else min(verdict.rank, record.rank)
         if kept := verdict.rank <= record.rank + _NOISE * abs(record.rank):
             record.validation = validation
@@ -79,7 +92,11 @@ class Keeper:
     def _keep(self) -> None:
         objectives = self.learner.objectives
         outputs = {node: output_attrs(each.target, each.channels) for node, each in objectives.items()}
+        for node, stamp in self._stamps.items():
+            outputs[node] |= stamp
         for node, scores in self.record.validation.get("outputs", {}).items():
-            outputs[node] |= {"method": METHOD, "threshold": scores["threshold"]}
+            outputs[node] |= {"method": METHOD} | {
+                key: scores[key] for key in ("threshold", "background") if key in scores
+            }
         self.model = dataclasses.replace(self.model, weights=self.learner.averaged_weights(), outputs=outputs)
         self.record.kept = self.record.step

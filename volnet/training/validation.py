@@ -4,12 +4,14 @@ import logging
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 from scipy import ndimage
 
-from volnet.affinities.edges import from_array
+from volnet.affinities.edges import Affinities, from_array
+from volnet.affinities.ids import renumber
 from volnet.affinities.targets import OTHER
 from volnet.geometry import Box, Spacing
 from volnet.inference.layout import regrid
@@ -17,10 +19,11 @@ from volnet.inference.predict import predict
 from volnet.kernels.graph.running import using_threads
 from volnet.metrics.overlap import count_overlap
 from volnet.metrics.scores import score
-from volnet.metrics.sweep import sweep_cuts
 from volnet.network.module import Network
+from volnet.segmentation.background import USUAL_BACKGROUND, has_edge
 from volnet.segmentation.cuts import cuts
-from volnet.segmentation.settings import Settings
+from volnet.segmentation.settings import Settings, favoured_size
+from volnet.spec.graph import Graph
 from volnet.spec.training import Train
 from volnet.training.census import Census
 from volnet.training.layout import Grid
@@ -32,6 +35,7 @@ from volnet.training.stacks import Stack
 
 METHOD = "agglomerate"
 THRESHOLDS = tuple(step / 40 for step in range(1, 40))
+_BACKGROUNDS = tuple(step / 20 for step in range(1, 20))
 _SCORES = ("voi", "voi_split", "voi_merge", "adapted_rand_error")
 # One merge can decide a small volume's score, so a threshold is judged with its neighbours within about this.
 _SMOOTHING = 0.05
@@ -39,7 +43,9 @@ _SMOOTHING = 0.05
 _ABOUT_EQUAL = 1.02
 _MOST_RAISES = 4
 _MOST_VOXELS = 1 << 24
+_MOST_STAMPED = 8  # volumes
 
+Stamp = dict[str, Any]
 Watch = Callable[[Stack, Box, Mapping[str, np.ndarray]], None]
 
 log = logging.getLogger(__name__)
@@ -47,7 +53,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Verdict:
-    """`rank` is lower for a better net. `outputs` has the threshold and scores of each segmented output."""
+    """`rank` is lower for a better net. `outputs` has the levels and scores of each segmented output."""
 
     rank: float
     loss: float
@@ -55,9 +61,15 @@ class Verdict:
 
 
 class Validator:
+    stamps: Mapping[str, Stamp]
+    """For each segmented output, its `stamp_of`."""
+
     def __init__(self, data: Sequence[Census], objectives: Mapping[str, Objective], settings: Train) -> None:
         self.objectives, self.settings = objectives, settings
         self.parts = [(census.stack, _middle_part(census)) for census in data]
+        for stack, part in self.parts:
+            if part != stack.box:
+                log.info("Validation uses the part %s of %s.", part, stack.name)
         self.shares = np.array([census.total for census in data]) / sum(census.total for census in data)
 
     def judge(self, network: Network, watch: Watch | None = None) -> Verdict:
@@ -66,27 +78,26 @@ class Validator:
         `watch` is shown the prediction for the first volume.
         """
         graph, loss = network.graph, 0.0
-        curves: dict[str, list[tuple[float, np.ndarray]]] = {}
+        curves: dict[str, list[tuple[float, float, np.ndarray]]] = {}
         for (stack, region), share in zip(self.parts, self.shares, strict=True):
             predicted = predict(network, stack.images, stack.scalings, region=region)
             if watch and stack is self.parts[0][0]:
                 watch(stack, region, predicted)
-            patch = regrid(graph, region, graph.inputs[0], graph.outputs[0])
             for node, objective in self.objectives.items():
                 if not np.isfinite(output := predicted[node]).all():
                     raise Diverged(f'output "{node}" is not finite on the validation data')
-                grid = Grid(graph.patches.on_grid(patch, node), graph.patches.scale(node))
-                codes = grid.pick(stack.read_codes(node, grid.extent))
+                codes, size = _codes(graph, node, stack, region)
                 loss += share * self._loss(output, codes, objective)
                 if objective.segmentable and (codes > 0).any():
-                    size = stack.voxel_size and tuple(map(operator.mul, stack.voxel_size, grid.scale))
-                    curves.setdefault(node, []).append((share, score_cuts(output, codes, objective, size)))
-        chosen = {
-            node: choose_threshold(
-                np.average([curve for _, curve in parts], 0, [share for share, _ in parts])
-            )
-            for node, parts in curves.items()
-        }
+                    stamp = self.stamps[node]
+                    level = stamp["background"] and choose_background(_edges(output, objective), codes)
+                    rows = score_cuts(output, codes, objective, size, **stamp | {"background": level})
+                    curves.setdefault(node, []).append((share, level, rows))
+        chosen = {}
+        for node, parts in curves.items():
+            shares, levels, rows = zip(*parts, strict=True)
+            rank, scores = choose_threshold(np.average(rows, 0, shares))
+            chosen[node] = rank, scores | {"background": round(float(np.average(levels, 0, shares)), 3)}
         rank = next((rank for rank, _ in chosen.values()), loss)
         return Verdict(float(rank), float(loss), {node: scores for node, (_, scores) in chosen.items()})
 
@@ -112,29 +123,77 @@ def _middle_part(census: Census) -> Box:
     if not any((census.stack.read_codes(node, part) >= 0).any() for node in census.stack.codes):
         middle = np.array(census.draw(np.random.default_rng(0)))  # the labels lie in islands
         part = Box.of(size, np.clip(middle - size // 2, box.start, box.stop - size))
-    log.info("Validation uses the part %s of %s.", part, census.stack.name)
     return part
 
 
-def score_cuts(
-    output: np.ndarray, codes: np.ndarray, objective: Objective, voxel_size: Spacing | None
-) -> np.ndarray:
-    """A row of scores for each of the `THRESHOLDS`."""
+def _codes(graph: Graph, node: str, stack: Stack, region: Box) -> tuple[np.ndarray, Spacing | None]:
+    """The coded labels of a region on an output's grid, and the size of its voxels."""
+    patch = regrid(graph, region, graph.inputs[0], graph.outputs[0])
+    grid = Grid(graph.patches.on_grid(patch, node), graph.patches.scale(node))
+    size = stack.voxel_size and tuple(map(operator.mul, stack.voxel_size, grid.scale))
+    return grid.pick(stack.read_codes(node, grid.extent)), size
+
+
+def stamp_of(graph: Graph, node: str, objective: Objective, data: Sequence[Census]) -> Stamp:
+    """The settings for segmenting an output that follow from the objects which it is trained on.
+
+    They lie on a background if 0 is more than the gaps between them: if it is common, or often wide.
+    """
+    sizes, counts = [], np.zeros(3)
+    for census in data[:: len(data) // _MOST_STAMPED + 1]:
+        codes, _ = _codes(graph, node, census.stack, _middle_part(census))
+        wide = ndimage.minimum_filter(codes[:: len(codes) // 8 + 1] == 0, (1, 9, 9))
+        counts += np.count_nonzero(codes >= 0), np.count_nonzero(codes == 0), wide.mean() * codes.size
+        if (codes > 0).any():
+            objects = _objects(codes, objective.per_section)
+            for part in objects if objective.per_section else [objects]:
+                sizes.append(np.bincount(renumber(part)[0].ravel())[1:])
+    known, zeros, wide_zeros = counts
+    stamp: Stamp = {
+        "background": USUAL_BACKGROUND if zeros > 0.4 * known or wide_zeros > 0.1 * known else 0.0
+    }
+    return stamp | ({"favour_small": favoured_size(np.concatenate(sizes))} if sizes else {})
+
+
+def _edges(output: np.ndarray, objective: Objective) -> Affinities:
     assert objective.segmentable
     channels, reading = objective.segmentable
-    affinities = from_array(output[channels].clip(0, 1), reading.get("layout"), reading.get("offsets"))
-    settings, per_section = Settings(METHOD, voxel_size), objective.per_section
+    return from_array(output[channels].clip(0, 1), reading.get("layout", "volnet"), reading.get("offsets"))
+
+
+def choose_background(affinities: Affinities, codes: np.ndarray) -> float:
+    """The level at which the voxels with an edge above it have the best IoU with the coded objects."""
+    objects, known = codes > 0, codes >= 0
+
+    def merit(level: float) -> tuple[float, float]:
+        found = known if (above := has_edge(affinities, level)) is None else above & known
+        return np.count_nonzero(found & objects) / np.count_nonzero(found | objects), -abs(level - 0.5)
+
+    return max(_BACKGROUNDS, key=merit)
+
+
+def score_cuts(
+    output: np.ndarray, codes: np.ndarray, objective: Objective, voxel_size: Spacing | None, **stamp: Any
+) -> np.ndarray:
+    """A row of scores for each of the `THRESHOLDS`. A background counts as one more object."""
+    settings, per_section = Settings(METHOD, voxel_size, **stamp), objective.per_section
     truth, unpainted = _objects(codes, per_section), codes == OTHER
+    if settings.background:
+        truth = np.where(codes == 0, truth.max() + 1, truth)
     with using_threads(torch.get_num_threads()):
-        if not unpainted.any():
-            rows = sweep_cuts(affinities, truth, THRESHOLDS, settings, per_section=per_section)[0]
-        else:
-            # What a segment takes of unpainted tissue counts as an object of its own. So leaking into
-            # that tissue is a merge, and cutting it up is no split.
-            rows = []
-            for labels in (cut.labels() for cut in cuts(affinities, THRESHOLDS, settings)):
+        made, rows, overlap = cuts(_edges(output, objective), THRESHOLDS, settings), [], None
+        for cut in made:
+            if unpainted.any():
+                # What a segment takes of unpainted tissue counts as an object of its own. So leaking into
+                # that tissue is a merge, and cutting it up is no split.
+                labels = cut.labels()
                 completed = np.where(unpainted, labels.astype(np.int64) + truth.max(), truth)
                 rows.append(score(count_overlap(labels, completed, per_section=per_section)))
+                continue
+            if overlap is None:
+                overlap = count_overlap(cut.fragments.read(cut.fragments.box), truth, per_section=per_section)
+            assert cut.ids is not None
+            rows.append(score(overlap.merged(cut.ids)))
     return np.array([[row[name] for name in _SCORES] for row in rows])
 
 

@@ -1,0 +1,152 @@
+"""Refuse affinities whose values contradict what was assumed of them. A few small samples decide."""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from volnet.affinities.layouts import DEFAULT_OFFSETS, ZNN_OFFSETS, Layout, Offsets, format_offsets
+from volnet.errors import InputError
+from volnet.geometry import Box, Triple, triple
+from volnet.kernels.graph.squares import odd_sides
+
+Squares = dict[tuple[int, int], np.ndarray]
+
+_SAMPLE = (8, 40, 40)
+_PLACES = ((0.5, 0.5, 0.5), (0.1, 0.1, 0.1), (0.1, 0.9, 0.9), (0.9, 0.1, 0.9), (0.9, 0.9, 0.1))
+
+
+def sample_boxes(shape: Triple) -> list[Box]:
+    """Small boxes of one shape, in the middle and towards four corners. A small volume is its own."""
+    if math.prod(shape) <= len(_PLACES) * math.prod(_SAMPLE):
+        return [Box.of(shape)]
+    size = np.minimum(shape, _SAMPLE)
+    return list(dict.fromkeys(Box.of(size, ((shape - size) * place).astype(int)) for place in _PLACES))
+
+
+def _sample(read: Callable[[Box], np.ndarray], shape: Triple) -> np.ndarray | None:
+    """`(channel, box, z, y, x)` bytes of the boxes that vary, if they hold probabilities."""
+    boxes = [
+        box for box in map(read, sample_boxes(shape)) if box.dtype.kind in "buif" and box.min() < box.max()
+    ]
+    if not boxes:
+        return None
+    values = np.stack(boxes, axis=1)
+    full = np.iinfo(values.dtype).max if values.dtype.kind == "u" and values.max() > 1 else 1
+    if values.min() < -0.01 or values.max() > 1.01 * full:
+        return None
+    return values if full == 255 else np.rint(values * np.float32(255 / full)).clip(0, 255).astype(np.uint8)
+
+
+def _are_classes(sample: np.ndarray) -> bool:
+    """Whether the channels add up to 1 wherever they are not blank."""
+    sums = sample.sum(axis=0, dtype=np.int32)
+    filled = np.count_nonzero(sums)
+    return filled > max(sums.size / 4, 100) and np.count_nonzero(abs(sums - 255) <= 8) > 0.95 * filled
+
+
+def _squares(sample: np.ndarray, axes: Sequence[int]) -> Squares:
+    """For each two axes, flags at the first corners of their squares. Of a prediction, none is at a mask."""
+    graded = np.count_nonzero(np.bincount(sample[0].ravel()[::7])) > 8
+    inside, squares = sample.any(axis=0) | (not graded), {}
+    for i, j in itertools.combinations(axes, 2):
+        used = inside.copy()
+        for along in (used.swapaxes(0, i + 1), used.swapaxes(0, j + 1)):
+            along[:-1] &= along[1:].copy()
+            along[-1] = False
+        squares[i, j] = used.view(np.uint8).reshape(-1)
+    return squares
+
+
+def _open_squares(sample: np.ndarray, offsets: Offsets, squares: Squares) -> np.ndarray:
+    """How often, and how clearly, just one side of a square is cut: as the values are, and inverted."""
+    strides, total = [math.prod(sample.shape[axis + 3 :]) for axis in range(3)], np.zeros(2)
+    edges = {  # each at the first of its two voxels
+        axis: channel.reshape(-1)[strides[axis] * (offset[axis] < 0) :]
+        for channel, offset in zip(sample, offsets, strict=True)
+        for axis in np.flatnonzero(offset)
+    }
+    for (i, j), used in squares.items():
+        sides = edges[i], edges[i][strides[j] :], edges[j], edges[j][strides[i] :]
+        total += odd_sides(*sides, used[: -strides[i] - strides[j]])
+    return total / 255**2
+
+
+def _clearly_fewer(count: float, other: float, share: float = 0.8) -> bool:
+    """Whether a count is below a share of another, and by more than chance."""
+    return bool(count < min(share * other, other - 5 * math.sqrt(other)))
+
+
+def _solidity(flags: np.ndarray) -> float:
+    """Of the voxels that are flagged in any channel, the share that are in all."""
+    return np.count_nonzero(flags.all(axis=0)) / max(np.count_nonzero(flags.any(axis=0)), 1)
+
+
+def _is_inverted(sample: np.ndarray, offsets: Offsets, axes: Sequence[int], squares: Squares) -> bool:
+    """Whether the low values are the objects, in the order of channels that fits best."""
+    along = {axis: sample[c] for c, offset in enumerate(offsets) for axis in axes if offset[axis]}
+    high = np.stack([along[axis] for axis in axes]) > sample.max() // 2
+    if _solidity(~high) < 0.5:
+        return False
+    if _solidity(high) < 0.2:
+        # A thin boundary is a sheet of the edges that cross it, so each channel changes most along its axis.
+        changes = np.array(
+            [[np.count_nonzero(np.diff(each, axis=axis + 1)) for axis in axes] for each in high]
+        )
+        if _clearly_fewer((changes.sum() - changes.trace()) / (len(axes) - 1), changes.trace(), 0.92):
+            return True
+    # Noise in high values opens squares too, but as many in either direction.
+    plain, inverted = _open_squares(sample, offsets, squares)
+    _, turned = _open_squares(sample, tuple(triple(-step for step in offset) for offset in offsets), squares)
+    return _clearly_fewer(inverted, plain, 0.3 if high.mean() < 0.5 else 0.15) and _clearly_fewer(
+        inverted, turned, 0.5
+    )
+
+
+def _readings(sample: np.ndarray, axes: Sequence[int]) -> list[Offsets]:
+    """Each order of three channels, in both directions. A flat axis takes the channel that says least."""
+    spread = sample.reshape(3, -1).std(axis=1, dtype=np.float32) if len(axes) < 3 else None
+    readings = []
+    for order, sign in itertools.product(itertools.permutations(DEFAULT_OFFSETS), (1, -1)):
+        used = [any(offset[axis] for axis in axes) for offset in order]
+        if spread is None or spread[used].min() >= spread[used.index(False)] / 4:
+            readings.append(tuple(triple(sign * step for step in offset) for offset in order))
+    return readings
+
+
+def _options(offsets: Offsets, inverted: bool) -> str:
+    named = {DEFAULT_OFFSETS: "volnet"} | ({} if inverted else {ZNN_OFFSETS: "znn"})
+    given = "" if offsets in named else f' --offsets "{format_offsets(offsets)}"'
+    return f"--layout {'elf' if inverted else named.get(offsets, 'volnet')}{given}"
+
+
+def check_layout(layout: Layout, read: Callable[[Box], np.ndarray], shape: Triple, name: str) -> None:
+    """Refuse values that contradict the order, direction or polarity that `layout` only assumes."""
+    own = layout.offsets
+    nearest = [c for c, offset in enumerate(own) if sum(map(abs, offset)) == 1]
+    axes = [axis for axis in range(3) if shape[axis] > 1 and any(own[c][axis] for c in nearest)]
+    if layout.declared or len(axes) < 2 or (sample := _sample(read, shape)) is None:
+        return
+    insist = f"To read it as it is, give --layout {layout.assumed or 'volnet'}."
+    if _are_classes(sample):
+        raise InputError(
+            f"The {len(sample)} channels of {name} add up to 1, so they are probabilities of classes. "
+            f"Pick one as in NAME@c=0, and give --layout boundary or --layout interior. {insist}"
+        )
+    sample, usual = np.ascontiguousarray(sample[nearest]), tuple(own[c] for c in nearest)
+    readings = _readings(sample, axes) if layout.assumed else [usual]
+    squares = _squares(sample, axes)
+    table = np.array([_open_squares(sample, reading, squares) for reading in readings])
+    inverted = _is_inverted(sample, readings[table.sum(axis=1).argmin()], axes, squares)
+    counts = table[:, int(inverted)]
+    moved = usual not in readings or _clearly_fewer(counts.min(), counts[readings.index(usual)])
+    if moved or inverted:
+        best = readings[counts.argmin()] if moved else own
+        faults = [f"its channels are the edges {format_offsets(best)}"] * moved + [
+            "1 means boundary"
+        ] * inverted
+        raise InputError(
+            f"{name} states no layout, and by its values {' and '.join(faults)}. "
+            f"Give {_options(best, inverted)}. {insist}"
+        )

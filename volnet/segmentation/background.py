@@ -1,0 +1,108 @@
+"""The voxels that are in no object, and get label 0."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from volnet.affinities.checks import sample_boxes
+from volnet.affinities.edges import Affinities, edge_ends
+from volnet.affinities.layouts import DEFAULT_OFFSETS
+from volnet.errors import InputError
+from volnet.geometry import Box, Triple
+from volnet.kernels.graph.ascent import LOOKOUT
+from volnet.segmentation.settings import Settings
+
+NO_BACKGROUND = -1.0
+USUAL_BACKGROUND = 0.5  # where objects lie on a background, and nothing says its level
+# The half sides of two boxes that fit into no membrane. The last is thin, to fit into one blank section.
+_WIDE = ((2, 2, 2), (0, 6, 6))
+EMPTY_CONTEXT = (6, 14, 14)  # a box's side, an edge, and the voxel that another points to
+
+
+def has_edge(affinities: Affinities, level: float) -> np.ndarray | None:
+    """Which voxels have an edge above `level` to a neighbour. None if all do, or if there are no edges."""
+    channels = [channel for channel in affinities.nearest_channels() if channel is not None]
+    cut, found = affinities.cut(level), np.zeros(affinities.shape, bool)
+    tried = False
+    for channel in reversed(channels or range(len(affinities.offsets))):
+        near, far = edge_ends(affinities.shape, affinities.offsets[channel])
+        above = (affinities.values[channel] > cut)[near]
+        found[near] |= above
+        found[far] |= above
+        if found.all():
+            return None
+        tried |= above.size > 0
+    return found if tried else None
+
+
+def foreground(affinities: Affinities, settings: Settings, mask: np.ndarray | None) -> np.ndarray | None:
+    """The mask, less the voxels that have no edge above the background's level."""
+    level = settings.background
+    if level is None and settings.method in ("components", "mutex"):
+        level = 0.0  # the others leave it to `not_empty`
+    found = None if level is None or level < 0 else has_edge(affinities, level)
+    return mask if found is None else found if mask is None else found & mask
+
+
+def _grown(flags: np.ndarray, reach: Sequence[int]) -> np.ndarray:
+    for axis, steps in enumerate(reach):
+        before, flags = flags.swapaxes(0, axis), flags.copy()
+        after = flags.swapaxes(0, axis)
+        for step in range(1, steps + 1):
+            after[step:] |= before[:-step]
+            after[:-step] |= before[step:]
+    return flags
+
+
+def _wide(flags: np.ndarray, *, solid: bool) -> np.ndarray:
+    """The flags that lie in a box of flags. Without `solid`, each section stands alone."""
+    wide = np.zeros_like(flags)
+    for reach in _WIDE[not solid :]:
+        if (middles := ~_grown(~flags, reach)).any():
+            wide |= _grown(middles, reach)
+    return wide
+
+
+def not_empty(nearest: np.ndarray, axes: np.ndarray, mask: np.ndarray | None) -> np.ndarray | None:
+    """The mask, less the voxels whose levels are all 0, but for thin membranes that fade into cells."""
+    used = np.flatnonzero(axes)
+    edges = Affinities(
+        nearest if axes.all() else nearest[used], tuple(DEFAULT_OFFSETS[axis] for axis in used)
+    )
+    if (linked := has_edge(edges, 0)) is None or (mask is not None and not (mask & ~linked).any()):
+        return mask
+    sure = has_edge(edges, 254.5 / 255)
+    graded, fading = linked & (False if sure is None else ~sure), np.zeros_like(linked)
+    for reach in np.diag(axes * LOOKOUT):
+        fading |= _grown(graded, reach)
+    kept = linked | (fading & ~_wide(~linked, solid=axes[0]))
+    return kept if mask is None else kept & mask
+
+
+def with_background(
+    settings: Settings,
+    read: Callable[[Box], Affinities],
+    mask: Callable[[Box], np.ndarray] | None,
+    shape: Triple,
+) -> Settings:
+    """Where no level is stated and samples show objects on a background, the settings with the usual one.
+
+    Voxels whose edges are all 0 do not count, since a mask around dense tissue leaves those too.
+    """
+    if settings.background is not None:
+        return settings
+    faint = predicted = 0
+    objects = False
+    for box in sample_boxes(shape):
+        try:
+            sample = read(box)
+        except InputError:  # which is for the block that holds it to raise, if the mask leaves that
+            continue
+        some, more = (has_edge(sample, level) for level in (0, 0.25))
+        counted = (mask(box) if mask else np.ones(box.shape, bool)) & (True if some is None else some)
+        predicted += np.count_nonzero(counted)
+        faint += 0 if more is None else np.count_nonzero(_wide(~more, solid=sample.axes()[0]) & counted)
+        objects |= sample.values.max() > sample.cut(0.75)
+    sparse = objects and faint > max(0.4 * predicted, 1000)
+    return dataclasses.replace(settings, background=USUAL_BACKGROUND) if sparse else settings
