@@ -107,7 +107,8 @@ def _scoring_block(inputs: Sequence[Volume], scoring: Scoring, memory: int | Non
     each = 2 * sum(volume.info.voxel_bytes for volume in inputs) + _SCORING_BYTES
 
     def needs(block: Triple) -> int:
-        return math.prod(np.minimum(Box.of(block).grow(scoring.context).shape, info.shape).tolist()) * each
+        held = math.prod(np.minimum(Box.of(block).grow(scoring.context).shape, info.shape).tolist()) * each
+        return held + min(2 * held, 160 << 20)  # the rest is for the table, and for the pieces of a mask
 
     return fit_block(
         info.shape, info.chunks or (1, *info.shape[1:]), scoring.context, needs, memory or default_memory()

@@ -121,13 +121,8 @@ class Truth:
 
     def overlaps(self, prediction: Reader) -> list[Overlap]:
         """The table of each block."""
-        most = max(spare(self.memory or usable_memory()) // _ENTRY_BYTES, _FEW_ENTRIES)
-        voxels = self.tiling.box.size
-        if voxels > most:  # samples show before any work whether ids are about as many as voxels
-            boxes = samples(VolumeInfo(self.tiling.box.shape, np.dtype(int)), voxels=2**14)
-            sizes = np.concatenate([count_overlap(prediction(box), self.scored(box)).voxels for box in boxes])
-            if (sampled := sum(box.size for box in boxes)) < 10 * np.count_nonzero(sizes == 1):
-                self._require(len(sizes) / sampled * voxels)
+        self._check_room(prediction)
+        most, voxels = self._most_entries, self.tiling.box.size
         tables, entries, done = [], 0, 0
         for box in self.blocks("Scoring"):
             arrays, parts = (prediction(box), self.scored(box)), []
@@ -143,6 +138,18 @@ class Truth:
             raise self._nothing_to_score()
         return tables
 
+    @property
+    def _most_entries(self) -> int:
+        return max(spare(self.memory or usable_memory()) // _ENTRY_BYTES, _FEW_ENTRIES)
+
+    def _check_room(self, prediction: Reader) -> None:
+        """Refuse from samples, before any work, ids that are about as many as the voxels and do not fit."""
+        if (whole := self.tiling.box).size > self._most_entries:
+            boxes = samples(VolumeInfo(whole.shape, np.dtype(int)), voxels=2**14)
+            sizes = np.concatenate([count_overlap(prediction(box), self.scored(box)).voxels for box in boxes])
+            if (sampled := sum(box.size for box in boxes)) < 10 * np.count_nonzero(sizes == 1):
+                self._require(len(sizes) / sampled * whole.size)
+
     def _require(self, entries: float) -> None:
         if entries > _FEW_ENTRIES:
             Room(self.memory, "Or take a part with --region.").require(
@@ -150,7 +157,8 @@ class Truth:
             )
 
     def check_any(self) -> None:
-        """Refuse a truth without a scored voxel before any long work. The first such voxel settles it."""
+        """Refuse before any long work a truth with too many ids, or without a scored voxel."""
+        self._check_room(self.scored)
         if not any(self.scored(box).any() for box in self.tiling):
             raise self._nothing_to_score()
 
