@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 
 import numpy as np
-from scipy import fft, ndimage
+import scipy
 
 from volnet.geometry import Box, triple
 
@@ -30,8 +30,8 @@ def find_misfit(image: Read, labels: Read, box: Box, near: Box, *, must_follow: 
         return None
     marks = _marks(ids)
     values = values.clip(*np.percentile(values[:, ::3, ::3], (0.5, 99.5)))
-    smooth = _standard(ndimage.gaussian_filter(values, 1, axes=(1, 2)))
-    features = [smooth, _standard(ndimage.gaussian_gradient_magnitude(values, 1, axes=(1, 2))), smooth]
+    smooth = _standard(scipy.ndimage.gaussian_filter(values, 1, axes=(1, 2)))
+    features = [smooth, _standard(scipy.ndimage.gaussian_gradient_magnitude(values, 1, axes=(1, 2))), smooth]
     pairs = list(zip(features, (0, 0, 1), strict=True))
     fits = np.array([_by_shift(feature, marks[kind]) for feature, kind in pairs])
     chance = np.sqrt(np.mean(fits**2, axis=(1, 2, 3))).clip(1e-9)
@@ -84,15 +84,18 @@ def _marks(ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         differ = moved[1:] != moved[:-1]
         marks[1:] += differ
         marks[:-1] += differ
-    return _standard(ndimage.uniform_filter(outlines, 3, axes=(1, 2))), _standard(np.float32(ids != 0))
+    return _standard(scipy.ndimage.uniform_filter(outlines, 3, axes=(1, 2))), _standard(np.float32(ids != 0))
 
 
 def _standard(values: np.ndarray) -> np.ndarray:
     """Without what varies slowly within a section, and with a standard deviation of 1."""
-    values = values - ndimage.uniform_filter(values, 25, axes=(1, 2))
+    values = values - scipy.ndimage.uniform_filter(values, 25, axes=(1, 2))
     return values / max(float(values.std()), 1e-3)
 
 
 def _by_shift(feature: np.ndarray, marks: np.ndarray) -> np.ndarray:
     """The strength of the correlation at each shift of the marks."""
-    return np.abs(fft.irfftn(fft.rfftn(feature) * fft.rfftn(marks).conj(), feature.shape)) / feature.size
+    return (
+        np.abs(scipy.fft.irfftn(scipy.fft.rfftn(feature) * scipy.fft.rfftn(marks).conj(), feature.shape))
+        / feature.size
+    )

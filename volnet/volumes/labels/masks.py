@@ -5,6 +5,7 @@ import numpy as np
 from volnet.errors import InputError
 from volnet.geometry import Box
 from volnet.volumes.cutting import pieces
+from volnet.volumes.labels import signs
 from volnet.volumes.labels.sample import sample_blocks
 from volnet.volumes.labels.values import as_labels
 from volnet.volumes.volume import View, Volume
@@ -12,8 +13,6 @@ from volnet.volumes.volume import View, Volume
 
 def as_mask(volume: Volume) -> Volume:
     """True where a voxel is not 0, NaN or transparent, in `(z, y, x)`. A blurred mask is cut at half."""
-    from volnet.volumes.labels import signs  # SciPy would slow --help down
-
     info = volume.info
     drawn = as_labels(volume) if info.colour and info.channels == 4 and info.dtype.kind == "u" else None
 

@@ -4,10 +4,11 @@ import functools
 from collections.abc import Sequence
 
 import numpy as np
-from scipy import ndimage, sparse
+import scipy
 
 from volnet.geometry import Box, Triple, triple
 from volnet.volumes.cutting import cut, piece_shape
+from volnet.volumes.labels.values import among
 from volnet.volumes.volume import View, Volume
 
 UNKNOWN = -1
@@ -23,15 +24,15 @@ def connected_pieces(
     """
     info = classes.info
     shape = block or piece_shape(info.shape, 4, info.chunks or (32, 64, 64), 8 << 20)
-    structure = ndimage.generate_binary_structure(3, 1)
+    structure = scipy.ndimage.generate_binary_structure(3, 1)
     structure[::2] &= not per_section
 
-    @functools.lru_cache(8)
+    @functools.lru_cache(4)
     def local(box: Box) -> tuple[np.ndarray, np.ndarray, int]:
         values = classes.read(box)
         ids, count = np.zeros(box.shape, np.int32), 0
         for value in range(1, int(values.max()) + 1):
-            found, more = ndimage.label(values == value, structure)
+            found, more = scipy.ndimage.label(values == value, structure)
             np.add(found, count, out=ids, where=found > 0)
             count += more
         return values, ids, count
@@ -54,8 +55,8 @@ def connected_pieces(
                     faces[axis, corner] = values.take(-1, axis), ids.take(-1, axis).astype(np.int64) + total
             firsts[box], total = total, total + count
         ends = np.concatenate(links, axis=1)
-        graph = sparse.coo_array((np.ones(ends.shape[1], bool), tuple(ends)), (total + 1, total + 1))
-        return firsts, sparse.csgraph.connected_components(graph, directed=False)[1]
+        graph = scipy.sparse.coo_array((np.ones(ends.shape[1], bool), tuple(ends)), (total + 1, total + 1))
+        return firsts, scipy.sparse.csgraph.connected_components(graph, directed=False)[1]
 
     def read(box: Box) -> np.ndarray:
         if (found := joined()) is None:
@@ -72,3 +73,35 @@ def connected_pieces(
         return result
 
     return View(classes, info.replace(dtype=np.int64), read, "pieces", per_section)
+
+
+def numbers(
+    ids: np.ndarray, foreground: Sequence[int], unknown: Sequence[int], top: float | None, others: bool
+) -> np.ndarray:
+    """1, 2, ... for the values of `foreground`, `UNKNOWN`, and 0, or 2 for `others`, elsewhere."""
+    if top:
+        return np.int16((ids > top / 2) == (foreground[0] > top / 2))
+    found = np.int16(2) * (ids != 0) if others else np.zeros(ids.shape, np.int16)
+    for number, value in enumerate(foreground, 1):
+        found[among(ids, [value])] = number
+    found[among(ids, unknown)] = UNKNOWN
+    return found
+
+
+def numbered(
+    volume: Volume, foreground: Sequence[int], unknown: Sequence[int], top: float | None, others: bool
+) -> Volume:
+    def read(box: Box) -> np.ndarray:
+        return numbers(volume.read(box), foreground, unknown, top, others)
+
+    return View(volume, volume.info.replace(dtype=np.int16), read, foreground, unknown)
+
+
+def with_marker(volume: Volume, unknown: Sequence[int]) -> Volume:
+    """Ids in the form of pieces: 64 bits, with one marker."""
+
+    def read(box: Box) -> np.ndarray:
+        ids = volume.read(box)
+        return np.where(among(ids, unknown), UNKNOWN, ids.astype(np.int64))
+
+    return View(volume, volume.info.replace(dtype=np.int64), read)

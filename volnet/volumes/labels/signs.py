@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 import numpy as np
-from scipy import ndimage
+import scipy  # which loads its parts on first use, so that --help stays quick
 
 Blocks = Sequence[np.ndarray]
 
@@ -22,8 +22,8 @@ def _sections(blocks: Blocks) -> list[np.ndarray]:
 
 def _sizes(inside: np.ndarray, corners: bool = False) -> np.ndarray:
     """The sizes of the connected pieces, without crumbs."""
-    structure = ndimage.generate_binary_structure(inside.ndim, inside.ndim if corners else 1)
-    sizes = np.bincount(ndimage.label(inside, structure)[0].ravel())[1:]
+    structure = scipy.ndimage.generate_binary_structure(inside.ndim, inside.ndim if corners else 1)
+    sizes = np.bincount(scipy.ndimage.label(inside, structure)[0].ravel())[1:]
     return sizes[sizes >= 2**inside.ndim]
 
 
@@ -50,15 +50,28 @@ def change(blocks: Blocks, axes: Sequence[int] = (1, 2)) -> float:
 
 def markers(values: Sequence[int], dtype: np.dtype) -> tuple[int, ...]:
     """The values that stand for "unknown", whether or not they are among those seen."""
-    top = int(np.iinfo(dtype).max)
+    limits = np.iinfo(dtype)
     negative = [value for value in values if value < 0]
-    found = [] if dtype.kind == "u" or len(negative) > 3 else sorted({-1, *negative})  # more are wrapped ids
-    if dtype.itemsize == 8:  # CREMI and Paintera reserve three, and 32-bit markers survive a conversion
-        return (*found, 2**32 - 1, top - 2, top - 1, top)
-    ids = [value for value in values if 0 < value < top]
-    if dtype.itemsize == 4 or (ids and top - ids[-1] > 8 * np.median(np.diff([0, *ids]))):
-        return (*found, top)
-    return tuple(found) if ids else ()  # else the one value is a mask's
+    wrapped = len(negative) > 3 or any(limits.min < value < -9999 for value in negative)  # large ids
+    found = set() if dtype.kind == "u" or wrapped else {-1, *negative}
+    if dtype.itemsize >= 4:  # CREMI and Paintera reserve the three highest
+        found |= {2**32 - 1, *range(limits.max - 2, limits.max + 1)}
+    ids = [value for value in values if value > 0 and value not in found]
+    top = ids[-1] if ids and ids[-1] in (255, 65535) else limits.max  # also after a conversion
+    ids = [value for value in ids if value < top]
+    if ids and top - ids[-1] > 8 * np.median(np.diff([0, *ids])):
+        found.add(top)
+    return tuple(sorted(found)) if ids or dtype.itemsize >= 4 else ()  # else the one value is a mask's
+
+
+def stand_apart(blocks: Blocks) -> bool:
+    """Whether there are several objects, which hardly touch each other."""
+    outline = touching = 0
+    for row in _rows(blocks):
+        differ = row[1:] != row[:-1]
+        outline += np.count_nonzero(differ)
+        touching += np.count_nonzero(differ & (row[1:] != 0) & (row[:-1] != 0))
+    return touching < 0.15 * outline and sum(len(_sizes(block != 0)) for block in blocks) >= 3
 
 
 def is_image(blocks: Blocks, values: Sequence[int]) -> bool:

@@ -1,6 +1,6 @@
 """Stored values as integer ids."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -50,6 +50,16 @@ def among(ids: np.ndarray, values: Iterable[int]) -> np.ndarray:
         if low <= value <= high:
             found |= ids == value
     return found
+
+
+def without(ids: np.ndarray, values: Iterable[int]) -> np.ndarray:
+    """`ids` itself, with 0 in place of these values."""
+    ids[among(ids, values)] = 0
+    return ids
+
+
+def zeroed(volume: Volume, values: Sequence[int]) -> Volume:
+    return View(volume, volume.info, lambda box: without(volume.read(box), values), values)
 
 
 def _from_colours(volume: Volume) -> Volume:
