@@ -7,7 +7,7 @@ from volnet.geometry import Box, triple
 from volnet.metrics.overlap import count_overlap
 from volnet.metrics.scores import score, surprise
 from volnet.metrics.scoring import Reader, Truth
-from volnet.volumes.labels.fit import _turned
+from volnet.volumes.labels.fit import turned
 
 _SHAPE = (12, 160, 160)
 _FEWEST_VOXELS, _FEWEST_IDS = 4096, 6
@@ -30,7 +30,7 @@ def check_orientation(prediction: Reader, truth: Truth) -> None:
     found = prediction(part)
     if not (here := _distance(found, truth.labels(part), apart)) > _POOR:
         return
-    for how, ids in _turned(truth.labels, box, part):
+    for how, ids in turned(truth.labels, box, part):
         if _distance(found, ids, apart) < _FAR_BETTER * here:
             raise InputError(
                 f"The truth looks {how} against the prediction: it fits far better that way. Check how both "

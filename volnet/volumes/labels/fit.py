@@ -40,7 +40,7 @@ def find_misfit(image: Read, labels: Read, box: Box, near: Box, *, must_follow: 
     peak = np.unravel_index(fits[peaks.argmax()].argmax(), part.shape)
     shift = list(triple((peak + shape // 2) % shape - shape // 2))
     others = {f"shifted: it fits best when moved by {shift} voxels (z, y, x)": peaks}
-    for how, ids in _turned(labels, box, part):
+    for how, ids in turned(labels, box, part):
         moved = _marks(ids)
         others[how] = np.array([abs(np.mean(feature * moved[kind])) for feature, kind in pairs])
     how, best = max(others.items(), key=lambda other: other[1].max())
@@ -60,7 +60,7 @@ def find_misfit(image: Read, labels: Read, box: Box, near: Box, *, must_follow: 
     return None
 
 
-def _turned(labels: Read, box: Box, part: Box) -> Iterator[tuple[str, np.ndarray]]:
+def turned(labels: Read, box: Box, part: Box) -> Iterator[tuple[str, np.ndarray]]:
     """What `part` would hold if all of `box` were flipped or transposed."""
     own = part.relative_to(box)
     ways = [(f"flipped along {' and '.join('zyx'[a] for a in axes)}", (0, 1, 2), axes) for axes in _FLIPS]

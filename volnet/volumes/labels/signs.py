@@ -1,5 +1,6 @@
 """What blocks of values show: an image, blending, a mask's polarity, classes, and ids that are 2D."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -170,18 +171,18 @@ def painted_sections(block: np.ndarray) -> np.ndarray:
 
 def restarts(blocks: Blocks) -> bool:
     """Whether ids say nothing across sections: few voxels keep theirs, or outlines go on under other ids."""
-    kept = shared = 0
-    matches = [np.zeros((2, 0))]
+    pairs = []
     for block in blocks:
         painted = painted_sections(block)
-        step = max(len(painted) // 16, 1)
-        for lower, upper in zip(block[painted[:-1:step]], block[painted[1::step]], strict=True):
-            both = (lower != 0) & (upper != 0)
-            kept, shared = kept + np.count_nonzero(both & (lower == upper)), shared + np.count_nonzero(both)
-            matches.append(_matches(lower[::2, ::2].ravel(), upper[::2, ::2].ravel()))
-    renamed, areas = np.concatenate(matches, axis=1)
-    renumbered = renamed.sum() >= 5 and np.average(renamed, weights=areas) > 0.06
-    return bool(renumbered or (shared > 500 and kept < 0.25 * shared))
+        pairs += [block[[*pair], ::2, ::2] for pair in itertools.pairwise(painted)][
+            :: max(len(painted) // 16, 1)
+        ]
+    shared = sum(np.count_nonzero(pair.all(axis=0)) for pair in pairs)
+    kept = sum(np.count_nonzero((lower == upper) & (lower != 0)) for lower, upper in pairs)
+    if shared < 125 or not 0.25 * shared <= kept < 0.95 * shared:
+        return bool(shared >= 125 and kept < 0.25 * shared)
+    renamed, areas = np.concatenate([_matches(*pair.reshape(2, -1)) for pair in pairs], axis=1)
+    return bool(renamed.sum() >= 5 and np.average(renamed, weights=areas) > 0.06)
 
 
 def _matches(lower: np.ndarray, upper: np.ndarray) -> np.ndarray:
