@@ -75,7 +75,7 @@ def claim_model(
         if overwrite and spec.train.start_from:
             inputs += model_files(spec.train.start_from)
     unlisted = {
-        LOG: lambda path: _has_run(folder),
+        LOG: lambda path: _has_run(folder) or (is_model(folder) and drawn_by_volnet(folder / REPORT)),
         REPORT: lambda path: drawn_by_volnet(path) or not path.is_file(),
         REPLACEMENT: lambda path: holds_only(path, [MANIFEST, SPEC, WEIGHTS, INCOMING, READY, *_RUN_FILES]),
     }

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from volnet.errors import InputError
+from volnet.files.paths import is_within
 from volnet.volumes import formats, volume
 from volnet.volumes.freshness import with_samples
 from volnet.volumes.inputs import inputs_named, inputs_of, refuse_inputs
@@ -51,6 +52,12 @@ def name_output(
     writer = formats.writer(format, target, options)
     read = [*inputs_of(inputs), *inputs_named(protected, name)]
     refuse_inputs(target, format, writer.replaced(), read)
+    if (
+        format in formats.STORES
+        and options.scratch
+        and is_within(Path(options.scratch).expanduser(), writer.path)
+    ):
+        raise InputError(f"--scratch {options.scratch} lies inside the output {target}. Give another.")
     storage = {key: getattr(options, key) for key in _STORAGE_OPTIONS}
     for key, value in storage.items():
         if key not in writer.accepts and value != getattr(AS_USUAL, key) and value != "none":

@@ -1,5 +1,6 @@
 """What in the folder of a Zarr, N5 or precomputed volume is that volume, and what is the user's besides."""
 
+import contextlib
 import re
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -32,13 +33,11 @@ def _node(store: Store) -> tuple[list[str], dict[str, Any], list[str]]:
         return ["info"], metadata, [scale["key"] for scale in metadata["scales"]]
     else:
         return [], {}, []
-    attrs = {**attrs, **attrs.get("ome", {})}
-    images = attrs.get("multiscales") or ()
-    return (
-        files,
-        attrs,
-        [""] if is_array else [level["path"] for level in (images[0]["datasets"] if images else ())],
-    )
+    levels = [""] if is_array else []
+    with contextlib.suppress(LookupError, TypeError):  # no image, or none that can be understood
+        attrs = {**attrs, **attrs.get("ome", {})}
+        levels = levels or [level["path"] for level in attrs["multiscales"][0]["datasets"]]
+    return files, attrs, levels
 
 
 def levels_of(store: Store) -> list[str]:
