@@ -337,3 +337,11 @@ def test_empty_sections_around_real_nuclei_are_background(shared, codes_of, name
     )
     codes = codes_of(image, labels, zero="background")
     np.testing.assert_array_equal(np.sign(codes), labels > 0)
+
+
+def test_the_held_out_part_has_objects(write_spec, make_sampler):
+    image, labels = (np.pad(each, [(0, 0), (0, 0), (0, 30)], "wrap") for each in (LIGHT, NUCLEI))
+    image[..., 48:], labels[..., 48:] = image[:1, :, :30], 0
+    spec = write_spec(raw=image, labels=labels, source={"zero": "background"}, data={"holdout": 0.2})
+    held = labels[make_sampler(spec)[1][0].stack.box.slices]
+    assert np.count_nonzero(held) / np.count_nonzero(labels) == pytest.approx(0.2, abs=0.05)

@@ -114,6 +114,9 @@ def hold_out(census: Census, share: float) -> tuple[Census, Census] | None:
     box = census.stack.box
     axis = int(np.argmax([np.count_nonzero(profile) for profile in census.profiles]))
     plane = census.quantile(axis, 1 - share)
+    before = np.concatenate([[0], np.cumsum(census.objects[axis])])
+    if before[plane - box.start[axis]] > (1 - share / 5) * before[-1]:  # that end is nearly all background
+        plane = box.start[axis] + int(np.abs(before - (1 - share) * before[-1]).argmin())
     start, stop = list(box.start), list(box.stop)
     start[axis] = stop[axis] = plane
     parts = Box(box.start, triple(stop)), Box(triple(start), box.stop)

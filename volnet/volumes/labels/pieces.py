@@ -27,7 +27,7 @@ def connected_pieces(
     structure = scipy.ndimage.generate_binary_structure(3, 1)
     structure[::2] &= not per_section
 
-    @functools.lru_cache(4)
+    @functools.lru_cache(3)
     def local(box: Box) -> tuple[np.ndarray, np.ndarray, int]:
         values = classes.read(box)
         ids, count = np.zeros(box.shape, np.int32), 0
