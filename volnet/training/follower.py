@@ -98,7 +98,12 @@ def _take_part(team: Team, seat: Seat, runtime: Runtime, orders: dict[str, Any])
             build_network(spec.graph, runtime, seed=spec.train.seed), objectives, spec.train, team
         )
         take_state(learner, record)
-        Run(folder, record, learner, load_data(spec, objectives, stacks, seat, silent).sampler).train(silent)
+        Run(
+            folder,
+            record,
+            learner,
+            load_data(spec, objectives, stacks, seat, silent, repair=record.repairs).sampler,
+        ).train(silent)
 
 
 @contextlib.contextmanager
