@@ -114,6 +114,17 @@ def test_masks_and_markers_are_read_as_meant_by_the_command_and_the_function(sco
         assert report == evaluate(found, truth, **options) and options.items() <= report["options"].items()
 
 
+@pytest.mark.parametrize("blocks", [[], ["--block", "12,24,24"]])
+def test_the_headline_leaves_a_background_0_as_segment_does(cli, scores, save, blocks):
+    levels = blurred(affinities_from_labels(balls()), noise=0.03)
+    cli("segment", save("edges.h5", levels, offsets=NEAREST), "labels.h5")
+    assert (read_volume("labels.h5") == 0).mean() > 0.5
+    truth = save("truth.h5", balls() + 1)  # so that the background is scored
+    report, expected = scores("edges.h5", truth, *blocks), scores("labels.h5", truth)
+    assert [report[key] for key in ("voi", "unlabelled")] == [expected[key] for key in ("voi", "unlabelled")]
+    assert evaluate(levels, balls() + 1)["voi"] == expected["voi"]
+
+
 def test_an_image_is_neither_truth_nor_prediction(cli, scores, save):
     membrane = 255 - blurred(affinities_from_labels(TRUTH)).min(axis=0)
     names = save("map.h5", membrane), save("truth.h5", TRUTH)
