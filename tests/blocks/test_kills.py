@@ -12,6 +12,7 @@ import pytest
 import volnet
 
 SEGMENT = ("segment", "a.npy", "l.h5", "--threshold=0.85", "--block=4,6,4", "--threads=1")
+SEGMENT += ("--favour-small=4000",)
 EXTRAS = ("--save-fragments=f.zarr", "--save-graph=g.csv")
 
 

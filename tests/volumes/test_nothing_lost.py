@@ -239,6 +239,17 @@ def test_a_plain_file_is_no_input_nor_a_part_of_one(linked, ramp):
     assert Path("slices/look.png").read_text() == "new"
 
 
+def test_no_command_writes_a_plain_file_over_its_input(harmless):
+    for name in ("a.yaml", "a.png", "a.html"):
+        Path(name).symlink_to("in.npy")
+    for command in (
+        "init in.npy in.npy --out a.yaml",
+        "view in.npy --png a.png",
+        "evaluate in.npy in.npy --report a.html",
+    ):
+        assert "also the input" in harmless(*command.split())
+
+
 # The moment of publishing.
 
 

@@ -38,25 +38,6 @@ def _stamp(header: list[str]) -> re.Match[str] | None:
     return re.fullmatch(r"volnet_graph_([0-9]{1,9})_(\w*)", header[-1].strip()) if header else None
 
 
-def is_finished(path: Path, fingerprint: str, *, overwrite: bool) -> bool:
-    """Whether this job's graph is there already. A path that may not be written is refused."""
-    if path.is_dir():
-        raise InputError(f"{path} is a folder. Give --save-graph a file's name, such as graph.csv.")
-    if path.exists():
-        with path.open(errors="replace") as file:
-            stamp = _stamp(file.readline(1000).split(","))
-        if stamp and stamp[2] == fingerprint:
-            return True
-        if not stamp:
-            raise InputError(f"{path} exists and is not a graph, so it is kept. Choose another name.")
-        if not overwrite:
-            raise InputError(
-                f"{path} was made from other inputs or options. "
-                "Give --overwrite to replace it, or choose another name."
-            )
-    return False
-
-
 def graph_output(
     path: Path, fingerprint: str, inputs: Iterable[Name | None], *, overwrite: bool
 ) -> OutputFile | None:
