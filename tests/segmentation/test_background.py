@@ -92,5 +92,5 @@ def test_a_net_that_was_trained_on_a_background_stamps_it(tmp_path, monkeypatch,
     assert labels.max() == truth.max()
     assert ((labels > 0) & (truth > 0)).sum() / ((labels > 0) | (truth > 0)).sum() > (0.9 if holdout else 0.7)
     with open_volume("a.h5") as volume:
-        assert volume.info.attrs["favour_small"] == np.count_nonzero(truth == 1) // 32
+        assert volume.info.attrs["favour_small"] == 1  # of 515 voxels
         assert volume.info.attrs["background"] > 0

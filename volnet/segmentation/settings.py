@@ -14,7 +14,7 @@ DEFAULT_THRESHOLDS = {"agglomerate": 0.5, "components": 0.5, "watershed": 0.999,
 METHODS = tuple(DEFAULT_THRESHOLDS)
 SINGLETONS = ("keep", "background")
 FAVOUR_SMALL = 4000  # voxels, at most. Chosen on the training volume of FIB-25
-_OBJECT_TO_FAVOURED = 32
+_LARGE_OBJECT = 32_000  # voxels, from which on all of that is favoured
 
 _METHODS_OF = {
     "fragments_per_section": ("agglomerate", "watershed"),
@@ -77,10 +77,11 @@ class Settings:
 
 
 def favoured_size(sizes: np.ndarray) -> int:
-    """`favour_small` for objects of these sizes: a share of the one that holds the median voxel."""
+    """`favour_small` for objects of these sizes. It falls with the square of the median voxel's object."""
     rising = np.sort(sizes)
     total = np.cumsum(rising)
-    return min(int(rising[np.searchsorted(total, total[-1] / 2)]) // _OBJECT_TO_FAVOURED, FAVOUR_SMALL)
+    typical = rising[np.searchsorted(total, total[-1] / 2)]
+    return int(FAVOUR_SMALL * min(typical / _LARGE_OBJECT, 1) ** 2)
 
 
 def _stated(attrs: Mapping[str, Any], key: str, most: float, name: str) -> Any:
