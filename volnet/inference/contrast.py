@@ -17,14 +17,15 @@ from volnet.volumes import Volume
 
 Polarity = tuple[float, float]
 
-_PLACES, _SECTIONS, _SIDE = 5, 3, 192
+_PLACES, _SECTIONS, _SIDE = 7, 2, 192
+_OBJECTS = 0.35
 
 
 def polarity(volume: Volume, scaling: Scaling, mask: Volume | None = None) -> Polarity | None:
     """From a few windows along the diagonal. None if they are too small or too even to tell."""
     shape = np.minimum(volume.info.shape, (_SECTIONS, _SIDE, _SIDE))
     room, found = volume.info.shape - shape, []
-    for start in sorted({triple((room * at).astype(int)) for at in np.linspace(0.1, 0.9, _PLACES)}):
+    for start in sorted({triple((room * at).astype(int)) for at in np.linspace(0.05, 0.95, _PLACES)}):
         box = Box.of(shape, start)
         inside = np.ones(box.shape, bool) if mask is None else mask.read(box).reshape(box.shape) != 0
         if scaling.repairs:
@@ -35,8 +36,9 @@ def polarity(volume: Volume, scaling: Scaling, mask: Volume | None = None) -> Po
     measures = np.concatenate(found, 1, dtype=float)
     if not measures.size or not measures.std(1).all():
         return None
-    across, own = np.corrcoef(measures)[[0, 2], [1, 3]].tolist()
-    return (across, own) if math.hypot(across, own) > max(0.05, 20 / math.sqrt(measures.shape[1])) else None
+    polar = np.corrcoef(measures)[[0, 2], [1, 3]]
+    lines, objects = (polar * (np.abs(polar) > max(0.04, 22 / math.sqrt(measures.shape[1])))).tolist()
+    return (lines, objects) if lines or objects else None
 
 
 def _shapes(image: np.ndarray, scale: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -52,7 +54,8 @@ def _shapes(image: np.ndarray, scale: int) -> tuple[np.ndarray, np.ndarray, np.n
 
 
 def is_inverted(found: Polarity | None, trained: Sequence[Polarity]) -> bool:
-    """Whether an image's polarity points away from that of every training image."""
+    """Whether an image's polarity is the opposite of that of every training image."""
     if found is None or not trained:
         return False
-    return all(np.dot(found, each) < -0.5 * math.hypot(*found) * math.hypot(*each) for each in trained)
+    # In tissue the second correlation is weak, and follows how many mitochondria there are.
+    return all(found[k] * each[k] < 0 for each in trained for k in [int(abs(each[1]) > _OBJECTS)])

@@ -36,18 +36,14 @@ def flat_voxels(values: np.ndarray, *, edges: bool = True) -> np.ndarray:
     flat = np.zeros(values.shape[1:], bool)
     for along, marks in ((values, flat), (values.swapaxes(-1, -2), flat.swapaxes(-1, -2))):
         if marks.shape[-1] >= RUN:
-            same = (along[..., 1:] == along[..., :-1]).all(0)
-            # Every run covers one of these groups, and few images have any.
+            same = functools.reduce(np.logical_and, along[..., 1:] == along[..., :-1])
+            # Every run covers one of these groups or starts at an edge, and few rows have any.
             group, ends = RUN // 2, same.shape[-1] - RUN // 2 + 1
-            if (
-                edges
-                or functools.reduce(
-                    np.logical_and, (same[..., i : i + ends : group] for i in range(group))
-                ).any()
-            ):
-                runs = _runs(same, RUN - 1, (RUN - _RUN_AT_EDGE) * edges)
-                marks[..., 1:] |= runs
-                marks[..., :-1] |= runs
+            groups = functools.reduce(np.logical_and, (same[..., i : i + ends : group] for i in range(group)))
+            short = same[..., : _RUN_AT_EDGE - 1].all(-1) | same[..., 1 - _RUN_AT_EDGE :].all(-1)
+            rows = np.nonzero(groups.any(-1) | (short & edges))
+            runs = _runs(same[rows], RUN - 1, (RUN - _RUN_AT_EDGE) * edges)
+            marks[rows] |= np.pad(runs, ((0, 0), (0, 1))) | np.pad(runs, ((0, 0), (1, 0)))
     return flat
 
 
