@@ -345,3 +345,10 @@ def test_the_held_out_part_has_objects(write_spec, make_sampler):
     spec = write_spec(raw=image, labels=labels, source={"zero": "background"}, data={"holdout": 0.2})
     held = labels[make_sampler(spec)[1][0].stack.box.slices]
     assert np.count_nonzero(held) / np.count_nonzero(labels) == pytest.approx(0.2, abs=0.05)
+
+
+def test_a_model_with_affinities_along_z_lends_its_layers_to_2d_labels(write_spec, train):
+    model = train(spec := write_spec(), "first", steps=0)["model"]
+    with pytest.raises(volnet.InputError, match="start_from") as refusal:
+        train(model, per_section=True, steps=0)
+    train(spec, per_section=True, steps=0, overrides=[str(refusal.value).partition("--set ")[2]])

@@ -68,6 +68,12 @@ def read_request(
     if per_section and (flat := _within_sections(spec)):
         origin = Origin(folder, read_model(folder, changes + flat)) if folder else None
         spec = origin.model.spec if origin else load_spec(name, changes + flat)
+        for node in spec.graph.outputs:
+            if origin and not spec.target.of(node).accepts(spec.graph.nodes[node].channels):
+                raise InputError(
+                    f"{folder} has channels for affinities along z, which --per-section leaves out. Train a "
+                    f"spec of its net instead, from its layers: --set train.start_from={folder}"
+                )
     if not spec.data.train and spec.train.steps != 0:
         raise InputError(
             f"{spec.where('data')}: There is nothing to train on. Give --raw and --labels, or list volumes "

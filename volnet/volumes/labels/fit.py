@@ -8,6 +8,7 @@ import scipy
 from volnet.geometry import Box, triple
 
 _SHAPE = (24, 160, 160)
+_FLIPS: tuple[tuple[int, ...], ...] = ((0,), (1,), (2,), (1, 2), (0, 1, 2))
 _CLEARLY_WORSE = 0.75  # labels are refused only if they fit less than this share as well as another way
 # A fit counts in units of the fit by chance, which is the root mean square over all shifts.
 _CHANCE, _CERTAIN = 2.5, 6
@@ -73,9 +74,6 @@ def turned(labels: Read, box: Box, part: Box) -> Iterator[tuple[str, np.ndarray]
             yield how, np.flip(labels(source).transpose(order), axes)
 
 
-_FLIPS = ((0,), (1,), (2,), (1, 2), (0, 1, 2))
-
-
 def _marks(ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The outlines within sections, and the objects."""
     outlines = np.zeros(ids.shape, np.float32)
@@ -84,7 +82,9 @@ def _marks(ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         differ = moved[1:] != moved[:-1]
         marks[1:] += differ
         marks[:-1] += differ
-    return _standard(scipy.ndimage.uniform_filter(outlines, 3, axes=(1, 2))), _standard(np.float32(ids != 0))
+    return _standard(scipy.ndimage.uniform_filter(outlines, 3, axes=(1, 2))), _standard(
+        (ids != 0).astype(np.float32)
+    )
 
 
 def _standard(values: np.ndarray) -> np.ndarray:

@@ -80,7 +80,7 @@ def numbers(
 ) -> np.ndarray:
     """1, 2, ... for the values of `foreground`, `UNKNOWN`, and 0, or 2 for `others`, elsewhere."""
     if top:
-        return np.int16((ids > top / 2) == (foreground[0] > top / 2))
+        return ((ids > top / 2) == (foreground[0] > top / 2)).astype(np.int16)
     found = np.int16(2) * (ids != 0) if others else np.zeros(ids.shape, np.int16)
     for number, value in enumerate(foreground, 1):
         found[among(ids, [value])] = number

@@ -26,7 +26,7 @@ def sample_blocks(volume: Volume, box: Box) -> list[tuple[Box, np.ndarray]]:
     for place in places[: max(_DECODED // cost, 2)]:
         part = Box.of(shape, triple((place * (box.shape - shape)).astype(int))).shift(box.start)
         block = volume.read(part)
-        found.append((np.count_nonzero(block[..., 1:] != block[..., :-1]), part, block))
+        found.append((int(np.count_nonzero(block[..., 1:] != block[..., :-1])), part, block))
         found = sorted(found, key=lambda each: -each[0])[:_BLOCKS]
         if len(found) == _BLOCKS and found[-1][0]:
             break

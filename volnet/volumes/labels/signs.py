@@ -70,8 +70,8 @@ def stand_apart(blocks: Blocks) -> bool:
     outline = touching = 0
     for row in _rows(blocks):
         differ = row[1:] != row[:-1]
-        outline += np.count_nonzero(differ)
-        touching += np.count_nonzero(differ & (row[1:] != 0) & (row[:-1] != 0))
+        outline += int(np.count_nonzero(differ))
+        touching += int(np.count_nonzero(differ & (row[1:] != 0) & (row[:-1] != 0)))
     return touching < 0.15 * outline and sum(len(_sizes(block != 0)) for block in blocks) >= 3
 
 
@@ -97,8 +97,8 @@ def blending(blocks: Blocks, values: Sequence[int], axes: Sequence[int] = (1, 2)
         lone = differ[1:] & differ[:-1]
         a, b, c = (part[lone].astype(float) for part in (row[:-2], row[1:-1], row[2:]))
         small = np.minimum(abs(b - a), abs(b - c)) <= ripple
-        soft += np.count_nonzero((b != 0) & (((a < b) == (b < c)) | small))
-        changes += np.count_nonzero(differ)
+        soft += int(np.count_nonzero((b != 0) & (((a < b) == (b < c)) | small)))
+        changes += int(np.count_nonzero(differ))
     return soft / changes if changes >= _FEWEST_CHANGES and len(values) >= 5 else 0.0
 
 
@@ -108,10 +108,15 @@ def blurred_mask_top(blocks: Blocks) -> float | None:
     levels = [np.rint(block.clip(0) * np.float32(255 / top)) for block in blocks] if top > 0 else []
     if not levels or blending(levels, distinct(levels)) < 0.2:
         return None
-    low, middle, high = sum(np.histogram(each, (0, 32, 224, 256))[0] for each in levels)
+    low, middle, high = _low_middle_high(levels)
     flat = [row[1:-1][(row[1:-1] == row[2:]) & (row[1:-1] == row[:-2])] for row in _rows(levels, (2,))]
-    _, flat_middle, flat_high = sum(np.histogram(each, (0, 32, 224, 256))[0] for each in flat)
+    _, flat_middle, flat_high = _low_middle_high(flat)
     return top if middle < min(low + high, 3 * high) and flat_middle < 0.3 * flat_high else None
+
+
+def _low_middle_high(levels: Blocks) -> np.ndarray:
+    """How many values from 0 to 255 are near 0, between, and near 255."""
+    return np.sum([np.histogram(each, (0, 32, 224, 256))[0] for each in levels], axis=0)
 
 
 def encloses(inside: Blocks) -> bool:

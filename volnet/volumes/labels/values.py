@@ -67,7 +67,7 @@ def _from_colours(volume: Volume) -> Volume:
     info = volume.info
     bits, full = 8 * info.dtype.itemsize, np.iinfo(info.dtype).max
     ids = np.dtype(f"u{4 * info.dtype.itemsize}")
-    seen = np.concatenate([volume.read(box).reshape(info.channels, -1) for box in samples(info)], axis=1)
+    seen = np.concatenate([volume.read(box).reshape(-1, box.size) for box in samples(info)], axis=1)
     black, white = (seen[:3] == 0).all(axis=0), (seen[:3] == full).all(axis=0)
     clear = seen[3] == 0 if info.channels == 4 else np.zeros_like(black)
     if clear.all() and not black.all():  # some programs leave alpha at 0 where they mean to have none
