@@ -5,10 +5,10 @@ import shlex
 
 import numpy as np
 import pytest
-from affinity_samples import LONG, NEAREST, balls, blurred, cells
+from affinity_samples import LONG, NEAREST, balls, blurred, cells, save
 from scipy import ndimage
 
-from volnet import InputError, affinities_from_labels, evaluate, read_volume, segment, write_volume
+from volnet import InputError, affinities_from_labels, evaluate, read_volume, segment, write_volume, zalis
 from volnet.affinities.edges import from_array
 from volnet.segmentation.settings import METHODS
 
@@ -55,7 +55,7 @@ def test_every_command_and_function_refuses(cli):
     write_volume("truth.h5", truth)
     for command in ("evaluate a.h5 truth.h5", "convert a.h5 b.h5 --to-layout elf"):
         assert "--layout znn" in cli(*command.split(), code=2).stderr
-    for call in (lambda: segment(swapped), lambda: evaluate(swapped, truth)):
+    for call in (lambda: segment(swapped), lambda: evaluate(swapped, truth), lambda: zalis(swapped, truth)):
         with pytest.raises(InputError, match="--layout znn"):
             call()
 
@@ -121,4 +121,13 @@ def test_a_volume_may_be_one_voxel_wide(cli, method, shape):
     truth = cells(shape, 3)
     write_volume("a.h5", affinities_from_labels(truth))
     cli("segment", "a.h5", "l.h5", "--method", method)
+    assert evaluate(read_volume("l.h5"), truth)["voi"] == 0
+
+
+@pytest.mark.parametrize("options", [("--layout", "volnet"), ("--axes", "czyx")])
+def test_a_last_axis_of_size_1_is_x(cli, options):
+    truth = cells((17, 19, 1), 3)
+    save("a.h5", affinities_from_labels(truth))
+    assert "--axes czyx" in cli("segment", "a.h5", "l.h5", code=2).stderr
+    cli("segment", "a.h5", "l.h5", "--block", "9,7,1", *options)
     assert evaluate(read_volume("l.h5"), truth)["voi"] == 0

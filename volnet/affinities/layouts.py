@@ -63,7 +63,8 @@ def _channel_error(name: str, shape: Sequence[int], expected: int, stated: bool)
     if len(shape) == 3 or shape[0] == 1:
         return InputError(
             f"{start}, with one value for each voxel, and affinities are (channel, z, y, x). "
-            "If it is a probability map, give --layout boundary or --layout interior."
+            "If it is a probability map, give --layout boundary or --layout interior. If it is stored with "
+            "four axes of which the first has the channels, give --axes czyx."
         )
     if shape[-1] == expected or (not stated and shape[-1] < min(shape[0], 25)):
         return InputError(

@@ -9,7 +9,7 @@ from volnet.affinities.checks import check_layout
 from volnet.affinities.edges import Affinities, interpret, is_binary
 from volnet.affinities.layouts import EDGE_LAYOUTS, Layout, resolve_layout
 from volnet.geometry import Box
-from volnet.volumes import Volume, as_image, pieces, samples
+from volnet.volumes import View, Volume, as_image, pieces, samples
 
 log = logging.getLogger(__name__)
 
@@ -32,8 +32,21 @@ def layout_of(volume: Volume, layout: str | None, offsets: Any) -> Layout:
 
 
 def without_colour(volume: Volume, layout: str | None) -> Volume:
-    """A probability map that was saved as grey in RGB, with one channel. Other volumes stay as they are."""
-    return as_image(volume) if volume.info.colour and layout not in (None, *EDGE_LAYOUTS) else volume
+    """A volume with the channels that its layout says: one for a map that was saved as grey in RGB.
+
+    A last axis of size 1 is usually spare, but in four axes of affinities it is x.
+    """
+    info = volume.info
+    if (layout in EDGE_LAYOUTS or "offsets" in info.attrs) and getattr(volume, "axes", None) == "zyxt":
+        count, *shape = info.shape
+        thin = info.replace(shape=(*shape, 1), channels=count, chunks=None)
+        return View(
+            volume,
+            thin,
+            lambda box: volume.read(Box((0, *box.start[:2]), (count, *box.stop[:2])))[..., None],
+            "thin",
+        )
+    return as_image(volume) if info.colour and layout not in (None, *EDGE_LAYOUTS) else volume
 
 
 def read_affinities(volume: Volume, layout: Layout, box: Box) -> Affinities:

@@ -5,17 +5,20 @@ from typing import Any
 
 import numpy as np
 
+from volnet.affinities.checks import check_layout
 from volnet.affinities.edges import (
     Affinities,
     check_values,
     edge_ends,
     edges_within,
     full_scale,
+    is_binary,
     weaker_voxels,
 )
 from volnet.affinities.ids import check_labels, check_mask, renumber
 from volnet.affinities.layouts import DEFAULT_OFFSETS, MAP_LAYOUTS, resolve_layout
 from volnet.errors import InputError, did_you_mean
+from volnet.geometry import triple
 from volnet.kernels.graph.maximin import bottleneck_pairs
 from volnet.kernels.graph.running import run, using_threads
 from volnet.kernels.graph.sort import falling_keys
@@ -158,7 +161,8 @@ def zalis(
                 (DEFAULT_OFFSETS[:0:-1], None) if layout == "znn" else (DEFAULT_OFFSETS[1:], layout)
             )
     found = resolve_layout(name, array.shape, layout=layout, offsets=offsets)
-    values = check_values(array, name)
+    values = check_values(array > 0 if is_binary([array], name) else array, name)
+    check_layout(found, lambda box: values[..., *box.slices], triple(values.shape[-3:]), name)
     values = (full_scale(values) - values if found.inverted else values).reshape(-1, *values.shape[-3:])
     edges = Affinities(weaker_voxels(values[0], found.offsets) if found.is_map else values, found.offsets)
 

@@ -48,7 +48,7 @@ def _of_patch(
             settings.constrained,
             mask=part != UNKNOWN,
             normalization="none" if settings.norm == "mean" else settings.norm,
-            **reading,
+            **{"layout": "volnet"} | reading,
         )
         for joined, counts in enumerate((found.merger.ravel(), found.splitter.ravel())):
             counted = np.flatnonzero(counts != 0)
