@@ -42,8 +42,8 @@ def _sample(read: Callable[[Box], np.ndarray], shape: Triple) -> np.ndarray | No
 def _are_classes(sample: np.ndarray) -> bool:
     """Whether the channels add up to 1 wherever they are not blank."""
     sums = sample.sum(axis=0, dtype=np.int32)
-    filled = np.count_nonzero(sums)
-    return filled > max(sums.size / 4, 100) and np.count_nonzero(abs(sums - 255) <= 8) > 0.95 * filled
+    filled, whole = int(np.count_nonzero(sums)), int(np.count_nonzero(abs(sums - 255) <= 8))
+    return filled > max(sums.size / 4, 100) and whole > 0.95 * filled
 
 
 def _squares(sample: np.ndarray, axes: Sequence[int]) -> Squares:
@@ -51,7 +51,7 @@ def _squares(sample: np.ndarray, axes: Sequence[int]) -> Squares:
     graded = np.count_nonzero(np.bincount(sample[0].ravel()[::7])) > 8
     inside, squares = sample.any(axis=0) | (not graded), {}
     for i, j in itertools.combinations(axes, 2):
-        used = inside.copy()
+        used = np.array(inside)
         for along in (used.swapaxes(0, i + 1), used.swapaxes(0, j + 1)):
             along[:-1] &= along[1:].copy()
             along[-1] = False
@@ -65,7 +65,7 @@ def _open_squares(sample: np.ndarray, offsets: Offsets, squares: Squares) -> np.
     edges = {  # each at the first of its two voxels
         axis: channel.reshape(-1)[strides[axis] * (offset[axis] < 0) :]
         for channel, offset in zip(sample, offsets, strict=True)
-        for axis in np.flatnonzero(offset)
+        for axis in np.flatnonzero(offset).tolist()
     }
     for (i, j), used in squares.items():
         sides = edges[i], edges[i][strides[j] :], edges[j], edges[j][strides[i] :]
@@ -80,7 +80,7 @@ def _clearly_fewer(count: float, other: float, share: float = 0.8) -> bool:
 
 def _solidity(flags: np.ndarray) -> float:
     """Of the voxels that are flagged in any channel, the share that are in all."""
-    return np.count_nonzero(flags.all(axis=0)) / max(np.count_nonzero(flags.any(axis=0)), 1)
+    return int(flags.all(axis=0).sum()) / max(int(flags.any(axis=0).sum()), 1)
 
 
 def _is_inverted(sample: np.ndarray, offsets: Offsets, axes: Sequence[int], squares: Squares) -> bool:

@@ -101,8 +101,8 @@ def with_background(
             continue
         some, more = (has_edge(sample, level) for level in (0, 0.25))
         counted = (mask(box) if mask else np.ones(box.shape, bool)) & (True if some is None else some)
-        predicted += np.count_nonzero(counted)
-        faint += 0 if more is None else np.count_nonzero(_wide(~more, solid=sample.axes()[0]) & counted)
+        predicted += int(counted.sum())
+        faint += 0 if more is None else int((_wide(~more, solid=sample.axes()[0]) & counted).sum())
         objects |= sample.values.max() > sample.cut(0.75)
     sparse = objects and faint > max(0.4 * predicted, 1000)
     return dataclasses.replace(settings, background=USUAL_BACKGROUND) if sparse else settings

@@ -65,7 +65,7 @@ def _sampled(
 
 def _seconds_to_write(labels: np.ndarray, like: Output, stem: Path) -> float:
     """In the format of an output, without the time that any file takes, however small."""
-    seconds = []
+    seconds: list[float] = []
     for array in (labels[:1, :1, :1], labels):
         started = time.perf_counter()
         write_volume(f"{stem}-{len(seconds)}{SUFFIXES.get(like.format, SUFFIXES['tiff'])[0]}", array)

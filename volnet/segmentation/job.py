@@ -188,9 +188,9 @@ def _open_outputs(request: Request, source: Source, site: Site) -> Wanted:
     untidied = recipe | {"min_size": 0, "singletons": "keep"}
     mark = with_samples(fingerprint(common, untidied, [volume.identity() for volume in inputs]), inputs)
     others = [request.affinities, request.fragments, request.mask, *protected]
-    graph = request.save_graph and graph_file.graph_output(
-        request.save_graph, mark, others, overwrite=options.overwrite
-    )
+    graph = None
+    if request.save_graph:
+        graph = graph_file.graph_output(request.save_graph, mark, others, overwrite=options.overwrite)
     labels = {level: each for level, name in names.items() if (each := opened(name, info, recipe, level))}
     kept = None
     if request.save_fragments:  # they keep the method and threshold that training chose, for cutting again

@@ -48,7 +48,8 @@ def _of_patch(
             settings.constrained,
             mask=part != UNKNOWN,
             normalization="none" if settings.norm == "mean" else settings.norm,
-            **{"layout": "volnet"} | reading,
+            layout=reading.get("layout", "volnet"),
+            offsets=reading.get("offsets"),
         )
         for joined, counts in enumerate((found.merger.ravel(), found.splitter.ravel())):
             counted = np.flatnonzero(counts != 0)

@@ -52,7 +52,8 @@ class Glimpse:
                 threshold=threshold,
                 voxel_size=self.voxel_size,
                 threads=torch.get_num_threads(),
-                **{"layout": "volnet"} | reading,
+                layout=reading.get("layout", "volnet"),
+                offsets=reading.get("offsets"),
             )
             pictures["Segments"] = overlay(image, matched(self._cut(segments), objects))
             codes = np.where(codes > 0, objects, codes)
