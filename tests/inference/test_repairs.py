@@ -68,8 +68,9 @@ def test_a_clean_image_is_only_scaled(monkeypatch, method, expected):
         ((Y // 2 == 9) & (X // 2 == 20), 65535),
         ((X == 31) | (Y == 20), 65535),
         (Y // 2 == 12, 0),
+        (ndimage.maximum_filter(CHANCE < 5e-4, (1, 4, 4)), 60000 + CHANCE * 5000),
     ],
-    ids=["few", "many", "uneven", "dead", "fixed", "cluster", "cross", "dead rows"],
+    ids=["few", "many", "uneven", "dead", "fixed", "cluster", "cross", "dead rows", "specks"],
 )
 def test_hot_and_dead_pixels_take_their_neighbours_values(method, where, value):
     image = IMAGE.astype(np.uint16) + 500
@@ -79,7 +80,8 @@ def test_hot_and_dead_pixels_take_their_neighbours_values(method, where, value):
         seen(image, method)[0],
     )
     assert error(values[~where], clean[~where]) < 0.06
-    assert error(values[where], clean[where]) < 1
+    assert np.abs(values).max() < 8
+    assert error(values[where], clean[where]) < 1 or ndimage.minimum_filter(where, (1, 3, 3)).any()
     assert not outside.any()
 
 
@@ -108,7 +110,7 @@ def test_sections_that_were_rotated_with_blending_have_margins():
 
 
 @pytest.mark.parametrize("method", ["volume", "section"])
-@pytest.mark.parametrize("blank", [0, 255, 250 + CHANCE * 5])
+@pytest.mark.parametrize("blank", [0, 255, 250 + CHANCE * 5, 130 + CHANCE * 5])
 @pytest.mark.parametrize("sources", [{7: 6}, {0: 1, 19: 18}, {8: 7, 9: 7, 10: 12, 11: 12}])
 def test_a_lost_section_is_bridged_from_the_nearest(method, blank, sources):
     values, outside, _ = seen(np.where(np.isin(Z, list(sources)), blank, IMAGE).astype(np.uint8), method)

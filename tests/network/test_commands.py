@@ -83,7 +83,7 @@ def test_several_inputs_and_outputs_by_name(cli):
     result = cli(
         "infer", "runs/forked", *(f"--input={each}" for each in inputs), *outputs, "--engine", "direct"
     )
-    assert 'the instance norm of node "hidden"' in result.stderr
+    assert "blocks of 2 x 8 x 8" in result.stderr  # the training patch, because of the instance norm
     assert read_volume("affinities.h5").shape == (3, 4, 20, 24)
     assert read_volume("membrane.h5").shape[-3:] == (4, 20, 24)
 

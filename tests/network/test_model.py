@@ -107,7 +107,7 @@ def poison(path):
         ("model.json", cut, "model.json is damaged"),
         ("model.json", Path.unlink, "is not a model"),
         ("model.json", lambda path: edit(path, "40.0", "-1"), "voxel_size"),
-        ("model.json", lambda path: edit(path, '"volnet_model": 1', '"volnet_model": 2'), "format version 2"),
+        ("model.json", lambda path: edit(path, '"volnet_model": 2', '"volnet_model": 3'), "format version 3"),
         ("spec.yaml", lambda path: edit(path, "volnet: 1", "volnet: 3"), "format version 3"),
         (
             "spec.yaml",

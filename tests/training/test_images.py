@@ -58,8 +58,9 @@ def test_repairs_can_be_turned_off(write_spec, train, make_sampler, tissue, tmp_
 
 
 def test_a_blank_image_is_refused(write_spec, train, tissue):
-    with pytest.raises(volnet.InputError, match="blank in every section"):
-        train(write_spec(raw=np.zeros_like(tissue[0])))
+    with pytest.raises(volnet.InputError, match=r"blank in every section.*--set data.normalize.repair=false"):
+        train(spec := write_spec(raw=np.zeros_like(tissue[0])))
+    assert train(spec, overrides=["data.normalize.repair=false"], steps=1)["steps"] == 1
 
 
 @pytest.mark.parametrize(("prior", "repaired"), [("map", ["image"]), ("image", ["image", "prior"])])

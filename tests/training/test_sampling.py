@@ -212,7 +212,7 @@ def test_volumes_are_drawn_by_weight_or_else_by_size(write_spec, make_sampler, t
     for label, weight in enumerate(weights, 1):
         volnet.write_volume(tmp_path / f"{label}.npy", np.full((8 // label, 8, 8), label, np.uint8))
         sources.append({"raw": f"{label}.npy", "labels": f"{label}.npy", "weight": weight})
-    sampler = make_sampler(write_spec(data={"train": sources}, train={"patch": 2}))[0]
+    sampler = make_sampler(write_spec(data={"train": sources, "normalize": "none"}, train={"patch": 2}))[0]
     assert np.mean([drawn(sampler, step)[1].codes.max() == 2 for step in range(300)]) == pytest.approx(
         share, abs=0.07
     )

@@ -37,7 +37,7 @@ def polarity(volume: Volume, scaling: Scaling, mask: Volume | None = None) -> Po
     if not measures.size or not measures.std(1).all():
         return None
     polar = np.corrcoef(measures)[[0, 2], [1, 3]]
-    lines, objects = (polar * (np.abs(polar) > max(0.04, 22 / math.sqrt(measures.shape[1])))).tolist()
+    lines, objects = (polar * (np.abs(polar) > max(0.04, 35 / math.sqrt(measures.shape[1])))).tolist()
     return (lines, objects) if lines or objects else None
 
 

@@ -4,6 +4,7 @@ So a box that is read with `HALO` voxels around it in y and x gets the values of
 """
 
 import functools
+from typing import Any
 
 import numpy as np
 
@@ -35,7 +36,7 @@ def flat_voxels(values: np.ndarray, *, edges: bool = True) -> np.ndarray:
     """The voxels of `(c, z, y, x)` values that lie in a run of equal ones. At `edges` a short run will do."""
     flat = np.zeros(values.shape[1:], bool)
     for along, marks in ((values, flat), (values.swapaxes(-1, -2), flat.swapaxes(-1, -2))):
-        if marks.shape[-1] >= RUN:
+        if along.shape[-1] >= RUN:
             same = functools.reduce(np.logical_and, along[..., 1:] == along[..., :-1])
             # Every run covers one of these groups or starts at an edge, and few rows have any.
             group, ends = RUN // 2, same.shape[-1] - RUN // 2 + 1
@@ -59,7 +60,8 @@ def neighbours(image: np.ndarray, *at: np.ndarray) -> np.ndarray:
         np.r_[1 % size, :size, (size - 2) % size][index + step + 1]
         for index, step, size in zip(at[-2:], _NEIGHBOURS, image.shape[-2:], strict=True)
     )
-    return np.sort(image[..., *at[:-2], rows, columns], -2)
+    index: tuple[Any, ...] = (..., *at[:-2], rows, columns)
+    return np.sort(image[index], -2)
 
 
 def stands_out(values: np.ndarray, around: np.ndarray, step: np.ndarray, but: int) -> np.ndarray:

@@ -11,6 +11,7 @@ from volnet.inference import defects
 from volnet.inference.statistics import require_finite
 from volnet.volumes import Volume
 
+_ARRAYS = ("fills", "lost", "torn", "limits")
 _LONGEST_GAP = 8
 _LONGEST_GAP_AT_END = 2
 
@@ -31,15 +32,12 @@ class Repairs:
     """Whether a section may stand in for its neighbour. To a 2D net, they are separate pictures."""
 
     def to_json(self) -> dict[str, Any]:
-        return {key: getattr(self, key).tolist() for key in ("fills", "lost", "torn", "limits")} | {
-            "bridges": self.bridges
-        }
+        return {key: getattr(self, key).tolist() for key in _ARRAYS} | {"bridges": self.bridges}
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Repairs":
-        return cls(
-            **{key: np.array(value) if isinstance(value, list) else value for key, value in stored.items()}
-        )
+        fills, lost, torn, limits = (np.array(stored[key]) for key in _ARRAYS)
+        return cls(fills, lost, torn, limits, stored["bridges"])
 
     @functools.cached_property
     def bridged(self) -> np.ndarray:

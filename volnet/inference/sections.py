@@ -95,7 +95,7 @@ def _spread_over(marked: np.ndarray, count: int) -> tuple[np.ndarray, ...]:
 
 
 def _sample(section: Section, values: np.ndarray, imaged: np.ndarray, rate: float) -> None:
-    if count := np.count_nonzero(imaged):
+    if count := int(np.count_nonzero(imaged)):
         sparse = count < imaged.size  # within a small mask or a wide margin
         y, x = _spread_over(
             imaged, max(math.ceil(count * rate), _LEAST_SAMPLES * (sparse and not section.samples))
@@ -107,7 +107,8 @@ def _sample(section: Section, values: np.ndarray, imaged: np.ndarray, rate: floa
 
 
 def _flat_values(values: np.ndarray, flat: np.ndarray) -> Counter[Value]:
-    picked, total = values[:, *_spread_over(flat, _FLAT_SAMPLES)].T.tolist(), np.count_nonzero(flat)
+    y, x = _spread_over(flat, _FLAT_SAMPLES)
+    picked, total = values[:, y, x].T.tolist(), np.count_nonzero(flat)
     return Counter({value: n * total // len(picked) for value, n in Counter(map(tuple, picked)).items()})
 
 

@@ -65,7 +65,7 @@ def survey(volume: Volume, mask: Volume | None = None, progress: Progress = sile
 
     gain, shift = np.ones((channels, depth)), np.zeros((channels, depth))
     # The few voxels that rise above a flat background say nothing of a section's brightness.
-    if known.sum() > 1 and imaged[~lost].sum() > 0.8 * shown[~lost].sum():
+    if known.sum() > 1 and np.mean(imaged[~lost] >= 0.8 * shown[~lost]) > 0.6:
         for channel in range(channels):
             found = _drift(*traits[:4, channel, known])
             gain[channel], shift[channel] = (np.interp(range(depth), np.flatnonzero(known), f) for f in found)
@@ -73,17 +73,20 @@ def survey(volume: Volume, mask: Volume | None = None, progress: Progress = sile
     def levelled(array: np.ndarray, z: int) -> np.ndarray:
         return (array - shift[:, z, None]) / gain[:, z, None]
 
-    used = np.flatnonzero(~lost & (shown > 0))
+    used = np.flatnonzero(~lost & (shown > 0)).tolist()
     flats = {z: np.reshape(list(backgrounds[z]), (-1, channels)).T for z in used}
     pooled = np.concatenate([np.empty((channels, 0)), *(levelled(values[z], z) for z in used)], 1)
     flat = np.concatenate([np.empty((channels, 0)), *(levelled(flats[z], z) for z in used)], 1)
     bounds = np.array([_bounds(*each) for each in zip(pooled, flat, strict=True)])
     count, mean, variance = np.zeros((3, channels, depth))
     for z in used:
-        own = levelled(np.concatenate([values[z], flats[z]], 1), z).clip(bounds[:, :1], bounds[:, 1:])
+        own = levelled(np.concatenate([values[z], flats[z]], 1), z)
+        specks = (np.abs(own - bounds.mean(1)[:, None]) > 2 * np.diff(bounds)).any(0)
+        own = own.clip(bounds[:, :1], bounds[:, 1:])
         weights = np.r_[
             np.full(n := values[z].shape[1], imaged[z] / max(n, 1)), list(backgrounds[z].values())
         ]
+        weights *= ~specks | specks.all()
         count[:, z], mean[:, z] = shown[z], np.average(own, 1, weights)
         variance[:, z] = np.average((own - mean[:, z, None]) ** 2, 1, weights) * (np.ptp(own, 1) > 0)
 
@@ -111,12 +114,12 @@ def _describe(samples: np.ndarray) -> tuple[np.ndarray, np.ndarray, float]:
     The traits are the 5th, 50th and 95th percentile, the noise of dark voxels, and a spike's least step.
     """
     values, beside, below, above = samples.swapaxes(0, 1)
-    differences, median = np.abs(values - beside), (below + above) / 2
-    usual = _quantiles(differences, 0.75)[0]
-    step = np.maximum(4 * usual, 0.5 * np.ptp(_quantiles(median, 0.05, 0.95), 0))
+    differences, median = np.abs(values - beside), values.clip(below, above)
+    usual = 4 * _quantiles(differences, 0.75)[0]
+    step = np.maximum(usual, 0.5 * np.ptp(_quantiles(median, 0.05, 0.95), 0))
     spikes = (np.abs(values - median) > 1.5 * step[:, None]) & (step[:, None] > 0)
     values = np.where(spikes, median, values)
-    dark = (median <= _quantiles(median, 0.5).T) & (differences <= step[:, None])
+    dark = (below + above <= _quantiles(below + above, 0.5).T) & (differences <= step[:, None])
     noise = (differences * dark).sum(1) / np.maximum(dark.sum(1), 1)
     return values, np.vstack([_quantiles(values, 0.05, 0.5, 0.95), noise, step]), float(spikes.any(0).mean())
 
@@ -145,11 +148,18 @@ def _lost(
     if len(varied := seen[~constant[seen]]):
         nearby = ndimage.median_filter(levels[..., varied], (1, 1, _NEARBY), mode="mirror")
         nearest = np.searchsorted(varied, seen).clip(0, len(varied) - 1)
-        (low, _, high), (own_low, middle, own_high) = nearby[..., nearest], levels[..., seen]
+        (low, usual, high), (own_low, middle, own_high) = nearby[..., nearest], levels[..., seen]
         slack = 0.1 * (high - low)
-        faint = (own_high - own_low < 1.5 * slack) & ((middle < low - slack) | (middle > high + slack))
+        beyond = (middle < low - slack) | (middle > high + slack)
+        within = (middle > low + slack) & (middle < high - slack) & _is_tissue(low, usual, high)
+        faint = (own_high - own_low < 1.5 * slack) & (beyond | within)
         lost[seen] = faint.all(0)
     return lost
+
+
+def _is_tissue(low: np.ndarray, middle: np.ndarray, high: np.ndarray) -> np.ndarray:
+    """Whether these percentiles are of tissue. Among objects, most voxels are at one end."""
+    return (middle - low > 0.38 * (high - low)) & (middle - low < 0.9 * (high - low))
 
 
 def _drift(
@@ -164,6 +174,12 @@ def _drift(
     if (spread := usual_high - usual_low) <= 0 or usual_noise <= 0:
         return np.ones_like(low), np.zeros_like(low)
 
+    # Where a section is so bright or dark that a percentile is clipped, the other tells where it would lie.
+    below, above = np.median([middle - low, high - middle], 1)
+    if min(below, above) > 0.1 * spread:
+        high = np.where(_is_clipped(high), np.maximum(high, middle + (middle - low) * above / below), high)
+        low = np.where(_is_clipped(-low), np.minimum(low, middle - (high - middle) * below / above), low)
+
     def log_ratio(values: np.ndarray) -> np.ndarray:
         return np.log(np.maximum(values / np.median(values), 0.02))
 
@@ -171,14 +187,16 @@ def _drift(
         return np.clip(wanted, np.minimum(a, b), np.maximum(a, b))
 
     contrast, grain = log_ratio(high - low), log_ratio(noise)
-    balanced = (middle - low > 0.38 * (high - low)) & (middle - low < 0.9 * (high - low))
-    if balanced.mean() > 0.8:  # tissue fills the sections
+    if _is_tissue(low, middle, high).mean() > 0.8:
         log_gain = between(0, contrast, 1.5 * grain)
     else:
         # The level of the background is the best measure, where it rises and falls with the noise.
         level = log_ratio(low) if usual_low > 2 * usual_noise else np.zeros_like(low)
         level *= level @ grain > 0.5 * level @ level
-        log_gain = between(level, between(level, grain - _OBJECTS, grain + _OBJECTS), contrast)
+        # Without one, the noise is believed once it changes by more than content can, unless it is clipped.
+        believed = np.ptp(between(0, contrast, grain)) > 1.6 * _OBJECTS and _is_clipped(-low).mean() < 0.7
+        beyond = 0 if believed and not level.any() else _OBJECTS
+        log_gain = between(level, between(level, grain - beyond, grain + beyond), contrast)
     gain = np.exp(_smoothed(log_gain, 0.07))
     shift = between(usual_middle * (1 - gain), low - gain * usual_low, high - gain * usual_high)
     moved = _smoothed((shift - usual_middle * (1 - gain)) / spread, 0.03)
@@ -187,21 +205,31 @@ def _drift(
     return gain, moved * spread + usual_middle * (1 - gain)
 
 
+def _is_clipped(highs: np.ndarray) -> np.ndarray:
+    """Whether each is the greatest, which several share."""
+    top = highs == highs.max()
+    return top & (top.sum() > 1)
+
+
 def _smoothed(values: np.ndarray, jump: float) -> np.ndarray:
     """A running median, which keeps steps, and any single value that is a `jump` away from it."""
     smooth = ndimage.median_filter(values, 5, mode="nearest")
     return np.where(np.abs(values - smooth) > jump, values, smooth)
 
 
+def _without_specks(ordered: np.ndarray) -> np.ndarray:
+    """Sorted values, less the highest few if a gap parts them from the rest: a small one, if they are equal."""
+    top = ordered[len(ordered) * 9 // 10 :]
+    spans = (top[:-1] - ordered[len(ordered) // 10]) * np.where(top[1:] == top[-1], 1.5, 10)
+    gaps = np.flatnonzero((np.diff(top) > spans) & (spans > 0))
+    return ordered[: len(ordered) - len(top) + gaps[0] + 1] if len(gaps) else ordered
+
+
 def _bounds(values: np.ndarray, flat: np.ndarray) -> tuple[float, float]:
     """The least and greatest value that is believed, with room for the bright tail of sparse objects."""
     if not values.size:
         return (flat.min(), flat.max()) if flat.size else (0, 0)
-    ordered = np.sort(values)
-    below = ordered[: np.searchsorted(ordered, ordered[-1])]
-    # Saturated specks, however many, have one value far above the rest.
-    if len(below) > 0.9 * len(ordered) and ordered[-1] - below[-1] > below[-1] - below[0] > 0:
-        ordered = below
+    ordered = -_without_specks(-_without_specks(np.sort(values))[::-1])[::-1]
     low, high = ordered[len(ordered) // 1000], ordered[-1 - len(ordered) // 1000]
     low, high = (ordered[0], ordered[-1]) if low == high else (low, high)
     return flat.min(initial=2 * low - high), flat.max(initial=2 * high - low)

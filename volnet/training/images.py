@@ -43,7 +43,8 @@ def measure_images(
             scalings[node] = scaling = repaired_scaling(image, normalization, progress=progress)
             if scaling.repairs and scaling.repairs.lost.all() and node == next(iter(images)):
                 raise InputError(
-                    f"{image.name} is blank in every section. Check that it is the right volume."
+                    f"{image.name} is blank in every section. Check that it is the right volume, or add "
+                    "--set data.normalize.repair=false to train on it as it is."
                 )
             continue
         if not normalization.measured and image.info.dtype.kind == "f":
