@@ -352,3 +352,9 @@ def test_a_model_with_affinities_along_z_lends_its_layers_to_2d_labels(write_spe
     with pytest.raises(volnet.InputError, match="start_from") as refusal:
         train(model, per_section=True, steps=0)
     train(spec, per_section=True, steps=0, overrides=[str(refusal.value).partition("--set ")[2]])
+
+
+def test_a_mask_that_the_samples_miss_is_found():
+    labels = np.zeros((40, 400, 400), np.uint8)
+    labels[-3:, -3:, :3], labels[-3:, -3:, 5:8] = 1, 2
+    assert_same_objects(read(labels > 0).ids.read(Box((30, 390, 0), (40, 400, 10))), labels[30:, 390:, :10])

@@ -7,7 +7,7 @@ import scipy
 
 from volnet.geometry import Box, triple
 
-_SHAPE = (24, 160, 160)
+_DEEPEST, _DECODED = 24, 1 << 25  # a file may decode whole sections
 _FLIPS: tuple[tuple[int, ...], ...] = ((0,), (1,), (2,), (1, 2), (0, 1, 2))
 _CLEARLY_WORSE = 0.75  # labels are refused only if they fit less than this share as well as another way
 # A fit counts in units of the fit by chance, which is the root mean square over all shifts.
@@ -22,7 +22,8 @@ def find_misfit(image: Read, labels: Read, box: Box, near: Box, *, must_follow: 
     They are compared around `near`. Outlines may show as lines (membranes) or as steps in brightness, and
     the objects may be brighter or darker than the rest.
     """
-    shape = np.minimum(box.shape, _SHAPE if box.shape[0] > 2 else (2, 512, 512))
+    shape = np.minimum(box.shape, (2 * near.shape[0], *[160 if near.shape[0] > 2 else 512] * 2))
+    shape[0] = min(shape[0], _DEEPEST, max(_DECODED // (box.shape[1] * box.shape[2]), near.shape[0]))
     start = np.clip((np.add(near.start, near.stop) - shape) // 2, box.start, box.stop - shape)
     part = Box.of(shape, triple(start))
     values, ids = image(part).reshape(-1, *part.shape).mean(axis=0, dtype=np.float32), labels(part)
@@ -38,6 +39,8 @@ def find_misfit(image: Read, labels: Read, box: Box, near: Box, *, must_follow: 
     chance = np.sqrt(np.mean(fits**2, axis=(1, 2, 3))).clip(1e-9)
     here, peaks = fits[:, 0, 0, 0], fits.max(axis=(1, 2, 3))
 
+    if (here / chance)[here.argmax()] > 2 * _CERTAIN and here.max() == peaks.max() > 0.35:
+        return None  # no other way can fit far better, so the reads are spared
     peak = np.unravel_index(fits[peaks.argmax()].argmax(), part.shape)
     shift = list(triple((peak + shape // 2) % shape - shape // 2))
     others = {f"shifted: it fits best when moved by {shift} voxels (z, y, x)": peaks}

@@ -27,7 +27,7 @@ def as_mask(volume: Volume) -> Volume:
     levels, top = View(volume, info.replace(channels=None), level), None
     mask = info.replace(dtype=bool, channels=None, attrs={})
     if info.dtype != bool:
-        blocks = [block for _, block in sample_blocks(levels, info.box)]
+        blocks = [block for _, block in sample_blocks(levels, info.box, search=False)]
         values = signs.distinct(blocks)
         top = signs.blurred_mask_top(blocks) if len(values) > 4 else None
         unlike = 2 <= len(values) <= 3 or signs.is_image(blocks, values)
