@@ -66,6 +66,14 @@ def test_an_old_model_is_refused_a_spoilt_image_and_both_ways_on_work(infer, cau
     assert np.abs(repaired - clean)[..., 12:].mean() < np.abs(kept - clean)[..., 12:].mean() / 2
 
 
+def test_an_old_model_is_refused_flicker_unless_it_is_for_serial_sections(infer):
+    image = IMAGE + 35.0 * (Z == 5)
+    save_model("cubic", NETWORK, offsets=NEAREST, voxel_size=(8, 8, 8))
+    save_model("serial", NETWORK, offsets=NEAREST, voxel_size=(40, 4, 4))
+    assert "brightness" in infer("cubic", image, code=2)
+    np.testing.assert_array_equal(infer("serial", image), infer("cubic", image, "--defects=keep"))
+
+
 def test_a_large_image_is_judged_by_a_sample(infer, monkeypatch):
     monkeypatch.setattr(images, "_SAMPLE_SIDE", 48)
     monkeypatch.setattr(images, "_SAMPLE_VOXELS", 8 * 48 * 48)

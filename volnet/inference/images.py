@@ -7,12 +7,12 @@ import numpy as np
 from scipy import ndimage
 
 from volnet.errors import InputError, VolnetError
-from volnet.geometry import Box, triple
+from volnet.geometry import Box, Spacing, triple
 from volnet.inference.contrast import Polarity, is_inverted, polarity
 from volnet.inference.normalize import Scaling, can_repair, measure_scaling, repaired_scaling
 from volnet.inference.settings import Settings
 from volnet.inference.sources import affinity_offsets
-from volnet.inference.survey import survey
+from volnet.inference.survey import Survey, survey
 from volnet.inference.turns import context_sizes
 from volnet.network.model import Model
 from volnet.progress import Progress
@@ -90,21 +90,15 @@ def _refuse_defects(model: Model, node: str, sample: Volume, mask: Volume | None
     if not np.isfinite(values).all():
         return  # refused later, with its place in the volume
     found = survey(sample, mask)
-    mean, deviation = found.pooled()
-    unit = np.where(deviation > 0, deviation, np.inf)
     inside = np.ones(sample.info.shape, bool) if mask is None else mask.read()
     inside &= ~found.repairs.lost[:, None, None]
     # A net that was trained on blank sections takes them, if they become 0 as they did in training.
     forgives = method.method == "section" and model.spec.train.augment.missing and found.count.any()
-    level = ((found.gain - 1) * mean + found.shift) / unit * (method.method != "section")
-    sustained, gain = (ndimage.median_filter(each, (1, 9), mode="nearest") for each in (level, found.gain))
     if found.repairs.lost.any() and not forgives:
         cause = "blank or saturated sections"
     elif found.blank > 0.002:
         cause = "blank margins or dead lines"
-    elif method.method != "section" and (
-        np.abs(level).max() > 2 or np.ptp(sustained, 1).max() > 1.8 or np.ptp(np.log(gain), 1).max() > 0.45
-    ):
+    elif method.method != "section" and _drifts(found, model.voxel_size):
         cause = "a brightness that changes from section to section"
     elif found.spikes > 0.01 or (method.measured and _widened(values, inside, found.repairs.limits, method)):
         cause = "hot or dead pixels"
@@ -116,14 +110,25 @@ def _refuse_defects(model: Model, node: str, sample: Volume, mask: Volume | None
     )
 
 
+def _drifts(found: Survey, voxel_size: Spacing | None) -> bool:
+    """Levels are in deviations. Serial sections always flicker a little, so a net for them has seen that."""
+    mean, deviation = found.pooled()
+    level = ((found.gain - 1) * mean + found.shift) / np.where(deviation > 0, deviation, np.inf)
+    sustained, gain = (ndimage.median_filter(each, (1, 9), mode="nearest") for each in (level, found.gain))
+    serial = voxel_size is None or voxel_size[0] > 1.5 * voxel_size[1]
+    jumps = np.abs(level - sustained).max() > (2 if serial else 0.8)
+    return bool(jumps or np.ptp(sustained, 1).max() > 1.8 or np.ptp(np.log(gain), 1).max() > 0.45)
+
+
 def _widened(values: np.ndarray, inside: np.ndarray, limits: np.ndarray, method: Normalization) -> bool:
     """Whether values beyond their section's limits widen the spread that the image is divided by."""
     spread = np.ptp if method.method == "range" else np.std
     for channel, own in zip(values, limits, strict=True):
         low, high = own.T[1:, :, None, None]
         wild = inside & ((channel < low) | (channel > high))
-        if wild.any() and (tame := channel[inside & ~wild].astype(float)).size:
-            return bool(spread(channel[inside].astype(float)) > 1.5 * spread(tame) > 0)
+        tame = channel[inside & ~wild].astype(float) if wild.any() else np.empty(0)
+        if tame.size and spread(channel[inside].astype(float)) > 1.5 * spread(tame) > 0:
+            return True
     return False
 
 

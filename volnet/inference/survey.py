@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import ndimage
 
+from volnet.inference.drift import find_drift, is_tissue
 from volnet.inference.repairs import Repairs
 from volnet.inference.sections import Section, Value, sample_sections
 from volnet.progress import Progress, silent
@@ -13,8 +14,6 @@ from volnet.volumes import Volume
 
 _LEAST_SAMPLES = 400
 _NEARBY = 19
-# How far the logarithm of contrast varies by content alone: in tissue, and among objects on a background.
-_TISSUE, _OBJECTS = 0.15, 0.5
 
 
 @dataclass(frozen=True)
@@ -67,7 +66,7 @@ def survey(volume: Volume, mask: Volume | None = None, progress: Progress = sile
     # The few voxels that rise above a flat background say nothing of a section's brightness.
     if known.sum() > 1 and np.mean(imaged[~lost] >= 0.8 * shown[~lost]) > 0.6:
         for channel in range(channels):
-            found = _drift(*traits[:4, channel, known])
+            found = find_drift(*traits[:4, channel, known])
             gain[channel], shift[channel] = (np.interp(range(depth), np.flatnonzero(known), f) for f in found)
 
     def levelled(array: np.ndarray, z: int) -> np.ndarray:
@@ -151,74 +150,14 @@ def _lost(
         (low, usual, high), (own_low, middle, own_high) = nearby[..., nearest], levels[..., seen]
         slack = 0.1 * (high - low)
         beyond = (middle < low - slack) | (middle > high + slack)
-        within = (middle > low + slack) & (middle < high - slack) & _is_tissue(low, usual, high)
+        within = (middle > low + slack) & (middle < high - slack) & is_tissue(low, usual, high)
         faint = (own_high - own_low < 1.5 * slack) & (beyond | within)
         lost[seen] = faint.all(0)
     return lost
 
 
-def _is_tissue(low: np.ndarray, middle: np.ndarray, high: np.ndarray) -> np.ndarray:
-    """Whether these percentiles are of tissue. Among objects, most voxels are at one end."""
-    return (middle - low > 0.38 * (high - low)) & (middle - low < 0.9 * (high - low))
-
-
-def _drift(
-    low: np.ndarray, middle: np.ndarray, high: np.ndarray, noise: np.ndarray
-) -> tuple[np.ndarray, ...]:
-    """The gain and shift of each section.
-
-    A change of brightness scales contrast and noise alike, and moves dark and bright voxels together. A
-    change of content does not, so only what both measures agree on is corrected.
-    """
-    usual_low, usual_middle, usual_high, usual_noise = np.median([low, middle, high, noise], 1)
-    if (spread := usual_high - usual_low) <= 0 or usual_noise <= 0:
-        return np.ones_like(low), np.zeros_like(low)
-
-    # Where a section is so bright or dark that a percentile is clipped, the other tells where it would lie.
-    below, above = np.median([middle - low, high - middle], 1)
-    if min(below, above) > 0.1 * spread:
-        high = np.where(_is_clipped(high), np.maximum(high, middle + (middle - low) * above / below), high)
-        low = np.where(_is_clipped(-low), np.minimum(low, middle - (high - middle) * below / above), low)
-
-    def log_ratio(values: np.ndarray) -> np.ndarray:
-        return np.log(np.maximum(values / np.median(values), 0.02))
-
-    def between(wanted: np.ndarray | float, a: np.ndarray, b: np.ndarray) -> np.ndarray:
-        return np.clip(wanted, np.minimum(a, b), np.maximum(a, b))
-
-    contrast, grain = log_ratio(high - low), log_ratio(noise)
-    if _is_tissue(low, middle, high).mean() > 0.8:
-        log_gain = between(0, contrast, 1.5 * grain)
-    else:
-        # The level of the background is the best measure, where it rises and falls with the noise.
-        level = log_ratio(low) if usual_low > 2 * usual_noise else np.zeros_like(low)
-        level *= level @ grain > 0.5 * level @ level
-        # Without one, the noise is believed once it changes by more than content can, unless it is clipped.
-        believed = np.ptp(between(0, contrast, grain)) > 1.6 * _OBJECTS and _is_clipped(-low).mean() < 0.7
-        beyond = 0 if believed and not level.any() else _OBJECTS
-        log_gain = between(level, between(level, grain - beyond, grain + beyond), contrast)
-    gain = np.exp(_smoothed(log_gain, 0.07))
-    shift = between(usual_middle * (1 - gain), low - gain * usual_low, high - gain * usual_high)
-    moved = _smoothed((shift - usual_middle * (1 - gain)) / spread, 0.03)
-    if max(np.abs(np.log(gain)).max(), np.abs(moved).max()) < _TISSUE:
-        return np.ones_like(low), np.zeros_like(low)
-    return gain, moved * spread + usual_middle * (1 - gain)
-
-
-def _is_clipped(highs: np.ndarray) -> np.ndarray:
-    """Whether each is the greatest, which several share."""
-    top = highs == highs.max()
-    return top & (top.sum() > 1)
-
-
-def _smoothed(values: np.ndarray, jump: float) -> np.ndarray:
-    """A running median, which keeps steps, and any single value that is a `jump` away from it."""
-    smooth = ndimage.median_filter(values, 5, mode="nearest")
-    return np.where(np.abs(values - smooth) > jump, values, smooth)
-
-
 def _without_specks(ordered: np.ndarray) -> np.ndarray:
-    """Sorted values, less the highest few if a gap parts them from the rest: a small one, if they are equal."""
+    """Sorted values, less the highest few if they lie far above the rest. If equal, they need not be as far."""
     top = ordered[len(ordered) * 9 // 10 :]
     spans = (top[:-1] - ordered[len(ordered) // 10]) * np.where(top[1:] == top[-1], 1.5, 10)
     gaps = np.flatnonzero((np.diff(top) > spans) & (spans > 0))
