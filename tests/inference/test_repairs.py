@@ -140,6 +140,11 @@ def test_drift_and_jumps_are_levelled(gain, shift):
     assert error(seen(drifted)[0], CLEAN) < 0.13 < error(standard(drifted), CLEAN) / 3
 
 
+def test_a_section_so_bright_that_it_saturates_is_levelled_where_it_does_not():
+    image = (IMAGE + 82.0 * (Z % 5 == 2)).clip(0, 255).round()
+    assert error(seen(image)[0][image < 255], CLEAN[image < 255]) < 0.15
+
+
 def nuclei(noise=30, background=200):
     balls = np.zeros((24, 64, 80))
     balls[5, 20, 20] = balls[6, 44, 60] = balls[18, 30, 40] = 1

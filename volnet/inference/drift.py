@@ -1,8 +1,9 @@
-"""How brightness changes along z, from each section's 5th, 50th and 95th percentile and its noise."""
+"""How brightness changes along z, from each section's `PERCENTILES` and its noise."""
 
 import numpy as np
 from scipy import ndimage
 
+PERCENTILES = (0.002, 0.05, 0.5, 0.95, 0.998)
 # How far the logarithm of contrast varies by content alone: in tissue, and among objects on a background.
 _TISSUE, _OBJECTS = 0.15, 0.5
 
@@ -12,14 +13,13 @@ def is_tissue(low: np.ndarray, middle: np.ndarray, high: np.ndarray) -> np.ndarr
     return (middle - low > 0.38 * (high - low)) & (middle - low < 0.9 * (high - low))
 
 
-def find_drift(
-    low: np.ndarray, middle: np.ndarray, high: np.ndarray, noise: np.ndarray
-) -> tuple[np.ndarray, ...]:
+def find_drift(percentiles: np.ndarray, noise: np.ndarray) -> tuple[np.ndarray, ...]:
     """The gain and shift of each section.
 
     A change of brightness scales contrast and noise alike, and moves dark and bright voxels together. A
     change of content does not, so only what both measures agree on is corrected.
     """
+    least, low, middle, high, most = percentiles
     usual_low, usual_middle, usual_high, usual_noise = np.median([low, middle, high, noise], 1)
     if (spread := usual_high - usual_low) <= 0 or usual_noise <= 0:
         return np.ones_like(low), np.zeros_like(low)
@@ -27,8 +27,8 @@ def find_drift(
     # Where a section is so bright or dark that a percentile is clipped, the other tells where it would lie.
     below, above = np.median([middle - low, high - middle], 1)
     if min(below, above) > 0.1 * spread:
-        high = np.where(_is_clipped(high), np.maximum(high, middle + (middle - low) * above / below), high)
-        low = np.where(_is_clipped(-low), np.minimum(low, middle - (high - middle) * below / above), low)
+        high = np.where(high == most, np.maximum(high, middle + (middle - low) * above / below), high)
+        low = np.where(low == least, np.minimum(low, middle - (high - middle) * below / above), low)
 
     def log_ratio(values: np.ndarray) -> np.ndarray:
         return np.log(np.maximum(values / np.median(values), 0.02))
@@ -44,7 +44,7 @@ def find_drift(
         level = log_ratio(low) if usual_low > 2 * usual_noise else np.zeros_like(low)
         level *= level @ grain > 0.5 * level @ level
         # Without one, the noise is believed once it changes by more than content can, unless it is clipped.
-        believed = np.ptp(between(0, contrast, grain)) > 1.6 * _OBJECTS and _is_clipped(-low).mean() < 0.7
+        believed = np.ptp(between(0, contrast, grain)) > 1.6 * _OBJECTS and np.mean(low == least) < 0.7
         beyond = 0 if believed and not level.any() else _OBJECTS
         log_gain = between(level, between(level, grain - beyond, grain + beyond), contrast)
     gain = np.exp(_smoothed(log_gain, 0.07))
@@ -53,12 +53,6 @@ def find_drift(
     if max(np.abs(np.log(gain)).max(), np.abs(moved).max()) < _TISSUE:
         return np.ones_like(low), np.zeros_like(low)
     return gain, moved * spread + usual_middle * (1 - gain)
-
-
-def _is_clipped(highs: np.ndarray) -> np.ndarray:
-    """Whether each is the greatest, which several share."""
-    top = highs == highs.max()
-    return top & (top.sum() > 1)
 
 
 def _smoothed(values: np.ndarray, jump: float) -> np.ndarray:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import ndimage
 
-from volnet.inference.drift import find_drift, is_tissue
+from volnet.inference.drift import PERCENTILES, find_drift, is_tissue
 from volnet.inference.repairs import Repairs
 from volnet.inference.sections import Section, Value, sample_sections
 from volnet.progress import Progress, silent
@@ -51,13 +51,13 @@ def survey(volume: Volume, mask: Volume | None = None, progress: Progress = sile
     shown = imaged + [sum(each.values()) for each in backgrounds]
     blank = imaged + [sum(each.flat.values()) for each in sections] - shown
 
-    values, traits, spikes = [], np.full((5, channels, depth), np.nan), 0.0
+    values, traits, spikes = [], np.full((7, channels, depth), np.nan), 0.0
     for z, section in enumerate(sections):
         values.append(np.empty((channels, 0)))
         if section.samples:
             values[z], traits[..., z], share = _describe(np.concatenate(section.samples, 2, dtype=float))
             spikes += share * section.imaged
-    lost = _lost(sections, backgrounds, traits[:3]) | ((shown == 0) & (blank > 0) & (mask is None))
+    lost = _lost(sections, backgrounds, traits[1:4]) | ((shown == 0) & (blank > 0) & (mask is None))
     filled = shown / np.maximum(shown + blank, 1)
     torn = ~lost & (blank > 0) & (filled < 0.75 * ndimage.median_filter(filled, _NEARBY, mode="mirror"))
     known = ~lost & (np.array([each.shape[1] for each in values]) >= _LEAST_SAMPLES)
@@ -66,7 +66,7 @@ def survey(volume: Volume, mask: Volume | None = None, progress: Progress = sile
     # The few voxels that rise above a flat background say nothing of a section's brightness.
     if known.sum() > 1 and np.mean(imaged[~lost] >= 0.8 * shown[~lost]) > 0.6:
         for channel in range(channels):
-            found = find_drift(*traits[:4, channel, known])
+            found = find_drift(traits[:5, channel, known], traits[5, channel, known])
             gain[channel], shift[channel] = (np.interp(range(depth), np.flatnonzero(known), f) for f in found)
 
     def levelled(array: np.ndarray, z: int) -> np.ndarray:
@@ -89,7 +89,7 @@ def survey(volume: Volume, mask: Volume | None = None, progress: Progress = sile
         count[:, z], mean[:, z] = shown[z], np.average(own, 1, weights)
         variance[:, z] = np.average((own - mean[:, z, None]) ** 2, 1, weights) * (np.ptp(own, 1) > 0)
 
-    steps = np.where(traits[4] > 0, traits[4], np.ptp(bounds, 1)[:, None] * gain)
+    steps = np.where(traits[6] > 0, traits[6], np.ptp(bounds, 1)[:, None] * gain)
     limits = np.dstack([steps, bounds[:, None] * gain[..., None] + shift[..., None]])
     margins = sorted({value for z in np.flatnonzero(~lost) for value in sections[z].flat} & fills)
     both = np.concatenate([pooled, flat], 1) if len(used) else np.zeros((channels, 1))
@@ -110,7 +110,7 @@ def survey(volume: Volume, mask: Volume | None = None, progress: Progress = sile
 def _describe(samples: np.ndarray) -> tuple[np.ndarray, np.ndarray, float]:
     """A section's values without spikes, its traits, and the share of spikes.
 
-    The traits are the 5th, 50th and 95th percentile, the noise of dark voxels, and a spike's least step.
+    The traits are the `PERCENTILES`, the noise of dark voxels, and a spike's least step.
     """
     values, beside, below, above = samples.swapaxes(0, 1)
     differences, median = np.abs(values - beside), values.clip(below, above)
@@ -120,7 +120,7 @@ def _describe(samples: np.ndarray) -> tuple[np.ndarray, np.ndarray, float]:
     values = np.where(spikes, median, values)
     dark = (below + above <= _quantiles(below + above, 0.5).T) & (differences <= step[:, None])
     noise = (differences * dark).sum(1) / np.maximum(dark.sum(1), 1)
-    return values, np.vstack([_quantiles(values, 0.05, 0.5, 0.95), noise, step]), float(spikes.any(0).mean())
+    return values, np.vstack([_quantiles(values, *PERCENTILES), noise, step]), float(spikes.any(0).mean())
 
 
 def _quantiles(values: np.ndarray, *shares: float) -> np.ndarray:
@@ -157,7 +157,7 @@ def _lost(
 
 
 def _without_specks(ordered: np.ndarray) -> np.ndarray:
-    """Sorted values, less the highest few if they lie far above the rest. If equal, they need not be as far."""
+    """Sorted values, less the highest few if they lie far above the rest, or are equal and well above it."""
     top = ordered[len(ordered) * 9 // 10 :]
     spans = (top[:-1] - ordered[len(ordered) // 10]) * np.where(top[1:] == top[-1], 1.5, 10)
     gaps = np.flatnonzero((np.diff(top) > spans) & (spans > 0))
