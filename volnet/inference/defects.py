@@ -1,6 +1,6 @@
 """Find and fill the voxels of an image that show no specimen. Each rule looks only at nearby voxels.
 
-So a box that is read with `HALO` voxels around it in y and x gets the values of the whole volume.
+So a box that is read with `HALO` voxels around it, and `ACROSS` in z, gets the values of the whole volume.
 """
 
 import functools
@@ -12,6 +12,8 @@ RUN = 16
 """So many equal voxels in a row or column are flat."""
 REACH = 16
 """How far an image is mirrored into a blank part."""
+ACROSS = 4
+"""From how many sections away a blank voxel takes its value instead, if one shows it."""
 _RUN_AT_EDGE = 4
 _WIDEST_LINE = 4
 FLAT_HALO = RUN + _WIDEST_LINE
@@ -112,3 +114,10 @@ def fill(section: np.ndarray, blank: np.ndarray, rest: np.ndarray) -> None:
         values[:, rows] = values[:, rows[:, None], sources]
         left[rows] = sources < 0
     section[:, blank] = rest[:, None]
+
+
+def fill_across(image: np.ndarray, blank: np.ndarray) -> None:
+    """Give the blank voxels of a `(c, z, y, x)` image the value of the nearest along z that is not."""
+    for step in range(min(ACROSS, len(blank) - 1), 0, -1):
+        for to, source in ((np.s_[:-step], np.s_[step:]), (np.s_[step:], np.s_[:-step])):
+            np.copyto(image[:, to], image[:, source], where=blank[to] & ~blank[source])

@@ -91,6 +91,8 @@ class Repairs:
             defects.despike(channel, limits)
         image -= centre[:, sections, None, None].astype(exact)
         image *= gain[:, sections, None, None].astype(exact)
+        if gaps.any() and self.bridges:
+            defects.fill_across(image, blank[kept])
         for z in np.flatnonzero((self.lost | self.bridged)[box.slices[0]]) + box.start[0] - near.start[0]:
             source = self.sources[sections][z]
             np.copyto(
@@ -103,6 +105,7 @@ class Repairs:
         first, last = box.start[0], box.stop[0] - 1
         used = [first, last, *(z for z in self.sources[box.slices[0]].tolist() if z >= 0)]
         grown = box.grow((first - min(used), halo, halo), (max(used) - last, halo, halo))
+        grown = grown.grow((defects.ACROSS * bool(len(self.fills)), 0, 0))
         return grown.intersect(volume.info.box)
 
     def _blank(self, values: np.ndarray, box: Box) -> np.ndarray:
