@@ -86,7 +86,13 @@ def test_a_2d_net_is_not_flipped_or_transposed_along_z(tmp_path, cli):
     np.save(tmp_path / "in.npy", ramp((2, 5, 6)))
     save_model(tmp_path / "model", chain(conv([1, 3, 3])), voxel_size=(8, 8, 8))
     result = cli(
-        "infer", tmp_path / "model", tmp_path / "in.npy", tmp_path / "o.npy", "--tta", "--engine", "direct"
+        "infer",
+        tmp_path / "model",
+        tmp_path / "in.npy",
+        tmp_path / "o.npy",
+        "--tta",
+        "--tta-as-images",
+        "--engine",
+        "direct",
     )
     assert "over 8 flips" in result.stderr
-    assert "wrong if they are affinities" in result.stderr

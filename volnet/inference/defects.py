@@ -4,6 +4,7 @@ So a box that is read with `HALO` voxels around it, and `ACROSS` in z, gets the 
 """
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -105,15 +106,20 @@ def mirror_sources(blank: np.ndarray) -> np.ndarray:
     return np.where(np.abs(at - nearest) > REACH, -1, np.where(usable, mirrored, nearest))
 
 
-def fill(section: np.ndarray, blank: np.ndarray, rest: np.ndarray) -> None:
-    """Mirror a `(c, y, x)` section into its blank voxels along x and then y. Those too far get `rest`."""
-    blank = blank.copy()
-    for values, left in ((section, blank), (section.swapaxes(1, 2), blank.T)):
-        rows = np.flatnonzero(left.any(1) & ~left.all(1))
-        sources = mirror_sources(left[rows])
-        values[:, rows] = values[:, rows[:, None], sources]
-        left[rows] = sources < 0
-    section[:, blank] = rest[:, None]
+def filled(values: np.ndarray, blank: np.ndarray, kept: Sequence[slice]) -> tuple[np.ndarray, np.ndarray]:
+    """The `kept` rows and columns of `(c, z, y, x)` values, mirrored into blank voxels along x and then y.
+
+    With them come the voxels that are too far for that.
+    """
+    for span in reversed(kept):
+        part, left = values[..., span].copy(), blank[..., span].copy()
+        z, row = np.nonzero(left.any(-1) & ~blank.all(-1))
+        # Rows of a margin are mostly like the one before.
+        new = np.r_[True, (blank[z[1:], row[1:]] != blank[z[:-1], row[:-1]]).any(-1)][: len(z)]
+        sources = mirror_sources(blank[z[new], row[new]])[np.cumsum(new) - 1, span]
+        part[:, z, row], left[z, row] = values[:, z[:, None], row[:, None], sources], sources < 0
+        values, blank = part.swapaxes(-1, -2), left.swapaxes(-1, -2)
+    return values, blank
 
 
 def fill_across(image: np.ndarray, blank: np.ndarray) -> None:

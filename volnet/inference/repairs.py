@@ -80,18 +80,18 @@ class Repairs:
             wide = self._around(volume, box, halo)
             blank = self._blank(values := _read(volume, wide), wide)
             kept, sections = near.relative_to(wide).slices, near.slices[0]
-            if not (gaps := blank[kept].any((1, 2)) & ~self.lost[sections]).any():
+            if not (gaps := blank[kept][~self.lost[sections]].any()):
                 break
         exact = np.result_type(values.dtype, np.float32)  # float32 cannot hold 32-bit grey values
         image = values[:, *kept].astype(exact)
-        for z in np.flatnonzero(gaps):
-            defects.fill(section := values[:, z].astype(exact), blank[z], centre[:, sections][:, z])
-            image[:, z] = section[:, *kept[1:]]
+        if gaps:
+            mirrored, far = defects.filled(values, blank, kept[1:])
+            image[:] = np.where(far, centre[:, sections, None, None], mirrored)
         for channel, limits in zip(image, self.limits[:, sections], strict=True):
             defects.despike(channel, limits)
         image -= centre[:, sections, None, None].astype(exact)
         image *= gain[:, sections, None, None].astype(exact)
-        if gaps.any() and self.bridges:
+        if gaps and self.bridges:
             defects.fill_across(image, blank[kept])
         for z in np.flatnonzero((self.lost | self.bridged)[box.slices[0]]) + box.start[0] - near.start[0]:
             source = self.sources[sections][z]
