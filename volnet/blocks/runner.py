@@ -27,8 +27,6 @@ def run_job(opener: Opener, cluster: Cluster = ALONE, progress: Progress = silen
         pool = None
         if cluster.on_dask:
             import_extra("distributed", "cluster", "--workers" if cluster.workers else "--scheduler")
-            if cluster.workers:
-                import_extra("cryptography", "cluster", "--workers")
             from volnet.blocks.pool import Pool
 
             pool = stack.enter_context(Pool(cluster, opener))
