@@ -133,7 +133,8 @@ def run_ours(method, copies=1, floats=False):
 
 def agglomerate():
     levels, offsets, truth = load()
-    best = volnet.evaluate(levels, truth, offsets=offsets, voxel_size=10)
+    sweep = volnet.evaluate(levels, truth, offsets=offsets, voxel_size=10)["sweep"]
+    best = min(sweep, key=lambda row: row["voi"])
     (theirs, their_peak, their_rise), their_best = in_new_process(run_waterz)
     for name, floats in (("three float32 channels", True), ("six uint8 channels", False)):
         ours, peak, rise = in_new_process(run_ours, "agglomerate", 1, floats)
