@@ -4,38 +4,17 @@ from typing import Any
 
 import click
 
-from volnet.volumes import ReadOptions, WriteOptions
+from volnet.commands.convert import ConvertOptions, convert
 
-from . import affinity_options, options, volume_options
+from . import options
 from .console import progress_bar
 
 
 @click.command("convert")
 @click.argument("inputs", metavar="INPUT...", nargs=-1, required=True)
 @click.argument("output")
-@click.option(
-    "--dtype",
-    type=volume_options.DTYPE,
-    help="The output's type. Affinities are scaled, with 1 as 255 in uint8. "
-    "Any other value that the type cannot hold is refused.",
-)
-@click.option(
-    "--concat", type=click.Choice(list("czyx"), case_sensitive=False), help="Join the inputs along this axis."
-)
-@click.option("--mean", is_flag=True, help="Average the inputs, such as the predictions of several models.")
-@volume_options.region
-@volume_options.reading
-@affinity_options.layout
-@affinity_options.to_layout
-@volume_options.writing
-@options.verbosity
-def command(
-    inputs: tuple[str, ...],
-    output: str,
-    read_options: ReadOptions,
-    write_options: WriteOptions,
-    **settings: Any,
-) -> None:
+@options.declared(ConvertOptions)
+def command(inputs: tuple[str, ...], output: str, **given: Any) -> None:
     """Copy volumes into another format, with their voxel size and offset.
 
     The output's name says its format: .h5, .zarr, .n5, .precomputed, .tif, .mrc, .npy, .raw, a folder for
@@ -48,7 +27,5 @@ def command(
       volnet convert a.h5 b.h5 c.h5 ensemble.h5 --mean
       volnet convert znn.bin affinities.h5 --layout znn --dtype uint8
     """
-    from volnet.affinities.conversion import convert_files
-
     with progress_bar() as progress:
-        convert_files(inputs, output, read_options, write_options, progress=progress, **settings)
+        convert(inputs, output, progress=progress, **given)

@@ -11,6 +11,7 @@ from volnet import __version__
 from volnet.errors import InputError
 from volnet.geometry import parse_triple
 from volnet.machine import cache_folder, format_bytes, parse_bytes, usable_cores, usable_memory
+from volnet.options import Option, Options, text
 
 from .console import log, show_notices
 
@@ -61,6 +62,30 @@ verbosity = together(
         "-v", "--verbose", help="Also show the machine, details of the work and each task's time."
     ),
 )
+
+
+def declared(kind: type[Options]) -> Decorator:
+    """The click options of a command, from its options class."""
+    return together(*(_from_declaration(name, each) for name, each in kind.declared().items()), verbosity)
+
+
+def _from_declaration(name: str, declared: Option) -> Decorator:
+    flag, help = declared.flag_for(name), declared.help
+    if declared.choices:
+        kind: Any = click.Choice(declared.choices, case_sensitive=False)
+    elif declared.parse is None:
+        flag += f"/--no-{flag[2:]}" * (declared.default is None)
+        return click.option(flag, name, is_flag=True, default=declared.default, help=help)
+    elif declared.parse is text or declared.repeated:
+        kind = click.STRING
+    else:
+        kind = Parsed((declared.metavar or "value").lower(), declared.parse)
+    shown = f"  [default: {declared.default}]" if declared.default else ""
+    return click.option(
+        flag, name, type=kind, metavar=declared.metavar, multiple=declared.repeated, help=help + shown
+    )
+
+
 as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object and nothing else.")
 threads = click.option(
     "--threads",

@@ -8,13 +8,13 @@ from typing import Any
 
 import click
 
+from volnet.geometry import parse_voxel_size
 from volnet.volumes.options import (
     COMPRESSIONS,
     ReadOptions,
     WriteOptions,
     parse_axes,
     parse_dtype,
-    parse_voxel_size,
 )
 
 from . import options

@@ -15,6 +15,7 @@ ROOT = Path(__file__).resolve().parents[1]
 
 # A part imports only from the rows below its own.
 ROWS = [
+    {"commands"},
     {"training", "bench"},
     {"inference", "report"},
     {"metrics"},
@@ -22,7 +23,7 @@ ROWS = [
     {"spec", "affinities"},
     {"blocks"},
     {"volumes", "kernels", "synthetic"},
-    {"files"},
+    {"files", "options"},
     {"geometry", "machine", "progress", "specs"},
     {"errors", "__version__"},
 ]

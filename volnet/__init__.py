@@ -12,7 +12,7 @@ __version__ = "0.1.0"
 _HOMES = {
     "InputError": "errors",
     "VolnetError": "errors",
-    "convert": "affinities.conversion",
+    "convert": "commands.convert",
     "read_volume": "volumes",
     "write_volume": "volumes",
     "export": "network.export",

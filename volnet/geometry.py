@@ -1,5 +1,6 @@
 """Sizes and half-open boxes of voxels, always in z, y, x order."""
 
+import contextlib
 import math
 import operator
 import re
@@ -18,24 +19,36 @@ def triple(values: int | Iterable[int]) -> Triple:
     return operator.index(z), operator.index(y), operator.index(x)
 
 
-def parse_triple(text: str, *, minimum: int = 1) -> Triple:
-    """Read `z,y,x`, or one number for all three."""
-    parts = re.split(r"\s*[,x]\s*|\s+", text.strip().strip("[]()").strip())
+def split_numbers(given: object) -> list[str]:
+    """The parts of text such as `40,4,4`, `[40, 4, 4]` or `40x4x4`, of a sequence, or of one number."""
+    if isinstance(given, Iterable) and not isinstance(given, str):
+        return [part for each in given for part in split_numbers(each)]
+    return re.split(r"\s*[,x]\s*|\s+", str(given).strip(" \t\n[]()"))
+
+
+def parse_triple(given: object, *, minimum: int = 1) -> Triple:
+    """Read whole numbers as `z,y,x`, or one for all three."""
+    parts = split_numbers(given)
     if len(parts) not in (1, 3) or not all(re.fullmatch(r"[-+]?[0-9]{1,18}", part) for part in parts):
-        raise InputError(f'"{text}" is not a size. Give whole numbers as z,y,x, or one for all three.')
+        raise InputError(f'"{given}" is not a size. Give whole numbers as z,y,x, or one for all three.')
     values = triple(int(part) for part in parts * (3 // len(parts)))
     if min(values) < minimum:
-        raise InputError(f'"{text}" is too small. Each of z,y,x must be at least {minimum}.')
+        raise InputError(f'"{given}" is too small. Each of z,y,x must be at least {minimum}.')
     return values
 
 
+def parse_voxel_size(given: object) -> Spacing:
+    """Read `z,y,x` in nm, or one number for all three."""
+    parts = split_numbers(given.strip().removesuffix("nm") if isinstance(given, str) else given)
+    with contextlib.suppress(ValueError):
+        z, y, x = map(float, parts * 3 if len(parts) == 1 else parts)
+        if all(0 < size < math.inf for size in (z, y, x)):
+            return z, y, x
+    raise InputError(f'"{given}" is not a voxel size. Give positive numbers in nm as z,y,x, like 40,4,4.')
+
+
 def checked_size(values: int | Iterable[int] | None) -> Triple | None:
-    """A caller's size, by the rules and with the messages of the command line."""
-    if values is None:
-        return None
-    if isinstance(values, Iterable) and not isinstance(values, str):
-        return parse_triple(",".join(map(str, values)))
-    return parse_triple(str(values))
+    return None if values is None else parse_triple(values)
 
 
 def format_shape(shape: Iterable[float]) -> str:

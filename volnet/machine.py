@@ -75,9 +75,11 @@ def release_memory() -> None:
         trim(0)
 
 
-def parse_bytes(text: str) -> int:
+def parse_bytes(text: str | int) -> int:
     """Read an amount of memory such as `4G`, `512M` or `1.5GiB`. Units are powers of 1024."""
-    match = re.fullmatch(r"\s*([0-9]{1,15}\.?[0-9]*|\.[0-9]+)\s*([KMGT])(?:I?B)?\s*", text.upper())
+    if isinstance(text, int) and text > 0:
+        return text
+    match = re.fullmatch(r"\s*([0-9]{1,15}\.?[0-9]*|\.[0-9]+)\s*([KMGT])(?:I?B)?\s*", str(text).upper())
     if not match or float(match[1]) == 0:
         raise InputError(f'"{text}" is not an amount of memory. Write a number with a unit, like 4G or 512M.')
     return int(float(match[1]) * 1024 ** (1 + "KMGT".index(match[2])))

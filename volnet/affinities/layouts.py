@@ -10,6 +10,7 @@ import numpy as np
 
 from volnet.errors import InputError, did_you_mean
 from volnet.geometry import Triple, format_shape, triple
+from volnet.options import Option
 
 log = logging.getLogger(__name__)
 
@@ -52,6 +53,21 @@ def check_offsets(rows: Any, where: str = "offsets") -> Offsets:
     if not offsets or (0, 0, 0) in offsets or len(set(offsets)) < len(offsets):
         raise InputError(f"{where}: the offsets must differ from each other and from 0,0,0.")
     return offsets
+
+
+LAYOUT = Option(
+    None,
+    "What the channels mean. volnet and waterz: edges along z, y, x. znn: along x, y, z. "
+    "elf: 1 means boundary. boundary and interior: one probability for each voxel.  "
+    "[default: as the file states, else znn for a raw tensor and volnet for others]",
+    choices=LAYOUTS,
+)
+OFFSETS = Option(
+    None,
+    'Each channel\'s offset as z,y,x, like "-1,0,0 0,-1,0 0,0,-1 0,0,-4".',
+    lambda rows: check_offsets(rows, f'"{rows}"'),
+    "OFFSETS",
+)
 
 
 def format_offsets(offsets: Offsets) -> str:

@@ -3,27 +3,30 @@
 import re
 from dataclasses import dataclass
 
-from volnet.errors import InputError, did_you_mean
+from volnet.errors import InputError
+from volnet.options import THREADS, Options, option
 
 ENGINES = ("auto", "direct", "fft", "winograd")
-PRECISIONS = ("float32", "bf16")
+
+
+def _parse_device(device: object) -> str:
+    if not re.fullmatch(r"auto|cpu|meta|cuda(:[0-9]+)?", str(device)):
+        raise InputError(f'"{device}" is not a device. Choose auto, cpu, cuda or cuda:N.')
+    return str(device)
 
 
 @dataclass(frozen=True)
-class Runtime:
-    """The engine, device, precision and thread count. `threads=None` means every usable core."""
-
-    engine: str = "auto"
-    device: str = "auto"
-    precision: str = "float32"
-    threads: int | None = None
-
-    def __post_init__(self) -> None:
-        if self.engine not in ENGINES:
-            raise InputError(f'"{self.engine}" is not an engine. {did_you_mean(self.engine, ENGINES)}')
-        if self.precision not in PRECISIONS:
-            raise InputError(f'"{self.precision}" is not a precision. Choose float32 or bf16.')
-        if not re.fullmatch(r"auto|cpu|meta|cuda(:[0-9]+)?", self.device):
-            raise InputError(f'"{self.device}" is not a device. Choose auto, cpu, cuda or cuda:N.')
-        if self.threads is not None and self.threads < 1:
-            raise InputError(f"threads is {self.threads}. Give 1 or more.")
+class Runtime(Options):
+    engine: str = option(
+        "auto",
+        "How to convolve. auto times the engines for each layer; direct is plain PyTorch.",
+        choices=ENGINES,
+    )
+    device: str = option("auto", "Where the net runs.", _parse_device, "auto|cpu|cuda[:N]")
+    precision: str = option(
+        "float32",
+        "What the net computes in. bf16 is faster on devices that have it, and good to about 1e-2.",
+        choices=("float32", "bf16"),
+        shapes=True,
+    )
+    threads: int | None = THREADS.field()

@@ -1,17 +1,18 @@
-"""The whole of `volnet convert`. It stands here because it translates affinities on their way."""
+"""`volnet convert`: copy, crop, join, average or translate volumes."""
 
 import contextlib
 import logging
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from volnet.affinities.layouts import DEFAULT_OFFSETS, ZNN_OFFSETS
+from volnet.affinities.layouts import DEFAULT_OFFSETS, EDGE_LAYOUTS, LAYOUT, OFFSETS, ZNN_OFFSETS, Offsets
 from volnet.blocks.convert import copy_volume
 from volnet.errors import InputError
-from volnet.geometry import triple
+from volnet.options import REGION, REGION_OF, Options, option, takes
 from volnet.progress import Progress, silent
 from volnet.volumes import (
     Name,
@@ -32,84 +33,62 @@ from volnet.volumes.volume import View, plain
 log = logging.getLogger(__name__)
 
 
-def convert(
-    input: Name | Sequence[Name],
-    output: Name,
-    *,
-    region: str | None = None,
-    dtype: Any = None,
-    chunks: int | Iterable[int] | None = None,
-    concat: str | None = None,
-    mean: bool = False,
-    voxel_size: Any = None,
-    axes: str | None = None,
-    layout: str | None = None,
-    to_layout: str | None = None,
-    overwrite: bool = False,
-    progress: Progress = silent,
-) -> None:
-    """Copy a volume of any size into the format that the name `output` says.
-
-    Several inputs are joined along the axis `concat` ("c", "z", "y" or "x"), or averaged with `mean`. A value
-    that `dtype` cannot hold is refused. `voxel_size` (nm), `axes` and `layout` say what the input does not,
-    and `to_layout` is the layout in which to write affinities.
-    """
-    convert_files(
-        [input] if isinstance(input, str | os.PathLike) else input,
-        output,
-        ReadOptions(axes, voxel_size),
-        WriteOptions(overwrite=overwrite, chunks=None if chunks is None else triple(chunks)),
-        region=region,
-        dtype=None
-        if dtype is None
-        else parse_dtype(dtype if isinstance(dtype, str) else np.dtype(dtype).name),
-        concat=concat,
-        mean=mean,
-        layout=layout,
-        to_layout=to_layout,
-        progress=progress,
+@dataclass(frozen=True)
+class ConvertOptions(Options):
+    dtype: np.dtype | None = option(
+        None,
+        "The output's type. Affinities are scaled, with 1 as 255 in uint8. "
+        "Any other value that the type cannot hold is refused.",
+        parse_dtype,
+        "TYPE",
     )
+    concat: str | None = option(None, "Join the inputs along this axis.", choices=tuple("czyx"))
+    mean: bool = option(False, "Average the inputs, such as the predictions of several models.")
+    region: str | None = REGION.field()
+    region_of: Name | None = REGION_OF.field()
+    reading: ReadOptions = ReadOptions()
+    layout: str | None = LAYOUT.field()
+    offsets: Offsets | None = OFFSETS.field()
+    to_layout: str | None = option(None, "Write affinities in this layout.", choices=EDGE_LAYOUTS)
+    writing: WriteOptions = WriteOptions()
 
 
-def convert_files(
-    inputs: Sequence[Name],
-    output: Name,
-    read_options: ReadOptions,
-    write_options: WriteOptions,
-    *,
-    region: str | None = None,
-    region_of: Name | None = None,
-    dtype: np.dtype | None = None,
-    concat: str | None = None,
-    mean: bool = False,
-    layout: str | None = None,
-    offsets: Any = None,
-    to_layout: str | None = None,
-    progress: Progress = silent,
+@takes(ConvertOptions)
+def convert(
+    input: Name | Sequence[Name], output: Name, *, options: ConvertOptions, progress: Progress = silent
 ) -> None:
-    """Each input is translated and cast, then they are combined, and the region is taken from the result."""
-    if not inputs or concat not in (None, "c", "z", "y", "x"):
-        raise InputError("Give at least one input, and as the axis to join them along, c, z, y or x.")
-    if (concat and mean) or (len(inputs) > 1 and not concat and not mean):
+    """Copy volumes of any size into the format that the name `output` says.
+
+    Each input is translated and cast, then they are combined, and the region is taken from the result.
+    """
+    inputs = [input] if isinstance(input, str | os.PathLike) else input
+    dtype, concat, mean = options.dtype, options.concat, options.mean
+    if not inputs or (concat and mean) or (len(inputs) > 1 and not concat and not mean):
         raise InputError(
             f"Give either --concat AXIS to join the {len(inputs)} inputs, or --mean to average them. "
             "For a glob of slices, put it in quotes."
         )
     raw = output_format(output) == "raw"
     with contextlib.ExitStack() as stack:
-        volumes = [stack.enter_context(open_volume(name, read_options, output=output)) for name in inputs]
-        volumes = [_in_layout(volume, layout, offsets, to_layout, raw) for volume in volumes]
+        volumes = [stack.enter_context(open_volume(name, options.reading, output=output)) for name in inputs]
+        volumes = [
+            _in_layout(volume, options.layout, options.offsets, options.to_layout, raw) for volume in volumes
+        ]
         # A mean is rounded once, after it is taken. Inputs of several types need one first.
         if dtype is not None and (
             not mean or dtype.kind == "f" or len({each.info.dtype for each in volumes}) > 1
         ):
             volumes = [cast(volume, dtype) for volume in volumes]
         volume = averaged(volumes) if mean else concatenated(volumes, concat) if concat else volumes[0]
-        if concat == "c" and to_layout is None and "offsets" in volume.info.attrs:
+        if concat == "c" and options.to_layout is None and "offsets" in volume.info.attrs:
             volume = _in_layout(volume, None, None, None, raw)
-        volume = crop(volume, resolve_region(volume, region, region_of, read_options))
+        volume = crop(volume, resolve_region(volume, options.region, options.region_of, options.reading))
         copy_volume(
-            volume if dtype is None else cast(volume, dtype), output, write_options, progress, [region_of]
+            volume if dtype is None else cast(volume, dtype),
+            output,
+            options.writing,
+            progress,
+            [options.region_of],
         )
 
 
