@@ -46,7 +46,7 @@ def secure():
     """Dask's options for the key that volnet will use."""
     os.environ["VOLNET_KEY"] = key = str(ensure_key(Path("key.pem").resolve()))
     tls = [f"--tls-{part}={key}" for part in ("ca-file", "cert", "key")]
-    return [*tls, "--protocol=tls", "--no-dashboard", "--preload=volnet.blocks.no_http"]
+    return [*tls, "--protocol=tls", "--no-dashboard", "--preload=volnet.jobs.executors.no_http"]
 
 
 def make_model(spec):

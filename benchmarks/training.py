@@ -20,12 +20,12 @@ from volnet.network.model import read_model
 from volnet.network.runtime import Runtime
 from volnet.progress import silent
 from volnet.spec.load import load_spec
-from volnet.training.census import split_data
-from volnet.training.layout import lay_out
+from volnet.training.data.layout import lay_out
+from volnet.training.data.sampling import Sampler
+from volnet.training.data.stacks import load_stacks, open_stacks
+from volnet.training.data.voxel_index import split_data
 from volnet.training.learner import Learner
-from volnet.training.objectives import plan_objectives
-from volnet.training.sampling import Sampler
-from volnet.training.stacks import load_stacks, open_stacks
+from volnet.training.objectives.objective import plan_objectives
 
 FIB = Path(__file__).resolve().parents[2] / "shared/data/fib25.h5"
 DATA = f'data.train=[{{raw: "{FIB}:/train/raw", labels: "{FIB}:/train/labels"}}]'

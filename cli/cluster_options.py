@@ -4,8 +4,8 @@ from typing import Any
 
 import click
 
-from volnet.blocks.cluster import PLAN, Cluster
 from volnet.geometry import format_shape
+from volnet.jobs.cluster import PLAN, Cluster
 from volnet.machine import format_bytes
 
 from . import options

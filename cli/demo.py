@@ -33,7 +33,7 @@ def command(folder: Path, as_json: bool, **given: Any) -> None:
       volnet demo
     """
     from volnet.training.demo import MODEL, PICTURE, VIEWED, run_demo, volume_name
-    from volnet.training.reporting import REPORT
+    from volnet.training.reporting.reporter import REPORT
 
     with progress_bar() as progress:
         scores = run_demo(folder, progress=progress, **given)

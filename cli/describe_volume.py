@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from volnet.blocks.status import volume_status
 from volnet.geometry import format_shape
+from volnet.jobs.status import volume_status
 from volnet.machine import format_bytes
 from volnet.volumes import ReadOptions
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import click
 
-from volnet.blocks.cluster import Cluster
 from volnet.inference.settings import CHOICES, Settings
+from volnet.jobs.cluster import Cluster
 from volnet.network.runtime import Runtime
 from volnet.volumes import ReadOptions, WriteOptions
 

@@ -56,15 +56,15 @@ def command(spec: str, read_options: ReadOptions, as_json: bool, **given: Any) -
       volnet train spec.yaml --steps 5000 --set train.optimizer.rate=1e-3
       volnet train spec.yaml --workers 4 --set train.exchange=average
     """
+    from volnet.training.distributed.rank import find_rank
     from volnet.training.job import train
-    from volnet.training.seat import find_seat
 
     dtype = read_options.input_dtype
     given |= {"voxel_size": read_options.voxel_size, "axes": read_options.axes}
     given |= {"input_dtype": None if dtype is None else str(dtype)}
     with progress_bar() as progress:
         result = train(spec, **given, progress=progress)
-    if find_seat(given["workers"]).rank:  # under torchrun, only the first worker prints
+    if find_rank(given["workers"]).rank:  # under torchrun, only the first worker prints
         return
     if as_json:
         print_json(result)
@@ -75,7 +75,7 @@ def command(spec: str, read_options: ReadOptions, as_json: bool, **given: Any) -
 
 
 def _summarise(result: dict[str, Any]) -> None:
-    from volnet.training.reporting import REPORT
+    from volnet.training.reporting.reporter import REPORT
 
     click.echo(f"{result['model']}: {result['steps']} steps in {result['minutes']:.1f} minutes.")
     if validation := result["validation"]:

@@ -11,10 +11,10 @@ from pathlib import Path
 
 import numpy as np
 
-from volnet.blocks.cluster import Cluster
-from volnet.blocks.runner import run_job
-from volnet.blocks.stages import Cost, Stage
-from volnet.blocks.tiling import Tiling
+from volnet.jobs.cluster import Cluster
+from volnet.jobs.runner import run_job
+from volnet.jobs.stages import Cost, Stage
+from volnet.jobs.tiling import Tiling
 from volnet.volumes import WriteOptions, open_volume
 
 VOLUME = np.arange(5 * 6 * 7).reshape(5, 6, 7).astype(np.int16)
@@ -26,15 +26,15 @@ def centre(output, *, input="in.npy", block=(2, 3, 4), at=None, writing=None, **
     return run_job(opener, Cluster(**cluster))
 
 
-def _open(input, name, block, at, options, site):
-    volume = site.enter(open_volume(input, output=name))
-    output = site.output(
+def _open(input, name, block, at, options, job):
+    volume = job.enter(open_volume(input, output=name))
+    output = job.output(
         name, volume.info, fingerprint="centre", inputs=[volume], options=options, block=block
     )
-    if site.finished:
+    if job.finished:
         return []
-    tiling = Tiling(volume.info.box, tuple(site.plan(lambda: {"block": block})["block"]))
-    if site.is_worker:
+    tiling = Tiling(volume.info.box, tuple(job.plan(lambda: {"block": block})["block"]))
+    if job.is_worker:
         with Path("opened").open("a") as file:
             file.write(f"{os.getpid()}\n")
 
@@ -48,11 +48,11 @@ def _open(input, name, block, at, options, site):
         return run
 
     def save(name, value):
-        with site.saving(f"{name}.npy") as file:
+        with job.saving(f"{name}.npy") as file:
             np.save(file, value)
 
     def load(name):
-        return np.load(site.folder / f"{name}.npy")
+        return np.load(job.folder / f"{name}.npy")
 
     blocks = {"read": lambda index: volume.read(tiling[index]), "box": tiling.__getitem__}
     return [

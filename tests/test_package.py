@@ -21,7 +21,7 @@ ROWS = [
     {"metrics"},
     {"network", "segmentation"},
     {"spec", "affinities"},
-    {"blocks"},
+    {"jobs"},
     {"volumes", "kernels", "synthetic"},
     {"files", "options"},
     {"geometry", "machine", "progress", "specs"},

@@ -22,7 +22,7 @@ export VOLNET_KEY=$private/key.pem DASK_TEMPORARY_DIRECTORY=$private
     cat "$private/cert" >>"$VOLNET_KEY"
 )
 secure=(--tls-ca-file "$VOLNET_KEY" --tls-cert "$VOLNET_KEY" --tls-key "$VOLNET_KEY")
-secure+=(--no-dashboard --preload volnet.blocks.no_http)
+secure+=(--no-dashboard --preload volnet.jobs.executors.no_http)
 
 dask scheduler --host "tls://$(hostname):${PORT:-0}" --scheduler-file "$private/scheduler.json" "${secure[@]}" &
 until address=$(grep -so 'tls://[^"]*' "$private/scheduler.json"); do

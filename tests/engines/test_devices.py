@@ -14,12 +14,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from volnet import InputError, machine
-from volnet.blocks.cluster import Cluster
 from volnet.geometry import Box
 from volnet.inference import memory
 from volnet.inference.footprint import footprint
 from volnet.inference.layout import Layout
 from volnet.inference.plan import best_plan, given_plan
+from volnet.jobs.cluster import Cluster
 from volnet.network import spectral
 from volnet.network.accelerated import AcceleratedNetwork
 from volnet.network.build import find_device

@@ -17,7 +17,7 @@ from volnet.report.charts import ticks
 from volnet.report.history import History
 from volnet.report.net import assign_lanes
 from volnet.synthetic import generate_tissue
-from volnet.training import preview, reporting
+from volnet.training.reporting import preview, reporter
 
 PLAIN = ("--engine", "direct", "--threads", 1)
 TITLES = ["Image", "Target", "Prediction", "Segments", "True labels"]
@@ -133,9 +133,9 @@ def test_a_failing_report_costs_one_warning_and_changes_no_weight(
 
     spec = write_spec(held_out=False)
     assert "Warning" not in cli("train", spec, "--out", tmp_path / "with", *PLAIN).stderr
-    monkeypatch.setattr(reporting, broken, fail)
+    monkeypatch.setattr(reporter, broken, fail)
     if broken == "write_training_page":
-        monkeypatch.setattr(reporting.Reporter, "_draw", lambda *arguments, last: None)
+        monkeypatch.setattr(reporter.Reporter, "_draw", lambda *arguments, last: None)
     notices = cli("train", spec, "--out", tmp_path / "without", *PLAIN).stderr
     assert notices.count("report.html is not up to date (No space left on device)") == 1
     weights = [(tmp_path / run / "training.safetensors").read_bytes() for run in ("with", "without")]

@@ -9,18 +9,18 @@ import volnet
 from volnet.progress import silent
 from volnet.spec.load import load_spec
 from volnet.synthetic import generate_tissue
-from volnet.training.census import split_data
-from volnet.training.layout import lay_out
-from volnet.training.objectives import plan_objectives
-from volnet.training.sampling import Sampler
-from volnet.training.stacks import load_stacks, open_stacks
+from volnet.training.data.layout import lay_out
+from volnet.training.data.sampling import Sampler
+from volnet.training.data.stacks import load_stacks, open_stacks
+from volnet.training.data.voxel_index import split_data
+from volnet.training.objectives.objective import plan_objectives
 
 
 @pytest.fixture(autouse=True)
 def without_report(monkeypatch):
     """Drawing it is most of a tiny run's time, and tests/report has its tests."""
     for method in ("watch", "update"):
-        monkeypatch.setattr(f"volnet.training.reporting.Reporter.{method}", lambda *_: None)
+        monkeypatch.setattr(f"volnet.training.reporting.reporter.Reporter.{method}", lambda *_: None)
 
 
 @pytest.fixture(scope="session")

@@ -6,7 +6,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from volnet.training.bitmap import decode, encode, fit_threshold
+from volnet.training.distributed.bitmap import decode, encode, fit_threshold
 
 
 def encode_by_hand(values, t):

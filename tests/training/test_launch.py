@@ -101,7 +101,7 @@ def test_a_finished_or_refused_run_starts_no_worker(write_spec, train, cli, tmp_
 
 
 def test_a_worker_that_cannot_start_ends_the_job(write_spec, cli, tmp_path, monkeypatch):
-    monkeypatch.setattr("volnet.training.launch._WORKER", "raise SystemExit(7)")
+    monkeypatch.setattr("volnet.training.distributed.launch._WORKER", "raise SystemExit(7)")
     failure = cli("train", write_spec(), "--out", tmp_path / "run", "--workers", 2, code=1)
     assert "Worker 1 ended with exit code 7" in failure.stderr
     assert not (tmp_path / "run").exists()
@@ -154,7 +154,7 @@ def test_torchrun_across_hosts_sends_fifteen_times_less_with_compression(write_s
     (script := tmp_path / "script.py").write_text(
         """import json, sys, psutil, volnet
 from volnet.training.learner import Learner
-from volnet.training.reporting import Reporter
+from volnet.training.reporting.reporter import Reporter
 
 Reporter.update = lambda *_: None
 step, sent = Learner.step, []

@@ -8,10 +8,10 @@ from volnet.affinities.targets import UNKNOWN
 from volnet.network.module import Network
 from volnet.spec.load import parse_spec
 from volnet.spec.training import Optimizer, OutputTarget, Schedule, Train
-from volnet.training.losses import weighted_losses
-from volnet.training.objectives import Objective
+from volnet.training.data.sampling import gather_truth
+from volnet.training.objectives.losses import weighted_losses
+from volnet.training.objectives.objective import Objective
 from volnet.training.optimizers import build_optimizer
-from volnet.training.sampling import gather_truth
 from volnet.training.schedule import rate_factor, share_done
 
 SHAPE = (4, 5, 6)

@@ -10,9 +10,9 @@ from volnet.affinities.targets import UNKNOWN
 from volnet.geometry import Box
 from volnet.kernels import resample
 from volnet.spec.training import Augment
-from volnet.training.augment import Placement, degrade, draw_warp
-from volnet.training.balance import count_classes, voxel_weights
-from volnet.training.stacks import Stack
+from volnet.training.data.augment import Placement, degrade, draw_warp
+from volnet.training.data.stacks import Stack
+from volnet.training.objectives.balance import count_classes, voxel_weights
 
 EVERYTHING = dict.fromkeys(("rotate", "elastic", "misalign", "missing", "blur"), 0.5) | {"noise": 0.2}
 RIGID = {"intensity": 0}
@@ -99,7 +99,7 @@ def test_warps_move_image_and_labels_together(write_spec, make_sampler, numbered
 
 
 def test_a_warp_that_moves_nothing_equals_the_rigid_cut(numbered, monkeypatch):
-    monkeypatch.setattr("volnet.training.augment._WARP_JITTER", 0)
+    monkeypatch.setattr("volnet.training.data.augment._WARP_JITTER", 0)
     frame, box, rng = Box((-1, 0, 2), (4, 6, 9)), Box((0, 1, 2), (3, 5, 8)), np.random.default_rng(0)
     for symmetry in symmetries((1, 1, 1)):
         source = Box.of(symmetry.inverse.move_shape(frame.shape), (3, 4, 5))
@@ -231,7 +231,7 @@ def test_balance_gives_each_class_the_same_weight():
 
 
 def test_overall_balance_follows_the_whole_volume(write_spec, make_sampler, monkeypatch):
-    monkeypatch.setattr("volnet.training.sampling._SURVEY_VOXELS", 100_000)
+    monkeypatch.setattr("volnet.training.data.sampling._SURVEY_VOXELS", 100_000)
     labels = (np.random.default_rng(0).random((24, 40, 56)) < 0.8).astype(np.uint8)
     sampler = make_sampler(write_spec(labels=labels, target={"type": "interior", "balance": "overall"}))[0]
     first, second = (np.unique(drawn(sampler, step)[1].weights) for step in (0, 1))

@@ -16,7 +16,7 @@ from volnet.affinities.targets import (
 )
 from volnet.geometry import Box
 from volnet.spec.training import Source
-from volnet.training.stacks import encode
+from volnet.training.data.stacks import encode
 
 SHAPES = arrays.array_shapes(min_dims=3, max_dims=3, max_side=5)
 OFFSETS = st.lists(st.tuples(*[st.integers(-6, 3)] * 3).filter(any), min_size=1, max_size=4, unique=True)

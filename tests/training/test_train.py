@@ -13,7 +13,7 @@ from volnet.spec.load import load_spec
 from volnet.spec.training import OutputTarget
 from volnet.training import validation
 from volnet.training.learner import Learner
-from volnet.training.objectives import Objective
+from volnet.training.objectives.objective import Objective
 
 DIRECT = ("--engine", "direct", "--threads", "1")
 

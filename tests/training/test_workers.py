@@ -22,13 +22,14 @@ from volnet.network.build import build_network
 from volnet.network.model import unpack_tensors
 from volnet.network.runtime import Runtime
 from volnet.spec.load import load_spec
-from volnet.training import follower, job, loop
-from volnet.training.connections import LOOPBACK, Connections, Lost, listen
-from volnet.training.exchange import Compress
-from volnet.training.handover import split_state
-from volnet.training.launch import connect
+from volnet.training import job, loop
+from volnet.training.distributed import worker
+from volnet.training.distributed.connections import LOOPBACK, Connections, Lost, listen
+from volnet.training.distributed.exchange import Compress
+from volnet.training.distributed.launch import connect
+from volnet.training.distributed.rank import Rank, find_rank
+from volnet.training.distributed.state import split_state
 from volnet.training.learner import Learner
-from volnet.training.seat import Seat, find_seat
 from volnet.volumes import View
 
 CPU = Runtime("direct", "cpu", threads=1)
@@ -47,7 +48,7 @@ def join(tmp_path):
         def meet(own):
             return own.follow(LOOPBACK, lambda: port) if own.rank else own.lead(server)
 
-        return lambda rank: connect(Connections(rank, size, key), meet, Seat(rank, size, rank, size), CPU)
+        return lambda rank: connect(Connections(rank, size, key), meet, Rank(rank, size, rank, size), CPU)
 
     return place
 
@@ -73,8 +74,8 @@ def workers_are_threads(monkeypatch, join):
     def local_team(seat, runtime):
         def worker(rank, joining):
             with contextlib.suppress(volnet.VolnetError, Interrupted), joining(rank) as team:
-                own = Seat(rank, seat.size, rank, seat.size)
-                follower._take_part(team, own, runtime, json.loads(team.deal()))
+                own = Rank(rank, seat.size, rank, seat.size)
+                worker._take_part(team, own, runtime, json.loads(team.deal()))
 
         joining = join(seat.size)
         with ThreadPoolExecutor(seat.size) as pool:
@@ -85,7 +86,7 @@ def workers_are_threads(monkeypatch, join):
                 other.result()
 
     monkeypatch.setattr(job, "local_team", local_team)
-    monkeypatch.setattr(follower, "_without_notices", contextlib.nullcontext)  # threads share the logger
+    monkeypatch.setattr(worker, "_without_notices", contextlib.nullcontext)  # threads share the logger
     monkeypatch.setattr(Learner, "_seeded", lambda *_: contextlib.nullcontext())  # and PyTorch's generator
 
 
@@ -273,7 +274,7 @@ def test_a_worker_that_leaves_is_missed_by_all(on_each):
 
 
 def test_a_worker_that_never_joins_is_named(join, monkeypatch):
-    monkeypatch.setattr("volnet.training.connections._SECONDS_TO_JOIN", 0.05)
+    monkeypatch.setattr("volnet.training.distributed.connections._SECONDS_TO_JOIN", 0.05)
     joining = join(2)
     for rank in (0, 1):
         with pytest.raises(Lost, match=f"did not join in time: {1 - rank}"), joining(rank):
@@ -333,8 +334,8 @@ def test_sums_and_gathers_of_any_length_reach_every_worker(on_each, size):
 
 
 def test_workers_with_other_voxels_are_refused_and_a_copy_is_not(write_spec, train, tmp_path, monkeypatch):
-    spec, open_stacks = write_spec(), follower.open_stacks
-    monkeypatch.setattr(follower, "fingerprints", lambda *_: {"data": "a file with other times"})
+    spec, open_stacks = write_spec(), worker.open_stacks
+    monkeypatch.setattr(worker, "fingerprints", lambda *_: {"data": "a file with other times"})
     assert train(spec, "copy", workers=2)["steps"] == 4
 
     def with_one_other_voxel(*args):
@@ -350,7 +351,7 @@ def test_workers_with_other_voxels_are_refused_and_a_copy_is_not(write_spec, tra
             first = dataclasses.replace(first, images={"input": View(image, image.info, read)})
         return [first, *rest]
 
-    monkeypatch.setattr(follower, "open_stacks", with_one_other_voxel)
+    monkeypatch.setattr(worker, "open_stacks", with_one_other_voxel)
     with pytest.raises(volnet.InputError, match=r"raw.* is not the same for worker 1.*DIFFERENT_DATA=1"):
         train(spec, workers=2)
     assert not (tmp_path / "run").exists()
@@ -359,7 +360,7 @@ def test_workers_with_other_voxels_are_refused_and_a_copy_is_not(write_spec, tra
 
 
 def test_a_busy_worker_answers_roll_calls(on_each, monkeypatch):
-    monkeypatch.setattr("volnet.training.team._SECONDS_BETWEEN_ANSWERS", 0.01)
+    monkeypatch.setattr("volnet.training.distributed.group._SECONDS_BETWEEN_ANSWERS", 0.01)
     answered = threading.Semaphore(0)
 
     def work(team):
@@ -374,13 +375,13 @@ def test_a_busy_worker_answers_roll_calls(on_each, monkeypatch):
 
 
 def test_workers_divide_the_cores_and_take_the_gpus_in_turn(monkeypatch):
-    monkeypatch.setattr("volnet.training.seat.usable_cores", lambda: 9)
+    monkeypatch.setattr("volnet.training.distributed.rank.usable_cores", lambda: 9)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
-    assert find_seat(None).share(Runtime()) == Runtime()
-    assert Seat(3, 4, 1, 2).share(Runtime(device="cuda")) == Runtime(device="cuda:1", threads=4)
-    assert Seat(3, 4).share(Runtime(device="cuda:1", threads=2)) == Runtime(device="cuda:1", threads=2)
-    assert [Seat(rank, 3, rank, 3).device("cuda").index for rank in range(3)] == [0, 1, 0]
-    assert [Seat(rank, 2, rank, 2).device("cuda:1").index for rank in range(2)] == [1, 1]
+    assert find_rank(None).share(Runtime()) == Runtime()
+    assert Rank(3, 4, 1, 2).share(Runtime(device="cuda")) == Runtime(device="cuda:1", threads=4)
+    assert Rank(3, 4).share(Runtime(device="cuda:1", threads=2)) == Runtime(device="cuda:1", threads=2)
+    assert [Rank(rank, 3, rank, 3).device("cuda").index for rank in range(3)] == [0, 1, 0]
+    assert [Rank(rank, 2, rank, 2).device("cuda:1").index for rank in range(2)] == [1, 1]
 
 
 @pytest.mark.parametrize(
@@ -397,7 +398,7 @@ def test_workers_divide_the_cores_and_take_the_gpus_in_turn(monkeypatch):
 )
 def test_bad_settings_are_refused_before_any_connection(monkeypatch, variables, workers, message):
     monkeypatch.setattr(
-        "volnet.training.launch.connect", lambda *_, **__: pytest.fail("It tried to connect.")
+        "volnet.training.distributed.launch.connect", lambda *_, **__: pytest.fail("It tried to connect.")
     )
     launcher = {"RANK": "0", "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "1"}
     for name, value in (launcher | variables).items():

@@ -11,7 +11,7 @@ from volumes.listing import entries
 
 import volnet
 from volnet import InputError, read_volume, write_volume
-from volnet.blocks import convert
+from volnet.jobs import copying
 from volnet.volumes import ArrayVolume
 from volnet.volumes.combine import cast
 from volnet.volumes.options import DTYPES
@@ -21,7 +21,7 @@ ZYX = [[-1, 0, 0], [0, -1, 0], [0, 0, -1]]
 
 @pytest.fixture(autouse=True)
 def small_blocks(monkeypatch):
-    monkeypatch.setattr(convert, "BLOCK_BYTES", 100)
+    monkeypatch.setattr(copying, "BLOCK_BYTES", 100)
 
 
 def test_a_region_keeps_its_place(cli, describe, ramp):
@@ -35,7 +35,7 @@ def test_a_region_keeps_its_place(cli, describe, ramp):
 
 
 def test_sections_become_deep_chunks_through_a_flat_copy(ramp, monkeypatch):
-    monkeypatch.setattr(convert, "LARGEST_BLOCK_BYTES", 100)
+    monkeypatch.setattr(copying, "LARGEST_BLOCK_BYTES", 100)
     tifffile.imwrite("in.tif", ramp(), compression="zlib")
     tasks = set()
     volnet.convert("in.tif", "out.zarr", chunks=(5, 2, 2), progress=lambda update: tasks.add(update.task))

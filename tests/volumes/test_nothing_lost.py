@@ -360,7 +360,7 @@ def test_outputs_that_were_made_without_samples_are_still_known(cli, ramp, monke
     monkeypatch.setattr(source, "DIGESTED_BYTES", 0)
     with monkeypatch.context() as first_release:
         first_release.setattr("volnet.volumes.freshness.sample_digest", lambda inputs: "")
-        first_release.setattr("volnet.blocks.convert.BLOCK_BYTES", 6 * 7 * 2)
+        first_release.setattr("volnet.jobs.copying.BLOCK_BYTES", 6 * 7 * 2)
         volnet.convert("in.npy", "whole.h5")
         with pytest.raises(KeyboardInterrupt):
             volnet.convert("in.npy", "half.h5", progress=stop)

@@ -16,8 +16,8 @@ from volumes.listing import entries
 
 import volnet
 from volnet import InputError, read_volume, write_volume
-from volnet.blocks import convert
 from volnet.geometry import Box
+from volnet.jobs import copying
 from volnet.volumes import VolumeInfo, WriteOptions, open_output, open_volume, source
 
 NAMES = [
@@ -270,7 +270,7 @@ def test_other_datasets_survive_a_kill_while_hdf5_is_open(ramp):
 
 
 def test_an_interrupted_convert_skips_its_finished_blocks(cli, ramp, monkeypatch):
-    monkeypatch.setattr(convert, "BLOCK_BYTES", 6 * 7 * 2)
+    monkeypatch.setattr(copying, "BLOCK_BYTES", 6 * 7 * 2)
     np.save("in.npy", ramp())
 
     def stop(update):

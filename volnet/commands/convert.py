@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from volnet.affinities.layouts import DEFAULT_OFFSETS, EDGE_LAYOUTS, LAYOUT, OFFSETS, ZNN_OFFSETS, Offsets
-from volnet.blocks.convert import copy_volume
 from volnet.errors import InputError
+from volnet.jobs.copying import copy_volume
 from volnet.options import REGION, REGION_OF, Options, option, takes
 from volnet.progress import Progress, silent
 from volnet.volumes import (

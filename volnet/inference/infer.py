@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from volnet.blocks.cluster import Cluster
 from volnet.geometry import checked_size
 from volnet.inference.job import Names, infer_files
 from volnet.inference.settings import Settings
+from volnet.jobs.cluster import Cluster
 from volnet.machine import parse_bytes
 from volnet.network.runtime import Runtime
 from volnet.progress import Progress, silent

@@ -11,11 +11,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from volnet.blocks.cluster import ALONE, Cluster
-from volnet.blocks.run import BlockJob
-from volnet.blocks.runner import run_job
-from volnet.blocks.site import Site
-from volnet.blocks.stages import Cost, Stage
 from volnet.errors import InputError, VolnetError
 from volnet.geometry import Box
 from volnet.inference.engines import AgreedEngines
@@ -30,6 +25,11 @@ from volnet.inference.prepare import prepare
 from volnet.inference.results import Result
 from volnet.inference.settings import Settings
 from volnet.inference.sources import Sources, affinity_offsets, arrange
+from volnet.jobs.cluster import ALONE, Cluster
+from volnet.jobs.executors.local import BlockJob
+from volnet.jobs.job import Job
+from volnet.jobs.runner import run_job
+from volnet.jobs.stages import Cost, Stage
 from volnet.network.build import find_device
 from volnet.network.claim import model_files
 from volnet.network.model import Model, read_model
@@ -54,7 +54,7 @@ from volnet.volumes import (
     parse_name,
     resolve_region,
 )
-from volnet.volumes.job import job_folder
+from volnet.volumes.partial import job_folder
 
 Names = Name | Mapping[str, Name]
 """A volume's name, or one for each node."""
@@ -89,18 +89,18 @@ def _open(
     runtime: Runtime,
     reading: ReadOptions,
     writing: WriteOptions,
-    site: Site,
+    job: Job,
 ) -> list[Stage]:
     model = read_model(model_path)
     graph, settings = model.spec.graph, replace(settings, edge=settings.edge or model.edge)
     input_names, output_names = _by_node(graph, inputs, "input"), _by_node(graph, outputs, "output")
-    runtime = replace(runtime, threads=site.threads(runtime.threads))
-    if site.cluster.scheduler and not site.is_worker and not torch.cuda.is_available():
+    runtime = replace(runtime, threads=job.threads(runtime.threads))
+    if job.cluster.scheduler and not job.is_worker and not torch.cuda.is_available():
         runtime = replace(runtime, device="cpu")  # this process only plans, and may lack the workers' GPU
     find_device(runtime.device)
 
     def opened(name: Name, options: ReadOptions) -> Volume:
-        return site.enter(open_volume(name, options, output=next(iter(output_names.values()))))
+        return job.enter(open_volume(name, options, output=next(iter(output_names.values()))))
 
     images = {
         node: as_image(opened(name, reading if node == graph.inputs[0] else reading.secondary()))
@@ -118,17 +118,17 @@ def _open(
     for node, name in output_names.items():
         result = Result(model, sources, node, settings.dtype, raw=output_format(name) == "raw")
         key = fingerprint(recipe, node, result.box, result.info)
-        output = site.output(
+        output = job.output(
             name, result.info, fingerprint=key, inputs=used, options=writing, block=block, protected=protected
         )
         if not output.finished:
             pending[result] = output
     if not pending:
         return []
-    predictor = prepare(model, sources, list(pending), settings, runtime, site)
+    predictor = prepare(model, sources, list(pending), settings, runtime, job)
     if settings.tta:  # a block then takes minutes
-        predictor.passed = site.partway
-    return [_stage(predictor, sources, pending, AgreedEngines(predictor, runtime.engine, site))]
+        predictor.passed = job.partway
+    return [_stage(predictor, sources, pending, AgreedEngines(predictor, runtime.engine, job))]
 
 
 def _by_node(graph: Graph, names: Names, role: str) -> dict[str, Name]:

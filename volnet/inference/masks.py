@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from volnet.blocks.tiling import Tiling
 from volnet.geometry import Box, triple
 from volnet.inference.layout import Layout, hull, regrid
+from volnet.jobs.tiling import Tiling
 from volnet.volumes import View, Volume, VolumeInfo
 from volnet.volumes.cutting import piece_shape
 from volnet.volumes.views import gather

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 
 import torch
 
-from volnet.blocks.cluster import ALONE, Cluster
 from volnet.errors import InputError
 from volnet.geometry import Box, format_shape
 from volnet.inference.footprint import footprint
 from volnet.inference.layout import Layout, hull
 from volnet.inference.plan import MOST_VALUES, Plan, largest_tensor
 from volnet.inference.predictor import device_of
+from volnet.jobs.cluster import ALONE, Cluster
 from volnet.machine import usable_memory
 from volnet.network.module import Network
 from volnet.spec.costs import FLOAT

@@ -16,10 +16,10 @@ from typing import Any
 
 import numpy as np
 
-from volnet.blocks.tiling import Tiling
 from volnet.errors import InputError
 from volnet.geometry import Box, Triple, format_shape, triple
 from volnet.inference.layout import Layout
+from volnet.jobs.tiling import Tiling
 from volnet.machine import format_bytes
 from volnet.spec.edges import Conv, Weighted
 from volnet.spec.graph import Graph

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from volnet.blocks.site import Site
 from volnet.errors import InputError
 from volnet.geometry import Box, Triple, format_shape, triple
 from volnet.inference.images import is_repaired, scale_input
@@ -23,6 +22,7 @@ from volnet.inference.settings import Settings
 from volnet.inference.sources import Sources
 from volnet.inference.statistics import seconds_to_measure
 from volnet.inference.unpadded import unpadded
+from volnet.jobs.job import Job
 from volnet.machine import format_bytes
 from volnet.network.model import Model
 from volnet.network.runtime import Runtime
@@ -41,18 +41,18 @@ def prepare(
     results: Sequence[Result],
     settings: Settings,
     runtime: Runtime,
-    site: Site,
+    job: Job,
 ) -> Predictor:
     """A predictor that computes each block exactly as any other run of this job would."""
     graph, outputs = unpadded(model.spec.graph), [result.node for result in results]
     network = replace(model, spec=replace(model.spec, graph=graph)).network(runtime)
     sources = replace(sources, layout=replace(sources.layout, graph=graph))
     needs = functools.partial(plan_memory, network, sources.layout, outputs)
-    limit = site.memory_limit(settings.memory)
-    memory = min(site.memory(settings.memory, default_memory(network, site.cluster, runtime.device)), limit)
+    limit = job.memory_limit(settings.memory)
+    memory = min(job.memory(settings.memory, default_memory(network, job.cluster, runtime.device)), limit)
 
     def decide() -> dict[str, Any]:
-        sharing = _sharing(sources.layout, results, site)
+        sharing = _sharing(sources.layout, results, job)
         if graph.block_dependent:
             plan = _checked(_fixed_plan(model, sources.layout, settings.block), needs, limit)
         else:
@@ -71,20 +71,20 @@ def prepare(
         scalings = {}
         for node, volume in sources.volumes.items():
             measured = settings.normalize == "model" and model.normalization[node].measured
-            if not site.dry_run:
-                scalings[node] = _scaling(model, settings, sources, node, plan, site.progress).to_json()
+            if not job.dry_run:
+                scalings[node] = _scaling(model, settings, sources, node, plan, job.progress).to_json()
             elif measured or is_repaired(model, node, volume, settings):
-                site.seconds_to_plan += seconds_to_measure(volume)
+                job.seconds_to_plan += seconds_to_measure(volume)
         return {"blocks": plan.to_json(), "scalings": scalings}
 
-    stored = site.plan(decide)
+    stored = job.plan(decide)
     plan = Plan.from_json(stored["blocks"])
-    if not site.planned_here and needs(plan) > memory and not settings.block:
+    if not job.planned_here and needs(plan) > memory and not settings.block:
         log.warning(
             f"The unfinished output keeps its blocks, which need {format_bytes(needs(plan))}. "
-            f"To start again with smaller ones, delete {site.pending[0].folder}."
+            f"To start again with smaller ones, delete {job.pending[0].folder}."
         )
-    if not site.dry_run:
+    if not job.dry_run:
         _announce(sources.layout, plan, needs(plan))
     layout = replace(sources.layout, region=sources.layout.region.intersect(plan.tiling.box))
     scalings = {node: Scaling.from_json(each) for node, each in stored["scalings"].items()}
@@ -105,18 +105,18 @@ def _fixed_plan(model: Model, layout: Layout, block: Triple | None) -> Plan:
     return replace(plan, tiling=replace(plan.tiling, box=layout.region.grow(before, 0)))
 
 
-def _sharing(layout: Layout, results: Sequence[Result], site: Site) -> Sharing:
+def _sharing(layout: Layout, results: Sequence[Result], job: Job) -> Sharing:
     """Blocks keep to the outputs' files where several processes write them, or where those are large."""
-    if not (site.parallel or any(output.options.zarr_shards for output in site.pending)):
+    if not (job.parallel or any(output.options.zarr_shards for output in job.pending)):
         return UNSHARED
     graph, grain = layout.graph, (1, 1, 1)
-    for result, output in zip(results, site.pending, strict=True):
+    for result, output in zip(results, job.pending, strict=True):
         scales = zip(graph.patches.scale(result.node), graph.patches.scale(graph.outputs[0]), strict=True)
         spans = [
             (size * own / first).numerator for size, (own, first) in zip(output.chunks, scales, strict=True)
         ]
         grain = triple(map(math.lcm, grain, spans))
-    return Sharing(site.workers, None if grain == (1, 1, 1) else grain)
+    return Sharing(job.workers, None if grain == (1, 1, 1) else grain)
 
 
 def _within_mask(sources: Sources, sharing: Sharing) -> Layout:

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from volnet.blocks.run import BlockJob, run_blocks
-from volnet.blocks.tiling import Tiling
 from volnet.errors import InputError
 from volnet.geometry import Box
+from volnet.jobs.executors.local import BlockJob, run_blocks
+from volnet.jobs.tiling import Tiling
 from volnet.progress import Progress, silent
 from volnet.volumes import Volume, crop
 from volnet.volumes.cutting import piece_shape

@@ -7,9 +7,9 @@ import logging
 
 import numpy as np
 
-from volnet.blocks.tiling import Tiling
 from volnet.errors import InputError
 from volnet.inference.statistics import require_finite
+from volnet.jobs.tiling import Tiling
 from volnet.progress import Progress, Update, silent
 from volnet.volumes import Volume
 from volnet.volumes.cutting import piece_shape

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from volnet.affinities.stored import layout_of, settled, survey, without_colour
-from volnet.blocks.tiling import Tiling
 from volnet.errors import InputError
 from volnet.geometry import Box, Triple
+from volnet.jobs.tiling import Tiling
 from volnet.kernels.graph.running import using_threads
 from volnet.machine import format_bytes
 from volnet.metrics.evaluate import (

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from volnet.blocks.tiling import Tiling
 from volnet.errors import InputError
 from volnet.geometry import Box, Spacing, Triple, triple
+from volnet.jobs.tiling import Tiling
 from volnet.machine import usable_memory
 from volnet.metrics.overlap import Overlap, count_overlap, summed
 from volnet.progress import Progress, Update, silent

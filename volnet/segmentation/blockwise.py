@@ -8,10 +8,10 @@ from pathlib import Path
 
 import numpy as np
 
-from volnet.blocks.run import BlockJob, run_blocks
-from volnet.blocks.tiling import Tiling
 from volnet.errors import InputError
 from volnet.geometry import Triple
+from volnet.jobs.executors.local import BlockJob, run_blocks
+from volnet.jobs.tiling import Tiling
 from volnet.progress import Progress
 from volnet.segmentation.budget import Room, contact_bytes, default_memory, plan_block
 from volnet.segmentation.cuts import Cut, cuts, tidy_cut

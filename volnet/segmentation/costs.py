@@ -9,9 +9,9 @@ from pathlib import Path
 
 import numpy as np
 
-from volnet.blocks.stages import Cost
-from volnet.blocks.tiling import Tiling
 from volnet.geometry import Box
+from volnet.jobs.stages import Cost
+from volnet.jobs.tiling import Tiling
 from volnet.segmentation import budget
 from volnet.segmentation.blockwise import block_cuts, whole_graph
 from volnet.segmentation.joining import Records, join

@@ -24,7 +24,7 @@ from volnet.segmentation.regions import RegionGraph
 from volnet.volumes import Name, VolumeName
 from volnet.volumes.freshness import matches
 from volnet.volumes.inputs import input_paths
-from volnet.volumes.job import job_folder, read_job
+from volnet.volumes.partial import job_folder, read_job
 
 VERSION = 1
 _COLUMNS = ["a", "b", "score", "z", "y", "x", "edges", "mean", "merge_order", "merge_score"]

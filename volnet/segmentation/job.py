@@ -12,13 +12,13 @@ from typing import Any
 import numpy as np
 
 from volnet.affinities.stored import layout_of, settled, survey, without_colour
-from volnet.blocks.cluster import ALONE, Cluster
-from volnet.blocks.runner import run_job
-from volnet.blocks.site import Site
-from volnet.blocks.stages import Stage
-from volnet.blocks.tiling import Tiling
 from volnet.errors import InputError
 from volnet.geometry import Box, Triple, format_shape, triple
+from volnet.jobs.cluster import ALONE, Cluster
+from volnet.jobs.job import Job
+from volnet.jobs.runner import run_job
+from volnet.jobs.stages import Stage
+from volnet.jobs.tiling import Tiling
 from volnet.kernels.graph.running import index_type, using_threads
 from volnet.progress import Progress, silent
 from volnet.segmentation import graph_file
@@ -51,8 +51,8 @@ from volnet.volumes import (
     resolve_region,
 )
 from volnet.volumes.freshness import with_samples
-from volnet.volumes.job import place_of
 from volnet.volumes.names import parse_name
+from volnet.volumes.partial import place_of
 
 log = logging.getLogger(__name__)
 
@@ -125,11 +125,11 @@ def _settings(request: Request, first: Volume) -> tuple[Settings, float | None]:
     return settings, threshold
 
 
-def _open_source(request: Request, site: Site) -> Source:
+def _open_source(request: Request, job: Job) -> Source:
     name, options = request.affinities or request.fragments, request.read_options
     if name is None or (request.affinities is None) == (request.graph is None):
         raise InputError("Give AFFINITIES and OUTPUT or, to cut again, --fragments, --graph and only OUTPUT.")
-    whole = site.enter(open_volume(name, options, output=request.output))
+    whole = job.enter(open_volume(name, options, output=request.output))
     whole = without_colour(whole, request.layout) if request.affinities else as_labels(whole)
     box = resolve_region(whole, request.region, request.region_of, options)
     first = crop(whole, box)
@@ -137,7 +137,7 @@ def _open_source(request: Request, site: Site) -> Source:
     def beside(name: Name | None, *, is_mask: bool) -> Volume | None:
         if not name:
             return None
-        other = site.enter(open_volume(name, options.secondary(), output=request.output))
+        other = job.enter(open_volume(name, options.secondary(), output=request.output))
         return crop(align(whole, as_mask(other) if is_mask else as_labels(other), resample=is_mask)[0], box)
 
     mask = beside(request.mask, is_mask=True)
@@ -147,7 +147,7 @@ def _open_source(request: Request, site: Site) -> Source:
     return Source(first, layout, settings, mask, fragments)
 
 
-def _open_outputs(request: Request, source: Source, site: Site) -> Wanted:
+def _open_outputs(request: Request, source: Source, job: Job) -> Wanted:
     first, settings, options = source.first, source.settings, request.write_options
     attrs, (_, usual) = first.info.attrs, _settings(request, first)
     if usual is None and not request.thresholds:
@@ -171,7 +171,7 @@ def _open_outputs(request: Request, source: Source, site: Site) -> Wanted:
 
     def opened(name: Name, info: VolumeInfo, *key: Any) -> Output | None:
         mark = fingerprint("segment", common, info.dtype, key)
-        output = site.output(
+        output = job.output(
             name,
             info,
             fingerprint=mark,
@@ -198,7 +198,7 @@ def _open_outputs(request: Request, source: Source, site: Site) -> Wanted:
         chosen = info.replace(attrs={key: attrs[key] for key in keys if key in attrs})
         kept = opened(request.save_fragments, chosen, "fragments", settings.fragments_per_section)
     if graph:
-        site.claim(graph, mark)
+        job.claim(graph, mark)
     return Wanted(labels, kept, graph, mark)
 
 
@@ -220,34 +220,34 @@ def _as_planned(source: Source, plan: dict[str, Any], request: Request) -> Sourc
     )
 
 
-def _open_job(request: Request, site: Site) -> list[Stage]:
-    site.enter(using_threads(site.threads(request.threads)))
-    source = _open_source(request, site)
-    wanted = _open_outputs(request, source, site)
-    if site.finished:
+def _open_job(request: Request, job: Job) -> list[Stage]:
+    job.enter(using_threads(job.threads(request.threads)))
+    source = _open_source(request, job)
+    wanted = _open_outputs(request, source, job)
+    if job.finished:
         return []
 
     def decide() -> dict[str, Any]:
-        default = site.memory(request.memory, default_memory())
-        if site.cluster.stage is None and not site.dry_run:  # or another machine may take the graph
+        default = job.memory(request.memory, default_memory())
+        if job.cluster.stage is None and not job.dry_run:  # or another machine may take the graph
             check_fragments(source, request.memory, kept=bool(request.save_graph))
-        block = plan_block(source, request.block, request.memory, default, site.grain, site.workers)
-        binary = bool(source.layout and survey(source.first, source.layout, thorough=not site.dry_run))
+        block = plan_block(source, request.block, request.memory, default, job.grain, job.workers)
+        binary = bool(source.layout and survey(source.first, source.layout, thorough=not job.dry_run))
         return {
             "block": block,
-            "written": written_block(block, site.grain, source.box.shape, default),
+            "written": written_block(block, job.grain, source.box.shape, default),
             "binary": binary,
             "background": _settled(source, binary).with_background().settings.background,
         }
 
-    plan = site.plan(decide)
+    plan = job.plan(decide)
     source = _as_planned(source, plan, request)
     tiling, written = (Tiling(source.box, triple(plan[key])) for key in ("block", "written"))
     if wanted.labels:
         levels = ", ".join(f"{level:g}" for level in wanted.labels)
         blocks = f", in {len(tiling)} blocks of {format_shape(tiling.block)}" * (len(tiling) > 1)
         log.info("Segmenting by %s at threshold %s%s.", source.settings.method, levels, blocks)
-    return Segmentation(site, source, wanted, tiling, written, request.memory, request.graph).stages()
+    return Segmentation(job, source, wanted, tiling, written, request.memory, request.graph).stages()
 
 
 def segment_files(

@@ -12,8 +12,8 @@ from pathlib import Path
 
 import numpy as np
 
-from volnet.blocks.tiling import Tiling
 from volnet.geometry import Box
+from volnet.jobs.tiling import Tiling
 from volnet.kernels.graph.merging import MANY_EDGES, NO_HISTOGRAMS
 from volnet.kernels.graph.pairs import COUNT, MARK, A, B, combine, overlaps
 from volnet.kernels.graph.running import index_type

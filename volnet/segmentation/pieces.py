@@ -19,8 +19,8 @@ import numpy as np
 
 from volnet.affinities.edges import Affinities
 from volnet.affinities.ids import renumber
-from volnet.blocks.tiling import Tiling
 from volnet.geometry import Box
+from volnet.jobs.tiling import Tiling
 from volnet.kernels.graph.links import look_up
 from volnet.kernels.graph.pairs import MARK, marked_position, remarked
 from volnet.segmentation import voxels

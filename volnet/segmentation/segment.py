@@ -8,9 +8,9 @@ import numpy as np
 
 from volnet.affinities.edges import from_array
 from volnet.affinities.ids import check_labels, check_mask, renumber
-from volnet.blocks.cluster import ALONE, Cluster
 from volnet.errors import InputError
 from volnet.geometry import checked_size, triple
+from volnet.jobs.cluster import ALONE, Cluster
 from volnet.kernels.graph.running import using_threads
 from volnet.machine import parse_bytes
 from volnet.progress import Progress, silent

@@ -17,12 +17,12 @@ from pathlib import Path
 
 import numpy as np
 
-from volnet.blocks.site import Site
-from volnet.blocks.stages import Cost, Stage
-from volnet.blocks.tiling import Tiling
 from volnet.errors import InputError
 from volnet.files.output_file import OutputFile
 from volnet.geometry import Box
+from volnet.jobs.job import Job
+from volnet.jobs.stages import Cost, Stage
+from volnet.jobs.tiling import Tiling
 from volnet.segmentation import graph_file
 from volnet.segmentation.blockwise import block_cuts, labellings, whole_graph
 from volnet.segmentation.budget import Room, saved_graph_bytes
@@ -53,7 +53,7 @@ class Wanted:
 class Segmentation:
     """A job whose blocks are planned. With `saved`, the merges are those of that graph file."""
 
-    site: Site
+    job: Job
     source: Source
     wanted: Wanted
     tiling: Tiling
@@ -116,24 +116,22 @@ class Segmentation:
         return [*kept, *cut]
 
     def _records(self, level: float) -> Records:
-        return Records(
-            self.tiling, lambda index: self.site.folder / _pieces(level, index), self.site.progress
-        )
+        return Records(self.tiling, lambda index: self.job.folder / _pieces(level, index), self.job.progress)
 
     def _label(self, index: int, data: Block | None) -> dict[float, Record]:
         return {level: make_pieces(self.source, self.tiling, index, data, level) for level in self._levels}
 
     def _store(self, index: int, records: dict[float, Record]) -> None:
         for level, record in records.items():
-            with self.site.saving(_pieces(level, index)) as file:
+            with self.job.saving(_pieces(level, index)) as file:
                 np.savez(file, **record)  # type: ignore[arg-type]
 
     def _save(self, name: str, array: np.ndarray) -> None:
-        with self.site.saving(f"{name}.npy") as file:
+        with self.job.saving(f"{name}.npy") as file:
             np.save(file, array)
 
     def _load(self, name: str) -> np.ndarray:
-        return np.load(self.site.folder / f"{name}.npy", mmap_mode="r")
+        return np.load(self.job.folder / f"{name}.npy", mmap_mode="r")
 
     @contextlib.contextmanager
     def _hopeless(self) -> Iterator[None]:
@@ -141,7 +139,7 @@ class Segmentation:
         try:
             yield
         except InputError:
-            for output in self.site.pending:
+            for output in self.job.pending:
                 output.abandon()
             raise
 
@@ -156,7 +154,7 @@ class Segmentation:
             graph = self._read_graph(self.saved, fragments) if self.saved else None
             if wanted.graph:
                 graph = whole_graph(fragments, settings)
-                with self.site.saving(_GRAPH) as file:
+                with self.job.saving(_GRAPH) as file:
                     graph_file.write_graph(file, graph, fragments, wanted.graph_mark)
             for cut in block_cuts(fragments, served, settings, graph):
                 self._keep(cut.threshold, wanted.labels[cut.threshold], fragments, cut.ids)
@@ -185,7 +183,7 @@ class Segmentation:
 
     def _end(self) -> None:
         if self.wanted.graph:
-            with (self.site.folder / _GRAPH).open("rb") as graph, self.wanted.graph.saving() as file:
+            with (self.job.folder / _GRAPH).open("rb") as graph, self.wanted.graph.saving() as file:
                 shutil.copyfileobj(graph, file)
         for _, key, output in self._outputs:
             count = int(self._load(f"ids-{key}").max())

@@ -14,19 +14,19 @@ from volnet.network.runtime import Runtime
 from volnet.progress import Progress
 from volnet.spec.load import Spec
 from volnet.spec.normalization import Normalization
-from volnet.training.census import Census, split_data
-from volnet.training.images import settle_normalizations, summarise_images
-from volnet.training.keeper import Keeper
-from volnet.training.layout import check_memory, lay_out
+from volnet.training.checkpoint import Checkpointer
+from volnet.training.data.images import settle_normalizations, summarise_images
+from volnet.training.data.layout import check_memory, lay_out
+from volnet.training.data.sampling import Sampler
+from volnet.training.data.stacks import Stack, load_stacks
+from volnet.training.data.voxel_index import VoxelIndex, split_data
+from volnet.training.distributed.rank import Rank
 from volnet.training.learner import Learner
 from volnet.training.loop import Run
-from volnet.training.objectives import Objective
+from volnet.training.objectives.objective import Objective
 from volnet.training.record import Record
-from volnet.training.reporting import Reporter
-from volnet.training.sampling import Sampler
+from volnet.training.reporting.reporter import Reporter
 from volnet.training.schedule import step_limit
-from volnet.training.seat import Seat
-from volnet.training.stacks import Stack, load_stacks
 from volnet.training.validation import Validator
 
 # The share of memory that volumes may fill. The rest of them is read from disk as patches need it.
@@ -40,12 +40,12 @@ class Material:
     """The loaded data of a run."""
 
     sampler: Sampler
-    validation: Sequence[Census]
+    validation: Sequence[VoxelIndex]
     normalizations: dict[str, Normalization]
     voxel_size: Spacing | None
 
 
-def check_machine(spec: Spec, seat: Seat, runtime: Runtime) -> None:
+def check_machine(spec: Spec, seat: Rank, runtime: Runtime) -> None:
     """Refuse a run whose steps, those of all this machine's workers, do not fit into its memory."""
     if find_device(runtime.device).type == "cpu" and step_limit(spec.train) != 0:
         check_memory(spec, seat.local_size)
@@ -55,7 +55,7 @@ def load_data(
     spec: Spec,
     objectives: Mapping[str, Objective],
     stacks: Sequence[Stack],
-    seat: Seat,
+    seat: Rank,
     progress: Progress,
     *,
     repair: bool = True,
@@ -81,7 +81,11 @@ def assemble_run(
     validator = Validator(data.validation, learner.objectives, spec.train) if data.validation else None
     reporter = Reporter(folder, spec, learner, data.sampler, record)
     return Run(
-        folder, record, learner, data.sampler, Keeper(folder, model, record, learner, validator, reporter)
+        folder,
+        record,
+        learner,
+        data.sampler,
+        Checkpointer(folder, model, record, learner, validator, reporter),
     )
 
 

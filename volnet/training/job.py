@@ -14,20 +14,20 @@ from volnet.network.runtime import Runtime
 from volnet.progress import Progress, silent
 from volnet.spec.load import Spec
 from volnet.training.assemble import assemble_run, check_machine, load_data
-from volnet.training.follower import dismiss, follow, order_run
-from volnet.training.launch import launched_team, local_team
-from volnet.training.layout import patch_size
+from volnet.training.data.layout import patch_size
+from volnet.training.data.stacks import open_stacks
+from volnet.training.distributed.group import ProcessGroup
+from volnet.training.distributed.launch import launched_team, local_team
+from volnet.training.distributed.rank import Rank, find_rank
+from volnet.training.distributed.worker import dismiss, follow, order_run
 from volnet.training.learner import Learner
-from volnet.training.objectives import plan_objectives
-from volnet.training.preview import draw_preview
+from volnet.training.objectives.objective import plan_objectives
 from volnet.training.record import Record, read_record
 from volnet.training.repeating import claim_model, find_place, fingerprints, replace_model, write_untrained
+from volnet.training.reporting.preview import draw_preview
 from volnet.training.request import Given, Origin, read_request
 from volnet.training.schedule import share_done
-from volnet.training.seat import Seat, find_seat
-from volnet.training.stacks import open_stacks
 from volnet.training.start import begin, resume, untrained_model
-from volnet.training.team import Team
 from volnet.volumes import Name
 
 log = logging.getLogger(__name__)
@@ -38,8 +38,8 @@ class _Means:
     """How a run is carried out. `team` has the workers that a launcher started. `given` named the spec."""
 
     runtime: Runtime
-    seat: Seat
-    team: Team
+    seat: Rank
+    team: ProcessGroup
     given: Name
     overwrite: bool
     progress: Progress
@@ -94,7 +94,7 @@ def train(
     volumes |= {"voxel_size": voxel_size, "axes": axes, "input_dtype": input_dtype}
     volumes |= {"foreground": foreground, "ignore_ids": ignore_ids}
     volumes |= {"per_section": per_section, "trust_labels": trust_labels}
-    budget, seat = {"steps": steps, "minutes": minutes, "seed": seed}, find_seat(workers)
+    budget, seat = {"steps": steps, "minutes": minutes, "seed": seed}, find_rank(workers)
     with launched_team(seat, runtime) as team:
         if not team.leads:
             return follow(team, seat, runtime)
@@ -164,7 +164,7 @@ def _train_into(folder: Path, spec: Spec, origin: Origin | None, means: _Means) 
     return record
 
 
-def _whole_team(means: _Means) -> contextlib.AbstractContextManager[Team]:
+def _whole_team(means: _Means) -> contextlib.AbstractContextManager[ProcessGroup]:
     """Local workers start only now, so that a refusal or a finished run does not wait for them."""
     seat, runtime = means.seat, means.seat.share(means.runtime)
     if seat.size > 1:

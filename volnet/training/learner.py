@@ -11,12 +11,12 @@ from torch import Tensor
 from volnet.errors import VolnetError
 from volnet.network.module import Network, layer_of
 from volnet.spec.training import Train
-from volnet.training.exchange import RESIDUAL, choose_exchange
-from volnet.training.losses import to_device, weighted_losses
-from volnet.training.objectives import Objective
+from volnet.training.data.sampling import Batch
+from volnet.training.distributed.exchange import RESIDUAL, choose_exchange
+from volnet.training.distributed.group import ALONE, ProcessGroup
+from volnet.training.objectives.losses import to_device, weighted_losses
+from volnet.training.objectives.objective import Objective
 from volnet.training.optimizers import build_optimizer, optimizer_state, restore_optimizer
-from volnet.training.sampling import Batch
-from volnet.training.team import ALONE, Team
 
 
 class Diverged(VolnetError):
@@ -25,7 +25,11 @@ class Diverged(VolnetError):
 
 class Learner:
     def __init__(
-        self, network: Network, objectives: Mapping[str, Objective], settings: Train, team: Team = ALONE
+        self,
+        network: Network,
+        objectives: Mapping[str, Objective],
+        settings: Train,
+        team: ProcessGroup = ALONE,
     ) -> None:
         self.network, self.objectives, self.settings = network.train(), objectives, settings
         self.team, self.exchange = team, choose_exchange(settings.exchange, team)

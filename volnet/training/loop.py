@@ -13,12 +13,12 @@ import torch
 from volnet.errors import Interrupted, VolnetError
 from volnet.machine import usable_cores
 from volnet.progress import Progress, Update
-from volnet.training.connections import Lost
-from volnet.training.handover import gather_state
-from volnet.training.keeper import Keeper
+from volnet.training.checkpoint import Checkpointer
+from volnet.training.data.sampling import Sampler
+from volnet.training.distributed.connections import Lost
+from volnet.training.distributed.state import gather_state
 from volnet.training.learner import Diverged, Learner
 from volnet.training.record import Record
-from volnet.training.sampling import Sampler
 from volnet.training.schedule import rate_factor, share_done, step_limit, validation_due
 from volnet.training.signals import signals_held
 
@@ -28,13 +28,13 @@ _MOST_PATCH_THREADS = 8
 
 @dataclass
 class Run:
-    """One worker's part in a run. The first has the `keeper`."""
+    """One worker's part in a run. The first has the `checkpointer`."""
 
     folder: Path
     record: Record
     learner: Learner
     sampler: Sampler
-    keeper: Keeper | None = None
+    checkpointer: Checkpointer | None = None
 
     def __post_init__(self) -> None:
         self.settings, self.team = self.learner.settings, self.learner.team
@@ -44,8 +44,8 @@ class Run:
         try:
             if self.record.step == 0:
                 self._save()
-            if self.keeper:
-                self.keeper.open_log()
+            if self.checkpointer:
+                self.checkpointer.open_log()
             self._take_steps(progress)
             if self.record.judged < self.record.step:
                 self._judge()
@@ -69,8 +69,8 @@ class Run:
                 f"the command to resume after step {self._saved[0]}."
             ) from None
         finally:
-            if self.keeper:
-                self.keeper.close()
+            if self.checkpointer:
+                self.checkpointer.close()
 
     def _take_steps(self, progress: Progress) -> None:
         record, settings, team = self.record, self.settings, self.team
@@ -95,8 +95,8 @@ class Run:
 
                 loss = sum(losses.values())
                 mean = loss if mean is None else 0.9 * mean + 0.1 * loss
-                if self.keeper:
-                    self.keeper.note(seconds=round(seconds, 3), rate=rate, loss=loss, losses=losses)
+                if self.checkpointer:
+                    self.checkpointer.note(seconds=round(seconds, 3), rate=rate, loss=loss, losses=losses)
                 progress(self._update(mean))
                 if meeting:
                     self._pause(validation_due(settings, record.step, before, share), signals)
@@ -130,13 +130,13 @@ class Run:
 
     def _judge(self) -> None:
         self.record.judged = self.record.step
-        if self.keeper:
-            self.keeper.judge()
+        if self.checkpointer:
+            self.checkpointer.judge()
 
     def _save(self) -> None:
         state = gather_state(self.learner, self.record)
-        if self.keeper:
-            self.keeper.save(state)
+        if self.checkpointer:
+            self.checkpointer.save(state)
             self._saved = self.record.step, time.monotonic()  # even if a worker has been lost meanwhile
         self.team.highest()  # a launcher ends all workers when one leaves, so the others wait for the save
         self._saved = self.record.step, time.monotonic()

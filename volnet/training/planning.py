@@ -19,8 +19,8 @@ from volnet.progress import silent
 from volnet.spec.costs import training_memory
 from volnet.spec.load import parse_spec
 from volnet.spec.normalization import Normalization
-from volnet.training.images import measure_images, settle_normalizations
-from volnet.training.inspection import Findings, inspect_pair
+from volnet.training.data.images import measure_images, settle_normalizations
+from volnet.training.data.inspection import Findings, inspect_pair
 from volnet.volumes import (
     ReadOptions,
     Volume,

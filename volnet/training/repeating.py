@@ -18,10 +18,10 @@ from volnet.network.model import Model, read_extra, read_model, write_model
 from volnet.report.files import drawn_by_volnet
 from volnet.spec.dump import dump_spec, network_section
 from volnet.spec.load import Spec
+from volnet.training.data.stacks import Stack
 from volnet.training.record import LOG, RECORD, STATE, Record, read_record
-from volnet.training.reporting import REPORT
+from volnet.training.reporting.reporter import REPORT
 from volnet.training.request import Origin
-from volnet.training.stacks import Stack
 from volnet.volumes import Name, fingerprint
 from volnet.volumes.freshness import sample_digest
 

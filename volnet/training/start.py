@@ -9,9 +9,9 @@ from volnet.network.model import Model, read_extra, read_model, unpack_tensors
 from volnet.network.module import Network, layer_of
 from volnet.network.znn import MOMENTA
 from volnet.spec.load import Spec
-from volnet.training.handover import give_states, split_state
+from volnet.training.distributed.state import give_states, split_state
 from volnet.training.learner import Learner
-from volnet.training.objectives import output_attrs
+from volnet.training.objectives.objective import output_attrs
 from volnet.training.optimizers import VELOCITY, ZnnRule, restore_optimizer
 from volnet.training.record import STATE, Record
 from volnet.training.request import Origin

@@ -25,13 +25,13 @@ from volnet.segmentation.cuts import cuts
 from volnet.segmentation.settings import Settings, favoured_size
 from volnet.spec.graph import Graph
 from volnet.spec.training import Train
-from volnet.training.census import Census
-from volnet.training.layout import Grid
+from volnet.training.data.layout import Grid
+from volnet.training.data.sampling import gather_truth
+from volnet.training.data.stacks import Stack
+from volnet.training.data.voxel_index import VoxelIndex
 from volnet.training.learner import Diverged
-from volnet.training.losses import weighted_losses
-from volnet.training.objectives import Objective
-from volnet.training.sampling import gather_truth
-from volnet.training.stacks import Stack
+from volnet.training.objectives.losses import weighted_losses
+from volnet.training.objectives.objective import Objective
 
 METHOD = "agglomerate"
 THRESHOLDS = tuple(step / 40 for step in range(1, 40))
@@ -64,7 +64,9 @@ class Validator:
     stamps: Mapping[str, Stamp]
     """For each segmented output, its `stamp_of`."""
 
-    def __init__(self, data: Sequence[Census], objectives: Mapping[str, Objective], settings: Train) -> None:
+    def __init__(
+        self, data: Sequence[VoxelIndex], objectives: Mapping[str, Objective], settings: Train
+    ) -> None:
         self.objectives, self.settings = objectives, settings
         self.parts = [(census.stack, _middle_part(census)) for census in data]
         for stack, part in self.parts:
@@ -110,7 +112,7 @@ class Validator:
         return float(sum(weighted_losses(values, truth, objective, self.settings, with_zalis=alone).values()))
 
 
-def _middle_part(census: Census) -> Box:
+def _middle_part(census: VoxelIndex) -> Box:
     """The stack's box, or as much around the middle of its labels as validation has time and memory for."""
     box = census.stack.box
     if box.size <= _MOST_VOXELS:
@@ -134,7 +136,7 @@ def _codes(graph: Graph, node: str, stack: Stack, region: Box) -> tuple[np.ndarr
     return grid.pick(stack.read_codes(node, grid.extent)), size
 
 
-def stamp_of(graph: Graph, node: str, objective: Objective, data: Sequence[Census]) -> Stamp:
+def stamp_of(graph: Graph, node: str, objective: Objective, data: Sequence[VoxelIndex]) -> Stamp:
     """The settings for segmenting an output that follow from the objects which it is trained on.
 
     They lie on a background if 0 is more than the gaps between them: if it is common, or often wide.

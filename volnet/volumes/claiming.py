@@ -10,10 +10,10 @@ from volnet.files.paths import is_within
 from volnet.volumes import formats, volume
 from volnet.volumes.freshness import with_samples
 from volnet.volumes.inputs import inputs_named, inputs_of, refuse_inputs
-from volnet.volumes.job import point_to_job
 from volnet.volumes.names import Name, VolumeName, output_format, parse_name
 from volnet.volumes.options import AS_USUAL, WriteOptions
 from volnet.volumes.output import Output
+from volnet.volumes.partial import point_to_job
 from volnet.volumes.volume import Volume, VolumeInfo
 
 _STORAGE_OPTIONS = ("chunks", "compression", "pyramid", "zarr_format", "zarr_shards")

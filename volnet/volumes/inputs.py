@@ -11,7 +11,6 @@ from pathlib import Path
 
 from volnet.errors import InputError
 from volnet.files.paths import file_id, is_same, is_within, real_path
-from volnet.volumes.job import DEFAULT_DATASET, place_of
 from volnet.volumes.names import (
     STORE_FILES,
     STORES,
@@ -23,6 +22,7 @@ from volnet.volumes.names import (
 )
 from volnet.volumes.opening import open_volume
 from volnet.volumes.options import AS_STATED
+from volnet.volumes.partial import DEFAULT_DATASET, place_of
 from volnet.volumes.source import StoredVolume
 from volnet.volumes.volume import Volume
 

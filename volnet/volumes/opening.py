@@ -8,7 +8,6 @@ from pathlib import Path
 from volnet.errors import InputError, did_you_mean
 from volnet.volumes import formats
 from volnet.volumes.formats.slice_names import pictures_of
-from volnet.volumes.job import DEFAULT_DATASET, UnfinishedError, find_job, place_of
 from volnet.volumes.names import (
     Name,
     VolumeName,
@@ -18,6 +17,7 @@ from volnet.volumes.names import (
     parse_name,
 )
 from volnet.volumes.options import AS_STATED, ReadOptions
+from volnet.volumes.partial import DEFAULT_DATASET, UnfinishedError, find_job, place_of
 from volnet.volumes.source import StoredVolume, blamed_on
 from volnet.volumes.volume import Volume
 

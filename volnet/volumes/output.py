@@ -15,12 +15,14 @@ from volnet.files.atomic import naming
 from volnet.files.locks import BusyError, exclusive, lock_beside
 from volnet.geometry import Box, Spacing, Triple, triple
 from volnet.progress import Progress, silent
-from volnet.volumes import crew, formats, parcels
+from volnet.volumes import block_files, formats, writers
 from volnet.volumes.freshness import matches
 from volnet.volumes.inputs import Input, refuse_inputs
-from volnet.volumes.job import (
+from volnet.volumes.names import VolumeName, parse_name
+from volnet.volumes.options import AS_STATED
+from volnet.volumes.partial import (
     DEFAULT_DATASET,
-    Job,
+    Partial,
     discard,
     job_folder,
     make_folder,
@@ -28,8 +30,6 @@ from volnet.volumes.job import (
     read_job,
     scratch_folder,
 )
-from volnet.volumes.names import VolumeName, parse_name
-from volnet.volumes.options import AS_STATED
 from volnet.volumes.volume import VolumeInfo
 from volnet.volumes.writer import Writer
 
@@ -57,7 +57,7 @@ class Output:
         self.options, self.folder = writer.options, job_folder(name, writer.options.scratch)
         self.state_folder = self.folder / "state"
         self._writer = writer
-        self._job: Job | None = None
+        self._job: Partial | None = None
         self._replaces: str | None = None
         self.anew = writer.options.overwrite
         """Whether to compute it all, whatever is finished."""
@@ -97,7 +97,7 @@ class Output:
         """None where the name is free, and empty where volnet did not write what is there."""
         return _fingerprint_of(self.target, self.format) if self._writer.exists() else None
 
-    def _is_this(self, job: Job | None) -> TypeGuard[Job]:
+    def _is_this(self, job: Partial | None) -> TypeGuard[Partial]:
         return job is not None and matches(job.fingerprint, self._writer.fingerprint)
 
     def keep(self) -> None:
@@ -107,13 +107,13 @@ class Output:
     def settle(self, *, shard: bool = False) -> None:
         """Decide between keeping, resuming, starting and refusing. The job's lock is held."""
         job = read_job(self.folder)
-        if running := crew.running_shard(self.folder):
+        if running := writers.running_shard(self.folder):
             if not (shard and self._is_this(job)):
                 raise BusyError(self.target, running)
             self._require_scratch(job)
             self._job = job
             return
-        crew.dismiss_workers(self.folder)
+        writers.dismiss_workers(self.folder)
         if self._is_this(job) and job.whole:
             wanted = self._writer.fingerprint
             self._use(job)
@@ -132,7 +132,7 @@ class Output:
             shutil.rmtree(scratch_folder(self.folder, self.options.scratch), ignore_errors=True)
             discard(self.folder, None)
 
-    def judge(self, job: Job | None, *, shard: bool = False) -> None:
+    def judge(self, job: Partial | None, *, shard: bool = False) -> None:
         """Refuse what may not be replaced, and take up `job` if it is this one. Nothing is changed."""
         writer, overwrite, ours = self._writer, self.options.overwrite, self._is_this(job)
         resumes = job if ours and not self.anew else None
@@ -155,7 +155,7 @@ class Output:
         if resumes and self._scratch_of(resumes).is_dir():
             self._job = resumes
 
-    def _check_name(self, job: Job | None, remedy: str) -> str | None:
+    def _check_name(self, job: Partial | None, remedy: str) -> str | None:
         """Refuse to lose what is under the name, unless that was allowed. Return what stands for it."""
         writer, made_from = self._writer, self._made_from()
         writer.refuse_losses()
@@ -171,23 +171,23 @@ class Output:
         origin = "was made from other inputs or options" if made_from else "already exists"
         raise InputError(f"{self.name} {origin}. {remedy}")
 
-    def _scratch_of(self, job: Job) -> Path:
+    def _scratch_of(self, job: Partial) -> Path:
         return Path(job.scratch) if job.scratch else scratch_folder(self.folder, None)
 
-    def _require_scratch(self, job: Job) -> None:
+    def _require_scratch(self, job: Partial) -> None:
         if not self._scratch_of(job).is_dir():
             raise InputError(
                 f"{self.name} keeps blocks in {self._scratch_of(job)}, which is not on this machine. "
                 f"Delete {self.folder}, and give a --scratch that every machine shares."
             )
 
-    def _use(self, job: Job) -> None:
+    def _use(self, job: Partial) -> None:
         self._job, writer = job, self._writer
         writer.fingerprint = job.fingerprint
         writer.info = job.info.replace(ome_origin=self.ome_origin)
         writer.scratch, writer.chunks = self._scratch_of(job), triple(job.chunks)
 
-    def foresee(self, info: VolumeInfo, block: Triple | None = None) -> Job | None:
+    def foresee(self, info: VolumeInfo, block: Triple | None = None) -> Partial | None:
         """Settle the layout that `start` would make, and give the job unless it is begun already."""
         self.info, writer = info, self._writer
         stored = writer.storable(info)
@@ -196,7 +196,7 @@ class Output:
             return None
         scratch = writer.options.scratch and scratch_folder(self.folder, writer.options.scratch)
         chunks = writer.choose_chunks(stored, block)
-        job = Job(writer.fingerprint, stored, chunks, str(scratch or ""), writer.name.dataset)
+        job = Partial(writer.fingerprint, stored, chunks, str(scratch or ""), writer.name.dataset)
         job.replaces = self._replaces
         self._use(job)
         return job
@@ -243,7 +243,7 @@ class Output:
             array = array.reshape(shape).astype(writer.info.dtype, casting="safe", copy=False)
             with self.guard(), naming(self._staging):
                 if self.distant and not self._has_own_files(box):
-                    parcels.post(writer, box, array)
+                    block_files.post(writer, box, array)
                 else:
                     writer.write(box, array)
 
@@ -271,7 +271,7 @@ class Output:
 
     def restart(self) -> None:
         """Forget blocks that were cut by another plan."""
-        parcels.drop(self._writer)
+        block_files.drop(self._writer)
 
     def commit(self, progress: Progress = silent) -> None:
         """Make the output whole, and put it under its name. No other process is writing it."""
@@ -279,7 +279,7 @@ class Output:
             return
         assert self._job
         with naming(self._staging):
-            parcels.deliver(self._writer, progress)
+            block_files.deliver(self._writer, progress)
         self.flush(1)
         with naming(self.name):
             self._writer.finish(progress)
@@ -316,7 +316,7 @@ class Output:
     def leave(self) -> None:
         """Close the output, and clear it away if nobody has done, or is doing, anything for it."""
         self.close()
-        if self.finished or crew.running_shard(self.folder):
+        if self.finished or writers.running_shard(self.folder):
             return
         if not ((job := read_job(self.folder)) and job.written):
             self.abandon()

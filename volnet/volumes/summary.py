@@ -8,11 +8,11 @@ import numpy as np
 
 from volnet.progress import Progress, Update, silent
 from volnet.volumes.cutting import pieces, samples
-from volnet.volumes.job import UnfinishedError
 from volnet.volumes.kinds import likely_kind
 from volnet.volumes.names import Name
 from volnet.volumes.opening import open_volume
 from volnet.volumes.options import ReadOptions
+from volnet.volumes.partial import UnfinishedError
 from volnet.volumes.source import ChannelsLastError
 from volnet.volumes.views import as_image, seems_grey
 from volnet.volumes.volume import Volume, VolumeInfo, plain

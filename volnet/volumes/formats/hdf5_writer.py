@@ -25,8 +25,8 @@ from volnet.progress import Progress, Update
 from volnet.volumes.cutting import cut, default_chunks, pieces, samples
 from volnet.volumes.formats.hdf5 import STAMP_ATTR, close_readers, file_stamp, open_file
 from volnet.volumes.formats.hdf5_file import writing
-from volnet.volumes.job import DEFAULT_DATASET
 from volnet.volumes.metadata import make_record, shared_attrs
+from volnet.volumes.partial import DEFAULT_DATASET
 from volnet.volumes.source import blamed_on, file_stamps
 from volnet.volumes.volume import VolumeInfo
 from volnet.volumes.writer import FlatWriter

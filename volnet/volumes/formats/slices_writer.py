@@ -20,10 +20,10 @@ from volnet.volumes.formats import tiff_writer
 from volnet.volumes.formats.picture import PNG_DTYPES, check_png, save_png
 from volnet.volumes.formats.slice_names import pictures_of
 from volnet.volumes.formats.slice_records import RECORD, listing, read_records
-from volnet.volumes.job import place_of
 from volnet.volumes.metadata import RECORD_VERSION, make_record
 from volnet.volumes.names import VolumeName, format_of_suffix
 from volnet.volumes.options import WriteOptions
+from volnet.volumes.partial import place_of
 from volnet.volumes.volume import VolumeInfo, fingerprint
 from volnet.volumes.writer import FlatWriter
 

@@ -1,0 +1,65 @@
+"""A dry run: what a job would take, with nothing written."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from volnet.geometry import Triple
+from volnet.jobs.job import Job
+from volnet.jobs.stages import Stage
+from volnet.jobs.tiling import Tiling
+from volnet.volumes import Output, VolumeInfo
+from volnet.volumes.partial import read_job
+
+
+class DryRun(Job):
+    _resumes = True
+
+    def _open(self, output: Output, info: VolumeInfo, block: Triple | None) -> None:
+        output.info = info
+        output.judge(read_job(output.folder), shard=self.cluster.shard is not None)
+        if not output.finished and output.foresee(info, block):
+            self._resumes = False
+
+    def _follows(self) -> bool:
+        return self._resumes and super()._follows()
+
+    def forecast(self, stages: Sequence[Stage]) -> dict[str, Any]:
+        """Sizes are in bytes, before compression. `hours` is for the tasks that are left, on `workers`."""
+        rows: list[dict[str, Any]] = []
+        disk, files = 0, 0
+        for stage in stages:
+            cost = stage.cost()
+            done = 0 if self.planned_here else len(self.ledger.done.get(stage.name, ()))
+            rounds = math.ceil((stage.count - done) / self.workers)
+            rows.append(
+                {
+                    "name": stage.name,
+                    "tasks": stage.count,
+                    "done": done,
+                    "block": list(stage.box(0).shape) if stage.box and stage.count else None,
+                    "memory": int(cost.memory),
+                    "hours": float(cost.seconds) * rounds / max(stage.count, 1) / 3600,
+                }
+            )
+            disk, files = disk + cost.disk, files + cost.files
+        writers = stages[-1].count if stages else 0
+        return {
+            "next_stage": next((row["name"] for row in rows if row["done"] < row["tasks"]), None),
+            "stages": rows,
+            "workers": self.workers,
+            "memory": max((row["memory"] for row in rows), default=0),
+            "hours": self.seconds_to_plan / 3600 + sum(row["hours"] for row in rows),
+            "hours_to_plan": self.seconds_to_plan / 3600,
+            "disk": int(disk + sum(output.info.nbytes for output in self.pending)),
+            "files": int(files + sum(_files(output, writers) for output in self.pending)),
+        }
+
+
+def _files(output: Output, blocks: int) -> int:
+    """The most that an output has on its way."""
+    info = output.info
+    if output.is_store:
+        channels = 1 if output.format == "precomputed" else info.channels or 1
+        return channels * len(Tiling(info.box, output.chunks))
+    return (info.shape[0] if output.format == "slices" else 1) + blocks * output.distant

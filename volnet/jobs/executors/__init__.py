@@ -1,0 +1,1 @@
+"""Who does a job's tasks: this process, Dask's workers, or shards."""

@@ -1,0 +1,162 @@
+"""What runs in a Dask worker: open the job once, and then do tasks of it.
+
+A net's buffers and numba's threads serve one caller, so everything that computes does so in one thread of
+this module's. Dask's own threads read and write, two at a time, which overlaps the disk with the work.
+"""
+
+import contextlib
+import functools
+import logging
+import pickle
+import socket
+import threading
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+from volnet import __version__
+from volnet.errors import InputError, VolnetError
+from volnet.geometry import Triple
+from volnet.jobs.cluster import Cluster
+from volnet.jobs.job import Job
+from volnet.jobs.ledger import Ledger
+from volnet.jobs.stages import cause_of
+from volnet.machine import usable_cores
+from volnet.progress import silent
+from volnet.volumes import Output, VolumeInfo, writers
+
+TASKS_AT_ONCE = 2
+
+
+@dataclass(frozen=True)
+class Order:
+    """A job, as the command has it. The opener stays pickled, so that a scheduler need not import it."""
+
+    run: str
+    opener: bytes
+    cluster: Cluster
+    workers: int
+    directory: str
+    finished: Sequence[bool]
+    version: str
+
+
+@dataclass(frozen=True)
+class Failure:
+    """An error with a message for the user. Raised, it would reach every log with a traceback."""
+
+    message: str
+    of_input: bool
+
+
+class _WorkerJob(Job):
+    is_worker = True
+
+    def __init__(self, order: Order, cores: int) -> None:
+        super().__init__(order.cluster, silent, order.workers)
+        self.order, self.cores = order, cores
+
+    def _open(self, output: Output, info: VolumeInfo, block: Triple | None) -> None:
+        output.info, output.finished = info, self.order.finished[len(self.outputs)]
+        if output.finished:
+            return
+        if not (writers.is_admitted(output.folder, self.order.run) and output.attach(info)):
+            raise VolnetError(
+                f"{output.folder} is missing here, or the model or an input is not what the command saw. "
+                "Every machine must see the same files, at the same paths and unchanged while the job runs."
+            )
+        self.callback(output.close)
+        output.guard = functools.partial(writers.writing_for, output.folder, self.order.run)
+
+    @functools.cached_property
+    def ledger(self) -> Ledger:
+        return Ledger(*(output.state_folder for output in self.pending))
+
+    def _follows(self) -> bool:
+        return True
+
+    def threads(self, given: int | None) -> int:
+        return super().threads(given) or min(self.cores, usable_cores())
+
+
+class _Executor:
+    """The one job that this process has open."""
+
+    def __init__(self) -> None:
+        self.computing = ThreadPoolExecutor(1, "volnet-compute")
+        self.admitting, self.places = threading.Lock(), threading.Semaphore(TASKS_AT_ONCE)
+        self.job: _WorkerJob | None = None
+
+    def do(self, order: Order, name: str, index: int, cores: int) -> None:
+        with self.admitting:
+            if self.job is None or self.job.order.run != order.run:
+                self.clear()
+                self.computing.submit(self._open, order, cores).result()
+            self.places.acquire()
+        try:
+            assert self.job
+            stage = self.stages[name]
+            with stage.naming("read", index):
+                data = stage.read(index)
+            with stage.naming("compute", index):
+                result = self.computing.submit(stage.compute, index, data).result()
+            del data
+            with stage.naming("write", index):
+                stage.write(index, result)
+                for output in self.job.pending:
+                    output.sync()
+        finally:
+            self.places.release()
+
+    def _open(self, order: Order, cores: int) -> None:
+        if order.version != __version__:
+            raise VolnetError(
+                f"It has volnet {__version__}, and the command {order.version}. Install one on both."
+            )
+        log = logging.getLogger("volnet")
+        with contextlib.ExitStack() as undoing:
+            job = undoing.enter_context(_WorkerJob(order, cores))
+            job.enter(contextlib.chdir(order.directory))
+            level = log.level
+            try:
+                log.setLevel(logging.ERROR)  # the command has given the same notices
+                self.stages = {stage.name: stage for stage in pickle.loads(order.opener)(job)}
+            finally:
+                log.setLevel(level)
+            self.job = job
+            undoing.pop_all()
+
+    def clear(self) -> None:
+        """Close the job, once its tasks here have ended. `admitting` is held."""
+        for _ in range(TASKS_AT_ONCE):
+            self.places.acquire()
+        job, self.job, self.stages = self.job, None, {}
+        self.places.release(TASKS_AT_ONCE)
+        if job:
+            self.computing.submit(job.close).result()
+
+
+_executor = _Executor()
+
+
+def run_task(order: Order, stage: str, index: int) -> Failure | None:
+    from distributed import get_worker
+
+    worker = get_worker()
+    where = "" if order.cluster.workers else f"Worker {worker.address} on {socket.gethostname()}: "
+    try:
+        _executor.do(order, stage, index, worker.state.nthreads)
+    except VolnetError as error:
+        return Failure(f"{where}{error}", isinstance(error, InputError))
+    except MemoryError:
+        return Failure(f"{where}out of memory. Start again with a smaller --memory or --block.", False)
+    except OSError as error:  # while opening, since a task's own failures are named
+        return Failure(f"{where}{cause_of(error)}. Every machine must see the same files.", False)
+    return None
+
+
+def close_job(run: str) -> None:
+    """Let go of a job's files and memory."""
+    with _executor.admitting:
+        if _executor.job and _executor.job.order.run == run:
+            _executor.clear()

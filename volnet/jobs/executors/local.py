@@ -1,0 +1,88 @@
+"""Run tasks in this process, reading the next and writing the last while one is computed.
+
+    reader thread    read 0 | read 1    | read 2    |
+    calling thread          | compute 0 | compute 1 | compute 2 |
+    writer thread                       | write 0   | write 1   | write 2
+
+So at most two blocks of input and two of output are in memory at once.
+"""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+from volnet.geometry import Box
+from volnet.jobs.stages import Cost, Stage
+from volnet.jobs.tiling import Tiling
+from volnet.progress import Progress, Update, silent
+
+
+@dataclass(frozen=True)
+class BlockJob:
+    """What to do with each block: `write(box, compute(box, read(box)))`."""
+
+    task: str
+    tiling: Tiling
+    read: Callable[[Box], Any]
+    write: Callable[[Box, Any], None]
+    compute: Callable[[Box, Any], Any] = lambda box, data: data
+
+    def as_stage(self, name: str, cost: Callable[[], Cost] = Cost) -> Stage:
+        box = self.tiling.__getitem__
+        return Stage(
+            name,
+            self.task,
+            len(self.tiling),
+            compute=lambda index, data: self.compute(box(index), data),
+            read=lambda index: self.read(box(index)),
+            write=lambda index, result: self.write(box(index), result),
+            box=box,
+            cost=cost,
+        )
+
+
+def run_blocks(job: BlockJob, progress: Progress = silent) -> None:
+    """Do every block in order, and keep no record."""
+    total = len(job.tiling)
+    run_tasks(
+        job.as_stage(job.task), range(total), lambda done: progress(Update(job.task, done, total, "blocks"))
+    )
+
+
+def run_tasks(
+    stage: Stage,
+    todo: Sequence[int],
+    computed: Callable[[int], None],
+    written: Callable[[int], None] = lambda index: None,
+) -> None:
+    """`computed` is told how many tasks are, and `written` which one is, in the writer's thread."""
+
+    def read(index: int) -> Any:
+        with stage.naming("read", index):
+            return stage.read(index)
+
+    def write(index: int, result: Any) -> None:
+        with stage.naming("write", index):
+            stage.write(index, result)
+            written(index)
+
+    computed(0)
+    if not todo:
+        return
+    with ThreadPoolExecutor(1, "volnet-read") as reading, ThreadPoolExecutor(1, "volnet-write") as writing:
+        ahead = reading.submit(read, todo[0])
+        behind: Future[None] | None = None
+        for position, index in enumerate(todo):
+            data = ahead.result()
+            if position + 1 < len(todo):
+                ahead = reading.submit(read, todo[position + 1])
+            with stage.naming("compute", index):
+                result = stage.compute(index, data)
+            if behind:
+                behind.result()
+            behind = writing.submit(write, index, result)
+            del data, result
+            computed(position + 1)
+        if behind:
+            behind.result()

@@ -1,0 +1,201 @@
+"""What a job's opener is given: the means to open its outputs and to plan, wherever it runs.
+
+An opener is a picklable function from a `Job` to the job's stages. The command calls it, and so does each
+worker and each shard. Only the job differs, so a job is written once.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import math
+import shutil
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, BinaryIO, TypeVar
+
+from volnet.errors import InputError
+from volnet.files.atomic import saving
+from volnet.geometry import Triple, triple
+from volnet.jobs.cluster import Cluster
+from volnet.jobs.ledger import Ledger
+from volnet.jobs.stages import Stage
+from volnet.machine import usable_cores, usable_memory
+from volnet.progress import Progress, Update
+from volnet.volumes import AS_USUAL, Name, Output, Volume, VolumeInfo, WriteOptions, writers
+from volnet.volumes.claiming import holding, name_output
+from volnet.volumes.placeholder import PLACEHOLDER, name_placeholder
+from volnet.volumes.volume import plain
+
+T = TypeVar("T")
+Opener = Callable[["Job"], Sequence[Stage]]
+
+
+class Job(contextlib.ExitStack):
+    """The job of a command that has its outputs to itself. `workers` is how many share the tasks."""
+
+    is_worker = False
+    worker_memory: int | None = None
+    """The least that a scheduler's worker has, where they say."""
+    seconds_to_plan = 0.0
+    """For a dry run to set, where it leaves out slow work that the plan needs."""
+
+    def __init__(self, cluster: Cluster, progress: Progress, workers: int = 1) -> None:
+        super().__init__()
+        self.cluster, self.workers, self.dry_run = cluster, workers, cluster.dry_run
+        self.parallel = cluster.on_dask or cluster.distant
+        self.outputs: list[Output] = []
+        self._inputs = self.enter_context(contextlib.ExitStack())
+        self._show, self._shown = progress, Update("", 0, 0, "")
+        self._new_plan: dict[str, Any] | None = None
+
+    # What an opener calls.
+
+    def enter(self, resource: contextlib.AbstractContextManager[T]) -> T:
+        """Hold an input open. It is closed before the commit, since an output may be in the same file."""
+        return self._inputs.enter_context(resource)
+
+    def output(
+        self,
+        name: Name,
+        info: VolumeInfo,
+        *,
+        fingerprint: str,
+        inputs: Sequence[Volume] = (),
+        protected: Sequence[Name | None] = (),
+        options: WriteOptions = AS_USUAL,
+        block: Triple | None = None,
+    ) -> Output:
+        """Open an output, as `open_output` does. `block` is the user's, if one was given."""
+        if options.overwrite and self.cluster.shard is not None:
+            raise InputError(
+                "--overwrite is refused with --shard, since a late shard would undo the others' work. "
+                "Run the command once with --stage plan --overwrite and no --shard, and then the shards "
+                "without --overwrite."
+            )
+        output = name_output(name, info, fingerprint, inputs, options, protected)
+        if output.target.remote and self.cluster.distant and not options.scratch:
+            raise InputError(
+                f"{output.name} is put together in a folder before it is uploaded. "
+                "Give a --scratch that every machine shares."
+            )
+        return self._add(output, info, block if self.parallel else None)
+
+    def claim(self, path: Name, fingerprint: str) -> None:
+        """Give the job a folder beside `path`, a plain file that it writes itself, if it has no output."""
+        overwrite = any(output.options.overwrite for output in self.outputs)
+        self._add(name_placeholder(Path(path), fingerprint, overwrite=overwrite), PLACEHOLDER, None)
+
+    @property
+    def pending(self) -> list[Output]:
+        return [output for output in self.outputs if not output.finished]
+
+    @property
+    def finished(self) -> bool:
+        return not self.pending
+
+    @property
+    def grain(self) -> Triple:
+        """A block that is a multiple of this shares no file of a chunked output with another."""
+        return triple(math.lcm(*(output.chunks[axis] for output in self.pending)) for axis in range(3))
+
+    def plan(self, decide: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+        """The stored plan, or else that of `decide`. Either way it has been through JSON."""
+        if self.ledger.plan is not None and self._follows():
+            return self.ledger.plan
+        self._new_plan = plan = plain(decide())
+        return plan
+
+    @property
+    def planned_here(self) -> bool:
+        return self._new_plan is not None
+
+    def threads(self, given: int | None) -> int | None:
+        """The threads to compute with. None leaves them as they are."""
+        return given or (max(usable_cores() // self.workers, 1) if self.cluster.workers else None)
+
+    def memory(self, given: int | None, default: int) -> int:
+        """The bytes for each worker. By default it is at most half of what a worker has."""
+        available = self.worker_memory or usable_memory() // (self.cluster.workers or 1)
+        return given or min(default, available // 2)
+
+    def memory_limit(self, given: int | None) -> int:
+        """The bytes that no block may exceed. A scheduler's workers may have more than this machine."""
+        if self.cluster.scheduler:
+            return given or self.worker_memory or usable_memory()
+        return min(given or usable_memory(), usable_memory())
+
+    @functools.cached_property
+    def folder(self) -> Path:
+        """Where tasks leave files for later stages. Every process of the job sees it."""
+        return self.pending[0].scratch_folder / "work"
+
+    @contextlib.contextmanager
+    def saving(self, name: str) -> Iterator[BinaryIO]:
+        """A file of `folder` to fill. It appears whole, and is durable."""
+        with self.pending[0].guard(), saving(self.folder / name) as file:
+            yield file
+
+    def notes(self, offered: Mapping[str, Any] | None = None) -> dict[str, Any]:
+        """What every process must compute with. The first to offer any decides it."""
+        with self.pending[0].guard():
+            return self.ledger.notes(offered)
+
+    def progress(self, update: Update) -> None:
+        self._shown = update
+        self._show(update)
+
+    def partway(self, share: float) -> None:
+        """Show that this share of a long task is done."""
+        self._show(dataclasses.replace(self._shown, done=self._shown.done + share))
+
+    # What a runner calls.
+
+    @functools.cached_property
+    def ledger(self) -> Ledger:
+        return Ledger(*(output.state_folder for output in self.pending)).read_done()
+
+    def adopt(self, stages: Sequence[Stage]) -> None:
+        """Store the plan, if it is new, now that its stages are known."""
+        if self._new_plan is None and self.ledger.plan is not None:
+            return
+        # The ledger forgets first, so that a kill leaves no task marked as done whose files are gone.
+        self.ledger.store(self._new_plan or {}, {stage.name: stage.count for stage in stages})
+        for output in self.pending:
+            output.restart()
+            shutil.rmtree(output.scratch_folder / self.folder.name, ignore_errors=True)
+        self.folder.mkdir()
+
+    def bind(self) -> None:
+        """Have later runs follow the plan, though no task is done."""
+        for output in self.pending:
+            output.flush(self.ledger.share_done)
+        self.ledger.record(next(iter(self.ledger.counts)), [])
+
+    def finish(self, stages: Sequence[Stage]) -> None:
+        """Put the outputs in place, if every task is done."""
+        if self.ledger.next_stage:
+            return
+        for output in self.pending:
+            writers.dismiss_workers(output.folder)
+        for stage in stages:
+            stage.after()
+        self._inputs.close()
+        for output in reversed(self.pending):  # the first holds `folder`, which a repeat would need
+            output.commit(self._show)
+
+    def _add(self, output: Output, info: VolumeInfo, block: Triple | None) -> Output:
+        # The stages of one run may all carry --overwrite. Only the first starts again.
+        if output.anew and self.cluster.stage in list(Ledger(output.state_folder).counts)[1:]:
+            output.anew = False
+        output.distant = self.cluster.distant
+        self._open(output, info, block)
+        self.outputs.append(output)
+        return output
+
+    def _open(self, output: Output, info: VolumeInfo, block: Triple | None) -> None:
+        self.enter_context(holding(output)).start(info, block)
+
+    def _follows(self) -> bool:
+        # A plan that finished nothing binds nobody: perhaps it was killed for taking too much memory.
+        # Nor does one whose stages have lost what they hand on, with an output that is no longer wanted.
+        return self.ledger.begun and (len(self.ledger.counts) == 1 or self.folder.is_dir())

@@ -1,0 +1,1 @@
+"""From a spec's volumes to batches: loading, holding out, sampling and augmentation."""

@@ -1,0 +1,144 @@
+"""The batch of each step. It follows from the seed and the step alone, so a resumed run draws the same."""
+
+import collections
+import contextlib
+import functools
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import numpy as np
+
+from volnet.affinities.symmetry import Symmetry
+from volnet.geometry import Box
+from volnet.spec.training import Train
+from volnet.training.data.augment import Placement, degrade, draw_symmetry, draw_warp
+from volnet.training.data.layout import Grid, Layout
+from volnet.training.data.stacks import Stack
+from volnet.training.data.voxel_index import VoxelIndex
+from volnet.training.objectives.balance import count_classes, voxel_weights
+from volnet.training.objectives.objective import Objective
+
+# How much is drawn to estimate the classes' shares, for `balance: overall`.
+_SURVEY_VOXELS = 4_000_000
+_SURVEY_PATCHES = range(32, 2001)
+_PATCHES, _SURVEY = 0, 1
+
+
+@dataclass(frozen=True)
+class Truth:
+    """What one output should give: `(n, c, z, y, x)` arrays, and the `(n, z, y, x)` coded labels."""
+
+    target: np.ndarray
+    known: np.ndarray
+    weights: np.ndarray
+    codes: np.ndarray
+
+
+@dataclass(frozen=True)
+class Batch:
+    inputs: dict[str, np.ndarray]
+    truths: dict[str, Truth]
+
+
+def gather_truth(
+    objective: Objective, patches: Sequence[Sequence[np.ndarray]], counts: np.ndarray | None = None
+) -> Truth:
+    """Stack and weigh patches as `Objective.derive` gives them. `counts` replace each patch's own."""
+    weights = []
+    for target, known, _ in patches:
+        own = count_classes(target, known) if counts is None and objective.balance != "none" else counts
+        weights.append(voxel_weights(target, known, own, objective.squashing == "softmax"))
+    targets, knowns, codes = zip(*patches, strict=True)
+    return Truth(np.stack(targets, dtype=np.float32), np.stack(knowns), np.stack(weights), np.stack(codes))
+
+
+class Sampler:
+    def __init__(
+        self, settings: Train, layout: Layout, objectives: Mapping[str, Objective], data: Sequence[VoxelIndex]
+    ) -> None:
+        self.settings, self.layout, self.objectives, self.data = settings, layout, objectives, data
+        weighted = any(census.stack.source.weight for census in data)
+        weights = np.array(
+            [(census.stack.source.weight or 1) if weighted else census.total for census in data]
+        )
+        self._chances = weights / weights.sum()
+        self._patch = next(iter(layout.outputs.values())).extent
+        self._flat = self._patch.shape[0] == 1 or any(each.per_section for each in objectives.values())
+        self.counts = {
+            node: self._survey(node) for node, each in objectives.items() if each.balance == "overall"
+        }
+
+    def draw(self, step: int) -> Batch:
+        images: dict[str, list[np.ndarray]] = {node: [] for node in self.layout.inputs}
+        labels: dict[str, list[list[np.ndarray]]] = {node: [] for node in self.objectives}
+        for index in range(self.settings.batch):
+            # By the patch's place in the whole run, so that workers can split a batch.
+            rng = np.random.default_rng([_PATCHES, self.settings.seed, step * self.settings.batch + index])
+            stack, placement = self._place(rng)
+            for node, box in self.layout.inputs.items():
+                image = placement.cut(functools.partial(stack.read_image, node), box)
+                images[node].append(degrade(self.settings.augment, image, rng))
+            for node in self.objectives:
+                labels[node].append(self._labels(stack, placement, node))
+        return Batch(
+            {node: np.stack(patches) for node, patches in images.items()},
+            {
+                node: gather_truth(each, labels[node], self.counts.get(node))
+                for node, each in self.objectives.items()
+            },
+        )
+
+    @contextlib.contextmanager
+    def batches(self, first_step: int, threads: int = 1, stride: int = 1) -> Iterator[Iterator[Batch]]:
+        """Every `stride`th batch from a step on, each prepared while the net works on earlier ones."""
+        pool = ThreadPoolExecutor(threads, "volnet-patches")
+
+        def ahead() -> Iterator[Batch]:
+            steps = itertools.count(first_step, stride)
+            queue = collections.deque(pool.submit(self.draw, next(steps)) for _ in range(threads))
+            for step in steps:
+                queue.append(pool.submit(self.draw, step))
+                yield queue.popleft().result()
+
+        try:
+            yield ahead()
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+    def _place(self, rng: np.random.Generator) -> tuple[Stack, Placement]:
+        census = self.data[rng.choice(len(self.data), p=self._chances)]
+        stack, frame, augment = census.stack, self.layout.frame, self.settings.augment
+        size = stack.voxel_size
+        if size and (self._flat or stack.box.shape[0] == 1):
+            size = (math.inf, *size[1:])  # keeps the sections apart, as if they were very thick
+        symmetry = draw_symmetry(augment, size, rng)
+        source = self._frame_around(census, symmetry, rng)
+        return stack, Placement(frame, source, symmetry, draw_warp(augment, frame, symmetry, size, rng))
+
+    def _frame_around(self, census: VoxelIndex, symmetry: Symmetry, rng: np.random.Generator) -> Box:
+        """A frame whose output holds a random labelled voxel, and as much of the stack as it can."""
+        frame, box = self.layout.frame, census.stack.box
+        patch = symmetry.inverse.move_box(self._patch.relative_to(frame), frame.shape)
+        size = np.array(patch.shape)
+        # Off the middle by chance, or a small labelled island would always lie at one place in the patch.
+        start = census.draw(rng) - rng.integers(size // 4, size - size // 4)
+        flush = np.array([box.start, box.stop - size])  # a patch larger than the stack holds all of it
+        start = np.clip(start, flush.min(axis=0), flush.max(axis=0))
+        return Box.of(symmetry.inverse.move_shape(frame.shape), start - patch.start)
+
+    def _labels(self, stack: Stack, placement: Placement, node: str) -> list[np.ndarray]:
+        objective, output = self.objectives[node], self.layout.outputs[node]
+        wide = Grid(output.box.grow(objective.margin), output.scale)
+        codes = wide.pick(placement.cut(functools.partial(stack.read_codes, node), wide.extent))
+        inner = output.box.relative_to(wide.box)
+        return [part[..., *inner.slices] for part in objective.derive(np.ascontiguousarray(codes))]
+
+    def _survey(self, node: str) -> np.ndarray:
+        """The class counts of the patches that training draws, with their augmentation and weights."""
+        rng = np.random.default_rng([_SURVEY, self.settings.seed])
+        wanted = _SURVEY_VOXELS // self.layout.outputs[node].box.size
+        patches = range(np.clip(wanted, _SURVEY_PATCHES[0], _SURVEY_PATCHES[-1]))
+        return np.sum([count_classes(*self._labels(*self._place(rng), node)[:2]) for _ in patches], axis=0)

@@ -1,0 +1,243 @@
+"""A spec's volumes, opened and aligned, and read as the net sees them: scaled images and coded labels."""
+
+import contextlib
+import dataclasses
+import logging
+import threading
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from volnet.affinities.targets import OTHER, UNKNOWN
+from volnet.errors import InputError, did_you_mean
+from volnet.geometry import Box, Spacing, format_shape
+from volnet.inference.normalize import Scaling, read_normalized
+from volnet.machine import format_bytes
+from volnet.progress import Progress
+from volnet.spec.load import Spec
+from volnet.spec.normalization import Normalization
+from volnet.spec.training import Names, OutputTarget, Source
+from volnet.training.data.images import measure_images, without_blank
+from volnet.volumes import (
+    ReadOptions,
+    View,
+    Volume,
+    align,
+    as_image,
+    as_mask,
+    open_volume,
+    resolve_region,
+)
+from volnet.volumes.labels import LabelOptions, Labels, read_labels
+from volnet.volumes.labels.values import among
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Stack:
+    """One source, on the grid of its first image. Only labels within `box` are used."""
+
+    source: Source
+    images: Mapping[str, Volume]
+    codes: Mapping[str, Volume]
+    box: Box
+    zeros: Mapping[str, int]
+    """For each output, the code of label 0 as background."""
+    scalings: Mapping[str, Scaling] = dataclasses.field(default_factory=dict)
+
+    @property
+    def name(self) -> str:
+        return next(iter(self.codes.values())).name
+
+    @property
+    def voxel_size(self) -> Spacing | None:
+        return next(iter(self.images.values())).info.voxel_size
+
+    def read_image(self, node: str, box: Box) -> np.ndarray:
+        """Normalised `(c, z, y, x)` values, mirrored beyond the volume as they are in inference."""
+        return read_normalized(self.images[node], self.scalings[node], box)
+
+    def read_codes(self, node: str, box: Box) -> np.ndarray:
+        inside = box.intersect(self.box)
+        if inside == box:
+            return self.codes[node].read(box)
+        codes = np.full(box.shape, UNKNOWN, np.int32)
+        if inside.size:
+            codes[inside.relative_to(box).slices] = self.codes[node].read(inside)
+        return codes
+
+
+def open_stacks(spec: Spec, outputs: Collection[str], closer: contextlib.ExitStack) -> list[Stack]:
+    """Open the volumes of `data.train` and then of `data.validation`, and check samples of them."""
+    stacks = [
+        _open_stack(spec, source, outputs, f"data.{group}[{index}]", closer)
+        for group in ("train", "validation")
+        for index, source in enumerate(getattr(spec.data, group))
+    ]
+    sized = [(stack.name, stack.voxel_size) for stack in stacks if stack.voxel_size]
+    for name, size in sized[1:]:
+        if not spec.data.mixed_voxel_sizes and not np.allclose(size, sized[0][1], rtol=0.2):
+            raise InputError(
+                f"{sized[0][0]} has voxels of {format_shape(sized[0][1])} nm, but {name} of "
+                f"{format_shape(size)} nm, and a net learns objects at one scale. Resample one, or to train "
+                "on them as they are, add --set data.mixed_voxel_sizes=true."
+            )
+    return stacks
+
+
+def _open_stack(
+    spec: Spec, source: Source, outputs: Collection[str], where: str, closer: contextlib.ExitStack
+) -> Stack:
+    options = ReadOptions(axes=source.axes, voxel_size=source.voxel_size, input_dtype=source.input_dtype)
+
+    def opened(name: str, options: ReadOptions) -> Volume:
+        return closer.enter_context(open_volume(name, options))
+
+    graph = spec.graph
+    if isinstance(source.raw, str) and graph.inputs[1:]:
+        raise InputError(
+            f"{where}: The net has the inputs {', '.join(graph.inputs)}. Name a volume for each, as in "
+            f'"raw: {{{graph.inputs[0]}: VOLUME, ...}}" or --raw {graph.inputs[0]}=VOLUME.'
+        )
+    first, *others = (names := _by_node(source.raw, graph.inputs, graph.inputs, f"{where}: raw"))
+    images = {first: (reference := as_image(opened(names[first], options)))}
+    box = resolve_region(reference, source.region, None, options)
+
+    def aligned(volume: Volume, resample: bool = False) -> Volume:
+        nonlocal box
+        volume, covered = align(reference, volume, resample=resample)
+        box = box.intersect(covered)
+        if not box.size:
+            raise InputError(f"{volume.name} lies outside the region that is trained on. Check its offset.")
+        return volume
+
+    images |= {node: aligned(as_image(opened(names[node], options.secondary()))) for node in others}
+    for node, image in images.items():
+        if (channels := image.info.channels or 1) != graph.nodes[node].channels:
+            raise InputError(
+                f'{image.name} has {channels} channels, but input "{node}" takes '
+                f"{graph.nodes[node].channels}. Pick channels with @c=, or change the net."
+            )
+    masks = _by_node(source.mask or {}, graph.outputs, (), f"{where}: mask")
+    codes, zeros, views = {}, {}, dict[tuple[object, ...], Volume]()
+    for node, name in _by_node(source.labels, graph.outputs, outputs, f"{where}: labels").items():
+        if node not in outputs:
+            continue
+        target, mask_name = spec.target.of(node), masks.get(node)
+        across = not target.classes and any(z for z, _, _ in target.offsets)
+        if (key := (name, mask_name, target.classes, target.type == "affinities", across)) not in views:
+            aligned(stored := opened(name, options.secondary()))
+            mask = aligned(as_mask(opened(mask_name, options.secondary())), True) if mask_name else None
+            labels = _true_labels(stored, reference, box, source, target, across)
+            views[key] = _coded(labels, mask, source, target)
+        codes[node] = views[key]
+        zeros[node] = target.classes.index(0) + 1 if 0 in target.classes else 0
+    return Stack(source, images, codes, box, zeros)
+
+
+def _true_labels(
+    stored: Volume, image: Volume, box: Box, source: Source, target: OutputTarget, across: bool
+) -> Labels:
+    """The labels through their gate. `across` says that the target compares one section with another."""
+    options = LabelOptions(source.foreground, source.ignore_ids, not across, source.trust_labels)
+    pieces = target.type == "affinities"  # a boundary map needs no ids for objects that do not touch
+    labels = read_labels(
+        stored, options, grid=image, box=box, image=image, classes=target.classes, as_pieces=pieces
+    )
+    if across and labels.per_section and (pieces or not labels.foreground):
+        raise InputError(
+            f"{stored.name} is 2D: it does not say which objects of two sections are the same. Add "
+            "--per-section, which leaves out the target's offsets along z. If it does say so, add "
+            f"{labels.insist}."
+        )
+    return labels
+
+
+def _by_node(names: Names, valid: Sequence[str], needed: Collection[str], what: str) -> dict[str, str]:
+    if isinstance(names, str):
+        return dict.fromkeys(valid, names)
+    for node in names:
+        if node not in valid:
+            raise InputError(
+                f'{what} names "{node}", which is not among the net\'s. {did_you_mean(node, valid)}'
+            )
+    for node in needed:
+        if node not in names:
+            raise InputError(f'{what} names no volume for "{node}". Add one.')
+    return {node: names[node] for node in valid if node in names}
+
+
+def _coded(labels: Labels, mask: Volume | None, source: Source, target: OutputTarget) -> Volume:
+    def read(box: Box) -> np.ndarray:
+        codes = encode(labels.volume.read(box), source, target.classes, labels.unknown)
+        if mask is not None:
+            codes[mask.read(box) == 0] = UNKNOWN
+        return codes
+
+    stored = labels.stored  # how it is read follows from it and from the source's keys
+    return View([stored, mask] if mask else stored, stored.info.replace(dtype=np.int32), read)
+
+
+def encode(
+    labels: np.ndarray, source: Source, classes: Sequence[int] = (), unknown: Sequence[int] | None = None
+) -> np.ndarray:
+    """Labels as the `int32` codes of `affinities.targets`. Those of large ids differ from call to call."""
+    zero = labels == 0
+    if classes:
+        codes = np.zeros(labels.shape, np.int32)
+        for code, label in enumerate(classes, 1):
+            codes[labels == label] = code
+    elif labels.min() >= 0 and labels.max() < 2**31:
+        codes = labels.astype(np.int32, order="C")
+    else:
+        codes = np.searchsorted(np.unique(labels), labels).astype(np.int32) + 1
+        codes[zero] = 0
+    if source.zero == "unlabelled" or (source.zero == "other" and not classes):
+        codes[zero] = UNKNOWN if source.zero == "unlabelled" else OTHER
+    codes[among(labels, source.ignore_ids if unknown is None else unknown)] = UNKNOWN
+    return codes
+
+
+def load_stacks(
+    stacks: Sequence[Stack], normalizations: Mapping[str, Normalization], memory: int, progress: Progress
+) -> list[Stack]:
+    """Measure each image's scaling, and hold volumes in memory until `memory` bytes are spent."""
+    lock, held = threading.Lock(), dict[int, Volume]()
+
+    def hold(volume: Volume, box: Box) -> Volume:
+        nonlocal memory
+        if id(volume) not in held:
+            size = volume.info.cropped(box).nbytes
+            if size <= memory:
+                memory -= size
+                held[id(volume)] = _in_memory(volume, box)
+            else:
+                log.info("%s (%s) is read from disk patch by patch.", volume.name, format_bytes(size))
+                held[id(volume)] = _locked(volume, lock)
+        return held[id(volume)]
+
+    loaded = []
+    for stack in stacks:
+        codes = {node: hold(volume, stack.box) for node, volume in stack.codes.items()}
+        images = {node: hold(volume, volume.info.box) for node, volume in stack.images.items()}
+        scalings = measure_images(images, normalizations, progress)
+        codes = {node: without_blank(volume, images, scalings) for node, volume in codes.items()}
+        loaded.append(dataclasses.replace(stack, images=images, codes=codes, scalings=scalings))
+    return loaded
+
+
+def _in_memory(volume: Volume, whole: Box) -> Volume:
+    array = volume.read(whole)
+    return View(volume, volume.info, lambda box: array[..., *box.relative_to(whole).slices].copy())
+
+
+def _locked(volume: Volume, lock: threading.Lock) -> Volume:
+    """Patches are prepared in other threads, and few readers are safe for that."""
+
+    def read(box: Box) -> np.ndarray:
+        with lock:
+            return volume.read(box)
+
+    return View(volume, volume.info, read)

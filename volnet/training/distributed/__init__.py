@@ -1,0 +1,1 @@
+"""Training one net in several processes."""

@@ -1,0 +1,1 @@
+"""What each output is trained towards: losses and their weights."""

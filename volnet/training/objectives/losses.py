@@ -1,0 +1,111 @@
+"""The losses. Each takes an output before its final sigmoid or softmax, so large logits stay finite."""
+
+import functools
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from volnet.spec.training import Train
+from volnet.training.data.sampling import Truth
+from volnet.training.distributed.group import ALONE, ProcessGroup
+from volnet.training.objectives.objective import Objective
+from volnet.training.objectives.zalis import bottlenecks
+
+
+def to_device(array: np.ndarray, device: torch.device) -> Tensor:
+    tensor = torch.from_numpy(array)
+    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
+
+
+class Comparison:
+    """An output's `(n, c, z, y, x)` logits beside its truth. Each loss is the method of its name.
+
+    The mean of a loss over the `team`, and of its gradient, is that of all their patches in one batch.
+    """
+
+    def __init__(
+        self, logits: Tensor, truth: Truth, objective: Objective, settings: Train, team: ProcessGroup = ALONE
+    ) -> None:
+        self.logits, self.truth, self.objective, self.settings = logits.float(), truth, objective, settings
+        self.team = team
+        self.target = to_device(truth.target, logits.device)
+        self.weights = to_device(truth.weights, logits.device)
+        if settings.optimizer.type == "znn":  # its rates assume a sum over channels, per voxel of the patch
+            self.count: float = truth.codes.size
+        else:
+            exclusive = objective.squashing == "softmax"
+            known = int(np.count_nonzero(truth.known[:, 0] if exclusive else truth.known))
+            self.count = (team.total(known) or 1) / team.size
+
+    @functools.cached_property
+    def output(self) -> Tensor:
+        if self.objective.squashing == "softmax":
+            return self.logits.softmax(1)
+        return self.logits.sigmoid() if self.objective.squashing else self.logits
+
+    def bce(self) -> Tensor:
+        entropy = functional.binary_cross_entropy_with_logits
+        return entropy(self.logits, self.target, self.weights, reduction="sum") / self.count
+
+    def softmax(self) -> Tensor:
+        return -(self.logits.log_softmax(1) * (self.target * self.weights)).sum() / self.count
+
+    def square(self) -> Tensor:
+        return (self._squares(self.output, self.target, forgiving=False) * self.weights).sum() / self.count
+
+    def square_square(self) -> Tensor:
+        return (self._squares(self.output, self.target, forgiving=True) * self.weights).sum() / self.count
+
+    def dice(self) -> Tensor:
+        """One minus the soft Dice score (Milletari et al., 2016), averaged over channels."""
+        known, over = to_device(self.truth.known, self.logits.device), (0, 2, 3, 4)
+        output, target = self.output * known, self.target * known
+        shared, both = (
+            self.team.pooled(each.sum(over)) for each in (output * target, output * output + target)
+        )
+        return 1 - ((2 * shared + 1) / (both + 1)).mean()
+
+    def zalis(self) -> Tensor:
+        """Each edge's loss towards parting or joining, once for every pair whose bottleneck it is."""
+        values = self.output.detach().cpu().numpy()
+        if not np.isfinite(values).all():
+            return self.output.sum()
+        listed = bottlenecks(values, self.truth.codes, self.objective, self.settings.zalis)
+        places, joined, pairs = (to_device(each, self.logits.device) for each in listed)
+        if self.objective.target.type == "boundary" and self.objective.channels == 1:
+            joined = 1 - joined
+        logits = self.logits
+        if self.objective.squashing == "softmax":  # of two channels, whose difference is each one's logit
+            logits = logits - logits.flip(1)
+        chosen, loss = logits.take(places), self.settings.zalis.loss
+        if loss == "bce":
+            errors = functional.binary_cross_entropy_with_logits(chosen, joined, reduction="none")
+        else:
+            errors = self._squares(chosen.sigmoid(), joined, forgiving=loss == "square_square")
+        return (errors * pairs).sum() / (len(values) if self.settings.zalis.norm == "mean" else self.count)
+
+    def _squares(self, values: Tensor, target: Tensor, *, forgiving: bool) -> Tensor:
+        if not forgiving:
+            return (values - target) ** 2
+        # How far a value falls short of the margin on its target's side (Turaga et al., 2009).
+        return functional.relu((target - values) * (2 * target - 1) - self.settings.margin) ** 2
+
+
+def weighted_losses(
+    logits: Tensor,
+    truth: Truth,
+    objective: Objective,
+    settings: Train,
+    *,
+    with_zalis: bool,
+    team: ProcessGroup = ALONE,
+) -> dict[str, Tensor]:
+    """Each of an output's losses, times its weight and the output's."""
+    comparison = Comparison(logits, truth, objective, settings, team)
+    return {
+        name: getattr(comparison, name)() * (weight * objective.target.weight)
+        for name, weight in objective.losses.items()
+        if with_zalis or name != "zalis"
+    }

@@ -1,0 +1,185 @@
+"""The folder beside an unfinished output, which says what it is to become and how far it is."""
+
+import contextlib
+import dataclasses
+import glob
+import json
+import os
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from volnet.errors import InputError
+from volnet.files.atomic import DRAFT, saving, write_json
+from volnet.files.locks import lock_beside
+from volnet.geometry import Triple
+from volnet.machine import cache_folder
+from volnet.volumes.names import VolumeName, enclosing_store
+from volnet.volumes.volume import VolumeInfo, fingerprint, plain
+
+JOB_VERSION = 1
+DEFAULT_DATASET = "/main"
+_MARK = ".volnet"
+"""Made first in a job's folder and deleted last, so that a folder without it is the user's."""
+_ENTRIES = ("state", "crew", "staged", "store", "slices", "packed", "arriving", "replaced")
+
+
+@dataclass
+class Partial:
+    """`written` is the share that is done, in voxels. A `whole` output has only to be put in place.
+
+    `replaces` stands for what `--overwrite` gave up when the job began, so that it can be finished without.
+    """
+
+    fingerprint: str
+    info: VolumeInfo
+    chunks: Triple
+    scratch: str
+    dataset: str | None = None
+    written: int = 0
+    whole: bool = False
+    replaces: str | None = None
+
+    @property
+    def share_done(self) -> float:
+        return min(self.written / self.info.box.size, 1.0)
+
+    def save(self, folder: Path) -> None:
+        write_json(folder / "job.json", {"version": JOB_VERSION, **plain(self)})
+
+
+class UnfinishedError(InputError):
+    """An output that is still being written was named as an input."""
+
+    def __init__(self, name: object, job: Partial) -> None:
+        super().__init__(
+            f"{name} is unfinished: {int(100 * job.share_done)}% of it is written. "
+            "Wait for the command that writes it, or repeat that command to finish it."
+        )
+        self.job = job
+
+
+def place_of(name: VolumeName) -> str:
+    """One spelling for all the names of a file, a store or a folder of slices."""
+    return name.location if name.remote else os.path.realpath(name.path.parent if name.is_glob else name.path)
+
+
+def job_folder(name: VolumeName, scratch: Path | str | None = None) -> Path:
+    """`out.h5.partial` for `out.h5`. Arrays within one file or store each add a digest of their path.
+
+    Where the user has something of that name, it is `out.h5.volnet-partial`.
+    An address has no folder beside it, so its job is under `scratch`, where it last was, or in the cache.
+    """
+    place = place_of(name)
+    if name.remote:
+        pointer = _pointer(name)
+        if scratch:
+            return Path(scratch).expanduser().resolve() / f"volnet-{pointer.stem}.partial"
+        if pointer.is_file() and (last := Path(os.fsdecode(pointer.read_bytes()))).is_dir():
+            return last
+        return pointer.with_suffix(".partial")
+    root = root_of(name)  # outside the store, whose readers would list a stray folder
+    inside = place.removeprefix(str(root)) + ("" if name.dataset == DEFAULT_DATASET else name.dataset or "")
+    usual = root.parent / f"{_stem(root)}{'.' + fingerprint(inside)[:8] if inside else ''}.partial"
+    other = usual.with_suffix(".volnet-partial")
+    return other if other.exists() or _is_the_users(usual) else usual
+
+
+def root_of(name: VolumeName) -> Path:
+    """The file, the folder of slices or the whole store that holds a local volume."""
+    store = enclosing_store(place := place_of(name))
+    return Path(store[1] if store else place)
+
+
+def publishing_lock(name: VolumeName, folder: Path) -> Path:
+    """Held while anything is put into one file or store. `folder` is the job's."""
+    return lock_beside(folder if name.remote else folder.with_name(_stem(root_of(name))), "publish")
+
+
+def _is_the_users(folder: Path) -> bool:
+    try:
+        entries = os.listdir(folder)  # noqa: PTH208
+    except OSError:
+        return os.path.lexists(folder)
+    if _MARK in entries or not (entries or folder.is_symlink()):
+        return False
+    try:  # the first release left no mark
+        return not {"version", "fingerprint", "info"} <= json.loads((folder / "job.json").read_bytes()).keys()
+    except (OSError, ValueError, AttributeError):
+        return True
+
+
+def make_folder(folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / _MARK).touch()
+    (folder / "state").mkdir(exist_ok=True)
+
+
+def _pointer(name: VolumeName) -> Path:
+    return cache_folder() / "uploads" / f"{fingerprint(place_of(name))[:16]}.path"
+
+
+def point_to_job(name: VolumeName, folder: Path) -> None:
+    """Note where the job of an address is, so that the address alone finds it."""
+    with saving(_pointer(name)) as file:
+        file.write(os.fsencode(folder))
+
+
+def _stem(path: Path) -> str:
+    """The file's name, or a digest of one too long to take an ending."""
+    return path.name if len(os.fsencode(path.name)) <= 220 else fingerprint(path.name)
+
+
+def read_job(folder: Path) -> Partial | None:
+    try:
+        stored: dict[str, Any] = json.loads((folder / "job.json").read_text(encoding="utf-8"))
+        if (version := stored.pop("version")) <= JOB_VERSION:
+            return dataclasses.replace(Partial(**stored), info=VolumeInfo(**stored["info"]))
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except (ValueError, TypeError, KeyError, AttributeError) as error:
+        raise InputError(f"{folder}: this unfinished output is damaged. Delete the folder.") from error
+    raise InputError(
+        f"{folder} has format version {version}, and this volnet reads up to {JOB_VERSION}. Upgrade volnet."
+    )
+
+
+def find_job_folder(name: VolumeName) -> Path | None:
+    """The folder of the unfinished output of this name. Without a dataset, any in the same file counts."""
+    folders = [job_folder(name)]
+    if not (name.remote or name.dataset or name.path.exists()):
+        beside = folders[0].parent.glob(f"{glob.escape(folders[0].stem)}.{'[0-9a-f]' * 8}.*partial")
+        folders += [path for path in beside if not _is_the_users(path)]
+    return next(filter(read_job, folders), None)
+
+
+def find_job(name: VolumeName) -> Partial | None:
+    return read_job(folder) if (folder := find_job_folder(name)) else None
+
+
+def scratch_folder(folder: Path, scratch: Path | str | None) -> Path:
+    """Where the job in `folder` stages its blocks."""
+    if scratch is None:
+        return folder / "staged"
+    return Path(scratch).expanduser().resolve() / f"volnet-{fingerprint(str(folder))[:16]}"
+
+
+def discard(folder: Path, job: Partial | None) -> None:
+    """Delete a job, but nothing that the user put in its folder.
+
+    Its note goes first, so that a kill leaves no job that lacks its blocks.
+    """
+    if (note := folder / "job.json").exists():
+        (folder / _MARK).touch()
+        note.unlink()
+    if job and job.scratch and (scratch := Path(job.scratch)) == scratch_folder(folder, scratch.parent):
+        shutil.rmtree(scratch, ignore_errors=True)
+    for path in [*(folder / name for name in _ENTRIES), *folder.glob(f".*{DRAFT}"), *folder.glob(".*.draft")]:
+        shutil.rmtree(path, ignore_errors=True)
+        with contextlib.suppress(OSError):
+            path.unlink()
+    with contextlib.suppress(OSError):
+        if not any((folder / name).exists() for name in _ENTRIES):
+            (folder / _MARK).unlink(missing_ok=True)
+            folder.rmdir()
