@@ -4,7 +4,7 @@ The names in `__all__` are the public interface. Each is imported on first use, 
 costs nothing and only the jobs that need PyTorch load it. Submodules are private.
 """
 
-import importlib
+import importlib.util
 from typing import Any
 
 __version__ = "0.1.0"
@@ -32,6 +32,8 @@ __all__ = sorted(_HOMES)
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'volnet' has no attribute {name!r}")
+    if importlib.util.find_spec(f"volnet.commands.{name}"):
+        return getattr(importlib.import_module(f"volnet.commands.{name}"), name)
     return getattr(importlib.import_module(f"volnet.{_HOMES[name]}"), name)
 
 
