@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test check surface
+.PHONY: demo test check
 
 demo: .venv/installed
 	$(BIN)/volnet demo
@@ -24,7 +24,3 @@ $(BIN)/pip:
 .venv/installed-dev: pyproject.toml constraints.txt | $(BIN)/pip
 	$(BIN)/pip install -c constraints.txt -e ".[dev]"
 	touch $@ .venv/installed
-
-# Pin the public functions and flags, after adding one.
-surface: .venv/installed-dev
-	$(BIN)/python tests/compatibility/surface.py
