@@ -8,6 +8,7 @@ import numpy as np
 
 from volnet.errors import InputError
 from volnet.geometry import Box
+from volnet.options import Options, option
 from volnet.volumes.alignment import align
 from volnet.volumes.labels import signs
 from volnet.volumes.labels.fit import find_misfit
@@ -33,17 +34,21 @@ def parse_ids(given: object) -> tuple[int, ...]:
 
 
 @dataclass(frozen=True)
-class LabelOptions:
-    """What the user says about labels. The fields are named like the options."""
+class LabelOptions(Options):
+    """What the user says about true labels."""
 
-    foreground: tuple[int, ...] = ()
-    ignore_ids: tuple[int, ...] = ()
-    per_section: bool = False
-    trust_labels: bool = False
-
-    def __post_init__(self) -> None:
-        for key in ("foreground", "ignore_ids"):
-            object.__setattr__(self, key, parse_ids(getattr(self, key)))
+    foreground: tuple[int, ...] = option(
+        (),
+        "The labels are a mask or a class map: each connected piece of these values is an object.",
+        parse_ids,
+        "a,b,...",
+        shapes=True,
+    )
+    ignore_ids: tuple[int, ...] = option(
+        (), "Labels that mark where nothing is known.", parse_ids, "a,b,...", shapes=True
+    )
+    per_section: bool = option(False, "The labels' ids hold within one section only.", shapes=True)
+    trust_labels: bool = option(False, "Take the labels as they are, and refuse none.", shapes=True)
 
 
 @dataclass(frozen=True)
