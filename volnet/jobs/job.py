@@ -15,6 +15,7 @@ from typing import Any, BinaryIO, TypeVar
 
 from volnet.errors import InputError
 from volnet.files.atomic import saving
+from volnet.files.recipe import Recipe
 from volnet.geometry import Triple, triple
 from volnet.jobs.cluster import Cluster
 from volnet.jobs.ledger import Ledger
@@ -22,7 +23,7 @@ from volnet.jobs.stages import Stage
 from volnet.machine import usable_cores, usable_memory
 from volnet.progress import Progress, Update
 from volnet.volumes import AS_USUAL, Name, Output, Volume, VolumeInfo, WriteOptions, writers
-from volnet.volumes.claiming import holding, name_output
+from volnet.volumes.claiming import holding, name_output, unnamed
 from volnet.volumes.placeholder import PLACEHOLDER, name_placeholder
 from volnet.volumes.volume import plain
 
@@ -59,7 +60,8 @@ class Job(contextlib.ExitStack):
         name: Name,
         info: VolumeInfo,
         *,
-        fingerprint: str,
+        recipe: Recipe | None = None,
+        fingerprint: str = "",
         inputs: Sequence[Volume] = (),
         protected: Sequence[Name | None] = (),
         options: WriteOptions = AS_USUAL,
@@ -72,7 +74,7 @@ class Job(contextlib.ExitStack):
                 "Run the command once with --stage plan --overwrite and no --shard, and then the shards "
                 "without --overwrite."
             )
-        output = name_output(name, info, fingerprint, inputs, options, protected)
+        output = name_output(name, info, recipe or unnamed(fingerprint, inputs), options, protected)
         if output.target.remote and self.cluster.distant and not options.scratch:
             raise InputError(
                 f"{output.name} is put together in a folder before it is uploaded. "

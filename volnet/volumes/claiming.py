@@ -7,6 +7,7 @@ from pathlib import Path
 
 from volnet.errors import InputError
 from volnet.files.paths import is_within
+from volnet.files.recipe import Recipe
 from volnet.volumes import formats, volume
 from volnet.volumes.freshness import with_samples
 from volnet.volumes.inputs import inputs_named, inputs_of, refuse_inputs
@@ -24,7 +25,8 @@ def open_output(
     name: Name,
     info: VolumeInfo,
     *,
-    fingerprint: str,
+    recipe: Recipe | None = None,
+    fingerprint: str = "",
     inputs: Sequence[Volume] = (),
     protected: Sequence[Name | None] = (),
     options: WriteOptions = AS_USUAL,
@@ -34,20 +36,26 @@ def open_output(
     `fingerprint` stands for the options that shape the result; the identities of `inputs` and the storage
     options are added to it. `protected` names whatever else is read, and so must not be replaced.
     """
-    with holding(name_output(name, info, fingerprint, inputs, options, protected)) as output:
+    with holding(
+        name_output(name, info, recipe or unnamed(fingerprint, inputs), options, protected)
+    ) as output:
         output.start(info)
         yield output
+
+
+def unnamed(key: str, inputs: Sequence[Volume]) -> Recipe:
+    return Recipe("", 1, {f"input {i}": each for i, each in enumerate(inputs)}, {"options": key}, key)
 
 
 def name_output(
     name: Name,
     info: VolumeInfo,
-    fingerprint: str,
-    inputs: Sequence[Volume],
+    recipe: Recipe,
     options: WriteOptions,
     protected: Sequence[Name | None] = (),
 ) -> Output:
     """An output whose name and options are sound. Nothing on the disk is changed."""
+    inputs = [each for each in recipe.inputs.values() if isinstance(each, Volume)]
     format, target = output_format(name), parse_name(name)
     writer = formats.writer(format, target, options)
     read = [*inputs_of(inputs), *inputs_named(protected, name)]
@@ -66,7 +74,9 @@ def name_output(
                 "or write .zarr."
             )
     writer.storable(info)
-    whole = volume.fingerprint(fingerprint, [each.identity() for each in inputs], storage)
+    whole = volume.fingerprint(
+        recipe.version_1 or recipe.stamp.fingerprint, [each.identity() for each in inputs], storage
+    )
     output = Output(target, format, writer, with_samples(whole, inputs))
     output.inputs = read
     output.ome_origin = next((each.info.ome_origin for each in inputs if each.info.ome_origin), None)
