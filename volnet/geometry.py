@@ -19,6 +19,12 @@ def triple(values: int | Iterable[int]) -> Triple:
     return operator.index(z), operator.index(y), operator.index(x)
 
 
+def spacing(values: float | Iterable[float]) -> Spacing:
+    """Three Python floats, from three numbers or from one that stands for all."""
+    z, y, x = values if isinstance(values, Iterable) else (values,) * 3
+    return float(z), float(y), float(x)
+
+
 def split_numbers(given: object) -> list[str]:
     """The parts of text such as `40,4,4`, `[40, 4, 4]` or `40x4x4`, of a sequence, or of one number."""
     if isinstance(given, Iterable) and not isinstance(given, str):
@@ -54,6 +60,11 @@ def checked_size(values: int | Iterable[int] | None) -> Triple | None:
 def format_shape(shape: Iterable[float]) -> str:
     """A shape as messages show it: `18 x 40 x 40`."""
     return " x ".join(f"{size:g}" if isinstance(size, float) else str(size) for size in shape)
+
+
+def format_position(voxel: Iterable[int]) -> str:
+    """A voxel as messages show it: `z,y,x = 3,40,12`."""
+    return "z,y,x = " + ",".join(map(str, voxel))
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator, Sequence
+from typing import Protocol
 
 import numpy as np
 
@@ -11,6 +12,12 @@ from volnet.volumes.volume import VolumeInfo
 
 CHUNK_BYTES = 2 << 20
 PIECE_BYTES = 32 << 20
+
+
+class Readable(Protocol):
+    info: VolumeInfo
+
+    def read(self, box: Box) -> np.ndarray: ...
 
 
 def default_chunks(info: VolumeInfo) -> Triple:
@@ -62,3 +69,8 @@ def samples(info: VolumeInfo, count: int = 5, voxels: int = 1 << 18) -> list[Box
     shape = np.minimum(info.shape, (depth, side, side))
     starts = {triple((np.subtract(info.shape, shape) * at).astype(int)) for at in np.linspace(0, 1, count)}
     return [Box.of(shape, start) for start in sorted(starts)]
+
+
+def read_samples(volume: Readable, **size: int) -> list[np.ndarray]:
+    """The voxels of the `samples` of a volume, or of an output that is being written."""
+    return [volume.read(box) for box in samples(volume.info, **size)]

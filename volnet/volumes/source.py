@@ -25,7 +25,7 @@ Index = tuple[slice, ...]
 # Reading a larger one would cost too much, and it is known by its files' sizes and times.
 DIGESTED_BYTES = 128 << 20
 # The largest volumes imaged so far have a few 10^15 voxels. A header costs nothing, and can claim any size.
-MAX_VOXELS, MAX_EMPTY_VOXELS = 10**16, 10**10
+MAX_VOXELS, MAX_EMPTY_VOXELS = 10**16, 10**13
 
 
 class ChannelsLastError(InputError):

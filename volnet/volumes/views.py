@@ -5,7 +5,7 @@ import logging
 import numpy as np
 
 from volnet.errors import InputError
-from volnet.geometry import Box, triple
+from volnet.geometry import Box, format_position, triple
 from volnet.volumes.cutting import samples
 from volnet.volumes.volume import View, Volume
 
@@ -59,7 +59,7 @@ def gather(volume: Volume, indices: list[np.ndarray]) -> np.ndarray:
 def position(box: Box, where: np.ndarray) -> str:
     """The place in the volume of the first true voxel of `where`, which covers `box`, for a message."""
     found = np.unravel_index(np.argmax(where), where.shape)[-3:]
-    return "z,y,x = " + ",".join(str(at + start) for at, start in zip(found, box.start, strict=True))
+    return format_position(np.add(found, box.start))
 
 
 def _is_grey(colours: np.ndarray) -> bool:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import hashlib
-import json
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
@@ -12,35 +11,8 @@ from typing import Any, Self
 import numpy as np
 
 from volnet.errors import InputError
-from volnet.geometry import Box, Spacing, Triple, format_shape, triple
-
-
-def spacing(values: float | Iterable[float]) -> Spacing:
-    """Three Python floats, from three numbers or from one that stands for all."""
-    z, y, x = values if isinstance(values, Iterable) else (values,) * 3
-    return float(z), float(y), float(x)
-
-
-def plain(value: Any) -> Any:
-    """`value` as JSON gives it back: lists for tuples and arrays, Python's numbers for NumPy's."""
-
-    def convert(item: Any) -> Any:
-        if isinstance(item, np.ndarray | np.generic):
-            return item.tolist()
-        if isinstance(item, bytes):
-            return item.decode(errors="replace")
-        if isinstance(item, np.dtype):
-            return item.name
-        if dataclasses.is_dataclass(item):
-            return {each.name: getattr(item, each.name) for each in dataclasses.fields(item) if each.compare}
-        raise TypeError(f"{type(item).__name__} has no form in JSON")
-
-    return json.loads(json.dumps(value, default=convert))
-
-
-def fingerprint(*parts: Any) -> str:
-    """A short digest of anything that JSON can hold. The order of a mapping's keys does not count."""
-    return hashlib.sha256(json.dumps(plain(parts), sort_keys=True).encode()).hexdigest()[:32]
+from volnet.files.recipe import fingerprint, plain
+from volnet.geometry import Box, Spacing, Triple, format_shape, spacing, triple
 
 
 @dataclass(frozen=True)
