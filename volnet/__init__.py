@@ -22,7 +22,7 @@ _HOMES = {
     "segment": "segmentation.segment",
     "evaluate": "metrics.evaluate",
     "zalis": "affinities.zalis",
-    "affinities_from_labels": "affinities.targets",
+    "affinities_from_labels": "targets.affinities",
     "train": "training.job",
 }
 

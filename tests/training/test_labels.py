@@ -13,9 +13,9 @@ from PIL import Image
 from scipy import ndimage, spatial
 
 import volnet
-from volnet.affinities.targets import UNKNOWN
 from volnet.geometry import Box
 from volnet.spec.load import load_spec
+from volnet.targets.codes import UNKNOWN
 from volnet.volumes import ArrayVolume, as_mask, open_volume
 from volnet.volumes.labels import LabelOptions, as_labels, read_labels
 from volnet.volumes.labels.pieces import connected_pieces

@@ -4,10 +4,11 @@ import torch
 from torch.nn import functional
 
 import volnet
-from volnet.affinities.targets import UNKNOWN
 from volnet.network.module import Network
 from volnet.spec.load import parse_spec
-from volnet.spec.training import Optimizer, OutputTarget, Schedule, Train
+from volnet.spec.targets import parse_targets
+from volnet.spec.training import Optimizer, Schedule, Train
+from volnet.targets.codes import UNKNOWN
 from volnet.training.data.sampling import gather_truth
 from volnet.training.objectives.losses import weighted_losses
 from volnet.training.objectives.objective import Objective
@@ -19,7 +20,7 @@ SHAPE = (4, 5, 6)
 
 def evaluate(name, logits, codes, *, squashing="sigmoid", target=None, balance="none", **settings):
     """A loss, its gradient, and the truth."""
-    objective = Objective(OutputTarget(**target or {}), len(logits), squashing, {name: 1.0}, balance)
+    objective = Objective(parse_targets(target or {}), len(logits), squashing, {name: 1.0}, balance)
     truth = gather_truth(objective, [objective.derive(np.asarray(codes, np.int32))])
     logits = torch.tensor(np.asarray(logits)[None], dtype=torch.float32, requires_grad=True)
     loss = weighted_losses(logits, truth, objective, Train(**settings), with_zalis=True)[name]
@@ -117,7 +118,7 @@ def test_zalis_finds_its_edges_in_each_patch_and_among_long_range_channels(case)
     logits, codes = case
     alone = evaluate("zalis", logits, codes)[1]
     offsets = [[0, 0, -3], [0, 0, -1], [-1, 0, 0], [0, -1, 0]]
-    objective = Objective(OutputTarget(offsets=offsets), 4, "sigmoid", {"zalis": 1.0}, "none")
+    objective = Objective(parse_targets({"offsets": offsets}), 4, "sigmoid", {"zalis": 1.0}, "none")
     truth = gather_truth(objective, [objective.derive(each.astype(np.int32)) for each in (0 * codes, codes)])
     batch = torch.tensor(np.stack([logits[[0, 2, 0, 1]]] * 2), dtype=torch.float32, requires_grad=True)
     weighted_losses(batch, truth, objective, Train(), with_zalis=True)["zalis"].backward()

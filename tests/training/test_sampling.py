@@ -6,10 +6,10 @@ from scipy import ndimage
 
 import volnet
 from volnet.affinities.symmetry import symmetries
-from volnet.affinities.targets import UNKNOWN
 from volnet.geometry import Box
 from volnet.kernels import resample
 from volnet.spec.training import Augment
+from volnet.targets.codes import UNKNOWN
 from volnet.training.data.augment import Placement, degrade, draw_warp
 from volnet.training.data.stacks import Stack
 from volnet.training.objectives.balance import count_classes, voxel_weights

@@ -6,16 +6,12 @@ from hypothesis.extra import numpy as arrays
 
 import volnet
 from volnet.affinities.symmetry import symmetries
-from volnet.affinities.targets import (
-    OTHER,
-    UNKNOWN,
-    affinity_target,
-    boundary_target,
-    class_target,
-    grow_boundaries,
-)
 from volnet.geometry import Box
 from volnet.spec.training import Source
+from volnet.targets.affinities import AffinityTarget
+from volnet.targets.boundary import BoundaryTarget
+from volnet.targets.classes import ClassTarget
+from volnet.targets.codes import OTHER, UNKNOWN, grow_boundaries
 from volnet.training.data.stacks import encode
 
 SHAPES = arrays.array_shapes(min_dims=3, max_dims=3, max_side=5)
@@ -37,7 +33,9 @@ def test_affinities_equal_a_loop_over_edges(codes, offsets):
         a, b = codes[near], codes[far]
         plain[edge], joined[edge] = a == b != 0, a == b > 0
         known[edge] = UNKNOWN not in (a, b) and (a, b) != (OTHER, OTHER)
-    np.testing.assert_array_equal(affinity_target(codes, offsets), (joined, known))
+    np.testing.assert_array_equal(
+        AffinityTarget(offsets=offsets).derive(codes, len(offsets)), (joined, known)
+    )
     np.testing.assert_array_equal(volnet.affinities_from_labels(codes, offsets=offsets), plain)
 
 
@@ -76,14 +74,16 @@ def test_growing_takes_voxels_off_each_side_but_not_beside_the_unknown():
 
 def test_boundaries_are_background_and_where_objects_touch():
     row = np.array([1, 1, 2, 2, 2, 0, 3, 3, OTHER, OTHER, UNKNOWN, 4], np.int32)[None, None]
-    boundary, known = boundary_target(row, [(0, 0, -1)])
+    boundary, known = BoundaryTarget(offsets=[(0, 0, -1)]).derive(row, 1)
     assert boundary.ravel().tolist() == [0, 1, 1, 0, 0, 1, 0, 1, 1, 0, 0, 0]
     assert known.ravel().tolist() == [1, 1, 1, 1, 1, 1, 1, 1, 1, 0, 0, 1]
 
 
 def test_classes_follow_the_listed_order():
     source = Source(raw="", labels="", ignore_ids=[9])
-    member, known = class_target(encode(np.array([[[0, 7, 3, 5, 9]]]), source, (7, 0, 3)), 3)
+    member, known = ClassTarget(classes=(7, 0, 3)).derive(
+        encode(np.array([[[0, 7, 3, 5, 9]]]), source, (7, 0, 3)), 3
+    )
     assert member[:, 0, 0].tolist() == [[0, 1, 0, 0, 0], [1, 0, 0, 0, 0], [0, 0, 1, 0, 0]]
     assert known[0, 0, 0].tolist() == [1, 1, 1, 1, 0]
 

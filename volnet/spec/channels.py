@@ -3,8 +3,8 @@
 from collections import deque
 from collections.abc import Callable
 
+from volnet.fields import SpecError
 from volnet.spec.edges import Reduce, Weighted
-from volnet.spec.fields import SpecError
 from volnet.spec.wiring import Wiring
 
 

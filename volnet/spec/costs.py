@@ -3,10 +3,10 @@
 import math
 from fractions import Fraction
 
+from volnet.fields import SpecError
 from volnet.geometry import format_shape
 from volnet.machine import format_bytes, usable_memory
 from volnet.spec.edges import Conv, Weighted
-from volnet.spec.fields import SpecError
 from volnet.spec.graph import Graph, Shapes
 
 FLOAT = 4

@@ -11,7 +11,7 @@ from typing import Any
 import yaml
 
 from volnet.errors import InputError
-from volnet.spec.fields import Place
+from volnet.fields import Place
 from volnet.spec.text import MOST_BYTES
 
 MOST_DEPTH = 32

@@ -6,8 +6,8 @@ from typing import Any
 
 import yaml
 
+from volnet.fields import AXES
 from volnet.spec.edges import Edge, Strided
-from volnet.spec.fields import AXES
 from volnet.spec.graph import Graph
 from volnet.spec.load import Spec
 from volnet.spec.schema import VERSION

@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import BeforeValidator, Field, WithJsonSchema, model_validator
 
+from volnet.fields import AXES, Axis, Count, Margin, Section, Size, Word, as_list, inferred, plain_word
 from volnet.geometry import Triple, triple
-from volnet.spec.fields import AXES, Axis, Count, Margin, Section, Size, Word, as_list, inferred, plain_word
 from volnet.spec.functions import Initialiser
 from volnet.spec.windows import Collapse, Spread, Window
 

@@ -4,9 +4,9 @@ import bisect
 import math
 from collections.abc import Mapping
 
+from volnet.fields import AXES, LARGEST, SpecError
 from volnet.geometry import Triple, triple
 from volnet.spec.edges import ONE, Crop
-from volnet.spec.fields import AXES, LARGEST, SpecError
 from volnet.spec.lengths import FIRST, fitting_sizes, solve_lengths
 from volnet.spec.mismatch import channel_mismatch, scale_mismatch, size_mismatch
 from volnet.spec.windows import SINGLE, Length, Window

@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar, Self
 from pydantic import BeforeValidator, model_serializer, model_validator
 
 from volnet.errors import did_you_mean
-from volnet.spec.fields import Section, as_list, plain_word
+from volnet.fields import Section, as_list, plain_word
 
 
 class _Function(Section):

@@ -4,10 +4,10 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 
 from volnet.errors import InputError, did_you_mean
+from volnet.fields import AXES, LARGEST, SpecError
 from volnet.geometry import Triple, format_shape, triple
 from volnet.spec.channels import infer_channels
 from volnet.spec.edges import ONE, Conv, Edge, Reduce, Softmax, Weighted
-from volnet.spec.fields import AXES, LARGEST, SpecError
 from volnet.spec.fit import Fit
 from volnet.spec.mismatch import combination
 from volnet.spec.nodes import Node

@@ -12,15 +12,16 @@ from pydantic import ValidationError
 
 from volnet import specs
 from volnet.errors import InputError, did_you_mean
+from volnet.fields import Place, SpecError
 from volnet.spec.costs import check_fits_in_memory
 from volnet.spec.document import Keys, Reader, locate
-from volnet.spec.fields import Place, SpecError
 from volnet.spec.graph import Graph
 from volnet.spec.messages import explain
 from volnet.spec.overrides import apply_override
 from volnet.spec.schema import MOST_NODES, VERSION, Net, SpecFile
+from volnet.spec.targets import DEFAULT_TARGETS, Targets
 from volnet.spec.text import read_text
-from volnet.spec.training import Data, Target, Train
+from volnet.spec.training import Data, Train
 from volnet.volumes import relative_name
 
 SHIPPED = Path(specs.__file__).parent
@@ -33,7 +34,7 @@ class Spec:
     name: str
     graph: Graph
     data: Data = field(default_factory=Data)
-    target: Target = field(default_factory=Target)
+    target: Targets = DEFAULT_TARGETS
     train: Train = field(default_factory=Train)
     source: Keys = field(default_factory=lambda: Keys("the spec"), repr=False, compare=False)
 

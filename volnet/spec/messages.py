@@ -3,13 +3,13 @@
 import re
 import reprlib
 from collections.abc import Iterator, Mapping
-from typing import Any, get_args, get_origin
+from typing import Any, Union, get_args, get_origin
 
 from pydantic import BaseModel, ValidationError
 
 from volnet.errors import did_you_mean
+from volnet.fields import Place, SpecError
 from volnet.spec.edges import EDGE_TYPES
-from volnet.spec.fields import Place, SpecError
 
 # What pydantic appends to a location: the member of a union that failed, or that a key is at fault.
 _MARK = re.compile(r"str|int|float|[a-z-]*\[.*\]")
@@ -39,7 +39,7 @@ def explain(error: ValidationError, root: type[BaseModel]) -> SpecError:
         hint = f'Did you mean "type" by "{typed[0]}"?' if typed else did_you_mean("", EDGE_TYPES)
         return SpecError((*place, *typed[:1]), f'{_subject(place)} needs the key "type". {hint}')
     if kind == "union_tag_invalid":
-        hint = did_you_mean(context["tag"], EDGE_TYPES)
+        hint = did_you_mean(context["tag"], re.findall("'(.*?)'", context["expected_tags"]))
         return SpecError(
             (*place, "type"), f'{_subject(place)} has the unknown type "{context["tag"]}". {hint}'
         )
@@ -87,22 +87,20 @@ def _sections(annotation: Any) -> Iterator[type[BaseModel]]:
 
 
 def _follow(root: type[BaseModel], steps: Place) -> tuple[Place, type[BaseModel]]:
-    """The keys in pydantic's location, without the edge's type, and the section that holds the last."""
+    """The keys in pydantic's location, without the types of edges and targets, and the last one's section."""
     place: list[str | int] = []
     holder = root
     annotation: Any = root
-    remaining = list(steps)
-    while remaining:
-        step = remaining.pop(0)
-        place.append(step)
+    for step in steps:
         sections = list(_sections(annotation))
-        if not sections:
+        if sections and get_origin(annotation) in (dict, tuple, list):
+            annotation = Union[*sections]
+        elif len(sections) > 1:
+            annotation = next(kind for kind in sections if kind.model_fields["type"].default == step)
             continue
-        if get_origin(annotation) in (dict, tuple, list):
-            edge = len(sections) > 1 and remaining
-            annotation = EDGE_TYPES[str(remaining.pop(0))] if edge else sections[0]
-            continue
-        holder = sections[0]
-        field = holder.model_fields.get(str(step))
-        annotation = field.annotation if field else None
+        elif sections:
+            holder = sections[0]
+            field = holder.model_fields.get(str(step))
+            annotation = field.annotation if field else None
+        place.append(step)
     return tuple(place), holder

@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 
+from volnet.fields import AXES, SpecError
 from volnet.geometry import format_shape
 from volnet.spec.edges import Crop, Weighted
-from volnet.spec.fields import AXES, SpecError
 from volnet.spec.wiring import Wiring
 
 _VERBS = {

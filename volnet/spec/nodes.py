@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, WithJsonSchema, model_validator
 
-from volnet.spec.fields import Axis, Count, Section, Word, inferred, plain_word
+from volnet.fields import Axis, Count, Section, Word, inferred, plain_word
 from volnet.spec.functions import Activation, Initialiser
 
 

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, model_validator
 
-from volnet.spec.fields import Section, Word, WrittenIfSet, as_list
+from volnet.fields import Section, Word, WrittenIfSet, as_list
 
 
 class Normalization(Section):

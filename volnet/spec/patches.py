@@ -13,8 +13,8 @@ from fractions import Fraction
 from functools import cached_property
 
 from volnet.errors import InputError
+from volnet.fields import AXES
 from volnet.geometry import Box, Triple, format_shape, triple
-from volnet.spec.fields import AXES
 from volnet.spec.fit import Fit
 from volnet.spec.windows import Window
 from volnet.spec.wiring import Wiring

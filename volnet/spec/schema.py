@@ -8,10 +8,11 @@ from typing import Annotated, Any, Self
 from pydantic import BeforeValidator, Field, model_validator
 from pydantic.json_schema import GenerateJsonSchema
 
+from volnet.fields import Section
 from volnet.spec.edges import AnyEdge
-from volnet.spec.fields import Section
 from volnet.spec.nodes import Node
-from volnet.spec.training import Data, Target, Train
+from volnet.spec.targets import DEFAULT_TARGETS, AnyTargets
+from volnet.spec.training import Data, Train
 from volnet.spec.unet import UNet
 
 VERSION = 1
@@ -51,7 +52,7 @@ class SpecFile(Section):
     network: Net
     """The net, or the name of a file or shipped spec that holds it."""
     data: Annotated[Data, Blank] = Data()
-    target: Annotated[Target, Blank] = Target()
+    target: Annotated[AnyTargets, Blank] = DEFAULT_TARGETS
     train: Annotated[Train, Blank] = Train()
 
 

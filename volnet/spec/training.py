@@ -1,20 +1,16 @@
-"""The sections of a spec that say how its net is trained: `data`, `target` and `train`."""
+"""The sections of a spec that say how its net is trained: `data` and `train`."""
 
 from collections.abc import Callable
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field
 
-from volnet.spec.fields import Margin, Section, Size, Word, WrittenIfSet, as_list, plain_word
+from volnet.fields import Amount, Balance, Ids, Loss, Section, Size, Word, WrittenIfSet, as_list, plain_word
 from volnet.spec.normalization import Normalization
 
-_FARTHEST = 128
-
 Share = Annotated[float, Field(ge=0, le=1)]
-Amount = Annotated[float, Field(ge=0)]
 Positive = Annotated[float, Field(gt=0)]
 Steps = Annotated[int, Field(ge=0)]
-Ids = Annotated[tuple[Annotated[int, Field(ge=-(2**63), lt=2**64)], ...], BeforeValidator(as_list)]
 
 
 def _three(value: Any) -> Any:
@@ -36,18 +32,8 @@ def _unhyphenated(value: Any) -> Any:
     return "allreduce" if plain_word(value) == "all_reduce" else value
 
 
-def _weighted(value: Any) -> Any:
-    """Let `loss: dice` stand for `loss: {dice: 1}`."""
-    return {value: 1.0} if isinstance(value, str) else value
-
-
-Reach = Annotated[int, Field(ge=-_FARTHEST, le=_FARTHEST)]
-Offset = Annotated[tuple[Reach, Reach, Reach], BeforeValidator(as_list)]
 Names = str | dict[str, str]
 """A volume's name, or one for each node."""
-LossName = Annotated[Literal["bce", "softmax", "square", "square_square", "dice", "zalis"], Word]
-Loss = Annotated[dict[LossName, Amount], BeforeValidator(_weighted)]
-Balance = Annotated[Literal["patch", "overall", "none"], Word]
 
 
 class Source(Section):
@@ -113,53 +99,6 @@ class Data(Section):
             source.pop("trust_labels", None)
         values.pop("mixed_voxel_sizes", None)
         return values
-
-
-class OutputTarget(Section):
-    """What one output learns."""
-
-    type: Annotated[Literal["affinities", "boundary", "interior", "classes"], Word] = "affinities"
-    offsets: tuple[Offset, ...] = Field(default=((-1, 0, 0), (0, -1, 0), (0, 0, -1)), min_length=1)
-    """The edges of the affinities; for a boundary or interior map, the neighbours that count."""
-    grow: Margin = (0, 0, 0)
-    """Voxels taken off each side of every object, which widens the boundaries."""
-    classes: Ids = ()
-    """The label of each channel, for `type: classes`."""
-    weight: Amount = 1.0
-    loss: Loss | None = None
-    """Instead of `train.loss`."""
-    balance: Balance | None = None
-    """Instead of `train.balance`."""
-
-    @model_validator(mode="after")
-    def _check(self) -> Self:
-        if (0, 0, 0) in self.offsets or len(set(self.offsets)) < len(self.offsets):
-            raise ValueError("offsets must differ from each other and from [0, 0, 0]")
-        if max(self.grow) > _FARTHEST:
-            raise ValueError(f"grow counts voxels, and can be {_FARTHEST} at most")
-        if len(set(self.classes)) < len(self.classes):
-            raise ValueError("classes lists a label twice. Give one label for each channel")
-        if (self.type == "classes") != bool(self.classes):
-            raise ValueError('"type: classes" goes with a label for each channel, as in "classes: [0, 1, 2]"')
-        return self
-
-    @property
-    def channels(self) -> int:
-        """The channels of an output that states no count of its own."""
-        return {"affinities": len(self.offsets), "classes": len(self.classes)}.get(self.type, 1)
-
-    def accepts(self, channels: int) -> bool:
-        """Whether an output may have this many channels. A boundary map may be (interior, boundary)."""
-        return channels == self.channels or (self.type == "boundary" and channels == 2)
-
-
-class Target(OutputTarget):
-    """What the outputs learn: each as it says under `outputs`, or else as this section says."""
-
-    outputs: dict[str, OutputTarget] = Field(default_factory=dict)
-
-    def of(self, output: str) -> OutputTarget:
-        return self.outputs.get(output, self)
 
 
 class LayerRates(Section):
@@ -265,3 +204,6 @@ class Train(Section):
     """Steps between validations. By default, after each quarter of the run and every 2000 steps."""
     start_from: str | None = None
     """A model whose layers replace those of the same name before the first step."""
+
+
+from volnet.targets.affinities import AffinityTarget as OutputTarget  # noqa

@@ -4,9 +4,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from volnet.fields import Count, Section, Size, Word, as_list
 from volnet.geometry import Triple
 from volnet.spec.edges import Padding
-from volnet.spec.fields import Count, Section, Size, Word, as_list
 from volnet.spec.functions import Activation
 from volnet.spec.nodes import Norm
 

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from functools import cached_property
 
 from volnet.errors import did_you_mean
+from volnet.fields import SpecError
 from volnet.spec.edges import Edge, Weighted
-from volnet.spec.fields import SpecError
 from volnet.spec.nodes import Node
 
 

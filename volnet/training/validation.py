@@ -1,4 +1,4 @@
-"""Judge a net on labels that it never trained on: by its loss, and by segmenting its prediction."""
+"""Score a net on labels that it never trained on: by its loss, and by segmenting its prediction."""
 
 import logging
 import operator
@@ -12,7 +12,6 @@ from scipy import ndimage
 
 from volnet.affinities.edges import Affinities, from_array
 from volnet.affinities.ids import renumber
-from volnet.affinities.targets import OTHER
 from volnet.geometry import Box, Spacing
 from volnet.inference.layout import regrid
 from volnet.inference.predict import predict
@@ -25,6 +24,7 @@ from volnet.segmentation.cuts import cuts
 from volnet.segmentation.settings import Settings, favoured_size
 from volnet.spec.graph import Graph
 from volnet.spec.training import Train
+from volnet.targets.codes import OTHER
 from volnet.training.data.layout import Grid
 from volnet.training.data.sampling import gather_truth
 from volnet.training.data.stacks import Stack
@@ -37,7 +37,7 @@ METHOD = "agglomerate"
 THRESHOLDS = tuple(step / 40 for step in range(1, 40))
 _BACKGROUNDS = tuple(step / 20 for step in range(1, 20))
 _SCORES = ("voi", "voi_split", "voi_merge", "adapted_rand_error")
-# One merge can decide a small volume's score, so a threshold is judged with its neighbours within about this.
+# One merge can decide a small volume's score, so a threshold is scored with its neighbours within about this.
 _SMOOTHING = 0.05
 # A merge joins more of a large volume than of a small one, so of two close scores the higher cut is safer.
 _ABOUT_EQUAL = 1.02
@@ -52,7 +52,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Verdict:
+class ValidationResult:
     """`rank` is lower for a better net. `outputs` has the levels and scores of each segmented output."""
 
     rank: float
@@ -68,13 +68,13 @@ class Validator:
         self, data: Sequence[VoxelIndex], objectives: Mapping[str, Objective], settings: Train
     ) -> None:
         self.objectives, self.settings = objectives, settings
-        self.parts = [(census.stack, _middle_part(census)) for census in data]
+        self.parts = [(voxels.stack, _middle_part(voxels)) for voxels in data]
         for stack, part in self.parts:
             if part != stack.box:
                 log.info("Validation uses the part %s of %s.", part, stack.name)
-        self.shares = np.array([census.total for census in data]) / sum(census.total for census in data)
+        self.shares = np.array([voxels.total for voxels in data]) / sum(voxels.total for voxels in data)
 
-    def judge(self, network: Network, watch: Watch | None = None) -> Verdict:
+    def validate(self, network: Network, watch: Watch | None = None) -> ValidationResult:
         """The rank is the first segmented output's VOI, or the loss where there is none.
 
         `watch` is shown the prediction for the first volume.
@@ -101,7 +101,11 @@ class Validator:
             rank, scores = choose_threshold(np.average(rows, 0, shares))
             chosen[node] = rank, scores | {"background": round(float(np.average(levels, 0, shares)), 3)}
         rank = next((rank for rank, _ in chosen.values()), loss)
-        return Verdict(float(rank), float(loss), {node: scores for node, (_, scores) in chosen.items()})
+        return ValidationResult(
+            float(rank), float(loss), {node: scores for node, (_, scores) in chosen.items()}
+        )
+
+    judge = validate
 
     def _loss(self, output: np.ndarray, codes: np.ndarray, objective: Objective) -> float:
         values = torch.from_numpy(output)[None]
@@ -112,18 +116,18 @@ class Validator:
         return float(sum(weighted_losses(values, truth, objective, self.settings, with_zalis=alone).values()))
 
 
-def _middle_part(census: VoxelIndex) -> Box:
+def _middle_part(voxels: VoxelIndex) -> Box:
     """The stack's box, or as much around the middle of its labels as validation has time and memory for."""
-    box = census.stack.box
+    box = voxels.stack.box
     if box.size <= _MOST_VOXELS:
         return box
     size = np.array(box.shape)
     while size.prod() > _MOST_VOXELS:
         size[size.argmax()] = size.max() * 7 // 8
-    middle = np.array([census.quantile(axis, 0.5) for axis in range(3)])
+    middle = np.array([voxels.quantile(axis, 0.5) for axis in range(3)])
     part = Box.of(size, np.clip(middle - size // 2, box.start, box.stop - size))
-    if not any((census.stack.read_codes(node, part) >= 0).any() for node in census.stack.codes):
-        middle = np.array(census.draw(np.random.default_rng(0)))  # the labels lie in islands
+    if not any((voxels.stack.read_codes(node, part) >= 0).any() for node in voxels.stack.codes):
+        middle = np.array(voxels.draw(np.random.default_rng(0)))  # the labels lie in islands
         part = Box.of(size, np.clip(middle - size // 2, box.start, box.stop - size))
     return part
 
@@ -142,8 +146,8 @@ def stamp_of(graph: Graph, node: str, objective: Objective, data: Sequence[Voxel
     They lie on a background if 0 is more than the gaps between them: if it is common, or often wide.
     """
     sizes, counts = [], np.zeros(3)
-    for census in data[:: len(data) // _MOST_STAMPED + 1]:
-        codes, _ = _codes(graph, node, census.stack, _middle_part(census))
+    for voxels in data[:: len(data) // _MOST_STAMPED + 1]:
+        codes, _ = _codes(graph, node, voxels.stack, _middle_part(voxels))
         wide = ndimage.minimum_filter(codes[:: len(codes) // 8 + 1] == 0, (1, 9, 9))
         counts += np.count_nonzero(codes >= 0), np.count_nonzero(codes == 0), wide.mean() * codes.size
         if (codes > 0).any():
@@ -217,3 +221,6 @@ def choose_threshold(rows: np.ndarray) -> tuple[float, dict[str, float]]:
     safe = best + np.flatnonzero(above <= _ABOUT_EQUAL * smoothed[best])[-1]
     scores = dict(zip(_SCORES, rows[safe].tolist(), strict=True))
     return smoothed[best], {"threshold": THRESHOLDS[safe], **scores}
+
+
+Verdict = ValidationResult

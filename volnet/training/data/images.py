@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from volnet.affinities.targets import UNKNOWN
 from volnet.errors import InputError
 from volnet.inference.contrast import polarity
 from volnet.inference.normalize import Scaling, can_repair, measure_scaling, repaired_scaling
@@ -13,12 +12,13 @@ from volnet.inference.statistics import section_statistics
 from volnet.network.manifest import Images
 from volnet.progress import Progress
 from volnet.spec.normalization import Normalization
+from volnet.targets.codes import UNKNOWN
 from volnet.volumes import View, Volume
 
 Measured = tuple[Mapping[str, Volume], Mapping[str, Scaling]]
 
 
-def settle_normalizations(
+def resolve_normalizations(
     given: Mapping[str, Normalization], images: Mapping[str, Volume], *, repair: bool
 ) -> dict[str, Normalization]:
     """With the type of the first `images`, which is the unit of fixed grey values, and what is repaired."""
@@ -73,3 +73,6 @@ def summarise_images(stacks: Sequence[Measured]) -> dict[str, Images]:
         for node, scaling in stacks[0][1].items()
         if scaling.repairs
     }
+
+
+settle_normalizations = resolve_normalizations

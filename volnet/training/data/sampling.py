@@ -60,9 +60,9 @@ class Sampler:
         self, settings: Train, layout: Layout, objectives: Mapping[str, Objective], data: Sequence[VoxelIndex]
     ) -> None:
         self.settings, self.layout, self.objectives, self.data = settings, layout, objectives, data
-        weighted = any(census.stack.source.weight for census in data)
+        weighted = any(voxels.stack.source.weight for voxels in data)
         weights = np.array(
-            [(census.stack.source.weight or 1) if weighted else census.total for census in data]
+            [(voxels.stack.source.weight or 1) if weighted else voxels.total for voxels in data]
         )
         self._chances = weights / weights.sum()
         self._patch = next(iter(layout.outputs.values())).extent
@@ -109,22 +109,22 @@ class Sampler:
             pool.shutdown(cancel_futures=True)
 
     def _place(self, rng: np.random.Generator) -> tuple[Stack, Placement]:
-        census = self.data[rng.choice(len(self.data), p=self._chances)]
-        stack, frame, augment = census.stack, self.layout.frame, self.settings.augment
+        voxels = self.data[rng.choice(len(self.data), p=self._chances)]
+        stack, frame, augment = voxels.stack, self.layout.frame, self.settings.augment
         size = stack.voxel_size
         if size and (self._flat or stack.box.shape[0] == 1):
             size = (math.inf, *size[1:])  # keeps the sections apart, as if they were very thick
         symmetry = draw_symmetry(augment, size, rng)
-        source = self._frame_around(census, symmetry, rng)
+        source = self._frame_around(voxels, symmetry, rng)
         return stack, Placement(frame, source, symmetry, draw_warp(augment, frame, symmetry, size, rng))
 
-    def _frame_around(self, census: VoxelIndex, symmetry: Symmetry, rng: np.random.Generator) -> Box:
+    def _frame_around(self, voxels: VoxelIndex, symmetry: Symmetry, rng: np.random.Generator) -> Box:
         """A frame whose output holds a random labelled voxel, and as much of the stack as it can."""
-        frame, box = self.layout.frame, census.stack.box
+        frame, box = self.layout.frame, voxels.stack.box
         patch = symmetry.inverse.move_box(self._patch.relative_to(frame), frame.shape)
         size = np.array(patch.shape)
         # Off the middle by chance, or a small labelled island would always lie at one place in the patch.
-        start = census.draw(rng) - rng.integers(size // 4, size - size // 4)
+        start = voxels.draw(rng) - rng.integers(size // 4, size - size // 4)
         flush = np.array([box.start, box.stop - size])  # a patch larger than the stack holds all of it
         start = np.clip(start, flush.min(axis=0), flush.max(axis=0))
         return Box.of(symmetry.inverse.move_shape(frame.shape), start - patch.start)

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from volnet.affinities.targets import OTHER, UNKNOWN
 from volnet.errors import InputError, did_you_mean
 from volnet.geometry import Box, Spacing, format_shape
 from volnet.inference.normalize import Scaling, read_normalized
@@ -17,7 +16,9 @@ from volnet.machine import format_bytes
 from volnet.progress import Progress
 from volnet.spec.load import Spec
 from volnet.spec.normalization import Normalization
-from volnet.spec.training import Names, OutputTarget, Source
+from volnet.spec.training import Names, Source
+from volnet.targets import Target
+from volnet.targets.codes import OTHER, UNKNOWN
 from volnet.training.data.images import measure_images, without_blank
 from volnet.volumes import (
     ReadOptions,
@@ -126,8 +127,8 @@ def _open_stack(
         if node not in outputs:
             continue
         target, mask_name = spec.target.of(node), masks.get(node)
-        across = not target.classes and any(z for z, _, _ in target.offsets)
-        if (key := (name, mask_name, target.classes, target.type == "affinities", across)) not in views:
+        across = target.context[0] > 0
+        if (key := (name, mask_name, target.classes, target.needs_ids, across)) not in views:
             aligned(stored := opened(name, options.secondary()))
             mask = aligned(as_mask(opened(mask_name, options.secondary())), True) if mask_name else None
             labels = _true_labels(stored, reference, box, source, target, across)
@@ -138,11 +139,11 @@ def _open_stack(
 
 
 def _true_labels(
-    stored: Volume, image: Volume, box: Box, source: Source, target: OutputTarget, across: bool
+    stored: Volume, image: Volume, box: Box, source: Source, target: Target, across: bool
 ) -> Labels:
     """The labels through their gate. `across` says that the target compares one section with another."""
     options = LabelOptions(source.foreground, source.ignore_ids, not across, source.trust_labels)
-    pieces = target.type == "affinities"  # a boundary map needs no ids for objects that do not touch
+    pieces = target.needs_ids
     labels = read_labels(
         stored, options, grid=image, box=box, image=image, classes=target.classes, as_pieces=pieces
     )
@@ -169,7 +170,7 @@ def _by_node(names: Names, valid: Sequence[str], needed: Collection[str], what: 
     return {node: names[node] for node in valid if node in names}
 
 
-def _coded(labels: Labels, mask: Volume | None, source: Source, target: OutputTarget) -> Volume:
+def _coded(labels: Labels, mask: Volume | None, source: Source, target: Target) -> Volume:
     def read(box: Box) -> np.ndarray:
         codes = encode(labels.volume.read(box), source, target.classes, labels.unknown)
         if mask is not None:
@@ -183,7 +184,7 @@ def _coded(labels: Labels, mask: Volume | None, source: Source, target: OutputTa
 def encode(
     labels: np.ndarray, source: Source, classes: Sequence[int] = (), unknown: Sequence[int] | None = None
 ) -> np.ndarray:
-    """Labels as the `int32` codes of `affinities.targets`. Those of large ids differ from call to call."""
+    """Labels as the `int32` codes of `targets.codes`. Those of large ids differ from call to call."""
     zero = labels == 0
     if classes:
         codes = np.zeros(labels.shape, np.int32)

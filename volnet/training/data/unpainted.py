@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from volnet.affinities.targets import UNKNOWN
 from volnet.geometry import Box, triple
+from volnet.targets.codes import UNKNOWN
 from volnet.training.data.stacks import Stack
 from volnet.volumes import View, Volume
 

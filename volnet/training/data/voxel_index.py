@@ -56,65 +56,65 @@ class VoxelIndex:
         return self.stack.box.start[axis] + int(np.abs(before - share * self.total).argmin())
 
 
-def take_census(stack: Stack) -> VoxelIndex:
+def index_voxels(stack: Stack) -> VoxelIndex:
     box, side = stack.box, 8
     while np.prod(grid := [-(-size // side) for size in box.shape]) > _MOST_CELLS:
         side *= 2
     counts = np.zeros(grid, np.int64)
     profiles, objects = ([np.zeros(size, np.int64) for size in box.shape] for _ in range(2))
-    tallies = {node: np.zeros(2, np.int64) for node in stack.codes}
+    zero_counts = {node: np.zeros(2, np.int64) for node in stack.codes}
     for tile in Tiling(box, triple(max(size, side) for size in _TILE)):
         labelled, painted = np.zeros((2, *tile.shape), bool)
-        for node, recorder in tallies.items():
+        for node, count in zero_counts.items():
             codes = stack.read_codes(node, tile)
             known = codes >= 0
-            recorder += np.count_nonzero(codes == 0), np.count_nonzero(known)
+            count += np.count_nonzero(codes == 0), np.count_nonzero(known)
             labelled |= known
             painted |= (codes > 0) & (codes != stack.zeros[node])
         own = tile.relative_to(box)
-        for totals, voxels in ((profiles, labelled), (objects, painted)):
-            rows = voxels.sum(axis=2, dtype=np.int32)
-            sums = rows.sum(axis=1), rows.sum(axis=0), voxels.sum(axis=(0, 1), dtype=np.int32)
+        for totals, which in ((profiles, labelled), (objects, painted)):
+            rows = which.sum(axis=2, dtype=np.int32)
+            sums = rows.sum(axis=1), rows.sum(axis=0), which.sum(axis=(0, 1), dtype=np.int32)
             for total, span, part in zip(totals, own.slices, sums, strict=True):
                 total[span] += part
         for axis in (2, 1, 0):
             labelled = np.add.reduceat(labelled, range(0, tile.shape[axis], side), axis, np.int64)
         counts[Box.of(labelled.shape, (start // side for start in own.start)).slices] = labelled
-    zeros = {node: int(zero) / max(int(known), 1) for node, (zero, known) in tallies.items()}
+    zeros = {node: int(zero) / max(int(known), 1) for node, (zero, known) in zero_counts.items()}
     return VoxelIndex(stack, Tiling(box, triple(side)), np.cumsum(counts), profiles, objects, zeros)
 
 
-def check_labels(spec: Spec, census: VoxelIndex) -> None:
+def check_labels(spec: Spec, voxels: VoxelIndex) -> None:
     """Refuse a source that has nothing to learn from, or whose zeros might be unpainted tissue."""
-    stack = census.stack
-    if not census.total:
+    stack = voxels.stack
+    if not voxels.total:
         raise InputError(
             f"{stack.name}: No labelled voxel is left to train on. Check that the mask is not empty, and "
             'that "region", "zero" and "ignore_ids" leave some.'
         )
-    sections = np.flatnonzero(census.profiles[0])
+    sections = np.flatnonzero(voxels.profiles[0])
     targets = [spec.target.of(node) for node in stack.codes]
-    across = any(z for target in targets if target.type == "affinities" for z, _, _ in target.offsets)
+    across = any(target.needs_ids and target.context[0] for target in targets)
     chosen = stack.source.trust_labels or stack.source.mask
     if across and len(sections) > 1 and np.diff(sections).min() > 1 and not chosen:
         raise InputError(
             f"{stack.name}: No two sections in a row are labelled, so affinities along z cannot be learnt. "
             "Add --per-section, which leaves them out, or --trust-labels."
         )
-    for node, share in census.zeros.items():
-        if share > 0.5 and stack.source.zero is None and spec.target.of(node).type != "classes":
+    for node, share in voxels.zeros.items():
+        if share > 0.5 and stack.source.zero is None and not spec.target.of(node).classes:
             raise InputError(ASK_FOR_ZERO.format(stack.codes[node].name, share))
 
 
-def hold_out(census: VoxelIndex, share: float) -> tuple[VoxelIndex, VoxelIndex] | None:
+def hold_out(voxels: VoxelIndex, share: float) -> tuple[VoxelIndex, VoxelIndex] | None:
     """Cut off about `share` of the labelled voxels, across their longest axis. None if they are too few.
 
     That gives the thickest slab, in which objects are cut the least.
     """
-    box = census.stack.box
-    axis = int(np.argmax([np.count_nonzero(profile) for profile in census.profiles]))
-    plane = census.quantile(axis, 1 - share)
-    before = np.concatenate([[0], np.cumsum(census.objects[axis])])
+    box = voxels.stack.box
+    axis = int(np.argmax([np.count_nonzero(profile) for profile in voxels.profiles]))
+    plane = voxels.quantile(axis, 1 - share)
+    before = np.concatenate([[0], np.cumsum(voxels.objects[axis])])
     if before[plane - box.start[axis]] > (1 - share / 5) * before[-1]:  # that end is nearly all background
         plane = box.start[axis] + int(np.abs(before - (1 - share) * before[-1]).argmin())
     start, stop = list(box.start), list(box.stop)
@@ -122,28 +122,28 @@ def hold_out(census: VoxelIndex, share: float) -> tuple[VoxelIndex, VoxelIndex] 
     parts = Box(box.start, triple(stop)), Box(triple(start), box.stop)
     if not all(part.size for part in parts):
         return None
-    kept, held = (take_census(dataclasses.replace(census.stack, box=part)) for part in parts)
+    kept, held = (index_voxels(dataclasses.replace(voxels.stack, box=part)) for part in parts)
     return (kept, held) if kept.total and held.total else None
 
 
 def split_data(spec: Spec, stacks: Sequence[Stack]) -> tuple[list[VoxelIndex], list[VoxelIndex]]:
     """What to train on and what to validate on, from the stacks of `data.train` and `data.validation`."""
-    censuses = [take_census(stack) for stack in stacks]
-    for index, census in enumerate(censuses):
-        stack = census.stack
+    indexes = [index_voxels(stack) for stack in stacks]
+    for index, voxels in enumerate(indexes):
+        stack = voxels.stack
         if not stack.source.trust_labels:
-            stack = without_unpainted(stack, census.objects, census.profiles)
-        if stack is not census.stack:
-            censuses[index] = take_census(stack)
-        check_labels(spec, censuses[index])
-    training, validation = censuses[: len(spec.data.train)], censuses[len(spec.data.train) :]
+            stack = without_unpainted(stack, voxels.objects, voxels.profiles)
+        if stack is not voxels.stack:
+            indexes[index] = index_voxels(stack)
+        check_labels(spec, indexes[index])
+    training, validation = indexes[: len(spec.data.train)], indexes[len(spec.data.train) :]
     if validation or not spec.data.holdout:
         return training, validation
-    for index, census in enumerate(training):
-        if parts := hold_out(census, spec.data.holdout):
+    for index, voxels in enumerate(training):
+        if parts := hold_out(voxels, spec.data.holdout):
             training[index] = parts[0]
             validation.append(parts[1])
-            log.info("Holding out %s of %s for validation.", parts[1].stack.box, census.stack.name)
+            log.info("Holding out %s of %s for validation.", parts[1].stack.box, voxels.stack.name)
         else:
-            log.info("%s is too small to hold a part out for validation.", census.stack.name)
+            log.info("%s is too small to hold a part out for validation.", voxels.stack.name)
     return training, validation

@@ -22,14 +22,14 @@ def to_device(array: np.ndarray, device: torch.device) -> Tensor:
 class Comparison:
     """An output's `(n, c, z, y, x)` logits beside its truth. Each loss is the method of its name.
 
-    The mean of a loss over the `team`, and of its gradient, is that of all their patches in one batch.
+    The mean of a loss over the `group`, and of its gradient, is that of all their patches in one batch.
     """
 
     def __init__(
-        self, logits: Tensor, truth: Truth, objective: Objective, settings: Train, team: ProcessGroup = ALONE
+        self, logits: Tensor, truth: Truth, objective: Objective, settings: Train, group: ProcessGroup = ALONE
     ) -> None:
         self.logits, self.truth, self.objective, self.settings = logits.float(), truth, objective, settings
-        self.team = team
+        self.group = group
         self.target = to_device(truth.target, logits.device)
         self.weights = to_device(truth.weights, logits.device)
         if settings.optimizer.type == "znn":  # its rates assume a sum over channels, per voxel of the patch
@@ -37,7 +37,7 @@ class Comparison:
         else:
             exclusive = objective.squashing == "softmax"
             known = int(np.count_nonzero(truth.known[:, 0] if exclusive else truth.known))
-            self.count = (team.total(known) or 1) / team.size
+            self.count = (group.total(known) or 1) / group.size
 
     @functools.cached_property
     def output(self) -> Tensor:
@@ -63,7 +63,7 @@ class Comparison:
         known, over = to_device(self.truth.known, self.logits.device), (0, 2, 3, 4)
         output, target = self.output * known, self.target * known
         shared, both = (
-            self.team.pooled(each.sum(over)) for each in (output * target, output * output + target)
+            self.group.pooled(each.sum(over)) for each in (output * target, output * output + target)
         )
         return 1 - ((2 * shared + 1) / (both + 1)).mean()
 
@@ -74,7 +74,7 @@ class Comparison:
             return self.output.sum()
         listed = bottlenecks(values, self.truth.codes, self.objective, self.settings.zalis)
         places, joined, pairs = (to_device(each, self.logits.device) for each in listed)
-        if self.objective.target.type == "boundary" and self.objective.channels == 1:
+        if self.objective.reading and self.objective.reading.layout == "boundary":
             joined = 1 - joined
         logits = self.logits
         if self.objective.squashing == "softmax":  # of two channels, whose difference is each one's logit

@@ -6,20 +6,19 @@ from typing import Any
 
 import numpy as np
 
-from volnet.affinities.targets import affinity_target, boundary_target, class_target, grow_boundaries
 from volnet.errors import InputError
 from volnet.geometry import Triple, triple
 from volnet.spec.load import Spec
-from volnet.spec.training import OutputTarget, Zalis
-
-_NATURAL_LOSS = {"sigmoid": "bce", "softmax": "softmax", None: "square"}
+from volnet.spec.training import Zalis
+from volnet.targets.base import Reading, Target
+from volnet.targets.codes import grow_boundaries
 
 
 @dataclass(frozen=True)
 class Objective:
     """One output's target, with the spec's defaults filled in."""
 
-    target: OutputTarget
+    target: Target
     channels: int
     squashing: str | None
     losses: Mapping[str, float]
@@ -28,41 +27,32 @@ class Objective:
     @property
     def margin(self) -> Triple:
         """How far the labels that decide a voxel's target can lie from it."""
-        reach = np.abs(self.target.offsets).max(axis=0) * (self.target.type != "classes")
-        return triple(reach + self.target.grow)
+        return triple(np.add(self.target.context, self.target.grow))
 
     @property
     def per_section(self) -> bool:
-        """Whether the target never compares one section's labels with another's."""
-        return self.target.type != "classes" and not any(z for z, _, _ in self.target.offsets)
+        return self.target.per_section
+
+    @property
+    def reading(self) -> Reading | None:
+        return self.target.reading(self.channels)
 
     @property
     def segmentable(self) -> tuple[slice | int, dict[str, Any]] | None:
-        """Which of the output's channels part objects, and the options with which `segment` reads them."""
-        kind, offsets = self.target.type, self.target.offsets
-        if kind == "affinities" and any(sum(map(abs, offset)) == 1 for offset in offsets):
-            return slice(None), {"offsets": offsets}
-        if kind in ("boundary", "interior"):
-            return 0, {"layout": "interior" if self.channels == 2 else kind}
-        return None
+        found = self.reading
+        return found and (
+            found.channels,
+            {"offsets": found.offsets} if found.offsets else {"layout": found.layout},
+        )
 
     def derive(self, codes: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """From coded labels: the `(c, z, y, x)` target, where it is known, and the labels as grown."""
-        kind, codes = self.target.type, grow_boundaries(codes, self.target.grow)
-        if kind == "affinities":
-            return *affinity_target(codes, self.target.offsets), codes
-        if kind == "classes":
-            return *class_target(codes, self.channels), codes
-        boundary, known = boundary_target(codes, self.target.offsets)
-        channels = [~boundary] if kind == "interior" else [~boundary, boundary][-self.channels :]
-        return np.concatenate(channels), np.repeat(known, self.channels, axis=0), codes
+        codes = grow_boundaries(codes, self.target.grow)
+        return *self.target.derive(codes, self.channels), codes
 
 
-def output_attrs(target: OutputTarget, channels: int) -> dict[str, Any]:
-    """What a prediction says about itself, so that `segment` can read it."""
-    if target.type == "affinities":
-        return {"offsets": [list(offset) for offset in target.offsets]}
-    return {"layout": target.type} if target.type != "classes" and channels == 1 else {}
+def output_attrs(target: Target, channels: int) -> dict[str, Any]:
+    return target.stamp(channels)
 
 
 def plan_objectives(spec: Spec) -> dict[str, Objective]:
@@ -83,18 +73,15 @@ def _objective(spec: Spec, name: str) -> Objective:
             f'{spec.where(*place)}: Output "{name}" has {channels} channels, but its target '
             f'({target.type}) has {target.channels}. Change the node\'s "channels", or the target.'
         )
-    if squashing == "softmax" and (target.type == "affinities" or channels == 1):
+    if squashing == "softmax" and (not target.exclusive or channels == 1):
         raise InputError(
             f'{spec.where(*place)}: Output "{name}" ends in a softmax, which needs two or more channels that '
             'exclude each other. Give it "activation: sigmoid", or a target of classes.'
         )
-    given = target.loss or spec.train.loss
-    losses = (
-        {str(loss): weight for loss, weight in given.items() if weight}
-        if given
-        else {_NATURAL_LOSS[squashing]: 1.0}
-    )
-    objective = Objective(target, channels, squashing, losses, target.balance or spec.train.balance)
+    given = target.loss or spec.train.loss or {target.default_loss(squashing): 1.0}
+    losses = {str(loss): weight for loss, weight in given.items() if weight}
+    balance = (target.balance or spec.train.balance) if target.binary else "none"
+    objective = Objective(target, channels, squashing, losses, balance)
     if fault := _loss_fault(name, objective, spec.train.zalis):
         raise InputError(f"{spec.where(*(place if target.loss else ['train']), 'loss')}: {fault}")
     return objective
@@ -108,12 +95,12 @@ def _loss_fault(name: str, objective: Objective, zalis: Zalis) -> str | None:
         if loss in losses and squashing != needed:
             return (
                 f'The loss "{loss}" needs output "{name}" to have "activation: {needed}". '
-                f'Give it that, or use the loss "{_NATURAL_LOSS[squashing]}".'
+                f'Give it that, or use the loss "{objective.target.default_loss(squashing)}".'
             )
     for loss in ("dice", "zalis"):
         if loss in losses and squashing is None:
             return f'The loss "{loss}" needs values from 0 to 1. Give output "{name}" "activation: sigmoid".'
-    if "zalis" in losses and not objective.segmentable:
+    if "zalis" in losses and not objective.reading:
         return (
             f'The loss "zalis" needs output "{name}" to be affinities between neighbours, or a boundary map.'
         )

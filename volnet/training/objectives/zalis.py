@@ -5,10 +5,10 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
-from volnet.affinities.targets import UNKNOWN
 from volnet.affinities.zalis import zalis
 from volnet.kernels.graph.running import run, using_threads
 from volnet.spec.training import Zalis
+from volnet.targets.codes import UNKNOWN
 from volnet.training.objectives.objective import Objective
 
 Listed = tuple[np.ndarray, np.ndarray, np.ndarray]

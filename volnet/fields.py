@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import (
     BaseModel,
@@ -116,8 +116,15 @@ def _count(value: Any) -> Any:
     return value
 
 
+def _weighted(value: Any) -> Any:
+    """Let `loss: dice` stand for `loss: {dice: 1}`."""
+    return {value: 1.0} if isinstance(value, str) else value
+
+
 Word = BeforeValidator(plain_word)
 """Marks a `Literal` as one that may be typed in any case: `Annotated[Literal["a", "b"], Word]`."""
+Split = BeforeValidator(as_list)
+"""Marks a tuple as one that may be typed as `1,3,3` or as a lone value."""
 
 Size = Annotated[Triple, BeforeValidator(lambda value: _sizes(value, 1)), _sizes_schema(1)]
 Margin = Annotated[Triple, BeforeValidator(lambda value: _sizes(value, 0)), _sizes_schema(0)]
@@ -127,3 +134,8 @@ Axis = Annotated[
     PlainValidator(_axis),
     WithJsonSchema({"enum": [*AXES, "channel", "channels", *range(-4, 4)]}),
 ]
+Amount = Annotated[float, Field(ge=0)]
+Ids = Annotated[tuple[Annotated[int, Field(ge=-(2**63), lt=2**64)], ...], Split]
+Balance = Annotated[Literal["patch", "overall", "none"], Word]
+LossName = Annotated[Literal["bce", "softmax", "square", "square_square", "dice", "zalis"], Word]
+Loss = Annotated[dict[LossName, Amount], BeforeValidator(_weighted)]
