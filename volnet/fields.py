@@ -51,8 +51,10 @@ class Section(BaseModel):
     )
 
     @model_serializer(mode="wrap")
-    def _without_unset(self, dump: Callable[[Any], dict[str, Any]]) -> dict[str, Any]:
-        values = dump(self)
+    def _serialize(self, dump: Callable[[Any], dict[str, Any]]) -> dict[str, Any]:
+        return self._without_unset(dump(self))
+
+    def _without_unset(self, values: dict[str, Any]) -> dict[str, Any]:
         for key, field in type(self).model_fields.items():
             if WrittenIfSet in field.metadata and getattr(self, key) == field.default:
                 values.pop(key, None)

@@ -1,10 +1,10 @@
 """What every target says about itself. The defaults are those of a one-channel map of 0s and 1s."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any, ClassVar, NamedTuple, Self, TypeVar
 
 import numpy as np
-from pydantic import Field, model_validator
+from pydantic import Field, model_serializer, model_validator
 
 from volnet.affinities.layouts import DEFAULT_OFFSETS, Offsets
 from volnet.affinities.symmetry import Symmetry
@@ -58,6 +58,11 @@ class Target(Section):
         if self.takes_classes != bool(self.classes):
             raise ValueError('"type: classes" goes with a label for each channel, as in "classes: [0, 1, 2]"')
         return self
+
+    @model_serializer(mode="wrap")
+    def _serialize(self, dump: Callable[[Any], dict[str, Any]]) -> dict[str, Any]:
+        """The type is each class's default, and yet no dump may leave it out."""
+        return {"type": self.type} | self._without_unset(dump(self))
 
     @property
     def channels(self) -> int:

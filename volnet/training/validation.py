@@ -52,7 +52,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class ValidationResult:
+class Validation:
     """`rank` is lower for a better net. `outputs` has the levels and scores of each segmented output."""
 
     rank: float
@@ -74,7 +74,7 @@ class Validator:
                 log.info("Validation uses the part %s of %s.", part, stack.name)
         self.shares = np.array([voxels.total for voxels in data]) / sum(voxels.total for voxels in data)
 
-    def validate(self, network: Network, watch: Watch | None = None) -> ValidationResult:
+    def validate(self, network: Network, watch: Watch | None = None) -> Validation:
         """The rank is the first segmented output's VOI, or the loss where there is none.
 
         `watch` is shown the prediction for the first volume.
@@ -101,9 +101,7 @@ class Validator:
             rank, scores = choose_threshold(np.average(rows, 0, shares))
             chosen[node] = rank, scores | {"background": round(float(np.average(levels, 0, shares)), 3)}
         rank = next((rank for rank, _ in chosen.values()), loss)
-        return ValidationResult(
-            float(rank), float(loss), {node: scores for node, (_, scores) in chosen.items()}
-        )
+        return Validation(float(rank), float(loss), {node: scores for node, (_, scores) in chosen.items()})
 
     judge = validate
 
@@ -223,4 +221,4 @@ def choose_threshold(rows: np.ndarray) -> tuple[float, dict[str, float]]:
     return smoothed[best], {"threshold": THRESHOLDS[safe], **scores}
 
 
-Verdict = ValidationResult
+Verdict = Validation

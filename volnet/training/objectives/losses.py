@@ -98,12 +98,13 @@ def weighted_losses(
     truth: Truth,
     objective: Objective,
     settings: Train,
+    group: ProcessGroup = ALONE,
     *,
     with_zalis: bool,
-    team: ProcessGroup = ALONE,
+    team: ProcessGroup | None = None,
 ) -> dict[str, Tensor]:
     """Each of an output's losses, times its weight and the output's."""
-    comparison = Comparison(logits, truth, objective, settings, team)
+    comparison = Comparison(logits, truth, objective, settings, team or group)
     return {
         name: getattr(comparison, name)() * (weight * objective.target.weight)
         for name, weight in objective.losses.items()
