@@ -25,7 +25,7 @@ ROWS = [
     {"affinities"},
     {"jobs"},
     {"volumes", "kernels", "synthetic"},
-    {"files", "options"},
+    {"files", "options", "fields"},
     {"geometry", "machine", "progress", "specs"},
     {"errors", "__version__"},
 ]
@@ -61,7 +61,7 @@ def test_the_wheel_holds_every_module_and_spec(tmp_path):
         shutil.copytree(ROOT / folder, source / folder, ignore=shutil.ignore_patterns("__pycache__", ".*"))
         files = (path for path in (source / folder).rglob("*") if path.is_file())
         expected |= {f"{place}/{path.relative_to(source / folder).as_posix()}" for path in files}
-    for name in ("pyproject.toml", "README.md"):
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, source)
     build = [sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path, source]
     subprocess.run(build, check=True, capture_output=True, cwd=tmp_path)
