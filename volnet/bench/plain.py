@@ -76,4 +76,4 @@ class PlainNetwork(nn.Module):
             return _as_volumes(
                 F.max_pool2d(_as_slices(x), edge.size[1:], stride[1:], 0, dilation[1:]), len(x)
             )
-        return operations.apply_fixed(edge, x, windows, dilation, self.training)
+        return edge.apply(x, edges.Context(windows, dilation, self.training))

@@ -10,11 +10,12 @@ from volnet.machine import usable_memory
 from volnet.network.accelerated import AcceleratedNetwork
 from volnet.network.module import Network
 from volnet.network.spectral import spectral_floats
+from volnet.network.tuned import has_tuned_convolution, has_tuned_maximum
 from volnet.spec import edges
 from volnet.spec.costs import FLOAT
 from volnet.spec.graph import Graph, Shapes
 
-_VIEWS = edges.Crop | edges.Identity | edges.Dropout
+_VIEWS = (edges.Crop, edges.Identity, edges.Dropout)
 # Up to this many rows, PyTorch convolves with a small kernel by copying out every window.
 _UNFOLDED_ROWS = 20480
 
@@ -55,7 +56,7 @@ class _Pass:
         for name, finished in self.graph.last_uses.items():
             for edge in self.graph.into(name):
                 source = self.graph.edges[edge].source
-                is_view = isinstance(self.graph.edges[edge], _VIEWS)
+                is_view = type(self.graph.edges[edge]) in _VIEWS
                 self.parts.append(self.values[source] if is_view else self.edge(edge, self.shapes[source]))
             self.values[name] = self.node(name) if self.parts else _Buffer()  # inputs are the caller's
             self.parts.clear()
@@ -124,7 +125,7 @@ class _TunedPass(_Pass):
 
     def edge(self, name: str, source: Sequence[int]) -> _Buffer:
         edge, windows = self.graph.edges[name], self.graph.windows[name]
-        if not _is_tuned_convolution(edge) and not isinstance(edge, edges.MaxPool | edges.MaxFilter):
+        if not has_tuned_convolution(edge) and not has_tuned_maximum(edge):
             return super().edge(name, source)
         padded = (source[0], *(w.before + n + w.after for w, n in zip(windows, source[1:], strict=True)))
         if padded != tuple(source) and isinstance(edge, edges.MaxFilter):
@@ -142,7 +143,7 @@ class _TunedPass(_Pass):
         fusing = [
             part
             for e, part in zip(into, self.parts, strict=True)
-            if _is_tuned_convolution(self.graph.edges[e])
+            if has_tuned_convolution(self.graph.edges[e])
         ]
         if not fusing or (len(into) > 1 and node.combine != "sum"):
             return super().node(name)
@@ -151,9 +152,3 @@ class _TunedPass(_Pass):
         if node.norm in ("group", "instance") or node.activation.type in ("softmax", "forward_sigmoid"):
             return self.allocate(self.shapes[name], passing=2 * math.prod(self.shapes[name]))
         return self.lease(self.shapes[name]) if node.norm and len(into) > 1 else fusing[-1]
-
-
-def _is_tuned_convolution(edge: edges.Edge) -> bool:
-    return isinstance(edge, edges.Conv) or (
-        isinstance(edge, edges.ConvTranspose) and edge.size == edge.stride
-    )

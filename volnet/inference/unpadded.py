@@ -12,7 +12,7 @@ import math
 
 from volnet.geometry import Box, triple
 from volnet.inference.layout import hull
-from volnet.spec.edges import Conv, Crop, Edge, MaxFilter
+from volnet.spec.edges import Crop, Edge
 from volnet.spec.graph import Graph
 from volnet.spec.nodes import Node
 from volnet.spec.windows import Spread
@@ -20,7 +20,10 @@ from volnet.spec.windows import Spread
 
 def unpadded(graph: Graph) -> Graph:
     """A net with the same grids and state dict. It is `graph` itself where there is nothing to gain."""
-    if graph.block_dependent or not any(map(_is_padded, graph.edges.values())):
+    sliding = {name: each for name, each in graph.windows.items() if not isinstance(each[0], Spread)}
+    same = {name for name in sliding if getattr(graph.edges[name], "padding", None) == "same"}
+    always_padded = any(max(w.before, w.after) > 0 for name in sliding.keys() - same for w in sliding[name])
+    if graph.block_dependent or always_padded or not same:
         return graph
     nodes, edges, boxes = dict(graph.nodes), dict[str, Edge](), _needed_boxes(graph)
 
@@ -32,10 +35,8 @@ def unpadded(graph: Graph) -> Graph:
     for name, edge in graph.edges.items():
         before, after = f"{name}\0before", f"{name}\0after"  # no spec has such names
         read = _reads(graph, name, boxes[edge.target])
-        given = (
-            _gives(graph, name, read) if isinstance(graph.windows[name][0], Spread) else boxes[edge.target]
-        )
-        changes: dict[str, object] = {"padding": "valid"} if _is_padded(edge) else {}
+        given = boxes[edge.target] if name in sliding else _gives(graph, name, read)
+        changes: dict[str, object] = {"padding": "valid"} if name in same else {}
         if isinstance(edge, Crop):
             changes = {"offset": (0, 0, 0), "end": (0, 0, 0)}
         if read != boxes[edge.source]:
@@ -47,10 +48,6 @@ def unpadded(graph: Graph) -> Graph:
             crop(after, after, edge.target, given, boxes[edge.target])
         edges[name] = edge.model_copy(update=changes)
     return Graph(nodes, edges)
-
-
-def _is_padded(edge: Edge) -> bool:
-    return isinstance(edge, Conv | MaxFilter) and edge.padding == "same"
 
 
 def _needed_boxes(graph: Graph) -> dict[str, Box]:

@@ -6,11 +6,10 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch import Tensor
 
-from volnet.network import operations
 from volnet.network.module import Network
 from volnet.network.spectral import SpectralConvolution
 from volnet.spec.edges import Conv
-from volnet.spec.graph import Graph, Shapes
+from volnet.spec.graph import Graph
 
 
 @contextlib.contextmanager
@@ -37,7 +36,7 @@ class AcceleratedNetwork(Network):
         self.spectral = {
             name: SpectralConvolution()
             for name, edge in graph.edges.items()
-            if fft and isinstance(edge, Conv) and edge.stride == (1, 1, 1) and edge.size != (1, 1, 1)
+            if fft and type(edge) is Conv and edge.stride == (1, 1, 1) and edge.size != (1, 1, 1)
         }
 
     def forward(
@@ -56,9 +55,9 @@ class AcceleratedNetwork(Network):
         """A channels-last kernel makes a convolution's result channels-last too."""
         return super().kernel(edge_name).to(memory_format=torch.channels_last_3d)
 
-    def apply_edge(self, edge_name: str, x: Tensor, shapes: Shapes) -> Tensor:
+    def apply_edge(self, edge_name: str, x: Tensor) -> Tensor:
         if edge_name not in self.spectral:
-            return super().apply_edge(edge_name, x, shapes)
+            return super().apply_edge(edge_name, x)
         kernel = self.kernel(edge_name)
-        whole = operations.pad(x.to(kernel.dtype), self.graph.windows[edge_name])  # there is no FFT in bf16
+        whole = self.context(edge_name).pad(x.to(kernel.dtype))  # there is no FFT in bf16
         return self.spectral[edge_name](whole, kernel, self.graph.dilation(edge_name))

@@ -10,8 +10,8 @@ from volnet.errors import InputError
 from volnet.geometry import format_shape
 from volnet.network import operations
 from volnet.network.initialise import block_means, initial_values
-from volnet.spec.edges import Conv, ConvTranspose, Weighted
-from volnet.spec.graph import Graph, Shapes
+from volnet.spec.edges import Context, Conv, ConvTranspose, Weighted
+from volnet.spec.graph import Graph
 from volnet.spec.nodes import Node
 
 
@@ -77,7 +77,8 @@ class Network(nn.Module):
         """With `logits`, outputs come without their final sigmoid or softmax."""
         graph = self.graph
         values = self.named_inputs(x)
-        shapes = graph.shapes({name: value.shape[1:] for name, value in values.items()})
+        if not torch.compiler.is_compiling():  # to a tracer, sizes are symbols that a check would fix
+            graph.shapes({name: value.shape[1:] for name, value in values.items()})
         for name, finished in graph.last_uses.items():
             if name in values:
                 continue
@@ -85,7 +86,7 @@ class Network(nn.Module):
             if bare and graph.nodes[name].only_combines:  # the softmax is its one edge
                 values[name] = values[graph.edges[graph.into(name)[0]].source]
             else:
-                values[name] = self.compute_node(name, values, shapes, activate=not bare)
+                values[name] = self.compute_node(name, values, activate=not bare)
             for source in finished:
                 values.pop(source, None)
         return (
@@ -100,22 +101,21 @@ class Network(nn.Module):
                 raise InputError(f'Input "{name}" must be a tensor of shape (n, c, z, y, x), not {given}.')
         return values
 
-    def compute_node(
-        self, name: str, values: Mapping[str, Tensor], shapes: Shapes, *, activate: bool = True
-    ) -> Tensor:
+    def compute_node(self, name: str, values: Mapping[str, Tensor], *, activate: bool = True) -> Tensor:
         """A node's value, from those of the nodes that its edges read."""
         graph = self.graph
-        parts = [self.apply_edge(edge, values[graph.edges[edge].source], shapes) for edge in graph.into(name)]
-        combined = operations.combine(graph.nodes[name], parts, shapes[name])
+        parts = [self.apply_edge(edge, values[graph.edges[edge].source]) for edge in graph.into(name)]
+        combined = operations.combine(graph.nodes[name], parts)
         del parts
         return self.finish_node(name, combined, activate=activate)
 
-    def apply_edge(self, edge_name: str, x: Tensor, shapes: Shapes) -> Tensor:
+    def context(self, edge_name: str) -> Context:
+        return Context(self.graph.windows[edge_name], self.graph.dilation(edge_name), self.training)
+
+    def apply_edge(self, edge_name: str, x: Tensor) -> Tensor:
         edge = self.graph.edges[edge_name]
-        windows, dilation = self.graph.windows[edge_name], self.graph.dilation(edge_name)
-        if isinstance(edge, Weighted):
-            return operations.convolve(edge, x, self.kernel(edge_name), windows, dilation)
-        return operations.apply_fixed(edge, x, windows, dilation, self.training)
+        kernel = self.kernel(edge_name) if isinstance(edge, Weighted) else None
+        return edge.apply(x, self.context(edge_name)._replace(kernel=kernel))
 
     def finish_node(self, name: str, combined: Tensor, *, activate: bool = True) -> Tensor:
         """Bias, norm and activation. `combined` is left as it is, since it may be another node's value."""

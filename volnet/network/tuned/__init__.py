@@ -1,1 +1,14 @@
 """The tuned engine: a net's layers on the vector kernels, forward and backward."""
+
+from typing import TypeGuard
+
+from volnet.spec import edges
+
+
+def has_tuned_convolution(edge: edges.Edge) -> bool:
+    """A subclass does not count, since it may compute something else."""
+    return type(edge) is edges.Conv or (type(edge) is edges.ConvTranspose and edge.size == edge.stride)
+
+
+def has_tuned_maximum(edge: edges.Edge) -> TypeGuard[edges.MaxPool | edges.MaxFilter]:
+    return type(edge) in (edges.MaxPool, edges.MaxFilter)

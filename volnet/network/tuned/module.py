@@ -12,13 +12,13 @@ from volnet.kernels.compiler import set_threads
 from volnet.kernels.net.activations import FUNCTIONS, GRADIENTS
 from volnet.network import operations
 from volnet.network.module import Network
-from volnet.network.tuned import selection, voxelwise
+from volnet.network.tuned import has_tuned_convolution, has_tuned_maximum, selection, voxelwise
 from volnet.network.tuned.convolution import Convolver, Spreader
 from volnet.network.tuned.layer import Ending, Function, Layer
 from volnet.network.tuned.memory import Arena
 from volnet.spec import edges
 from volnet.spec.functions import Activation
-from volnet.spec.graph import Graph, Shapes
+from volnet.spec.graph import Graph
 
 
 def _suits_kernels(x: Tensor) -> bool:
@@ -51,10 +51,9 @@ class TunedNetwork(Network):
         self._arena = Arena()
         self._convolvers: dict[str, Convolver] = {}
         for name, edge in graph.edges.items():
-            if isinstance(edge, edges.Conv):
-                self._convolvers[name] = Convolver(name, engine, self.choices, self._arena)
-            elif isinstance(edge, edges.ConvTranspose) and edge.size == edge.stride:
-                self._convolvers[name] = Spreader(name, engine, self.choices, self._arena)
+            if has_tuned_convolution(edge):
+                kind = Convolver if isinstance(edge, edges.Conv) else Spreader
+                self._convolvers[name] = kind(name, engine, self.choices, self._arena)
 
     def forward(
         self, x: Tensor | Mapping[str, Tensor], *, logits: bool = False
@@ -70,26 +69,22 @@ class TunedNetwork(Network):
         own = functools.partial(torch.clone, memory_format=torch.contiguous_format)
         return {name: own(y) for name, y in result.items()} if isinstance(result, dict) else own(result)
 
-    def compute_node(
-        self, name: str, values: Mapping[str, Tensor], shapes: Shapes, *, activate: bool = True
-    ) -> Tensor:
+    def compute_node(self, name: str, values: Mapping[str, Tensor], *, activate: bool = True) -> Tensor:
         """One convolution into a summing node also does the node's sum, bias, norm and activation."""
         graph, node = self.graph, self.graph.nodes[name]
         inputs = {edge: values[graph.edges[edge].source] for edge in graph.into(name)}
-        whole = [
-            e
-            for e, x in inputs.items()
-            if self._tuned(e, x) and self._result_shape(e, x) == tuple(shapes[name])
-        ]
+        results = {e: self.graph.edge_shape(e, x.shape) for e, x in inputs.items()}
+        shape = tuple(map(max, zip(*results.values(), strict=True)))  # if they are summed
+        whole = [e for e, x in inputs.items() if self._tuned(e, x) and results[e] == shape]
         if not whole or (len(inputs) > 1 and node.combine != "sum"):
-            return super().compute_node(name, values, shapes, activate=activate)
+            return super().compute_node(name, values, activate=activate)
         x = inputs.pop(last := whole[-1])
         addend = None
         for edge, source in inputs.items():
-            part = self.apply_edge(edge, source, shapes)
+            part = self.apply_edge(edge, source)
             addend = part if addend is None else addend + part
         if addend is not None:
-            addend = addend.expand(len(x), *shapes[name])
+            addend = addend.expand(len(x), *shape)
         kernel, bias, norm = self.kernel(last), self.bias(name), self.norm(name)
         if isinstance(norm, nn.BatchNorm3d) and not norm.training and addend is None:
             factor, bias = _folded(norm, bias)
@@ -100,33 +95,29 @@ class TunedNetwork(Network):
             return self._convolve(last, x, kernel, Ending(bias, addend, function))
         return self._normalise(name, self._convolve(last, x, kernel, Ending(bias, addend)), norm, activate)
 
-    def apply_edge(self, edge_name: str, x: Tensor, shapes: Shapes) -> Tensor:
+    def apply_edge(self, edge_name: str, x: Tensor) -> Tensor:
         edge, windows = self.graph.edges[edge_name], self.graph.windows[edge_name]
         if self._tuned(edge_name, x):
             return self._convolve(edge_name, x, self.kernel(edge_name), Ending())
-        if isinstance(edge, edges.MaxPool | edges.MaxFilter) and _suits_kernels(x):
+        if has_tuned_maximum(edge) and _suits_kernels(x):
             window = selection.Window(
                 edge.size, self.graph.dilation(edge_name), triple(w.stride for w in windows)
             )
-            size = triple(self._result_shape(edge_name, x)[1:])
-            return selection.maximum(operations.pad(x, windows, -math.inf), window, size, self._arena)
-        if isinstance(edge, edges.Crop) and _suits_kernels(x) and x.requires_grad:
-            box = Box.of(self._result_shape(edge_name, x)[1:], (-window.before for window in windows))
+            size = triple(self.graph.edge_shape(edge_name, x.shape)[1:])
+            return selection.maximum(self.context(edge_name).pad(x, -math.inf), window, size, self._arena)
+        if type(edge) is edges.Crop and _suits_kernels(x) and x.requires_grad:
+            box = Box.of(
+                self.graph.edge_shape(edge_name, x.shape)[1:], (-window.before for window in windows)
+            )
             return selection.crop(x, box, self._arena)
-        return super().apply_edge(edge_name, x, shapes)
+        return super().apply_edge(edge_name, x)
 
     def _tuned(self, edge_name: str, x: Tensor) -> bool:
         return edge_name in self._convolvers and _suits_kernels(x) and _suits_kernels(self.weight(edge_name))
 
-    def _result_shape(self, edge_name: str, x: Tensor) -> tuple[int, ...]:
-        channels = x.shape[1]
-        if edge_name in self._convolvers:
-            channels = self.weight(edge_name).shape[isinstance(self._convolvers[edge_name], Spreader)]
-        return channels, *(w.size(n) for w, n in zip(self.graph.windows[edge_name], x.shape[2:], strict=True))
-
     def _convolve(self, edge_name: str, x: Tensor, kernel: Tensor, ending: Ending) -> Tensor:
         edge, windows = self.graph.edges[edge_name], self.graph.windows[edge_name]
-        outputs, *size = self._result_shape(edge_name, x)
+        outputs, *size = self.graph.edge_shape(edge_name, x.shape)
         if isinstance(edge, edges.Conv):
             geometry = (
                 edge.size,
