@@ -4,8 +4,9 @@ import contextlib
 import math
 import operator
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from fractions import Fraction
 
 from volnet.errors import InputError
 
@@ -29,7 +30,7 @@ def split_numbers(given: object) -> list[str]:
     """The parts of text such as `40,4,4`, `[40, 4, 4]` or `40x4x4`, of a sequence, or of one number."""
     if isinstance(given, Iterable) and not isinstance(given, str):
         return [part for each in given for part in split_numbers(each)]
-    return re.split(r"\s*[,x]\s*|\s+", str(given).strip(" \t\n[]()"))
+    return re.split(r"\s*,\s*|(?<=[0-9.])\s*[xX]\s*(?=[-+.0-9])|\s+", str(given).strip(" \t\n[]()"))
 
 
 def parse_triple(given: object, *, minimum: int = 1) -> Triple:
@@ -100,6 +101,15 @@ class Box:
         """The voxels in both. Its `size` is 0 where there are none."""
         start = triple(map(max, self.start, other.start))
         return Box(start, triple(map(max, start, map(min, self.stop, other.stop))))
+
+    def union(self, other: "Box") -> "Box":
+        """The least box that holds both."""
+        return Box(triple(map(min, self.start, other.start)), triple(map(max, self.stop, other.stop)))
+
+    def scaled(self, ratios: Sequence[Fraction | int]) -> "Box":
+        """The voxels that it touches on a grid with `ratios` times as many."""
+        start, stop = (map(operator.mul, corner, ratios) for corner in (self.start, self.stop))
+        return Box(triple(map(math.floor, start)), triple(map(math.ceil, stop)))
 
     def contains(self, other: "Box") -> bool:
         return self.intersect(other) == other
