@@ -14,7 +14,7 @@ _HOMES = {
     "VolnetError": "errors",
     "convert": "commands.convert",
     "read_volume": "volumes",
-    "write_volume": "volumes",
+    "write_volume": "jobs.copying",
     "export": "network.export",
     "import_znn": "network.znn",
     "load_model": "network.model",

@@ -300,5 +300,5 @@ def test_newer_formats_are_refused_by_name(refused, ramp):
         output.write(FRONT, ramp()[:2])
         output.flush(0.4)
     for name, path in (("v.raw", Path("v.raw.json")), ("o.h5", Path("o.h5.partial/job.json"))):
-        path.write_text(json.dumps(json.loads(path.read_text()) | {"version": 2}))
-        assert "version 2" in refused("describe", name)
+        path.write_text(json.dumps(json.loads(path.read_text()) | {"version": 9}))
+        assert "version 9" in refused("describe", name)

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import shutil
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import BinaryIO
 
@@ -54,26 +54,33 @@ class OutputFile:
 
     def _check(self) -> None:
         path = self.path
-        for each in self._inputs:
-            if is_same(path, each):
-                raise InputError(f"The output {path} is also the input {each}. Give it another name.")
-        folder = next(parent for parent in real_path(path).parents if os.path.lexists(parent))
-        if path.is_dir():
-            raise InputError(f"{path} is a folder. Give the name of a file.")
-        if path.exists() and not path.is_file():
-            raise InputError(f"{path} is a pipe or a device. Give the name of a file.")
-        if not folder.is_dir() or not os.access(folder, os.W_OK | os.X_OK):
-            raise InputError(
-                f"Cannot write {path}: {folder} is no folder that may be written. Choose another place."
-            )
-        if not path.exists() or not path.stat().st_size or self._is_ours(path):
-            return
-        if around := next((each for each in self._inputs if each.is_dir() and is_within(path, each)), None):
-            raise InputError(f"The output {path} is a part of the input {around}. Give it another name.")
-        if not self.overwrite:
+        if not check_file(path, self._inputs, self._is_ours) and not self.overwrite:
             raise InputError(f"{path} exists, and {self._reason}. Choose another name, or give --overwrite.")
-        if not os.access(path, os.W_OK):
-            raise InputError(f"{path} is read-only. Allow writing to it, or choose another name.")
+
+
+def check_file(
+    path: Path, inputs: Sequence[Path], is_ours: Callable[[Path], bool] = lambda path: False
+) -> bool:
+    """Refuse a name that not even --overwrite may write. Say whether writing it would lose nothing."""
+    for each in inputs:
+        if is_same(path, each):
+            raise InputError(f"The output {path} is also the input {each}. Give it another name.")
+    folder = next(parent for parent in real_path(path).parents if os.path.lexists(parent))
+    if path.is_dir():
+        raise InputError(f"{path} is a folder. Give the name of a file.")
+    if path.exists() and not path.is_file():
+        raise InputError(f"{path} is a pipe or a device. Give the name of a file.")
+    if not folder.is_dir() or not os.access(folder, os.W_OK | os.X_OK):
+        raise InputError(
+            f"Cannot write {path}: {folder} is no folder that may be written. Choose another place."
+        )
+    if not path.exists() or not path.stat().st_size or is_ours(path):
+        return True
+    if around := next((each for each in inputs if each.is_dir() and is_within(path, each)), None):
+        raise InputError(f"The output {path} is a part of the input {around}. Give it another name.")
+    if not os.access(path, os.W_OK):
+        raise InputError(f"{path} is read-only. Allow writing to it, or choose another name.")
+    return False
 
 
 def holds(path: Path, content: bytes) -> bool:

@@ -51,7 +51,8 @@ class Recipe:
     """A command, the revision of its algorithm, its inputs, and the values that shape its result.
 
     Raise `revision` whenever the same inputs and values come to give another result. Inputs and values
-    have the names that a refusal shows. One that is None is left out, and so changes no fingerprint.
+    have the names that a refusal shows. One that is None is left out, and so changes no fingerprint. An
+    input may be given by its digest.
 
     `version_1` is the fingerprint that volnet 1 gave the same work, if it could do that work. It counts
     for revision 1 alone.
@@ -59,23 +60,27 @@ class Recipe:
 
     command: str
     revision: int
-    inputs: Mapping[str, Input | None] = field(default_factory=dict)
+    inputs: Mapping[str, Input | str | None] = field(default_factory=dict)
     values: Mapping[str, Any] = field(default_factory=dict)
     version_1: str | None = None
 
     @functools.cached_property
+    def identities(self) -> dict[str, str]:
+        given = {name: each for name, each in self.inputs.items() if each is not None}
+        return {name: each if isinstance(each, str) else each.identity() for name, each in given.items()}
+
+    @functools.cached_property
     def stamp(self) -> Stamp:
-        identities = {name: each.identity() for name, each in self.inputs.items() if each is not None}
         values = {name: value for name, value in self.values.items() if value is not None}
         own = {"command": self.command, "revision of the algorithm": self.revision}
         parts: dict[str, str] = {}
-        for group in (own, identities, values):
+        for group in (own, self.identities, values):
             for name, value in group.items():  # an input and a value may share a name
                 parts[name] = fingerprint(parts.get(name), value)[:16]
         return Stamp(fingerprint(parts), parts)
 
     def with_values(self, values: Mapping[str, Any]) -> "Recipe":
-        return dataclasses.replace(self, values={**self.values, **values})
+        return dataclasses.replace(self, inputs=self.identities, values={**self.values, **values})
 
     def made(self, stored: Stamp) -> bool:
         """Whether what bears this stamp was made by this recipe."""

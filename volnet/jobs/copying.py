@@ -1,19 +1,25 @@
 """Copy a volume into an output, block by block, in little memory and resumably."""
 
+import contextlib
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from volnet.geometry import Triple, triple
-from volnet.jobs.executors.local import BlockJob, run_tasks
-from volnet.jobs.ledger import Ledger
-from volnet.jobs.recorder import Recorder
+from volnet.errors import InputError
+from volnet.files.recipe import Recipe
+from volnet.geometry import Box, Triple, triple
+from volnet.jobs.job import Job
+from volnet.jobs.runner import run_job
+from volnet.jobs.stages import Stage, block_stage
 from volnet.jobs.tiling import Tiling
+from volnet.jobs.volume_output import VolumeOutput
 from volnet.progress import Progress, silent
-from volnet.volumes import AS_STATED, AS_USUAL, Name, Output, Volume, WriteOptions, open_output, open_volume
+from volnet.volumes import AS_USUAL, ArrayVolume, Name, ReadOptions, Volume, WriteOptions
 from volnet.volumes.combine import UnfitValueError
 from volnet.volumes.cutting import piece_shape
+from volnet.volumes.writer import FlatWriter
 
 BLOCK_BYTES = 16 << 20
 LARGEST_BLOCK_BYTES = 64 << 20  # a few blocks are in memory at once
@@ -25,33 +31,46 @@ def copy_volume(
     options: WriteOptions = AS_USUAL,
     progress: Progress = silent,
     protected: Sequence[Name | None] = (),
+    command: str = "convert",
 ) -> None:
     """Write `volume` under `name`, with its voxel size, offset and attributes."""
-    with open_output(
-        name, volume.info, fingerprint="convert", inputs=[volume], protected=protected, options=options
-    ) as output:
-        if output.finished:
-            return
-        try:
-            _fill(volume, output, progress)
-        except UnfitValueError:
+
+    def open_job(job: Job) -> list[Stage]:
+        recipe = Recipe(command, 1, {"input": volume}, version_1=command)
+        output = job.output(name, volume.info, recipe=recipe, protected=protected, options=options)
+        return [] if output.finished else _stages(volume, output, job)
+
+    run_job(open_job, progress=progress)
+
+
+def _stages(volume: Volume, output: VolumeOutput, job: Job) -> list[Stage]:
+    plan = job.plan(lambda: _plan(volume, output.chunks))
+
+    def abandon_if_unfit(kind: object, error: BaseException | None, trace: object) -> None:
+        if isinstance(error, UnfitValueError):  # its remedy makes another job, which this one would block
             output.abandon()
-            raise
-        output.commit(progress)
 
+    job.push(abandon_if_unfit)
+    blocks = Tiling(volume.info.box, triple(plan["block"]))
+    if "unpacked" not in plan:
+        return [block_stage("copy", "Converting", blocks, read=volume.read, write=output.write)]
 
-def _fill(volume: Volume, output: Output, progress: Progress) -> None:
-    if block := _plan(volume, output.chunks):
-        _stream(volume, output, block, "Converting", progress)
-    else:
-        # Whole sections in and deep cubes out, say: every block would decode the same sections again.
-        flat = output.scratch_folder / "unpacked.npy"
-        with open_output(flat, volume.info, fingerprint="unpack") as unpacked:
-            if not unpacked.finished:
-                _stream(volume, unpacked, _blocks_of(volume, volume.info.chunks), "Unpacking", progress)
-                unpacked.commit()
-        with open_volume(flat, AS_STATED.secondary()) as source:
-            _stream(source, output, _blocks_of(source, output.chunks), "Converting", progress)
+    @functools.cache
+    def flat() -> FlatWriter:
+        writer = FlatWriter(output.target, AS_USUAL)
+        writer.info, writer.scratch = volume.info, job.folder
+        writer.open(fresh=not job.ledger.done["unpack"])
+        return job.enter(contextlib.closing(writer))
+
+    def unpack(box: Box, array: np.ndarray) -> None:
+        flat().write(box, array)
+        flat().flush()
+
+    stored = Tiling(volume.info.box, triple(plan["unpacked"]))
+    return [
+        block_stage("unpack", "Unpacking", stored, read=volume.read, write=unpack),
+        block_stage("copy", "Converting", blocks, read=lambda box: flat().read(box), write=output.write),
+    ]
 
 
 def _voxel_bytes(volume: Volume) -> int:
@@ -68,24 +87,48 @@ def _blocks_of(volume: Volume, grain: Triple | None) -> Triple:
     )
 
 
-def _plan(volume: Volume, chunks: Triple) -> Triple | None:
-    """A block of whole output chunks that wastes little of the input chunks it decodes, if one fits."""
+def _plan(volume: Volume, chunks: Triple) -> dict[str, Triple]:
+    """Blocks of whole output chunks that waste little of the input chunks they decode."""
     info = volume.info
     stored = np.minimum(info.chunks or 1, info.shape)
     block = _blocks_of(volume, triple(-(-stored // chunks) * chunks))
     if chunks == (1, 1, 1) or math.prod(block) * _voxel_bytes(volume) <= LARGEST_BLOCK_BYTES:
-        return block
+        return {"block": block}
     block = piece_shape(info.shape, _voxel_bytes(volume), chunks, LARGEST_BLOCK_BYTES)
-    decodes = np.prod(np.maximum(stored / block, 1))
-    return block if decodes <= 2 else None
+    if np.prod(np.maximum(stored / block, 1)) <= 2:
+        return {"block": block}
+    # Whole sections in and deep cubes out, say: every block would decode the same sections again.
+    return {"unpacked": _blocks_of(volume, info.chunks), "block": _blocks_of(volume, chunks)}
 
 
-def _stream(volume: Volume, output: Output, block: Triple, task: str, progress: Progress) -> None:
-    ledger = Ledger(output.state_folder).read_done()
-    tiling = Tiling(volume.info.box, triple(ledger.plan["block"]) if ledger.plan and ledger.begun else block)
-    stage = BlockJob(task, tiling, volume.read, output.write).as_stage("copy")
-    if not ledger.begun:
-        ledger.store({"block": block}, {stage.name: stage.count})
-    recorder = Recorder(stage, ledger, [output], progress)
-    with recorder.keeping():
-        run_tasks(stage, recorder.todo, recorder.show, recorder.add)
+def write_volume(
+    name: Name,
+    array: np.ndarray,
+    *,
+    voxel_size: float | Iterable[float] | None = None,
+    offset: Iterable[float] | None = None,
+    offsets: Iterable[Iterable[int]] | None = None,
+    chunks: int | Iterable[int] | None = None,
+    overwrite: bool = False,
+) -> None:
+    """Write `(y, x)`, `(z, y, x)` or `(channel, z, y, x)` in the format that the name's ending says.
+
+    `voxel_size` and `offset` are z, y, x in nm. For affinities, `offsets` states each channel's z, y, x step.
+    Something else under the name is replaced only with `overwrite`.
+    """
+    size = None if voxel_size is None else ReadOptions(voxel_size=voxel_size).voxel_size  # type: ignore[arg-type]
+    attrs = {} if offsets is None else {"offsets": [triple(step) for step in offsets]}
+    volume = ArrayVolume(array, voxel_size=size, offset=offset, attrs=attrs)
+    if attrs and len(attrs["offsets"]) != (volume.info.channels or 1):
+        raise InputError(
+            f"There are {len(attrs['offsets'])} offsets for {volume.info.channels or 1} channels. "
+            "Give one each."
+        )
+    options = WriteOptions(overwrite=overwrite, chunks=None if chunks is None else triple(chunks))
+    copy_volume(volume, name, options, command="array")
+
+
+@contextlib.contextmanager
+def open_output(name, info, **options):  # type: ignore
+    with Job() as job:
+        yield job.output(name, info, **options)

@@ -4,21 +4,16 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from volnet.geometry import Triple
 from volnet.jobs.job import Job
+from volnet.jobs.staged_output import StagedOutput
 from volnet.jobs.stages import Stage
-from volnet.jobs.tiling import Tiling
-from volnet.volumes import Output, VolumeInfo
-from volnet.volumes.partial import read_job
 
 
 class DryRun(Job):
     _resumes = True
 
-    def _open(self, output: Output, info: VolumeInfo, block: Triple | None) -> None:
-        output.info = info
-        output.judge(read_job(output.folder), shard=self.cluster.shard is not None)
-        if not output.finished and output.foresee(info, block):
+    def _open(self, output: StagedOutput) -> None:
+        if output.preview():
             self._resumes = False
 
     def _follows(self) -> bool:
@@ -43,7 +38,7 @@ class DryRun(Job):
                 }
             )
             disk, files = disk + cost.disk, files + cost.files
-        writers = stages[-1].count if stages else 0
+        sizes = [output.size(stages[-1].count) for output in self.pending]
         return {
             "next_stage": next((row["name"] for row in rows if row["done"] < row["tasks"]), None),
             "stages": rows,
@@ -51,15 +46,6 @@ class DryRun(Job):
             "memory": max((row["memory"] for row in rows), default=0),
             "hours": self.seconds_to_plan / 3600 + sum(row["hours"] for row in rows),
             "hours_to_plan": self.seconds_to_plan / 3600,
-            "disk": int(disk + sum(output.info.nbytes for output in self.pending)),
-            "files": int(files + sum(_files(output, writers) for output in self.pending)),
+            "disk": int(disk + sum(size for size, _ in sizes)),
+            "files": int(files + sum(count for _, count in sizes)),
         }
-
-
-def _files(output: Output, blocks: int) -> int:
-    """The most that an output has on its way."""
-    info = output.info
-    if output.is_store:
-        channels = 1 if output.format == "precomputed" else info.channels or 1
-        return channels * len(Tiling(info.box, output.chunks))
-    return (info.shape[0] if output.format == "slices" else 1) + blocks * output.distant

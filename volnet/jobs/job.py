@@ -1,7 +1,7 @@
-"""What a job's opener is given: the means to open its outputs and to plan, wherever it runs.
+"""A job holds its outputs, plans, and publishes them when every task is done.
 
 An opener is a picklable function from a `Job` to the job's stages. The command calls it, and so does each
-worker and each shard. Only the job differs, so a job is written once.
+worker and each shard. Only the job differs, so an opener is written once.
 """
 
 import contextlib
@@ -9,25 +9,28 @@ import dataclasses
 import functools
 import math
 import shutil
+import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
 from volnet.errors import InputError
-from volnet.files.atomic import saving
-from volnet.files.recipe import Recipe
+from volnet.files.atomic import naming, saving
+from volnet.files.recipe import Recipe, Stamp, plain
 from volnet.geometry import Triple, triple
-from volnet.jobs.cluster import Cluster
+from volnet.jobs import block_files, writers
+from volnet.jobs.cluster import ALONE, Cluster
+from volnet.jobs.file_output import FileOutput
 from volnet.jobs.ledger import Ledger
+from volnet.jobs.staged_output import StagedOutput
 from volnet.jobs.stages import Stage
+from volnet.jobs.volume_output import VolumeOutput
 from volnet.machine import usable_cores, usable_memory
-from volnet.progress import Progress, Update
-from volnet.volumes import AS_USUAL, Name, Output, Volume, VolumeInfo, WriteOptions, writers
-from volnet.volumes.claiming import holding, name_output, unnamed
-from volnet.volumes.placeholder import PLACEHOLDER, name_placeholder
-from volnet.volumes.volume import plain
+from volnet.progress import Progress, Update, silent
+from volnet.volumes import AS_USUAL, Name, VolumeInfo, WriteOptions
 
 T = TypeVar("T")
+Staged = TypeVar("Staged", bound=StagedOutput)
 Opener = Callable[["Job"], Sequence[Stage]]
 
 
@@ -40,11 +43,11 @@ class Job(contextlib.ExitStack):
     seconds_to_plan = 0.0
     """For a dry run to set, where it leaves out slow work that the plan needs."""
 
-    def __init__(self, cluster: Cluster, progress: Progress, workers: int = 1) -> None:
+    def __init__(self, cluster: Cluster = ALONE, progress: Progress = silent, workers: int = 1) -> None:
         super().__init__()
         self.cluster, self.workers, self.dry_run = cluster, workers, cluster.dry_run
         self.parallel = cluster.on_dask or cluster.distant
-        self.outputs: list[Output] = []
+        self.outputs: list[StagedOutput] = []
         self._inputs = self.enter_context(contextlib.ExitStack())
         self._show, self._shown = progress, Update("", 0, 0, "")
         self._new_plan: dict[str, Any] | None = None
@@ -62,33 +65,53 @@ class Job(contextlib.ExitStack):
         *,
         recipe: Recipe | None = None,
         fingerprint: str = "",
-        inputs: Sequence[Volume] = (),
+        inputs: Sequence[Any] = (),
         protected: Sequence[Name | None] = (),
         options: WriteOptions = AS_USUAL,
         block: Triple | None = None,
-    ) -> Output:
-        """Open an output, as `open_output` does. `block` is the user's, if one was given."""
-        if options.overwrite and self.cluster.shard is not None:
-            raise InputError(
-                "--overwrite is refused with --shard, since a late shard would undo the others' work. "
-                "Run the command once with --stage plan --overwrite and no --shard, and then the shards "
-                "without --overwrite."
-            )
-        output = name_output(name, info, recipe or unnamed(fingerprint, inputs), options, protected)
-        if output.target.remote and self.cluster.distant and not options.scratch:
-            raise InputError(
-                f"{output.name} is put together in a folder before it is uploaded. "
-                "Give a --scratch that every machine shares."
-            )
-        return self._add(output, info, block if self.parallel else None)
+    ) -> VolumeOutput:
+        """Add a volume. `protected` names what is read but not in the recipe, and `block` is the user's."""
+        recipe = recipe or Recipe(
+            "", 1, {f"input {i}": v for i, v in enumerate(inputs)}, {"": fingerprint}, fingerprint
+        )
+        block = block if self.parallel else None
+        return self._add(VolumeOutput(name, info, recipe, protected, options, block, self.cluster))
 
-    def claim(self, path: Name, fingerprint: str) -> None:
-        """Give the job a folder beside `path`, a plain file that it writes itself, if it has no output."""
+    def file(
+        self,
+        path: Path,
+        *,
+        recipe: Recipe,
+        saved_as: str,
+        stamp_of: Callable[[Path], Stamp],
+        protected: Sequence[Name | None],
+        overwrite: bool,
+    ) -> FileOutput:
+        """Add a plain file, which a task writes with `saving(saved_as)`. `protected` names all that is read."""
+
+        def source() -> Path:
+            return self.folder / saved_as
+
+        return self._add(FileOutput(path, recipe, source, stamp_of, protected, overwrite, self.cluster))
+
+    def claim(self, path: Any, fingerprint: str) -> None:
         overwrite = any(output.options.overwrite for output in self.outputs)
-        self._add(name_placeholder(Path(path), fingerprint, overwrite=overwrite), PLACEHOLDER, None)
+        output = FileOutput(
+            Path(path),
+            Recipe("", 1, version_1=fingerprint, values={"": fingerprint}),
+            Path,
+            Stamp,
+            (),
+            overwrite,
+            self.cluster,
+        )  # type: ignore
+        output.published = output.check = lambda: None  # type: ignore
+        output._put_in_place = lambda progress: None  # type: ignore
+        output._finish = lambda progress: output.flush(1)  # type: ignore
+        self._add(output)
 
     @property
-    def pending(self) -> list[Output]:
+    def pending(self) -> list[StagedOutput]:
         return [output for output in self.outputs if not output.finished]
 
     @property
@@ -163,7 +186,7 @@ class Job(contextlib.ExitStack):
         # The ledger forgets first, so that a kill leaves no task marked as done whose files are gone.
         self.ledger.store(self._new_plan or {}, {stage.name: stage.count for stage in stages})
         for output in self.pending:
-            output.restart()
+            block_files.drop(output.scratch_folder)
             shutil.rmtree(output.scratch_folder / self.folder.name, ignore_errors=True)
         self.folder.mkdir()
 
@@ -178,26 +201,61 @@ class Job(contextlib.ExitStack):
         if self.ledger.next_stage:
             return
         for output in self.pending:
-            writers.dismiss_workers(output.folder)
+            writers.revoke_workers(output.folder)
         for stage in stages:
             stage.after()
         self._inputs.close()
         for output in reversed(self.pending):  # the first holds `folder`, which a repeat would need
             output.commit(self._show)
 
-    def _add(self, output: Output, info: VolumeInfo, block: Triple | None) -> Output:
+    def _add(self, output: Staged) -> Staged:
+        if output.overwrite and self.cluster.shard is not None:
+            raise InputError(
+                "--overwrite is refused with --shard, since a late shard would undo the others' work. "
+                "Run the command once with --stage plan --overwrite and no --shard, and then the shards "
+                "without --overwrite."
+            )
         # The stages of one run may all carry --overwrite. Only the first starts again.
         if output.anew and self.cluster.stage in list(Ledger(output.state_folder).counts)[1:]:
             output.anew = False
-        output.distant = self.cluster.distant
-        self._open(output, info, block)
+        self._open(output)
         self.outputs.append(output)
         return output
 
-    def _open(self, output: Output, info: VolumeInfo, block: Triple | None) -> None:
-        self.enter_context(holding(output)).start(info, block)
+    def _open(self, output: StagedOutput) -> None:
+        self.enter_context(output.hold())
 
     def _follows(self) -> bool:
         # A plan that finished nothing binds nobody: perhaps it was killed for taking too much memory.
         # Nor does one whose stages have lost what they hand on, with an output that is no longer wanted.
         return self.ledger.begun and (len(self.ledger.counts) == 1 or self.folder.is_dir())
+
+
+class TemporaryJob(Job):
+    """A job of this process alone, with no output. Its folder lies under `scratch`, and goes when it ends."""
+
+    def __init__(self, scratch: Name | None = None, progress: Progress = silent) -> None:
+        super().__init__(progress=progress)
+        self._scratch = scratch and Path(scratch).expanduser()
+
+    @functools.cached_property
+    def folder(self) -> Path:
+        try:
+            if self._scratch:
+                self._scratch.mkdir(parents=True, exist_ok=True)
+            return Path(self.enter_context(tempfile.TemporaryDirectory(prefix="volnet-", dir=self._scratch)))
+        except OSError as error:
+            raise InputError(
+                f"{self._scratch or 'The temporary folder'} cannot be written: {error.strerror}. "
+                "Give another --scratch."
+            ) from error
+
+    @contextlib.contextmanager
+    def saving(self, name: str) -> Iterator[BinaryIO]:
+        path = self.folder / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with naming(path), path.open("wb") as file:
+            yield file
+
+    def plan(self, decide: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+        return plain(decide())

@@ -16,12 +16,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from volnet.errors import InputError
 from volnet.files.atomic import write_json
 from volnet.files.locks import exclusive
-from volnet.volumes.volume import plain
+from volnet.files.recipe import plain
+from volnet.files.records import DamagedError, RecordFormat
 
-VERSION = 1
+_FORMAT = RecordFormat(1, "Delete it.")
+_KEYS = ("id", "stages", "plan")
 
 
 class Ledger:
@@ -62,7 +63,7 @@ class Ledger:
         self.plan, self.counts, self.begun = plain(plan), dict(counts), False
         self.done = {stage: set() for stage in counts}
         stored = {
-            "version": VERSION,
+            "version": _FORMAT.version,
             "id": uuid.uuid4().hex,
             "stages": list(counts.items()),
             "plan": self.plan,
@@ -110,14 +111,9 @@ class Ledger:
 
 def _read_plan(path: Path) -> dict[str, Any] | None:
     try:
-        stored = json.loads(path.read_bytes())
-        if (version := int(stored["version"])) <= VERSION:
-            return {key: stored[key] for key in ("id", "stages", "plan")}
-    except (FileNotFoundError, ValueError, KeyError, TypeError):
+        return _FORMAT.read(path.read_bytes(), path, lambda stored: {key: stored[key] for key in _KEYS})
+    except (FileNotFoundError, DamagedError):
         return None  # a damaged plan costs only the work done so far
-    raise InputError(
-        f"{path} has format version {version}, and this volnet reads up to {VERSION}. Upgrade volnet."
-    )
 
 
 def _read_entries(folder: Path) -> Iterator[dict[str, Any]]:

@@ -8,9 +8,9 @@ from collections.abc import Iterator, Sequence
 
 from volnet.errors import Interrupted
 from volnet.jobs.ledger import Ledger
+from volnet.jobs.staged_output import StagedOutput
 from volnet.jobs.stages import Stage
-from volnet.progress import Progress, Update
-from volnet.volumes import Output
+from volnet.progress import Progress
 
 # Making data durable can take longer than a small block does, and a kill loses only this much work.
 SECONDS_BETWEEN_RECORDS = 2.0
@@ -25,7 +25,7 @@ class Recorder:
         self,
         stage: Stage,
         ledger: Ledger,
-        outputs: Sequence[Output],
+        outputs: Sequence[StagedOutput],
         progress: Progress,
         share: tuple[int, int] = (0, 1),
     ) -> None:
@@ -37,9 +37,7 @@ class Recorder:
         self._recorded_at = -SECONDS_BETWEEN_RECORDS
 
     def show(self, computed: int) -> None:
-        if not self.stage.is_reduce:
-            done = self.total - len(self.todo) + computed
-            self.progress(Update(self.stage.title, done, self.total, "blocks"))
+        self.stage.show(self.progress, self.total - len(self.todo) + computed, self.total)
 
     def add(self, index: int) -> None:
         """Count a task whose writes have returned."""

@@ -8,6 +8,8 @@ from typing import Any
 
 from volnet.errors import VolnetError
 from volnet.geometry import Box
+from volnet.jobs.tiling import Tiling
+from volnet.progress import Progress, Update
 
 
 def cause_of(error: OSError) -> str:
@@ -53,6 +55,10 @@ class Stage:
         """Whether it is one task that gathers what the stage before made. No worker is needed for that."""
         return self.box is None and self.count == 1
 
+    def show(self, progress: Progress, done: int, total: int) -> None:
+        if not self.is_reduce:
+            progress(Update(self.title, done, total, "blocks"))
+
     def task_name(self, index: int) -> str:
         if self.box:
             return f"block {index} ({self.box(index)})"
@@ -72,3 +78,26 @@ class Stage:
             if self.count > 1:  # the error keeps its type, by which callers know it
                 error.args = (f"In {self.task_name(index)}: {error}",)
             raise
+
+
+def block_stage(
+    name: str,
+    title: str,
+    tiling: Tiling,
+    *,
+    read: Callable[[Box], Any],
+    write: Callable[[Box, Any], None],
+    compute: Callable[[Box, Any], Any] = lambda box, data: data,
+    cost: Callable[[], Cost] = Cost,
+) -> Stage:
+    """A stage with a task for each block: `write(box, compute(box, read(box)))`."""
+    return Stage(
+        name,
+        title,
+        len(tiling),
+        compute=lambda index, data: compute(tiling[index], data),
+        read=lambda index: read(tiling[index]),
+        write=lambda index, result: write(tiling[index], result),
+        box=tiling.__getitem__,
+        cost=cost,
+    )

@@ -1,8 +1,4 @@
-"""Samples of large inputs, which tell one that was rewritten with its files' sizes and times kept.
-
-A fingerprint is the digest of what shapes an output, followed by that of the samples if there are any.
-Outputs that were made before inputs were sampled have only the first part, and are judged by that.
-"""
+"""Samples of large inputs, which tell one that was rewritten with its files' sizes and times kept."""
 
 import contextlib
 import hashlib
@@ -12,6 +8,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from volnet.errors import InputError
+from volnet.files.recipe import Recipe
 from volnet.geometry import Box, triple
 from volnet.volumes import source
 from volnet.volumes.cutting import piece_shape
@@ -32,20 +29,28 @@ def matches(stored: str | None, wanted: str) -> bool:
     return stored in (wanted, wanted[:_RECIPE_DIGITS])
 
 
+def volumes_of(recipe: Recipe) -> list[Volume]:
+    return [each for each in recipe.inputs.values() if isinstance(each, Volume)]
+
+
+def sampled(recipe: Recipe) -> Recipe:
+    return recipe.with_values({"content of the inputs": sample_digest(volumes_of(recipe)) or None})
+
+
 def sample_digest(inputs: Iterable[Volume]) -> str:
     """Empty where every input is known by all its voxels anyway."""
-    digest, sampled = hashlib.sha256(), False
+    digest, large = hashlib.sha256(), False
     for volume in inputs:
         stored = [each for each in volume.sources() if isinstance(each, source.StoredVolume)]
         if any(each.info.nbytes > source.DIGESTED_BYTES for each in stored):
-            sampled = True
+            large = True
             for each in stored:
                 if each.format == "slices":
                     digest.update(b"".join(_slice_middles(each)))
             for box in _sampled_boxes(volume, stored):
                 with contextlib.suppress(InputError):  # the job will say so, if it needs these voxels
                     digest.update(volume.read(box).data)
-    return digest.hexdigest()[:16] if sampled else ""
+    return digest.hexdigest()[:16] if large else ""
 
 
 def _slice_middles(volume: source.StoredVolume) -> Iterator[bytes]:

@@ -1,58 +1,74 @@
 """The folder beside an unfinished output, which says what it is to become and how far it is."""
 
 import contextlib
-import dataclasses
 import glob
 import json
+import math
 import os
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from volnet.errors import InputError
 from volnet.files.atomic import DRAFT, saving, write_json
 from volnet.files.locks import lock_beside
-from volnet.geometry import Triple
+from volnet.files.recipe import Stamp, fingerprint, plain
+from volnet.files.records import Fields, RecordFormat
+from volnet.geometry import Triple, triple
 from volnet.machine import cache_folder
 from volnet.volumes.names import VolumeName, enclosing_store
-from volnet.volumes.volume import VolumeInfo, fingerprint, plain
+from volnet.volumes.volume import VolumeInfo
 
-JOB_VERSION = 1
 DEFAULT_DATASET = "/main"
 _MARK = ".volnet"
 """Made first in a job's folder and deleted last, so that a folder without it is the user's."""
 _ENTRIES = ("state", "crew", "staged", "store", "slices", "packed", "arriving", "replaced")
 
 
+def _from_version_1(fields: Fields) -> Fields:
+    written, stamp = fields.pop("written"), {"fingerprint": fields.pop("fingerprint")}
+    share = min(written / math.prod(fields["info"]["shape"]), 1.0)
+    return fields | {"stamp": stamp, "begun": written > 0, "share_done": share}
+
+
+_FORMAT = RecordFormat(2, "Delete its folder.", migrations={1: _from_version_1})
+
+
 @dataclass
 class Partial:
-    """`written` is the share that is done, in voxels. A `whole` output has only to be put in place.
+    """`job.json`. Work that is `begun` is kept, and a `whole` output has only to be put in place.
 
     `replaces` stands for what `--overwrite` gave up when the job began, so that it can be finished without.
     """
 
-    fingerprint: str
-    info: VolumeInfo
-    chunks: Triple
-    scratch: str
-    dataset: str | None = None
-    written: int = 0
-    whole: bool = False
+    stamp: Stamp
+    scratch: str = ""
     replaces: str | None = None
+    begun: bool = False
+    share_done: float = 0.0
+    whole: bool = False
 
-    @property
-    def share_done(self) -> float:
-        return min(self.written / self.info.box.size, 1.0)
+    def scratch_in(self, folder: Path) -> Path:
+        return Path(self.scratch) if self.scratch else scratch_folder(folder, None)
 
     def save(self, folder: Path) -> None:
-        write_json(folder / "job.json", {"version": JOB_VERSION, **plain(self)})
+        write_json(folder / "job.json", {"version": _FORMAT.version, **plain(self)})
+
+    written = property(lambda self: self.begun)
+    fingerprint = property(lambda self: self.stamp.fingerprint)
+
+
+@dataclass(kw_only=True)
+class PartialVolume(Partial):
+    info: VolumeInfo
+    chunks: Triple
+    dataset: str | None
 
 
 class UnfinishedError(InputError):
     """An output that is still being written was named as an input."""
 
-    def __init__(self, name: object, job: Partial) -> None:
+    def __init__(self, name: object, job: PartialVolume) -> None:
         super().__init__(
             f"{name} is unfinished: {int(100 * job.share_done)}% of it is written. "
             "Wait for the command that writes it, or repeat that command to finish it."
@@ -100,6 +116,8 @@ def publishing_lock(name: VolumeName, folder: Path) -> Path:
 def _is_the_users(folder: Path) -> bool:
     try:
         entries = os.listdir(folder)  # noqa: PTH208
+    except FileNotFoundError:  # another shard may have made it since, so it is not looked for again
+        return folder.is_symlink()
     except OSError:
         return os.path.lexists(folder)
     if _MARK in entries or not (entries or folder.is_symlink()):
@@ -131,17 +149,23 @@ def _stem(path: Path) -> str:
     return path.name if len(os.fsencode(path.name)) <= 220 else fingerprint(path.name)
 
 
-def read_job(folder: Path) -> Partial | None:
+def read_partial(folder: Path) -> Partial | None:
     try:
-        stored: dict[str, Any] = json.loads((folder / "job.json").read_text(encoding="utf-8"))
-        if (version := stored.pop("version")) <= JOB_VERSION:
-            return dataclasses.replace(Partial(**stored), info=VolumeInfo(**stored["info"]))
+        return _FORMAT.read((folder / "job.json").read_bytes(), folder / "job.json", _parse)
     except (FileNotFoundError, NotADirectoryError):
         return None
-    except (ValueError, TypeError, KeyError, AttributeError) as error:
-        raise InputError(f"{folder}: this unfinished output is damaged. Delete the folder.") from error
-    raise InputError(
-        f"{folder} has format version {version}, and this volnet reads up to {JOB_VERSION}. Upgrade volnet."
+
+
+read_job = read_partial
+
+
+def _parse(fields: Fields) -> Partial:
+    del fields["version"]
+    fields["stamp"] = Stamp(**fields["stamp"])
+    if "info" not in fields:
+        return Partial(**fields)
+    return PartialVolume(
+        **fields | {"info": VolumeInfo(**fields["info"]), "chunks": triple(fields["chunks"])}
     )
 
 
@@ -151,11 +175,12 @@ def find_job_folder(name: VolumeName) -> Path | None:
     if not (name.remote or name.dataset or name.path.exists()):
         beside = folders[0].parent.glob(f"{glob.escape(folders[0].stem)}.{'[0-9a-f]' * 8}.*partial")
         folders += [path for path in beside if not _is_the_users(path)]
-    return next(filter(read_job, folders), None)
+    return next(filter(read_partial, folders), None)
 
 
-def find_job(name: VolumeName) -> Partial | None:
-    return read_job(folder) if (folder := find_job_folder(name)) else None
+def find_job(name: VolumeName) -> PartialVolume | None:
+    partial = read_partial(folder) if (folder := find_job_folder(name)) else None
+    return partial if isinstance(partial, PartialVolume) else None
 
 
 def scratch_folder(folder: Path, scratch: Path | str | None) -> Path:
@@ -165,16 +190,16 @@ def scratch_folder(folder: Path, scratch: Path | str | None) -> Path:
     return Path(scratch).expanduser().resolve() / f"volnet-{fingerprint(str(folder))[:16]}"
 
 
-def discard(folder: Path, job: Partial | None) -> None:
-    """Delete a job, but nothing that the user put in its folder.
+def discard(folder: Path, scratch: str | None = None, partial: Partial | None = None) -> None:
+    """Delete a job, with its blocks under `scratch` or where `partial` says, but nothing of the user's.
 
     Its note goes first, so that a kill leaves no job that lacks its blocks.
     """
     if (note := folder / "job.json").exists():
         (folder / _MARK).touch()
         note.unlink()
-    if job and job.scratch and (scratch := Path(job.scratch)) == scratch_folder(folder, scratch.parent):
-        shutil.rmtree(scratch, ignore_errors=True)
+    for place in filter(None, (scratch, partial and partial.scratch and Path(partial.scratch).parent)):
+        shutil.rmtree(scratch_folder(folder, place), ignore_errors=True)
     for path in [*(folder / name for name in _ENTRIES), *folder.glob(f".*{DRAFT}"), *folder.glob(".*.draft")]:
         shutil.rmtree(path, ignore_errors=True)
         with contextlib.suppress(OSError):

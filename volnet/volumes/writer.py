@@ -4,17 +4,19 @@ import os
 import shutil
 from abc import ABC, abstractmethod
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from volnet.errors import InputError
 from volnet.files.atomic import move_file
 from volnet.files.paths import real_path
+from volnet.files.recipe import Stamp
 from volnet.geometry import Box, Triple
 from volnet.machine import format_bytes
 from volnet.progress import Progress
 from volnet.volumes.flat import FlatArray
-from volnet.volumes.metadata import stored_axes
+from volnet.volumes.metadata import make_record, stored_axes
 from volnet.volumes.names import VolumeName
 from volnet.volumes.options import WriteOptions
 from volnet.volumes.source import Index, file_stamps
@@ -25,7 +27,7 @@ class Writer(ABC):
     """One output. Nothing under its name changes before `publish`. Each step can be repeated after a kill.
 
     `folder` is the job's own, beside the output, and `scratch` is where bulky files may go. `info`,
-    `chunks` and `fingerprint` are set before anything is staged.
+    `chunks` and `recipe` are set before anything is staged.
     """
 
     title: str
@@ -33,13 +35,21 @@ class Writer(ABC):
     accepts: tuple[str, ...] = ()  # the storage options that mean something in this format
     info: VolumeInfo
     chunks: Triple = (1, 1, 1)
-    fingerprint: str
+    recipe: Stamp
     folder: Path
     scratch: Path
 
     def __init__(self, name: VolumeName, options: WriteOptions) -> None:
         self.name, self.options = name, options
         self.path = real_path(name.path)  # through any link, so that the link stays
+
+    @property
+    def fingerprint(self) -> str:
+        return self.recipe.fingerprint
+
+    def record(self, *geometry: str) -> dict[str, Any]:
+        """What volnet notes with the array. `geometry` names the fields that the format cannot hold."""
+        return make_record(self.info, self.fingerprint, *geometry) | {"recipe": self.recipe.parts}
 
     def exists(self) -> bool:
         """Whether publishing would replace something. It raises where no option could allow that."""
@@ -119,6 +129,15 @@ class FlatWriter(Writer):
         return self.scratch / "blocks"
 
     @property
+    def packed(self) -> Path:
+        return self.folder / "packed"
+
+    @property
+    def whole(self) -> Path:
+        """The file that becomes the output."""
+        return self.staged
+
+    @property
     def axes(self) -> str:
         return stored_axes(self.info)
 
@@ -168,5 +187,5 @@ class FlatWriter(Writer):
         return not self.staged.exists()
 
     def publish(self, progress: Progress) -> None:
-        if self.staged.exists():
-            move_file(self.staged, self.path, self.folder)
+        if self.whole.exists():
+            move_file(self.whole, self.path, self.folder)

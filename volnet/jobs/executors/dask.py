@@ -20,13 +20,13 @@ from distributed import Client, Future, KilledWorker
 
 from volnet import __version__
 from volnet.errors import InputError, VolnetError
+from volnet.jobs import writers
 from volnet.jobs.cluster import Cluster
 from volnet.jobs.executors.dask_client import SECONDS_TO_CONNECT, joined_client, local_client, quiet_dask
 from volnet.jobs.executors.dask_worker import TASKS_AT_ONCE, Failure, Order, close_job, run_task
 from volnet.jobs.job import Job, Opener
 from volnet.jobs.recorder import Recorder
 from volnet.jobs.stages import Stage
-from volnet.volumes import writers
 
 _SECONDS_BETWEEN_LOOKS = 1.0
 
@@ -72,7 +72,7 @@ class Pool(contextlib.ExitStack):
             self._release(run, wait=True)
         finally:
             for output in job.pending:
-                writers.dismiss_workers(output.folder)
+                writers.revoke_workers(output.folder)
 
     def _release(self, run: str, *, wait: bool) -> None:
         """Have the workers close the inputs, one of which may be the file that the output goes into."""

@@ -16,14 +16,14 @@ from dataclasses import dataclass
 
 from volnet import __version__
 from volnet.errors import InputError, VolnetError
-from volnet.geometry import Triple
+from volnet.jobs import writers
 from volnet.jobs.cluster import Cluster
 from volnet.jobs.job import Job
 from volnet.jobs.ledger import Ledger
+from volnet.jobs.staged_output import StagedOutput
 from volnet.jobs.stages import cause_of
 from volnet.machine import usable_cores
 from volnet.progress import silent
-from volnet.volumes import Output, VolumeInfo, writers
 
 TASKS_AT_ONCE = 2
 
@@ -56,11 +56,11 @@ class _WorkerJob(Job):
         super().__init__(order.cluster, silent, order.workers)
         self.order, self.cores = order, cores
 
-    def _open(self, output: Output, info: VolumeInfo, block: Triple | None) -> None:
-        output.info, output.finished = info, self.order.finished[len(self.outputs)]
+    def _open(self, output: StagedOutput) -> None:
+        output.finished = self.order.finished[len(self.outputs)]
         if output.finished:
             return
-        if not (writers.is_admitted(output.folder, self.order.run) and output.attach(info)):
+        if not (writers.is_admitted(output.folder, self.order.run) and output.attach()):
             raise VolnetError(
                 f"{output.folder} is missing here, or the model or an input is not what the command saw. "
                 "Every machine must see the same files, at the same paths and unchanged while the job runs."

@@ -50,6 +50,11 @@ def run_blocks(job: BlockJob, progress: Progress = silent) -> None:
     )
 
 
+def run_stage(stage: Stage, progress: Progress = silent) -> None:
+    """Do every task in order, and keep no record."""
+    run_tasks(stage, range(stage.count), lambda done: stage.show(progress, done, stage.count))
+
+
 def run_tasks(
     stage: Stage,
     todo: Sequence[int],

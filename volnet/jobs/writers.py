@@ -22,7 +22,7 @@ def _new(folder: Path, kind: str) -> Path:
     return folder / "crew" / f"{uuid.uuid4().hex}.{kind}"
 
 
-def seat(folder: Path) -> contextlib.AbstractContextManager[None]:
+def shard_lock(folder: Path) -> contextlib.AbstractContextManager[None]:
     """Count this process among the running shards of the job in `folder`."""
     (folder / "crew").mkdir(exist_ok=True)
     return exclusive(_new(folder, "shard"), folder, wait=True)
@@ -46,7 +46,7 @@ def is_admitted(folder: Path, run: str) -> bool:
     return True
 
 
-def dismiss_workers(folder: Path) -> None:
+def revoke_workers(folder: Path) -> None:
     """Return once no worker is writing, and none will."""
     for path in folder.glob("crew/*.run"):
         path.unlink(missing_ok=True)

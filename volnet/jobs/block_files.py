@@ -15,22 +15,19 @@ from volnet.progress import Progress, Update
 from volnet.volumes.writer import Writer
 
 _BYTES_BETWEEN_FLUSHES = 1 << 30
+_FOLDER = "parcels"  # as version 1 named it
 
 
-def _folder(writer: Writer) -> Path:
-    return writer.scratch / "parcels"
-
-
-def post(writer: Writer, box: Box, array: np.ndarray) -> None:
-    """Keep a block for `deliver`. It is durable on return."""
+def save(scratch: Path, box: Box, array: np.ndarray) -> None:
+    """Keep a block for `gather`. It is durable on return."""
     z, y, x = box.start
-    with saving(_folder(writer) / str(z) / f"{y}_{x}.npy") as file:
+    with saving(scratch / _FOLDER / str(z) / f"{y}_{x}.npy") as file:
         np.save(file, array)
 
 
-def deliver(writer: Writer, progress: Progress) -> None:
+def gather(writer: Writer, progress: Progress) -> None:
     """Copy every waiting block into the staged array. They go as they arrive, to spare the disk."""
-    paths = sorted(_folder(writer).glob("*/*.npy"))
+    paths = sorted((writer.scratch / _FOLDER).glob("*/*.npy"))
     copied, size = [], 0
     for done, path in enumerate(paths, 1):
         array = np.load(path)
@@ -46,5 +43,5 @@ def deliver(writer: Writer, progress: Progress) -> None:
         progress(Update("Gathering", done, len(paths), "blocks"))
 
 
-def drop(writer: Writer) -> None:
-    shutil.rmtree(_folder(writer), ignore_errors=True)
+def drop(scratch: Path) -> None:
+    shutil.rmtree(scratch / _FOLDER, ignore_errors=True)

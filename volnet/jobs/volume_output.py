@@ -1,0 +1,178 @@
+"""An output that is a volume, in any format, written block by block."""
+
+import dataclasses
+import logging
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from volnet.errors import InputError
+from volnet.files.atomic import naming
+from volnet.files.paths import is_within
+from volnet.files.recipe import Recipe, Stamp, fingerprint
+from volnet.geometry import Box, Triple
+from volnet.jobs import block_files
+from volnet.jobs.cluster import Cluster
+from volnet.jobs.output import FOREIGN
+from volnet.jobs.staged_output import StagedOutput
+from volnet.jobs.tiling import Tiling
+from volnet.progress import Progress
+from volnet.volumes import AS_STATED, Name, VolumeInfo, WriteOptions, formats, output_format, parse_name
+from volnet.volumes.freshness import sampled, volumes_of
+from volnet.volumes.inputs import inputs_named, inputs_of, refuse_inputs
+from volnet.volumes.partial import DEFAULT_DATASET, Partial, PartialVolume
+
+log = logging.getLogger(__name__)
+
+
+class VolumeOutput(StagedOutput):
+    """Making one refuses a name or an option that will not do, and changes nothing on the disk.
+
+    Neither the recipe's volumes nor those named in `protected` are ever replaced. Chunks that the user
+    left open are made to fit `block`.
+    """
+
+    def __init__(
+        self,
+        name: Name,
+        info: VolumeInfo,
+        recipe: Recipe,
+        protected: Sequence[Name | None],
+        options: WriteOptions,
+        block: Triple | None,
+        cluster: Cluster,
+    ) -> None:
+        self.info, self.format, self._block = info, output_format(name), block
+        target, volumes = parse_name(name), volumes_of(recipe)
+        self.is_store = self.format in formats.STORES
+        self._writer = writer = formats.writer(self.format, target, options)
+        self._inputs = [*inputs_of(volumes), *inputs_named(protected, name)]
+        refuse_inputs(target, self.format, writer.replaced(), self._inputs)
+        if self.is_store and options.scratch and is_within(Path(options.scratch), writer.path):
+            raise InputError(f"--scratch {options.scratch} lies inside the output {target}. Give another.")
+        if target.remote and cluster.distant and not options.scratch:
+            raise InputError(
+                f"{target} is put together in a folder before it is uploaded. "
+                "Give a --scratch that every machine shares."
+            )
+        for key, value in options.shaping().items():
+            if key not in writer.accepts and value != "none":
+                raise InputError(
+                    f"{target}: --{key.replace('_', '-')} does not apply to {writer.title}. Leave it out, "
+                    "or write .zarr."
+                )
+        self._stored = writer.storable(info)
+        self._ome_origin = next((each.info.ome_origin for each in volumes if each.info.ome_origin), None)
+        super().__init__(target, _with_storage(sampled(recipe), options), options, cluster)
+        writer.folder = self.folder
+        self._staging = f"{self.name} (staged in {options.scratch})" if options.scratch else self.name
+
+    def published(self) -> Stamp | None:
+        if not self._writer.exists():
+            return None
+        name = self.target
+        if self.format == "hdf5":
+            name = parse_name(f"{name.location}:{name.dataset or DEFAULT_DATASET}")
+        try:
+            source = formats.reader(self.format)(name, AS_STATED.secondary())
+        except InputError:
+            return FOREIGN
+        source.close()
+        return Stamp(source.record.get("fingerprint", ""), source.record.get("recipe", {}))
+
+    def check(self) -> None:
+        writer = self._writer
+        refuse_inputs(self.target, self.format, writer.replaced(), self._inputs)
+        writer.refuse_losses()
+        if not self.target.remote and writer.path.exists() and not os.access(writer.path, os.W_OK):
+            raise InputError(f"{self.name} is read-only. Allow writing to it, or choose another name.")
+
+    def signature(self) -> str | None:
+        return self._writer.stamp()
+
+    def decide(self, partial: Partial | None) -> Partial | None:
+        resumed = super().decide(partial)
+        return resumed if isinstance(resumed, PartialVolume) and resumed.info == self._stored else None
+
+    def size(self, blocks: int) -> tuple[int, int]:
+        info = self.info
+        if self.is_store:
+            channels = 1 if self.format == "precomputed" else info.channels or 1
+            return info.nbytes, channels * len(Tiling(info.box, self.chunks))
+        return info.nbytes, (info.shape[0] if self.format == "slices" else 1) + blocks * self.cluster.distant
+
+    def _new_partial(self) -> Partial:
+        chunks = self._writer.choose_chunks(self._stored, self._block)
+        common = vars(super()._new_partial())
+        return PartialVolume(**common, info=self._stored, chunks=chunks, dataset=self.target.dataset)
+
+    def _use(self, partial: Partial) -> None:
+        assert isinstance(partial, PartialVolume)
+        super()._use(partial)
+        writer, self.chunks = self._writer, partial.chunks
+        writer.recipe, writer.scratch, writer.chunks = partial.stamp, self.scratch_folder, partial.chunks
+        writer.info = partial.info.replace(ome_origin=self._ome_origin)
+
+    def _open(self, *, fresh: bool) -> None:
+        if fresh and self._stored.dtype != self.info.dtype:
+            log.info(
+                f"{self.name}: {self._writer.title} has no {self.info.dtype}, "
+                f"so the values are stored as {self._stored.dtype}."
+            )
+        with naming(self._staging):
+            self._writer.open(fresh=fresh)
+
+    def write(self, box: Box, array: np.ndarray) -> None:
+        """Store `array` at `box`. Threads may write boxes that do not overlap."""
+        shape = self._stored.shape_of(box)
+        if not self.info.box.contains(box) or array.shape not in (shape, (1, *shape)):
+            raise ValueError(f"an array of {array.shape} does not fit {box} in {self.info.array_shape}")
+        if box.size:
+            array = array.reshape(shape).astype(self._stored.dtype, casting="safe", copy=False)
+            with self.guard(), naming(self._staging):
+                if self.cluster.distant and not self._has_own_files(box):
+                    block_files.save(self.scratch_folder, box, array)
+                else:
+                    self._writer.write(box, array)
+
+    def _has_own_files(self, box: Box) -> bool:
+        axes = zip(box.start, box.stop, self.chunks, self.info.shape, strict=True)
+        return self.is_store and all(
+            a % step == 0 and (b % step == 0 or b == end) for a, b, step, end in axes
+        )
+
+    def read(self, box: Box) -> np.ndarray:
+        """What this machine has written at `box`, and 0 where nothing has been."""
+        return np.ascontiguousarray(self._writer.read(box), self.info.dtype).reshape(self.info.shape_of(box))
+
+    def sync(self) -> None:
+        with naming(self._staging):
+            self._writer.flush()
+
+    def close(self) -> None:
+        self._writer.close()
+
+    def _finish(self, progress: Progress) -> None:
+        with naming(self._staging):
+            block_files.gather(self._writer, progress)
+        self.flush(1)
+        with naming(self.name):
+            self._writer.finish(progress)
+
+    def _put_in_place(self, progress: Progress) -> None:
+        self._writer.publish(progress)
+
+    def _is_half_published(self) -> bool:
+        return self._writer.is_half_published()
+
+
+def _with_storage(recipe: Recipe, options: WriteOptions) -> Recipe:
+    """The recipe with the options of storage, which version 1 hashed together with the inputs."""
+    keys = ("chunks", "compression", "pyramid", "zarr_format", "zarr_shards")
+    version_1 = None
+    if recipe.version_1 is not None and options.shaping().keys() <= set(keys):
+        storage = {key: getattr(options, key) for key in keys}
+        version_1 = fingerprint(recipe.version_1, list(recipe.identities.values()), storage)
+    return dataclasses.replace(recipe.with_values(options.shaping()), version_1=version_1)
