@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -55,7 +55,7 @@ class Recipe:
     input may be given by its digest.
 
     `version_1` is the fingerprint that volnet 1 gave the same work, if it could do that work. It counts
-    for revision 1 alone.
+    for revision 1 alone. What volnet 1 finished is kept only if `version_1_is_current`.
     """
 
     command: str
@@ -63,6 +63,7 @@ class Recipe:
     inputs: Mapping[str, Input | str | None] = field(default_factory=dict)
     values: Mapping[str, Any] = field(default_factory=dict)
     version_1: str | None = None
+    version_1_is_current: Callable[[], bool] = lambda: True
 
     @functools.cached_property
     def identities(self) -> dict[str, str]:

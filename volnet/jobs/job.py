@@ -87,7 +87,7 @@ class Job(contextlib.ExitStack):
         protected: Sequence[Name | None],
         overwrite: bool,
     ) -> FileOutput:
-        """Add a plain file, which a task writes with `saving(saved_as)`. `protected` names all that is read."""
+        """Add a plain file, which a task writes with `saving(saved_as)`. `protected` names its inputs."""
 
         def source() -> Path:
             return self.folder / saved_as

@@ -45,8 +45,12 @@ class Output(ABC):
         return None
 
     def is_made(self) -> bool:
-        stamp = self.published()
-        return stamp is not None and self.recipe.made(stamp)
+        return self._is_current(self.published())
+
+    def _is_current(self, stamp: Stamp | None) -> bool:
+        if stamp is None or not self.recipe.made(stamp):
+            return False
+        return stamp.fingerprint != self.recipe.version_1 or self.recipe.version_1_is_current()
 
     def decide(self, partial: Partial | None) -> Partial | None:
         """Give `partial`, the unfinished work, if it is to be resumed. Nothing on the disk is changed."""
@@ -71,11 +75,13 @@ class Output(ABC):
         if stamp is None:
             return None
         present = self.signature() or stamp.fingerprint or "unknown"
-        if self.overwrite or self.recipe.made(stamp) or (resumed and resumed.replaces == present):
+        if self.overwrite or self._is_current(stamp) or (resumed and resumed.replaces == present):
             return present
         origin = f"was made from {self._other(stamp)}" if stamp.fingerprint else self.foreign
         raise InputError(f"{self.name} {origin}. {remedy}")
 
     def _other(self, stamp: Stamp) -> str:
+        if self.recipe.made(stamp):
+            return "these inputs by volnet 1, whose rules give another result"
         changed = self.recipe.differences(stamp)
         return "other inputs or options" + (f" (another {', '.join(changed)})" if changed else "")
