@@ -1,5 +1,7 @@
 """Read the small text files that describe a net."""
 
+import io
+import json
 from pathlib import Path
 
 from volnet.errors import InputError
@@ -19,10 +21,9 @@ def read_text(path: Path) -> str:
 
 
 def decode_text(data: bytes, path: Path) -> str:
-    """Text with plain line ends, from UTF-8 or, where it starts with that mark, UTF-16."""
+    """Text with plain line ends, from any of the Unicode encodings that YAML and JSON allow."""
     try:
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
     except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
+        line = error.object.count(b"\n", 0, error.start) + 1
         raise InputError(f"{path}:{line}: This is not UTF-8 text. Save the file as UTF-8.") from None
-    return text.replace("\r\n", "\n").replace("\r", "\n")
