@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
+from volnet.files.recipe import Recipe
 from volnet.jobs.cluster import Cluster
 from volnet.jobs.runner import run_job
 from volnet.jobs.stages import Cost, Stage
@@ -21,16 +22,17 @@ VOLUME = np.arange(5 * 6 * 7).reshape(5, 6, 7).astype(np.int16)
 CENTRED = VOLUME - VOLUME.sum() // VOLUME.size
 
 
-def centre(output, *, input="in.npy", block=(2, 3, 4), at=None, writing=None, **cluster):
-    opener = functools.partial(_open, input, output, block, at or {}, WriteOptions(**(writing or {})))
+def centre(output, *, input="in.npy", block=(2, 3, 4), at=None, writing=None, revision=1, **cluster):
+    opener = functools.partial(
+        _open, input, output, block, at or {}, WriteOptions(**(writing or {})), revision
+    )
     return run_job(opener, Cluster(**cluster))
 
 
-def _open(input, name, block, at, options, job):
+def _open(input, name, block, at, options, revision, job):
     volume = job.enter(open_volume(input, output=name))
-    output = job.output(
-        name, volume.info, fingerprint="centre", inputs=[volume], options=options, block=block
-    )
+    recipe = Recipe("centre", revision, {"input": volume})
+    output = job.output(name, volume.info, recipe=recipe, options=options, block=block)
     if job.finished:
         return []
     tiling = Tiling(volume.info.box, tuple(job.plan(lambda: {"block": block})["block"]))

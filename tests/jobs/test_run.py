@@ -6,8 +6,9 @@ import pytest
 from volnet.errors import InputError, Interrupted, VolnetError
 from volnet.geometry import Box
 from volnet.jobs import recorder
-from volnet.jobs.executors.local import BlockJob, run_blocks, run_tasks
+from volnet.jobs.executors.local import run_stage, run_tasks
 from volnet.jobs.ledger import Ledger
+from volnet.jobs.stages import block_stage
 from volnet.jobs.tiling import Tiling
 from volnet.progress import silent
 
@@ -31,13 +32,14 @@ class Disk:
         self.durable += cached
 
     def run(self, folder, progress=silent):
-        stage = BlockJob(
+        stage = block_stage(
+            "copy",
             "Copying",
             SIX,
-            lambda box: self.step("read", box.start[2]),
-            lambda box, index: self.cached.append(self.step("write", index)),
-            lambda box, index: self.step("compute", index),
-        ).as_stage("copy")
+            read=lambda box: self.step("read", box.start[2]),
+            write=lambda box, index: self.cached.append(self.step("write", index)),
+            compute=lambda box, index: self.step("compute", index),
+        )
         count = recorder.Recorder(stage, ledger_of(folder), [self], progress)
         with count.keeping():
             run_tasks(stage, count.todo, count.show, count.add)
@@ -59,7 +61,11 @@ def test_the_next_block_is_read_and_the_last_written_while_one_is_computed():
             together.wait()
 
     read, write = lambda box: meet("read", box, 3), lambda box, _: meet("write", box, 1)
-    run_blocks(BlockJob("Copying", SIX, read, write, lambda box, _: meet("compute", box, 2)))
+    run_stage(
+        block_stage(
+            "copy", "Copying", SIX, read=read, write=write, compute=lambda box, _: meet("compute", box, 2)
+        )
+    )
     assert threads["compute"] is threading.current_thread()
 
 

@@ -12,10 +12,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 from volumes.listing import entries
+from volumes.outputs import open_output
 
 from volnet import read_volume, write_volume
 from volnet.files import locks
-from volnet.volumes import VolumeInfo, open_output
+from volnet.volumes import VolumeInfo
 
 NOISE = np.random.default_rng(0).integers(0, 256, (3, 16, 64, 64), np.uint8)
 

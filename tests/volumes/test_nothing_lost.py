@@ -11,11 +11,13 @@ import pytest
 import tifffile
 import zarr
 from volumes.listing import entries
+from volumes.outputs import open_output
 
 import volnet
 from volnet import InputError, read_volume, write_volume
 from volnet.files.output_file import OutputFile
-from volnet.volumes import VolumeInfo, WriteOptions, fingerprint, open_output, source
+from volnet.files.recipe import Recipe, Stamp, fingerprint
+from volnet.volumes import VolumeInfo, WriteOptions, source
 from volnet.volumes.inputs import input_paths
 
 INFO = VolumeInfo((5, 6, 7), "uint16")
@@ -327,7 +329,7 @@ def test_an_earlier_overwrite_gives_up_only_the_file_that_was_there(ramp):
     with open_output("o.tif", INFO, fingerprint="", options=WriteOptions(overwrite=True)) as output:
         output.flush(0.5)
     put("o.tif", "a year's work")
-    with pytest.raises(InputError, match="already exists"), open_output("o.tif", INFO, fingerprint=""):
+    with pytest.raises(InputError, match="already exists")("o.tif", INFO, fingerprint=""):
         pass
 
 
@@ -359,7 +361,7 @@ def test_outputs_that_were_made_without_samples_are_still_known(cli, ramp, monke
 
     monkeypatch.setattr(source, "DIGESTED_BYTES", 0)
     with monkeypatch.context() as first_release:
-        first_release.setattr("volnet.volumes.freshness.sample_digest", lambda inputs: "")
+        first_release.setattr(Recipe, "stamp", property(lambda recipe: Stamp(recipe.version_1)))
         first_release.setattr("volnet.jobs.copying.BLOCK_BYTES", 6 * 7 * 2)
         volnet.convert("in.npy", "whole.h5")
         with pytest.raises(KeyboardInterrupt):

@@ -13,12 +13,13 @@ import h5py
 import numpy as np
 import pytest
 from volumes.listing import entries
+from volumes.outputs import open_output
 
 import volnet
 from volnet import InputError, read_volume, write_volume
 from volnet.geometry import Box
 from volnet.jobs import copying
-from volnet.volumes import VolumeInfo, WriteOptions, open_output, open_volume, source
+from volnet.volumes import VolumeInfo, WriteOptions, open_volume, source
 
 NAMES = [
     "o.h5",
@@ -166,7 +167,7 @@ def test_an_unfinished_output_is_resumed_and_is_no_input(describe, refused, ramp
         output.flush(0.4)
     assert "40% of it" in refused("convert", name, "other.npy")
     assert (describe(name)["finished"], describe(name)["done"]) == (False, 0.4)
-    with pytest.raises(InputError, match="unfinished"), open_output(name, INFO, fingerprint="b"):
+    with pytest.raises(InputError, match="unfinished")(name, INFO, fingerprint="b"):
         pass
     with open_output(name, INFO, fingerprint="a") as output:
         assert entries(output.state_folder) == ["ledger"]
