@@ -5,20 +5,10 @@ from typing import Any
 
 import click
 
-from volnet.inference.settings import CHOICES, Settings
-from volnet.jobs.cluster import Cluster
-from volnet.network.runtime import Runtime
-from volnet.volumes import ReadOptions, WriteOptions
+from volnet.commands.infer import InferOptions, infer
 
-from . import cluster_options, options, volume_options
+from . import cluster_options, options
 from .console import progress_bar
-
-
-def _choice(name: str, help: str) -> options.Decorator:
-    valid = click.Choice(CHOICES[name], case_sensitive=False)
-    return click.option(
-        f"--{name}", type=valid, default=getattr(Settings, name), show_default=True, help=help
-    )
 
 
 def _by_node(ctx: click.Context, param: click.Parameter, pairs: Sequence[str]) -> dict[str, str]:
@@ -44,49 +34,15 @@ def _named(role: str, help: str) -> options.Decorator:
 @click.argument("volumes", nargs=-1, metavar="INPUT OUTPUT")
 @_named("input", "An input by name, in place of INPUT. Repeat it for each.")
 @_named("output", "An output by name, in place of OUTPUT. Those left out are not stored.")
-@volume_options.region
-@click.option("--mask", metavar="VOLUME", help="Predict only where this is not 0. It may be coarser.")
-@_choice(
-    "edge",
-    "mirror gives the input's shape, and valid only the voxels whose whole context is in it.  "
-    "[default: mirror, unless an imported model says valid]",
-)
-@_choice("normalize", "Scale the input as in training, or take its values as they are.")
-@_choice(
-    "defects",
-    "Repair hot pixels, blank parts and drift, or keep them. "
-    "auto repairs them if training did, and else refuses them.",
-)
-@_choice("contrast", "The input's, compared with the training images'. auto refuses one that seems inverted.")
-@click.option("--tta", is_flag=True, help="Average over flips and transposes, at up to 48 times the work.")
-@click.option("--tta-as-images", is_flag=True, help="Let --tta turn channels of unknown meaning as images.")
-@_choice("dtype", "The output's type. uint8 stores 0 to 1 as 0 to 255.")
-@click.option(
-    "--ignore-voxel-size", is_flag=True, help="Accept a voxel size unlike that of the training data."
-)
-@options.memory
-@click.option(
-    "--block", type=options.TRIPLE, help="Output voxels per block.  [default: planned from --memory]"
-)
-@options.runtime
-@volume_options.reading
-@volume_options.writing
-@cluster_options.cluster
-@options.verbosity
+@options.declared(InferOptions)
+@options.as_json
 def command(
     model: str,
     volumes: Sequence[str],
     inputs: dict[str, str],
     outputs: dict[str, str],
-    engine: str,
-    device: str,
-    precision: str,
-    threads: int | None,
-    read_options: ReadOptions,
-    write_options: WriteOptions,
-    cluster: Cluster,
     as_json: bool,
-    **settings: Any,
+    **given: Any,
 ) -> None:
     """Predict over a volume of any size, block by block from disk to disk.
 
@@ -105,13 +61,6 @@ def command(
     if len(volumes) != len(expected):
         wanted = " and ".join(expected) or "no other volume beside --input and --output"
         raise click.UsageError(f"After MODEL, give {wanted}. Found: {', '.join(volumes) or 'nothing'}.")
-    chosen, runtime = Settings(**settings), Runtime(engine, device, precision, threads)
-
-    from volnet.inference.job import infer_files
-
     with progress_bar() as progress:
-        sources, targets = inputs or volumes[0], outputs or volumes[-1]
-        report = infer_files(
-            model, sources, targets, chosen, runtime, read_options, write_options, progress, cluster
-        )
+        report = infer(model, inputs or volumes[0], outputs or volumes[-1], progress=progress, **given)
     cluster_options.show(report, as_json)

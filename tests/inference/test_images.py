@@ -11,9 +11,9 @@ import pytest
 from inference_samples import NEAREST, chain, conv, save_model, tissue
 
 import volnet
-from volnet.inference import images
-from volnet.inference.contrast import polarity
-from volnet.inference.normalize import repaired_scaling
+from volnet.inference.images import gate
+from volnet.inference.images.contrast import polarity
+from volnet.inference.images.scaling import repaired_scaling
 from volnet.network.manifest import Images
 from volnet.network.model import read_model, write_model
 from volnet.spec.load import parse_spec
@@ -75,8 +75,8 @@ def test_an_old_model_is_refused_flicker_unless_it_is_for_serial_sections(infer)
 
 
 def test_a_large_image_is_judged_by_a_sample(infer, monkeypatch):
-    monkeypatch.setattr(images, "_SAMPLE_SIDE", 48)
-    monkeypatch.setattr(images, "_SAMPLE_VOXELS", 8 * 48 * 48)
+    monkeypatch.setattr(gate, "_SAMPLE_SIDE", 48)
+    monkeypatch.setattr(gate, "_SAMPLE_VOXELS", 8 * 48 * 48)
     assert "margins" in infer("old", np.where(Y > 50, 0, IMAGE), code=2)
     np.testing.assert_allclose(infer("old", IMAGE), infer("new", IMAGE), atol=1e-5)
 

@@ -6,8 +6,8 @@ from inference_samples import ramp
 
 from volnet import InputError
 from volnet.geometry import Box
-from volnet.inference import statistics
-from volnet.inference.normalize import measure_scaling, read_normalized
+from volnet.inference.images import statistics
+from volnet.inference.images.scaling import measure_scaling, read_normalized
 from volnet.spec.normalization import Normalization
 from volnet.volumes import ArrayVolume
 

@@ -9,9 +9,9 @@ from inference_samples import chain, conv, in_one_pass, ramp, spec_of, standard
 
 from volnet import InputError
 from volnet.geometry import Box
+from volnet.inference.images.scaling import measure_scaling
 from volnet.inference.layout import Layout
 from volnet.inference.memory import plan_memory
-from volnet.inference.normalize import measure_scaling
 from volnet.inference.plan import best_plan, given_plan
 from volnet.inference.predict import predict
 from volnet.inference.predictor import Predictor
@@ -22,6 +22,7 @@ from volnet.network.module import Network
 from volnet.network.runtime import Runtime
 from volnet.spec.costs import operations
 from volnet.spec.normalization import Normalization
+from volnet.targets.affinities import AffinityTarget
 from volnet.volumes import ArrayVolume
 
 
@@ -141,7 +142,7 @@ def test_predict_gives_a_region_in_one_patch_shape_and_leaves_the_net_training()
 def test_every_tensor_of_a_block_is_on_the_nets_device(monkeypatch):
     graph, box = unet("same", (2, 3)), Box.of((6, 7, 8))
     network, volume = build_network(graph, Runtime(device="meta")).eval(), ArrayVolume(ramp(box.shape))
-    turns = all_turns(graph, box, None, {"output": [(-1, 0, 0), (0, -1, 0), (0, 0, -1)]})[::7]
+    turns = all_turns(graph, box, None, {"output": AffinityTarget()})[::7]
     layout = Layout(graph, {"input": box}, box, turns)
     scalings = {"input": measure_scaling(volume, Normalization())}
     predictor = Predictor(

@@ -8,10 +8,11 @@ from hypothesis import strategies as st
 from inference_samples import tissue
 from scipy import ndimage
 
+from volnet.files.recipe import plain
 from volnet.geometry import Box
-from volnet.inference import defects, statistics
-from volnet.inference.contrast import is_inverted, polarity
-from volnet.inference.normalize import Scaling, read_normalized, repaired_scaling
+from volnet.inference.images import defects, statistics
+from volnet.inference.images.contrast import is_inverted, polarity
+from volnet.inference.images.scaling import Scaling, read_normalized, repaired_scaling
 from volnet.spec.normalization import Normalization
 from volnet.volumes import ArrayVolume
 
@@ -194,7 +195,7 @@ WHOLE = seen(SPOILT)
 @given(st.tuples(*(st.integers(0, size - 1) for size in SPOILT.shape)), st.tuples(*[st.integers(1, 30)] * 3))
 def test_any_box_has_the_values_of_the_whole(start, shape):
     volume, (values, outside, scaling) = ArrayVolume(SPOILT), WHOLE
-    box, scaling = Box.of(shape, start).intersect(volume.info.box), Scaling.from_json(scaling.to_json())
+    box, scaling = Box.of(shape, start).intersect(volume.info.box), Scaling.from_json(plain(scaling))
     np.testing.assert_array_equal(read_normalized(volume, scaling, box)[0], values[box.slices])
     np.testing.assert_array_equal(scaling.repairs.outside(volume, box), outside[box.slices])
 

@@ -1,54 +1,44 @@
 """Inference from disk to disk: open and check everything, then run the blocks that are still missing."""
 
 import contextlib
-import functools
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 
 from volnet.errors import InputError, VolnetError
+from volnet.files.recipe import Recipe, fingerprint
 from volnet.geometry import Box
-from volnet.inference.engines import AgreedEngines
 from volnet.inference.estimate import estimate_seconds
-from volnet.inference.images import is_repaired
+from volnet.inference.images.gate import is_repaired
+from volnet.inference.images.scaling import Scaling
 from volnet.inference.masks import Mask
 from volnet.inference.memory import plan_memory
-from volnet.inference.normalize import Scaling
+from volnet.inference.options import PredictionOptions
 from volnet.inference.plan import given_plan
 from volnet.inference.predictor import Context, Predictor
 from volnet.inference.prepare import prepare
 from volnet.inference.results import Result
-from volnet.inference.settings import Settings
-from volnet.inference.sources import Sources, affinity_offsets, arrange
-from volnet.jobs.cluster import ALONE, Cluster
+from volnet.inference.sources import Sources, arrange
 from volnet.jobs.executors.local import BlockJob
 from volnet.jobs.job import Job
-from volnet.jobs.runner import run_job
 from volnet.jobs.stages import Cost, Stage
 from volnet.network.build import find_device
 from volnet.network.claim import model_files
 from volnet.network.model import Model, read_model
-from volnet.network.runtime import Runtime
-from volnet.progress import Progress, silent
 from volnet.spec.graph import Graph
 from volnet.volumes import (
-    AS_STATED,
-    AS_USUAL,
     Name,
     Output,
     ReadOptions,
     View,
     Volume,
     VolumeInfo,
-    WriteOptions,
     as_image,
     as_mask,
-    fingerprint,
     open_volume,
     output_format,
     parse_name,
@@ -61,74 +51,52 @@ Names = Name | Mapping[str, Name]
 Computed = Mapping[str, Callable[[], np.ndarray]]
 Wanted = Mapping[Result, np.ndarray]
 
-_REPAIRS = 1
-"""The revision of the rules that repair images."""
+REVISION = 1
+"""Raise it when a model comes to predict something else for the same input, as with better repairs."""
 
 
-def infer_files(
-    model_path: str | os.PathLike[str],
-    inputs: Names,
-    outputs: Names,
-    settings: Settings,
-    runtime: Runtime,
-    reading: ReadOptions = AS_STATED,
-    writing: WriteOptions = AS_USUAL,
-    progress: Progress = silent,
-    cluster: Cluster = ALONE,
-) -> dict[str, Any]:
-    """Write a model's predictions, and say how far the job is. Outputs that are not named are not stored."""
-    opener = functools.partial(_open, model_path, inputs, outputs, settings, runtime, reading, writing)
-    return run_job(opener, cluster, progress)
-
-
-def _open(
-    model_path: str | os.PathLike[str],
-    inputs: Names,
-    outputs: Names,
-    settings: Settings,
-    runtime: Runtime,
-    reading: ReadOptions,
-    writing: WriteOptions,
-    job: Job,
+def open_job(
+    model_path: str | os.PathLike[str], inputs: Names, outputs: Names, options: PredictionOptions, job: Job
 ) -> list[Stage]:
+    """The stage that writes a model's predictions. Outputs that are not named are not stored."""
     model = read_model(model_path)
-    graph, settings = model.spec.graph, replace(settings, edge=settings.edge or model.edge)
+    graph, reading = model.spec.graph, options.reading
     input_names, output_names = _by_node(graph, inputs, "input"), _by_node(graph, outputs, "output")
-    runtime = replace(runtime, threads=job.threads(runtime.threads))
+    runtime = replace(options.runtime, threads=job.threads(options.runtime.threads))
     if job.cluster.scheduler and not job.is_worker and not torch.cuda.is_available():
         runtime = replace(runtime, device="cpu")  # this process only plans, and may lack the workers' GPU
     find_device(runtime.device)
+    options = replace(options, runtime=runtime, edge=options.edge or model.edge)
 
-    def opened(name: Name, options: ReadOptions) -> Volume:
-        return job.enter(open_volume(name, options, output=next(iter(output_names.values()))))
+    def opened(name: Name, reading: ReadOptions) -> Volume:
+        return job.enter(open_volume(name, reading, output=next(iter(output_names.values()))))
 
     images = {
         node: as_image(opened(name, reading if node == graph.inputs[0] else reading.secondary()))
         for node, name in input_names.items()
     }
-    mask = None if settings.mask is None else as_mask(opened(settings.mask, reading.secondary()))
-    region = resolve_region(images[graph.inputs[0]], settings.region, settings.region_of, reading)
-    sources = arrange(model, images, region, mask, settings)
+    mask = None if options.mask is None else as_mask(opened(options.mask, reading.secondary()))
+    region = resolve_region(images[graph.inputs[0]], options.region, options.region_of, reading)
+    sources = arrange(model, images, region, mask, options)
+    if options.tta and not options.tta_as_images:
+        _check_turns(model, list(output_names))
 
-    _check_turns(model, list(output_names), settings)
-
-    used, recipe = [*images.values(), *([mask] if mask else [])], _recipe(model, images, settings, runtime)
-    block = settings.block and given_plan(sources.layout, settings.block).tiling.block
-    pending, protected = {}, [*model_files(Path(model_path)), settings.region_of]
+    block = options.block and given_plan(sources.layout, options.block).tiling.block
+    pending, protected = {}, [*model_files(Path(model_path)), options.region_of]
     for node, name in output_names.items():
-        result = Result(model, sources, node, settings.dtype, raw=output_format(name) == "raw")
-        key = fingerprint(recipe, node, result.box, result.info)
+        result = Result(model, sources, node, options.dtype, raw=output_format(name) == "raw")
+        recipe = _recipe(model, images, mask, result, options)
         output = job.output(
-            name, result.info, fingerprint=key, inputs=used, options=writing, block=block, protected=protected
+            name, result.info, recipe=recipe, options=options.writing, block=block, protected=protected
         )
         if not output.finished:
             pending[result] = output
     if not pending:
         return []
-    predictor = prepare(model, sources, list(pending), settings, runtime, job)
-    if settings.tta:  # a block then takes minutes
+    predictor = prepare(model, sources, list(pending), options, job)
+    if options.tta:  # a block then takes minutes
         predictor.passed = job.partway
-    return [_stage(predictor, sources, pending, AgreedEngines(predictor, runtime.engine, job))]
+    return [_stage(predictor, sources, pending, _AgreedEngines(predictor, runtime.engine, job))]
 
 
 def _by_node(graph: Graph, names: Names, role: str) -> dict[str, Name]:
@@ -145,33 +113,69 @@ def _by_node(graph: Graph, names: Names, role: str) -> dict[str, Name]:
     return {node: named[node] for node in nodes if node in named}
 
 
-def _recipe(model: Model, images: Mapping[str, Volume], settings: Settings, runtime: Runtime) -> list[Any]:
-    """What shapes the values by more than rounding, apart from the volumes."""
+def _recipe(
+    model: Model,
+    images: Mapping[str, Volume],
+    mask: Volume | None,
+    result: Result,
+    options: PredictionOptions,
+) -> Recipe:
+    """What shapes an output's values by more than rounding."""
     scaled = {node: each.model_dump() for node, each in model.normalization.items()}
-    repaired = [node for node, image in images.items() if is_repaired(model, node, image, settings)]
-    return [
-        "infer",
-        model.digest(),
-        scaled if settings.normalize == "model" else None,
-        settings.edge,
-        (model.voxel_size, affinity_offsets(model)) if settings.tta else None,
-        settings.block if model.spec.graph.block_dependent else None,
-        runtime.precision,
-        # Left out where nothing is done, as for the unfinished outputs of version 1.
-        *([{"repairs": _REPAIRS, "inputs": repaired}] if repaired else []),
-        *(["inverted"] if settings.contrast == "inverted" else []),
-    ]
+    repaired = [node for node, image in images.items() if is_repaired(model, node, image, options)]
+    values = {
+        "model": model.digest(),
+        "--normalize": scaled if options.normalize == "model" else None,
+        "--edge": options.edge,
+        "--tta": (model.voxel_size, model.offsets) if options.tta else None,
+        "--block": options.block if model.spec.graph.block_dependent else None,
+        "--precision": options.runtime.precision,
+    }
+    output = {"output node": result.node, "region": result.box, "output's description": result.info}
+    since_version_1 = {"--defects": repaired or None, "--contrast": options.contrast == "inverted" or None}
+    # Version 1 hashed the first two groups, in this order and without their names.
+    version_1 = fingerprint(["infer", *values.values()], *output.values())
+    inputs = {**{f'input "{node}"': each for node, each in images.items()}, "--mask": mask}
+    known = None if any(since_version_1.values()) else version_1
+    return Recipe("infer", REVISION, inputs, values | output | since_version_1, known)
 
 
-def _check_turns(model: Model, outputs: Sequence[str], settings: Settings) -> None:
+def _check_turns(model: Model, outputs: Sequence[str]) -> None:
     """A turn swaps and shifts the channels of affinities, so --tta has to know them from others."""
-    for node in outputs if settings.tta and not settings.tta_as_images else ():
-        unknown = not model.outputs.get(node) and model.spec.target.of(node).type != "classes"
-        if unknown and model.spec.graph.nodes[node].channels > 2:
+    for node in outputs:
+        if model.target(node) is None and model.spec.graph.nodes[node].channels > 2:
             raise InputError(
                 f'Nothing says what the channels of "{node}" are, and --tta would mix them up if they are '
                 "affinities. Leave it out, or add --tta-as-images if each channel is a map of voxels."
             )
+
+
+@dataclass
+class _AgreedEngines:
+    """Keeps every process of a job to the engines of its first block, so that the job repeats bit for bit.
+
+    A net chooses each layer's engine by timing, during its first pass. The ledger keeps one choice.
+    """
+
+    predictor: Predictor
+    engine: str
+    job: Job
+    agreed: bool = False
+
+    def compute(self, box: Box, context: Context) -> Computed:
+        if self.agreed:
+            return self.predictor.compute(box, context)
+        choices = self.predictor.network.choices
+        choices.update(known := self.job.notes().get(self.engine, {}))
+        computed = self.predictor.compute(box, context)
+        self.agreed = True
+        theirs = self.job.notes({self.engine: choices}).get(self.engine, choices)
+        # Where the choice was known and still not followed, this machine lacks one of its engines.
+        if known or theirs.items() <= choices.items():
+            return computed
+        del computed  # another process was quicker, and timed the layers differently
+        choices.update(theirs)
+        return self.predictor.compute(box, context)
 
 
 @contextlib.contextmanager
@@ -186,10 +190,9 @@ def _noticing_a_full_gpu() -> Iterator[None]:
 
 
 def _stage(
-    predictor: Predictor, sources: Sources, outputs: Mapping[Result, Output], engines: AgreedEngines
+    predictor: Predictor, sources: Sources, outputs: Mapping[Result, Output], engines: _AgreedEngines
 ) -> Stage:
     layout, plan = predictor.layout, predictor.plan
-
     mask = _without_blank(sources, predictor.scalings.get(layout.graph.inputs[0]))
 
     @_noticing_a_full_gpu()

@@ -6,9 +6,9 @@ from collections.abc import Callable, Mapping
 import numpy as np
 
 from volnet.geometry import Box
+from volnet.inference.images.scaling import Scaling
 from volnet.inference.layout import Layout, regrid
 from volnet.inference.memory import default_memory, plan_memory
-from volnet.inference.normalize import Scaling
 from volnet.inference.plan import best_plan
 from volnet.inference.predictor import Predictor
 from volnet.jobs.executors.local import BlockJob, run_blocks

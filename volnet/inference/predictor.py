@@ -9,13 +9,14 @@ from torch import Tensor
 
 from volnet.affinities.symmetry import Symmetry
 from volnet.geometry import Box
+from volnet.inference.images.scaling import Scaling, read_normalized
 from volnet.inference.layout import Layout, hull
 from volnet.inference.masks import Mask
-from volnet.inference.normalize import Scaling, read_normalized
 from volnet.inference.plan import Plan
 from volnet.inference.transfer import Transfer
-from volnet.inference.turns import Shifted, Turn
+from volnet.inference.turns import Turn
 from volnet.network.module import Network
+from volnet.targets.base import Shifted
 from volnet.volumes import Volume
 
 Context = dict[str, tuple[Box, Tensor]]

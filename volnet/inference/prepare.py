@@ -1,4 +1,4 @@
-"""Settle a job's blocks and scalings: as the ledger has them, or afresh."""
+"""Decide a job's blocks and scalings: as the ledger has them, or afresh."""
 
 import functools
 import logging
@@ -11,21 +11,20 @@ import numpy as np
 
 from volnet.errors import InputError
 from volnet.geometry import Box, Triple, format_shape, triple
-from volnet.inference.images import is_repaired, scale_input
+from volnet.inference.images.gate import is_repaired, scale_input
+from volnet.inference.images.scaling import Scaling
+from volnet.inference.images.statistics import seconds_to_measure
 from volnet.inference.layout import Layout, hull, regrid
 from volnet.inference.memory import check_tensors, default_memory, plan_memory
-from volnet.inference.normalize import Scaling
+from volnet.inference.options import PredictionOptions
 from volnet.inference.plan import UNSHARED, Plan, Sharing, best_plan, given_plan
 from volnet.inference.predictor import Predictor
 from volnet.inference.results import Result
-from volnet.inference.settings import Settings
 from volnet.inference.sources import Sources
-from volnet.inference.statistics import seconds_to_measure
 from volnet.inference.unpadded import unpadded
 from volnet.jobs.job import Job
 from volnet.machine import format_bytes
 from volnet.network.model import Model
-from volnet.network.runtime import Runtime
 from volnet.progress import Progress
 
 # In a larger region, finding the mask's bounds costs more than skipping its empty blocks one by one.
@@ -36,25 +35,22 @@ log = logging.getLogger(__name__)
 
 
 def prepare(
-    model: Model,
-    sources: Sources,
-    results: Sequence[Result],
-    settings: Settings,
-    runtime: Runtime,
-    job: Job,
+    model: Model, sources: Sources, results: Sequence[Result], options: PredictionOptions, job: Job
 ) -> Predictor:
     """A predictor that computes each block exactly as any other run of this job would."""
     graph, outputs = unpadded(model.spec.graph), [result.node for result in results]
-    network = replace(model, spec=replace(model.spec, graph=graph)).network(runtime)
+    network = replace(model, spec=replace(model.spec, graph=graph)).network(options.runtime)
     sources = replace(sources, layout=replace(sources.layout, graph=graph))
     needs = functools.partial(plan_memory, network, sources.layout, outputs)
-    limit = job.memory_limit(settings.memory)
-    memory = min(job.memory(settings.memory, default_memory(network, job.cluster, runtime.device)), limit)
+    limit = job.memory_limit(options.memory)
+    memory = min(
+        job.memory(options.memory, default_memory(network, job.cluster, options.runtime.device)), limit
+    )
 
     def decide() -> dict[str, Any]:
         sharing = _sharing(sources.layout, results, job)
         if graph.block_dependent:
-            plan = _checked(_fixed_plan(model, sources.layout, settings.block), needs, limit)
+            plan = _checked(_fixed_plan(model, sources.layout, options.block), needs, limit)
         else:
             # Voxels that no block writes stay 0, which in a boundary map is an object.
             layout = (
@@ -63,23 +59,23 @@ def prepare(
                 else _within_mask(sources, sharing)
             )
             plan = (
-                _checked(given_plan(layout, settings.block, sharing), needs, limit)
-                if settings.block
+                _checked(given_plan(layout, options.block, sharing), needs, limit)
+                if options.block
                 else best_plan(layout, memory, needs, sharing)
             )
         check_tensors(network, plan)
         scalings = {}
         for node, volume in sources.volumes.items():
-            measured = settings.normalize == "model" and model.normalization[node].measured
+            measured = options.normalize == "model" and model.normalization[node].measured
             if not job.dry_run:
-                scalings[node] = _scaling(model, settings, sources, node, plan, job.progress).to_json()
-            elif measured or is_repaired(model, node, volume, settings):
+                scalings[node] = _scaling(model, options, sources, node, plan, job.progress)
+            elif measured or is_repaired(model, node, volume, options):
                 job.seconds_to_plan += seconds_to_measure(volume)
         return {"blocks": plan.to_json(), "scalings": scalings}
 
     stored = job.plan(decide)
     plan = Plan.from_json(stored["blocks"])
-    if not job.planned_here and needs(plan) > memory and not settings.block:
+    if not job.planned_here and needs(plan) > memory and not options.block:
         log.warning(
             f"The unfinished output keeps its blocks, which need {format_bytes(needs(plan))}. "
             f"To start again with smaller ones, delete {job.pending[0].folder}."
@@ -142,7 +138,7 @@ def _checked(plan: Plan, needs: Callable[[Plan], int], limit: int) -> Plan:
 
 
 def _scaling(
-    model: Model, settings: Settings, sources: Sources, node: str, plan: Plan, progress: Progress
+    model: Model, options: PredictionOptions, sources: Sources, node: str, plan: Plan, progress: Progress
 ) -> Scaling:
     layout, tiling = sources.layout, plan.tiling
     corners = [Box.of(tiling.block, tiling[index].start) for index in (0, len(tiling) - 1)]
@@ -151,7 +147,7 @@ def _scaling(
         sources.mask.of_input(node) if sources.mask else None,
         needed.relative_to(layout.volumes[node]),
     )
-    return scale_input(model, node, sources.volumes[node], settings, mask, needed, progress)
+    return scale_input(model, node, sources.volumes[node], options, mask, needed, progress)
 
 
 def _announce(layout: Layout, plan: Plan, needed: int) -> None:

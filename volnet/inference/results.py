@@ -6,7 +6,7 @@ from volnet.affinities.layouts import stored_order
 from volnet.errors import InputError, VolnetError
 from volnet.geometry import Box
 from volnet.inference.layout import regrid
-from volnet.inference.sources import Sources, affinity_offsets
+from volnet.inference.sources import Sources
 from volnet.network.model import Model
 from volnet.volumes import VolumeInfo
 from volnet.volumes.views import position
@@ -18,12 +18,11 @@ class Result:
     def __init__(self, model: Model, sources: Sources, node: str, dtype: str, *, raw: bool) -> None:
         layout = sources.layout
         first = layout.graph.inputs[0]
-        self.node, self._offsets = node, affinity_offsets(model).get(node, ())
+        self.node, self._offsets = node, model.offsets.get(node, ())
         attrs, channels = model.outputs.get(node, {}), layout.graph.nodes[node].channels
-        self.nothing = np.zeros((channels, 1, 1, 1), np.float32)
-        self.nothing[-1] = attrs.get("layout") == "boundary" or (
-            model.spec.target.of(node).type == "boundary" and channels == 2
-        )
+        target = model.target(node)
+        nothing = target.no_object(channels) if target else [0] * channels
+        self.nothing = np.array(nothing, np.float32).reshape(-1, 1, 1, 1)
         # `segment` finds no object where every edge is exactly 0, so a predicted edge is not rounded to that.
         least = 1 / 255 if dtype == "uint8" else max(np.finfo(dtype).tiny, np.finfo(np.float32).tiny)
         self._least = least if self._offsets and model.images else 0

@@ -6,12 +6,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from volnet.affinities.layouts import Offsets, check_offsets
 from volnet.errors import InputError
 from volnet.geometry import Box, format_shape
 from volnet.inference.layout import Layout, regrid, valid_shift
 from volnet.inference.masks import Mask
-from volnet.inference.settings import Settings
+from volnet.inference.options import PredictionOptions
 from volnet.inference.turns import all_turns, context_sizes
 from volnet.network.model import Model
 from volnet.spec.graph import Graph
@@ -37,7 +36,7 @@ class Sources:
 
 
 def arrange(
-    model: Model, images: Mapping[str, Volume], region: Box, mask: Volume | None, settings: Settings
+    model: Model, images: Mapping[str, Volume], region: Box, mask: Volume | None, options: PredictionOptions
 ) -> Sources:
     """Lay out a job over `region` of the first input."""
     graph = model.spec.graph
@@ -45,17 +44,17 @@ def arrange(
     first = images[name]
     for node, image in images.items():
         _check_channels(graph, node, image)
-    if not settings.ignore_voxel_size:
+    if not options.ignore_voxel_size:
         _check_voxel_size(model, first)
 
-    shift = valid_shift(graph) if settings.edge == "valid" else (0, 0, 0)
+    shift = valid_shift(graph) if options.edge == "valid" else (0, 0, 0)
     origin = Box.of((0, 0, 0), (-by for by in shift))
     volumes, boxes, covered = {}, {}, region
     for node in graph.inputs:
         aligned, own = align(_on_grid(graph, first, node), images[node])
         volumes[node], boxes[node] = crop(aligned, own), own.shift(regrid(graph, origin, name, node).start)
         covered = covered.intersect(regrid(graph, own, node, name))
-        if covered.size == 0 or (covered != region and (settings.region or settings.region_of)):
+        if covered.size == 0 or (covered != region and (options.region or options.region_of)):
             raise InputError(
                 f"{images[node].name} covers only {regrid(graph, own, node, name)} of {first.name}. "
                 "Choose a --region that lies within every input."
@@ -64,18 +63,13 @@ def arrange(
         log.info(f"Predicting the voxels {covered} of {first.name}, which every input covers.")
 
     layout = Layout(graph, boxes, regrid(graph, covered.shift(origin.start), name, graph.outputs[0]))
-    if settings.tta:
+    if options.tta:
         voxel_size = model.voxel_size or first.info.voxel_size
-        layout = replace(layout, turns=all_turns(graph, boxes[name], voxel_size, affinity_offsets(model)))
-    if settings.edge == "valid":
+        targets = {node: target for node in graph.outputs if (target := model.target(node))}
+        layout = replace(layout, turns=all_turns(graph, boxes[name], voxel_size, targets))
+    if options.edge == "valid":
         layout = _valid_only(layout, first)
     return Sources(layout, volumes, Mask(layout, align(first, mask, resample=True)[0]) if mask else None)
-
-
-def affinity_offsets(model: Model) -> dict[str, Offsets]:
-    """The offsets of each output that holds affinities."""
-    stated = {node: attrs["offsets"] for node, attrs in model.outputs.items() if attrs.get("offsets")}
-    return {node: check_offsets(rows, f'output "{node}" of the model') for node, rows in stated.items()}
 
 
 def _on_grid(graph: Graph, first: Volume, node: str) -> Volume:

@@ -12,17 +12,15 @@ from fractions import Fraction
 from volnet.affinities.symmetry import Symmetry, symmetries
 from volnet.geometry import Box, Spacing, Triple, triple
 from volnet.spec.graph import Graph
-
-Shifted = tuple[int, Triple]
-"""A channel of the turned prediction, and how far from a voxel its value lies."""
+from volnet.targets.base import Shifted, Target
 
 
 @dataclass(frozen=True)
 class Turn:
     """A symmetry of a whole volume. A flip takes the position `p` to `mirror - p`, in first-input voxels.
 
-    `channels` says, for each affinity output, where its channels are found once turned back. `before` and
-    `after` are the first-output voxels that those shifts reach beyond a block.
+    `channels` says, by output, where its channels are found once turned back. `before` and `after`
+    are the first-output voxels that those shifts reach beyond a block.
     """
 
     symmetry: Symmetry = field(default_factory=Symmetry)
@@ -58,20 +56,27 @@ def common_unit(graph: Graph, nodes: Sequence[str]) -> Triple:
 
 
 def all_turns(
-    graph: Graph, volume: Box, voxel_size: Spacing | None, offsets: Mapping[str, Sequence[Triple]]
+    graph: Graph, volume: Box, voxel_size: Spacing | None, targets: Mapping[str, Target]
 ) -> list[Turn]:
-    """Every turn of the first input's `volume` that suits the voxel size, the net and its `offsets`."""
+    """Every turn of the first input's `volume` that suits the voxel size, the net and its `targets`."""
+
+    def moved(symmetry: Symmetry) -> dict[str, list[Shifted]]:
+        return {
+            node: each.moved(symmetry, graph.nodes[node].channels) or [] for node, each in targets.items()
+        }
+
     unit = common_unit(graph, [*graph.inputs, *graph.outputs])
     mirror = triple(-(-(a + b) // by) * by for a, b, by in zip(volume.start, volume.stop, unit, strict=True))
     traits = _axis_traits(graph)
     # A net that treats the positions along an axis one by one cannot tell a flip of it.
+    flips = [Symmetry(flips=(axis == 0, axis == 1, axis == 2)) for axis in range(3)]
     blind = [
-        extent == 1 and not any(offset[axis] for each in offsets.values() for offset in each)
-        for axis, extent in enumerate(context_sizes(graph))
+        n == 1 and moved(flip) == moved(Symmetry())
+        for n, flip in zip(context_sizes(graph), flips, strict=True)
     ]
     turns = []
     for symmetry in symmetries(voxel_size):
-        channels = {node: _shifted_channels(symmetry, each) for node, each in offsets.items()}
+        channels = moved(symmetry)
         if (
             all(channels.values())
             and all(traits[old] == traits[new] for new, old in enumerate(symmetry.order))
@@ -91,12 +96,6 @@ def _axis_traits(graph: Graph) -> list[tuple[object, ...]]:
     """Two axes may change places only if the net pools, scales and sees as far along both."""
     scales = [graph.patches.scale(node) for node in (*graph.inputs, *graph.outputs)]
     return list(zip(context_sizes(graph), graph.patches.step, graph.patches.smallest, *scales, strict=True))
-
-
-def _shifted_channels(symmetry: Symmetry, offsets: Sequence[Triple]) -> list[Shifted]:
-    """Empty if the turned prediction lacks some of the edges."""
-    sources = symmetry.edge_sources(offsets) or []
-    return [(source, offsets[c] if reverse else (0, 0, 0)) for c, (source, reverse) in enumerate(sources)]
 
 
 def _reach(graph: Graph, channels: Mapping[str, list[Shifted]]) -> tuple[Triple, Triple]:

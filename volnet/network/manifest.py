@@ -1,17 +1,17 @@
 """`model.json`: what a model folder says about itself. Reading it does not import PyTorch."""
 
-import json
 import os
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import BaseModel, Field, PositiveFloat, ValidationError
+from pydantic import BaseModel, Field, PositiveFloat
 
 from volnet.errors import InputError
+from volnet.files.records import RecordFormat
 from volnet.network.folder import has_file, read_file
 from volnet.spec.normalization import Normalization
 
-VERSION = 2
+FORMAT = RecordFormat(version=2, remedy="Copy the model again.", key="volnet_model")
 MANIFEST, SPEC, WEIGHTS = "model.json", "spec.yaml", "weights.safetensors"
 
 
@@ -19,11 +19,11 @@ class Images(BaseModel):
     """What a model keeps of the repaired images that one of its inputs was trained on."""
 
     polarities: list[tuple[float, float]] = Field(default_factory=list)
-    """Of each image that had one: see `inference.contrast`."""
+    """Of each image that had one: see `inference.images.contrast`."""
 
 
 class Manifest(BaseModel):
-    volnet_model: int = VERSION
+    volnet_model: int = FORMAT.version
     normalization: dict[str, Normalization] = Field(default_factory=dict)
     images: dict[str, Images] = Field(default_factory=dict)
     """The inputs whose images are repaired. A model of version 1, or an imported one, has none."""
@@ -45,18 +45,4 @@ def read_manifest(folder: Path) -> Manifest:
             raise InputError(f"{folder} is one file of a model. Name its folder: {folder.parent}")
         problem = f"is not a model: it has no {MANIFEST}" if os.path.exists(folder) else "does not exist"  # noqa: PTH110
         raise InputError(f"{folder} {problem}. Name a folder that volnet train or volnet import-znn wrote.")
-    try:
-        fields = json.loads(read_file(folder, MANIFEST))
-        version = fields["volnet_model"]
-        newer = version > VERSION
-        manifest = None if newer else Manifest.model_validate(fields)
-    except (ValueError, TypeError, KeyError, RecursionError) as error:
-        first = error.errors()[0] if isinstance(error, ValidationError) else None
-        detail = f' ("{".".join(map(str, first["loc"]))}": {first["msg"]})' if first else ""
-        raise InputError(f"{folder / MANIFEST} is damaged{detail}. Copy the model again.") from None
-    if manifest is None:
-        raise InputError(
-            f"The model {folder} has format version {version}, and this volnet reads up to "
-            f"version {VERSION}. Upgrade volnet."
-        )
-    return manifest
+    return FORMAT.read(read_file(folder, MANIFEST), folder / MANIFEST, Manifest.model_validate)

@@ -12,6 +12,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from volnet.affinities.layouts import Offsets, check_offsets
 from volnet.errors import InputError
 from volnet.geometry import Spacing, format_shape
 from volnet.network.build import build_network
@@ -23,6 +24,7 @@ from volnet.spec.dump import dump_spec, network_section
 from volnet.spec.load import Spec, parse_spec
 from volnet.spec.normalization import Normalization
 from volnet.spec.text import decode_text
+from volnet.targets import Target, predicted_target
 
 _IN_MANIFEST = ("normalization", "images", "voxel_size", "outputs", "engines", "edge")
 
@@ -55,6 +57,17 @@ class Model:
         if runtime.device != "meta":
             network.load_state_dict(self.weights)
         return network.eval()
+
+    def target(self, node: str) -> Target | None:
+        """What an output holds, if anything says."""
+        stated, channels = self.spec.target.of(node), self.spec.graph.nodes[node].channels
+        return predicted_target(stated, self.outputs.get(node, {}), channels, f'output "{node}" of the model')
+
+    @property
+    def offsets(self) -> dict[str, Offsets]:
+        """Of each output that holds affinities."""
+        stated = {node: attrs["offsets"] for node, attrs in self.outputs.items() if attrs.get("offsets")}
+        return {node: check_offsets(rows, f'output "{node}" of the model') for node, rows in stated.items()}
 
     def digest(self) -> str:
         """Changes when the net or its weights do."""
@@ -144,9 +157,7 @@ def load_model(
     It maps a normalised `(n, c, z, y, x)` tensor to the activated output. Where a net has several inputs
     or outputs, they are dicts by node name. `threads` defaults to PyTorch's present setting.
     """
-    return read_model(path).network(
-        Runtime(engine, str(device), precision, threads or torch.get_num_threads())
-    )
+    return read_model(path).network(Runtime(engine, device, precision, threads or torch.get_num_threads()))
 
 
 def check_finite(tensors: Mapping[str, Tensor], name: object) -> None:

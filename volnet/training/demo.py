@@ -7,8 +7,8 @@ import os
 from pathlib import Path
 from typing import Any
 
+from volnet.commands.infer import infer
 from volnet.errors import InputError
-from volnet.inference.infer import infer
 from volnet.metrics.job import evaluate_files
 from volnet.progress import Progress
 from volnet.report.files import check_drawing

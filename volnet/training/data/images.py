@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from volnet.errors import InputError
-from volnet.inference.contrast import polarity
-from volnet.inference.normalize import Scaling, can_repair, measure_scaling, repaired_scaling
-from volnet.inference.statistics import section_statistics
+from volnet.inference.images.contrast import polarity
+from volnet.inference.images.scaling import Scaling, can_repair, measure_scaling, repaired_scaling
+from volnet.inference.images.statistics import section_statistics
 from volnet.network.manifest import Images
 from volnet.progress import Progress
 from volnet.spec.normalization import Normalization

@@ -11,7 +11,7 @@ import numpy as np
 
 from volnet.errors import InputError, did_you_mean
 from volnet.geometry import Box, Spacing, format_shape
-from volnet.inference.normalize import Scaling, read_normalized
+from volnet.inference.images.scaling import Scaling, read_normalized
 from volnet.machine import format_bytes
 from volnet.progress import Progress
 from volnet.spec.load import Spec

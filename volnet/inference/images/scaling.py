@@ -9,14 +9,14 @@ import numpy as np
 
 from volnet.errors import InputError
 from volnet.geometry import Box
-from volnet.inference.repairs import Repairs
-from volnet.inference.statistics import require_finite, section_statistics
-from volnet.inference.survey import survey
-from volnet.inference.units import unit_factor
+from volnet.inference.images.repairs import Repairs
+from volnet.inference.images.statistics import Statistics, read_finite, section_statistics
+from volnet.inference.images.survey import survey
+from volnet.inference.images.units import unit_factor
 from volnet.progress import Progress, silent
 from volnet.spec.normalization import Normalization
 from volnet.volumes import View, Volume, read_padded
-from volnet.volumes.cutting import samples
+from volnet.volumes.cutting import read_samples
 from volnet.volumes.kinds import likely_kind
 
 log = logging.getLogger(__name__)
@@ -42,15 +42,6 @@ class Scaling:
         scaled = values - self.centre[:, sections, None, None].astype(exact)
         scaled *= self.gain[:, sections, None, None].astype(exact)
         return scaled.astype(np.float32, copy=False)
-
-    def to_json(self) -> dict[str, Any]:
-        repairs = self.repairs and self.repairs.to_json()
-        return {
-            "centre": self.centre.tolist(),
-            "gain": self.gain.tolist(),
-            "first": self.first,
-            "repairs": repairs,
-        }
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Scaling":
@@ -79,12 +70,11 @@ def measure_scaling(
         start, stop = (0, depth) if needed is None else (needed.start[0], needed.stop[0])
         mirrored = range(max(min(start, 2 * depth - stop), 0), min(max(stop, -start), depth))
         return _section_scaling(volume, mirrored, mask, progress)
-    whole = section_statistics(volume, range(depth), mask, progress).pooled()
-    if mask is not None and not whole.count.any():
+    statistics = section_statistics(volume, range(depth), mask, progress)
+    if mask is not None and not statistics.count.any():
         raise _empty_mask(volume, mask)
-    if normalization.method == "range":
-        return Scaling((whole.low + whole.high) / 2, _gain((whole.high - whole.low) / 2))
-    return Scaling(whole.mean, _gain(whole.deviation))
+    centre, spread = _centre_and_spread(statistics, normalization)
+    return Scaling(centre, _gain(spread))
 
 
 def can_repair(volume: Volume, normalization: Normalization, *, first: bool) -> bool:
@@ -93,7 +83,7 @@ def can_repair(volume: Volume, normalization: Normalization, *, first: bool) -> 
         return False
     if first or not normalization.measured:
         return first
-    blocks = [volume.read(box) for box in samples(volume.info)]
+    blocks = read_samples(volume)
     return likely_kind(volume.info, blocks) == "image" and any(((b < 0) | (b > 1)).any() for b in blocks)
 
 
@@ -117,14 +107,13 @@ def repaired_scaling(
         fixed = measure_scaling(volume, normalization, progress=progress)
         centre, gain = (np.broadcast_to(each, found.gain.shape) for each in (fixed.centre, fixed.gain))
         return Scaling(centre, gain, repairs=repairs)
-    if mask is not None and not (found.count.any() or found.blank or repairs.lost.any()):
+    statistics = found.statistics
+    if mask is not None and not (statistics.count.any() or found.blank or repairs.lost.any()):
         raise _empty_mask(volume, mask)
-    centre, spread = found.pooled()
-    if normalization.method == "range":
-        centre, spread = found.extremes.mean(1, keepdims=True), np.diff(found.extremes) / 2
-    elif normalization.method == "section" and len(seen := np.flatnonzero(found.count[0])):
-        nearest = seen[np.searchsorted(seen, range(found.count.shape[1])).clip(0, len(seen) - 1)]
-        centre, spread = found.mean[:, nearest], np.sqrt(found.variance[:, nearest])
+    centre, spread = _centre_and_spread(statistics, normalization)
+    if normalization.method == "section" and len(seen := np.flatnonzero(statistics.count[0])):
+        nearest = seen[np.searchsorted(seen, range(len(repairs.lost))).clip(0, len(seen) - 1)]
+        centre, spread = statistics.mean[:, nearest], statistics.deviation[:, nearest]
     return Scaling(centre * found.gain + found.shift, _gain(spread * found.gain), repairs=repairs)
 
 
@@ -132,18 +121,22 @@ def read_normalized(
     volume: Volume, scaling: Scaling, box: Box, mode: Literal["symmetric", "constant"] = "symmetric"
 ) -> np.ndarray:
     """The float32 `(c, z, y, x)` values in `box`. Beyond the volume they are mirrored, or 0."""
-    channels = volume.info.channels or 1
 
     def scaled(inside: Box) -> np.ndarray:
         if scaling.repairs:
             return scaling.repairs.read(volume, inside, scaling.centre, scaling.gain)
-        values = volume.read(inside).reshape(channels, *inside.shape)
-        require_finite(values, inside, volume.name)
-        return scaling.apply(values, inside.start[0])
+        return scaling.apply(read_finite(volume, inside), inside.start[0])
 
-    return read_padded(
-        View(volume, volume.info.replace(dtype=np.float32, channels=channels), scaled), box, mode
-    )
+    info = volume.info.replace(dtype=np.float32, channels=volume.info.channels or 1)
+    return read_padded(View(volume, info, scaled), box, mode)
+
+
+def _centre_and_spread(statistics: Statistics, normalization: Normalization) -> tuple[np.ndarray, np.ndarray]:
+    """Of all sections together."""
+    whole = statistics.pooled()
+    if normalization.method == "range":
+        return (whole.low + whole.high) / 2, (whole.high - whole.low) / 2
+    return whole.mean, whole.deviation
 
 
 def _section_scaling(volume: Volume, sections: range, mask: Volume | None, progress: Progress) -> Scaling:

@@ -17,7 +17,10 @@ from volnet.volumes.views import position
 
 @dataclass(frozen=True)
 class Statistics:
-    """Arrays of `(channel, section)`. `squares` is the sum of squared distances from `mean`."""
+    """Arrays of `(channel, section)`. `squares` is the sum of squared distances from `mean`.
+
+    `low` and `high` may have one column for all sections.
+    """
 
     count: np.ndarray
     mean: np.ndarray
@@ -56,23 +59,19 @@ def section_statistics(
 ) -> Statistics:
     """Measure whole sections, within `mask` (on the volume's own grid) if there is one."""
     info = volume.info
-    channels = info.channels or 1
-    count, mean, squares = np.zeros((3, channels, len(sections)))
+    count, mean, squares = np.zeros((3, info.channels or 1, len(sections)))
     found = Statistics(count, mean, squares, np.full_like(mean, np.inf), np.full_like(mean, -np.inf))
 
-    def read(box: Box) -> tuple[np.ndarray, np.ndarray | None] | None:
-        inside = None if mask is None else mask.read(box).reshape(box.shape) != 0
-        if inside is not None and not inside.any():
-            return None
-        return volume.read(box).reshape(channels, *box.shape), inside
+    def read(box: Box) -> tuple[np.ndarray, np.ndarray] | None:
+        inside = read_mask(mask, box)
+        return (read_finite(volume, box), inside) if inside.any() else None
 
-    def add(box: Box, tile: tuple[np.ndarray, np.ndarray | None] | None) -> None:
+    def add(box: Box, tile: tuple[np.ndarray, np.ndarray] | None) -> None:
         if tile is None:
             return
         values, inside = tile
-        require_finite(values, box, volume.name)
         for channel, z in np.ndindex(values.shape[:2]):
-            section = values[channel, z] if inside is None else values[channel, z][inside[z]]
+            section = values[channel, z] if mask is None else values[channel, z][inside[z]]
             found.add((channel, box.start[0] + z - sections.start), section)
 
     box = Box((sections.start, 0, 0), (sections.stop, *info.shape[1:]))
@@ -89,18 +88,25 @@ def seconds_to_measure(volume: Volume) -> float:
     return (time.perf_counter() - started) * volume.info.box.size / tile.info.box.size
 
 
-def tiles(volume: Volume, box: Box) -> Tiling:
+def tiles(volume: Volume, box: Box, bytes_per_value: int = 8) -> Tiling:
     """They do not follow --memory, so that the sums round the same way in every run."""
     info = volume.info
-    return Tiling(box, piece_shape(box.shape, 8 * (info.channels or 1), info.chunks or (1, 1, 1)))
+    return Tiling(
+        box, piece_shape(box.shape, bytes_per_value * (info.channels or 1), info.chunks or (1, 1, 1))
+    )
 
 
-def require_finite(values: np.ndarray, box: Box, name: str) -> None:
-    """Refuse a `(c, z, y, x)` block, read at `box`, that holds NaN or infinity."""
+def read_mask(mask: Volume | None, box: Box) -> np.ndarray:
+    return np.ones(box.shape, bool) if mask is None else mask.read(box).reshape(box.shape) != 0
+
+
+def read_finite(volume: Volume, box: Box) -> np.ndarray:
+    """The `(c, z, y, x)` values in a box. NaN and infinity are refused."""
+    values = volume.read(box).reshape(volume.info.channels or 1, *box.shape)
     if values.dtype.kind != "f" or (finite := np.isfinite(values)).all():
-        return
+        return values
     value = str(values[~finite][0]).replace("nan", "NaN")
     raise InputError(
-        f"{name} holds {value} at {position(box, ~finite)}, which would spread through the net. "
+        f"{volume.name} holds {value} at {position(box, ~finite)}, which would spread through the net. "
         "Replace such voxels with a grey value."
     )

@@ -1,4 +1,4 @@
-"""Judge an image by the samples of its sections: which are lost, how it drifts, and what it truly spans."""
+"""What the samples of an image's sections show: which are lost, how it drifts, and what it truly spans."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,9 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import ndimage
 
-from volnet.inference.drift import PERCENTILES, find_drift, is_tissue
-from volnet.inference.repairs import Repairs
-from volnet.inference.sections import Section, Value, sample_sections
+from volnet.inference.images.drift import PERCENTILES, find_drift, is_tissue
+from volnet.inference.images.repairs import Repairs
+from volnet.inference.images.sections import Section, Value, sample_sections
+from volnet.inference.images.statistics import Statistics
 from volnet.progress import Progress, silent
 from volnet.volumes import Volume
 
@@ -18,29 +19,17 @@ _NEARBY = 19
 
 @dataclass(frozen=True)
 class Survey:
-    """Arrays are `(channel, section)`. `(value - shift) / gain` has the brightness of the usual section.
-
-    The other three are of such values, repaired and weighted by `count`.
-    """
+    """`(value - shift) / gain` has the brightness of the usual section. Both are `(channel, section)`."""
 
     repairs: Repairs
     gain: np.ndarray
     shift: np.ndarray
-    count: np.ndarray
-    mean: np.ndarray
-    variance: np.ndarray
-    extremes: np.ndarray
-    """`(channel, 2)`"""
+    statistics: Statistics
+    """Of the imaged voxels at that brightness, repaired."""
     blank: float
     """The share of voxels in margins and lines."""
     spikes: float
     """The share of hot and dead pixels."""
-
-    def pooled(self) -> tuple[np.ndarray, np.ndarray]:
-        """The mean and deviation of all sections, as `(channel, 1)`."""
-        shares = self.count / np.maximum(self.count.sum(1, keepdims=True), 1)
-        mean = (self.mean * shares).sum(1, keepdims=True)
-        return mean, np.sqrt(((self.variance + (self.mean - mean) ** 2) * shares).sum(1, keepdims=True))
 
 
 def survey(volume: Volume, mask: Volume | None = None, progress: Progress = silent) -> Survey:
@@ -98,10 +87,7 @@ def survey(volume: Volume, mask: Volume | None = None, progress: Progress = sile
         Repairs(np.reshape(margins, (-1, channels)), lost, torn, limits),
         gain,
         shift,
-        count,
-        mean,
-        variance,
-        np.stack([both.min(1), both.max(1)], 1),
+        Statistics(count, mean, variance * count, both.min(1, keepdims=True), both.max(1, keepdims=True)),
         blank[~lost].sum() / max((shown + blank)[~lost].sum(), 1),
         spikes / max(shown.sum(), 1),
     )
@@ -165,7 +151,7 @@ def _without_specks(ordered: np.ndarray) -> np.ndarray:
 
 
 def _bounds(values: np.ndarray, flat: np.ndarray) -> tuple[float, float]:
-    """The least and greatest value that is believed, with room for the bright tail of sparse objects."""
+    """The least and greatest value that is believed, allowing for the bright tail of sparse objects."""
     if not values.size:
         return (flat.min(), flat.max()) if flat.size else (0, 0)
     ordered = -_without_specks(-_without_specks(np.sort(values))[::-1])[::-1]

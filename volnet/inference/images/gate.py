@@ -1,4 +1,4 @@
-"""The gate for images: repair them as in training, and refuse what a model would get wrong."""
+"""Repair an input as in training, and refuse what a model would get wrong."""
 
 import contextlib
 import dataclasses
@@ -8,11 +8,11 @@ from scipy import ndimage
 
 from volnet.errors import InputError, VolnetError
 from volnet.geometry import Box, Spacing, triple
-from volnet.inference.contrast import Polarity, is_inverted, polarity
-from volnet.inference.normalize import Scaling, can_repair, measure_scaling, repaired_scaling
-from volnet.inference.settings import Settings
-from volnet.inference.sources import affinity_offsets
-from volnet.inference.survey import Survey, survey
+from volnet.inference.images.contrast import Polarity, is_inverted, polarity
+from volnet.inference.images.scaling import Scaling, can_repair, measure_scaling, repaired_scaling
+from volnet.inference.images.statistics import read_mask
+from volnet.inference.images.survey import Survey, survey
+from volnet.inference.options import PredictionOptions
 from volnet.inference.turns import context_sizes
 from volnet.network.model import Model
 from volnet.progress import Progress
@@ -26,24 +26,24 @@ def scale_input(
     model: Model,
     node: str,
     volume: Volume,
-    settings: Settings,
+    options: PredictionOptions,
     mask: Volume | None,
     needed: Box,
     progress: Progress,
 ) -> Scaling:
     """How a job reads one input. `needed` bounds the boxes that it will read."""
-    if settings.normalize == "none":
+    if options.normalize == "none":
         return measure_scaling(volume, Normalization(method="none"))
     normalization, first = model.normalization[node], node == model.spec.graph.inputs[0]
-    trained = _trained_polarities(model, node) if first and settings.contrast == "auto" else []
-    if is_repaired(model, node, volume, settings):
-        steps = [offset[0] for each in affinity_offsets(model).values() for offset in each]
+    trained = _trained_polarities(model, node) if first and options.contrast == "auto" else []
+    if is_repaired(model, node, volume, options):
+        steps = [offset[0] for each in model.offsets.values() for offset in each]
         in_3d = context_sizes(model.spec.graph)[0] > 1 or any(steps)
         scaling = repaired_scaling(volume, normalization, mask=mask, bridges=in_3d, progress=progress)
         found = polarity(volume, scaling, mask) if trained else None
     else:
         asked = normalization.model_copy(update={"repair": model.spec.data.normalization(node).repair})
-        checked = settings.defects == "auto" and can_repair(volume, asked, first=first)
+        checked = options.defects == "auto" and can_repair(volume, asked, first=first)
         sample, within = (_sample(volume), mask and _sample(mask)) if checked or trained else (volume, mask)
         if checked:
             _refuse_defects(model, node, sample, within)
@@ -55,15 +55,15 @@ def scale_input(
             "bright in it. Add --contrast inverted to have it turned back, or --contrast same to use it "
             "as it is."
         )
-    if first and settings.contrast == "inverted":
+    if first and options.contrast == "inverted":
         return dataclasses.replace(scaling, gain=-scaling.gain)
     return scaling
 
 
-def is_repaired(model: Model, node: str, volume: Volume, settings: Settings) -> bool:
-    if settings.normalize == "none" or settings.defects == "keep":
+def is_repaired(model: Model, node: str, volume: Volume, options: PredictionOptions) -> bool:
+    if options.normalize == "none" or options.defects == "keep":
         return False
-    asked = model.normalization[node].model_copy(update={"repair": settings.defects == "repair"})
+    asked = model.normalization[node].model_copy(update={"repair": options.defects == "repair"})
     return node in model.images or can_repair(volume, asked, first=node == model.spec.graph.inputs[0])
 
 
@@ -90,10 +90,12 @@ def _refuse_defects(model: Model, node: str, sample: Volume, mask: Volume | None
     if not np.isfinite(values).all():
         return  # refused later, with its place in the volume
     found = survey(sample, mask)
-    inside = np.ones(sample.info.shape, bool) if mask is None else mask.read()
+    inside = read_mask(mask, sample.info.box)
     inside &= ~found.repairs.lost[:, None, None]
     # A net that was trained on blank sections takes them, if they become 0 as they did in training.
-    forgives = method.method == "section" and model.spec.train.augment.missing and found.count.any()
+    forgives = (
+        method.method == "section" and model.spec.train.augment.missing and found.statistics.count.any()
+    )
     if found.repairs.lost.any() and not forgives:
         cause = "blank or saturated sections"
     elif found.blank > 0.002:
@@ -112,8 +114,10 @@ def _refuse_defects(model: Model, node: str, sample: Volume, mask: Volume | None
 
 def _drifts(found: Survey, voxel_size: Spacing | None) -> bool:
     """Levels are in deviations. Serial sections always flicker a little, so a net for them has seen that."""
-    mean, deviation = found.pooled()
-    level = ((found.gain - 1) * mean + found.shift) / np.where(deviation > 0, deviation, np.inf)
+    whole = found.statistics.pooled()
+    level = ((found.gain - 1) * whole.mean + found.shift) / np.where(
+        whole.deviation > 0, whole.deviation, np.inf
+    )
     sustained, gain = (ndimage.median_filter(each, (1, 9), mode="nearest") for each in (level, found.gain))
     serial = voxel_size is None or voxel_size[0] > 1.5 * voxel_size[1]
     jumps = np.abs(level - sustained).max() > (2 if serial else 0.8)

@@ -7,11 +7,10 @@ from typing import Any
 import numpy as np
 
 from volnet.geometry import Box
-from volnet.inference import defects
-from volnet.inference.statistics import require_finite
+from volnet.inference.images import defects
+from volnet.inference.images.statistics import read_finite
 from volnet.volumes import Volume
 
-_ARRAYS = ("fills", "lost", "torn", "limits")
 _LONGEST_GAP = 8
 _LONGEST_GAP_AT_END = 2
 
@@ -31,13 +30,9 @@ class Repairs:
     bridges: bool = True
     """Whether a section may stand in for its neighbour. To a 2D net, they are separate pictures."""
 
-    def to_json(self) -> dict[str, Any]:
-        return {key: getattr(self, key).tolist() for key in _ARRAYS} | {"bridges": self.bridges}
-
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Repairs":
-        fills, lost, torn, limits = (np.array(stored[key]) for key in _ARRAYS)
-        return cls(fills, lost, torn, limits, stored["bridges"])
+        return cls(**{key: value if key == "bridges" else np.array(value) for key, value in stored.items()})
 
     @functools.cached_property
     def bridged(self) -> np.ndarray:
@@ -66,7 +61,7 @@ class Repairs:
         own, outside = np.arange(box.start[0], box.stop[0]), np.zeros(box.shape, bool)
         if len(self.fills):
             wide = self._around(volume, box, defects.FLAT_HALO)
-            blank = defects.without_lines(self._blank(_read(volume, wide), wide))
+            blank = defects.without_lines(self._blank(read_finite(volume, wide), wide))
             blank = blank[:, *box.relative_to(wide).slices[1:]]
             sources = np.where(self.bridged[own], self.sources[own], own)
             outside = blank[own - wide.start[0]] & blank[sources - wide.start[0]]
@@ -78,7 +73,7 @@ class Repairs:
         near = self._around(volume, box, 1)
         for halo in (defects.FLAT_HALO, defects.HALO) if len(self.fills) else (1,):
             wide = self._around(volume, box, halo)
-            blank = self._blank(values := _read(volume, wide), wide)
+            blank = self._blank(values := read_finite(volume, wide), wide)
             kept, sections = near.relative_to(wide).slices, near.slices[0]
             if not (gaps := blank[kept][~self.lost[sections]].any()):
                 break
@@ -114,8 +109,3 @@ class Repairs:
             blank = flat & np.all([np.isin(*each) for each in zip(values, self.fills.T, strict=True)], 0)
         blank[self.lost[box.slices[0]]] = True
         return blank
-
-
-def _read(volume: Volume, box: Box) -> np.ndarray:
-    require_finite(values := volume.read(box).reshape(-1, *box.shape), box, volume.name)
-    return values

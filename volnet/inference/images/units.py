@@ -8,11 +8,9 @@ import logging
 import numpy as np
 
 from volnet.errors import InputError
-from volnet.inference.statistics import require_finite
-from volnet.jobs.tiling import Tiling
+from volnet.inference.images.statistics import read_finite, tiles
 from volnet.progress import Progress, Update, silent
 from volnet.volumes import Volume
-from volnet.volumes.cutting import piece_shape
 
 # What programs multiply 8-bit values by when they save them in a wider type.
 _WIDENINGS = {"uint16": (1, 257, 256), "float32": (1, 1 / 255), "float64": (1, 1 / 255)}
@@ -22,7 +20,7 @@ log = logging.getLogger(__name__)
 
 def unit_factor(volume: Volume, trained: str | None, progress: Progress = silent) -> float:
     """What to multiply the volume's values by, to get those of training data of the type `trained`."""
-    given = np.dtype(volume.info.dtype)
+    given = volume.info.dtype
     if trained is None or trained == given.name or (trained.startswith("float") and given.kind == "f"):
         return 1.0
     if trained == "uint8" and (widening := _find_widening(volume, progress)):
@@ -38,12 +36,9 @@ def unit_factor(volume: Volume, trained: str | None, progress: Progress = silent
 
 def _find_widening(volume: Volume, progress: Progress) -> float | None:
     """The factor that turns some 8-bit volume into this one, if there is one."""
-    info = volume.info
-    possible = list(_WIDENINGS.get(np.dtype(info.dtype).name, (1,)))
-    tiling = Tiling(info.box, piece_shape(info.shape, 32 * (info.channels or 1), info.chunks or (1, 1, 1)))
+    possible, tiling = list(_WIDENINGS.get(volume.info.dtype.name, (1,))), tiles(volume, volume.info.box, 32)
     for index, box in enumerate(tiling):
-        values = volume.read(box).reshape(-1, *box.shape)
-        require_finite(values, box, volume.name)
+        values = read_finite(volume, box)
         possible = [factor for factor in possible if _is_8_bit(values / factor)]
         if not possible:
             return None

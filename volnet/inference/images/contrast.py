@@ -12,7 +12,8 @@ import numpy as np
 from scipy import ndimage
 
 from volnet.geometry import Box, triple
-from volnet.inference.normalize import Scaling, read_normalized
+from volnet.inference.images.scaling import Scaling, read_normalized
+from volnet.inference.images.statistics import read_mask
 from volnet.volumes import Volume
 
 Polarity = tuple[float, float]
@@ -24,10 +25,10 @@ _OBJECTS = 0.35
 def polarity(volume: Volume, scaling: Scaling, mask: Volume | None = None) -> Polarity | None:
     """From a few windows along the diagonal. None if they are too small or too even to tell."""
     shape = np.minimum(volume.info.shape, (_SECTIONS, _SIDE, _SIDE))
-    room, found = volume.info.shape - shape, []
-    for start in sorted({triple((room * at).astype(int)) for at in np.linspace(0.05, 0.95, _PLACES)}):
+    slack, found = volume.info.shape - shape, []
+    for start in sorted({triple((slack * at).astype(int)) for at in np.linspace(0.05, 0.95, _PLACES)}):
         box = Box.of(shape, start)
-        inside = np.ones(box.shape, bool) if mask is None else mask.read(box).reshape(box.shape) != 0
+        inside = read_mask(mask, box)
         if scaling.repairs:
             inside &= ~scaling.repairs.outside(volume, box)
         image = read_normalized(volume, scaling, box).mean(0)

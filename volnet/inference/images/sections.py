@@ -7,15 +7,15 @@ from dataclasses import dataclass, field
 import numpy as np
 from scipy import ndimage
 
-from volnet.inference import defects
-from volnet.inference.statistics import require_finite, tiles
+from volnet.inference.images import defects
+from volnet.inference.images.statistics import read_finite, read_mask, tiles
 from volnet.progress import Progress, Update
 from volnet.volumes import Volume
 
 _SAMPLES = 1 << 19
 _PER_SECTION, _LEAST_SAMPLES, _FLAT_SAMPLES = (1 << 10, 1 << 13), 512, 64
 _LEAST_CONSTANT, _LEAST_FIELD = 64, 48 * 48
-_JUDGED, _SURE = 3, 100_000
+_VOTING, _SURE = 3, 100_000
 # A large section is read only until this many imaged voxels of it are seen.
 _ENOUGH, _LEAST_TILES = 1 << 22, 12
 _GOLDEN = (math.sqrt(5) - 1) / 2
@@ -57,9 +57,8 @@ def sample_sections(
             wanting = [z for z, each in enumerate(layer) if each.imaged < _ENOUGH or done < _LEAST_TILES]
             if not wanting:
                 break
-            inside = np.ones(box.shape, bool) if mask is None else mask.read(box).reshape(box.shape) != 0
-            if inside.any():
-                require_finite(values := volume.read(box).reshape(-1, *box.shape), box, volume.name)
+            if (inside := read_mask(mask, box)).any():
+                values = read_finite(volume, box)
                 _add([layer[z] for z in wanting], values[:, wanting], inside[wanting], rate, votes)
     progress(Update("Measuring", len(tiling), len(tiling), "blocks"))
     return sections, {value for value, vote in votes.items() if vote >= 0}
@@ -73,7 +72,7 @@ def _add(
     flat = np.full(inside.shape, inside[0].size >= _LEAST_CONSTANT)
     flat[varies] = defects.flat_voxels(values[:, varies], edges=False)
     counts = np.array([np.count_nonzero(each) for each in flat])
-    mixed = np.argsort(counts * (counts - inside[0].size), kind="stable")[:_JUDGED]
+    mixed = np.argsort(counts * (counts - inside[0].size), kind="stable")[:_VOTING]
     for z, section in enumerate(sections):
         own, short = values[:, z], flat[z]
         section.varies |= bool(varies[z])
@@ -81,9 +80,9 @@ def _add(
             # The tips of a margin are short runs at the edge, which must not pass for image.
             short = defects.flat_voxels(own[:, None])[0] if varies[z] else short
             section.flat.update(found := _flat_values(own, inside[z] & short))
-            for value, _ in found.most_common(_JUDGED):
-                judged = varies[z] and (not votes.get(value) or (z in mixed and abs(votes[value]) < _SURE))
-                votes[value] = votes.get(value, 0) + (_vote(own, flat[z], ~short, value) if judged else 0)
+            for value, _ in found.most_common(_VOTING):
+                voting = varies[z] and (not votes.get(value) or (z in mixed and abs(votes[value]) < _SURE))
+                votes[value] = votes.get(value, 0) + (_vote(own, flat[z], ~short, value) if voting else 0)
         _sample(section, own, inside[z] & ~short, rate)
 
 
