@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test check
+.PHONY: demo test check options
 
 demo: .venv/installed
 	$(BIN)/volnet demo
@@ -24,3 +24,6 @@ $(BIN)/pip:
 .venv/installed-dev: pyproject.toml constraints.txt | $(BIN)/pip
 	$(BIN)/pip install -c constraints.txt -e ".[dev]"
 	touch $@ .venv/installed
+
+options: .venv/installed
+	$(BIN)/python docs/write_options.py
