@@ -1,5 +1,6 @@
 """The loose values that people type in a spec, and the exact types that they become."""
 
+import contextlib
 import re
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal
@@ -15,7 +16,7 @@ from pydantic import (
 )
 
 from volnet.errors import InputError
-from volnet.geometry import Triple, triple
+from volnet.geometry import Triple, parse_triple, split_numbers
 
 AXES = "czyx"
 LARGEST = 2**31 - 1
@@ -74,26 +75,19 @@ def plain_word(value: Any) -> Any:
 def as_list(value: Any) -> Any:
     """A list from `1,3,3`, `1x3x3`, `1 3 3` or a lone value."""
     if isinstance(value, str):
-        return re.split(r"\s*,\s*|(?<=[0-9])\s*[xX]\s*(?=[0-9])|\s+", value.strip().strip("[]()").strip())
+        return split_numbers(value)
     return value if isinstance(value, list | tuple | Mapping) else [value]
 
 
-def _whole(value: Any) -> int | None:
-    if isinstance(value, bool) or not re.fullmatch(r"[-+]?[0-9]{1,18}(\.0*)?", str(value)):
-        return None
-    return int(str(value).partition(".")[0])
-
-
 def _sizes(value: Any, least: int) -> Triple:
-    parts = as_list(value)
-    numbers = [number for part in parts if (number := _whole(part)) is not None]
-    if len(numbers) != len(parts) or len(numbers) not in (1, 2, 3):
-        raise ValueError("Give whole numbers as z,y,x, or one for all three")
-    if not least <= min(numbers) <= max(numbers) <= LARGEST:
-        raise ValueError(f"Each of z,y,x must be from {least} to {LARGEST}")
-    if len(numbers) == 2:  # y,x of a 2D net
-        return triple([least, *numbers])
-    return triple(numbers * (3 // len(numbers)))
+    parts = [part.removesuffix(".0") for part in split_numbers(value)]
+    with contextlib.suppress(InputError):
+        sizes = parse_triple([least, *parts] if len(parts) == 2 else parts, minimum=least)  # 2D nets give y,x
+        if max(sizes) <= LARGEST:
+            return sizes
+    raise ValueError(
+        f"Give whole numbers as z,y,x, or one for all three. Each must be from {least} to {LARGEST}"
+    )
 
 
 def _sizes_schema(least: int) -> WithJsonSchema:
@@ -106,10 +100,9 @@ def _axis(value: Any) -> int:
     word = plain_word(value)
     if word in (*AXES, "channel", "channels"):
         return AXES.index(word[0])
-    number = _whole(value)
-    if number is None or not -4 <= number < 4:
+    if not re.fullmatch(r"[-+]?[0-3]|-4", number := str(value).removesuffix(".0")):
         raise ValueError("Name an axis: c, z, y or x, or 0 to 3, or -4 to -1 from the end")
-    return number % 4
+    return int(number) % 4
 
 
 def _count(value: Any) -> Any:

@@ -168,8 +168,24 @@ def test_znns_isbi_data_set(shared):
     znn = shared / "znn"
     result = translate(znn / "nets/N4_relu.znn", znn / "configs/default.cfg", znn / "configs/isbi2012.spec")
     assert result.spec.graph.squashing("output") == "softmax"
+    assert result.spec.target.per_section
     assert [source.raw.rpartition("/")[2] for source in result.spec.data.validation] == ["train-volume.tif"]
     assert "[sample2]: it lacks an image for each input, or labels" in result.net.left_out
+
+
+def test_a_2d_boundary_net_learns_from_2d_ids(shared, tmp_path, cli):
+    znn, data = shared / "znn", shared / "data/isbi2012.h5"
+    import_znn(znn / "nets/srini2d.znn", tmp_path / "m", config=znn / "configs/boundary.cfg")
+    assert read_model(tmp_path / "m").spec.target.offsets == ((0, -1, 0), (0, 0, -1))
+    volumes = "--raw", f"{data}:/raw", "--labels", f"{data}:/labels", "--region", "0:4,0:256,0:256"
+    small = "--steps", 1, "--set", "train.patch=1,2,2", "--engine", "direct"
+    cli("train", tmp_path / "m", *volumes, *small, "--out", tmp_path / "further")
+    assert read_model(tmp_path / "further").digest() != read_model(tmp_path / "m").digest()
+
+
+def test_a_net_that_sees_several_sections_keeps_its_boundaries_along_z(lab):
+    (lab / "net.znn").write_text(NET.replace("size 1,2,1", "size 2,2,1"))
+    assert (-1, 0, 0) in translate(lab / "net.znn", lab / "run.cfg").spec.target.offsets
 
 
 @pytest.mark.parametrize("malis", ["no", "yes"])

@@ -1,93 +1,73 @@
-"""Make a model from ZNN's files."""
+"""A model made from ZNN's files, and the record by which a repeated import knows it."""
 
 import hashlib
 import json
-import logging
-import os
+from collections.abc import Iterable
 from pathlib import Path
 
 import torch
 
-from volnet.errors import InputError
-from volnet.network.claim import claim_folder
+from volnet.files.recipe import Recipe, Stamp, fingerprint
 from volnet.network.initialise import block_means
-from volnet.network.manifest import is_model
 from volnet.network.model import Model, check_finite, pack_tensors, read_extra, write_model
 from volnet.network.module import Network, state_key
+from volnet.network.output import ModelOutput
 from volnet.spec.dump import dump_spec
 from volnet.spec.edges import Conv
-from volnet.spec.graph import Graph
 from volnet.spec.znn.checkpoint import Arrays, read_checkpoint
-from volnet.spec.znn.translate import translate
-from volnet.volumes import fingerprint
+from volnet.spec.znn.translate import Translation
+from volnet.volumes import Name
 
 MOMENTA, RECORD = "momenta.safetensors", "import.json"
 
-log = logging.getLogger(__name__)
 
-PathLike = str | os.PathLike[str]
+class Import:
+    """A translated net, whose weights are untrained until it is given a checkpoint."""
 
+    def __init__(self, translation: Translation) -> None:
+        self.translation, self.graph = translation, translation.spec.graph
+        self.left_out = translation.net.left_out
+        self.weights = Network(self.graph).state_dict()
+        self.files: dict[str, bytes] = {}
 
-def import_znn(
-    net: PathLike,
-    out: PathLike,
-    *,
-    weights: PathLike | None = None,
-    config: PathLike | None = None,
-    dataset: PathLike | None = None,
-    allow_mismatch: bool = False,
-    overwrite: bool = False,
-) -> list[str]:
-    """Write a model from a `.znn` net, and return what could not be carried over.
-
-    `weights` is an HDF5 checkpoint, `config` a `.cfg`, and `dataset` the `.spec` to use instead of the
-    one that the config names. Without weights the net is initialised as its file says. A checkpoint
-    with other layers or options than the net is refused, but for `allow_mismatch`.
-    """
-    if dataset and not config:
-        raise InputError("A data set's samples are picked by a config. Give --config too.")
-    translation = translate(Path(net), Path(config) if config else None, Path(dataset) if dataset else None)
-    graph, left_out = translation.spec.graph, translation.net.left_out
-    state, extra_files = Network(graph).state_dict(), {}
-    if weights:
-        checkpoint = read_checkpoint(Path(weights), graph, translation.net)
-        state |= _tensors(checkpoint.parameters, graph, weights)
+    def load(self, path: Path) -> list[str]:
+        """Take what fits from a checkpoint, and say how it differs from the net."""
+        checkpoint = read_checkpoint(path, self.graph, self.translation.net)
+        self.weights |= self._tensors(checkpoint.parameters, path)
         if checkpoint.momenta:
-            extra_files[MOMENTA] = pack_tensors(_tensors(checkpoint.momenta, graph, weights))
-        if checkpoint.mismatches and not allow_mismatch:
-            raise InputError(
-                f"{weights} is not a checkpoint of {net}: {'; '.join(checkpoint.mismatches[:3])}. Name the "
-                "net and checkpoint of one run or, to train on from what fits, give --allow-mismatch."
-            )
-        left_out += [f"{weights}: {line}" for line in checkpoint.mismatches]
+            self.files[MOMENTA] = pack_tensors(self._tensors(checkpoint.momenta, path))
+        self.left_out += [f"{path}: {line}" for line in checkpoint.mismatches]
         if checkpoint.declined:
-            left_out.append(f"the weights of {', '.join(checkpoint.declined)}: they start untrained")
-    model = Model(translation.spec, state, outputs=translation.outputs, edge=translation.edge)
+            self.left_out.append(f"the weights of {', '.join(checkpoint.declined)}: they start untrained")
+        return checkpoint.mismatches
 
-    digests = [hashlib.sha256(content).hexdigest() for content in extra_files.values()]
-    record = {
-        "fingerprint": fingerprint(model.digest(), dump_spec(model.spec), model.edge, digests),
-        "left_out": left_out,
-    }
-    with claim_folder(Path(out), [MOMENTA, RECORD], inputs=[net, weights, config, dataset]):
-        if overwrite or not is_model(out):
-            write_model(out, model, extra_files | {RECORD: json.dumps(record, indent=2).encode() + b"\n"})
-            log.info("Wrote %s%s.", out, "" if weights else ", with untrained weights")
-        elif json.loads(read_extra(out, RECORD) or "{}").get("fingerprint") == record["fingerprint"]:
-            log.info("%s is already imported from these files.", out)
-        else:
-            raise InputError(f"{out} holds another model. Choose another --out, or add --overwrite.")
-    if left_out:
-        log.warning("Not carried over:%s", "".join(f"\n  - {line}" for line in left_out))
-    return left_out
+    def write(self, folder: Path, inputs: Iterable[Name | None], *, overwrite: bool) -> bool:
+        """Whether the model was written, and was not there already."""
+        spec, edge = self.translation.spec, self.translation.edge
+        model = Model(spec, self.weights, outputs=self.translation.outputs, edge=edge)
+        momenta = [hashlib.sha256(content).hexdigest() for content in self.files.values()]
+        values = {"weights": model.digest(), "spec": dump_spec(spec), "edge": edge, "momenta": momenta}
+        recipe = Recipe("import-znn", 1, values=values, version_1=fingerprint(*values.values()))
+        record = json.dumps(vars(recipe.stamp) | {"left_out": self.left_out}, indent=2) + "\n"
+        output = ModelOutput(
+            folder, recipe, _stamp, overwrite=overwrite, inputs=inputs, extra_files=[MOMENTA, RECORD]
+        )
+        with output.hold():
+            if not output.finished:
+                write_model(folder, model, self.files | {RECORD: record.encode()})
+        return not output.finished
+
+    def _tensors(self, arrays: Arrays, path: Path) -> dict[str, torch.Tensor]:
+        tensors = {}
+        for (layer, part), array in arrays.items():
+            tensor = torch.from_numpy(array)
+            if part == "weight" and isinstance(edge := self.graph.edges[layer], Conv):
+                tensor = block_means(tensor, edge.repeat)
+            tensors[state_key(layer, part)] = tensor
+        check_finite(tensors, path)
+        return tensors
 
 
-def _tensors(arrays: Arrays, graph: Graph, path: PathLike) -> dict[str, torch.Tensor]:
-    tensors = {}
-    for (layer, part), array in arrays.items():
-        tensor = torch.from_numpy(array)
-        if part == "weight" and isinstance(edge := graph.edges[layer], Conv):
-            tensor = block_means(tensor, edge.repeat)
-        tensors[state_key(layer, part)] = tensor
-    check_finite(tensors, path)
-    return tensors
+def _stamp(folder: Path) -> Stamp:
+    record = json.loads(read_extra(folder, RECORD) or "{}")
+    return Stamp(record.get("fingerprint", ""), record.get("parts", {}))

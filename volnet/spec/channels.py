@@ -69,7 +69,7 @@ class _Counts:
             for twin in self.sharers[self.net.owner(name)]:
                 self.give(self.net.edges[name].source, self.nodes[self.net.edges[twin].source])
 
-    def settle(self) -> None:
+    def propagate(self) -> None:
         """Forward steps go first: a backward step assumes that nothing is broadcast."""
         while self.ahead or self.behind:
             if self.ahead:
@@ -84,17 +84,17 @@ def infer_channels(net: Wiring, of_output: Callable[[str], int]) -> tuple[dict[s
     Where the graph leaves a choice, an input has one channel, and an output has `of_output(name)`.
     """
     counts = _Counts(net)
-    counts.settle()
+    counts.propagate()
     for node in net.inputs:
         counts.give(node, 1)
-        counts.settle()
+        counts.propagate()
     for node in net.outputs:
         counts.give(node, of_output(node))
-        counts.settle()
+        counts.propagate()
     for node in net.nodes:
         if not net.nodes[node].joins(0):
             counts.give(node, max(map(counts.delivered, net.into(node)), default=0))
-            counts.settle()
+            counts.propagate()
         _check_known(counts, node)
     delivered = {name: counts.delivered(name) for name in net.edges}
     for name in counts.made:

@@ -1,7 +1,9 @@
 """YAML as plain values, with the line of every key.
 
-The values are built here from the parser's events. PyYAML's own loader forgets lines, lets a repeated key
-win silently, expands aliases without limit, and reads `1e-4` as text and `1:30` as 90.
+libyaml parses, and the values are built from its events, since no loader suits a spec. PyYAML's forgets
+lines, lets a repeated key win, refuses an anchor that is defined again, and crashes on deep nesting.
+ruamel.yaml's is ten times as slow, and refuses `{size: 1,3,3}`. Neither limits what aliases expand to, and
+both read the folder `2024_01` as a number.
 """
 
 import re
@@ -20,31 +22,21 @@ _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _WORDS = {"": None, "~": None, "null": None, "true": True, "false": False}
 _INTEGER = re.compile(r"[-+]?[0-9]{1,30}")
 _FLOAT = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
-_NUMERIC = re.compile(r"[-+0-9.:]+")
+_NUMBERS = re.compile(r"[-+0-9.:]+(,[-+0-9.:]+)+")
 
 
 class Keys(dict[str, Any]):
-    """A mapping that knows where each of its keys was written, as `file:line`."""
+    """A mapping that knows where it and each of its keys were written, as `file:line`."""
 
-    def __init__(self, where: str) -> None:
-        self.where = where
-        self.places: dict[str, str] = {}
-
-    @classmethod
-    def of(cls, values: Mapping[str, Any], where: str) -> "Keys":
-        keys = cls(where)
-        for key, value in values.items():
-            keys.put(key, value, where)
-        return keys
+    def __init__(self, where: str, values: Mapping[str, Any] = {}, places: Mapping[str, str] = {}) -> None:
+        super().__init__(values)
+        self.where, self.places = where, {key: places.get(key, where) for key in values}
 
     def put(self, key: str, value: Any, where: str) -> None:
         self[key], self.places[key] = value, where
 
     def copy(self) -> "Keys":
-        twin = Keys(self.where)
-        twin.update(self)
-        twin.places.update(self.places)
-        return twin
+        return Keys(self.where, self, self.places)
 
 
 def locate(root: Keys, place: Place) -> str:
@@ -65,10 +57,12 @@ class Reader:
 
     def __init__(self) -> None:
         self._size = self._deepest = 0
+        self.typed: set[str] = set()  # the values that came from the command line, which has no `lines`
 
     def read(self, text: str, name: str, *, lines: bool = True) -> Any:
         self._anchors: dict[str, tuple[Any, int, int]] = {}  # each value with its size and depth
         self._where = lambda line: f"{name}:{line + 1}" if lines else name
+        self._texts = set() if lines else self.typed
         rows = text.split("\n")
         for number, row in enumerate(rows):
             if re.match(r"[^#\"'\t]*\t\s*[^#\s]", row):
@@ -125,6 +119,7 @@ class Reader:
         self._count(2 + len(getattr(event, "value", "")), depth, event)
         if isinstance(event, yaml.ScalarEvent):
             value = event.value if event.style else _plain(event.value)
+            self._texts.add(event.value)
         elif isinstance(event, yaml.SequenceStartEvent):
             value = [self._value(item, events, depth + 1) for item in _until_end(events)]
         else:
@@ -142,10 +137,7 @@ class Reader:
             key, where = event.value, self._at(event)
             self._count(2 + len(key), depth, event)
             value = self._value(next(events), events, depth)
-            continues = _NUMERIC.fullmatch(key) and _NUMERIC.fullmatch(
-                str(keys.get(previous)).replace(",", "")
-            )
-            if start.flow_style and value is None and continues:
+            if start.flow_style and value is None and _NUMBERS.fullmatch(f"{keys.get(previous)},{key}"):
                 keys[previous] = f"{keys[previous]},{key}"  # YAML cuts {size: 1,3,3} at the commas
             elif key == "<<" and not event.style:
                 merged += value if isinstance(value, list) else [value]

@@ -4,10 +4,10 @@ import contextlib
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import BeforeValidator, model_serializer, model_validator
+from pydantic import model_serializer, model_validator
 
 from volnet.errors import did_you_mean
-from volnet.fields import Section, as_list, plain_word
+from volnet.fields import Section, Split, as_list, plain_word
 
 
 class _Function(Section):
@@ -17,7 +17,7 @@ class _Function(Section):
     ALIASES: ClassVar[dict[str, str]]
 
     type: str
-    args: Annotated[tuple[float, ...], BeforeValidator(as_list)] = ()
+    args: Annotated[tuple[float, ...], Split] = ()
 
     @model_validator(mode="before")
     @classmethod

@@ -170,15 +170,15 @@ class Graph(Wiring):
 
     def _complete(self, name: str, channels: int) -> Node:
         node = self.nodes[name]
-        settled: dict[str, object] = {"channels": channels}
+        filled: dict[str, object] = {"channels": channels}
         if node.bias is None:
-            settled["bias"] = self.is_convolved(name)
+            filled["bias"] = self.is_convolved(name)
         if node.norm == "group":
-            groups = settled["groups"] = node.groups or max(n for n in range(1, 9) if channels % n == 0)
+            groups = filled["groups"] = node.groups or max(n for n in range(1, 9) if channels % n == 0)
             if channels % groups:
                 raise SpecError(
                     ("nodes", name, "groups"),
                     f'node "{name}" has {channels} channels, which do not split into {groups} groups. '
                     f'Give "groups" a divisor of {channels}.',
                 )
-        return node.model_copy(update=settled)
+        return node.model_copy(update=filled)

@@ -1,6 +1,6 @@
 """Relate every node's length along one axis to the first input's.
 
-A length is `slope * n + extra`. That settles the other inputs' sizes and the crops that a spec leaves
+A length is `slope * n + extra`. That fixes the other inputs' sizes and the crops that a spec leaves
 open, once for all sizes, and shows which `n` the net takes without dropping a voxel.
 """
 
@@ -61,7 +61,7 @@ class _Solver:
             if node not in self.joined and name not in self.open and not self.arriving(name):
                 self.give(self.net.edges[name].source, self.windows[name].backward(self.known[node]))
 
-    def settle(self) -> None:
+    def propagate(self) -> None:
         while self.ahead or self.behind:
             if not self.ahead:
                 self._backward(self.behind.popleft())
@@ -69,18 +69,18 @@ class _Solver:
                 self._forward(node)
 
     def solve(self) -> dict[str, Length]:
-        self.settle()
+        self.propagate()
         for first in self.net.inputs:
             if first not in self.known:
                 self.give(first, FIRST)
                 for node in self.net.nodes:
-                    self.settle()
+                    self.propagate()
                     self._leave_uncropped(node)
-                self.settle()
+                self.propagate()
         return self.known
 
     def _leave_uncropped(self, node: str) -> None:
-        """Where nothing else settles the two ends of an open crop, it crops as little as it can."""
+        """Where nothing else fixes the two ends of an open crop, it crops as little as it can."""
         crops = [name for name in self.net.into(node) if name in self.open]
         if known := [length for name in crops if (length := self.arriving(name)) and length.slope]:
             self.give(node, min(known, key=lambda length: length.extra))

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import re
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,6 +12,7 @@ from pydantic import ValidationError
 from volnet import specs
 from volnet.errors import InputError, did_you_mean
 from volnet.fields import Place, SpecError
+from volnet.files.records import check_version
 from volnet.spec.costs import check_fits_in_memory
 from volnet.spec.document import Keys, Reader, locate
 from volnet.spec.graph import Graph
@@ -68,11 +68,11 @@ def load_spec(name: str | os.PathLike[str], overrides: Iterable[str] = ()) -> Sp
 
 def parse_spec(text: str, path: Path = Path("spec.yaml"), overrides: Iterable[str] = ()) -> Spec:
     """Check a spec's text. `path` names it in messages, and the paths in it start from there."""
-    reader, typed = Reader(), set[str]()
+    reader = Reader()
     root = _include_network(reader, _read_root(reader, text, path), path.parent)
     for override in overrides:
-        root = _include_network(reader, apply_override(reader, root, override, typed), Path())
-    return build_spec(root, path, typed)
+        root = _include_network(reader, apply_override(reader, root, override), Path())
+    return build_spec(root, path, reader.typed)
 
 
 def build_spec(root: Keys, path: Path, typed: Collection[str] = ()) -> Spec:
@@ -113,12 +113,8 @@ def _read_root(reader: Reader, text: str, path: Path) -> Keys:
         raise InputError(
             f'{name}:1: This is not a spec. A spec is YAML with the keys "volnet" and "network".'
         )
-    version = str(root.get("volnet"))
-    if re.fullmatch(r"[0-9]+(\.[0-9]+)?", version) and float(version) > VERSION:
-        raise InputError(
-            f"{root.places['volnet']}: The spec has format version {version}, and this volnet reads up to "
-            f"version {VERSION}. Upgrade volnet."
-        )
+    if isinstance(version := root.get("volnet"), int | float):
+        check_version(f"{root.places['volnet']}: The spec", version, VERSION)
     return root
 
 

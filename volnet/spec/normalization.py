@@ -2,9 +2,9 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, model_validator
+from pydantic import model_validator
 
-from volnet.fields import Section, Word, WrittenIfSet, as_list
+from volnet.fields import Section, Split, Word, WrittenIfSet
 
 
 class Normalization(Section):
@@ -19,7 +19,7 @@ class Normalization(Section):
     """
 
     method: Annotated[Literal["section", "volume", "range", "none"], Word] = "volume"
-    range: Annotated[tuple[float, float], BeforeValidator(as_list)] | None = None
+    range: Annotated[tuple[float, float], Split] | None = None
     dtype: str | None = None
     repair: Annotated[bool, WrittenIfSet] = True
     """Whether hot pixels, blank parts and drift are repaired first. They never are with `none`."""

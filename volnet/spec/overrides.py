@@ -6,16 +6,14 @@ from volnet.errors import InputError
 from volnet.spec.document import MOST_DEPTH, Keys, Reader
 
 
-def apply_override(reader: Reader, root: Keys, override: str, typed: set[str]) -> Keys:
-    """A copy of `root` with the change. The text values that it sets are added to `typed`."""
+def apply_override(reader: Reader, root: Keys, override: str) -> Keys:
+    """A copy of `root` with the change."""
     where = f"--set {override}"
     key, equals, text = override.partition("=")
     steps = key.strip().replace("[", ".").replace("]", "").split(".")
     if not equals or not all(steps) or len(steps) > MOST_DEPTH:
         raise InputError(f"{where}: Write key=value, as in --set train.steps=500.")
-    value = reader.read(text, where, lines=False)
-    _collect_text(value, typed)
-    return _changed(root, steps, value, where)
+    return _changed(root, steps, reader.read(text, where, lines=False), where)
 
 
 def _changed(old: Any, steps: list[str], value: Any, where: str) -> Any:
@@ -41,11 +39,3 @@ def _changed(old: Any, steps: list[str], value: Any, where: str) -> Any:
     changed = _changed(new.get(step), rest, value, where)
     new.put(step, changed, new.places.get(step, where) if rest else where)
     return new
-
-
-def _collect_text(value: Any, found: set[str]) -> None:
-    if isinstance(value, str):
-        found.add(value)
-    elif isinstance(value, list | dict):
-        for item in value.values() if isinstance(value, dict) else value:
-            _collect_text(item, found)

@@ -91,11 +91,7 @@ class Patches:
 
     def on_grid(self, box: Box, node: str) -> Box:
         """The voxels of an input or output that a box of the first output touches."""
-        ratios = [self._relation(node, axis)[0] for axis in range(3)]
-        return Box(
-            triple(math.floor(a * ratio) for a, ratio in zip(box.start, ratios, strict=True)),
-            triple(math.ceil(b * ratio) for b, ratio in zip(box.stop, ratios, strict=True)),
-        )
+        return box.scaled([self._relation(node, axis)[0] for axis in range(3)])
 
     def cover(self, wanted: Box) -> Box:
         """The least patch that gives `wanted`, in every output, as an endless volume would.
@@ -106,7 +102,7 @@ class Patches:
         for node in self._net.outputs:
             own = self.on_grid(wanted, node)
             relations = [self._relation(node, axis) for axis in range(3)]
-            ends = list(zip(own.start, own.stop, relations, self._spoilt[node], strict=True))
+            ends = list(zip(own.start, own.stop, relations, self._padded[node], strict=True))
             starts.append([(a - first - lead) / ratio for a, _, (ratio, _, lead), (first, _) in ends])
             stops.append(
                 [(b + last - lead - extra) / ratio for _, b, (ratio, extra, lead), (_, last) in ends]
@@ -164,15 +160,15 @@ class Patches:
         return {node: (spans[node][0] + lead, spans[node][1] + lead) for node, lead in leads.items()}
 
     @cached_property
-    def _spoilt(self) -> dict[str, list[tuple[int, int]]]:
+    def _padded(self) -> dict[str, list[tuple[int, int]]]:
         """For each node and axis, how many voxels at each end depend on padding."""
-        spoilt: dict[str, list[tuple[int, int]]] = {node: [] for node in self._net.nodes}
+        padded: dict[str, list[tuple[int, int]]] = {node: [] for node in self._net.nodes}
         for node in self._net.nodes:
             for axis in range(3):
                 ends = [
-                    window.spoilt(*spoilt[source][axis]) for source, window in self._local_edges(node, axis)
+                    window.padded(*padded[source][axis]) for source, window in self._local_edges(node, axis)
                 ]
-                spoilt[node].append(
+                padded[node].append(
                     (max((a for a, _ in ends), default=0), max((b for _, b in ends), default=0))
                 )
-        return spoilt
+        return padded

@@ -5,18 +5,13 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field
 
-from volnet.fields import Amount, Balance, Ids, Loss, Section, Size, Word, WrittenIfSet, as_list, plain_word
+from volnet.fields import Amount, Balance, Ids, Loss, Section, Size, Word, WrittenIfSet, plain_word
+from volnet.geometry import parse_voxel_size
 from volnet.spec.normalization import Normalization
 
 Share = Annotated[float, Field(ge=0, le=1)]
 Positive = Annotated[float, Field(gt=0)]
 Steps = Annotated[int, Field(ge=0)]
-
-
-def _three(value: Any) -> Any:
-    """Three numbers, from a list, from `40,4,4`, or from one that stands for all."""
-    parts = as_list(value)
-    return list(parts) * 3 if len(parts) == 1 else parts
 
 
 def _listed(value: Any) -> Any:
@@ -28,10 +23,7 @@ def _word_for(key: str) -> Callable[[Any], Any]:
     return lambda value: {key: value} if isinstance(value, str) else value
 
 
-def _unhyphenated(value: Any) -> Any:
-    return "allreduce" if plain_word(value) == "all_reduce" else value
-
-
+Unhyphenated = BeforeValidator(lambda value: "allreduce" if plain_word(value) == "all_reduce" else value)
 Names = str | dict[str, str]
 """A volume's name, or one for each node."""
 
@@ -53,7 +45,9 @@ class Source(Section):
     """For a mask or a class map, the values whose connected pieces are the objects."""
     trust_labels: Annotated[bool, WrittenIfSet] = False
     """Take the labels as they are, and refuse none."""
-    voxel_size: Annotated[tuple[Positive, Positive, Positive], BeforeValidator(_three)] | None = None
+    voxel_size: Annotated[tuple[Positive, Positive, Positive], BeforeValidator(parse_voxel_size)] | None = (
+        None
+    )
     axes: str | None = None
     input_dtype: str | None = None
 
@@ -142,9 +136,7 @@ class Zalis(Section):
 class Exchange(Section):
     """How several workers learn one net. With one worker it changes nothing."""
 
-    type: Annotated[Literal["allreduce", "average", "compress"], Word, BeforeValidator(_unhyphenated)] = (
-        "allreduce"
-    )
+    type: Annotated[Literal["allreduce", "average", "compress"], Word, Unhyphenated] = "allreduce"
     """The exact mean of the gradients; the mean of the weights now and then; or steps in two bits."""
     every: Annotated[int, Field(ge=1)] = 8
     """For `average`, the steps between two means."""

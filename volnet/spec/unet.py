@@ -2,9 +2,9 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import Field, model_validator
 
-from volnet.fields import Count, Section, Size, Word, as_list
+from volnet.fields import Count, Section, Size, Split, Word
 from volnet.geometry import Triple
 from volnet.spec.edges import Padding
 from volnet.spec.functions import Activation
@@ -16,11 +16,7 @@ Part = dict[str, dict[str, Any]]
 class UNet(Section):
     """Levels of convolutions, pooled on the way down, and upsampled and joined to a skip on the way up."""
 
-    widths: Annotated[tuple[Count, ...], BeforeValidator(as_list), Field(min_length=1, max_length=12)] = (
-        16,
-        32,
-        64,
-    )
+    widths: Annotated[tuple[Count, ...], Split, Field(min_length=1, max_length=12)] = (16, 32, 64)
     """The channels of each level, from the finest."""
     kernel: Size = (3, 3, 3)
     kernels: tuple[Size, ...] | None = None

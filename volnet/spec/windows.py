@@ -63,7 +63,7 @@ class Window:
         """The input voxels that a range of output voxels depends on."""
         return start * self.stride - self.before, (stop - 1) * self.stride - self.before + self.span
 
-    def spoilt(self, first: int, last: int) -> tuple[int, int]:
+    def padded(self, first: int, last: int) -> tuple[int, int]:
         """How many voxels at each end of the output depend on padding, given how many of the input do."""
         reach = first + self.before, last + self.after - self.dropped
         return max(-(-reach[0] // self.stride), 0), max(-(-reach[1] // self.stride), 0)
@@ -82,11 +82,10 @@ class Spread(Window):
         return super().forward(length)
 
     def reads(self, start: int, stop: int) -> tuple[int, int]:
-        return (start + self.before - self.span) // self.stride + 1, (
-            stop - 1 + self.before
-        ) // self.stride + 1
+        first, last = start + self.before, stop - 1 + self.before
+        return (first - self.span) // self.stride + 1, last // self.stride + 1
 
-    def spoilt(self, first: int, last: int) -> tuple[int, int]:
+    def padded(self, first: int, last: int) -> tuple[int, int]:
         overlap = self.span - self.stride
         return (
             max(first * self.stride + overlap - self.before, 0),

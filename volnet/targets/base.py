@@ -61,8 +61,9 @@ class Target(Section):
 
     @model_serializer(mode="wrap")
     def _serialize(self, dump: Callable[[Any], dict[str, Any]]) -> dict[str, Any]:
-        """The type is each class's default, and yet no dump may leave it out."""
-        return {"type": self.type} | self._without_unset(dump(self))
+        """No dump may leave out the type, though it is a default. Stored digests need the offsets next."""
+        values = self._without_unset(dump(self))
+        return {"type": self.type} | {key: values[key] for key in values.keys() & {"offsets"}} | values
 
     @property
     def channels(self) -> int:

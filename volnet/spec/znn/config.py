@@ -5,16 +5,17 @@ import re
 from pathlib import Path
 from typing import Any
 
+from volnet.affinities.layouts import DEFAULT_OFFSETS, ZNN_OFFSETS
 from volnet.errors import InputError
 from volnet.spec.document import Keys
 from volnet.spec.graph import Graph
 from volnet.spec.znn.dataset import Dataset
-from volnet.spec.znn.ini import find_file, read_ini
-from volnet.spec.znn.options import Options
+from volnet.spec.znn.options import Options, find_file, read_ini
+from volnet.targets import Target
+from volnet.targets.affinities import AffinityTarget
+from volnet.targets.boundary import BoundaryTarget
+from volnet.targets.interior import InteriorTarget
 
-OFFSETS = [[0, 0, -1], [0, -1, 0], [-1, 0, 0]]  # ZNN's channels are x, y, z
-
-_OUT_TYPES = {"boundary": "boundary", "affinity": "affinities", "aff": "affinities"}
 _LOSSES = {
     "square_loss": "square",
     "square_square_loss": "square_square",
@@ -52,7 +53,7 @@ class Config:
         self._preferred = [sample for samples in self._samples.values() for sample in samples]
         if self.dataset and not self._preferred:
             self._preferred = list(self.dataset.samples.values())
-        self._out_type = _OUT_TYPES[self._options.choice("out_type", _OUT_TYPES)]
+        self.malis = self._options.switch("is_malis", False)
         self.targets = {node: self._target(node) for node in graph.outputs}
         self.losses = {node: self._loss(node) for node in graph.outputs}
 
@@ -71,47 +72,48 @@ class Config:
         if self.dataset:
             data["train"] = self.dataset.sources(self._samples["train"])
             data["validation"] = self.dataset.sources(self._samples["test"])
-        return self._keys({key: (value, "fdata_spec") for key, value in data.items()})
+        return self._options.translated(data, dict.fromkeys(data, "fdata_spec"))
 
     def train(self) -> Keys:
         options = self._options
         optimizer = {
-            "type": ("znn", "eta"),
-            "rate": (options.number("eta", 1e-4), "eta"),
-            "momentum": (options.number("momentum", 0), "momentum"),
-            "weight_decay": (options.number("weight_decay", 0), "weight_decay"),
+            "type": "znn",
+            "rate": options.number("eta", 1e-4),
+            "momentum": options.number("momentum", 0),
+            "weight_decay": options.number("weight_decay", 0),
         }
         schedule = {
-            "decay": ("exponential", "anneal_factor"),
-            "warmup": (0, "anneal_factor"),
-            "factor": (options.number("anneal_factor", 1), "anneal_factor"),
-            "every": (options.number("num_iter_per_annealing", 100), "num_iter_per_annealing"),
+            "decay": "exponential",
+            "warmup": 0,
+            "factor": options.number("anneal_factor", 1),
+            "every": options.number("num_iter_per_annealing", 100),
         }
-        train: dict[str, tuple[Any, str]] = {
-            "optimizer": (self._keys(optimizer), "eta"),
-            "schedule": (self._keys(schedule), "anneal_factor"),
-            "augment": (options.switch("is_data_aug", False) and {"intensity": 0}, "is_data_aug"),
-            "balance": (self._balance(), "rebalance_mode"),
+        train: dict[str, Any] = {
+            "optimizer": options.translated(optimizer, {"rate": "eta"}),
+            "schedule": options.translated(
+                schedule, {"factor": "anneal_factor", "every": "num_iter_per_annealing"}
+            ),
+            "augment": options.switch("is_data_aug", False) and {"intensity": 0},
+            "balance": self._balance(),
         }
         if "max_iter" in options:
-            train["steps"] = options.number("max_iter", 0), "max_iter"
+            train["steps"] = options.number("max_iter", 0)
         if "train_outsz" in options:
-            train["patch"] = options.size("train_outsz"), "train_outsz"
+            train["patch"] = options.size("train_outsz")
         if "margin" in options:
-            train["margin"] = options.number("margin", 0), "margin"
+            train["margin"] = options.number("margin", 0)
         norm = options.choice("malis_norm_type", ("none", "frac", "num", "pair", "constrain"), "none")
         constrained = options.switch("is_constrained_malis", False)
         if self.malis:
             loss = self.losses[self._graph.outputs[0]].replace("softmax", "bce")
-            zalis = {"constrained": constrained, "norm": norm.replace("constrain", "none"), "loss": loss}
-            train["zalis"] = zalis, "is_malis"
+            train["zalis"] = {
+                "constrained": constrained,
+                "norm": norm.replace("constrain", "none"),
+                "loss": loss,
+            }
             if constrained:
                 self._left_out.append("ZNN's variant of constrained MALIS: the textbook form takes its place")
-        return self._keys(train)
-
-    @property
-    def malis(self) -> bool:
-        return self._options.switch("is_malis", False)
+        return options.translated(train, {"steps": "max_iter", "patch": "train_outsz"})
 
     def list_unused(self) -> None:
         """Call this last."""
@@ -124,13 +126,6 @@ class Config:
             self._left_out.append(f"{', '.join(unused)}: volnet has no such option")
         if self.dataset:
             self.dataset.list_unused()
-
-    def _keys(self, entries: dict[str, tuple[Any, str]]) -> Keys:
-        """Each entry is a value, and the option whose line it should be blamed on."""
-        keys = Keys(self._options.where)
-        for key, (value, option) in entries.items():
-            keys.put(key, value, self._options.at(option))
-        return keys
 
     def _open_dataset(self, config: Path, given: Path | None) -> Dataset | None:
         named = self._options.text("fdata_spec", "")
@@ -159,25 +154,28 @@ class Config:
                 picked |= found
         return list(picked.values())
 
-    def _target(self, node: str) -> str:
-        target = (self.dataset and self.dataset.target(node, self._preferred)) or self._out_type
-        if self._out_type == "affinities":  # ZNN derives affinities whatever the labels' section says
-            target = "affinities"
+    def _target(self, node: str) -> Target:
+        """ZNN derives affinities if either the config or the labels' section asks for them."""
+        affinities = self._options.choice("out_type", ("boundary", "affinity", "aff")) != "boundary"
+        affinities |= bool(self.dataset and self.dataset.asks_for_affinities(node, self._preferred))
         channels = self._graph.nodes[node].channels
-        if target != "affinities" and channels <= 2:
-            return "boundary" if channels == 2 else "interior"
-        if target != "affinities" or channels != 3:
+        if channels not in ((3,) if affinities else (1, 2)):
             raise self._options.refusal(
                 "out_type",
                 f'The net\'s output "{node}" has {channels} channels, where affinities have 3 and a '
                 "boundary map 1 or 2. Name the config that belongs to this net, or none.",
             )
-        return target
+        if affinities:
+            return AffinityTarget(offsets=ZNN_OFFSETS)
+        # A net that sees one section cannot tell where its objects end along z.
+        views = (self._graph.patches.field_of_view(each, node) for each in self._graph.inputs)
+        offsets = DEFAULT_OFFSETS if any(view and view[0] > 1 for view in views) else DEFAULT_OFFSETS[1:]
+        return BoundaryTarget(offsets=offsets) if channels == 2 else InteriorTarget(offsets=offsets)
 
     def _loss(self, node: str) -> str:
         loss = _LOSSES[self._options.choice("cost_fn", _LOSSES, "auto")]
         if loss == "auto":
-            loss = "bce" if self.targets[node] == "affinities" else "softmax"
+            loss = "bce" if self._graph.nodes[node].channels == 3 else "softmax"  # affinities, or a map
         if loss == "softmax" and self._graph.nodes[node].channels == 1:
             self._left_out.append(f'the softmax after "{node}": over one channel it would always give 1')
             loss = "bce"
@@ -191,6 +189,5 @@ class Config:
     def _balance(self) -> str:
         overall, patch = (self._options.switch(key, False) for key in ("is_rebalance", "is_patch_rebalance"))
         older = "patch" if patch else "global" if overall else "none"
-        return self._options.choice("rebalance_mode", ("global", "patch", "none"), older).replace(
-            "global", "overall"
-        )
+        mode = self._options.choice("rebalance_mode", ("global", "patch", "none"), older)
+        return mode.replace("global", "overall")

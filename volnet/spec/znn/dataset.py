@@ -7,16 +7,11 @@ from typing import Any
 
 from volnet.errors import InputError, did_you_mean
 from volnet.spec.graph import Graph
-from volnet.spec.znn.ini import find_file, read_ini
-from volnet.spec.znn.options import Options
+from volnet.spec.znn.options import Options, find_file, read_ini
 
 _METHODS = {"standard2d": "section", "standard3d": "volume", "symetric_rescale": "range", "none": "none"}
-_TARGETS = {
-    "binary_class": "boundary",
-    "one_class": "interior",
-    "affinity": "affinities",
-    "aff": "affinities",
-}
+_AFFINITIES = ("affinity", "aff")
+_LABEL_KINDS = ("binary_class", "one_class", *_AFFINITIES, "auto", "none")
 
 
 class Dataset:
@@ -37,12 +32,11 @@ class Dataset:
             )
         return _METHODS[kinds[0]] if kinds else None
 
-    def target(self, node: str, samples: list[Options]) -> str | None:
-        """What an output learns, unless the labels leave it to the config."""
-        kinds = self._preparations(node, "label", samples, {*_TARGETS, "auto", "none"})
+    def asks_for_affinities(self, node: str, samples: list[Options]) -> bool:
+        kinds = self._preparations(node, "label", samples, _LABEL_KINDS)
         if "none" in kinds:
             self._left_out.append(f'"pp_types" none of "{node}": targets are always derived from labels')
-        return _TARGETS.get(kinds[0]) if kinds else None
+        return bool(kinds) and kinds[0] in _AFFINITIES
 
     def sources(self, samples: list[Options]) -> list[dict[str, Any]]:
         """The samples as entries of a spec's `data` section."""

@@ -73,14 +73,6 @@ def _read_groups(text: str, path: Path) -> list[Options]:
     return groups
 
 
-def _entry(group: Options, values: dict[str, Any], origins: dict[str, str]) -> Keys:
-    """`origins` gives ZNN's name for each key that it calls otherwise."""
-    entry = Keys(group.where)
-    for key, value in values.items():
-        entry.put(key, value, group.at(origins.get(key, key)))
-    return entry
-
-
 def _function(group: Options, key: str, valid: tuple[str, ...], default: str | None = None) -> dict[str, Any]:
     return {"type": group.choice(key, valid, default), "args": group.numbers(f"{key}_args")}
 
@@ -94,7 +86,7 @@ def _node(group: Options) -> Keys:
         node["init"] = _function(group, "init", _INITIALISERS, "zero")
     if kind == "maxout":
         node["combine"] = "max"
-    return _entry(group, node, {"channels": "size", "activation": "function"})
+    return group.translated(node, {"channels": "size", "activation": "function"})
 
 
 def _edge(group: Options) -> Keys:
@@ -116,7 +108,9 @@ def _edge(group: Options) -> Keys:
         edge["rate"] = round(1 - kept, 12)
     elif kind in ("dummy", "maxout"):
         edge["type"] = "identity"
-    return _entry(group, edge, {"from": "input", "to": "output", "dilate_after": "stride", "rate": "ratio"})
+    return group.translated(
+        edge, {"from": "input", "to": "output", "dilate_after": "stride", "rate": "ratio"}
+    )
 
 
 def _read_learning(group: Options, net: ZnnNet) -> None:
@@ -125,7 +119,7 @@ def _read_learning(group: Options, net: ZnnNet) -> None:
             raise InputError(
                 f"{group.where}: A node and an edge with other rates share this name. Rename one."
             )
-        net.rates.put(group.name, _entry(group, rates, {"rate": "eta"}), group.where)
+        net.rates.put(group.name, group.translated(rates, {"rate": "eta"}), group.where)
     if not group.switch("seeding", True):
         net.unseeded.add(group.name)
     if not group.switch("load", True):

@@ -1,26 +1,21 @@
-"""A named group of ZNN's options, which keeps track of those that found no use."""
+"""Named groups of ZNN's options, and the INI files that hold them: `.cfg` and the data set's `.spec`."""
 
+import configparser
 import math
-from collections.abc import Iterable
+import os
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
 
 from volnet.errors import InputError, did_you_mean
 from volnet.geometry import parse_triple
 from volnet.spec.document import Keys
-
-_SWITCH = {
-    "1": True,
-    "yes": True,
-    "true": True,
-    "on": True,
-    "0": False,
-    "no": False,
-    "false": False,
-    "off": False,
-}
+from volnet.spec.text import read_text
 
 
 class Options:
-    """Values are text until one of the readers below takes them. `where` is a `file:line`."""
+    """Values are text until a method reads them, and `unused` until then. `where` is a `file:line`."""
 
     def __init__(self, kind: str, name: str, where: str) -> None:
         self.kind, self.name, self.where = kind, name, where
@@ -41,6 +36,10 @@ class Options:
     def at(self, key: str) -> str:
         return self.values.places.get(key, self.where)
 
+    def translated(self, values: Mapping[str, Any], origins: Mapping[str, str] = {}) -> Keys:
+        """Keys of a spec, each at its option's line. `origins` has ZNN's names, where those differ."""
+        return Keys(self.where, values, {key: self.at(origins.get(key, key)) for key in values})
+
     def unused(self) -> list[str]:
         return [key for key in self.values if key not in self._taken]
 
@@ -59,7 +58,8 @@ class Options:
         return names[word.lower()]
 
     def switch(self, key: str, default: bool) -> bool:
-        return _SWITCH[self.choice(key, _SWITCH, "yes" if default else "no")]
+        states = configparser.ConfigParser.BOOLEAN_STATES
+        return states[self.choice(key, states, str(default))]
 
     def numbers(self, key: str) -> list[float]:
         try:
@@ -85,3 +85,36 @@ class Options:
 
     def refusal(self, key: str, advice: str) -> InputError:
         return InputError(f'{self.at(key)}: "{key}" of {self} is "{self.values.get(key, "")[:60]}". {advice}')
+
+
+def read_ini(path: Path) -> dict[str, Options]:
+    """The sections by name. Names and keys are in lower case."""
+    text = read_text(path)
+    parser = configparser.ConfigParser(interpolation=None, inline_comment_prefixes=("#", ";"))
+    try:
+        parser.read_string(text)
+    except (configparser.DuplicateOptionError, configparser.DuplicateSectionError) as error:
+        name = getattr(error, "option", error.section)
+        raise InputError(f'{path}:{error.lineno}: "{name}" is given twice. Remove one.') from None
+    except configparser.ParsingError as error:
+        line = getattr(error, "lineno", None) or error.errors[0][0]
+        raise InputError(f'{path}:{line}: Expected "[section]", or "key = value" below one.') from None
+
+    lines, section = dict[tuple[str, str], int](), ""
+    for number, line_text in enumerate(text.split("\n"), 1):  # configparser keeps no lines
+        header = re.match(r"\s*\[(.+)\]", line_text)
+        section = header[1] if header else section
+        lines.setdefault((section, "" if header else re.split("[=:]", line_text)[0].strip().lower()), number)
+    sections = {}
+    for name in parser.sections():
+        start = lines.get((name, ""), 1)
+        options = sections[name.strip().lower()] = Options("section", name, f"{path}:{start}")
+        for key, value in parser.items(name):
+            options.add(key, value, f"{path}:{lines.get((name, key), start)}")
+    return sections
+
+
+def find_file(name: str, folders: list[Path]) -> Path:
+    """ZNN's paths start from wherever it was run, so take the first folder that has the file."""
+    paths = [Path(os.path.normpath(folder.absolute() / os.path.expanduser(name))) for folder in folders]  # noqa: PTH111
+    return next(filter(os.path.exists, paths), paths[0])

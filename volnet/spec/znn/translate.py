@@ -7,7 +7,7 @@ from typing import Any
 from volnet.spec.document import Keys
 from volnet.spec.load import Spec, build_spec
 from volnet.spec.text import read_text
-from volnet.spec.znn.config import OFFSETS, Config
+from volnet.spec.znn.config import Config
 from volnet.spec.znn.net import ZnnNet, read_net
 
 
@@ -23,35 +23,30 @@ class Translation:
 def translate(path: Path, config: Path | None = None, dataset: Path | None = None) -> Translation:
     """What could not be carried over is listed in the result's `net.left_out`."""
     net = read_net(read_text(path), path)
-    root = Keys.of({"network": Keys.of({"nodes": net.nodes, "edges": net.edges}, net.nodes.where)}, str(path))
-    plain = {"schedule": {"decay": "none", "warmup": 0}, "optimizer": Keys.of({"type": "znn"}, str(path))}
-    train, outputs, edge = Keys.of(plain, str(path)), {}, "mirror"
-    root.put("data", {"normalize": "none"}, str(path))
+    where = str(path)
+    network = Keys(net.nodes.where, {"nodes": net.nodes, "edges": net.edges})
+    root = Keys(where, {"network": network, "data": {"normalize": "none"}})
+    train = Keys(
+        where, {"schedule": {"decay": "none", "warmup": 0}, "optimizer": Keys(where, {"type": "znn"})}
+    )
+    targets, stamps, edge = {}, {}, "mirror"
     if config:
-        settings = Config(config, dataset, build_spec(root, path).graph, net.left_out)
+        graph = build_spec(root, path).graph
+        settings = Config(config, dataset, graph, net.left_out)
         train, edge = settings.train(), settings.edge
         root.put("data", settings.data(), str(config))
-        targets = _targets(settings, net, root["data"])
-        root.put(
-            "target", {"outputs": targets} if len(targets) > 1 else next(iter(targets.values())), str(config)
-        )
-        outputs = {node: _stamp(target) for node, target in targets.items()}
+        for node, target in settings.targets.items():
+            loss = settings.losses[node]
+            output = _add_softmax(net, node, root["data"]) if loss == "softmax" else node
+            targets[output] = target.model_dump() | {"loss": "zalis" if settings.malis else loss}
+            stamps[output] = target.stamp(graph.nodes[node].channels)
+        root.put("target", {"outputs": targets} if len(targets) > 1 else targets[output], str(config))
         settings.list_unused()
-    train["optimizer"].put("layers", net.rates, str(path))
+    train["optimizer"].put("layers", net.rates, where)
     for key in ("clip", "average"):  # ZNN has neither
-        train.put(key, 0, str(path))
+        train.put(key, 0, where)
     root.put("train", train, train.where)
-    return Translation(build_spec(root, path), net, outputs, edge)
-
-
-def _targets(settings: Config, net: ZnnNet, data: Keys) -> dict[str, dict[str, Any]]:
-    targets = {}
-    for node, kind in settings.targets.items():
-        loss = settings.losses[node]
-        target = {"type": kind, "loss": {"zalis" if settings.malis else loss: 1}}
-        output = _add_softmax(net, node, data) if loss == "softmax" else node
-        targets[output] = target | ({"offsets": OFFSETS} if kind == "affinities" else {})
-    return targets
+    return Translation(build_spec(root, path), net, stamps, edge)
 
 
 def _add_softmax(net: ZnnNet, name: str, data: Keys) -> str:
@@ -71,9 +66,3 @@ def _add_softmax(net: ZnnNet, name: str, data: Keys) -> str:
             if isinstance(names, dict) and name in names:
                 names[output] = names.pop(name)
     return output
-
-
-def _stamp(target: dict[str, Any]) -> dict[str, Any]:
-    if target["type"] == "affinities":
-        return {"offsets": OFFSETS}
-    return {"layout": "interior"} if target["type"] == "interior" else {}
