@@ -1,46 +1,19 @@
 """`volnet segment`: turn affinities into labels."""
 
-from pathlib import Path
 from typing import Any
 
 import click
 
-from . import affinity_options, cluster_options, options, volume_options
-from .console import progress_bar
+from volnet.commands.segment import USAGE, SegmentOptions, segment
 
-_GRAPH = click.Path(path_type=Path)
+from . import cluster_options, options
+from .console import progress_bar
 
 
 @click.command("segment")
 @click.argument("names", nargs=-1, metavar="AFFINITIES OUTPUT")
-@affinity_options.segmenting
-@affinity_options.layout
-@click.option("--mask", metavar="VOLUME", help="Segment only where this is not 0. The rest gets label 0.")
-@click.option("--fragments", metavar="VOLUME", help="Agglomerate these fragments, and not the watershed's.")
-@click.option(
-    "--graph", type=_GRAPH, metavar="CSV", help="With --fragments: cut this saved graph, without AFFINITIES."
-)
-@click.option("--save-fragments", metavar="VOLUME", help="Also write the fragments.")
-@click.option(
-    "--save-graph", type=_GRAPH, metavar="CSV", help="Also write the contacts and merges of the fragments."
-)
-@click.option(
-    "--dtype",
-    type=volume_options.DTYPE,
-    help="The type of the labels.  [default: uint32, or uint64 if need be]",
-)
-@options.memory
-@click.option(
-    "--block",
-    type=options.TRIPLE,
-    help="Voxels per block.  [default: planned from --memory, but for mutex the whole volume]",
-)
-@cluster_options.cluster
-@volume_options.region
-@volume_options.reading
-@volume_options.writing
-@options.threads
-@options.verbosity
+@options.declared(SegmentOptions)
+@click.option("--json", "as_json", is_flag=True, help="Print how far the job is as one JSON object.")
 def command(names: tuple[str, ...], as_json: bool, **given: Any) -> None:
     """Turn affinities, or a boundary map, into labels.
 
@@ -60,12 +33,7 @@ def command(names: tuple[str, ...], as_json: bool, **given: Any) -> None:
       volnet segment --fragments f.h5 --graph g.csv --threshold 0.6 labels_0.6.h5
     """
     if len(names) != (1 if given["graph"] else 2):
-        raise click.UsageError(
-            "Give AFFINITIES and OUTPUT or, to cut again, --fragments, --graph and only OUTPUT."
-        )
-
-    from volnet.segmentation.job import segment_files
-
+        raise click.UsageError(USAGE)
     with progress_bar() as progress:
-        report = segment_files(None if given["graph"] else names[0], names[-1], progress=progress, **given)
+        report = segment(None if given["graph"] else names[0], names[-1], progress=progress, **given)
     cluster_options.show(report, as_json)

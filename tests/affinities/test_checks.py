@@ -10,7 +10,7 @@ from scipy import ndimage
 
 from volnet import InputError, affinities_from_labels, evaluate, read_volume, segment, write_volume, zalis
 from volnet.affinities.edges import from_array
-from volnet.segmentation.settings import METHODS
+from volnet.segmentation.methods import METHODS
 
 SHAPE = (20, 60, 70)
 FORWARD = [(1, 0, 0), (0, 1, 0), (0, 0, 1)]

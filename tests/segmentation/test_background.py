@@ -8,7 +8,7 @@ from scipy import ndimage
 
 from volnet import affinities_from_labels, infer, read_volume, segment, train, write_volume
 from volnet.affinities.edges import edges_within
-from volnet.segmentation.settings import METHODS
+from volnet.segmentation.methods import METHODS
 from volnet.volumes import open_volume
 
 

@@ -119,7 +119,7 @@ def with_nan(values):
         (lambda a: a, {"method": "mutx"}, 'Did you mean "mutex"'),
         (lambda a: a, {"threshold": 128}, "from 0 to 1"),
         (lambda a: a, {"threshold": np.nan}, "from 0 to 1"),
-        (lambda a: a, {"voxel_size": (4, 0, 4)}, "three positive sizes"),
+        (lambda a: a, {"voxel_size": (4, 0, 4)}, "not a voxel size"),
         (lambda a: a, {"bias": -0.1}, "option of --method mutex"),
         (lambda a: a, {"method": "mutex", "bias": [0, 0]}, "one for each"),
         (lambda a: a, {"mask": np.ones((34, 30, 12))}, "transposed"),

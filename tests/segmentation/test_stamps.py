@@ -5,7 +5,7 @@ import pytest
 from affinity_samples import LONG, blurred, cells, save
 
 from volnet import affinities_from_labels, evaluate, read_volume, segment, write_volume
-from volnet.segmentation import stages
+from volnet.segmentation import cuts
 
 STAMP = {"method": "agglomerate", "threshold": 0.8}
 
@@ -55,7 +55,7 @@ def test_a_fragment_for_each_voxel_is_refused_before_any_block(cli, tmp_path, mo
     write_volume("f.h5", np.arange(1, truth.size + 1, dtype=np.uint32).reshape(truth.shape))
     command = "segment", "a.h5", "l.h5", "--fragments", "f.h5", "--memory"
     with monkeypatch.context() as patched:
-        patched.delattr(stages, "make_pieces")
+        patched.delattr(cuts, "make_record")
         said = cli(*command, "20M", code=2).stderr
     assert "about 75000 fragments" in said
     cli(*command, said.split("Give --memory ")[1].split()[0])

@@ -6,22 +6,21 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from volnet.affinities.layouts import DEFAULT_OFFSETS, ZNN_OFFSETS, Layout, Offsets, format_offsets
+from volnet.affinities.layouts import DEFAULT_OFFSETS, ZNN_OFFSETS, Layout, Offsets, format_offsets, is_long
 from volnet.errors import InputError
 from volnet.geometry import Box, Triple, triple
-from volnet.kernels.graph.squares import odd_sides
+from volnet.kernels import graph as kernels
 
 Squares = dict[tuple[int, int], np.ndarray]
 
-_SAMPLE = (8, 40, 40)
 _PLACES = ((0.5, 0.5, 0.5), (0.1, 0.1, 0.1), (0.1, 0.9, 0.9), (0.9, 0.1, 0.9), (0.9, 0.9, 0.1))
 
 
-def sample_boxes(shape: Triple) -> list[Box]:
+def sample_boxes(shape: Triple, sample: Triple = (8, 40, 40)) -> list[Box]:
     """Small boxes of one shape, in the middle and towards four corners. A small volume is its own."""
-    if math.prod(shape) <= len(_PLACES) * math.prod(_SAMPLE):
+    if math.prod(shape) <= len(_PLACES) * math.prod(sample):
         return [Box.of(shape)]
-    size = np.minimum(shape, _SAMPLE)
+    size = np.minimum(shape, sample)
     return list(dict.fromkeys(Box.of(size, ((shape - size) * place).astype(int)) for place in _PLACES))
 
 
@@ -69,7 +68,7 @@ def _open_squares(sample: np.ndarray, offsets: Offsets, squares: Squares) -> np.
     }
     for (i, j), used in squares.items():
         sides = edges[i], edges[i][strides[j] :], edges[j], edges[j][strides[i] :]
-        total += odd_sides(*sides, used[: -strides[i] - strides[j]])
+        total += kernels.squares.odd_sides(*sides, used[: -strides[i] - strides[j]])
     return total / 255**2
 
 
@@ -124,7 +123,7 @@ def _options(offsets: Offsets, inverted: bool) -> str:
 def check_layout(layout: Layout, read: Callable[[Box], np.ndarray], shape: Triple, name: str) -> None:
     """Refuse values that contradict the order, direction or polarity that `layout` only assumes."""
     own = layout.offsets
-    nearest = [c for c, offset in enumerate(own) if sum(map(abs, offset)) == 1]
+    nearest = [c for c, offset in enumerate(own) if not is_long(offset)]
     axes = [axis for axis in range(3) if shape[axis] > 1 and any(own[c][axis] for c in nearest)]
     if layout.declared or len(axes) < 2 or (sample := _sample(read, shape)) is None:
         return

@@ -10,7 +10,7 @@ from volnet.affinities.checks import check_layout
 from volnet.affinities.layouts import DEFAULT_OFFSETS, Layout, Offsets, resolve_layout
 from volnet.errors import InputError
 from volnet.geometry import Box, Triple, triple
-from volnet.kernels.graph.running import parts, run
+from volnet.kernels import graph as kernels
 
 _ROUNDING = 1e-3  # how far outside 0 to 1 averaging or resampling may have left a value
 
@@ -40,6 +40,17 @@ def as_levels(values: np.ndarray) -> np.ndarray:
     return levels
 
 
+def nearest_channels(offsets: Offsets) -> list[int | None]:
+    """For z, y and x, the channel between neighbours along it, in either direction."""
+    place = {offset: channel for channel, offset in enumerate(offsets)}
+    return [place.get(back, place.get(triple(-step for step in back))) for back in DEFAULT_OFFSETS]
+
+
+def linked_axes(offsets: Offsets, shape: Triple) -> np.ndarray:
+    """For z, y and x, whether there are edges between neighbours along it."""
+    return np.array([channel is not None for channel in nearest_channels(offsets)]) & np.greater(shape, 1)
+
+
 @dataclass(frozen=True)
 class Affinities:
     """`values[c, v]` is the edge from `v` to `v + offsets[c]`: a float from 0 to 1, or a byte up to 255.
@@ -61,16 +72,20 @@ class Affinities:
         """The same edges as bytes, for several steps that would each round them."""
         return Affinities(as_levels(self.values), self.offsets)
 
+    def without_long_range(self) -> "Affinities":
+        """Only the channels between neighbours, if there are any."""
+        if self.offsets[:3] == DEFAULT_OFFSETS:
+            return Affinities(self.values[:3], DEFAULT_OFFSETS)
+        used = [each for each in self.nearest_channels() if each is not None]
+        if 0 < len(used) < len(self.offsets):
+            return Affinities(self.values[used], tuple(self.offsets[each] for each in used))
+        return self
+
     def nearest_channels(self) -> list[int | None]:
-        """For z, y and x, the channel between neighbours along it, in either direction."""
-        place = {offset: channel for channel, offset in enumerate(self.offsets)}
-        return [place.get(back, place.get(triple(-step for step in back))) for back in DEFAULT_OFFSETS]
+        return nearest_channels(self.offsets)
 
     def axes(self) -> np.ndarray:
-        """For z, y and x, whether there are edges between neighbours along it."""
-        return np.array([channel is not None for channel in self.nearest_channels()]) & (
-            np.array(self.shape) > 1
-        )
+        return linked_axes(self.offsets, self.shape)
 
     def nearest(self) -> np.ndarray:
         """The edges between neighbours, in the default layout, with 0 along an axis that has none."""
@@ -113,7 +128,9 @@ def edges_within(mask: np.ndarray, offsets: Offsets) -> np.ndarray:
 def _surely_in_range(floats: np.ndarray) -> bool:
     """In one pass: as unsigned integers, negative floats and NaN lie above 1 too."""
     bits = floats.reshape(-1).view(f"u{floats.itemsize}")
-    highest = run(np.max, [(bits[start:stop],) for start, stop in parts(bits.size)])
+    highest = kernels.running.run(
+        np.max, [(bits[start:stop],) for start, stop in kernels.running.parts(bits.size)]
+    )
     return bool(max(highest) <= floats.dtype.type(1).view(bits.dtype))
 
 

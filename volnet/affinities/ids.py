@@ -6,7 +6,7 @@ import numpy as np
 
 from volnet.errors import InputError
 from volnet.geometry import format_shape
-from volnet.kernels.graph.running import index_type
+from volnet.kernels import graph as kernels
 from volnet.volumes import ArrayVolume, as_mask
 
 
@@ -56,5 +56,5 @@ def renumber(labels: np.ndarray, mask: np.ndarray | None = None) -> tuple[np.nda
         np.concatenate([np.zeros(1, flat.dtype), flat[starts]]), return_index=True, return_inverse=True
     )
     order = np.argsort(first)
-    numbers = np.argsort(order).astype(index_type(flat.size))
+    numbers = np.argsort(order).astype(kernels.running.index_type(flat.size))
     return np.repeat(numbers[which[1:]], np.diff(starts, append=flat.size)).reshape(labels.shape), ids[order]

@@ -70,6 +70,11 @@ OFFSETS = Option(
 )
 
 
+def is_long(offset: Triple) -> bool:
+    """Whether an edge reaches further than a neighbour."""
+    return sum(map(abs, offset)) > 1
+
+
 def format_offsets(offsets: Offsets) -> str:
     return " ".join(",".join(map(str, offset)) for offset in offsets)
 

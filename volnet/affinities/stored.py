@@ -6,7 +6,7 @@ import logging
 from typing import Any
 
 from volnet.affinities.checks import check_layout
-from volnet.affinities.edges import Affinities, interpret, is_binary
+from volnet.affinities.edges import is_binary
 from volnet.affinities.layouts import EDGE_LAYOUTS, Layout, resolve_layout
 from volnet.geometry import Box
 from volnet.volumes import View, Volume, as_image, pieces, samples
@@ -49,23 +49,12 @@ def without_colour(volume: Volume, layout: str | None) -> Volume:
     return as_image(volume) if info.colour and layout not in (None, *EDGE_LAYOUTS) else volume
 
 
-def read_affinities(volume: Volume, layout: Layout, box: Box) -> Affinities:
-    """The affinities in a box. Boxes are read alike only once the layout is `settled`."""
-    return interpret(volume.read(box), layout, volume.name, box.start)
-
-
-def survey(volume: Volume, layout: Layout, *, thorough: bool = True) -> bool:
-    """Whether the volume is `Layout.binary`, which no block can tell.
+def surveyed(volume: Volume, layout: Layout, *, thorough: bool = True) -> Layout:
+    """With `Layout.binary`, which no block can tell, so that every block is read alike.
 
     Where samples hold no byte above 1, a `thorough` survey reads on until it finds one.
     """
-    if volume.info.dtype.kind != "u":
-        return False
     cuttings = (samples, pieces) if thorough or volume.info.dtype.itemsize > 1 else (samples,)
     boxes = itertools.chain.from_iterable(cutting(volume.info) for cutting in cuttings)
-    return is_binary(map(volume.read, boxes), volume.name)
-
-
-def settled(layout: Layout, binary: bool) -> Layout:
-    """The layout after the `survey`, in which every block is read alike."""
+    binary = volume.info.dtype.kind == "u" and is_binary(map(volume.read, boxes), volume.name)
     return dataclasses.replace(layout, binary=binary)

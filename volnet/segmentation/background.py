@@ -1,6 +1,5 @@
 """The voxels that are in no object, and get label 0."""
 
-import dataclasses
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -10,8 +9,8 @@ from volnet.affinities.edges import Affinities, edge_ends
 from volnet.affinities.layouts import DEFAULT_OFFSETS
 from volnet.errors import InputError
 from volnet.geometry import Box, Triple
-from volnet.kernels.graph.ascent import LOOKOUT
-from volnet.segmentation.settings import Settings
+from volnet.kernels import graph as kernels
+from volnet.volumes import Volume
 
 NO_BACKGROUND = -1.0
 USUAL_BACKGROUND = 0.5  # where objects lie on a background, and nothing says its level
@@ -36,12 +35,9 @@ def has_edge(affinities: Affinities, level: float) -> np.ndarray | None:
     return found if tried else None
 
 
-def foreground(affinities: Affinities, settings: Settings, mask: np.ndarray | None) -> np.ndarray | None:
+def foreground(affinities: Affinities, level: float, mask: np.ndarray | None) -> np.ndarray | None:
     """The mask, less the voxels that have no edge above the background's level."""
-    level = settings.background
-    if level is None and settings.method in ("components", "mutex"):
-        level = 0.0  # the others leave it to `not_empty`
-    found = None if level is None or level < 0 else has_edge(affinities, level)
+    found = None if level < 0 else has_edge(affinities, level)
     return mask if found is None else found if mask is None else found & mask
 
 
@@ -74,24 +70,17 @@ def not_empty(nearest: np.ndarray, axes: np.ndarray, mask: np.ndarray | None) ->
         return mask
     sure = has_edge(edges, 254.5 / 255)
     graded, fading = linked & (False if sure is None else ~sure), np.zeros_like(linked)
-    for reach in np.diag(axes * LOOKOUT):
+    for reach in np.diag(axes * kernels.ascent.LOOKOUT):
         fading |= _grown(graded, reach)
     kept = linked | (fading & ~_wide(~linked, solid=axes[0]))
     return kept if mask is None else kept & mask
 
 
-def with_background(
-    settings: Settings,
-    read: Callable[[Box], Affinities],
-    mask: Callable[[Box], np.ndarray] | None,
-    shape: Triple,
-) -> Settings:
-    """Where no level is stated and samples show objects on a background, the settings with the usual one.
+def shows_background(read: Callable[[Box], Affinities], mask: Volume | None, shape: Triple) -> bool:
+    """Whether samples show objects on a background.
 
     Voxels whose edges are all 0 do not count, since a mask around dense tissue leaves those too.
     """
-    if settings.background is not None:
-        return settings
     faint = predicted = 0
     objects = False
     for box in sample_boxes(shape):
@@ -100,9 +89,8 @@ def with_background(
         except InputError:  # which is for the block that holds it to raise, if the mask leaves that
             continue
         some, more = (has_edge(sample, level) for level in (0, 0.25))
-        counted = (mask(box) if mask else np.ones(box.shape, bool)) & (True if some is None else some)
+        counted = (mask.read(box) if mask else np.ones(box.shape, bool)) & (True if some is None else some)
         predicted += int(counted.sum())
         faint += 0 if more is None else int((_wide(~more, solid=sample.axes()[0]) & counted).sum())
         objects |= sample.values.max() > sample.cut(0.75)
-    sparse = objects and faint > max(0.4 * predicted, 1000)
-    return dataclasses.replace(settings, background=USUAL_BACKGROUND) if sparse else settings
+    return objects and faint > max(0.4 * predicted, 1000)

@@ -11,7 +11,7 @@ import numpy as np
 from volnet.errors import InputError
 from volnet.geometry import Box, Triple, format_shape, triple
 from volnet.machine import format_bytes, usable_memory
-from volnet.segmentation.settings import Settings
+from volnet.segmentation.methods.base import Method
 from volnet.segmentation.source import Source
 
 log = logging.getLogger(__name__)
@@ -21,11 +21,9 @@ _LARGEST_BLOCK = 2**26  # voxels. Larger ones save little context, and a kill lo
 _SMALLEST_SHARE = 2**18  # voxels that are worth a worker
 _SMALLEST_SIDE = 8
 
-# The bytes at the peak, for as many fragments as predictions for FIB-25 have, with some room.
-_BYTES_PER_VOXEL = {"agglomerate": 17, "watershed": 22, "components": 24, "mutex": 40}
-_MUTEX_BYTES_PER_EDGE = 22
+# The bytes at the peak, for as many fragments as predictions for FIB-25 have, with some to spare.
 PIECE_BYTES, _FRAGMENT_BYTES, WRITTEN_BYTES = 48, 48, 20
-_NARROW_CONTACT_BYTES, _WIDE_CONTACT_BYTES, _KEPT_CONTACT_BYTES = 72, 104, 200
+_NARROW_CONTACT_BYTES, _WIDE_CONTACT_BYTES, _SAVED_CONTACT_BYTES = 72, 104, 200
 _HISTOGRAM_BYTES = 1024
 _MEASURED_CONTACT_BYTES = 160  # while a block's are summed
 _ABSORBING_BYTES = 52  # for --min-size's wide copy of the contacts, which only agglomeration makes few
@@ -52,28 +50,21 @@ def _suggested(needed: int) -> str:
 
 def block_bytes(source: Source, block: Triple) -> int:
     """The memory that labelling a block takes, while the next is read."""
-    settings = source.settings
-    margin = np.add(*source.halo) + 2 * np.array(source.context)
-    voxels = math.prod(np.minimum(np.add(block, margin), source.box.shape).tolist())
-    stored = sum(
-        volume.info.voxel_bytes for volume in (source.first, source.mask, source.fragments) if volume
-    )
-    held = source.first.info.channels or 3
-    work = _BYTES_PER_VOXEL[settings.method] + 4 * bool(source.mask) + 8 * bool(source.fragments)
-    if settings.method == "mutex" and source.layout:
-        work += _MUTEX_BYTES_PER_EDGE * len(source.layout.offsets)
-    contacts = source.crowding[1]
-    work += int(_MEASURED_CONTACT_BYTES * contacts)
-    if settings.quantile is not None:
+    info, contacts = source.first.info, source.crowding[1]
+    voxels = math.prod(np.minimum(block + source.margin, info.shape).tolist())
+    stored = sum(volume.info.voxel_bytes for volume in source.volumes.values())
+    work = source.method.voxel_bytes(len(source.layout.offsets) if source.layout else 0)
+    work += 4 * bool(source.mask) + 8 * bool(source.fragments) + int(_MEASURED_CONTACT_BYTES * contacts)
+    if source.method.scoring.histograms:
         work += int(_HISTOGRAM_BYTES * max(contacts, 1 / 16))
-    return voxels * (2 * stored + held + work)
+    return voxels * (2 * stored + (info.channels or 3) + work)
 
 
-def contact_bytes(settings: Settings, *, narrow: bool = False, kept: bool = False) -> int:
-    """The memory that merging takes for each contact. With `kept`, the graph is to be saved."""
-    table = _KEPT_CONTACT_BYTES if kept else _NARROW_CONTACT_BYTES if narrow else _WIDE_CONTACT_BYTES
-    absorbs = settings.min_size > 1 and settings.method != "agglomerate"
-    return table + _HISTOGRAM_BYTES * (settings.quantile is not None) + _ABSORBING_BYTES * absorbs
+def contact_bytes(method: Method, *, narrow: bool = False, saved: bool = False) -> int:
+    """The memory that merging takes for each contact. With `saved`, for the whole graph."""
+    table = _SAVED_CONTACT_BYTES if saved else _NARROW_CONTACT_BYTES if narrow else _WIDE_CONTACT_BYTES
+    absorbs = method.min_size > 1 and not method.merges
+    return table + _HISTOGRAM_BYTES * method.scoring.histograms + _ABSORBING_BYTES * absorbs
 
 
 def graph_bytes(fragments: float, pieces: float, contacts: float, each: int) -> int:
@@ -84,7 +75,7 @@ def graph_bytes(fragments: float, pieces: float, contacts: float, each: int) -> 
 
 def saved_graph_bytes(fragments: float, pieces: float, rows: int) -> int:
     """The memory that cutting a graph file takes. A fragment's name and merge take about as much as a row."""
-    return graph_bytes(fragments, pieces, rows + fragments, _KEPT_CONTACT_BYTES)
+    return graph_bytes(fragments, pieces, rows + fragments, _SAVED_CONTACT_BYTES)
 
 
 def fit_block(
@@ -121,23 +112,25 @@ def plan_block(
     source: Source, given: Triple | None, memory: int | None, default: int, grain: Triple, workers: int = 1
 ) -> Triple:
     """The blocks in which to label: those `given`, or those for `memory`, or for the `default` of that."""
-    shape = source.box.shape
+    shape, method = source.box.shape, source.method
     needs = functools.partial(block_bytes, source)
     planned = functools.partial(fit_block, shape, grain, source.context, needs, memory or default)
-    if given is None and source.settings.method != "mutex":
+    if given is None and method.exact:
         return planned(workers)
     block = Box.of(given or shape).intersect(source.box).shape
     needed, limit = needs(block), memory or usable_memory()
     if needed <= spare(limit):
-        if block != shape and source.settings.method == "mutex":
-            log.info("In blocks, the mutex watershed only approximates that of the whole volume.")
+        if block != shape and not method.exact:
+            log.info("In blocks, %s only approximates the labels of the whole volume.", method.name)
         return block
-    remedy = "Give a smaller --block" if given else "Give --block, which makes mutex an approximation"
+    what = "Blocks of" if given else f"--method {method.name} on all"
+    remedy = (
+        "Give a smaller --block" if given else f"Give --block, which makes {method.name} an approximation"
+    )
     raise InputError(
-        f"{'Blocks of' if given else 'The mutex watershed of all'} "
-        f"{format_shape(block)} voxels would take about "
-        f"{format_bytes(needed)}, and the limit is {format_bytes(limit)}. {remedy}, such as "
-        f"{','.join(map(str, planned()))}, or --memory {_suggested(needed)}."
+        f"{what} {format_shape(block)} voxels would take about {format_bytes(needed)}, and the limit is "
+        f"{format_bytes(limit)}. {remedy}, such as {','.join(map(str, planned()))}, "
+        f"or --memory {_suggested(needed)}."
     )
 
 
@@ -148,7 +141,7 @@ def written_block(block: Triple, grain: Triple, shape: Triple, memory: int) -> T
 
 
 @dataclass(frozen=True)
-class Room:
+class MemoryLimit:
     """The memory for the steps that see the whole graph: what the user gave, or else all there is."""
 
     memory: int | None
@@ -166,11 +159,14 @@ class Room:
             )
 
 
-def check_fragments(source: Source, memory: int | None, *, kept: bool) -> None:
-    """Refuse given fragments whose graph cannot fit, before any block is read. `kept` saves it."""
+def check_fragments(source: Source, memory: int | None, *, saved: bool) -> None:
+    """Refuse given fragments whose graph cannot fit, before any block is read."""
     count, contacts = (int(each * source.box.size) for each in source.crowding)
-    each = contact_bytes(source.settings, narrow=True, kept=kept)
-    Room(memory, "Or give fewer, larger fragments.").require(
+    each = contact_bytes(source.method, narrow=True, saved=saved)
+    MemoryLimit(memory, "Or give fewer, larger fragments.").require(
         int(1.1 * graph_bytes(count, count, contacts, each)),
         f"graph of about {count} fragments and {contacts} contacts",
     )
+
+
+Room = MemoryLimit

@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import tempfile
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -10,60 +9,47 @@ from pathlib import Path
 import numpy as np
 
 from volnet.geometry import Box
+from volnet.jobs.copying import write_volume
+from volnet.jobs.executors.local import run_stage
+from volnet.jobs.job import TemporaryJob
 from volnet.jobs.stages import Cost
 from volnet.jobs.tiling import Tiling
+from volnet.jobs.volume_output import VolumeOutput
 from volnet.segmentation import budget
-from volnet.segmentation.blockwise import block_cuts, whole_graph
+from volnet.segmentation.cuts import cut, labelling
 from volnet.segmentation.joining import Records, join
-from volnet.segmentation.pieces import make_pieces
 from volnet.segmentation.source import Source
-from volnet.volumes import Output, crop, write_volume
 from volnet.volumes.names import SUFFIXES
 
 _SAMPLE = (64, 128, 128)
-_BROKEN = 0.25  # the share of the voxels on a block's faces whose paths leave it, which each makes a piece
 
 
 def _sampled(
-    source: Source,
-    box: Box,
-    levels: Mapping[float, list[float]],
-    outputs: Sequence[Output],
-    saves_graph: bool,
+    part: Source, levels: Mapping[float, list[float]], outputs: Sequence[VolumeOutput], saves_graph: bool
 ) -> np.ndarray:
-    """For each voxel of a box: the seconds of the three stages, and the stored bytes, fragments and contacts.
-
-    No mask is applied.
-    """
-    fragments = source.fragments and crop(source.fragments, box)
-    part = dataclasses.replace(source, first=crop(source.first, box), mask=None, fragments=fragments)
-    tiling, times = Tiling(part.box, box.shape), [time.perf_counter()]
-    with tempfile.TemporaryDirectory(prefix="volnet-") as folder:
-        data = part.read(part.box)
-        records = [make_pieces(part, tiling, 0, data, level) for level in levels]
-        paths = [Path(folder, f"{index}.npz") for index in range(len(records))]
-        for path, record in zip(paths, records, strict=True):
-            np.savez(path, **record)  # type: ignore[arg-type]
+    """For each voxel: the seconds of the three stages, and the stored bytes, fragments and contacts."""
+    tiling, times, method = Tiling(part.box, part.box.shape), [time.perf_counter()], part.method
+    with TemporaryJob() as job:
+        run_stage(labelling(job, part, tiling, list(levels)))
         times.append(time.perf_counter())
-        for path, served in zip(paths, levels.values(), strict=True):
-            joined = join(part, Records(tiling, [path].__getitem__), budget.Room(None, ""))
-            graph = whole_graph(joined, part.settings) if saves_graph else None
-            cuts = list(block_cuts(joined, served, part.settings, graph))
+        for level, served in levels.items():
+            joined = join(part, Records(job, tiling, level), budget.MemoryLimit(None, ""))
+            cuts = list(cut(joined, served, method, method.merge(joined, None) if saves_graph else None))
         times.append(time.perf_counter())
-        ids = joined.ids if not cuts or cuts[0].ids is None else cuts[0].ids[joined.ids]
         painting = 0.0
         for index, output in enumerate(outputs):
             started = time.perf_counter()
-            labels = joined.records.read(part.box, joined.starts, ids, output.info.dtype)
+            labels = (cuts[0].labels() if cuts else joined.read(part.box)).astype(output.info.dtype)
             painting += (
-                time.perf_counter() - started + _seconds_to_write(labels, output, Path(folder, f"{index}"))
+                time.perf_counter() - started + _seconds_to_write(labels, output, job.folder / f"{index}")
             )
+        records = [dict(record) for level in levels for _, record in Records(job, tiling, level).each("")]
     stored = sum(array.nbytes for record in records for array in record.values())
     counts = (max(len(record.get(name, ())) for record in records) for name in ("sizes", "contacts_0"))
-    return np.array([*np.diff(times), painting, stored, *counts]) / box.size
+    return np.array([*np.diff(times), painting, stored, *counts]) / part.box.size
 
 
-def _seconds_to_write(labels: np.ndarray, like: Output, stem: Path) -> float:
+def _seconds_to_write(labels: np.ndarray, like: VolumeOutput, stem: Path) -> float:
     """In the format of an output, without the time that any file takes, however small."""
     seconds: list[float] = []
     for array in (labels[:1, :1, :1], labels):
@@ -78,35 +64,33 @@ def estimate(
     tiling: Tiling,
     written: Tiling,
     levels: Mapping[float, list[float]],
-    outputs: Sequence[Output],
+    outputs: Sequence[VolumeOutput],
     saves_graph: bool,
     saved_rows: int | None,
 ) -> tuple[Cost, Cost, Cost]:
     """The costs of the stages "fragments", "graph" and "labels". `saved_rows` are those of `--graph`."""
-    whole, settings = source.box, source.settings
+    whole, unmasked = source.box, dataclasses.replace(source, mask=None)
     shape = np.minimum(_SAMPLE, whole.shape)
     boxes = [Box.of(shape, (np.subtract(whole.shape, shape) * at).astype(int)) for at in (0.5, 0.25, 0.75)]
     # The first loads or compiles the kernels, and does not count.
-    samples = [
-        _sampled(source, box, levels, outputs, saves_graph) for box in (boxes[0], *dict.fromkeys(boxes))
-    ]
-    labelling, merging, painting, stored, fragments, contacts = np.mean(samples[1:], axis=0) * whole.size
+    parts = map(unmasked.cropped, (boxes[0], *dict.fromkeys(boxes)))
+    samples = [_sampled(part, levels, outputs, saves_graph) for part in parts]
+    seconds, merging, painting, stored, fragments, contacts = np.mean(samples[1:], axis=0) * whole.size
     # Sorting and the queue of merges take n log n.
     merging *= math.log(contacts + 2) / math.log(contacts * boxes[0].size / whole.size + 2)
 
     cuts = np.subtract(tiling.counts, 1) / whole.shape  # the faces along each axis, for each voxel
-    read = math.prod(1 + cuts * (np.add(*source.halo) + 2 * np.array(source.context)))
-    climbs = settings.method in ("agglomerate", "watershed") and not source.fragments
-    pieces = fragments + 2 * cuts.sum() * whole.size * _BROKEN * climbs
+    read = math.prod(1 + cuts * source.margin)
+    pieces = fragments + 2 * cuts.sum() * whole.size * source.method.split_faces * (not source.fragments)
     narrow = whole.size < 2**32  # about where the edges of all contacts outgrow 32 bits
-    each = budget.contact_bytes(settings, narrow=narrow, kept=saves_graph)
+    each = budget.contact_bytes(source.method, narrow=narrow, saved=saves_graph)
     graph = budget.graph_bytes(fragments, pieces, contacts, each)
     if saved_rows is not None:
         contacts, graph = saved_rows, budget.saved_graph_bytes(fragments, pieces, saved_rows)
     memory = max(pieces * budget.PIECE_BYTES, graph)
     return (
         Cost(
-            labelling * read,
+            seconds * read,
             budget.with_libraries(budget.block_bytes(source, tiling.block)),
             int(stored * pieces / fragments),
             len(tiling) * len(levels),
@@ -117,8 +101,5 @@ def estimate(
             int(4 * pieces * len(outputs) + 80 * contacts * saves_graph),
             len(levels) + len(outputs) + saves_graph,
         ),
-        Cost(
-            painting,
-            budget.with_libraries(math.prod(written.block) * budget.WRITTEN_BYTES),
-        ),
+        Cost(painting, budget.with_libraries(math.prod(written.block) * budget.WRITTEN_BYTES)),
     )

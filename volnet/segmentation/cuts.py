@@ -1,54 +1,33 @@
-"""Segmentations at several thresholds, each as fragments and the segment that every fragment is in."""
+"""The one way from affinities to segments: label each block, join the blocks, merge, and tidy.
 
+A volume of one block needs no records and no joining, since its `Pieces` are its fragments.
+"""
+
+import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Protocol
 
 import numpy as np
 
-from volnet.affinities.edges import Affinities
-from volnet.geometry import Box
+from volnet.geometry import Box, Triple
+from volnet.jobs.executors.local import run_stage
+from volnet.jobs.job import Job, TemporaryJob
+from volnet.jobs.stages import Stage
+from volnet.jobs.tiling import Tiling
 from volnet.kernels.graph.links import look_up
-from volnet.kernels.graph.pairs import COUNT, A, overlaps
-from volnet.segmentation import voxels
-from volnet.segmentation.background import foreground, with_background
-from volnet.segmentation.regions import measure_contacts, merge_order, merged_ids, tidied
-from volnet.segmentation.settings import Settings
+from volnet.kernels.graph.running import using_threads
+from volnet.progress import Progress, silent
+from volnet.segmentation.budget import MemoryLimit, default_memory, plan_block
+from volnet.segmentation.contacts import tidied
+from volnet.segmentation.joining import Records, join
+from volnet.segmentation.methods.base import Method
+from volnet.segmentation.pieces import Pieces, Record, make_record
+from volnet.segmentation.regions import Fragments, RegionGraph, merged_ids
+from volnet.segmentation.source import Block, Source
+from volnet.volumes import Name
 
-
-class Numbered(Protocol):
-    """Fragments that are numbered from 1 in scan order, in memory or on disk."""
-
-    @property
-    def box(self) -> Box: ...
-
-    @property
-    def sizes(self) -> np.ndarray:
-        """The voxels of each, from 0, which has none."""
-
-    def read(self, box: Box) -> np.ndarray: ...
-
-
-class Fragments:
-    """`Numbered` fragments in memory. Cuts that share them share what is measured of them."""
-
-    def __init__(self, labels: np.ndarray) -> None:
-        self.labels, self.box = labels, Box.of(labels.shape)
-
-    def read(self, box: Box) -> np.ndarray:
-        return np.ascontiguousarray(self.labels[box.slices])
-
-    @functools.cached_property
-    def count(self) -> int:
-        return int(self.labels.max())
-
-    @functools.cached_property
-    def sizes(self) -> np.ndarray:
-        rows = overlaps(self.labels, self.labels)
-        sizes = np.zeros(self.count + 1, np.int64)
-        sizes[rows[:, A]] = rows[:, COUNT]
-        return sizes
+FRAGMENTS = 1.0  # the threshold of the labels that merging starts from: no edge is taken on trust
 
 
 @dataclass(frozen=True)
@@ -56,7 +35,7 @@ class Cut:
     """A segmentation: `ids[fragment]` is the fragment's segment. With None, each is its own."""
 
     threshold: float
-    fragments: Numbered
+    fragments: Fragments
     ids: np.ndarray | None = None
 
     def labels(self, box: Box | None = None) -> np.ndarray:
@@ -65,50 +44,78 @@ class Cut:
         return labels.view(f"u{labels.itemsize}")
 
 
-def tidy_cut(
-    threshold: float,
-    fragments: Numbered,
-    ids: np.ndarray | None,
-    contacts: Callable[[], np.ndarray],
-    settings: Settings,
-) -> Cut:
-    """The cut into the segments `ids`, once the small ones are dealt with."""
-    return Cut(
-        threshold, fragments, tidied(ids, fragments.sizes, contacts, settings) if settings.tidies else ids
-    )
+def labellings(method: Method, thresholds: Sequence[float]) -> dict[float, list[float]]:
+    """The levels at which blocks are labelled, each with the thresholds that it serves."""
+    return {FRAGMENTS: list(thresholds)} if method.merges else {each: [each] for each in thresholds}
 
 
-def _cut_voxels(affinities: Affinities, threshold: float, mask: np.ndarray | None, settings: Settings) -> Cut:
-    labels = voxels.label(affinities, threshold, mask, settings)
-    return tidy_cut(
-        threshold,
-        Fragments(labels),
-        None,
-        lambda: measure_contacts(labels, affinities, settings)[0],
-        settings,
-    )
+def labelling(job: Job, source: Source, tiling: Tiling, levels: Sequence[float]) -> Stage:
+    """The stage that stores the `Records` of each level."""
+
+    def read(index: int) -> Block | None:
+        with using_threads(1):  # the others are busy with the block before
+            return source.read(tiling[index])
+
+    def label(index: int, data: Block | None) -> list[Record]:
+        return [make_record(source, tiling, index, data, level) for level in levels]
+
+    def write(index: int, records: list[Record]) -> None:
+        for level, record in zip(levels, records, strict=True):
+            Records(job, tiling, level).save(index, record)
+
+    return Stage("fragments", "Making fragments", len(tiling), label, read, write, box=tiling.__getitem__)
 
 
-def cuts(
-    affinities: Affinities,
-    thresholds: Sequence[float],
-    settings: Settings,
-    mask: np.ndarray | None = None,
-    fragments: Fragments | None = None,
+def cut(
+    fragments: Fragments, thresholds: Sequence[float], method: Method, saved: RegionGraph | None = None
 ) -> Iterator[Cut]:
-    """The segmentation at each threshold. One agglomeration, of `fragments` if given, serves them all."""
-    if fragments is None:
-        inside = None if mask is None else Fragments(mask).read
-        settings = with_background(settings, affinities.crop, inside, affinities.shape)
-        mask = foreground(affinities, settings, mask)
-    if settings.method != "agglomerate":
-        for threshold in thresholds:
-            yield _cut_voxels(affinities, threshold, mask, settings)
-        return
-    affinities = affinities.in_levels()
-    fragments = fragments or Fragments(voxels.label(affinities, voxels.FRAGMENTS, mask, settings))
-    rows, bins = measure_contacts(fragments.labels, affinities, settings)
-    merges, levels = merge_order(rows.copy(), bins, fragments.sizes, min(thresholds), settings)
+    """The segmentation at each threshold that these fragments serve, by the merges of `saved` if given."""
+
+    @functools.cache
+    def contacts() -> np.ndarray:  # gathered again, since merging has no memory for a copy
+        return saved.contacts if saved else fragments.contacts()
+
+    graph = saved or (method.merge(fragments, min(thresholds)) if method.merges and thresholds else None)
     for threshold in thresholds:
-        ids = merged_ids(fragments.count, merges[levels > threshold])
-        yield tidy_cut(threshold, fragments, ids, lambda: rows, settings)
+        ids = merged_ids(len(fragments.sizes) - 1, graph.merges[graph.levels > threshold]) if graph else None
+        if method.singletons != "keep" or method.min_size > 1:
+            ids = tidied(ids, fragments.sizes, contacts, method)
+        yield Cut(threshold, fragments, ids)
+
+
+def cuts_of_one_block(source: Source, thresholds: Sequence[float]) -> Iterator[Cut]:
+    data = source.read(source.box)
+    assert data
+    for level, served in labellings(source.method, thresholds).items():
+        yield from cut(Pieces(source, source.box, data, level), served, source.method)
+
+
+@contextlib.contextmanager
+def open_cuts(
+    source: Source,
+    thresholds: Sequence[float],
+    block: Triple | None = None,
+    memory: int | None = None,
+    scratch: Name | None = None,
+    progress: Progress = silent,
+) -> Iterator[Iterator[Cut]]:
+    """The cuts of affinities of any size, for this process alone. They can be read until the context ends."""
+    source, grain = source.surveyed(), source.first.info.chunks or (1, 1, 1)
+    if block or not source.in_memory:
+        block = plan_block(source, block, memory, default_memory(), grain)
+    if len(tiling := Tiling(source.box, block or source.box.shape)) == 1:
+        yield cuts_of_one_block(source, thresholds)
+        return
+
+    def in_blocks(job: Job) -> Iterator[Cut]:
+        limit = MemoryLimit(memory, "Or take a part with --region.")
+        for level, served in labellings(source.method, thresholds).items():
+            run_stage(labelling(job, source, tiling, [level]), progress)
+            yield from cut(join(source, Records(job, tiling, level), limit), served, source.method)
+
+    with TemporaryJob(scratch, progress) as job:
+        yield in_blocks(job)
+
+
+def cuts(edges, thresholds, method):
+    return cuts_of_one_block(Source.of(edges, method).surveyed(), thresholds)

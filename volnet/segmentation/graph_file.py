@@ -10,56 +10,38 @@ import hashlib
 import itertools
 import math
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
 
 from volnet.errors import InputError
-from volnet.files.output_file import OutputFile
+from volnet.files.recipe import Stamp
+from volnet.files.records import check_version
+from volnet.geometry import format_position
 from volnet.kernels.graph.pairs import COUNT, MARK, TOTAL, A, B, marked_position
 from volnet.segmentation.joining import Joined
-from volnet.segmentation.regions import RegionGraph
-from volnet.volumes import Name, VolumeName
-from volnet.volumes.freshness import matches
-from volnet.volumes.inputs import input_paths
-from volnet.volumes.partial import job_folder, read_job
+from volnet.segmentation.regions import RegionGraph, in_parts
 
 VERSION = 1
+SAVED_AS = "graph.csv"  # in the folder of its job
 _COLUMNS = ["a", "b", "score", "z", "y", "x", "edges", "mean", "merge_order", "merge_score"]
 _LINE = np.dtype(
     [("contact", "i8", 5), ("voxel", "i8", 3), ("score", "f8"), ("order", "i8"), ("level", "f8")]
 )
-_LINES_AT_ONCE = 2**16
 
 
 def _stamp(header: list[str]) -> re.Match[str] | None:
     return re.fullmatch(r"volnet_graph_([0-9]{1,9})_(\w*)", header[-1].strip()) if header else None
 
 
-def graph_output(
-    path: Path, fingerprint: str, inputs: Iterable[Name | None], *, overwrite: bool
-) -> OutputFile | None:
-    """Where to save this job's graph, or None if it is there already. `inputs` name the volumes."""
-
-    def made_from(path: Path) -> str | None:
-        with path.open(errors="replace") as file:
-            stamp = _stamp(file.readline(1000).split(","))
-        return stamp and stamp[2]
-
-    if path.is_dir():
-        raise InputError(f"{path} is a folder. Give --save-graph a file's name, such as graph.csv.")
-    if path.is_file() and path.stat().st_size:
-        if made_from(path) is None:
-            raise InputError(f"{path} exists and is not a graph, so it is kept. Choose another name.")
-        if matches(made_from(path), fingerprint) and not overwrite:
-            return None
-    # A job that is under way was begun with --overwrite, if it had to be.
-    job = read_job(job_folder(VolumeName(str(path), str(path))))
-    overwrite |= bool(job and job.written and matches(job.fingerprint, fingerprint))
-    reason = "was made from other inputs or options"
-    return OutputFile(path, inputs=input_paths(inputs), overwrite=overwrite, reason=reason)
+def stamp_of(path: Path) -> Stamp:
+    """That of the graph in a file. Anything else there is refused, since no --overwrite replaces it."""
+    with path.open(errors="replace") as file:
+        if stamp := _stamp(file.readline(1000).split(",")):
+            return Stamp(stamp[2])
+    raise InputError(f"{path} exists and is not a graph, so it is kept. Choose another name.")
 
 
 def _lines(graph: RegionGraph, fragments: Joined) -> Iterator[tuple[Any, ...]]:
@@ -69,7 +51,7 @@ def _lines(graph: RegionGraph, fragments: Joined) -> Iterator[tuple[Any, ...]]:
     merged = np.searchsorted(keys, graph.merges[:, 0] * span + graph.merges[:, 1])
     order = np.concatenate([merged, np.delete(np.arange(len(keys)), merged)])
     merges = itertools.chain(enumerate(map(float, graph.levels), 1), itertools.repeat(("", "")))
-    for part in np.array_split(order, len(order) // _LINES_AT_ONCE + 1):
+    for part in in_parts(order, 2**16):
         rows = graph.contacts[part]
         columns = [
             *names[rows[:, :2]].T,
@@ -89,11 +71,8 @@ def write_graph(file: BinaryIO, graph: RegionGraph, fragments: Joined, fingerpri
 
 
 def _check_header(path: Path, header: list[str]) -> None:
-    stamp = _stamp(header)
-    if stamp and int(stamp[1]) > VERSION:
-        raise InputError(
-            f"{path} has format version {stamp[1]}, and this volnet reads up to {VERSION}. Upgrade volnet."
-        )
+    if stamp := _stamp(header):
+        check_version(path, int(stamp[1]), VERSION)
     if not stamp or header[:-1] != _COLUMNS:
         raise InputError(f"{path} is not a graph that volnet wrote. Make one with --save-graph.")
 
@@ -111,7 +90,7 @@ def _read_rows(path: Path) -> Iterator[list[str]]:
 
 
 def digest(path: Path) -> str:
-    """What stands for a saved graph in a fingerprint. A file that is no graph is refused."""
+    """What stands for a saved graph in a recipe. A file that is no graph is refused."""
     next(_read_rows(path), None)
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
@@ -146,14 +125,15 @@ def _parse(path: Path, fragments: Joined) -> Iterator[tuple[Any, ...]]:
 def read_graph(path: Path, fragments: Joined) -> RegionGraph:
     """The graph of these fragments. Its rows may be in any order, and some may have been deleted."""
     lines = np.fromiter(_parse(path, fragments), _LINE)
-    rows, there = lines["contact"], fragments.at(lines["voxel"])
+    rows, voxels = lines["contact"], lines["voxel"]
+    there = fragments.at(voxels)
     if (wrong := (rows[:, A] == 0) | ((rows[:, A] != there) & (rows[:, B] != there))).any():
         first = int(np.argmax(wrong))
-        a, b, _, z, y, x, *_ = next(itertools.islice(_read_rows(path), first, None))
+        a, b, *_ = next(itertools.islice(_read_rows(path), first, None))
         raise InputError(
-            f"{path}:{first + 2}: the fragments {a} and {b} do not meet at z,y,x = {z},{y},{x}. "
+            f"{path}:{first + 2}: the fragments {a} and {b} do not meet at {format_position(voxels[first])}. "
             "Give the fragments that the graph was made of, with the same --region and --mask."
         )
     merges = lines[~np.isnan(lines["level"])]
     merges = merges[np.argsort(merges["order"], kind="stable")]
-    return RegionGraph(rows, lines["score"], merges["contact"][:, :2], merges["level"])
+    return RegionGraph(merges["contact"][:, :2], merges["level"], rows, lines["score"])

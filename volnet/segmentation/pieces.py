@@ -13,23 +13,65 @@ consist of many. The record of a block is a set of named arrays:
 A block that the mask leaves out has only `sizes` and `firsts`, for the piece 0.
 """
 
+import functools
 from collections.abc import Mapping
 
 import numpy as np
 
-from volnet.affinities.edges import Affinities
 from volnet.affinities.ids import renumber
 from volnet.geometry import Box
 from volnet.jobs.tiling import Tiling
+from volnet.kernels.graph import pairs
 from volnet.kernels.graph.links import look_up
-from volnet.kernels.graph.pairs import MARK, marked_position, remarked
-from volnet.segmentation import voxels
-from volnet.segmentation.regions import measure_contacts
+from volnet.kernels.graph.merging import NO_HISTOGRAMS
+from volnet.kernels.graph.pairs import COUNT, MARK, A
+from volnet.segmentation.contacts import contact_edges
 from volnet.segmentation.source import Block, Source
 
 Record = Mapping[str, np.ndarray]
 
 NOWHERE = np.iinfo(np.int64).max  # the first voxel of a piece that lies wholly in the halo
+
+
+class Pieces:
+    """The labels of a block and its halo. Those of a volume in one block are its `Fragments`."""
+
+    def __init__(self, source: Source, block: Box, data: Block, threshold: float) -> None:
+        self.source, self.data, self.box = source, data, source.labelled(block)
+        self.own, self._part = block.relative_to(self.box), self.box.relative_to(source.needed(block))
+        if data.fragments is not None:
+            self.labels, self.names = renumber(data.fragments, data.mask)
+        else:
+            assert data.affinities
+            self.labels = source.method.label_part(data.affinities, threshold, data.mask, self._part)
+
+    def read(self, box: Box) -> np.ndarray:
+        return np.ascontiguousarray(self.labels[box.relative_to(self.box).slices])
+
+    @functools.cached_property
+    def sizes(self) -> np.ndarray:
+        rows = pairs.overlaps(self.labels, self.labels)
+        sizes = np.zeros(rows[:, A].max(initial=0) + 1, np.int64)
+        sizes[rows[:, A]] = rows[:, COUNT]
+        return sizes
+
+    @functools.cached_property
+    def _edges(self) -> tuple[np.ndarray, np.ndarray]:
+        assert self.data.affinities
+        return contact_edges(self.data.affinities.crop(self._part), self.source.method.scoring.long_range)
+
+    @functools.cached_property
+    def _contacts(self) -> np.ndarray:
+        """Over the edges that start in the block, so that the figures of blocks add up."""
+        return pairs.contacts(self.labels, *self._edges, self.own)
+
+    def contacts(self, *, saved: bool = False) -> np.ndarray:
+        return self._contacts.copy()
+
+    def histograms(self, rows: np.ndarray) -> np.ndarray:
+        if not self.source.method.scoring.histograms:
+            return NO_HISTOGRAMS
+        return pairs.contact_histograms(self.labels, *self._edges, rows, self.own)
 
 
 def narrowed(numbers: np.ndarray) -> np.ndarray:
@@ -76,58 +118,36 @@ def _drop_singletons(labels: np.ndarray, own: Box) -> None:
     look_up(np.cumsum(stays) * stays, labels, in_place=True)
 
 
-def _faces(labels: np.ndarray, source: Source, tiling: Tiling, index: int) -> dict[str, np.ndarray]:
-    block, (before, after) = tiling[index], source.halo
-    labelled = source.labelled(block)
-    zones = {f"halo_{n}": labelled.intersect(tiling[n]) for n in tiling.touching(labelled) if n != index}
+def _faces(pieces: Pieces, tiling: Tiling, index: int) -> dict[str, np.ndarray]:
+    block, (before, after) = tiling[index], pieces.source.halo
+    zones = {f"halo_{n}": pieces.box.intersect(tiling[n]) for n in tiling.touching(pieces.box) if n != index}
     for n in tiling.touching(block.grow(after, before)):
         if n != index:
-            zones[f"rim_{n}"] = source.labelled(tiling[n]).intersect(block)
-    return {name: narrowed(labels[zone.relative_to(labelled).slices]) for name, zone in zones.items()}
+            zones[f"rim_{n}"] = pieces.source.labelled(tiling[n]).intersect(block)
+    return {name: narrowed(pieces.read(zone)) for name, zone in zones.items()}
 
 
-def _contacts(labels: np.ndarray, edges: Affinities, source: Source, block: Box) -> dict[str, np.ndarray]:
-    labelled = source.labelled(block)
-    edges = edges.crop(labelled.relative_to(source.needed(block)))
-    rows, bins = measure_contacts(labels, edges, source.settings, block.relative_to(labelled))
-    marks = rows[:, MARK]
-    positions = np.where(marks > 0, marked_position(marks), 0)
-    rows[:, MARK] = remarked(marks, _in_volume(positions, labelled, source.box))
+def _contacts(pieces: Pieces, volume: Box) -> dict[str, np.ndarray]:
+    rows = pieces.contacts()
+    bins, marks = pieces.histograms(rows), rows[:, MARK]
+    positions = np.where(marks > 0, pairs.marked_position(marks), 0)
+    rows[:, MARK] = pairs.remarked(marks, _in_volume(positions, pieces.box, volume))
     places = np.flatnonzero(bins)
     record = {"bins": places, "counts": bins.reshape(-1)[places]}
     record |= {f"contacts_{column}": numbers for column, numbers in enumerate(rows.T)}
     return {name: narrowed(numbers) for name, numbers in record.items()}
 
 
-def make_pieces(source: Source, tiling: Tiling, index: int, data: Block | None, threshold: float) -> Record:
+def make_record(source: Source, tiling: Tiling, index: int, data: Block | None, threshold: float) -> Record:
     """The record of a block, from what `source.read` gave for it."""
     if data is None:
         return {"sizes": np.zeros(1, np.uint8), "firsts": np.full(1, NOWHERE)}
-    block, settings = tiling[index], source.settings
-    labelled = source.labelled(block)
-    own = block.relative_to(labelled)
-    if data.fragments is not None:
-        labels, names = renumber(data.fragments, data.mask)
-        record = {"names": names}
-    else:
-        assert data.affinities
-        within = labelled.relative_to(source.needed(block))
-        labels = voxels.label(data.affinities, threshold, data.mask, settings, within)
-        if settings.singletons == "background" and settings.method in ("components", "watershed"):
-            _drop_singletons(labels, own)
-        record = _faces(labels, source, tiling, index)
-    if data.affinities and source.has_contacts:
-        record |= _contacts(labels, data.affinities, source, block)
-    return record | _runs(labels[own.slices], int(labels.max()), block, source.box)
-
-
-def stored_contacts(record: Record) -> np.ndarray:
-    """A block's contacts, as rows of `kernels.graph.pairs`."""
-    return np.stack([record[f"contacts_{column}"].astype(np.int64) for column in range(5)], axis=1)
-
-
-def paint(record: Record, ids: np.ndarray, block: Box) -> np.ndarray:
-    """The voxels of a block, with `ids[piece]` for each piece."""
-    if "values" not in record:
-        return np.zeros(block.shape, ids.dtype)
-    return np.repeat(ids[record["values"]], record["lengths"]).reshape(block.shape)
+    pieces, method = Pieces(source, tiling[index], data, threshold), source.method
+    if method.singletons == "background" and method.exact and not method.merges:
+        _drop_singletons(pieces.labels, pieces.own)
+    record = {"names": pieces.names} if source.fragments else _faces(pieces, tiling, index)
+    if data.affinities and (method.merges or method.min_size > 1):
+        record |= _contacts(pieces, source.box)
+    return record | _runs(
+        pieces.labels[pieces.own.slices], int(pieces.labels.max()), tiling[index], source.box
+    )
