@@ -7,6 +7,7 @@ from volnet.errors import InputError, Interrupted, VolnetError
 from volnet.geometry import Box
 from volnet.jobs import recorder
 from volnet.jobs.executors.local import run_stage, run_tasks
+from volnet.jobs.job import Job
 from volnet.jobs.ledger import Ledger
 from volnet.jobs.stages import block_stage
 from volnet.jobs.tiling import Tiling
@@ -17,6 +18,8 @@ SIX = Tiling(Box.of((1, 1, 6)), (1, 1, 1))
 
 class Disk:
     """Blocks that are written count only once they are flushed. `failing` raises at a step and block."""
+
+    finished = False
 
     def __init__(self, failing=None):
         self.cached, self.durable, self.failing = [], [], failing or {}
@@ -40,7 +43,9 @@ class Disk:
             write=lambda box, index: self.cached.append(self.step("write", index)),
             compute=lambda box, index: self.step("compute", index),
         )
-        count = recorder.Recorder(stage, ledger_of(folder), [self], progress)
+        job = Job(progress=progress)
+        job.outputs, job.ledger = [self], ledger_of(folder)
+        count = recorder.Recorder(stage, job)
         with count.keeping():
             run_tasks(stage, count.todo, count.show, count.add)
 

@@ -16,19 +16,14 @@ DRAFT = ".volnet-draft"
 
 def sync(path: Path) -> None:
     """Wait until a file's contents, or a folder's entries, are on the disk."""
-    if path.is_dir():
-        with contextlib.suppress(OSError):  # Windows and some network file systems cannot sync a folder
-            _sync(path, os.O_RDONLY)
-    else:
-        _sync(path, os.O_RDWR)
-
-
-def _sync(path: Path, flags: int) -> None:
-    descriptor = os.open(path, flags)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+    is_folder = path.is_dir()
+    # Windows and some network file systems cannot sync a folder.
+    with contextlib.suppress(OSError) if is_folder else contextlib.nullcontext():
+        descriptor = os.open(path, os.O_RDONLY if is_folder else os.O_RDWR)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
 
 
 @contextlib.contextmanager

@@ -177,7 +177,8 @@ class Job(contextlib.ExitStack):
 
     @functools.cached_property
     def ledger(self) -> Ledger:
-        return Ledger(*(output.state_folder for output in self.pending)).read_done()
+        ledger = Ledger(*(output.state_folder for output in self.pending))
+        return ledger if self.is_worker else ledger.read_done()
 
     def adopt(self, stages: Sequence[Stage]) -> None:
         """Store the plan, if it is new, now that its stages are known."""

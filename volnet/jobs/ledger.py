@@ -8,11 +8,12 @@ Each run appends to a file of its own. So a line torn by a kill is always the la
 nothing relies on atomic appends, which shared file systems lack.
 """
 
+import collections
 import contextlib
 import json
 import os
 import uuid
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +27,7 @@ _KEYS = ("id", "stages", "plan")
 
 
 class Ledger:
-    """The record of one job under one fingerprint, with a copy in the folder of each of its outputs.
+    """The record of one job under one recipe, with a copy in the folder of each of its outputs.
 
     `plan` is None until one is stored. `counts` has each stage's number of tasks, in order, and `done` those
     that are finished in every output. `begun` says whether any run has recorded anything.
@@ -45,33 +46,20 @@ class Ledger:
 
     def read_done(self) -> "Ledger":
         """Take in what every run has recorded by now."""
-        entries = [list(_read_entries(folder)) if self.counts else [] for folder in self.folders]
-        self.begun = all(entries)
-        self.done = {
-            stage: set.intersection(
-                *(
-                    {i for entry in each if entry["stage"] == stage for i in entry["tasks"]}
-                    for each in entries
-                )
-            )
-            for stage in self.counts
-        }
+        copies = [_read_done(folder) for folder in self.folders if self.counts]
+        self.begun = bool(copies) and all(copies)
+        self.done = {stage: set.intersection(*(copy[stage] for copy in copies)) for stage in self.counts}
         return self
 
     def store(self, plan: Mapping[str, Any], counts: Mapping[str, int]) -> None:
         """Start again with this plan."""
-        self.plan, self.counts, self.begun = plain(plan), dict(counts), False
-        self.done = {stage: set() for stage in counts}
-        stored = {
-            "version": _FORMAT.version,
-            "id": uuid.uuid4().hex,
-            "stages": list(counts.items()),
-            "plan": self.plan,
-        }
+        self.plan, self.counts = plain(plan), dict(counts)
+        stored = {"id": uuid.uuid4().hex, "stages": list(counts.items()), "plan": self.plan}
         for folder in self.folders:
             for stale in [*folder.glob("done-*.jsonl"), *folder.glob("notes.json")]:
                 stale.unlink()
-            write_json(folder / "plan.json", stored)
+            write_json(folder / "plan.json", {"version": _FORMAT.version, **stored})
+        self.read_done()
 
     def record(self, stage: str, tasks: Sequence[int]) -> None:
         """Mark tasks as finished. Their data must be durable already."""
@@ -116,7 +104,10 @@ def _read_plan(path: Path) -> dict[str, Any] | None:
         return None  # a damaged plan costs only the work done so far
 
 
-def _read_entries(folder: Path) -> Iterator[dict[str, Any]]:
-    for path in sorted(folder.glob("done-*.jsonl")):
+def _read_done(folder: Path) -> dict[str, set[int]]:
+    done = collections.defaultdict[str, set[int]](set)
+    for path in folder.glob("done-*.jsonl"):
         with contextlib.suppress(ValueError, FileNotFoundError):  # a torn last line, or a job just finished
-            yield from map(json.loads, path.read_bytes().splitlines())
+            for entry in map(json.loads, path.read_bytes().splitlines()):
+                done[entry["stage"]].update(entry["tasks"])
+    return done

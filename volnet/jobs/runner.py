@@ -3,7 +3,7 @@
 import contextlib
 import logging
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from volnet.errors import InputError, did_you_mean, import_extra
 from volnet.jobs.cluster import ALONE, PLAN, Cluster
@@ -14,9 +14,6 @@ from volnet.jobs.job import Job, Opener
 from volnet.jobs.recorder import Recorder
 from volnet.jobs.stages import Stage
 from volnet.progress import Progress, silent
-
-if TYPE_CHECKING:
-    from volnet.jobs.executors.dask import Pool
 
 log = logging.getLogger(__name__)
 
@@ -30,13 +27,15 @@ def run_job(opener: Opener, cluster: Cluster = ALONE, progress: Progress = silen
             from volnet.jobs.executors.dask import Pool
 
             pool = stack.enter_context(Pool(cluster, opener))
+            pool.connect()
         kind = DryRun if cluster.dry_run else Job if cluster.shard is None else ShardJob
         job = stack.enter_context(kind(cluster, progress, pool.size if pool else cluster.share[1]))
         job.worker_memory = pool.memory if pool else None
         stages = opener(job)
+        names = [PLAN, *(stage.name for stage in stages)]
+        if not job.finished and cluster.stage and cluster.stage not in names:
+            raise InputError(f'This job has no stage "{cluster.stage}". {did_you_mean(cluster.stage, names)}')
         report: dict[str, Any] = {"next_stage": None, "stages": []}
-        if not job.finished:
-            _check_stage(cluster.stage, stages)
         if isinstance(job, DryRun):
             report = job.forecast(stages)
         elif not job.finished:
@@ -45,16 +44,16 @@ def run_job(opener: Opener, cluster: Cluster = ALONE, progress: Progress = silen
                 job.bind()
             with pool.working(job) if pool else contextlib.nullcontext():
                 for stage in _chosen(job, stages):
-                    _run_stage(job, stage, pool)
+                    recorder = Recorder(stage, job)
+                    with recorder.keeping():
+                        if pool and not stage.is_reduce:
+                            pool.run(stage, recorder)
+                        else:
+                            run_tasks(stage, recorder.todo, recorder.show, recorder.add)
             job.finish(stages)
             report = job.ledger.summary()
             _say_what_is_left(job)
         return {"outputs": [output.name for output in job.outputs], "finished": job.finished, **report}
-
-
-def _check_stage(name: str | None, stages: Sequence[Stage]) -> None:
-    if name is not None and name not in (names := [PLAN, *(stage.name for stage in stages)]):
-        raise InputError(f'This job has no stage "{name}". {did_you_mean(name, names)}')
 
 
 def _chosen(job: Job, stages: Sequence[Stage]) -> Sequence[Stage]:
@@ -69,15 +68,6 @@ def _chosen(job: Job, stages: Sequence[Stage]) -> Sequence[Stage]:
             f"Run --stage {first} first{', with every shard' if cluster.shard is not None else ''}."
         )
     return [stage for stage in left if stage.name == cluster.stage]
-
-
-def _run_stage(job: Job, stage: Stage, pool: "Pool | None") -> None:
-    recorder = Recorder(stage, job.ledger, job.pending, job.progress, job.cluster.share)
-    with recorder.keeping():
-        if pool and not stage.is_reduce:
-            pool.run(stage, recorder)
-        else:
-            run_tasks(stage, recorder.todo, recorder.show, recorder.add)
 
 
 def _lacking(job: Job) -> str:

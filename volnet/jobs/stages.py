@@ -4,7 +4,7 @@ import contextlib
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from volnet.errors import VolnetError
 from volnet.geometry import Box
@@ -63,6 +63,10 @@ class Stage:
         if self.box:
             return f"block {index} ({self.box(index)})"
         return f'the stage "{self.name}"' if self.is_reduce else f'task {index} of "{self.name}"'
+
+    def call(self, step: Literal["read", "compute", "write"], index: int, *data: Any) -> Any:
+        with self.naming(step, index):
+            return getattr(self, step)(index, *data)
 
     @contextlib.contextmanager
     def naming(self, verb: str, index: int) -> Iterator[None]:

@@ -35,18 +35,14 @@ def replace_files(folder: Path, files: Mapping[str, bytes]) -> None:
     incoming.mkdir()
     try:
         for name, content in files.items():
-            _write(incoming / name, content)
+            (incoming / name).write_bytes(content)
+            sync(incoming / name)
         sync(incoming)
         incoming.rename(folder / READY)
     finally:
         shutil.rmtree(incoming, ignore_errors=True)  # gives the space back when the disk was full
     sync(folder)
     _move_into_place(folder)
-
-
-def _write(path: Path, content: bytes) -> None:
-    path.write_bytes(content)
-    sync(path)
 
 
 def _move_into_place(folder: Path) -> None:

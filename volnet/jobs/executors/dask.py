@@ -19,16 +19,16 @@ from concurrent.futures import CancelledError
 from distributed import Client, Future, KilledWorker
 
 from volnet import __version__
-from volnet.errors import InputError, VolnetError
+from volnet.errors import VolnetError
 from volnet.jobs import writers
 from volnet.jobs.cluster import Cluster
 from volnet.jobs.executors.dask_client import SECONDS_TO_CONNECT, joined_client, local_client, quiet_dask
-from volnet.jobs.executors.dask_worker import TASKS_AT_ONCE, Failure, Order, close_job, run_task
+from volnet.jobs.executors.dask_worker import TASKS_AT_ONCE, JobSpec, close_job, run_task
 from volnet.jobs.job import Job, Opener
 from volnet.jobs.recorder import Recorder
 from volnet.jobs.stages import Stage
 
-_SECONDS_BETWEEN_LOOKS = 1.0
+_POLL_SECONDS = 1.0
 
 log = logging.getLogger(__name__)
 
@@ -44,23 +44,19 @@ class Pool(contextlib.ExitStack):
         self._waiting = False
         self.memory: int | None = None
 
-    def __enter__(self) -> "Pool":
-        with contextlib.ExitStack() as undoing:
-            undoing.push(self)
-            self.enter_context(quiet_dask())
-            if self.cluster.scheduler:
-                self._client = self.enter_context(joined_client(self.cluster.scheduler))
-                workers = self._client.scheduler_info(n_workers=-1)["workers"].values()
-                self.size = max(len(workers), 1)
-                self.memory = min(filter(None, (worker["memory_limit"] for worker in workers)), default=None)
-            undoing.pop_all()
-        return self
+    def connect(self) -> None:
+        self.enter_context(quiet_dask())
+        if self.cluster.scheduler:
+            self._client = self.enter_context(joined_client(self.cluster.scheduler))
+            workers = self._client.scheduler_info(n_workers=-1)["workers"].values()
+            self.size = max(len(workers), 1)
+            self.memory = min(filter(None, (worker["memory_limit"] for worker in workers)), default=None)
 
     @contextlib.contextmanager
     def working(self, job: Job) -> Iterator[None]:
         """Let workers write the outputs of `job`, and see that none does afterwards."""
         run, finished = uuid.uuid4().hex, [output.finished for output in job.outputs]
-        self._order = Order(run, self._opener, self.cluster, self.size, os.getcwd(), finished, __version__)  # noqa: PTH109
+        self._spec = JobSpec(run, self._opener, self.cluster, self.size, os.getcwd(), finished, __version__)  # noqa: PTH109
         try:
             for output in job.pending:
                 writers.admit_workers(output.folder, run)
@@ -91,25 +87,25 @@ class Pool(contextlib.ExitStack):
         if not recorder.todo:
             return
         client = self._client = self._client or self.enter_context(local_client(self.size))
-        todo, flying, count, looked = iter(recorder.todo), dict[Future, int](), 0, 0.0
-        landed = queue.SimpleQueue[Future]()
+        todo, running, count, polled = iter(recorder.todo), dict[Future, int](), 0, 0.0
+        completed = queue.SimpleQueue[Future]()
         failure: VolnetError | None = None
-        while count < len(recorder.todo) and (flying or not failure):
+        while count < len(recorder.todo) and (running or not failure):
             with self._noticing_loss():
-                if time.monotonic() - looked >= _SECONDS_BETWEEN_LOOKS:
-                    looked = time.monotonic()
-                    self._look(client)
-                room = 0 if failure else max((TASKS_AT_ONCE + 1) * self.size - len(flying), 0)
-                for index in itertools.islice(todo, room):
-                    key = f"volnet-{stage.name}-{self._order.run}{index:08x}"
-                    future = client.submit(run_task, self._order, stage.name, index, key=key)
-                    flying[future] = index
-                    future.add_done_callback(landed.put)
+                if time.monotonic() - polled >= _POLL_SECONDS:
+                    polled = time.monotonic()
+                    self._poll(client)
+                free = 0 if failure else max((TASKS_AT_ONCE + 1) * self.size - len(running), 0)
+                for index in itertools.islice(todo, free):
+                    key = f"volnet-{stage.name}-{self._spec.run}{index:08x}"
+                    future = client.submit(run_task, self._spec, stage.name, index, key=key)
+                    running[future] = index
+                    future.add_done_callback(completed.put)
                 try:
-                    future = landed.get(timeout=_SECONDS_BETWEEN_LOOKS)
+                    future = completed.get(timeout=_POLL_SECONDS)
                 except queue.Empty:
                     continue
-                index = flying.pop(future)
+                index = running.pop(future)
                 error = self._error_of(future, stage, index)
             if error:
                 failure = failure or error  # what is under way still ends, and is kept
@@ -120,7 +116,7 @@ class Pool(contextlib.ExitStack):
         if failure:
             raise failure
 
-    def _look(self, client: Client) -> None:
+    def _poll(self, client: Client) -> None:
         """Follow a cluster that grows and shrinks."""
         if client.status != "running":
             raise ConnectionError
@@ -131,7 +127,7 @@ class Pool(contextlib.ExitStack):
 
     def _error_of(self, future: Future, stage: Stage, index: int) -> VolnetError | None:
         try:
-            failed: Failure | None = future.result()
+            return future.result()
         except KilledWorker as error:
             return VolnetError(
                 f"{error.allowed_failures + 1} workers died at {stage.task_name(index)}, perhaps for lack "
@@ -144,15 +140,14 @@ class Pool(contextlib.ExitStack):
                 f"The cluster at {self.cluster.scheduler} cannot load the job. "
                 f"Install volnet {__version__} where its scheduler and its workers run."
             )
-        return (InputError if failed.of_input else VolnetError)(failed.message) if failed else None
 
     @contextlib.contextmanager
     def _noticing_loss(self) -> Iterator[None]:
         try:
             yield
         except Exception as error:
-            running = self._client and self._client.status == "running"
-            if running and not isinstance(error, OSError | CancelledError):
+            connected = self._client and self._client.status == "running"
+            if connected and not isinstance(error, OSError | CancelledError):
                 raise
             raise VolnetError(
                 f"The scheduler at {self.cluster.scheduler or 'this machine'} was lost. "

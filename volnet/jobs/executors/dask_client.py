@@ -61,7 +61,7 @@ def local_client(workers: int) -> Iterator[Client]:
             tempfile.TemporaryDirectory(prefix="volnet-", ignore_cleanup_errors=True)
         )
         stack.enter_context(dask.config.set({**_LOCAL, "temporary-directory": private}))
-        with _deaf_to_ctrl_c():
+        with _blocking_sigint():
             local = _start(workers, _security(Path(private, "key.pem")))
             stack.callback(_stop, local)
         client = Client(local, set_as_default=False)
@@ -87,16 +87,13 @@ def _start(workers: int, security: Security) -> SpecCluster:
         "silence_logs": logging.CRITICAL,
         "preload": ["volnet.jobs.executors.no_http"],
     }
+    scheduler = {"cls": _Scheduler, "options": place | {"port": 0}}
+    nannies = {
+        rank: {"cls": Nanny, "options": worker | {"env": {"LOCAL_RANK": str(rank)}}}
+        for rank in range(workers)
+    }
     try:
-        return SpecCluster(
-            {
-                rank: {"cls": Nanny, "options": worker | {"env": {"LOCAL_RANK": str(rank)}}}
-                for rank in range(workers)
-            },
-            {"cls": _Scheduler, "options": place | {"port": 0}},
-            security=security,
-            silence_logs=logging.CRITICAL,
-        )
+        return SpecCluster(nannies, scheduler, security=security, silence_logs=logging.CRITICAL)
     except RuntimeError as error:
         raise VolnetError(
             f"The workers did not start ({error}). A Python script must ask for them under "
@@ -111,15 +108,14 @@ def _close(client: Client) -> None:
 
 def _stop(local: SpecCluster) -> None:
     """End the workers now: Dask would wait for blocks that nobody wants any more."""
+
+    async def kill() -> None:
+        closing = [nanny.close(timeout=0.2) for nanny in local.workers.values()]
+        await asyncio.gather(*closing, return_exceptions=True)
+
     with contextlib.suppress(OSError):
-        local.sync(_kill_workers, local)
+        local.sync(kill)
         local.close()
-
-
-async def _kill_workers(local: SpecCluster) -> None:
-    await asyncio.gather(
-        *(nanny.close(timeout=0.2) for nanny in local.workers.values()), return_exceptions=True
-    )
 
 
 @contextlib.contextmanager
@@ -139,7 +135,7 @@ def quiet_dask() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _deaf_to_ctrl_c() -> Iterator[None]:
+def _blocking_sigint() -> Iterator[None]:
     """Processes started within ignore the terminal's Ctrl-C, and are ended by the command, which hears it."""
     if not hasattr(signal, "pthread_sigmask"):
         yield

@@ -14,12 +14,13 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
+from distributed import get_worker
+
 from volnet import __version__
 from volnet.errors import InputError, VolnetError
 from volnet.jobs import writers
 from volnet.jobs.cluster import Cluster
 from volnet.jobs.job import Job
-from volnet.jobs.ledger import Ledger
 from volnet.jobs.staged_output import StagedOutput
 from volnet.jobs.stages import cause_of
 from volnet.machine import usable_cores
@@ -29,7 +30,7 @@ TASKS_AT_ONCE = 2
 
 
 @dataclass(frozen=True)
-class Order:
+class JobSpec:
     """A job, as the command has it. The opener stays pickled, so that a scheduler need not import it."""
 
     run: str
@@ -41,36 +42,24 @@ class Order:
     version: str
 
 
-@dataclass(frozen=True)
-class Failure:
-    """An error with a message for the user. Raised, it would reach every log with a traceback."""
-
-    message: str
-    of_input: bool
-
-
 class _WorkerJob(Job):
     is_worker = True
 
-    def __init__(self, order: Order, cores: int) -> None:
-        super().__init__(order.cluster, silent, order.workers)
-        self.order, self.cores = order, cores
+    def __init__(self, spec: JobSpec, cores: int) -> None:
+        super().__init__(spec.cluster, silent, spec.workers)
+        self.spec, self.cores = spec, cores
 
     def _open(self, output: StagedOutput) -> None:
-        output.finished = self.order.finished[len(self.outputs)]
+        output.finished = self.spec.finished[len(self.outputs)]
         if output.finished:
             return
-        if not (writers.is_admitted(output.folder, self.order.run) and output.attach()):
+        if not (writers.is_admitted(output.folder, self.spec.run) and output.attach()):
             raise VolnetError(
                 f"{output.folder} is missing here, or the model or an input is not what the command saw. "
                 "Every machine must see the same files, at the same paths and unchanged while the job runs."
             )
         self.callback(output.close)
-        output.guard = functools.partial(writers.writing_for, output.folder, self.order.run)
-
-    @functools.cached_property
-    def ledger(self) -> Ledger:
-        return Ledger(*(output.state_folder for output in self.pending))
+        output.guard = functools.partial(writers.writing_for, output.folder, self.spec.run)
 
     def _follows(self) -> bool:
         return True
@@ -84,54 +73,50 @@ class _Executor:
 
     def __init__(self) -> None:
         self.computing = ThreadPoolExecutor(1, "volnet-compute")
-        self.admitting, self.places = threading.Lock(), threading.Semaphore(TASKS_AT_ONCE)
+        self.opening, self.slots = threading.Lock(), threading.Semaphore(TASKS_AT_ONCE)
         self.job: _WorkerJob | None = None
 
-    def do(self, order: Order, name: str, index: int, cores: int) -> None:
-        with self.admitting:
-            if self.job is None or self.job.order.run != order.run:
+    def do(self, spec: JobSpec, name: str, index: int, cores: int) -> None:
+        with self.opening:
+            if self.job is None or self.job.spec.run != spec.run:
                 self.clear()
-                self.computing.submit(self._open, order, cores).result()
-            self.places.acquire()
+                self.computing.submit(self._open, spec, cores).result()
+            self.slots.acquire()
         try:
             assert self.job
             stage = self.stages[name]
-            with stage.naming("read", index):
-                data = stage.read(index)
-            with stage.naming("compute", index):
-                result = self.computing.submit(stage.compute, index, data).result()
-            del data
+            result = self.computing.submit(stage.call, "compute", index, stage.call("read", index)).result()
             with stage.naming("write", index):
                 stage.write(index, result)
                 for output in self.job.pending:
                     output.sync()
         finally:
-            self.places.release()
+            self.slots.release()
 
-    def _open(self, order: Order, cores: int) -> None:
-        if order.version != __version__:
+    def _open(self, spec: JobSpec, cores: int) -> None:
+        if spec.version != __version__:
             raise VolnetError(
-                f"It has volnet {__version__}, and the command {order.version}. Install one on both."
+                f"It has volnet {__version__}, and the command {spec.version}. Install one on both."
             )
         log = logging.getLogger("volnet")
         with contextlib.ExitStack() as undoing:
-            job = undoing.enter_context(_WorkerJob(order, cores))
-            job.enter(contextlib.chdir(order.directory))
+            job = undoing.enter_context(_WorkerJob(spec, cores))
+            job.enter(contextlib.chdir(spec.directory))
             level = log.level
             try:
                 log.setLevel(logging.ERROR)  # the command has given the same notices
-                self.stages = {stage.name: stage for stage in pickle.loads(order.opener)(job)}
+                self.stages = {stage.name: stage for stage in pickle.loads(spec.opener)(job)}
             finally:
                 log.setLevel(level)
             self.job = job
             undoing.pop_all()
 
     def clear(self) -> None:
-        """Close the job, once its tasks here have ended. `admitting` is held."""
+        """Close the job, once its tasks here have ended. `opening` is held."""
         for _ in range(TASKS_AT_ONCE):
-            self.places.acquire()
+            self.slots.acquire()
         job, self.job, self.stages = self.job, None, {}
-        self.places.release(TASKS_AT_ONCE)
+        self.slots.release(TASKS_AT_ONCE)
         if job:
             self.computing.submit(job.close).result()
 
@@ -139,24 +124,23 @@ class _Executor:
 _executor = _Executor()
 
 
-def run_task(order: Order, stage: str, index: int) -> Failure | None:
-    from distributed import get_worker
-
+def run_task(spec: JobSpec, stage: str, index: int) -> VolnetError | None:
+    """An error with a message for the user is returned. Raised, it would reach every log with a traceback."""
     worker = get_worker()
-    where = "" if order.cluster.workers else f"Worker {worker.address} on {socket.gethostname()}: "
+    where = "" if spec.cluster.workers else f"Worker {worker.address} on {socket.gethostname()}: "
     try:
-        _executor.do(order, stage, index, worker.state.nthreads)
+        _executor.do(spec, stage, index, worker.state.nthreads)
     except VolnetError as error:
-        return Failure(f"{where}{error}", isinstance(error, InputError))
+        return (InputError if isinstance(error, InputError) else VolnetError)(f"{where}{error}")
     except MemoryError:
-        return Failure(f"{where}out of memory. Start again with a smaller --memory or --block.", False)
+        return VolnetError(f"{where}out of memory. Start again with a smaller --memory or --block.")
     except OSError as error:  # while opening, since a task's own failures are named
-        return Failure(f"{where}{cause_of(error)}. Every machine must see the same files.", False)
+        return VolnetError(f"{where}{cause_of(error)}. Every machine must see the same files.")
     return None
 
 
 def close_job(run: str) -> None:
     """Let go of a job's files and memory."""
-    with _executor.admitting:
-        if _executor.job and _executor.job.order.run == run:
+    with _executor.opening:
+        if _executor.job and _executor.job.spec.run == run:
             _executor.clear()

@@ -63,10 +63,6 @@ def run_tasks(
 ) -> None:
     """`computed` is told how many tasks are, and `written` which one is, in the writer's thread."""
 
-    def read(index: int) -> Any:
-        with stage.naming("read", index):
-            return stage.read(index)
-
     def write(index: int, result: Any) -> None:
         with stage.naming("write", index):
             stage.write(index, result)
@@ -76,14 +72,13 @@ def run_tasks(
     if not todo:
         return
     with ThreadPoolExecutor(1, "volnet-read") as reading, ThreadPoolExecutor(1, "volnet-write") as writing:
-        ahead = reading.submit(read, todo[0])
+        ahead = reading.submit(stage.call, "read", todo[0])
         behind: Future[None] | None = None
         for position, index in enumerate(todo):
             data = ahead.result()
             if position + 1 < len(todo):
-                ahead = reading.submit(read, todo[position + 1])
-            with stage.naming("compute", index):
-                result = stage.compute(index, data)
+                ahead = reading.submit(stage.call, "read", todo[position + 1])
+            result = stage.call("compute", index, data)
             if behind:
                 behind.result()
             behind = writing.submit(write, index, result)
