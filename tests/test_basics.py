@@ -70,6 +70,7 @@ def test_the_limits_of_a_container_or_batch_job_count(tmp_path, monkeypatch, mem
     for name, text in (files | {"membership": membership}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
+    monkeypatch.setattr(machine, "_limits", machine._limits.__wrapped__)
     monkeypatch.setattr(machine, "_CGROUP", tmp_path)
     monkeypatch.setattr(machine, "_MEMBERSHIP", tmp_path / "membership")
     assert (machine.usable_cores(), machine.usable_memory()) == (1, 2**20)

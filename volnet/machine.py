@@ -17,6 +17,7 @@ _CGROUP = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")
 
 
+@functools.cache
 def _limits(controller: str, *names: str) -> list[list[int]]:
     """The numbers in these files, for each control group that holds this process and sets them.
 

@@ -212,7 +212,7 @@ def test_zarr_codecs():
 
 
 @pytest.mark.parametrize("name", ["v.h5", "v.zarr"])
-@pytest.mark.parametrize(("side", "stored"), [(10**6, False), (10**6, True), (10**4, False)])
+@pytest.mark.parametrize(("side", "stored"), [(10**6, False), (10**6, True), (10**5, False)])
 def test_a_shape_past_the_limit(cli, refused, name, side, stored):
     with h5py.File("v.h5", "w") as file:
         create = file.create_dataset if name == "v.h5" else lambda _, **rest: zarr.create_array(name, **rest)
@@ -220,7 +220,7 @@ def test_a_shape_past_the_limit(cli, refused, name, side, stored):
         if stored:
             array[0, 0, 0] = 1
     for command in (["segment", name, "o.h5"], ["evaluate", name, name], ["convert", name, "o.h5"]):
-        assert f"is 10^{16 if stored else 10} voxels" in refused(*command)
+        assert f"is 10^{16 if stored else 13} voxels" in refused(*command)
     cli("convert", f"{name}@sparse", "o.h5", "--region", "0:2,0:3,0:4")
     assert read_volume("o.h5").sum() == stored
 

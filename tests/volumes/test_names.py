@@ -45,7 +45,7 @@ def test_the_format_of_an_output():
         "a": "slices",
         "a.b/": "slices",
     }
-    assert {name: output_format(name) for name in names} == names
+    assert {name: output_format(name).name for name in names} == names
 
 
 def test_names_relative_to_a_folder():

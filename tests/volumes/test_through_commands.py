@@ -19,7 +19,8 @@ network:
 train: {patch: [2, 4, 4]}
 """
 PLAIN = ("--engine", "direct", "--threads", "1")
-HUGE = np.array([2**24, 2**24 + 1, 2**32 + 1, 2**53, 2**53 + 1, 2**64 - 2], "uint64")
+COMPONENTS = ("--method", "components", "--threshold", "0.5")
+HUGE = np.array([2**24, 2**24 + 1, 2**32 + 1, 2**53, 2**53 + 1, 2**64 - 4], "uint64")
 IMAGE = np.random.default_rng(0).integers(0, 256, (10, 16, 18), "uint8")
 
 
@@ -69,7 +70,7 @@ def test_huge_ids_stay_distinct(cli, describe, scores, train):
     np.save("v.npy", labels)
     for name in ("v.h5", "v.raw", "v.zarr", "v.n5", "v.precomputed", "v.tif", "slices/"):
         cli("convert", "v.npy", name)
-        assert describe(name)["range"] == [2**24, 2**64 - 2]
+        assert describe(name)["range"] == [2**24, 2**64 - 4]
         np.testing.assert_array_equal(read_volume(name), labels)
     assert scores("v.tif", "v.zarr")["voi_merge"] == 0
     write_volume("one.h5", np.ones_like(IMAGE))
@@ -104,8 +105,8 @@ def test_cremis_padded_layout(cli, describe, scores, train):
     np.testing.assert_allclose(
         part[:, 1:, 1:, 1:], read_volume("whole.zarr")[:, *inside][:, 1:, 1:, 1:], atol=1e-6
     )
-    cli("segment", "sample.hdf:/volumes/affinities", "a.n5/labels", "--method", "components")
-    cli("segment", "whole.zarr", "b.tif", "--region-of", truth, "--method", "components")
+    cli("segment", "sample.hdf:/volumes/affinities", "a.n5/labels", *COMPONENTS)
+    cli("segment", "whole.zarr", "b.tif", "--region-of", truth, *COMPONENTS)
     for name in ("sample.hdf:/volumes/affinities", "a.n5/labels", "b.tif"):
         found = describe(name)
         assert (found["shape"][-3:], found["voxel_size"], found["offset"]) == (
@@ -174,7 +175,7 @@ def test_axes_and_voxel_size_follow_the_data(cli, describe, model):
         "1:,2:,3:",
         *PLAIN,
     )
-    cli("segment", "affinities.raw", "labels.precomputed", "--method", "components")
+    cli("segment", "affinities.raw", "labels.precomputed", *COMPONENTS)
     found = describe("labels.precomputed")
     assert (found["shape"], found["voxel_size"], found["offset"]) == ([9, 14, 15], [30, 6, 6], [30, 12, 18])
 
@@ -187,5 +188,5 @@ def test_awkward_paths(cli, scores, train, folder):
     cli("convert", f"{folder}/slices {folder}", raw)
     train(raw, labels, f"{folder}/model {folder}", 1)
     cli("infer", f"{folder}/model {folder}", raw, f"{folder}/{folder}.h5:/affinities", *PLAIN)
-    cli("segment", f"{folder}/{folder}.h5:/affinities", f"{folder}/{folder}.tif", "--method", "components")
+    cli("segment", f"{folder}/{folder}.h5:/affinities", f"{folder}/{folder}.tif", *COMPONENTS)
     assert scores(f"{folder}/{folder}.tif", labels)["voi"] >= 0

@@ -26,6 +26,7 @@ def placement(reference: Volume, other: Volume) -> tuple[np.ndarray, np.ndarray]
     scale[np.isclose(scale, 1, rtol=SIZE_TOLERANCE)] = 1
     if ours.shape[0] == theirs.shape[0] == 1:
         scale[0] = 1  # a lone section's thickness places nothing
+    only_one = f"Only one of {reference.name} and {other.name}"
     unscaled = bool((scale == 1).all())
     translated = bool(ours.ome_origin and theirs.ome_origin)  # so that no offset means 0
     unplaced = [info.offset is None for info in (ours, theirs)]
@@ -34,12 +35,10 @@ def placement(reference: Volume, other: Volume) -> tuple[np.ndarray, np.ndarray]
             raise InputError(_unequal_shapes(reference, other))
     elif unscaled and ours.shape == theirs.shape and (all if translated else any)(unplaced):
         if any(ours.offset or theirs.offset or ()):
-            log.info(
-                f"Only one of {reference.name} and {other.name} states an offset. They are taken to coincide."
-            )
+            log.info(f"{only_one} states an offset. They are taken to coincide.")
         return scale, np.zeros(3)
     if bool(ours.voxel_size) != bool(theirs.voxel_size):
-        log.info(f"Only one of {reference.name} and {other.name} states a voxel size. It is taken for both.")
+        log.info(f"{only_one} states a voxel size. It is taken for both.")
     # An offset without a voxel size counts in voxels.
     here, there = (np.divide(info.offset or 0, size if info.voxel_size else 1) for info in (ours, theirs))
     shift = np.broadcast_to(there - here, 3)
@@ -96,11 +95,11 @@ def align(reference: Volume, other: Volume, *, resample: bool = False) -> tuple[
             f"{other.name} starts {format_shape(shift.tolist())} voxels from {reference.name}, "
             "which is between voxels. Check that both offsets are in nm, as z,y,x."
         )
-    covered = _covered(reference, other, scale, shift).intersect(reference.info.box)
+    covered = _covered(other, scale, shift).intersect(reference.info.box)
     if covered.size == 0:
         raise InputError(
             f"{reference.name} and {other.name} do not overlap: the second covers the voxels "
-            f"{_covered(reference, other, scale, shift)} of the first. Check their offsets, in nm as z,y,x."
+            f"{_covered(other, scale, shift)} of the first. Check their offsets, in nm as z,y,x."
         )
     ours = reference.info
     info = other.info.replace(shape=ours.shape, voxel_size=ours.voxel_size or other.info.voxel_size)
@@ -115,18 +114,16 @@ def align(reference: Volume, other: Volume, *, resample: bool = False) -> tuple[
     def read(box: Box) -> np.ndarray:
         array = np.zeros(info.shape_of(box), info.dtype)
         if (inside := box.intersect(covered)).size:
-            axes = zip(inside.start, inside.stop, shift, scale, other.info.shape, strict=True)
-            nearest = [
-                ((np.arange(a, b) + 0.5 - at) // step).astype(int).clip(0, n - 1)
-                for a, b, at, step, n in axes
-            ]
+            centres = (np.arange(span.start, span.stop) + 0.5 for span in inside.slices)
+            axes = zip(centres, shift, scale, other.info.shape, strict=True)
+            nearest = [((at - start) // step).astype(int).clip(0, n - 1) for at, start, step, n in axes]
             array[..., *inside.relative_to(box).slices] = gather(other, nearest)
         return array
 
     return View(other, info.replace(chunks=None), read, "nearest", scale, shift), covered
 
 
-def _covered(reference: Volume, other: Volume, scale: np.ndarray, shift: np.ndarray) -> Box:
+def _covered(other: Volume, scale: np.ndarray, shift: np.ndarray) -> Box:
     """The voxels of the reference's grid whose centres lie in `other`."""
     ends = (shift, shift + scale * other.info.shape)
     return Box(*(triple(np.ceil(end - 0.5).astype(int)) for end in ends))
@@ -151,7 +148,7 @@ def resolve_region(
     beyond = np.maximum(-shift, shift + scale * region_of.info.shape - volume.info.shape)
     if box != volume.info.box and (beyond >= np.maximum(scale, 1)).any():  # a coarse voxel may stick out
         raise InputError(
-            f"{region_of.name} covers the voxels {_covered(volume, region_of, scale, shift)}, and so reaches "
+            f"{region_of.name} covers the voxels {_covered(region_of, scale, shift)}, and so reaches "
             f"outside {volume.name}. Check their offsets, or give --region {box} for the part inside."
         )
     return box

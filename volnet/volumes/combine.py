@@ -1,11 +1,13 @@
 """Several volumes as one, and a volume in another type."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
 from volnet.errors import InputError
-from volnet.geometry import Box, format_shape, triple
+from volnet.geometry import Box, Spacing, format_shape, triple
 from volnet.volumes.alignment import SIZE_TOLERANCE
 from volnet.volumes.views import position
 from volnet.volumes.volume import View, Volume, VolumeInfo
@@ -15,86 +17,65 @@ class UnfitValueError(InputError):
     """A value does not fit the type asked for, so repeating the command could never finish it."""
 
 
-def _check_alike(volumes: Sequence[Volume], free: str | None) -> VolumeInfo:
+def _refuse_unlike(first: Volume, volume: Volume, info: VolumeInfo, free: str | None) -> None:
+    """`info` is what the volumes before this one have in common."""
+    other = volume.info
+
+    def unlike(phrase: str, describe: Callable[[Any], object], remedy: str) -> InputError:
+        ours, theirs = (phrase.format(describe(each)) for each in (info, other))
+        return InputError(f"{volume.name} {theirs}, but {first.name} {ours}. {remedy}")
+
+    def differ(ours: Spacing | None, theirs: Spacing | None, tolerance: float = 1e-5) -> bool:
+        return bool(ours and theirs and not np.allclose(theirs, ours, tolerance))
+
+    sizes = zip("czyx", (info.channels or 1, *info.shape), (other.channels or 1, *other.shape), strict=True)
+    if any(ours != theirs for axis, ours, theirs in sizes if axis != free):
+        rule = f"They may differ only along {free}." if free else "They must have one shape."
+        raise unlike("is {}", lambda each: format_shape(each.array_shape), rule)
+    if other.dtype != info.dtype:
+        raise unlike("holds {}", lambda each: each.dtype, "Give --dtype to bring them to one type.")
+    if differ(info.voxel_size, other.voxel_size, SIZE_TOLERANCE):
+        remedy = "Give --voxel-size if one is wrong."
+        raise unlike("has voxels of {} nm", lambda each: format_shape(each.voxel_size), remedy)
+    if free in (None, "c") and differ(info.offset, other.offset):
+        raise unlike("starts at {}", lambda each: format_shape(each.offset), "They must cover one region.")
+    keys = [key for key in ("offsets", "layout") if other.attrs.get(key) != info.attrs.get(key)]
+    if keys and free != "c":
+        remedy = "Give --to-layout volnet."
+        raise unlike(f"has the {keys[0]} {{}}", lambda each: each.attrs.get(keys[0], "unstated"), remedy)
+
+
+def _common_info(volumes: Sequence[Volume], free: str | None) -> VolumeInfo:
     """What the volumes have in common. They may differ only in their length along the axis `free`."""
-
-    def fixed(info: VolumeInfo) -> list[int]:
-        return [
-            size for axis, size in zip("czyx", (info.channels or 1, *info.shape), strict=True) if axis != free
-        ]
-
-    first, info = volumes[0], volumes[0].info
+    info = volumes[0].info
     for volume in volumes[1:]:
-        other = volume.info
-        both = "{} {}, but {} {}.".format
-        if fixed(other) != fixed(info):
-            shapes = [f"is {format_shape(each.array_shape)}" for each in (other, info)]
-            rule = f"They may differ only along {free}." if free else "They must have one shape."
-            raise InputError(f"{both(volume.name, shapes[0], first.name, shapes[1])} {rule}")
-        if other.dtype != info.dtype:
-            types = both(volume.name, f"holds {other.dtype}", first.name, f"holds {info.dtype}")
-            raise InputError(f"{types} Give --dtype to bring them to one type.")
-        if (
-            other.voxel_size
-            and info.voxel_size
-            and not np.allclose(other.voxel_size, info.voxel_size, SIZE_TOLERANCE)
-        ):
-            sizes = [f"has voxels of {format_shape(size)} nm" for size in (other.voxel_size, info.voxel_size)]
-            raise InputError(
-                f"{both(volume.name, sizes[0], first.name, sizes[1])} Give --voxel-size if one is wrong."
-            )
-        if (
-            free in (None, "c")
-            and other.offset
-            and info.offset
-            and not np.allclose(other.offset, info.offset)
-        ):
-            places = [f"starts at {format_shape(offset)}" for offset in (other.offset, info.offset)]
-            raise InputError(
-                f"{both(volume.name, places[0], first.name, places[1])} They must cover one region."
-            )
-        for key in ("offsets", "layout") if free != "c" else ():
-            if other.attrs.get(key) != info.attrs.get(key):
-                stated = [f"has the {key} {each.attrs.get(key, 'unstated')}" for each in (other, info)]
-                raise InputError(
-                    f"{both(volume.name, stated[0], first.name, stated[1])} Give --to-layout volnet."
-                )
-        if info.voxel_size is None and other.voxel_size:
-            info = info.replace(
-                voxel_size=other.voxel_size, offset=info.offset and np.multiply(info.offset, other.voxel_size)
-            )
-        info = info.replace(
-            attrs={key: value for key, value in info.attrs.items() if other.attrs.get(key) == value}
-        )
+        _refuse_unlike(volumes[0], volume, info, free)
+        if info.voxel_size is None and (size := volume.info.voxel_size):
+            info = info.replace(voxel_size=size, offset=info.offset and np.multiply(info.offset, size))
+        attrs = {key: value for key, value in info.attrs.items() if volume.info.attrs.get(key) == value}
+        info = info.replace(attrs=attrs)
     return info
 
 
 def concatenated(volumes: Sequence[Volume], axis: str) -> Volume:
     """The volumes end to end along "z", "y" or "x", or as channels along "c"."""
-    info = _check_alike(volumes, axis)
+    info = _common_info(volumes, axis)
     if axis == "c":
-        offsets = [volume.info.attrs.get("offsets") for volume in volumes]
-        attrs = (
-            {**info.attrs, "offsets": [step for steps in offsets for step in steps or ()]}
-            if all(offsets)
-            else {}
-        )
-        info = info.replace(
-            channels=sum(volume.info.channels or 1 for volume in volumes), attrs=attrs, colour=False
-        )
+        offsets = [volume.info.attrs.get("offsets") or [] for volume in volumes]
+        attrs = {**info.attrs, "offsets": list(itertools.chain(*offsets))} if all(offsets) else {}
+        channels = sum(volume.info.channels or 1 for volume in volumes)
 
         def stack(box: Box) -> np.ndarray:
             return np.concatenate([volume.read(box).reshape(-1, *box.shape) for volume in volumes])
 
-        return View(volumes, info, stack, "concat", axis)
+        return View(
+            volumes, info.replace(channels=channels, attrs=attrs, colour=False), stack, "concat", axis
+        )
     along = np.array([letter == axis for letter in "zyx"], int)
     starts = np.cumsum([0 * along, *(along * volume.info.shape for volume in volumes)], axis=0)
 
     def join(box: Box) -> np.ndarray:
-        parts = [
-            box.shift(-start).intersect(volume.info.box)
-            for volume, start in zip(volumes, starts, strict=False)
-        ]
+        parts = [box.shift(-starts[at]).intersect(volume.info.box) for at, volume in enumerate(volumes)]
         blocks = [volume.read(part) for volume, part in zip(volumes, parts, strict=True) if part.size]
         return np.concatenate(blocks, "zyx".index(axis) - 3)
 
@@ -103,7 +84,7 @@ def concatenated(volumes: Sequence[Volume], axis: str) -> Volume:
 
 def averaged(volumes: Sequence[Volume]) -> Volume:
     """The mean of each voxel, in the volumes' own type: integers are rounded."""
-    info = _check_alike(volumes, None)
+    info = _common_info(volumes, None)
     if info.dtype.kind != "f" and info.dtype.itemsize > 2:
         raise InputError(
             f"{volumes[0].name} holds {info.dtype}, as labels do, and their mean would be other ids. "
@@ -129,33 +110,23 @@ def cast(volume: Volume, dtype: np.dtype) -> Volume:
     old = volume.info.dtype
     if dtype == old:
         return volume
-    scaled = (
-        bool({"offsets", "layout"} & set(volume.info.attrs))
-        and "f" in old.kind + dtype.kind
-        and np.uint8 in (old, dtype)
-    )
+    is_stated = bool({"offsets", "layout"} & set(volume.info.attrs))
+    scaled = is_stated and "f" in old.kind + dtype.kind and np.uint8 in (old, dtype)
 
     def read(box: Box) -> np.ndarray:
         values = volume.read(box)
         if scaled and old == np.uint8:
             return values.astype(np.result_type(dtype, np.float32)) / 255
         with np.errstate(all="ignore"):
-            if scaled:
-                result, wrong = (
-                    np.rint(values * np.float32(255)).astype(dtype),
-                    ~((values >= 0) & (values <= 1)),
-                )
-            else:
-                wrong = _changed(values, result := values.astype(dtype))
+            result = (np.rint(values * np.float32(255)) if scaled else values).astype(dtype)
+            wrong = ~((values >= 0) & (values <= 1)) if scaled else _changed(values, result)
         if wrong.any():
             value = values[wrong][0].item()
             remedy = "Choose a wider --dtype."
             if scaled:
                 remedy = "Affinities run from 0 to 1."
             elif dtype.kind != "f" and value % 1:
-                remedy = (
-                    "Keep a float type, or if these are affinities or probabilities, say so with --layout."
-                )
+                remedy = "Keep a float type, or for affinities or probabilities, give --layout."
             raise UnfitValueError(
                 f"{volume.name} holds {value} at {position(box, wrong)}, which {dtype} cannot. {remedy}"
             )

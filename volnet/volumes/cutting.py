@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -57,13 +57,24 @@ def cut(box: Box, shape: Triple) -> Iterator[Box]:
         yield Box.of(shape, start).intersect(box)
 
 
+def chunks_in(index: Sequence[slice], steps: Sequence[int]) -> Iterator[Iterator[tuple[Any, ...]]]:
+    """Each chunk that a region of any rank meets: its cell, and their overlap in the region and in itself."""
+
+    def along(span: slice, step: int) -> Iterator[tuple[int, slice, slice]]:
+        for at in range(span.start // step, -(-span.stop // step)):
+            a, b = max(at * step, span.start), min((at + 1) * step, span.stop)
+            yield at, slice(a - span.start, b - span.start), slice(a - at * step, b - at * step)
+
+    return (zip(*axes, strict=True) for axes in itertools.product(*map(along, index, steps)))
+
+
 def pieces(info: VolumeInfo, grain: Sequence[int] | None = None) -> list[Box]:
     """Boxes that cover a volume, each of whole chunks and light enough to hold."""
     return list(cut(info.box, piece_shape(info.shape, info.voxel_bytes, grain or info.chunks or (1, 1, 1))))
 
 
 def samples(info: VolumeInfo, count: int = 5, voxels: int = 1 << 18) -> list[Box]:
-    """A few small boxes along the volume's diagonal, from which to judge the whole."""
+    """A few small boxes along the volume's diagonal, which stand for the whole."""
     depth = min(info.shape[0], 4)
     side = math.isqrt(voxels // depth)
     shape = np.minimum(info.shape, (depth, side, side))

@@ -10,12 +10,12 @@ import os
 import threading
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from volnet.errors import InputError
 from volnet.geometry import format_shape
-from volnet.volumes.source import Index
+from volnet.volumes.source import Index, Source, truncated
 
 CALL_BYTES = 16 << 10  # reading this much more costs about as much as one more system call
 SPAN_BYTES = 16 << 20
@@ -30,12 +30,13 @@ class FlatArray:
         self.strides = [math.prod(self.shape[axis + 1 :]) * dtype.itemsize for axis in range(len(shape))]
         claimed, held = offset + math.prod(shape) * dtype.itemsize, path.stat().st_size
         if held < claimed:
-            raise InputError(
-                f"{path} is truncated: {format_shape(shape)} {dtype.name} voxels need {claimed} bytes, "
-                f"and it has {held}. Copy it again."
-            )
+            need = f"{format_shape(shape)} {dtype.name} voxels need {claimed} bytes"
+            raise truncated(path, f"{need}, and it has {held}")
         self._file = io.FileIO(path, mode)
         self._lock = threading.Lock()
+
+    def source(self, axes: str | None = None, **details: Any) -> Source:
+        return Source(self.shape, self.dtype, self.read, axes, close=self.close, **details)
 
     def _span(self, sizes: Sequence[int], inner: int) -> int:
         """The bytes from a region's first voxel to its last, along the axes from `inner` on."""
@@ -47,9 +48,7 @@ class FlatArray:
 
     def _pieces(self, index: Index, array: np.ndarray, inner: int) -> Iterator[tuple[int, np.ndarray]]:
         """Each part of `array` that the axes before `inner` pick out, with where it starts in the file."""
-        starts = np.int64(
-            self.offset + sum(r.start * step for r, step in zip(index, self.strides, strict=True))
-        )
+        starts = np.int64(self.offset + np.dot([r.start for r in index], self.strides))
         for size, stride in zip(array.shape[:inner], self.strides, strict=False):
             starts = np.add.outer(starts, np.arange(size, dtype=np.int64) * stride)
         return zip(np.ravel(starts).tolist(), array.reshape(-1, *array.shape[inner:]), strict=True)
@@ -78,9 +77,8 @@ class FlatArray:
         # holds rows of the next block too would be written twice, so only for long runs.
         if hasattr(os, "posix_fadvise") and piece.nbytes >= EAGER_BYTES:
             length = self._span(array.shape, 0)
-            os.posix_fadvise(
-                self._file.fileno(), start + piece.nbytes - length, length, os.POSIX_FADV_DONTNEED
-            )
+            first = start + piece.nbytes - length
+            os.posix_fadvise(self._file.fileno(), first, length, os.POSIX_FADV_DONTNEED)
 
     def _transfer(self, start: int, piece: np.ndarray, *, write: bool) -> None:
         rest = piece.reshape(-1).view(np.uint8).data

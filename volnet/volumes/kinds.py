@@ -1,4 +1,4 @@
-"""What a volume seems to be, judged from its description and a few blocks."""
+"""What a volume seems to be, going by its description and a few blocks."""
 
 from collections.abc import Iterable
 

@@ -1,18 +1,21 @@
 """Metadata that several formats share: units of length, names of axes, and volnet's own record."""
 
 import contextlib
-import json
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from volnet.errors import InputError
-from volnet.volumes.volume import VolumeInfo, plain, spacing
+from volnet.files.recipe import plain
+from volnet.files.records import RecordFormat
+from volnet.geometry import spacing
+from volnet.volumes.volume import VolumeInfo
 
-RECORD_VERSION = 1
+RECORD = RecordFormat(version=1, remedy="Remove it, or write the array again.")
 
 # Attributes that other programs read and write too, and so stand beside the record where a format allows.
 SHARED_ATTRS = ("offsets", "method", "threshold", "favour_small", "background", "unpredicted")
 
+_GEOMETRY = ("voxel_size", "offset", "ome_origin")
+_AXIS_WORDS = {"channel": "c", "channels": "c", "ch": "c", "offset": "c", "time": "t"}
 _NANOMETRES = {
     1e-3: "pm picometer",
     0.1: "a å \\u00c5 \\u212b angstrom ångström",
@@ -45,11 +48,19 @@ def lengths(values: Any, units: Any = "nm") -> list[float | None] | None:
     return None
 
 
-def stated_geometry(attrs: Mapping[str, Any]) -> tuple[list[float | None] | None, list[float | None] | None]:
-    """The voxel size and offset in the attributes that CREMI and funlib use, in nm unless `units` says."""
+def usual_layout(attrs: Mapping[str, Any], names: Any, rank: int) -> dict[str, Any]:
+    """The axes, and the geometry in the attributes that CREMI and funlib use: in nm, unless `units` says."""
     units, offset = attrs.get("units", attrs.get("unit", "nm")), attrs.get("offset")
-    scale = lengths(attrs.get("voxel_size", attrs.get("resolution")), units)
-    return scale, lengths(offset, units) if isinstance(offset, list) else None
+    return {
+        "axes": axis_letters(attrs.get("axis_names") or names, rank),
+        "scale": lengths(attrs.get("voxel_size", attrs.get("resolution")), units),
+        "origin": lengths(offset, units) if isinstance(offset, list) else None,
+    }
+
+
+def own_fields(attrs: Mapping[str, Any], name: object) -> dict[str, Any]:
+    """The fields of a `Source` that volnet keeps among an array's attributes."""
+    return {"attrs": shared_attrs(attrs), "record": read_record(attrs.get("volnet"), name)}
 
 
 def imagej_layout(attrs: Mapping[str, Any], shape: Sequence[int]) -> dict[str, Any]:
@@ -59,13 +70,8 @@ def imagej_layout(attrs: Mapping[str, Any], shape: Sequence[int]) -> dict[str, A
     # Fiji stores t, z, c, y, x, and leaves out those of the first three that have size 1.
     counts = {"t": "numFrames", "z": "numSlices", "c": "numChannels"}
     axes = "".join(axis for axis, key in counts.items() if attrs.get(key, 1) > 1) + "yx"
-    axes = (
-        axes
-        if len(axes) == len(shape)
-        else "tzcyx"[-len(shape) :]
-        if len(shape) > 3
-        else "zyx"[-len(shape) :]
-    )
+    if len(axes) != len(shape):
+        axes = ("tzcyx" if len(shape) > 3 else "zyx")[-len(shape) :]
     steps = {"z": "pixelDepth", "y": "pixelHeight", "x": "pixelWidth"}
     scale = [nanometres(attrs.get(steps.get(axis, "")), attrs.get("pixelUnit")) for axis in axes]
     # ImageJ's origin is the pixel at which coordinates are 0.
@@ -75,17 +81,9 @@ def imagej_layout(attrs: Mapping[str, Any], shape: Sequence[int]) -> dict[str, A
 
 def axis_letters(names: Any, count: int) -> str | None:
     """The letters of `count` axes that a file names, such as `["c^", "z", "y", "x"]`, if all are known."""
-    words = {
-        "channel": "c",
-        "channels": "c",
-        "ch": "c",
-        "offset": "c",
-        "time": "t",
-        **{x: x for x in "tczyx"},
-    }
-    names = names if isinstance(names, Iterable) else ()
-    letters = [words.get(str(name).lower().rstrip("^'"), "?") for name in names]
-    return "".join(letters) if len(letters) == count and "?" not in letters else None
+    words = [str(name).lower().rstrip("^'") for name in names] if isinstance(names, Iterable) else []
+    letters = [_AXIS_WORDS.get(word, word) for word in words]
+    return "".join(letters) if len(letters) == count and set(letters) <= set("tczyx") else None
 
 
 def stored_axes(info: VolumeInfo) -> str:
@@ -98,36 +96,19 @@ def shared_attrs(attrs: Mapping[str, Any]) -> dict[str, Any]:
 
 def make_record(info: VolumeInfo, fingerprint: str, *geometry: str) -> dict[str, Any]:
     """What volnet notes with an array. `geometry` names those fields that the format cannot hold itself."""
-    record = {
-        "version": RECORD_VERSION,
-        "fingerprint": fingerprint,
-        "attrs": info.attrs,
-        "colour": info.colour,
-    }
     if info.offset == (0, 0, 0):  # formats that must state an offset say this where none is known
         geometry = (*geometry, "offset")
     if info.ome_origin:
         geometry = (*geometry, "ome_origin")
-    return plain(record | {key: getattr(info, key) for key in geometry})
+    fields = {key: getattr(info, key) for key in ("attrs", "colour", *geometry)}
+    return plain({"version": RECORD.version, "fingerprint": fingerprint, **fields})
 
 
 def read_record(stored: Any, name: object) -> dict[str, Any]:
     """Check a record, given as JSON or as a mapping. An array that volnet did not write has an empty one."""
-    if stored is None:
-        return {}
-    try:
-        record = json.loads(stored) if isinstance(stored, str | bytes) else dict(stored)
-        if not (newer := record["version"] > RECORD_VERSION):
-            record["attrs"] = dict(record.get("attrs", {}))
-            places = ("voxel_size", "offset", "ome_origin")
-            record |= {key: spacing(record[key]) for key in places if record.get(key)}
-    except (ValueError, TypeError, KeyError) as error:
-        raise InputError(
-            f"{name}: volnet's notes on this array are damaged. Remove them, or write it again."
-        ) from error
-    if newer:
-        raise InputError(
-            f"{name} has format version {record['version']}, and this volnet reads up to {RECORD_VERSION}. "
-            "Upgrade volnet."
-        )
-    return record
+
+    def parse(record: dict[str, Any]) -> dict[str, Any]:
+        places = {key: spacing(record[key]) for key in _GEOMETRY if record.get(key)}
+        return record | places | {"attrs": dict(record.get("attrs", {}))}
+
+    return {} if stored is None else RECORD.read(stored, f"{name}: volnet's record of this array", parse)

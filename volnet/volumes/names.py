@@ -7,29 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from volnet.errors import InputError
+from volnet.volumes import formats
+from volnet.volumes.formats import Format
 
 Name = str | os.PathLike[str]
 
-SUFFIXES = {
-    "hdf5": (".h5", ".hdf5", ".hdf", ".he5", ".mat", ".ims"),
-    "raw": (".raw", ".bin"),
-    "zarr": (".zarr",),
-    "n5": (".n5",),
-    "precomputed": (".precomputed",),
-    "tiff": (".tif", ".tiff", ".btf", ".tf8"),
-    "mrc": (".mrc", ".map", ".rec", ".mrcs"),
-    "npy": (".npy",),
-    "picture": (".png", ".jpg", ".jpeg", ".bmp"),
-}
-STORES = ("zarr", "n5", "precomputed")
-STORE_FILES = {
-    "zarr.json": "zarr",
-    ".zarray": "zarr",
-    ".zgroup": "zarr",
-    "attributes.json": "n5",
-    "info": "precomputed",
-}
-_PREFIXES = {"precomputed": "precomputed", "n5": "n5", "zarr": "zarr", "zarr2": "zarr", "zarr3": "zarr"}
+SUFFIXES = {"hdf5": (".h5",), "raw": (".raw",), "zarr": (".zarr",), "n5": (".n5",), "precomputed": (".precomputed",), "tiff": (".tif",), "mrc": (".mrc",), "npy": (".npy",), "picture": (".png",)}  # OLD  # noqa: E501  # fmt: skip
+STORES = ("zarr", "n5", "precomputed")  # OLD
+STORE_FILES = ("zarr.json", ".zarray", ".zgroup", "attributes.json", "info")  # OLD
 _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+]+)://")  # at least two letters, because C: is a drive
 _CHANNELS = re.compile(r"([0-9]{1,9})|([0-9]{0,9}):([0-9]{0,9})")
 
@@ -46,7 +31,7 @@ class VolumeName:
     location: str
     dataset: str | None = None
     channels: slice | None = None
-    format: str | None = None
+    format: Format | None = None
     besides: str | None = None
     time: int | None = None
     sparse: bool = False
@@ -69,14 +54,28 @@ class VolumeName:
         return wild and not os.path.lexists(self.path)
 
 
-def format_of_suffix(name: str) -> str | None:
-    return next((format for format, suffixes in SUFFIXES.items() if name.lower().endswith(suffixes)), None)
+def format_of_suffix(name: str) -> Format | None:
+    return formats.first(lambda format: name.lower().endswith(format.suffixes))
 
 
-def enclosing_store(location: str) -> tuple[str, str] | None:
-    """The format and the root of the innermost `.zarr`, `.n5` or `.precomputed` in a path or an address."""
-    found = list(re.finditer(r"\.(zarr|n5|precomputed)(?=[/\\]|$)", location, re.IGNORECASE))
-    return (found[-1][1].lower(), location[: found[-1].end()]) if found else None
+def format_of_folder(path: Path) -> Format | None:
+    return formats.first(lambda format: any((path / file).is_file() for file in format.store_files))
+
+
+def enclosing_store(location: str) -> tuple[Format, str] | None:
+    """The format and the root of the innermost store, such as `a.zarr`, in a path or an address."""
+    for end in reversed([*re.finditer(r"[/\\]|$", location)]):
+        if (format := format_of_suffix(root := location[: end.start()])) and format.is_store:
+            return format, root
+    return None
+
+
+def _split_prefix(text: str) -> tuple[Format | None, str, str]:
+    """The format that a prefix such as `n5://` names, that prefix, and the path or address after it."""
+    scheme, _, rest = text.partition("://")
+    if _SCHEME.match(text) and (format := formats.first(lambda format: scheme.lower() in format.schemes)):
+        return format, f"{scheme}://", rest.removeprefix("file://")
+    return None, "", text.removeprefix("file://")
 
 
 def parse_name(name: Name | VolumeName) -> VolumeName:
@@ -86,12 +85,10 @@ def parse_name(name: Name | VolumeName) -> VolumeName:
     if not isinstance(name, str | os.PathLike):
         raise InputError(f"A volume's name must be text or a path, and not {type(name).__name__}.")
     text = rest = os.fspath(name)
-    format, picks = None, dict[str, Any]()
+    picks: dict[str, Any] = {}
     while not os.path.lexists(rest) and (ending := re.search(r"@([ct]=[^/\\.@]*|sparse)\Z", rest)):
         rest, picks = rest[: ending.start()], picks | _parse_ending(text, ending[1])
-    if (scheme := _SCHEME.match(rest)) and scheme[1].lower() in _PREFIXES:
-        rest, format = rest[scheme.end() :], _PREFIXES[scheme[1].lower()]
-    rest = rest.removeprefix("file://")
+    format, _, rest = _split_prefix(rest)
     if not rest.strip() or re.search("[\0\ud800-\udc7f\udd00-\udfff]", rest):
         raise InputError(f"{text!r} is not a volume's name. Give a path such as em.h5:/raw or stack.tif.")
     if scheme := _SCHEME.match(rest):
@@ -101,9 +98,8 @@ def parse_name(name: Name | VolumeName) -> VolumeName:
             )
         return VolumeName(text, rest.rstrip("/"), None, format=format, **picks)
     location, dataset = _split_dataset(os.path.expanduser(rest))  # noqa: PTH111 (Path's raises for no such user)
-    if len(os.fsencode(location)) > 4000 or any(
-        len(os.fsencode(part)) > 255 for part in Path(location).parts
-    ):
+    lengths = [len(os.fsencode(part)) for part in Path(location).parts]
+    if len(os.fsencode(location)) > 4000 or max(lengths, default=0) > 255:
         raise InputError(f"{text[:60]}...: this name is too long for a file. Use a shorter one.")
     return VolumeName(text, location, dataset, format=format, **picks)
 
@@ -131,13 +127,14 @@ def _split_dataset(text: str) -> tuple[str, str | None]:
     cuts = [(text[: at.start()], at[0], text[at.end() :]) for at in re.finditer("[:/]", text)]
     for must_exist in (True, False):
         for path, separator, inside in cuts:
-            format = format_of_suffix(path)
-            if separator == ":" and format in STORES and inside.startswith("/") and not must_exist:
+            format = format_of_suffix(path) or formats.NO_FORMAT
+            if separator == ":" and format.is_store and inside.startswith("/") and not must_exist:
                 return path + inside, None
             if must_exist:
-                found = os.path.isfile(path) and (format == "hdf5" or (separator + inside).startswith(":/"))  # noqa: PTH113
+                is_cut = format.has_datasets or (separator + inside).startswith(":/")
+                found = is_cut and os.path.isfile(path)  # noqa: PTH113 (Path's raises for a long name)
             else:
-                found = format == "hdf5" and separator == ":"
+                found = format.has_datasets and separator == ":"
             if found:
                 parts = [part for part in inside.split("/") if part not in ("", ".")]
                 return path, "/" + "/".join(parts) if parts else None
@@ -147,21 +144,16 @@ def _split_dataset(text: str) -> tuple[str, str | None]:
 def relative_name(name: Name, folder: Name) -> str:
     """The name of a volume that a file in `folder` calls `name`. Addresses and absolute paths stay."""
     text = os.fspath(name)
-    prefix = scheme[0] if (scheme := _SCHEME.match(text)) and scheme[1].lower() in _PREFIXES else ""
-    rest = text.removeprefix(prefix).removeprefix("file://")
+    _, prefix, rest = _split_prefix(text)
     if _SCHEME.match(rest) or rest.startswith("~"):
         return text
     return prefix + os.path.join(folder, rest)  # noqa: PTH118 (Path would drop a closing slash)
 
 
-def format_of_folder(path: Path) -> str | None:
-    return next((format for file, format in STORE_FILES.items() if (path / file).is_file()), None)
-
-
-def output_format(name: Name | VolumeName) -> str:
+def output_format(name: Name | VolumeName) -> Format:
     """The format in which an output of this name is written."""
     name = parse_name(name)
-    store = enclosing_store(name.location)
+    store, slices = enclosing_store(name.location), formats.known()["slices"]
     if name.channels is not None or name.time is not None or name.sparse:
         raise InputError(f"{name}: only an input can pick channels or a time point. Leave out the @ part.")
     if name.format:
@@ -169,18 +161,18 @@ def output_format(name: Name | VolumeName) -> str:
     if name.remote and not store:
         raise InputError(f"{name}: an address must name a .zarr or .n5 store, or start with precomputed://.")
     if name.dataset:
-        return "hdf5"
+        return formats.known()["hdf5"]
     if name.is_glob and name.path.name.count("*") == 1:
-        return "slices"
+        return slices
     if not name.remote and (format := format_of_suffix(name.path.name)):
         return format
     if store:
         return store[0]
     if name.path.is_dir():
-        return format_of_folder(name.path) or "slices"
+        return format_of_folder(name.path) or slices
     if name.location.endswith(("/", os.sep)) or not name.path.suffix:
-        return "slices"
+        return slices
     raise InputError(
-        f'{name}: the ending "{name.path.suffix}" names no format that volnet writes. Use .h5, .zarr, .n5, '
-        ".precomputed, .tif, .mrc, .npy or .raw, or end with / for a folder of slices."
+        f'{name}: the ending "{name.path.suffix}" names no format that volnet writes. '
+        f"Use one of {formats.usual_suffixes()}, or end with / for a folder of slices."
     )

@@ -51,9 +51,8 @@ class ReadOptions(Options):
 
     def stated_dtype(self, stored: np.dtype, meant: np.dtype) -> np.dtype:
         """The type that a file's writer `meant`, unless the user asks for the `stored` one."""
-        return (
-            stored if self.overrule and self.input_dtype is not None and self.input_dtype == stored else meant
-        )
+        is_asked_for = self.overrule and self.input_dtype is not None and self.input_dtype == stored
+        return stored if is_asked_for else meant
 
     def secondary(self) -> "ReadOptions":
         """The options for a mask or other companion of the input: they only fill in what it leaves unsaid."""

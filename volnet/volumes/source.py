@@ -1,21 +1,23 @@
 """What a format's reader finds, and how that becomes a volume in z, y, x order."""
 
-import contextlib
+import functools
 import hashlib
 import logging
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from volnet.errors import InputError, VolnetError
-from volnet.geometry import Box, Spacing, format_shape, triple
+from volnet.errors import InputError
+from volnet.files.recipe import fingerprint
+from volnet.geometry import Box, Spacing, format_shape, spacing, triple
+from volnet.volumes.formats import Format, blamed_on
 from volnet.volumes.names import VolumeName
 from volnet.volumes.options import ReadOptions
-from volnet.volumes.volume import Volume, VolumeInfo, fingerprint, spacing
+from volnet.volumes.volume import Volume, VolumeInfo
 
 log = logging.getLogger(__name__)
 
@@ -37,15 +39,14 @@ class Source:
     """An array as it is stored, slowest axis first.
 
     `axes` has a letter of "tczyx" for each axis, if the file says. `scale` and `origin` are in nm, for every
-    axis or for the spatial ones, in stored order. `record` is what volnet noted when it wrote the array,
-    and `stamp` gives something that changes when the array does. `ome_origin` is as in `VolumeInfo`, and
-    `empty` says that no voxel is stored.
+    axis or for the spatial ones, in stored order. `record` is what volnet noted when it wrote the array.
+    `ome_origin` is as in `VolumeInfo`, and `empty` says that no voxel is stored. `stamp` gives something that
+    changes when the array does, where the size and time of the named file would not.
     """
 
     shape: tuple[int, ...]
     dtype: np.dtype
     read: Callable[[Index], np.ndarray]
-    stamp: Callable[[], Any]
     axes: str | None = None
     scale: Sequence[float | None] | None = None
     origin: Sequence[float | None] | None = None
@@ -57,42 +58,28 @@ class Source:
     close: Callable[[], None] = lambda: None
     ome_origin: Sequence[float | None] | None = None
     empty: bool = False
+    stamp: Callable[[], Any] | None = None
 
 
 def file_stamps(paths: Iterable[Path]) -> str:
     return fingerprint([(path.name, (stat := path.stat()).st_size, stat.st_mtime_ns) for path in paths])
 
 
-@contextlib.contextmanager
-def blamed_on(name: object, what: str) -> Iterator[None]:
-    """Turn whatever a format's library raises on a broken file into one message."""
-    try:
-        yield
-    except (VolnetError, MemoryError):
-        raise
-    except PermissionError as error:
-        raise InputError(f"{name}: permission to read it is denied. Check its owner and mode.") from error
-    except Exception as error:
-        cause = str(error).split(" [tensorstore")[0].split(" [source locations")[0][:300].rstrip(". ")
-        raise InputError(
-            f"{name}: {what} ({cause or type(error).__name__}). If it is damaged or cut short, copy it again."
-        ) from error
+def truncated(name: object, sign: str = "its header claims more than the file holds") -> InputError:
+    return InputError(f"{name} is truncated: {sign}. Copy it again.")
 
 
 class StoredVolume(Volume):
-    """A source, with its axes put in order and its geometry settled."""
+    """A source, with its axes put in order and its geometry in nm."""
 
-    def __init__(self, name: VolumeName, format: str, source: Source, options: ReadOptions) -> None:
+    def __init__(self, name: VolumeName, format: Format, source: Source, options: ReadOptions) -> None:
         self.name, self.format, self.source, self.stored_as = name.text, format, source, name
-        self._identity: str | None = None
         if source.dtype.kind not in "biuf" or source.dtype.itemsize > 8:
             raise InputError(f"{name} holds values of type {source.dtype}. Give a volume of real numbers.")
         if 0 in source.shape or len(source.shape) < 2:
             shape = format_shape(source.shape) or "one number"
-            raise InputError(
-                f"{name} is not a volume: its shape is {shape}. Give an image or a stack of them."
-            )
-        self.axes = axes = _settle_axes(name, source, options)
+            raise InputError(f"{name} is not a volume: its shape is {shape}. Give an image or a stack.")
+        self.axes = axes = _resolve_axes(name, source, options)
         sizes = dict(zip(axes, source.shape, strict=True))
         limit = MAX_EMPTY_VOXELS if source.empty else MAX_VOXELS
         if math.prod(sizes.get(axis, 1) for axis in "zyx") > limit and not name.sparse:
@@ -111,7 +98,7 @@ class StoredVolume(Volume):
         if isinstance(attrs.get("offsets"), list) and len(attrs["offsets"]) == count:
             attrs["offsets"] = attrs["offsets"][self._channels]
         chunks = dict(zip(axes, source.chunks or (), strict=False))
-        size, offset, ome_origin = _settle_geometry(name, source, axes, options)
+        size, offset, ome_origin = _resolve_geometry(name, source, axes, options)
         self.info = VolumeInfo(
             triple(sizes.get(axis, 1) for axis in "zyx"),
             source.dtype,
@@ -136,24 +123,22 @@ class StoredVolume(Volume):
         return array.transpose(np.argsort(["czyx".find(axis) for axis in self.axes], kind="stable"))
 
     def identity(self) -> str:
-        if self._identity is None:
-            if self.info.nbytes <= DIGESTED_BYTES:
-                content = hashlib.sha256(self.read().data).hexdigest()
-            else:
-                content = [
-                    self.source.stamp(),
-                    self.source.record.get("fingerprint"),
-                    self.axes,
-                    str(self._channels) + f"@{self.stored_as.time}" * bool(self.stored_as.time),
-                ]  # type: ignore[assignment]
-            self._identity = fingerprint(self.info.replace(chunks=None), content)
         return self._identity
+
+    @functools.cached_property
+    def _identity(self) -> str:
+        info, name, source = self.info.replace(chunks=None), self.stored_as, self.source
+        if info.nbytes <= DIGESTED_BYTES:
+            return fingerprint(info, hashlib.sha256(self.read().data).hexdigest())
+        stamp = source.stamp() if source.stamp else file_stamps([name.path])
+        picked = str(self._channels) + f"@{name.time}" * bool(name.time)
+        return fingerprint(info, [stamp, source.record.get("fingerprint"), self.axes, picked])
 
     def close(self) -> None:
         self.source.close()
 
 
-def _settle_axes(name: VolumeName, source: Source, options: ReadOptions) -> str:
+def _resolve_axes(name: VolumeName, source: Source, options: ReadOptions) -> str:
     """A letter for each stored axis. Of those that are not among "czyx", one index is read."""
     shape, axes = source.shape, source.axes
     if options.axes and (options.overrule or not axes):
@@ -186,13 +171,11 @@ def _settle_axes(name: VolumeName, source: Source, options: ReadOptions) -> str:
     if (name.time or 0) >= math.prod(times):
         raise InputError(f"{name}: the volume has {math.prod(times)} time point(s), counted from @t=0.")
     if times and name.time is None:
-        spare = next((axis for axis in "zc" if dict(zip(axes, shape, strict=True)).get(axis, 1) == 1), None)
         remedy = "Add @t=0 to its name to pick a time point"
-        if spare:
+        if z == 1 or c == 1:
+            spare, meaning = ("z", "sections") if z == 1 else ("c", "channels")
             swapped = axes.translate(str.maketrans("t" + spare, spare + "t"))
-            remedy += (
-                f", or if they are really {'sections' if spare == 'z' else 'channels'}, give --axes {swapped}"
-            )
+            remedy += f", or if they are really {meaning}, give --axes {swapped}"
         raise InputError(f"{name} has a time axis of {times[0]} points (its axes are {axes}). {remedy}.")
     if not {"y", "x"} <= set(axes) or any(axes.count(axis) > 1 for axis in "czyx"):
         raise InputError(f'{name} calls its axes "{axes}". Say which is which with --axes, such as zyx.')
@@ -219,7 +202,7 @@ def _by_axis(values: Sequence[float | None] | None, axes: str) -> list[float | N
     return None
 
 
-def _settle_geometry(
+def _resolve_geometry(
     name: VolumeName, source: Source, axes: str, options: ReadOptions
 ) -> tuple[Spacing | None, Spacing | None, Spacing | None]:
     size = offset = ome_origin = None
@@ -241,10 +224,8 @@ def _settle_geometry(
     given = options.voxel_size
     if given and (options.overrule or not size):
         if size and not np.allclose(size, given):
-            log.warning(
-                f"{name} states a voxel size of {format_shape(size)} nm. Using {format_shape(given)}, "
-                "as given."
-            )
+            stated, used = format_shape(size), format_shape(given)
+            log.warning(f"{name} states a voxel size of {stated} nm. Using {used}, as given.")
         offset = offset and spacing(np.divide(offset, size or 1) * given)
         ome_origin = ome_origin and spacing(np.divide(ome_origin, size or 1) * given)
         size = given

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from volnet.files.recipe import plain
 from volnet.progress import Progress, Update, silent
-from volnet.volumes.cutting import pieces, samples
+from volnet.volumes.cutting import pieces, read_samples, samples
 from volnet.volumes.kinds import likely_kind
 from volnet.volumes.names import Name
 from volnet.volumes.opening import open_volume
@@ -15,7 +16,7 @@ from volnet.volumes.options import ReadOptions
 from volnet.volumes.partial import UnfinishedError
 from volnet.volumes.source import ChannelsLastError
 from volnet.volumes.views import as_image, seems_grey
-from volnet.volumes.volume import Volume, VolumeInfo, plain
+from volnet.volumes.volume import Volume, VolumeInfo
 
 log = logging.getLogger(__name__)
 
@@ -30,20 +31,16 @@ def summarize(name: Name, options: ReadOptions, progress: Progress = silent) -> 
         log.warning(doubt)
         return summarize(name, dataclasses.replace(options, axes="czyx"), progress)
     except UnfinishedError as unfinished:
-        return {
-            "name": str(name),
-            **_layout(unfinished.job.info),
-            "finished": False,
-            "done": unfinished.job.share_done,
-        }
+        job = unfinished.job
+        return {"name": str(name), **_layout(job.info), "finished": False, "done": job.share_done}
     with volume:
-        judged = as_image(volume) if seems_grey(volume) else volume
+        image = as_image(volume) if seems_grey(volume) else volume
         return {
             "name": volume.name,
-            "format": volume.format,
+            "format": volume.format.name,
             **_layout(volume.info),
             "finished": True,
-            "kind": likely_kind(judged.info, map(judged.read, samples(judged.info))),
+            "kind": likely_kind(image.info, read_samples(image)),
             **_values(volume, progress),
         }
 

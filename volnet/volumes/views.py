@@ -1,15 +1,11 @@
 """Volumes seen as what a job needs: a part, a padded block or an image."""
 
-import logging
-
 import numpy as np
 
 from volnet.errors import InputError
 from volnet.geometry import Box, format_position, triple
-from volnet.volumes.cutting import samples
+from volnet.volumes.cutting import read_samples
 from volnet.volumes.volume import View, Volume
-
-log = logging.getLogger(__name__)
 
 
 def crop(volume: Volume, box: Box) -> Volume:
@@ -18,9 +14,8 @@ def crop(volume: Volume, box: Box) -> Volume:
         return volume
     if box.size == 0 or not volume.info.box.contains(box):
         raise InputError(f"{volume.name}: the region {box} is not within the volume, {volume.info.box}.")
-    return View(
-        volume, volume.info.cropped(box), lambda part: volume.read(part.shift(box.start)), "crop", box
-    )
+    info = volume.info.cropped(box)
+    return View(volume, info, lambda part: volume.read(part.shift(box.start)), "crop", box)
 
 
 def read_padded(volume: Volume, box: Box, mode: str = "symmetric") -> np.ndarray:
@@ -38,12 +33,11 @@ def read_padded(volume: Volume, box: Box, mode: str = "symmetric") -> np.ndarray
         return array
     if mode != "symmetric":
         raise ValueError(f"unknown padding {mode!r}")
-    folded = [
-        np.arange(a, b) % (2 * size) for a, b, size in zip(box.start, box.stop, info.shape, strict=True)
-    ]
-    return gather(
-        volume, [np.minimum(at, 2 * size - 1 - at) for at, size in zip(folded, info.shape, strict=True)]
-    )
+    indices = []
+    for start, stop, size in zip(box.start, box.stop, info.shape, strict=True):
+        folded = np.arange(start, stop) % (2 * size)
+        indices.append(np.minimum(folded, 2 * size - 1 - folded))
+    return gather(volume, indices)
 
 
 def gather(volume: Volume, indices: list[np.ndarray]) -> np.ndarray:
@@ -68,7 +62,7 @@ def _is_grey(colours: np.ndarray) -> bool:
 
 def seems_grey(volume: Volume) -> bool:
     """Whether a colour volume has equal red, green and blue wherever a sample was taken."""
-    return volume.info.colour and all(_is_grey(volume.read(box)) for box in samples(volume.info))
+    return volume.info.colour and all(map(_is_grey, read_samples(volume)))
 
 
 def as_image(volume: Volume) -> Volume:
@@ -79,7 +73,7 @@ def as_image(volume: Volume) -> Volume:
     if not info.colour:
         return volume
     if not seems_grey(volume):
-        return View(volume, info.replace(channels=3), lambda box: volume.read(box)[:3], "rgb")
+        return volume.map(lambda colours: colours[:3], "rgb", channels=3)
 
     def read(box: Box) -> np.ndarray:
         if not _is_grey(colours := volume.read(box)):

@@ -13,6 +13,7 @@ import numpy as np
 from volnet.errors import InputError
 from volnet.files.recipe import fingerprint, plain
 from volnet.geometry import Box, Spacing, Triple, format_shape, spacing, triple
+from volnet.volumes.formats import NO_FORMAT, Format
 
 
 @dataclass(frozen=True)
@@ -81,11 +82,11 @@ class VolumeInfo:
 
 
 class Volume(ABC):
-    """Voxels that are read by region. `format` names how they are stored, such as "hdf5" or "raw"."""
+    """Voxels that are read by region."""
 
     name: str
     info: VolumeInfo
-    format: str
+    format: Format = NO_FORMAT
 
     def read(self, box: Box | None = None) -> np.ndarray:
         """A fresh C-ordered, native-endian `(z, y, x)` or `(c, z, y, x)` array of `box`, or of everything."""
@@ -102,6 +103,10 @@ class Volume(ABC):
     @abstractmethod
     def identity(self) -> str:
         """A digest that changes when the voxels or their description do."""
+
+    def map(self, function: Callable[[np.ndarray], np.ndarray], *key: Any, **changes: Any) -> "Volume":
+        """A `View` of `function` of each block, with these `changes` to the description."""
+        return View(self, self.info.replace(**changes), lambda box: function(self.read(box)), *key)
 
     def sources(self) -> list["Volume"]:
         """The volumes in files or in memory that this one's voxels come from."""
@@ -120,8 +125,6 @@ class Volume(ABC):
 class ArrayVolume(Volume):
     """An array in memory: `(y, x)`, `(z, y, x)` or `(c, z, y, x)`."""
 
-    format = "array"
-
     def __init__(
         self,
         array: np.ndarray,
@@ -138,14 +141,9 @@ class ArrayVolume(Volume):
                 "Give real numbers as (y, x), (z, y, x) or (channel, z, y, x)."
             )
         self.name, self.array = name, array[np.newaxis] if array.ndim == 2 else array
-        self.info = VolumeInfo(
-            triple(self.array.shape[-3:]),
-            array.dtype,
-            len(array) if array.ndim == 4 else None,
-            None if voxel_size is None else spacing(voxel_size),
-            None if offset is None else spacing(offset),
-            attrs=attrs or {},
-        )
+        shape, channels = triple(self.array.shape[-3:]), len(array) if array.ndim == 4 else None
+        self.info = VolumeInfo(shape, array.dtype, channels, attrs=attrs or {})
+        self.info = self.info.replace(voxel_size=voxel_size, offset=offset)
 
     def _read(self, box: Box) -> np.ndarray:
         return self.array[..., *box.slices].copy()
@@ -171,9 +169,8 @@ class View(Volume):
         return self._compute(box)
 
     def identity(self) -> str:
-        return fingerprint(
-            [base.identity() for base in self.bases], self.info.replace(chunks=None), self._key
-        )
+        identities = [base.identity() for base in self.bases]
+        return fingerprint(identities, self.info.replace(chunks=None), self._key)
 
     def sources(self) -> list[Volume]:
         return [source for base in self.bases for source in base.sources()]

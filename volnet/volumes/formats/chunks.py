@@ -15,13 +15,14 @@ import math
 import os
 import random
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from volnet.errors import InputError, import_extra
+from volnet.volumes.cutting import chunks_in
 from volnet.volumes.formats.store import Store, is_denied, tensorstore
 from volnet.volumes.names import VolumeName
 from volnet.volumes.source import Index, Source
@@ -140,23 +141,23 @@ def source_of(
     array: Any,
     chunks: Chunks,
     *,
-    other_levels: Callable[[], Sequence[str]] = lambda: (),
+    levels: Iterable[Chunks],
     may_be_empty: bool = True,
     prefix: str = "",
     **details: Any,
 ) -> Source:
     """The source for an open array, whose axes are in stored order and start at 0.
 
-    `other_levels` names the levels of its pyramid that do hold chunks. `prefix` is what tensorstore puts
-    before a chunk's key.
+    `levels` are those of its pyramid. `prefix` is what tensorstore puts before a chunk's key.
     """
     store = chunks.store
+    details.setdefault("dataset", store.location.removeprefix(Store.named(name).location))
     empty = not (name.sparse or chunks.any_stored(name))
     if empty and not details.get("record"):
-        if others := other_levels():
+        if others := [each.store for each in levels if each.store != store and each.any_stored(name)]:
             raise InputError(
                 f"{name}: no chunk is found in {store.location}. Name a level that has some, such as "
-                f"{others[0]}, or add @sparse to the name if this one is empty."
+                f"{others[0].location}, or add @sparse to the name if this one is empty."
             )
         if store.remote or not may_be_empty:
             raise _misplaced(name, f"no chunk is found in {store.location}")
@@ -164,7 +165,7 @@ def source_of(
         tuple(array.shape),
         array.dtype.numpy_dtype,
         functools.partial(_read, name, array, chunks, prefix),
-        lambda: store.stamp(array),
+        stamp=lambda: store.stamp(array),
         chunks=array.chunk_layout.read_chunk.shape,
         empty=empty,
         **details,
@@ -172,21 +173,14 @@ def source_of(
 
 
 def grid_of(array: Any) -> Cell:
-    return tuple(
-        -(-n // step) for n, step in zip(array.shape, array.chunk_layout.write_chunk.shape, strict=True)
-    )
+    steps = array.chunk_layout.write_chunk.shape
+    return tuple(-(-size // step) for size, step in zip(array.shape, steps, strict=True))
 
 
 def _read(name: VolumeName, array: Any, chunks: Chunks, prefix: str, index: Index) -> np.ndarray:
-    store, region, steps = chunks.store, array[index], array.chunk_layout.write_chunk.shape
-    region = region.translate_to[0]
+    store, region = chunks.store, array[index].translate_to[0]
     fill = np.zeros((), array.dtype.numpy_dtype) if array.fill_value is None else array.fill_value
-    spans = [
-        {at: slice(max(at * step - r.start, 0), min((at + 1) * step, r.stop) - r.start) for at in cells}
-        for r, step in zip(index, steps, strict=True)
-        for cells in [range(r.start // step, -(-r.stop // step))]
-    ]
-    parts = {cell: tuple(map(dict.__getitem__, spans, cell)) for cell in itertools.product(*spans)}
+    parts = {cell: part for cell, part, _ in chunks_in(index, array.chunk_layout.write_chunk.shape)}
     try:
         block = region.read(order="C").result()
     except ValueError as error:
@@ -199,11 +193,8 @@ def _read(name: VolumeName, array: Any, chunks: Chunks, prefix: str, index: Inde
     if len(chunks.grid) != array.rank:  # shards that a hash assigns
         return block
     is_fill = np.isnan if fill != fill else fill.__eq__
-    blank = [
-        cell
-        for cell, part in parts.items()
-        if is_fill(block[tuple(r.start for r in part)]) and is_fill(block[part]).all()
-    ]
+    likely = [cell for cell, part in parts.items() if is_fill(block[tuple(r.start for r in part)])]
+    blank = [cell for cell in likely if is_fill(block[parts[cell]]).all()]
     present = chunks.found(blank, slice(1))
     absent = [cell for cell in blank if cell not in present]
     renamed = chunks.found(absent, slice(1, None))

@@ -1,104 +1,29 @@
-"""Reading HDF5, with the attributes of CREMI, funlib, ilastik and Fiji; MATLAB, BigDataViewer, Imaris."""
+"""HDF5, with the attributes of CREMI, funlib, ilastik and Fiji; MATLAB, BigDataViewer, Imaris."""
 
 import contextlib
-import errno
 import json
-import os
 import re
-import threading
-import weakref
+import shlex
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import h5py
 import numpy as np
 
 from volnet.errors import InputError, did_you_mean
-from volnet.files.locks import NO_LOCKS
+from volnet.files.recipe import plain
 from volnet.geometry import format_shape
-from volnet.volumes.formats import bigdataviewer
-from volnet.volumes.formats.hdf5_parts import check_parts, open_dataset
-from volnet.volumes.metadata import (
-    axis_letters,
-    imagej_layout,
-    lengths,
-    read_record,
-    shared_attrs,
-    stated_geometry,
-)
+from volnet.volumes.formats import Format, bigdataviewer
+from volnet.volumes.formats.hdf5_file import Handle, file_stamp, open_file
+from volnet.volumes.formats.hdf5_parts import check_parts
+from volnet.volumes.formats.hdf5_writer import Writer
+from volnet.volumes.metadata import axis_letters, imagej_layout, lengths, own_fields, usual_layout
 from volnet.volumes.names import VolumeName
 from volnet.volumes.options import ReadOptions
 from volnet.volumes.source import Index, Source
-from volnet.volumes.volume import plain
 
-STAMP_ATTR = "volnet_stamp"
 _BDV = re.compile("/t[0-9]{5}/(s([0-9]+))/([0-9]+)/cells")
 _IMARIS = re.compile("/DataSet/ResolutionLevel ([0-9]+)/TimePoint [0-9]+/Channel [0-9]+/Data")
-
-
-def open_file(path: Path, mode: str = "r") -> h5py.File:
-    try:
-        return h5py.File(path, mode, rdcc_nbytes=16 << 20)
-    except OSError as error:
-        if error.errno in NO_LOCKS:
-            return h5py.File(path, mode, locking=False)  # a cluster's file system that has no locks
-        if error.errno == errno.EAGAIN or "already open" in str(error):
-            raise InputError(
-                f"{path} is locked: another program has it open. Close it there. If that program crashed, "
-                "run h5clear -s on the file."
-            ) from error
-        if "truncated" in str(error):
-            raise InputError(
-                f"{path} is truncated: it is shorter than its header says. Copy it again."
-            ) from error
-        if "signature not found" in str(error):
-            raise InputError(f"{path} is not an HDF5 file. Check that it is the file you meant.") from error
-        raise
-
-
-class _Handle:
-    """A dataset that is opened again on demand, so that a writer can have the file closed."""
-
-    def __init__(self, path: Path, dataset: str) -> None:
-        self.path, self.dataset_name = path.resolve(), dataset
-        self._dataset: h5py.Dataset | None = None
-        self._lock = threading.RLock()
-        _handles.add(self)
-
-    def read(self, index: Index) -> np.ndarray:
-        with self._lock:
-            if self._dataset is None:
-                self._file = open_file(self.path)
-                self._dataset = open_dataset(self._file, self.dataset_name)
-            return self._dataset[index]
-
-    def close(self) -> None:
-        with self._lock:
-            if self._dataset is not None:
-                self._dataset = None
-                self._file.close()
-
-
-_handles: weakref.WeakSet[_Handle] = weakref.WeakSet()
-
-
-def close_readers(path: Path) -> None:
-    """HDF5 cannot write to a file that this process is reading, and Windows cannot replace one."""
-    for handle in list(_handles):
-        if handle.path == path:
-            handle.close()
-
-
-def file_stamp(file: h5py.File) -> list[int]:
-    """The file's size and time, as of the last change by another program than volnet.
-
-    When volnet adds a dataset, it notes the stamp and sets the file's time to one that it notes too. So an
-    output written beside its input leaves the input's identity alone, and any other change does not.
-    """
-    stat = os.stat(file.filename)  # noqa: PTH116
-    noted = np.ravel(file.attrs.get(STAMP_ATTR, [])).tolist()
-    return noted[:2] if noted[2:] == [stat.st_mtime_ns] else [stat.st_size, stat.st_mtime_ns]
 
 
 def _walk(group: h5py.Group, path: str, seen: set[Any], *, links: bool) -> Iterator[tuple[str, Any]]:
@@ -142,7 +67,7 @@ def _find(file: h5py.File, name: VolumeName) -> str:
         if not found:
             raise InputError(f"{name} holds no dataset of numbers with two or more axes. Name another file.")
         if len(found) > 1:
-            listed = [f"\n  {_quoted(f'{name.location}:{at}')}  ({about})" for at, about in found.items()]
+            listed = [f"\n  {shlex.quote(f'{name.location}:{at}')}  ({about})" for at, about in found.items()]
             more = f"\n  and {len(listed) - 30} more" if len(listed) > 30 else ""
             raise InputError(f"{name} holds several datasets. Name one of them:{''.join(listed[:30])}{more}")
         (path,) = found
@@ -155,10 +80,6 @@ def _find(file: h5py.File, name: VolumeName) -> str:
                 raise InputError(f"{name}: {step} is a link to {target}, which is missing. Put it back.")
             break
     raise InputError(f'{name.location} has no dataset "{path}". {did_you_mean(path, _volumes_in(file))}')
-
-
-def _quoted(name: str) -> str:
-    return f"'{name}'" if " " in name else name
 
 
 def _attributes(dataset: h5py.Dataset) -> dict[str, Any]:
@@ -192,19 +113,12 @@ def _layout(file: h5py.File, path: str, name: VolumeName, options: ReadOptions) 
     """The fields of a `Source` that each program states in its own way."""
     dataset = file[path]
     attrs, shape = _attributes(dataset), dataset.shape or ()
-    scale, origin = stated_geometry(attrs)
-    names = attrs.get("axis_names") or attrs.get("DIMENSION_LABELS") or attrs.get("axes")
+    layout = usual_layout(attrs, attrs.get("DIMENSION_LABELS") or attrs.get("axes"), dataset.ndim)
+    layout |= {"shape": shape, "dtype": dataset.dtype, **own_fields(attrs, name)}
+    layout["scale"] = layout["scale"] or lengths(attrs.get("element_size_um"), "um")
     if "axistags" in attrs:  # in the order of the stored array, and with no unit to their resolution
         names = [axis["key"] for axis in json.loads(attrs["axistags"])["axes"]]
-    layout = {
-        "shape": shape,
-        "dtype": dataset.dtype,
-        "axes": axis_letters(names, dataset.ndim),
-        "scale": scale or lengths(attrs.get("element_size_um"), "um"),
-        "origin": origin,
-        "attrs": shared_attrs(attrs),
-        "record": read_record(attrs.get("volnet"), name),
-    }
+        layout["axes"] = axis_letters(names, dataset.ndim)
     if _IMARIS.fullmatch(path):
         return layout | _imaris(file, path)
     if view := _BDV.fullmatch(path):
@@ -220,19 +134,15 @@ def _layout(file: h5py.File, path: str, name: VolumeName, options: ReadOptions) 
 def read(name: VolumeName, options: ReadOptions) -> Source:
     with open_file(name.path) as file:
         path = _find(file, name)
-        dataset, layout, handle = file[path], _layout(file, path, name, options), _Handle(name.path, path)
-        check = check_parts(dataset, name, open_file)
+        dataset, layout, handle = file[path], _layout(file, path, name, options), Handle(name.path, path)
+        check = check_parts(dataset, name)
         # A dataset that only points at other files changes when they do.
         plist = dataset.id.get_create_plist()
-        others = list(
-            map(plist.get_virtual_filename, range(plist.get_virtual_count() if dataset.is_virtual else 0))
-        )
-        others = [name.path.parent / each for each in others + [part[0] for part in dataset.external or ()]]
-        stamp = [
-            dataset.name,
-            file_stamp(dataset.file),
-            [p.stat().st_mtime_ns for p in others if p.is_file()],
-        ]
+        count = plist.get_virtual_count() if dataset.is_virtual else 0
+        others = [name.path.parent / plist.get_virtual_filename(number) for number in range(count)]
+        others += [name.path.parent / part[0] for part in dataset.external or ()]
+        times = [other.stat().st_mtime_ns for other in others if other.is_file()]
+        stamp = [dataset.name, file_stamp(dataset.file), times]
 
         def read_region(index: Index) -> np.ndarray:
             check(index)
@@ -247,3 +157,13 @@ def read(name: VolumeName, options: ReadOptions) -> Source:
             empty=not others and dataset.id.get_space_status() == h5py.h5d.SPACE_STATUS_NOT_ALLOCATED,
             **layout,
         )
+
+
+FORMAT = Format(
+    "hdf5",
+    read,
+    Writer,
+    suffixes=(".h5", ".hdf5", ".hdf", ".he5", ".mat", ".ims"),
+    marks=[(0, b"\x89HDF\r\n"), (512, b"\x89HDF\r\n"), (0, b"MATLAB")],  # MATLAB's header has 512 bytes
+    has_datasets=True,
+)

@@ -9,6 +9,7 @@ import h5py
 import numpy as np
 
 from volnet.errors import InputError, import_extra
+from volnet.volumes.formats.hdf5_file import open_file
 from volnet.volumes.names import VolumeName
 from volnet.volumes.source import Index
 
@@ -22,21 +23,7 @@ def _missing(name: VolumeName, part: object, fault: str = "is missing") -> Input
     )
 
 
-def open_dataset(file: h5py.File, path: str) -> h5py.Dataset:
-    """HDF5 looks for external raw files in the working folder. Those beside the dataset's file go first."""
-    dataset = file[path]
-    folder = Path(dataset.file.filename).absolute().parent
-    if not (dataset.external and all((folder / part[0]).is_file() for part in dataset.external)):
-        return dataset
-    del dataset  # an open dataset keeps its prefix
-    access = h5py.h5p.create(h5py.h5p.DATASET_ACCESS)
-    access.set_efile_prefix(os.fsencode(folder))
-    return h5py.Dataset(h5py.h5d.open(file.id, path.encode(), access), readonly=True)
-
-
-def check_parts(
-    dataset: h5py.Dataset, name: VolumeName, open_file: Callable[[Path], h5py.File], depth: int = 0
-) -> Callable[[Index], None]:
+def check_parts(dataset: h5py.Dataset, name: VolumeName, depth: int = 0) -> Callable[[Index], None]:
     """Refuse a dataset that lacks a part. What is returned does so for a region, before it is read."""
     _load_filters(dataset, name)
     here, needed = Path(dataset.file.filename).absolute(), (dataset.size or 0) * dataset.dtype.itemsize
@@ -61,9 +48,8 @@ def check_parts(
                 raise _missing(name, f"{text}:{inside}")
             if len(reach) == source.ndim and np.greater(reach, source.shape).any():
                 raise _missing(name, f"{text}:{inside}", "is too small")
-            check_parts(source, name, open_file, depth + 1)(
-                tuple(map(slice, (0,) * source.ndim, source.shape))
-            )
+            check_region_of_source = check_parts(source, name, depth + 1)
+            check_region_of_source(tuple(slice(0, size) for size in source.shape))
         pending.discard(number)
 
     def check_region(index: Index) -> None:
@@ -97,10 +83,8 @@ def _locate(text: str, here: Path, name: VolumeName) -> Path:
     path = Path(text.replace("%%", "%"))
     prefixes = os.environ.get("HDF5_VDS_PREFIX", "").replace("${ORIGIN}", str(here.parent)).split(os.pathsep)
     folders = [*map(Path, filter(None, prefixes)), here.parent, Path(), here.resolve().parent]
-    places = [path] * path.is_absolute() + [
-        Path(each, path.name if path.is_absolute() else path) for each in folders
-    ]
-    if found := next(filter(Path.is_file, places), None):
+    places = [folder / (path.name if path.is_absolute() else path) for folder in folders]
+    if found := next(filter(Path.is_file, [path] * path.is_absolute() + places), None):
         return found
     raise _missing(name, here.parent / path)
 

@@ -22,12 +22,12 @@ from volnet.files.atomic import move_file, sync
 from volnet.geometry import Triple, triple
 from volnet.machine import format_bytes, usable_cores
 from volnet.progress import Progress, Update
-from volnet.volumes.cutting import cut, default_chunks, pieces, samples
-from volnet.volumes.formats.hdf5 import STAMP_ATTR, close_readers, file_stamp, open_file
-from volnet.volumes.formats.hdf5_file import writing
-from volnet.volumes.metadata import make_record, shared_attrs
+from volnet.volumes.cutting import cut, default_chunks, pieces, read_samples
+from volnet.volumes.formats import blamed_on
+from volnet.volumes.formats.hdf5_file import STAMP_ATTR, close_readers, file_stamp, open_file, writing
+from volnet.volumes.metadata import shared_attrs
 from volnet.volumes.partial import DEFAULT_DATASET
-from volnet.volumes.source import blamed_on, file_stamps
+from volnet.volumes.source import file_stamps
 from volnet.volumes.volume import VolumeInfo
 from volnet.volumes.writer import FlatWriter
 
@@ -50,28 +50,18 @@ class Writer(FlatWriter):
             return False
         if not h5py.is_hdf5(self.path):
             return self.path.stat().st_size > 0
-        with (
-            blamed_on(self.path, "it cannot be read, so nothing can be added to it"),
-            open_file(self.path) as file,
-        ):
+        with blamed_on(self.path, "it cannot be read, so nothing can be added"), open_file(self.path) as file:
             parts = self.dataset.split("/")
             for parent in ("/".join(parts[:count]) for count in range(2, len(parts))):
-                if isinstance(link := file.get(parent, getlink=True), h5py.ExternalLink):
-                    raise InputError(
-                        f'{self.name}: "{parent}" is a link into {link.filename}. Name that file instead.'
-                    )
+                link, where = file.get(parent, getlink=True), f'{self.name}: "{parent}"'
+                if isinstance(link, h5py.ExternalLink):
+                    raise InputError(f"{where} is a link into {link.filename}. Name that file instead.")
                 if link is not None and ((item := file.get(parent)) is None or item.file != file):
-                    raise InputError(
-                        f'{self.name}: "{parent}" is a link out of the file. Choose another name.'
-                    )
+                    raise InputError(f"{where} is a link out of the file. Choose another name.")
                 if isinstance(file.get(parent), h5py.Dataset):
-                    raise InputError(
-                        f'{self.name}: "{parent}" is a dataset and not a group. Choose another name.'
-                    )
+                    raise InputError(f"{where} is a dataset and not a group. Choose another name.")
             if isinstance(file.get(self.dataset), h5py.Group):
-                raise InputError(
-                    f"{self.name} is a group. Name a dataset in it, such as {self.dataset}/main."
-                )
+                raise InputError(f"{self.name} is a group. Name a dataset in it, as in {self.dataset}/main.")
             return self.dataset in file
 
     def replaced(self) -> list[Path]:
@@ -90,7 +80,7 @@ class Writer(FlatWriter):
         info = self.info
         native = {"resolution": info.voxel_size, "offset": info.offset, **shared_attrs(info.attrs)}
         dataset.attrs.update({key: value for key, value in native.items() if value is not None})
-        dataset.attrs["volnet"] = json.dumps(make_record(info, self.fingerprint))
+        dataset.attrs["volnet"] = json.dumps(self.record())
         for dimension, axis in zip(dataset.dims, self.axes, strict=True):
             dimension.label = axis
 
@@ -100,16 +90,14 @@ class Writer(FlatWriter):
             if (free := shutil.disk_usage(self.folder).free) < needed:
                 raise InputError(
                     f"{self.path} is changed in a copy, which needs {format_bytes(needed)}, and its disk has "
-                    f"{format_bytes(free)} free. Make room, or write another file."
+                    f"{format_bytes(free)} free. Free some space, or write another file."
                 )
         properties = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
         properties.set_alloc_time(h5py.h5d.ALLOC_TIME_EARLY)
+        shape, dtype = self.info.array_shape, self.info.dtype.newbyteorder("<")
         with writing(self.staged, "w") as (file, _):
-            dtype = self.info.dtype.newbyteorder("<")
-            shape = self.info.array_shape
-            self._describe(
-                file.create_dataset(self.dataset, shape, dtype, dcpl=properties, fill_time="never")
-            )
+            dataset = file.create_dataset(self.dataset, shape, dtype, dcpl=properties, fill_time="never")
+            self._describe(dataset)
 
     def data_offset(self) -> int:
         with open_file(self.staged) as file:
@@ -129,7 +117,7 @@ class Writer(FlatWriter):
     def _is_worth_compressing(self) -> bool:
         if self.options.compression != "auto":
             return self.options.compression == "gzip"
-        blocks = [self.read(box) for box in samples(self.info, voxels=1 << 16)]
+        blocks = read_samples(self, voxels=1 << 16)
         return 2 * sum(len(_deflate(block)) for block in blocks) < sum(block.nbytes for block in blocks)
 
     def publish(self, progress: Progress) -> None:
@@ -142,7 +130,7 @@ class Writer(FlatWriter):
         if not (shared or compress or self.options.chunks):
             self.close()
             return move_file(self.staged, self.path, self.folder)
-        draft = self.path if shared and self.options.in_place else self.folder / "packed"
+        draft = self.path if shared and self.options.in_place else self.packed
         try:
             if not shared:
                 self._pack(draft, None, compress, progress)
@@ -153,7 +141,7 @@ class Writer(FlatWriter):
             self.close()
             draft.replace(self.path)
         finally:
-            (self.folder / "packed").unlink(missing_ok=True)  # gives the space back when the disk was full
+            self.packed.unlink(missing_ok=True)  # gives the space back when the disk was full
         sync(self.path.parent)
 
     def _add_in_place(self, compress: bool, progress: Progress) -> None:

@@ -6,15 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from volnet.errors import InputError, import_extra
+from volnet.errors import import_extra
 from volnet.files.atomic import sync
 from volnet.progress import Progress
 from volnet.volumes.cutting import pieces
 from volnet.volumes.flat import FlatArray
+from volnet.volumes.formats import Format
 from volnet.volumes.formats.sidecar import SidecarWriter, read_sidecar
 from volnet.volumes.names import VolumeName
 from volnet.volumes.options import ReadOptions
-from volnet.volumes.source import Source, file_stamps
+from volnet.volumes.source import Source, truncated
 
 HEADER_BYTES = 1024
 IMOD_STAMP = 1146047817
@@ -31,21 +32,17 @@ def _in_nm(angstroms: Any) -> float:
 def read(name: VolumeName, options: ReadOptions) -> Source:
     mrcfile = _mrcfile()
     if name.path.stat().st_size < HEADER_BYTES:
-        raise InputError(f"{name} is truncated: it is shorter than an MRC header. Copy it again.")
+        raise truncated(name, "it is shorter than an MRC header")
     # mrcfile allocates the extended header before it reads it, in whichever byte order the file has.
     extended = np.fromfile(name.path, "<u4", 1, offset=92)
     if min(extended[0], extended.byteswap()[0]) > name.path.stat().st_size:
-        raise InputError(
-            f"{name} is truncated or is no MRC file: its header claims more than the file holds."
-        )
+        raise truncated(name, "its header claims more than the file holds, or it is no MRC file")
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # microscopes leave out marks that the standard asks for
         with mrcfile.open(name.path, header_only=True, permissive=True) as file:
             header = file.header
-    shape, dtype = (
-        tuple(map(int, mrcfile.utils.data_shape_from_header(header))),
-        mrcfile.utils.data_dtype_from_header(header),
-    )
+    shape = tuple(map(int, mrcfile.utils.data_shape_from_header(header)))
+    dtype = mrcfile.utils.data_dtype_from_header(header)
     stamp, flags = np.frombuffer(header.tobytes(), header.nx.dtype, 2, offset=152)
     shifted = False
     if header.mode == 0:
@@ -68,17 +65,12 @@ def read(name: VolumeName, options: ReadOptions) -> Source:
         starts = [int(header[f"n{axis}start"]) for axis in "zyx"]  # of sections, rows and columns
         origin = np.multiply(starts, scale if has_scale else 1).tolist()
     has_origin = any(origin) and stamp != IMOD_STAMP  # IMOD's origin means another thing
-    return Source(
-        shape,
-        dtype,
-        (lambda index: array.read(index) ^ 128) if shifted else array.read,
-        lambda: file_stamps([name.path]),
-        ("c" + spatial)[-len(shape) :],
-        scale[-len(shape) :] if has_scale else None,
-        origin[-len(shape) :] if has_origin else None,
-        record=read_sidecar(name.path),
-        close=array.close,
-    )
+    source = array.source(("c" + spatial)[-len(shape) :], record=read_sidecar(name.path))
+    source.scale = scale[-len(shape) :] if has_scale else None
+    source.origin = origin[-len(shape) :] if has_origin else None
+    if shifted:
+        source.read = lambda index: array.read(index) ^ 128
+    return source
 
 
 class Writer(SidecarWriter):
@@ -104,3 +96,6 @@ class Writer(SidecarWriter):
                 file.header.dmin, file.header.dmax = ranges.min(), ranges.max()
                 file.header.dmean = np.finfo(np.float32).min  # below the range, which marks it as unknown
             sync(self.staged)
+
+
+FORMAT = Format("mrc", read, Writer, suffixes=(".mrc", ".map", ".rec", ".mrcs"), marks=[(208, b"MAP ")])

@@ -1,7 +1,6 @@
 """N5. Its metadata list the fastest axis first, so every list here is reversed on its way in and out."""
 
 import contextlib
-import json
 import re
 from pathlib import Path
 from typing import Any
@@ -9,16 +8,15 @@ from typing import Any
 import numpy as np
 
 from volnet.errors import InputError
-from volnet.volumes.formats import bigdataviewer
+from volnet.volumes.formats import Format, bigdataviewer
 from volnet.volumes.formats.chunks import Chunks, grid_of, numbers_in, source_of
-from volnet.volumes.formats.store import Store, only_volume
+from volnet.volumes.formats.store import Node, Store, find_volume
 from volnet.volumes.formats.store_writer import StoreWriter
 from volnet.volumes.metadata import (
     axis_letters,
     imagej_layout,
     lengths,
-    make_record,
-    read_record,
+    own_fields,
     shared_attrs,
     stored_axes,
 )
@@ -27,21 +25,21 @@ from volnet.volumes.options import DTYPES, ReadOptions
 from volnet.volumes.source import Source
 
 ATTRIBUTES = "attributes.json"
+GZIP = {"type": "gzip", "level": 1}
 VERSION = {"n5": "2.5.1"}
+
+
+def node_at(store: Store) -> Node | None:
+    attrs = store.json(ATTRIBUTES)
+    return None if attrs is None else Node([ATTRIBUTES], attrs, is_array="dimensions" in attrs)
 
 
 def _is_array(store: Store) -> bool:
     return "dimensions" in (store.json(ATTRIBUTES) or {})
 
 
-def _is_volume(store: Store) -> bool:
-    return _is_array(store) or _is_array(store / "s0")
-
-
 def read(name: VolumeName, options: ReadOptions) -> Source:
-    store = root = Store.named(name)
-    if not _is_volume(store):
-        store = only_volume(name, _is_volume)
+    store = find_volume(name, lambda store: _is_array(store) or _is_array(store / "s0"))
     if not _is_array(store):
         store /= "s0"
     attrs = own = store.json(ATTRIBUTES) or {}
@@ -66,21 +64,10 @@ def read(name: VolumeName, options: ReadOptions) -> Source:
         # BigDataViewer's resolution is in the unit that only its XML file states.
         size = None if store.remote else bigdataviewer.voxel_size(Path(view[1]), int(view[2]), factors)
         layout["scale"] = size or (layout["scale"] if "units" in attrs or "unit" in attrs else None)
-
-    def other_levels() -> list[str]:
-        levels = [pyramid / f"s{index}" for index in range(12)] if pyramid else []
-        return [each.location for each in levels if _is_array(each) and _open(each)[1].any_stored(name)]
-
-    return source_of(
-        name,
-        array,
-        chunks,
-        other_levels=other_levels,
-        attrs=shared_attrs(attrs),
-        record=read_record(attrs.get("volnet"), name),
-        dataset=store.location.removeprefix(root.location),
-        **layout | imagej_layout(attrs, array.shape),
-    )
+    layout |= imagej_layout(attrs, array.shape) | own_fields(attrs, name)
+    folders = [pyramid / f"s{index}" for index in range(12)] if pyramid else []
+    levels = (_open(folder)[1] for folder in folders if _is_array(folder))
+    return source_of(name, array, chunks, levels=levels, **layout)
 
 
 def _open(store: Store) -> tuple[Any, Chunks]:
@@ -121,12 +108,10 @@ class Writer(StoreWriter):
     title = "N5"
     dtypes = tuple(name for name in DTYPES if name != "float16")
     accepts = ("chunks", "compression")
+    node_at = staticmethod(node_at)
 
-    def is_array(self, store: Store) -> bool:
-        return _is_array(store)
-
-    def group_files(self, group: Store) -> dict[str, bytes]:
-        return {ATTRIBUTES: json.dumps(VERSION if group == self.groups[0] else {}).encode()}
+    def group_files(self, group: Store) -> dict[str, Any]:
+        return {ATTRIBUTES: VERSION if group == self.groups[0] else {}}
 
     def open_array(self, *, fresh: bool) -> Any:
         store, info, channel = Store(str(self.staged)), self.info, bool(self.info.channels)
@@ -136,11 +121,9 @@ class Writer(StoreWriter):
             "dimensions": info.array_shape[::-1],
             "blockSize": [*self.chunks[::-1]] + [1] * channel,
             "dataType": info.dtype.name,
-            "compression": {"type": "raw"}
-            if self.options.compression == "none"
-            else {"type": "gzip", "level": 1},
+            "compression": {"type": "raw"} if self.options.compression == "none" else GZIP,
             "axes": list(stored_axes(info)[::-1]),
-            "volnet": make_record(info, self.fingerprint),
+            "volnet": self.record(),
             **shared_attrs(info.attrs),
             **({} if self.groups else VERSION),
         }
@@ -151,3 +134,15 @@ class Writer(StoreWriter):
         if info.offset:
             metadata["offset"] = [*info.offset[::-1]] + [0] * channel
         return store.open("n5", metadata=metadata, create=True).T
+
+
+FORMAT = Format(
+    "n5",
+    read,
+    Writer,
+    suffixes=(".n5",),
+    node_at=node_at,
+    store_files=(ATTRIBUTES,),
+    schemes=("n5",),
+    has_groups=True,
+)

@@ -1,22 +1,27 @@
 """NumPy's `.npy`. Only the header goes through NumPy, so no pickle is ever loaded."""
 
+from pathlib import Path
+
 import numpy as np
 from numpy.lib import format as npy
 
 from volnet.volumes.flat import FlatArray
+from volnet.volumes.formats import Format
 from volnet.volumes.formats.sidecar import SidecarWriter, read_sidecar
 from volnet.volumes.names import VolumeName
 from volnet.volumes.options import ReadOptions
-from volnet.volumes.source import Index, Source, file_stamps
+from volnet.volumes.source import Index, Source
+
+
+def _read_header(path: Path) -> tuple[tuple[int, ...], bool, np.dtype, int]:
+    """The shape, whether the order is Fortran's, the type, and where the voxels start."""
+    with path.open("rb") as file:
+        parse = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
+        return *parse(file), file.tell()
 
 
 def read(name: VolumeName, options: ReadOptions) -> Source:
-    with name.path.open("rb") as file:
-        read_header = (
-            npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
-        )
-        shape, fortran, dtype = read_header(file)
-        offset = file.tell()
+    shape, fortran, dtype, offset = _read_header(name.path)
     if dtype.hasobject:
         raise ValueError("it holds Python objects and not numbers")
     record = read_sidecar(name.path)
@@ -26,23 +31,19 @@ def read(name: VolumeName, options: ReadOptions) -> Source:
         return array.read(index[::-1]).T if fortran else array.read(index)
 
     axes = "czyx"[-len(shape) :] if record else None
-    return Source(
-        shape, dtype, read_region, lambda: file_stamps([name.path]), axes, record=record, close=array.close
-    )
+    return Source(shape, dtype, read_region, axes, record=record, close=array.close)
 
 
 class Writer(SidecarWriter):
     title = "a .npy file"
 
     def create(self) -> None:
-        descr = self.info.dtype.newbyteorder("<").str
+        header = {"descr": self.info.dtype.newbyteorder("<").str, "shape": self.info.array_shape}
         with self.staged.open("wb") as file:
-            npy.write_array_header_1_0(
-                file, {"descr": descr, "fortran_order": False, "shape": self.info.array_shape}
-            )
+            npy.write_array_header_1_0(file, header | {"fortran_order": False})
 
     def data_offset(self) -> int:
-        with self.staged.open("rb") as file:
-            npy.read_magic(file)
-            npy.read_array_header_1_0(file)
-            return file.tell()
+        return _read_header(self.staged)[-1]
+
+
+FORMAT = Format("npy", read, Writer, suffixes=(".npy",), marks=[(0, b"\x93NUMPY")])

@@ -9,16 +9,16 @@ import numpy as np
 from PIL import BmpImagePlugin, Image, ImageFile, JpegImagePlugin, PngImagePlugin
 
 from volnet.errors import InputError, import_extra
-from volnet.files.atomic import move_file, sync
+from volnet.files.atomic import sync
 from volnet.progress import Progress
-from volnet.volumes.metadata import make_record, read_record
+from volnet.volumes.formats import Format
+from volnet.volumes.metadata import read_record
 from volnet.volumes.names import VolumeName, format_of_suffix
 from volnet.volumes.options import ReadOptions
-from volnet.volumes.source import Source, file_stamps
+from volnet.volumes.source import Source, truncated
 from volnet.volumes.volume import VolumeInfo
 from volnet.volumes.writer import FlatWriter
 
-PNG_DTYPES = ("uint8", "uint16")
 GREATEST_RATIO = 1100  # of deflate, and more than JPEG's
 _MODES = {
     "1": ("bool", 1),
@@ -43,7 +43,7 @@ def palettes_conflict(paths: Sequence[Path]) -> bool:
     """Whether an index has two colours, as when each slice's palette was optimised. Its colours are meant."""
     longest = b""
     for path in paths:
-        if format_of_suffix(path.name) != "picture":
+        if format_of_suffix(path.name) != FORMAT:
             return False
         with _open(path) as image:
             if image.mode != "P" or image.palette is None:
@@ -55,18 +55,18 @@ def palettes_conflict(paths: Sequence[Path]) -> bool:
     return False
 
 
-def read(name: VolumeName, options: ReadOptions) -> Source:
+def read(name: VolumeName, options: ReadOptions, *, in_colour: bool = False) -> Source:
     with _open(name.path) as image:
         (width, height), mode, notes = image.size, image.mode, image.info.get("volnet")
         key = image.info.get("transparency")
         deep = image.format == "PNG" and mode != "I;16" and ";16" in str(image.tile[0][3])
-    mode = "RGBA" if (in_colour := name.format == "colours") else mode
+    mode = "RGBA" if in_colour else mode
     if mode not in _MODES:
         raise InputError(f"{name} has the colour mode {mode}. Save it as grey or RGB.")
     dtype, samples = np.dtype("u2" if deep else _MODES[mode][0]), _MODES[mode][1]
     bits = 1 if in_colour else {"1": 1, "P": 1, "L": 2}.get(mode, 8)
     if width * height * bits > 8 * GREATEST_RATIO * name.path.stat().st_size:
-        raise InputError(f"{name} is truncated: its header claims more than the file holds. Copy it again.")
+        raise truncated(name)
 
     @functools.cache
     def decode() -> np.ndarray:
@@ -89,7 +89,6 @@ def read(name: VolumeName, options: ReadOptions) -> Source:
         (height, width, samples)[: 2 + (samples > 1)],
         dtype,
         lambda index: decode()[index].copy(),
-        lambda: file_stamps([name.path]),
         "yxc"[: 2 + (samples > 1)],
         colour=samples > 1,
         record=read_record(notes, name),
@@ -116,7 +115,7 @@ def save_png(path: Path, section: np.ndarray, record: str | None = None) -> None
 
 class Writer(FlatWriter):
     title = "PNG"
-    dtypes = PNG_DTYPES
+    dtypes = ("uint8", "uint16")
 
     def check(self, info: VolumeInfo) -> None:
         if self.path.suffix.lower() != ".png":
@@ -128,9 +127,20 @@ class Writer(FlatWriter):
         check_png(self.name, info)
 
     def finish(self, progress: Progress) -> None:
-        record = json.dumps(make_record(self.info, self.fingerprint, "voxel_size", "offset"))
-        save_png(self.folder / "packed", self.read(self.info.box)[..., 0, :, :], record)
+        record = json.dumps(self.record("voxel_size", "offset"))
+        save_png(self.packed, self.read(self.info.box)[..., 0, :, :], record)
 
-    def publish(self, progress: Progress) -> None:
-        if (self.folder / "packed").exists():
-            move_file(self.folder / "packed", self.path, self.folder)
+    @property
+    def whole(self) -> Path:
+        return self.packed
+
+
+FORMAT = Format(
+    "picture",
+    read,
+    Writer,
+    suffixes=(".png", ".jpg", ".jpeg", ".bmp"),
+    marks=[(0, b"\x89PNG"), (0, b"\xff\xd8\xff")],
+    may_be_slice=True,
+    decodes_sections=True,
+)

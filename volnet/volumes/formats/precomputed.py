@@ -6,17 +6,27 @@ from typing import Any
 import numpy as np
 
 from volnet.files.atomic import write_json
+from volnet.volumes.formats import Format
 from volnet.volumes.formats.chunks import UNPACK, Cell, Chunks, source_of
-from volnet.volumes.formats.store import Store, only_volume, tensorstore
+from volnet.volumes.formats.store import Node, Store, find_volume, tensorstore
 from volnet.volumes.formats.store_writer import StoreWriter
-from volnet.volumes.metadata import make_record, read_record
+from volnet.volumes.metadata import read_record
 from volnet.volumes.names import VolumeName
 from volnet.volumes.options import ReadOptions
 from volnet.volumes.source import Source
 
 
-def _is_volume(store: Store) -> bool:
-    return "scales" in (store.json("info") or {})
+def node_at(store: Store) -> Node | None:
+    if "scales" not in (info := store.json("info") or {}):
+        return None
+    return Node(["info"], info, is_array=True, scales=[scale["key"] for scale in info["scales"]])
+
+
+def is_scale(name: VolumeName) -> bool:
+    if name.remote:
+        return any(node_at(above) for above, _ in Store.named(name).ancestors(1))
+    folder = name.path.resolve()
+    return (info := folder.parent / "info").is_file() and f'"{folder.name}"'.encode() in info.read_bytes()
 
 
 def _open(store: Store, scale: int) -> Any:
@@ -28,8 +38,8 @@ def _open(store: Store, scale: int) -> Any:
 def scale_at(store: Store) -> tuple[Store, int] | None:
     """The volume of which a folder is one scale, and which."""
     for volume, key in store.ancestors(1):
-        if key in (keys := [scale["key"] for scale in (volume.json("info") or {}).get("scales", ())]):
-            return volume, keys.index(key)
+        if (node := node_at(volume)) and key in node.scales:
+            return volume, node.scales.index(key)
     return None
 
 
@@ -43,9 +53,8 @@ def _chunks(volume: Store, scale: dict[str, Any]) -> Chunks:
             lambda cell: [f"{cell[0]:0{-(-bits // 4)}x}.shard"],
             lambda key: tuple(int(number, 16) for number in re.findall(r"^([0-9a-f]+)\.", key)),
         )
-    axes = list(
-        zip(scale.get("voxel_offset", (0, 0, 0)), scale["chunk_sizes"][0], scale["size"], strict=True)
-    )
+    offset = scale.get("voxel_offset", (0, 0, 0))
+    axes = list(zip(offset, scale["chunk_sizes"][0], scale["size"], strict=True))
 
     def keys(cell: Cell) -> list[str]:
         key = "_".join(
@@ -58,9 +67,8 @@ def _chunks(volume: Store, scale: dict[str, Any]) -> Chunks:
         corner = re.search("(-?[0-9]+)--?[0-9]+_(-?[0-9]+)--?[0-9]+_(-?[0-9]+)-", key)
         if not corner:
             return ()
-        return 0, *[(int(at) - a) // step for at, (a, step, _) in zip(corner.groups(), axes, strict=True)][
-            ::-1
-        ]
+        cell = [(int(at) - start) // step for at, (start, step, _) in zip(corner.groups(), axes, strict=True)]
+        return 0, *cell[::-1]
 
     return Chunks(store, (1, *(-(-size // step) for _, step, size in axes[::-1])), keys, cell_of)
 
@@ -68,20 +76,19 @@ def _chunks(volume: Store, scale: dict[str, Any]) -> Chunks:
 def read(name: VolumeName, options: ReadOptions) -> Source:
     store = root = Store.named(name)
     index = None
-    if not _is_volume(store):
-        store, index = scale_at(store) or (only_volume(name, _is_volume), None)
+    if not node_at(store):
+        store, index = scale_at(store) or (find_volume(name, node_at), None)
     info = store.json("info") or {}
     scales, inside = info["scales"], store.location.removeprefix(root.location) if index is None else ""
     if index is None:
         index = int(np.argmin([np.prod(scale["resolution"]) for scale in scales]))
     scale = scales[index]
     size, start = scale["resolution"][::-1], scale.get("voxel_offset", [0, 0, 0])[::-1]
-    others = [_chunks(store, each) for each in scales if each is not scale]
     return source_of(
         name,
         _open(store, index),
         _chunks(store, scale),
-        other_levels=lambda: [each.store.location for each in others if each.any_stored(name)],
+        levels=(_chunks(store, each) for each in scales),
         may_be_empty=False,
         prefix=scale["key"] + "/",
         axes="czyx",
@@ -96,12 +103,7 @@ class Writer(StoreWriter):
     title = "precomputed"
     dtypes = ("uint8", "int8", "uint16", "int16", "uint32", "int32", "uint64", "float32")
     accepts = ("chunks",)
-
-    def is_array(self, store: Store) -> bool:
-        return _is_volume(store)
-
-    def own_entries(self) -> set[str] | None:
-        return {scale["key"].split("/")[0] for scale in (self.store.json("info") or {}).get("scales", ())}
+    node_at = staticmethod(node_at)
 
     def open_array(self, *, fresh: bool) -> Any:
         if fresh:  # later, other machines may be reading it
@@ -133,5 +135,18 @@ class Writer(StoreWriter):
             "data_type": info.dtype.name,
             "num_channels": info.channels or 1,
             "scales": [scale],
-            "volnet": make_record(info, self.fingerprint, *unstated),
+            "volnet": self.record(*unstated),
         }
+
+
+FORMAT = Format(
+    "precomputed",
+    read,
+    Writer,
+    suffixes=(".precomputed",),
+    detect=is_scale,
+    node_at=node_at,
+    store_files=("info",),
+    schemes=("precomputed",),
+    chunks_hold_channels=True,
+)

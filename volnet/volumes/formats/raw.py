@@ -17,10 +17,11 @@ from volnet.files.atomic import saving
 from volnet.geometry import format_shape
 from volnet.progress import Progress
 from volnet.volumes.flat import FlatArray
+from volnet.volumes.formats import Format
 from volnet.volumes.formats.sidecar import SidecarWriter, beside, noted_shape, read_sidecar
 from volnet.volumes.names import VolumeName
 from volnet.volumes.options import ReadOptions
-from volnet.volumes.source import Source, file_stamps
+from volnet.volumes.source import Source
 
 log = logging.getLogger(__name__)
 
@@ -44,6 +45,15 @@ def read_size(path: Path) -> tuple[int, ...]:
     return shape
 
 
+def detect(name: VolumeName) -> bool:
+    path = name.path
+    if not name.dataset and beside(path, ".size").is_file():
+        return True
+    if path.suffix == ".size" and path.with_suffix("").is_file():
+        raise InputError(f"{name} holds only a raw tensor's shape. Name the tensor, {path.with_suffix('')}.")
+    return False
+
+
 def read(name: VolumeName, options: ReadOptions) -> Source:
     path, size_file = name.path, beside(name.path, ".size")
     if not size_file.exists() and path.is_symlink():
@@ -53,7 +63,7 @@ def read(name: VolumeName, options: ReadOptions) -> Source:
     if record and tuple(record["shape"]) not in (shape, shape[1:] if shape[0] == 1 else None):
         log.warning(f"{path}.json is stale, and is ignored: {size_file.name} has changed since. Delete it.")
         record = {}
-    given = None if options.input_dtype is None else np.dtype(options.input_dtype)
+    given = options.input_dtype
     if given is not None and not options.overrule and (record or given.itemsize * count != length):
         given = None
     if length % count or length // count not in _USUAL_TYPES:
@@ -70,14 +80,8 @@ def read(name: VolumeName, options: ReadOptions) -> Source:
     dtype = np.dtype(record["dtype"]) if given is None and record else given
     if dtype is None:
         dtype = _likely_type(path, count, length // count)
-        log.info(
-            f"{name} does not state its type. Reading it as {dtype.name}; give --input-dtype if it is not."
-        )
-    array = FlatArray(path, shape, dtype.newbyteorder("<"))
-    axes = "czyx"[-len(shape) :]
-    return Source(
-        shape, dtype, array.read, lambda: file_stamps([path]), axes, record=record, close=array.close
-    )
+        log.info(f"{name} does not state its type. Reading it as {dtype}; give --input-dtype if it is not.")
+    return FlatArray(path, shape, dtype.newbyteorder("<")).source("czyx"[-len(shape) :], record=record)
 
 
 def _likely_type(path: Path, count: int, itemsize: int) -> np.dtype:
@@ -85,9 +89,7 @@ def _likely_type(path: Path, count: int, itemsize: int) -> np.dtype:
     dtype = np.dtype(_USUAL_TYPES[itemsize])
     if dtype.kind == "f":
         starts = range(0, count, max(count // 64, 4096))
-        bits = np.concatenate(
-            [np.fromfile(path, f"<u{itemsize}", 4096, offset=at * itemsize) for at in starts]
-        )
+        bits = np.hstack([np.fromfile(path, f"<u{itemsize}", 4096, offset=at * itemsize) for at in starts])
         if 0 < bits.max() < np.array(1e-30 if itemsize == 4 else 1e-200, dtype).view(f"u{itemsize}"):
             return np.dtype(f"u{itemsize}")
     return dtype
@@ -114,3 +116,6 @@ class Writer(SidecarWriter):
         super().publish(progress)
         with saving(beside(self.path, ".size")) as file:
             file.write(struct.pack(f"<{len(self.info.array_shape)}I", *reversed(self.info.array_shape)))
+
+
+FORMAT = Format("raw", read, Writer, suffixes=(".raw", ".bin"), detect=detect, znn_layout=True)

@@ -1,4 +1,4 @@
-"""`<file>.json`, which holds volnet's record for formats that have no room for it.
+"""`<file>.json`, which holds volnet's record for formats that have no place for it.
 
 Where the user has a file of that name, the record is `<file>.volnet.json`.
 """
@@ -13,7 +13,7 @@ from typing import Any
 from volnet.errors import InputError
 from volnet.files.atomic import write_json
 from volnet.progress import Progress
-from volnet.volumes.metadata import make_record, read_record
+from volnet.volumes.metadata import read_record
 from volnet.volumes.writer import FlatWriter
 
 log = logging.getLogger(__name__)
@@ -24,9 +24,7 @@ def beside(path: Path, ending: str) -> Path:
 
 
 def _is_ours(sidecar: Path) -> bool:
-    if not sidecar.is_file():
-        return False
-    text = sidecar.read_bytes()
+    text = sidecar.read_bytes() if sidecar.is_file() else b""
     return bool(re.search(rb'"writer":\s*"volnet"', text)) and b'"dtype"' in text
 
 
@@ -65,16 +63,12 @@ def read_sidecar(path: Path) -> dict[str, Any]:
 
 
 class SidecarWriter(FlatWriter):
-    geometry: tuple[str, ...] = ("voxel_size", "offset")
-
     def refuse_losses(self) -> None:
         if os.path.lexists(sidecar := sidecar_of(self.path)) and not _is_ours(sidecar):
-            raise InputError(
-                f"{sidecar} is not volnet's, and would be lost. Move it, or choose another name."
-            )
+            raise InputError(f"{sidecar} is not volnet's, and would be lost. Move it, or use another name.")
 
     def publish(self, progress: Progress) -> None:
         super().publish(progress)
         about = {"writer": "volnet", "dtype": self.info.dtype.name, "shape": self.info.array_shape}
-        record = make_record(self.info, self.fingerprint, *self.geometry)
+        record = self.record("voxel_size", "offset")
         write_json(sidecar_of(self.path), about | record | {"sample": _sample_digest(self.path)})

@@ -9,7 +9,8 @@ import shlex
 from pathlib import Path
 
 from volnet.errors import InputError
-from volnet.volumes.names import VolumeName, format_of_folder, format_of_suffix
+from volnet.volumes.formats import known
+from volnet.volumes.names import VolumeName, format_of_folder
 
 log = logging.getLogger(__name__)
 
@@ -21,15 +22,18 @@ def _natural(path: Path) -> list[str | int]:
 def pictures_of(name: VolumeName) -> list[Path]:
     """The pictures in a folder, or that match a glob, in natural order. Hidden files do not count."""
     folder, pattern = (name.path, "*") if name.path.is_dir() else (name.path.parent, name.path.name.lower())
-    pictures = [
-        path
-        for path in (folder.iterdir() if folder.is_dir() else ())
-        if format_of_suffix(path.name) in ("tiff", "picture") and not path.name.startswith(".")
-    ]
+    suffixes = tuple(end for format in known().values() if format.may_be_slice for end in format.suffixes)
+    files = [path for path in folder.iterdir() if not path.name.startswith(".")] if folder.is_dir() else []
+    pictures = [path for path in files if path.name.lower().endswith(suffixes)]
     for each in (pattern.replace("[", "[[]"), pattern):  # square brackets stand for themselves, if they can
         if found := [path for path in pictures if fnmatch.fnmatchcase(path.name.lower(), each)]:
             break
     return sorted(found, key=lambda path: (_natural(path), path.name))
+
+
+def numbered_pictures(name: VolumeName) -> list[Path]:
+    """The pictures that would be read as slices. One without a number is passed over."""
+    return list(filter(_numbers, pictures_of(name)))
 
 
 def _numbers(path: Path) -> list[int]:
@@ -114,6 +118,4 @@ def _check_numbers(name: VolumeName, paths: list[Path]) -> None:
             f"{paths[gaps[0] + 1].name}. Put it back, copy a neighbour in its place, or renumber the slices."
         )
     if step > 1:
-        log.info(
-            f"{name}: the slices are numbered in steps of {step}, and are taken as consecutive sections."
-        )
+        log.info(f"{name}: the slices are numbered in steps of {step}, and are taken as consecutive.")

@@ -1,22 +1,24 @@
 """What Zarr, N5 and precomputed share: keys on disk or at an address, reached through tensorstore."""
 
+import contextlib
 import functools
 import itertools
 import json
 import os
 import re
-import urllib.parse
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
 from typing import Any
+from urllib.parse import unquote
 
 from volnet.errors import InputError, import_extra
+from volnet.files.recipe import fingerprint
 from volnet.machine import usable_cores
-from volnet.volumes.names import STORE_FILES, VolumeName
+from volnet.volumes import formats
+from volnet.volumes.names import VolumeName
 from volnet.volumes.source import file_stamps
-from volnet.volumes.volume import fingerprint
 
 
 def tensorstore() -> ModuleType:
@@ -35,6 +37,29 @@ def is_denied(error: BaseException | None) -> bool:
 
 
 @dataclass(frozen=True)
+class Node:
+    """An array or a group, as its metadata `files` describe it. `scales` are folders of its own chunks."""
+
+    files: Sequence[str]
+    attrs: dict[str, Any]
+    is_array: bool
+    metadata: dict[str, Any] = field(default_factory=dict)
+    scales: Sequence[str] = ()
+
+    @property
+    def multiscale(self) -> dict[str, Any] | None:
+        found = self.attrs.get("ome", self.attrs).get("multiscales")
+        return found[0] if found and not self.is_array else None
+
+    @property
+    def levels(self) -> Sequence[str]:
+        """The folders below it that hold its chunks."""
+        with contextlib.suppress(LookupError, TypeError, AttributeError):  # no image that can be understood
+            return self.scales or [level["path"] for level in (self.multiscale or {})["datasets"]]
+        return ()
+
+
+@dataclass(frozen=True)
 class Store:
     """A folder, or an address that stands for one."""
 
@@ -47,6 +72,9 @@ class Store:
 
     def __truediv__(self, key: str) -> "Store":
         return Store(f"{self.location}/{key.strip('/')}".rstrip("/"), self.remote)
+
+    def relative_to(self, above: "Store") -> str:
+        return self.location.removeprefix(above.location).replace(os.sep, "/").strip("/")
 
     def ancestors(self, count: int) -> Iterator[tuple["Store", str]]:
         """The nearest folders above this one, each with the path from it down to here."""
@@ -62,17 +90,11 @@ class Store:
         host, _, path = rest.partition("/")
         path = path + "/" if path else ""
         if scheme in ("http", "https"):
-            return {
-                "driver": "http",
-                "base_url": f"{scheme}://{host}",
-                "path": "/" + urllib.parse.unquote(path),
-            }
+            return {"driver": "http", "base_url": f"{scheme}://{host}", "path": f"/{unquote(path)}"}
         spec = {"driver": "gcs" if scheme == "gs" else "s3", "bucket": host, "path": path}
         if scheme == "s3":
             settings = {"endpoint": "AWS_ENDPOINT_URL", "aws_region": "AWS_REGION"}
-            spec |= {
-                key: os.environ[variable] for key, variable in settings.items() if os.environ.get(variable)
-            }
+            spec |= {key: value for key, name in settings.items() if (value := os.environ.get(name))}
         return spec
 
     def keys(self) -> Any:
@@ -123,31 +145,34 @@ class Store:
 
     def stamp(self, array: Any) -> Any:
         if not self.remote:
-            folders = sorted((folder, sorted(files)) for folder, _, files in os.walk(self.location))
-            return fingerprint(
-                [file_stamps(Path(folder, file) for file in files) for folder, files in folders]
-            )
+            found = sorted((folder, sorted(files)) for folder, _, files in os.walk(self.location))
+            return fingerprint([file_stamps(Path(folder, file) for file in files) for folder, files in found])
         # A server may not list its keys, so a remote array is known by its address and by a sample of it.
         middle = tuple(slice(size // 2, min(size // 2 + 16, size)) for size in array.shape)
         return [self.location, fingerprint(array[middle].read().result())]
 
 
-def format_at(name: VolumeName) -> str:
+def node_at(store: Store) -> Node:
+    """A folder as any kind of store describes it. It has no files where none does."""
+    nodes = (format.node_at(store) for format in formats.known().values() if format.node_at)
+    return next(filter(None, nodes), Node((), {}, is_array=False))
+
+
+def format_at(name: VolumeName) -> formats.Format:
     store = Store.named(name)
-    for file, format in STORE_FILES.items():
-        if store.json(file) is not None:
-            return format
-    if any("scales" in (above.json("info") or {}) for above, _ in store.ancestors(1)):
-        return "precomputed"
+    format = formats.first(lambda each: any(store.json(file) is not None for file in each.store_files))
+    if format := format or formats.first(lambda each: each.is_store and each.detect(name)):
+        return format
     raise InputError(
         f"{name} is no Zarr, N5 or precomputed store. Check the address and your access. "
         "Other formats must be downloaded first."
     )
 
 
-def only_volume(name: VolumeName, is_volume: Callable[[Store], bool]) -> Store:
-    """The one volume under a group. Where there are several, the message lists them."""
-    store = Store.named(name)
+def find_volume(name: VolumeName, is_volume: Callable[[Store], object]) -> Store:
+    """The volume that is named, or the only one under a group. If there are several, they are listed."""
+    if is_volume(store := Store.named(name)):
+        return store
     found = []
     if store.remote:  # bioformats2raw numbers its images
         found = list(itertools.takewhile(lambda key: is_volume(store / key), map(str, range(30))))

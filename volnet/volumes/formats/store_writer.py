@@ -2,8 +2,9 @@
 
 import json
 import os
+import re
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,14 +15,40 @@ from volnet.files.atomic import sync, write_json
 from volnet.geometry import Box, Triple, triple
 from volnet.progress import Progress, Update
 from volnet.volumes.cutting import chunks_within, default_chunks
-from volnet.volumes.formats.store import Store
-from volnet.volumes.formats.store_contents import first_foreign, level_of
-from volnet.volumes.names import STORE_FILES, VolumeName, enclosing_store
+from volnet.volumes.formats import metadata_files
+from volnet.volumes.formats.store import Node, Store, node_at
+from volnet.volumes.metadata import SHARED_ATTRS
+from volnet.volumes.names import VolumeName, enclosing_store
 from volnet.volumes.options import WriteOptions
 from volnet.volumes.volume import VolumeInfo
 from volnet.volumes.writer import Writer
 
-_METADATA = (*STORE_FILES, ".zattrs")
+_CHUNK = re.compile(r"((c[./]?)?[0-9./]*|(-?\d+--?\d+_?){3}(\.\w{2,4})?|[0-9a-f]+\.shard)(\.__lock)?")
+_LITTER = (".DS_Store", "Thumbs.db", ".zmetadata")
+# What describes the voxels, and so means nothing once they are replaced.
+_DESCRIPTIONS = {
+    *SHARED_ATTRS,
+    *("volnet", "ome", "multiscales", "_ARRAY_DIMENSIONS", "axis_names", "axes", "units", "voxel_size"),
+    *("resolution", "offset", "pixelResolution", "transform", "downsamplingFactors", "version"),
+    *("n5", "dimensions", "blockSize", "dataType", "compression"),
+    *("@type", "type", "data_type", "num_channels", "scales"),
+}
+
+
+def _foreign(store: Store, keys: Iterable[str]) -> Iterator[str]:
+    """The files among `keys`, and then the attributes, that are no part of a volume in `store`."""
+    top = node_at(store)
+    nodes = {"": top} | {f"{level}/": node_at(store / level) for level in top.levels}
+    own = {folder + file for folder, node in nodes.items() for file in node.files}
+    folders = [folder for folder in nodes if folder or (top.is_array and not top.levels)]
+    for key in keys:
+        is_chunk = any(key.startswith(each) and _CHUNK.fullmatch(key, len(each)) for each in folders)
+        if not (is_chunk or key in own or key.endswith(_LITTER)):
+            yield key
+    for node in nodes.values():
+        attrs = {*node.attrs, *(ome if isinstance(ome := node.attrs.get("ome"), dict) else ())}
+        for key in sorted(attrs - (_DESCRIPTIONS if folders else {"n5"})):
+            yield f'the attribute "{key}"'
 
 
 def wait(future: Any, doing: str) -> Any:
@@ -37,14 +64,13 @@ class StoreWriter(Writer):
     """tensorstore replaces each chunk in one durable step, so there is nothing to flush."""
 
     array: Any = None
+    node_at: Callable[[Store], Node | None]
 
     def __init__(self, name: VolumeName, options: WriteOptions) -> None:
         super().__init__(name, options)
         self.store = Store.named(name)
         if name.location.startswith(("http://", "https://")):
-            raise InputError(
-                f"{name}: an http(s) address can only be read. Write to a folder, s3:// or gs://."
-            )
+            raise InputError(f"{name}: an http(s) address can only be read. Use a folder, s3:// or gs://.")
         root = enclosing_store(self.store.location)
         depth = self.store.location.removeprefix(root[1]).replace(os.sep, "/").count("/") if root else 0
         self.groups = [group for group, _ in self.store.ancestors(depth)][::-1]
@@ -54,8 +80,8 @@ class StoreWriter(Writer):
         """Beside the output whatever --scratch says, since only there can it be renamed."""
         return (self.scratch if self.store.remote else self.folder) / "store"
 
-    @abstractmethod
-    def is_array(self, store: Store) -> bool: ...
+    def is_array(self, store: Store) -> bool:
+        return bool((node := self.node_at(store)) and node.is_array)
 
     def replaced(self) -> list[Path]:
         return []
@@ -65,8 +91,8 @@ class StoreWriter(Writer):
 
     def exists(self) -> bool:
         for group in self.groups:
-            inside = self.store.location.removeprefix(group.location).replace(os.sep, "/").strip("/")
-            if self.is_array(group) or level_of(group, inside):
+            node, inside = node_at(group), f"{self.store.relative_to(group)}/"
+            if self.is_array(group) or any(inside.startswith(f"{at}/") for at in node.levels):
                 raise InputError(f"{self.name} lies inside the array {group.location}. Choose another name.")
         if not self.store.remote and self.path.is_file():
             raise InputError(f"{self.name} is a file, and {self.title} is a folder. Choose another name.")
@@ -83,16 +109,12 @@ class StoreWriter(Writer):
             yield from (above + name for name in (*files, *links))
 
     def refuse_losses(self) -> None:
-        if other := first_foreign(self.store, self._keys()):
+        if other := next(_foreign(self.store, self._keys()), None):
+            within = "" if self.is_array(self.store) else f", such as {self.name.location.rstrip('/')}/main"
             raise InputError(
                 f"{self.name} holds other data, such as {other}, which would be lost. Move that, or choose "
-                f"another name{self._within()}."
+                f"another name{within}."
             )
-
-    def _within(self) -> str:
-        if self.is_array(self.store):
-            return ""
-        return f", such as {self.name.location.rstrip('/')}/main"
 
     def is_half_published(self) -> bool:
         return (self.folder / "replaced").exists() if self.store.remote else not self.staged.exists()
@@ -101,8 +123,8 @@ class StoreWriter(Writer):
     def open_array(self, *, fresh: bool) -> Any:
         """The staged array, as `(z, y, x)` or `(c, z, y, x)` counted from 0."""
 
-    def group_files(self, group: Store) -> dict[str, bytes]:
-        """What makes a folder above the output a group."""
+    def group_files(self, group: Store) -> dict[str, Any]:
+        """The JSON files that make a folder above the output a group."""
         return {}
 
     def choose_chunks(self, info: VolumeInfo, block: Triple | None) -> Triple:
@@ -134,7 +156,7 @@ class StoreWriter(Writer):
         for group in self.groups:
             for key, content in self.group_files(group).items():
                 if group.json(key) is None:
-                    wait(group.keys().write(key, content), f"write {group.location}")
+                    wait(group.keys().write(key, json.dumps(content)), f"write {group.location}")
         if self.store.remote:
             self._upload(progress)
         elif self.staged.exists():
@@ -147,13 +169,15 @@ class StoreWriter(Writer):
     def _upload(self, progress: Progress) -> None:
         """The old metadata go first and the new come last, so no reader takes half an array for whole."""
         keys, doing = self.store.keys(), f"upload to {self.name}"
-        if not (listed := self.folder / "replaced").exists():  # a repeat deletes no more than was judged
+        if not (listed := self.folder / "replaced").exists():  # a repeat deletes no more than was checked
             write_json(listed, list(self._keys()))
         old = json.loads(listed.read_bytes())
         new = [path.relative_to(self.staged).as_posix() for path in self.staged.rglob("*") if path.is_file()]
 
+        files = metadata_files()
+
         def batches(names: list[str], *, metadata: bool) -> list[list[str]]:
-            chosen = [name for name in names if (name.rpartition("/")[2] in _METADATA) == metadata]
+            chosen = [name for name in names if (name.rpartition("/")[2] in files) == metadata]
             size = 1 if metadata else 32
             chosen.sort(key=lambda name: -name.count("/"))
             return [chosen[at : at + size] for at in range(0, len(chosen), size)]

@@ -1,13 +1,16 @@
-"""Reading plain, ImageJ and OME TIFF. Only the strips or tiles in a region are decoded."""
+"""Plain, ImageJ and OME TIFF. Only the strips or tiles in a region are decoded."""
 
 import contextlib
+import html
 import itertools
+import json
 import logging
 import math
 import re
 import struct
 import threading
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
 
@@ -15,12 +18,18 @@ import numpy as np
 import tifffile
 
 from volnet.errors import InputError, import_extra
+from volnet.files.atomic import sync
+from volnet.files.paths import real_path
 from volnet.geometry import format_shape
+from volnet.progress import Progress, Update
+from volnet.volumes.cutting import chunks_in
 from volnet.volumes.flat import FlatArray
+from volnet.volumes.formats import Format
 from volnet.volumes.metadata import nanometres, read_record
 from volnet.volumes.names import VolumeName
-from volnet.volumes.options import ReadOptions
-from volnet.volumes.source import Index, Source, file_stamps
+from volnet.volumes.options import DTYPES, ReadOptions
+from volnet.volumes.source import Index, Source, truncated
+from volnet.volumes.writer import FlatWriter
 
 log = logging.getLogger(__name__)
 
@@ -28,6 +37,8 @@ log = logging.getLogger(__name__)
 logging.getLogger("tifffile").addHandler(logging.NullHandler())
 
 RECORD_TAG = 65021  # in the range that TIFF leaves for private use
+CLASSIC_BYTES = 2**32 - 2**26  # what fits under 32-bit offsets, with space for the pages' headers
+IMAGEJ_DTYPES = ("uint8", "uint16", "float32")
 GREATEST_RATIOS = {1: 1, 5: 3000, 8: 1100, 32946: 1100, 32773: 130}  # none, LZW, deflate twice, PackBits
 
 
@@ -62,19 +73,17 @@ def read(name: VolumeName, options: ReadOptions) -> Source:
                 f"{name} says that its {shape[0]} images are channels. Give --axes zyx if they are sections."
             )
         sizes, origin = _geometry(file, first)
+        record = str(first.tags.valueof(RECORD_TAG))
         source = Source(
             shape,
             dtype,
             read_region if dtype == first.dtype else lambda index: (read_region(index) ^ 32768).astype(dtype),
-            lambda: file_stamps([name.path]),
             axes,
             [sizes.get(axis) for axis in axes or "zyx"],
             [origin.get(axis) for axis in axes or "zyx"] if any(origin.values()) else None,
             chunks,
             colour,
-            record=read_record(
-                text if "fingerprint" in (text := str(first.tags.valueof(RECORD_TAG))) else None, name
-            ),
+            record=read_record(record if "fingerprint" in record else None, name),
             close=close,
         )
         if chunks:
@@ -101,20 +110,20 @@ def _is_split_off(file: tifffile.TiffFile) -> bool:
 
 def _stack(file: tifffile.TiffFile, name: VolumeName) -> tuple[tuple[int, ...], str, list[Any]]:
     """The volume's shape, tifffile's letters for its axes, and the series that make it up."""
-    truncated = InputError(f"{name} is truncated: it lacks pages that it says it has. Copy it again.")
+    incomplete = truncated(name, "it lacks pages that it says it has")
     if not len(file.pages):
-        raise truncated
+        raise incomplete
     handle, layout = file.filehandle, file.tiff
     handle.seek(file.pages.next_page_offset or handle.size)
     link = handle.read(layout.offsetsize)
     if len(link) < layout.offsetsize or struct.unpack(layout.offsetformat, link)[0]:
-        raise truncated
+        raise incomplete
     series = [each for each in file.series if not each.keyframe.is_reduced] or list(file.series)
     first = series[0]
     claimed = math.prod(file.shaped_metadata[0].get("shape", ())) if file.shaped_metadata else 0
     images = (file.imagej_metadata or {}).get("images", 0) * first.keyframe.size
     if max(claimed, images) > first.size:
-        raise truncated
+        raise incomplete
     if len(series) == 1:
         return tuple(first.shape), first.axes, series
     # Pages that were appended one by one are each a series.
@@ -145,12 +154,9 @@ def _geometry(file: tifffile.TiffFile, page: Any) -> tuple[dict[str, float | Non
     if file.is_ome:
         pixels = ElementTree.fromstring(file.ome_metadata or "").find(".//{*}Pixels")
         stated = {} if pixels is None else pixels.attrib
-        return {
-            axis.lower(): nanometres(
-                stated.get(f"PhysicalSize{axis}"), stated.get(f"PhysicalSize{axis}Unit", "µm")
-            )
-            for axis in "ZYX"
-        }, {}
+        lengths = [stated.get(f"PhysicalSize{axis}") for axis in "ZYX"]
+        units = [stated.get(f"PhysicalSize{axis}Unit", "µm") for axis in "ZYX"]
+        return dict(zip("zyx", map(nanometres, lengths, units), strict=True)), {}
     imagej = file.imagej_metadata or {}
     steps = {"z": imagej.get("spacing", 1)}
     for axis in "yx":
@@ -185,12 +191,9 @@ class _Pages:
             end = max(map(sum, zip(page.dataoffsets, page.databytecounts, strict=True)))
             ratio = GREATEST_RATIOS.get(key.compression, 100_000)
             sparse = 0 in page.databytecounts and key.is_tiled
-            if end > page.parent.filehandle.size or (
-                key.size * np.min(key.bitspersample) > 8 * ratio * held and not sparse
-            ):
-                raise InputError(
-                    f"{name} is truncated: its header claims more than the file holds. Copy it again."
-                )
+            too_few = key.size * np.min(key.bitspersample) > 8 * ratio * held and not sparse
+            if end > page.parent.filehandle.size or too_few:
+                raise truncated(name)
         if first.compression not in (1, 8, 32946) or first.predictor > 2:
             import_extra("imagecodecs", "formats", f"The compression of {name}")
 
@@ -200,34 +203,23 @@ class _Pages:
         outer = itertools.product(*(range(r.start, r.stop) for r in index[: self.split]))
         for at, part in zip(outer, array.reshape(-1, *(r.stop - r.start for r in region)), strict=True):
             page = self.pages[np.ravel_multi_index(at, self.shape[: self.split]) if at else 0]
-            for corner, segment in self._segments(page, region):
-                ends = [
-                    (max(r.start, a), min(r.stop, a + n))
-                    for r, a, n in zip(region, corner, segment.shape, strict=True)
-                ]
-                into = tuple(slice(a - r.start, b - r.start) for (a, b), r in zip(ends, region, strict=True))
-                part[into] = segment[
-                    tuple(slice(a - c, b - c) for (a, b), c in zip(ends, corner, strict=True))
-                ]
+            for cell, into, within in chunks_in(region, _segment_shape(page.keyframe)):
+                if (segment := self._decode(page, cell)) is not None:
+                    part[into] = segment[np.newaxis][within]
         return array
 
-    def _segments(self, page: Any, region: list[slice]) -> Iterator[tuple[tuple[int, ...], np.ndarray]]:
+    def _decode(self, page: Any, cell: tuple[int, ...]) -> np.ndarray | None:
+        """A strip or a tile, unless it was never written."""
         key, handle = page.keyframe, page.parent.filehandle
-        grain = _segment_shape(key)
-        counts = [-(-size // step) for size, step in zip(key.shaped, grain, strict=True)]
-        wanted = (range(r.start // step, -(-r.stop // step)) for r, step in zip(region, grain, strict=True))
-        for place in itertools.product(*wanted):
-            number = int(np.ravel_multi_index(place, counts))
-            if not page.databytecounts[number]:
-                continue  # a tile that was never written
-            with self._lock:
-                handle.open()  # an OME-TIFF's companion files are closed once they have been listed
-                handle.seek(page.dataoffsets[number])
-                data = handle.read(page.databytecounts[number])
-            segment, corner, _ = key.decode(
-                data, number, jpegtables=page.jpegtables, jpegheader=key.jpegheader
-            )
-            yield corner, segment[np.newaxis]
+        counts = [-(-size // step) for size, step in zip(key.shaped, _segment_shape(key), strict=True)]
+        number = int(np.ravel_multi_index(cell, counts))
+        if not page.databytecounts[number]:
+            return None
+        with self._lock:
+            handle.open()  # an OME-TIFF's companion files are closed once they have been listed
+            handle.seek(page.dataoffsets[number])
+            data = handle.read(page.databytecounts[number])
+        return key.decode(data, number, jpegtables=page.jpegtables, jpegheader=key.jpegheader)[0]
 
 
 def _segment_shape(page: Any) -> tuple[int, ...]:
@@ -235,3 +227,103 @@ def _segment_shape(page: Any) -> tuple[int, ...]:
     if page.is_tiled:
         return 1, page.tiledepth, page.tilelength, page.tilewidth, samples
     return 1, 1, min(page.rowsperstrip or length, length), width, samples
+
+
+class Writer(FlatWriter):
+    """Writes ImageJ's TIFF where that can hold the volume, else OME-TIFF, else plain pages."""
+
+    title = "TIFF"
+    dtypes = tuple(DTYPES)
+    accepts = ("compression",)
+
+    @property
+    def _big(self) -> bool:
+        return self.info.nbytes > CLASSIC_BYTES or self.path.suffix.lower() in (".btf", ".tf8")
+
+    @property
+    def _flavour(self) -> str:
+        dtype, info = self.info.dtype.name, self.info
+        fits = (dtype, info.channels) == ("uint8", 3) if info.colour else dtype in IMAGEJ_DTYPES
+        # tifffile takes a last axis of 1 in an ImageJ stack for samples.
+        if fits and info.shape[2] > 1 and not self._big and ".ome." not in self.path.name.lower():
+            return "imagej"
+        return "plain" if dtype in ("uint64", "int64", "float16") else "ome"
+
+    @property
+    def axes(self) -> str:
+        if not self.info.channels:
+            return "zyx"
+        return "zyxc" if self.info.colour else "zcyx" if self._flavour == "imagej" else "czyx"
+
+    def _save(self, path: Path, pages: Any = None, **options: Any) -> None:
+        info, flavour = self.info, self._flavour
+        sizes = dict(zip("czyx", (info.channels or 1, *info.shape), strict=True))
+        metadata: dict[str, Any] = {"axes": self.axes.upper().replace("XC", "XS")}
+        if (size := info.voxel_size) and flavour == "imagej":
+            metadata |= {"unit": "nm", "spacing": size[0]}
+            origin = zip("zyx", info.offset or (), size, strict=False)
+            metadata |= {f"{axis}origin": -start / length for axis, start, length in origin}
+            options["resolution"] = (1 / size[2], 1 / size[1])
+        elif size and flavour == "ome":
+            for axis, length in zip("ZYX", size, strict=True):
+                metadata |= {f"PhysicalSize{axis}": length, f"PhysicalSize{axis}Unit": "nm"}
+        shape = [sizes[axis] for axis in self.axes]
+        if flavour == "plain":  # tifffile's own description, which it would write without a last axis of 1
+            options["description"] = json.dumps({"shape": shape, **metadata})
+        record = json.dumps(self.record("voxel_size", "offset"))
+        with tifffile.TiffWriter(
+            path, bigtiff=self._big, byteorder="<", imagej=flavour == "imagej", ome=flavour == "ome"
+        ) as file:
+            file.write(
+                pages,
+                shape=shape,
+                dtype=info.dtype,
+                photometric="rgb" if info.colour else "minisblack",
+                planarconfig="contig" if info.colour else None,
+                metadata=None if flavour == "plain" else metadata,
+                extratags=[(RECORD_TAG, "s", 0, record, True)],
+                **options,
+            )
+
+    def create(self) -> None:
+        self._save(self.staged)
+
+    def data_offset(self) -> int:
+        with tifffile.TiffFile(self.staged) as file:
+            return file.pages.first.dataoffsets[0]
+
+    @property
+    def whole(self) -> Path:
+        return self.packed if self.options.compression == "gzip" else self.staged
+
+    def finish(self, progress: Progress) -> None:
+        def pages(array: FlatArray) -> Iterator[np.ndarray]:
+            outer, inner = array.shape[: self.axes.index("y")], array.shape[self.axes.index("y") :]
+            for done, at in enumerate(np.ndindex(outer), 1):
+                index = (*(slice(k, k + 1) for k in at), *(slice(0, size) for size in inner))
+                yield array.read(index).reshape(inner)
+                progress(Update("Packing", done, math.prod(outer), "pages"))
+
+        if self.options.compression == "gzip":
+            assert self.array
+            self._save(self.packed, pages(self.array), compression="zlib", compressionargs={"level": 1})
+            sync(self.packed)
+
+
+def companions(path: Path) -> list[Path]:
+    """The other files over which an OME-TIFF is spread."""
+    with contextlib.suppress(OSError, ValueError, IndexError, struct.error), tifffile.TiffFile(path) as file:
+        names = set(re.findall('FileName="([^"]+)"', file.ome_metadata or ""))
+        return [real_path(path).parent / html.unescape(name) for name in names]
+    return []
+
+
+FORMAT = Format(
+    "tiff",
+    read,
+    Writer,
+    suffixes=(".tif", ".tiff", ".btf", ".tf8"),
+    marks=[(0, mark) for mark in (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")],
+    side_files=companions,
+    may_be_slice=True,
+)

@@ -1,47 +1,43 @@
-"""Reading Zarr 2 and 3: OME-Zarr 0.4 and 0.5, and plain arrays with funlib's or xarray's attributes."""
+"""Zarr 2 and 3: OME-Zarr 0.4 and 0.5, and to read only, arrays with funlib's or xarray's attributes."""
 
-from dataclasses import dataclass
+import json
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from volnet.errors import InputError
+from volnet.files.atomic import write_json
+from volnet.geometry import Box, Triple, triple
+from volnet.progress import Progress, Update
+from volnet.volumes.cutting import chunks_within, pieces, read_samples
+from volnet.volumes.formats import Format, ome
 from volnet.volumes.formats.chunks import Chunks, grid_of, source_of
-from volnet.volumes.formats.store import Store, only_volume
-from volnet.volumes.metadata import (
-    axis_letters,
-    imagej_layout,
-    nanometres,
-    read_record,
-    shared_attrs,
-    stated_geometry,
-)
+from volnet.volumes.formats.store import Node, Store, find_volume
+from volnet.volumes.formats.store_writer import StoreWriter, wait
+from volnet.volumes.kinds import likely_kind
+from volnet.volumes.metadata import imagej_layout, own_fields, shared_attrs, stored_axes, usual_layout
 from volnet.volumes.names import VolumeName
 from volnet.volumes.options import ReadOptions
 from volnet.volumes.source import Source
+from volnet.volumes.volume import VolumeInfo
 
 DRIVERS = {2: "zarr", 3: "zarr3"}
-
-
-@dataclass(frozen=True)
-class Node:
-    version: int
-    is_array: bool
-    attrs: dict[str, Any]
-    metadata: dict[str, Any]
-
-    @property
-    def multiscale(self) -> dict[str, Any] | None:
-        found = self.attrs.get("ome", self.attrs).get("multiscales")
-        return found[0] if found and not self.is_array else None
+NO_MEMBERS = {"kind": "inline", "must_understand": False, "metadata": {}}
+VERSION_2_FILES = (".zgroup", ".zarray", ".zattrs")
 
 
 def node_at(store: Store) -> Node | None:
     if (metadata := store.json("zarr.json")) is not None:
-        return Node(3, metadata.get("node_type") == "array", metadata.get("attributes") or {}, metadata)
+        is_array = metadata.get("node_type") == "array"
+        return Node(["zarr.json"], metadata.get("attributes") or {}, is_array, metadata)
     if (metadata := store.json(".zarray")) is not None or store.json(".zgroup") is not None:
-        return Node(2, metadata is not None, store.json(".zattrs") or {}, metadata or {})
+        return Node(VERSION_2_FILES, store.json(".zattrs") or {}, metadata is not None, metadata or {})
     return None
+
+
+def _version(node: Node) -> int:
+    return 2 if node.files == VERSION_2_FILES else 3
 
 
 def _is_volume(store: Store) -> bool:
@@ -49,10 +45,7 @@ def _is_volume(store: Store) -> bool:
 
 
 def read(name: VolumeName, options: ReadOptions) -> Source:
-    store = root = Store.named(name)
-    if not _is_volume(store):
-        store = only_volume(name, _is_volume)
-    node = node_at(store)
+    node = node_at(store := find_volume(name, _is_volume))
     assert node
     group, image, level = store, node, 0
     if multiscale := node.multiscale:  # its levels are listed from the finest down
@@ -65,29 +58,13 @@ def read(name: VolumeName, options: ReadOptions) -> Source:
         group, image, level = _image_above(store) or (store, node, 0)
     array, chunks = _open(store, node)
     attrs = image.attrs | node.attrs
-    record = read_record(attrs.get("volnet"), name)
-    names = attrs.get("axis_names") or attrs.get("_ARRAY_DIMENSIONS") or array.domain.labels
-    layout = dict[str, Any](zip(("scale", "origin"), stated_geometry(attrs), strict=True))
-    layout |= {"axes": axis_letters(names, array.rank)} | imagej_layout(attrs, array.shape)
+    layout = usual_layout(attrs, attrs.get("_ARRAY_DIMENSIONS") or array.domain.labels, array.rank)
+    layout |= imagej_layout(attrs, array.shape) | own_fields(attrs, name)
     if image.multiscale:
-        layout["axes"] = _ome_axes(image.multiscale, array.rank) or layout["axes"]
-        layout |= _ome_geometry(image.multiscale, level, array.rank, record)
-
-    def other_levels() -> list[str]:
-        levels = [group / each["path"] for each in (image.multiscale or {}).get("datasets", ())]
-        arrays = [(each, node) for each in levels if each != store and (node := node_at(each))]
-        return [each.location for each, node in arrays if _open(each, node)[1].any_stored(name)]
-
-    return source_of(
-        name,
-        array,
-        chunks,
-        other_levels=other_levels,
-        attrs=shared_attrs(attrs),
-        record=record,
-        dataset=store.location.removeprefix(root.location),
-        **layout,
-    )
+        layout["axes"] = ome.read_axes(image.multiscale, array.rank) or layout["axes"]
+        layout |= ome.read_geometry(image.multiscale, level, array.rank, layout["record"])
+    levels = (_open(group / path, found)[1] for path in image.levels if (found := node_at(group / path)))
+    return source_of(name, array, chunks, levels=levels, **layout)
 
 
 def _open(store: Store, node: Node) -> tuple[Any, Chunks]:
@@ -95,7 +72,7 @@ def _open(store: Store, node: Node) -> tuple[Any, Chunks]:
     if "checksum" in (codec := stated.get("compressor") or {}):  # zstd finds that in the stream itself
         codec = {key: value for key, value in codec.items() if key != "checksum"}
         spec = {"metadata": stated | {"compressor": codec}, "assume_metadata": True}
-    array = store.open(DRIVERS[node.version], open=True, **spec)
+    array = store.open(DRIVERS[_version(node)], open=True, **spec)
     encoding = stated.get("chunk_key_encoding") or {"name": "v2"}
     start = ["c"] * (encoding["name"] == "default")
     separator = encoding.get("configuration", {}).get("separator") or stated.get("dimension_separator")
@@ -114,63 +91,151 @@ def _image_above(store: Store) -> tuple[Store, Node, int] | None:
             node = node_at(group)
         except (InputError, OSError):  # access may end at the array
             return None
-        if (
-            node
-            and node.multiscale
-            and path in (paths := [level["path"] for level in node.multiscale["datasets"]])
-        ):
-            return group, node, paths.index(path)
+        if node and path in node.levels:
+            return group, node, node.levels.index(path)
     return None
 
 
-def _ome_axes(multiscale: dict[str, Any], rank: int) -> str | None:
-    # Before 0.3 there were always five axes, and 0.3 gave only their names.
-    axes = [{"name": axis} if isinstance(axis, str) else axis for axis in multiscale.get("axes", "tczyx")]
-    return axis_letters(
-        [a["type"] if a.get("type") in ("channel", "time") else a["name"] for a in axes], rank
-    )
+def _consolidate(group: Store, between: Sequence[Store], image: Store) -> None:
+    """Enter a new `image` and the groups `between`, if `group` keeps a copy of the metadata below it."""
+    levels = found.levels if (found := node_at(image)) else ()
+    paths = [node.relative_to(group) for node in (*between, image, *(image / level for level in levels))]
+    if (whole := group.json(key := "zarr.json")) and whole.get("consolidated_metadata"):
+        entries = whole["consolidated_metadata"]["metadata"]
+        new = {path: (group / path).json(key) or {} for path in paths}
+        for metadata in new.values():
+            if metadata.get("node_type") == "group":  # its members are listed at the top
+                metadata["consolidated_metadata"] = NO_MEMBERS
+    elif whole := group.json(key := ".zmetadata"):
+        entries = whole["metadata"]
+        files = [f"{path}/{file}" for path in paths for file in VERSION_2_FILES]
+        new = {file: content for file in files if (content := group.json(file))}
+    else:
+        return
+    for old in [path for path in entries if path.startswith(f"{image.relative_to(group)}/")]:
+        del entries[old]
+    entries.update(new)
+    wait(group.keys().write(key, json.dumps(whole, indent=2).encode()), f"write {group.location}/{key}")
 
 
-def _ome_geometry(
-    multiscale: dict[str, Any], level: int, rank: int, record: dict[str, Any]
-) -> dict[str, Any]:
-    """A level's `scale`, `origin` and `ome_origin` for each axis, as far as they are stated."""
+class Writer(StoreWriter):
+    """Writes an OME-Zarr group, whose array `0` is the volume."""
 
-    def transform(index: int) -> tuple[np.ndarray, np.ndarray]:
-        scale, shift = np.ones(rank), np.zeros(rank)
-        for owner in (multiscale["datasets"][index], multiscale):
-            for step in owner.get("coordinateTransformations") or ():
-                scale = scale * step.get("scale", 1)
-                shift = shift * step.get("scale", 1) + step.get("translation", 0)
-        return scale, shift
+    title = "Zarr"
+    accepts = ("chunks", "compression", "pyramid", "zarr_format", "zarr_shards")
+    node_at = staticmethod(node_at)
 
-    (scale, shift), (finest_scale, finest_shift) = transform(level), transform(0)
-    # OME places a voxel's centre, and volnet its corner. The finest level's offset is its translation, and so
-    # OME's 0 lies half a voxel further on than volnet's:
-    #   level 0  | 0 | 1 | 2 | 3 |     translation 0
-    #   level 1  |   0   |   1   |     translation 0.5, and the same corner
-    #            0 ^ ome_origin
-    units = [axis.get("unit") if isinstance(axis, dict) else None for axis in multiscale.get("axes", ())]
-    sizes = list(map(nanometres, scale, units))
-    origin = (scale if np.array_equal(shift, finest_shift) and not record else finest_scale) / 2
-    if record.get("ome_origin"):
-        origin[-3:] = record["ome_origin"]
-    corner = shift - (scale / 2 - origin)
-    corner[np.abs(corner) < 1e-9 * np.abs(scale)] = 0
-    if not any(sizes):
-        return {"scale": None, "origin": (corner / scale).tolist()} if corner.any() else {}
-    steps = [
-        step
-        for each in (multiscale, *multiscale["datasets"])
-        for step in each.get("coordinateTransformations") or ()
-    ]
-    placed = not record and any("translation" in step for step in steps)
-    in_nm = [
-        nanometres(at, unit) if size else at / step
-        for at, unit, size, step in zip(corner, units, sizes, scale, strict=True)
-    ]
-    return {
-        "scale": sizes,
-        "origin": in_nm if corner.any() else None,
-        "ome_origin": list(map(nanometres, origin, units)) if placed else None,
-    }
+    @property
+    def version(self) -> int:
+        """A store cannot mix the two, so an existing one decides."""
+        existing = next((_version(node) for group in self.groups if (node := node_at(group))), None)
+        if existing and self.options.zarr_format not in (None, existing):
+            raise InputError(f"{self.name} is in a Zarr {existing} store. Leave out --zarr-format.")
+        return existing or self.options.zarr_format or 3
+
+    def publish(self, progress: Progress) -> None:
+        super().publish(progress)
+        for at, group in enumerate(self.groups):
+            _consolidate(group, self.groups[at + 1 :], self.store)
+
+    def group_files(self, group: Store) -> dict[str, Any]:
+        if self.version == 2:
+            return {".zgroup": {"zarr_format": 2}}
+        return {"zarr.json": {"zarr_format": 3, "node_type": "group", "attributes": {}}}
+
+    def check(self, info: VolumeInfo) -> None:
+        if self.options.zarr_shards and self.version == 2:
+            raise InputError(f"{self.name}: Zarr 2 has no shards. Leave out --zarr-shards, or write Zarr 3.")
+
+    def choose_chunks(self, info: VolumeInfo, block: Triple | None) -> Triple:
+        """A shard is one file, and is written whole."""
+        if not self.options.zarr_shards:
+            return super().choose_chunks(info, block)
+        return triple(map(min, self.options.zarr_shards, info.shape))
+
+    def _chunks_of_level(self, info: VolumeInfo) -> tuple[list[int], list[int]]:
+        """The shape of a file, and of the chunks in it."""
+        inner = self.chunks
+        if shards := self.options.zarr_shards:
+            inner = self.options.chunks or chunks_within(self.info, shards)
+        inner = triple(map(min, inner, info.shape))
+        outer = -(-np.minimum(self.chunks, info.shape) // inner) * inner
+        channel = [1] * bool(info.channels)
+        return channel + outer.tolist(), channel + list(inner)
+
+    def open_array(self, *, fresh: bool) -> Any:
+        self._version = self.version
+        return self._level(0, self.info)
+
+    def _level(self, index: int, info: VolumeInfo) -> Any:
+        chunks, inner = self._chunks_of_level(info)
+        codec = {"auto": "zstd", "gzip": "gzip", "none": None}[self.options.compression]
+        metadata: dict[str, Any] = {"shape": info.array_shape, "fill_value": info.dtype.type(0).item()}
+        if self._version == 2:
+            compressor = codec and {"id": codec, "level": 1}
+            dtype = info.dtype.newbyteorder("<").str
+            metadata |= {
+                "chunks": chunks,
+                "dtype": dtype,
+                "compressor": compressor,
+                "dimension_separator": "/",
+            }
+        else:
+            codecs: list[Any] = [{"name": "bytes", "configuration": {"endian": "little"}}]
+            if codec:
+                codecs.append({"name": codec, "configuration": {"level": 1}})
+            if self.options.zarr_shards:
+                within = {"chunk_shape": inner, "codecs": codecs}
+                codecs = [{"name": "sharding_indexed", "configuration": within}]
+            metadata |= {
+                "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": chunks}},
+                "data_type": info.dtype.name,
+                "codecs": codecs,
+                "dimension_names": list(stored_axes(info)),
+            }
+        store = Store(str(self.staged / str(index)))
+        return store.open(DRIVERS[self._version], metadata=metadata, create=True, open=True)
+
+    def finish(self, progress: Progress) -> None:
+        factors, finer, info = [np.ones(3, int)], self.array, self.info
+        labels = self.options.pyramid and likely_kind(info, read_samples(self)) in ("labels", "mask")
+        steps = ome.pyramid_steps(info, self.chunks) if self.options.pyramid else ()
+        for index, step in enumerate(steps, 1):
+            whole, info = info.box, info.replace(shape=-(-np.array(info.shape) // step))
+            coarser = self._level(index, info)
+            # Each piece is read at up to eight times its size.
+            boxes = pieces(info.replace(dtype=np.float64), self.chunks)
+            for done, box in enumerate(boxes, 1):
+                under = Box(triple(np.multiply(box.start, step)), triple(np.multiply(box.stop, step)))
+                block = wait(finer[..., *under.intersect(whole).slices].read(), f"read {self.name}")
+                block = ome.downsample(block, step, labels=labels)
+                wait(coarser[..., *box.slices].write(block), f"write {self.name}")
+                progress(Update(f"Level {index}", done, len(boxes), "blocks"))
+            factors.append(factors[-1] * step)
+            finer = coarser
+        self._write_group(factors)
+        super().finish(progress)
+
+    def _write_group(self, factors: list[np.ndarray]) -> None:
+        multiscale = {"name": self.path.stem, **ome.describe(self.info, factors)}
+        attrs = {**shared_attrs(self.info.attrs), "volnet": self.record()}
+        if self._version == 2:
+            write_json(self.staged / ".zgroup", {"zarr_format": 2})
+            write_json(self.staged / ".zattrs", {"multiscales": [{"version": "0.4", **multiscale}], **attrs})
+        else:
+            attrs["ome"] = {"version": "0.5", "multiscales": [multiscale]}
+            group = {"zarr_format": 3, "node_type": "group", "attributes": attrs}
+            write_json(self.staged / "zarr.json", group)
+
+
+FORMAT = Format(
+    "zarr",
+    read,
+    Writer,
+    suffixes=(".zarr",),
+    node_at=node_at,
+    store_files=("zarr.json", ".zarray", ".zgroup"),
+    attribute_files=(".zattrs",),
+    schemes=("zarr", "zarr2", "zarr3"),
+    has_groups=True,
+)

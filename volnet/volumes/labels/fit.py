@@ -50,10 +50,10 @@ def find_misfit(image: Read, labels: Read, box: Box, near: Box, *, must_follow: 
     how, best = max(others.items(), key=lambda other: other[1].max())
     # The best of many shifts fits well by chance, and a large object still fits well a few voxels off.
     needed, worse = _CHANCE + 1, _CLEARLY_WORSE
-    if best is peaks:
-        needed, worse = (
-            (needed, 0.85) if best.max() > 0.6 and max(map(abs, shift)) >= 3 else (_CERTAIN, worse)
-        )
+    if best is peaks and best.max() > 0.6 and max(map(abs, shift)) >= 3:
+        worse = 0.85
+    elif best is peaks:
+        needed = _CERTAIN
     enough = min(part.shape[1:]) >= 96 or best.max() > 0.4  # a few objects can fit anywhere
     if enough and here.max() < worse * best.max() and (best / chance)[best.argmax()] > needed:
         return f"looks {how}. Check how it was cropped and saved"
@@ -85,9 +85,8 @@ def _marks(ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         differ = moved[1:] != moved[:-1]
         marks[1:] += differ
         marks[:-1] += differ
-    return _standard(scipy.ndimage.uniform_filter(outlines, 3, axes=(1, 2))), _standard(
-        (ids != 0).astype(np.float32)
-    )
+    blurred = scipy.ndimage.uniform_filter(outlines, 3, axes=(1, 2))
+    return _standard(blurred), _standard((ids != 0).astype(np.float32))
 
 
 def _standard(values: np.ndarray) -> np.ndarray:
@@ -98,7 +97,5 @@ def _standard(values: np.ndarray) -> np.ndarray:
 
 def _by_shift(feature: np.ndarray, marks: np.ndarray) -> np.ndarray:
     """The strength of the correlation at each shift of the marks."""
-    return (
-        np.abs(scipy.fft.irfftn(scipy.fft.rfftn(feature) * scipy.fft.rfftn(marks).conj(), feature.shape))
-        / feature.size
-    )
+    spectrum = scipy.fft.rfftn(feature) * scipy.fft.rfftn(marks).conj()
+    return np.abs(scipy.fft.irfftn(spectrum, feature.shape)) / feature.size

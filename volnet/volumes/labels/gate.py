@@ -1,5 +1,6 @@
 """Decide from samples what a volume of labels means, and refuse one that is no labels."""
 
+import functools
 import logging
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from volnet.options import Options, option
 from volnet.volumes.alignment import align
 from volnet.volumes.labels import signs
 from volnet.volumes.labels.fit import find_misfit
-from volnet.volumes.labels.pieces import UNKNOWN, connected_pieces, numbered, numbers, with_marker
+from volnet.volumes.labels.pieces import UNKNOWN, connected_pieces, numbers, with_marker
 from volnet.volumes.labels.refusals import are_per_section, check_classes, check_ids, is_inverted, listed
 from volnet.volumes.labels.sample import sample_blocks
 from volnet.volumes.labels.values import as_labels, without, zeroed
@@ -85,11 +86,10 @@ def read_labels(
     classes: Sequence[int] = (),
     as_pieces: bool = True,
 ) -> Labels:
-    """True labels on the voxels of `grid`, judged by samples from `box`, and against an `image` on it.
+    """True labels on the voxels of `grid`, checked by samples from `box`, and against an `image` on it.
 
     Labels that are meant to hold `classes` keep their values. Without `as_pieces`, so do a mask's objects.
     """
-
     whole = as_labels(stored, _NAN)
     placed, covered = align(grid or stored, whole)
     box = box or covered
@@ -97,7 +97,7 @@ def read_labels(
     seen = [value for value in signs.distinct(blocks) if value not in (_NAN, *options.ignore_ids)]
     marked = () if options.trust_labels else signs.markers(seen, whole.info.dtype)
     marked = tuple(value for value in marked if value not in (*classes, *options.foreground))
-    judged = not options.trust_labels and sum(block.size for block in blocks) >= _FEWEST_VOXELS
+    checked = not options.trust_labels and sum(block.size for block in blocks) >= _FEWEST_VOXELS
     top = signs.blurred_mask_top(blocks) if len(seen) > 4 and stored.info.dtype.itemsize <= 2 else None
     if top:
         marked = ()
@@ -105,7 +105,7 @@ def read_labels(
     values, shown = [v for v in seen if v not in marked], [v for v in seen if v in marked]
     cleaned = [without(block.copy(), unknown) for block in blocks]
     reading = placed
-    if shown and judged and 0 not in values and signs.stand_apart(cleaned):
+    if shown and checked and 0 not in values and signs.stand_apart(cleaned):
         log.info("In %s, %s lies all around the objects, so it counts as label 0.", whole.name, listed(shown))
         whole, reading, values, shown = zeroed(whole, shown), zeroed(placed, shown), [0, *values], []
     elif shown:
@@ -115,28 +115,29 @@ def read_labels(
     guessed = not (foreground or classes or options.trust_labels) and len(values) == 2 and 0 in values
     if guessed:
         foreground = (sum(values),)
-    elif judged and not foreground:
+    elif checked and not foreground:
         check_ids(whole.name, cleaned, values, top, image, parts[0])
         if parts[0] == box or values == [0, 255]:  # else a sample may just have missed the classes
             check_classes(whole.name, values, classes)
-    if guessed and judged and is_inverted(whole.name, cleaned, foreground[0]):
+    if guessed and checked and is_inverted(whole.name, cleaned, foreground[0]):
         foreground, guessed = (0,), False
 
     per_section, volume = options.per_section, whole
     if foreground:
-        volume = numbered(whole, foreground, unknown, top, others=guessed)
+        number = functools.partial(numbers, foreground=foreground, unknown=unknown, top=top)
+        volume = whole.map(functools.partial(number, others=guessed), foreground, unknown, dtype=np.int16)
         reading = align(grid or stored, volume)[0]
-        cleaned = [numbers(block, foreground, unknown, top, others=False).clip(0) for block in blocks]
+        cleaned = [number(block, others=False).clip(0) for block in blocks]
         if options.foreground and parts[0] == box and not cleaned[0].any():
             raise InputError(f"{whole.name} has no voxel of --foreground. It holds {listed(values)}.")
-        per_section |= judged and any(
-            signs.leaks_across_sections([block == number for block in cleaned])
-            for number in range(1, len(foreground) + 1)
+        per_section |= checked and any(
+            signs.leaks_across_sections([block == each for block in cleaned])
+            for each in range(1, len(foreground) + 1)
         )
         if as_pieces:
-            instead = with_marker(whole, unknown) if guessed else None
+            instead = whole.map(functools.partial(with_marker, unknown), dtype=np.int64) if guessed else None
             volume = connected_pieces(volume, per_section, instead)
-    elif judged and not classes and signs.change(cleaned) < 0.5:
+    elif checked and not classes and signs.change(cleaned) < 0.5:
         per_section |= are_per_section(whole.name, cleaned, values)
     if per_section and not options.per_section:
         log.info("%s looks 2D, so its objects count within one section only.", whole.name)
@@ -144,14 +145,12 @@ def read_labels(
     said = {"--foreground": foreground, "--ignore-ids": (*options.ignore_ids, *shown) if shown else ()}
     insist = " ".join(["--trust-labels", *(f"{key}={listed(ids, ',')}" for key, ids in said.items() if ids)])
     unknown = (UNKNOWN,) if foreground else unknown
-    if judged and image:
+    if checked and image:
         objects = zeroed(reading, unknown).read
         if misfit := find_misfit(image.read, objects, box, parts[0], must_follow=not classes):
             raise InputError(f"Against {image.name}, {whole.name} {misfit}. If it is right, add {insist}.")
-    sample = list(zip(parts, cleaned, strict=True))
-    return Labels(
-        align(grid or stored, volume)[0], reading, placed, unknown, per_section, foreground, sample, insist
-    )
+    volume, sample = align(grid or stored, volume)[0], list(zip(parts, cleaned, strict=True))
+    return Labels(volume, reading, placed, unknown, per_section, foreground, sample, insist)
 
 
 def read_segments(stored: Volume, options: LabelOptions, truth: Labels | None = None) -> Volume:
@@ -159,18 +158,17 @@ def read_segments(stored: Volume, options: LabelOptions, truth: Labels | None = 
 
     One id among integers of 32 bits or more is one segment, unless the `truth` is a mask too.
     """
-
     ids = as_labels(stored)
-    if options.trust_labels and not options.foreground:
+    wide = stored.info.dtype.kind != "f" and stored.info.dtype.itemsize >= 4
+    if (options.trust_labels and not options.foreground) or (wide and not (truth and truth.foreground)):
         return ids
     blocks = [block for _, block in sample_blocks(ids, ids.info.box)]
     values = signs.distinct(blocks)
-    wide = stored.info.dtype.kind != "f" and stored.info.dtype.itemsize >= 4
-    if len(values) == 2 and 0 in values and (not wide or (truth and truth.foreground)):
+    if len(values) == 2 and 0 in values:
         like = truth.foreground if truth and truth.foreground == (0,) == options.foreground else ()
         try:
             return read_labels(stored, LabelOptions(like, per_section=options.per_section)).ids
-        except InputError:  # the options describe the truth, so none could settle this
+        except InputError:  # the options describe the truth, so none could decide this
             return ids
     if not wide and not options.trust_labels and signs.is_image(blocks, values):
         raise InputError(

@@ -88,20 +88,6 @@ def numbers(
     return found
 
 
-def numbered(
-    volume: Volume, foreground: Sequence[int], unknown: Sequence[int], top: float | None, others: bool
-) -> Volume:
-    def read(box: Box) -> np.ndarray:
-        return numbers(volume.read(box), foreground, unknown, top, others)
-
-    return View(volume, volume.info.replace(dtype=np.int16), read, foreground, unknown)
-
-
-def with_marker(volume: Volume, unknown: Sequence[int]) -> Volume:
+def with_marker(unknown: Sequence[int], ids: np.ndarray) -> np.ndarray:
     """Ids in the form of pieces: 64 bits, with one marker."""
-
-    def read(box: Box) -> np.ndarray:
-        ids = volume.read(box)
-        return np.where(among(ids, unknown), UNKNOWN, ids.astype(np.int64))
-
-    return View(volume, volume.info.replace(dtype=np.int64), read)
+    return np.where(among(ids, unknown), UNKNOWN, ids.astype(np.int64))

@@ -1,4 +1,4 @@
-"""Labels that cannot be read as they were meant: the cause, and the option that settles it."""
+"""Labels that cannot be read as they were meant: the cause, and the option that says what is meant."""
 
 import logging
 from collections.abc import Sequence
@@ -21,33 +21,28 @@ _BLENDING = (
 
 
 def check_ids(
-    name: str,
-    blocks: Sequence[np.ndarray],
-    values: Sequence[int],
-    top: float | None,
-    image: Volume | None,
-    part: Box,
+    name: str, blocks: signs.Blocks, values: Sequence[int], top: float | None, image: Volume | None, part: Box
 ) -> None:
-
+    """Refuse a blurred mask with the upper value `top`, an image, and blended ids."""
     if top:
         raise InputError(
             f"{name} looks like a mask that was resized with blending or saved lossily, as JPEG, or like "
             f"probabilities. With --foreground {top:.0f}, the objects are the pieces above half of that."
         )
-    if signs.is_image(blocks, values):
+    is_flat = signs.change(blocks) < 0.5
+    if not is_flat and signs.is_image(blocks, values):
         swapped = image and signs.change([image.read(part).reshape(-1, *part.shape)[0]]) < 0.4
         advice = "Swap it with the image, which looks like labels" if swapped else "Check the names' order"
         raise InputError(
             f"{name} looks like an image, or like labels saved lossily or resized with blending: most voxels "
             f"differ a little from the next. {advice}. If every value is an object, add --trust-labels."
         )
-    if signs.change(blocks) < 0.5 and signs.blending(blocks, values) > _BLENDED:
+    if is_flat and signs.blending(blocks, values) > _BLENDED:
         raise InputError(_BLENDING.format(name))
 
 
-def are_per_section(name: str, blocks: Sequence[np.ndarray], values: Sequence[int]) -> bool:
+def are_per_section(name: str, blocks: signs.Blocks, values: Sequence[int]) -> bool:
     """Whether ids hold within one section only. A class map is refused, and so is blending along z."""
-
     if signs.change(blocks, (0,)) < 0.8 and signs.blending(blocks, values, (0,)) > _BLENDED_ALONG_Z:
         raise InputError(_BLENDING.format(name))
     restarts = signs.restarts(blocks)
@@ -60,7 +55,7 @@ def are_per_section(name: str, blocks: Sequence[np.ndarray], values: Sequence[in
     return restarts
 
 
-def is_inverted(name: str, blocks: Sequence[np.ndarray], value: int) -> bool:
+def is_inverted(name: str, blocks: signs.Blocks, value: int) -> bool:
     """Whether a mask marks the membranes between the objects. One that may mark a background is refused."""
     if not signs.encloses([block != 0 for block in blocks]):
         return False

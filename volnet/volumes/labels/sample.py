@@ -1,4 +1,4 @@
-"""The few blocks from which labels of any size are judged."""
+"""The few blocks from which labels of any size are read for their meaning."""
 
 import itertools
 import math

@@ -41,12 +41,12 @@ def distinct(blocks: Blocks) -> list[int]:
 
 def change(blocks: Blocks, axes: Sequence[int] = (1, 2)) -> float:
     """The share of labelled voxels whose next voxel has another value."""
-    counts = [
-        (np.count_nonzero((row[:-1] != row[1:]) & (row[:-1] != 0)), np.count_nonzero(row[:-1]))
-        for row in _rows(blocks, axes)
-    ]
-    changed, labelled = np.sum(counts, axis=0)
-    return float(changed / max(labelled, 1))
+    changed = labelled = 0
+    for row in _rows(blocks, axes):
+        inside = row[:-1] != 0
+        changed += int(np.count_nonzero((row[:-1] != row[1:]) & inside))
+        labelled += int(np.count_nonzero(inside))
+    return changed / max(labelled, 1)
 
 
 def markers(values: Sequence[int], dtype: np.dtype) -> tuple[int, ...]:
@@ -160,9 +160,8 @@ def object_classes(blocks: Blocks, values: Sequence[int]) -> list[int]:
                 return [objects]
     if len(ids) <= 3 and empty < 0.3:  # cells between a class of membranes may touch across sections
         for ground in ids:
-            if np.mean([np.mean(block == ground) for block in blocks]) < 0.4 and encloses(
-                [(block == ground) | (block == 0) for block in blocks]
-            ):
+            is_thin = np.mean([np.mean(block == ground) for block in blocks]) < 0.4
+            if is_thin and encloses([(block == ground) | (block == 0) for block in blocks]):
                 return [value for value in ids if value != ground]
     if max(counts.values()) < 4 or sum(counts.values()) < 2.5 * len(ids):
         return []
@@ -179,9 +178,8 @@ def restarts(blocks: Blocks) -> bool:
     pairs = []
     for block in blocks:
         painted = painted_sections(block)
-        pairs += [block[[*pair], ::2, ::2] for pair in itertools.pairwise(painted)][
-            :: max(len(painted) // 16, 1)
-        ]
+        neighbours = list(itertools.pairwise(painted))[:: max(len(painted) // 16, 1)]
+        pairs += [block[[*pair], ::2, ::2] for pair in neighbours]
     shared = sum(np.count_nonzero(pair.all(axis=0)) for pair in pairs)
     kept = sum(np.count_nonzero((lower == upper) & (lower != 0)) for lower, upper in pairs)
     if shared < 125 or not 0.25 * shared <= kept < 0.95 * shared:
@@ -192,9 +190,8 @@ def restarts(blocks: Blocks) -> bool:
 
 def _matches(lower: np.ndarray, upper: np.ndarray) -> np.ndarray:
     """For each object with nearly, and not exactly, another's outline: if its id differs, and its area."""
-    (a, at_a, size_a), (b, at_b, size_b) = (
-        np.unique(each, return_inverse=True, return_counts=True) for each in (lower, upper)
-    )
+    a, at_a, size_a = np.unique(lower, return_inverse=True, return_counts=True)
+    b, at_b, size_b = np.unique(upper, return_inverse=True, return_counts=True)
     pairs, common = np.unique(at_a * len(b) + at_b, return_counts=True)
     i, j = np.divmod(pairs, len(b))
     overlap = common / (size_a[i] + size_b[j] - common)

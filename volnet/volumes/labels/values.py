@@ -1,4 +1,4 @@
-"""Stored values as integer ids."""
+"""Stored values as integer ids, or as a mask."""
 
 from collections.abc import Iterable, Sequence
 
@@ -6,7 +6,9 @@ import numpy as np
 
 from volnet.errors import InputError
 from volnet.geometry import Box
-from volnet.volumes.cutting import samples
+from volnet.volumes.cutting import pieces, read_samples
+from volnet.volumes.labels import signs
+from volnet.volumes.labels.sample import sample_blocks
 from volnet.volumes.views import position
 from volnet.volumes.volume import View, Volume
 
@@ -18,9 +20,8 @@ def as_labels(volume: Volume, nan: int = 0) -> Volume:
         return _from_colours(volume)
     if (info.channels or 1) > 1:
         raise InputError(
-            f"{volume.name} has {info.channels} channels, and labels have one. "
-            "Add @c=0 to its name to pick one, "
-            "or give --axes if its axes are in another order than channel, z, y, x."
+            f"{volume.name} has {info.channels} channels, and labels have one. Add @c=0 to its name to pick "
+            "one, or give --axes if its axes are in another order than channel, z, y, x."
         )
     if info.dtype.kind != "f":
         ids = np.dtype(np.uint8) if info.dtype == bool else info.dtype
@@ -33,9 +34,8 @@ def as_labels(volume: Volume, nan: int = 0) -> Volume:
             whole = values.astype(np.int64)
         if (wrong := (whole != values) & ~np.isnan(values)).any():
             raise InputError(
-                f"{volume.name} holds {values[wrong][0]:g} at {position(box, wrong)}, which is no label. "
-                "Labels are whole numbers: check that this is not an image or a prediction, "
-                "nor resized with blending."
+                f"{volume.name} holds {values[wrong][0]:g} at {position(box, wrong)}, which is no label. Labels "
+                "are whole numbers: check that this is not an image or a prediction, nor resized with blending."
             )
         whole[np.isnan(values)] = nan
         return whole
@@ -59,7 +59,7 @@ def without(ids: np.ndarray, values: Iterable[int]) -> np.ndarray:
 
 
 def zeroed(volume: Volume, values: Sequence[int]) -> Volume:
-    return View(volume, volume.info, lambda box: without(volume.read(box), values), values)
+    return volume.map(lambda ids: without(ids, values), values)
 
 
 def _from_colours(volume: Volume) -> Volume:
@@ -67,7 +67,7 @@ def _from_colours(volume: Volume) -> Volume:
     info = volume.info
     bits, full = 8 * info.dtype.itemsize, np.iinfo(info.dtype).max
     ids = np.dtype(f"u{4 * info.dtype.itemsize}")
-    seen = np.concatenate([volume.read(box).reshape(-1, box.size) for box in samples(info)], axis=1)
+    seen = np.concatenate([block.reshape(len(block), -1) for block in read_samples(volume)], axis=1)
     black, white = (seen[:3] == 0).all(axis=0), (seen[:3] == full).all(axis=0)
     clear = seen[3] == 0 if info.channels == 4 else np.zeros_like(black)
     if clear.all() and not black.all():  # some programs leave alpha at 0 where they mean to have none
@@ -78,8 +78,8 @@ def _from_colours(volume: Volume) -> Volume:
         grey = (seen[:3] == seen[0]).all()
         background = "white" if not grey and white.mean() > 0.2 > 20 * black.mean() else "black"
 
-    def pack(box: Box) -> np.ndarray:
-        red, green, blue, *alpha = volume.read(box).astype(ids)
+    def pack(colours: np.ndarray) -> np.ndarray:
+        red, green, blue, *alpha = colours.astype(ids)
         packed = (red << 2 * bits) | (green << bits) | blue
         if background != "black":
             empty = alpha[0] == 0 if background == "clear" else packed == (1 << 3 * bits) - 1
@@ -88,4 +88,32 @@ def _from_colours(volume: Volume) -> Volume:
         return packed
 
     key = ("colours",) if background == "black" else ("colours", background)
-    return View(volume, info.replace(dtype=ids, channels=None), pack, *key)
+    return volume.map(pack, *key, dtype=ids, channels=None)
+
+
+def as_mask(volume: Volume) -> Volume:
+    """True where a voxel is not 0, NaN or transparent, in `(z, y, x)`. A blurred mask is cut at half."""
+    info = volume.info
+    drawn = as_labels(volume) if info.colour and info.channels == 4 and info.dtype.kind == "u" else None
+
+    def level(box: Box) -> np.ndarray:
+        values = volume.read(box).reshape(-1, *box.shape)[: 3 if info.colour else None]
+        values = np.nan_to_num(values) if info.dtype.kind == "f" else values
+        return values[0] if len(values) == 1 else np.abs(values).max(axis=0)
+
+    def read(box: Box) -> np.ndarray:
+        return level(box) > top / 2 if top else (drawn.read(box) if drawn else level(box)) != 0
+
+    levels, top = View(volume, info.replace(channels=None), level), None
+    mask = info.replace(dtype=bool, channels=None, attrs={})
+    if info.dtype != bool:
+        blocks = [block for _, block in sample_blocks(levels, info.box, search=False)]
+        values = signs.distinct(blocks)
+        top = signs.blurred_mask_top(blocks) if len(values) > 4 else None
+        unlike = 2 <= len(values) <= 3 or signs.is_image(blocks, values)
+        if unlike and not top and 0 not in values and all(read(box).all() for box in pieces(info)):
+            raise InputError(
+                f"{volume.name} is 0 nowhere, so it would mask nothing: it holds values from {values[0]:g} "
+                f"to {values[-1]:g}. Save the mask with 0 outside, or to use every voxel, leave it out."
+            )
+    return View(volume, mask, read, *(("mask", top) if top else ("mask",)))

@@ -1,0 +1,100 @@
+"""OME-Zarr's pyramids: how their levels are described, and how the coarser ones are made."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from volnet.geometry import Triple, triple
+from volnet.volumes.metadata import axis_letters, nanometres
+from volnet.volumes.volume import VolumeInfo
+
+
+def read_axes(multiscale: dict[str, Any], rank: int) -> str | None:
+    # Before 0.3 there were always five axes, and 0.3 gave only their names.
+    axes = [{"name": axis} if isinstance(axis, str) else axis for axis in multiscale.get("axes", "tczyx")]
+    names = [axis["type"] if axis.get("type") in ("channel", "time") else axis["name"] for axis in axes]
+    return axis_letters(names, rank)
+
+
+def read_geometry(
+    multiscale: dict[str, Any], level: int, rank: int, record: dict[str, Any]
+) -> dict[str, Any]:
+    """A level's `scale`, `origin` and `ome_origin` for each axis, as far as they are stated."""
+
+    def transform(index: int) -> tuple[np.ndarray, np.ndarray]:
+        scale, shift = np.ones(rank), np.zeros(rank)
+        for owner in (multiscale["datasets"][index], multiscale):
+            for step in owner.get("coordinateTransformations") or ():
+                scale = scale * step.get("scale", 1)
+                shift = shift * step.get("scale", 1) + step.get("translation", 0)
+        return scale, shift
+
+    (scale, shift), (finest_scale, finest_shift) = transform(level), transform(0)
+    # OME places a voxel's centre, and volnet its corner. The finest level's offset is its translation, and so
+    # OME's 0 lies half a voxel further on than volnet's:
+    #   level 0  | 0 | 1 | 2 | 3 |     translation 0
+    #   level 1  |   0   |   1   |     translation 0.5, and the same corner
+    #            0 ^ ome_origin
+    units = [axis.get("unit") if isinstance(axis, dict) else None for axis in multiscale.get("axes", ())]
+    sizes = list(map(nanometres, scale, units))
+    origin = (scale if np.array_equal(shift, finest_shift) and not record else finest_scale) / 2
+    if record.get("ome_origin"):
+        origin[-3:] = record["ome_origin"]
+    corner = shift - (scale / 2 - origin)
+    corner[np.abs(corner) < 1e-9 * np.abs(scale)] = 0
+    if not any(sizes):
+        return {"scale": None, "origin": (corner / scale).tolist()} if corner.any() else {}
+    owners = (multiscale, *multiscale["datasets"])
+    steps = [step for owner in owners for step in owner.get("coordinateTransformations") or ()]
+    placed = not record and any("translation" in step for step in steps)
+    in_nm = [
+        nanometres(at, unit) if size else at / step
+        for at, unit, size, step in zip(corner, units, sizes, scale, strict=True)
+    ]
+    return {
+        "scale": sizes,
+        "origin": in_nm if corner.any() else None,
+        "ome_origin": list(map(nanometres, origin, units)) if placed else None,
+    }
+
+
+def describe(info: VolumeInfo, factors: list[np.ndarray]) -> dict[str, Any]:
+    """The axes and levels of an image whose levels are coarser by `factors`."""
+    channel = bool(info.channels)
+    unit = {"unit": "nanometer"} if info.voxel_size else {}
+    size = np.array(info.voxel_size or (1.0, 1.0, 1.0))
+    levels = []
+    for index, factor in enumerate(factors):
+        centre = np.add(info.offset or 0, size * factor / 2) - (info.ome_origin or size / 2)
+        steps = [
+            {"type": "scale", "scale": [1.0] * channel + (size * factor).tolist()},
+            {"type": "translation", "translation": [0.0] * channel + centre.tolist()},
+        ]
+        levels.append({"path": str(index), "coordinateTransformations": steps})
+    axes = [{"name": "c", "type": "channel"}] * channel
+    axes += [{"name": axis, "type": "space", **unit} for axis in "zyx"]
+    return {"axes": axes, "datasets": levels}
+
+
+def pyramid_steps(info: VolumeInfo, chunks: Triple) -> Iterator[Triple]:
+    """The factors from each level to the next, until one chunk holds it. Fine axes are halved first."""
+    shape, size = np.array(info.shape), np.array(info.voxel_size or (1.0, 1.0, 1.0))
+    while (long := shape > 1).any():
+        step = np.where(long & (size < 2 * size[long].min()), 2, 1)
+        yield triple(step)
+        shape, size = -(-shape // step), size * step
+        if (shape <= chunks).all():
+            return
+
+
+def downsample(block: np.ndarray, step: Triple, *, labels: bool) -> np.ndarray:
+    """The mean of each group of voxels, or for labels, whose mean would be another id, its first."""
+    if labels:
+        return block[..., :: step[0], :: step[1], :: step[2]]
+    total = block.astype(np.result_type(block, np.float32))
+    for axis, factor in zip((-3, -2, -1), step, strict=True):
+        first = np.arange(0, total.shape[axis], factor)
+        last = np.minimum(first + factor, total.shape[axis]) - 1
+        total = (total.take(first, axis) + total.take(last, axis)) / 2
+    return (total if block.dtype.kind == "f" else np.rint(total)).astype(block.dtype)
