@@ -109,6 +109,6 @@ def read_record(stored: Any, name: object) -> dict[str, Any]:
 
     def parse(record: dict[str, Any]) -> dict[str, Any]:
         places = {key: spacing(record[key]) for key in _GEOMETRY if record.get(key)}
-        return record | places | {"attrs": dict(record.get("attrs", {}))}
+        return record | places | {key: dict(record.get(key, {})) for key in ("attrs", "recipe")}
 
     return {} if stored is None else RECORD.read(stored, f"{name}: volnet's record of this array", parse)

@@ -34,8 +34,9 @@ def as_labels(volume: Volume, nan: int = 0) -> Volume:
             whole = values.astype(np.int64)
         if (wrong := (whole != values) & ~np.isnan(values)).any():
             raise InputError(
-                f"{volume.name} holds {values[wrong][0]:g} at {position(box, wrong)}, which is no label. Labels "
-                "are whole numbers: check that this is not an image or a prediction, nor resized with blending."
+                f"{volume.name} holds {values[wrong][0]:g} at {position(box, wrong)}, which is no label. "
+                "Labels are whole numbers: check that this is not an image or a prediction, "
+                "nor resized with blending."
             )
         whole[np.isnan(values)] = nan
         return whole
