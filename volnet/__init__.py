@@ -24,6 +24,10 @@ _HOMES = {
     "zalis": "affinities.zalis",
     "affinities_from_labels": "targets.affinities",
     "train": "training.job",
+    "init": "commands.init",
+    "demo": "commands.demo",
+    "view": "commands.view",
+    "describe": "commands.describe",
 }
 
 __all__ = sorted(_HOMES)
