@@ -1,22 +1,12 @@
 """Sections as `(y, x, 3)` arrays of red, green and blue from 0 to 1."""
 
 import colorsys
-from dataclasses import dataclass
 
 import numpy as np
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)  # 2^64 over the golden ratio, whose multiples spread evenly
 _HUES = np.array([colorsys.hsv_to_rgb(step / 256, 1, 1) for step in range(256)])
 _CLIPPED_PERCENT = 0.2
-
-
-@dataclass(frozen=True)
-class Panel:
-    """A picture with a title. `aspect` is a pixel's height over its width."""
-
-    title: str
-    pixels: np.ndarray
-    aspect: float = 1.0
 
 
 def value_range(values: np.ndarray) -> tuple[float, float]:

@@ -1,4 +1,4 @@
-"""Saving a page or a picture. It replaces one that volnet drew, and no other file unless asked to."""
+"""The file of a page or a picture. It replaces one that volnet drew, and no other file unless asked to."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -42,13 +42,6 @@ def drawn_by_volnet(path: Path) -> bool:
         return False
     with path.open("rb") as file:
         return MARK.encode() in file.read(_HEAD_BYTES)
-
-
-def save(target: OutputFile | Path, content: bytes) -> None:
-    """In one step, so that a browser never loads half a page. A bare path replaces only volnet's drawing."""
-    if isinstance(target, Path):
-        target = check_drawing(target)
-    target.save(content)
 
 
 def drawable(text: str) -> str:

@@ -1,4 +1,4 @@
-"""A net's graph as SVG, with no layout program: a row for each node, set in by its coarseness.
+"""Where a page draws a net's graph, with no layout program: a row for each node, set in by its coarseness.
 
     +-- [down0]          conv 3,3,3      16 x 40 x 40 x 40
     |      [down1]       max_pool 2,2,2  16 x 20 x 20 x 20
@@ -9,15 +9,14 @@ An edge to the next row goes straight down. Any other takes a lane on the left.
 
 import math
 from collections.abc import Iterable
+from typing import Any
 
-from volnet.geometry import format_shape
-from volnet.report.markup import Markup, tag
 from volnet.spec.load import Spec
 from volnet.spec.summary import summarise
 
 Span = tuple[int, int]
 
-_ROW, _BOX, _LANE, _INDENT, _LETTER, _GAP = 36, 22, 12, 22, 7.3, 24
+_ROW, _BOX, _LANE, _INDENT, _LETTER = 36, 22, 12, 22, 7.3
 _MOST_INDENTS = 8
 
 
@@ -39,47 +38,26 @@ def _indents(spec: Spec) -> list[int]:
     return [min(sorted(set(apart)).index(each), _MOST_INDENTS) for each in apart]
 
 
-def draw_net(spec: Spec) -> Markup:
-    nodes = summarise(spec)["nodes"]
-    row_of = {name: row for row, name in enumerate(nodes)}
+def lay_out_net(spec: Spec) -> dict[str, Any]:
+    """The spec's summary, with the nodes' "boxes" and the edges' "wires" as SVG paths. Row 0 is a heading."""
+    summary = summarise(spec)
+    row_of = {name: row for row, name in enumerate(summary["nodes"])}
     spans: dict[Span, list[str]] = {}
     for name, edge in spec.graph.edges.items():
         spans.setdefault((row_of[edge.source], row_of[edge.target]), []).append(name)
     lanes = assign_lanes(span for span in spans if span[1] - span[0] > 1)
     margin = _LANE * (max(lanes.values(), default=-1) + 2)
-    lefts: list[float] = [margin + _INDENT * indent for indent in _indents(spec)]
-    width = _LETTER * max(map(len, nodes)) + 32
+    lefts = [margin + _INDENT * indent for indent in _indents(spec)]
+    tops = [_ROW * (row + 1.5) - _BOX / 2 for row in row_of.values()]
+    width = round(_LETTER * max(map(len, row_of))) + 32
 
-    def middle(row: int) -> float:
-        return _ROW * (row + 1.3)
-
-    parts = []
-    for (first, last), names in spans.items():
+    def wire(first: int, last: int) -> str:
         if (first, last) in lanes:
-            lane, x, y = margin - _LANE * (lanes[first, last] + 1.5), lefts[last], middle(last) - 4
-            path = f"M{lefts[first]},{middle(first) + 4:.1f} H{lane} V{y:.1f} H{x} m-5,-3 l5,3 l-5,3"
-        else:
-            start, x = (lefts[row] + width / 2 for row in (first, last))
-            top, y = middle(first) + _BOX / 2, middle(last) - _BOX / 2
-            path = f"M{start:.1f},{top:.1f} v5 H{x:.1f} V{y:.1f} m-3,-5 l3,5 l3,-5"
-        parts.append(tag("path", tag("title", ", ".join(names)), d=path, class_="wire"))
-    for row, name in enumerate(nodes):
-        x, y = lefts[row], middle(row)
-        parts.append(tag("rect", x=x, y=y - _BOX / 2, width=width, height=_BOX, rx=4, class_="box"))
-        parts.append(tag("text", name, x=x + width / 2, y=y + 4, text_anchor="middle", class_="name"))
+            lane, x, y = margin - _LANE * (lanes[first, last] + 1.5), lefts[last], tops[last] + _BOX / 2 - 4
+            return f"M{lefts[first]},{tops[first] + _BOX / 2 + 4} H{lane} V{y} H{x} m-5,-3 l5,3 l-5,3"
+        start, end = (lefts[row] + width / 2 for row in (first, last))
+        return f"M{start},{tops[first] + _BOX} v5 H{end} V{tops[last]} m-3,-5 l3,5 l3,-5"
 
-    right = max(lefts) + width
-    for column in (
-        ["Steps", *(" > ".join(node["steps"]) for node in nodes.values())],
-        ["Channels, z, y, x", *(format_shape(node["shape"]) for node in nodes.values())],
-        ["Parameters", *(f"{node['parameters']:,}" if node["parameters"] else "" for node in nodes.values())],
-    ):
-        for row, text in enumerate(column, -1):
-            parts.append(
-                tag("text", text, x=right + _GAP, y=middle(row) + 4, font_weight=600 if row < 0 else None)
-            )
-        right += _GAP + _LETTER * max(map(len, column))
-    drawing = tag(
-        "svg", parts, width=right + _GAP, height=middle(len(nodes)), role="img", aria_label="The net"
-    )
-    return tag("div", drawing, class_="wide")
+    wires = [(wire(*span), names) for span, names in spans.items()]
+    boxes = [(left, top, width, _BOX) for left, top in zip(lefts, tops, strict=True)]
+    return summary | {"wires": wires, "boxes": boxes, "row": _ROW, "right": max(lefts) + width + 1}

@@ -9,7 +9,6 @@
 
 import math
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,11 +17,10 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from volnet.files.output_file import OutputFile
-from volnet.geometry import Box, Spacing
+from volnet.geometry import Box, Spacing, format_position
 from volnet.report.files import drawable
 from volnet.report.layers import Layer, Scene, paint
-from volnet.report.sections import save_figure
-from volnet.report.windows import cube_around, section_of
+from volnet.report.sections import cube_around, save_figure, section_of
 
 MOST_SIDE = 1024
 
@@ -33,10 +31,10 @@ _BLOCK_INCHES, _GAP, _MARGIN, _HEADING, _FOOT = 6.5, 0.12, 0.7, 0.95, 0.55
 _LONGEST_NAME = 70
 
 
-def scale_bar(room: float, size: Spacing | None) -> tuple[float, str]:
-    """A round length of at most `room`, and its name. Both count nm, or voxels where there is no `size`."""
-    power = 10.0 ** math.floor(math.log10(room))
-    length = max(power * factor for factor in (1, 2, 5) if power * factor <= room * (1 + 1e-9))
+def scale_bar(longest: float, size: Spacing | None) -> tuple[float, str]:
+    """A round length of at most `longest`, and its name. Both count nm, or voxels where there is no `size`."""
+    power = 10.0 ** math.floor(math.log10(longest))
+    length = max(power * factor for factor in (1, 2, 5) if power * factor <= longest * (1 + 1e-9))
     if size is None:
         return length, f"{length:g} voxel{'s' * (length != 1)}"
     unit, nm = next(
@@ -45,7 +43,7 @@ def scale_bar(room: float, size: Spacing | None) -> tuple[float, str]:
     return length, f"{length / nm:g} {unit}"
 
 
-def draw_planes(scene: Scene, path: OutputFile | Path) -> None:
+def draw_planes(scene: Scene, path: OutputFile) -> None:
     """A block of sections for each layer but the first image, which lies under them all.
 
     Without an image, labels lie over a probability map, which may be an image that looks like one.
@@ -85,7 +83,7 @@ def draw_planes(scene: Scene, path: OutputFile | Path) -> None:
         heading = add_axes(left, top - _HEADING, 1, _HEADING)
         heading.set_axis_off()
         heading.text(0, 0.8, _title(layers), parse_math=False, fontsize=10, va="center")
-        heading.text(0, 0.6, f"at z,y,x = {','.join(map(str, scene.centre))}", fontsize=9, va="center")
+        heading.text(0, 0.6, f"at {format_position(scene.centre)}", fontsize=9, va="center")
 
         length, name = scale_bar(max(wide, 2) / inches / 3, scene.voxel_size)
         bar = add_axes(left, top + high + _GAP + deep + 0.2, length * inches, 0.07)
@@ -112,13 +110,13 @@ def _draw_plane(axes: Axes, pixels: np.ndarray, across: int, box: Box, scene: Sc
         axes.axvline(scene.centre[right] + 0.5, **style)
         axes.axhline(scene.centre[down] + 0.5, **style)
     width, height = np.divide(axes.bbox.size, axes.figure.dpi)
-    for axis, name, shown, room in (
+    for axis, name, shown, inches in (
         (axes.xaxis, right, across != 1, width),
         (axes.yaxis, down, across != 2, height),
     ):
         axis.set_major_locator(
             MaxNLocator(
-                max(int(room / 0.55), 1), steps=[1, 2, 5, 10], integer=True, prune="upper", min_n_ticks=1
+                max(int(inches / 0.55), 1), steps=[1, 2, 5, 10], integer=True, prune="upper", min_n_ticks=1
             )
         )
         axis.set_label_text("zyx"[name], fontsize=9)

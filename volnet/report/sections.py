@@ -1,28 +1,69 @@
-"""Rows of sections as a PNG file."""
+"""Pictures of sections: which part of a volume they show, and rows of them as a PNG file."""
 
 import io
 import warnings
 from collections.abc import Mapping, Sequence
-from pathlib import Path
+from dataclasses import dataclass
 
 import numpy as np
 from matplotlib.figure import Figure
+from numpy.typing import ArrayLike
 
 from volnet.files.output_file import OutputFile
-from volnet.report.colours import Panel, overlay, shade
-from volnet.report.files import MARK, drawable, save
+from volnet.geometry import Box, Spacing
+from volnet.report.colours import overlay, shade
+from volnet.report.files import MARK, drawable
 
 
-def save_figure(figure: Figure, path: OutputFile | Path, dpi: int) -> None:
+@dataclass(frozen=True)
+class Panel:
+    """A picture with a title. `aspect` is a pixel's height over its width."""
+
+    title: str
+    pixels: np.ndarray
+    aspect: float = 1.0
+
+    @property
+    def proportion(self) -> float:
+        """The whole picture's width over its height."""
+        return self.pixels.shape[1] / (self.aspect * len(self.pixels))
+
+
+def box_around(voxel: ArrayLike, shape: ArrayLike, within: Box) -> Box:
+    """A box of `shape` with the voxel in its middle, but moved and cut to lie `within`."""
+    size = np.minimum(shape, within.shape)
+    return Box.of(size, np.clip(np.subtract(voxel, size // 2), within.start, within.stop - size))
+
+
+def cube_around(voxel: ArrayLike, side: int, voxel_size: Spacing | None, within: Box) -> Box:
+    """Likewise, with `side` voxels along the finest axis, and as many nm along the others."""
+    size = np.array(voxel_size or (1, 1, 1))
+    return box_around(voxel, np.ceil(side * size.min() / size).astype(int), within)
+
+
+def section_of(box: Box, across: int, index: int) -> Box:
+    start, shape = list(box.start), list(box.shape)
+    start[across], shape[across] = index, 1
+    return Box.of(shape, start)
+
+
+def fullest_section(labelled: np.ndarray) -> int:
+    """The middle one of the sections that have about the most labelled voxels."""
+    counts = labelled.sum(axis=(1, 2))
+    fullest = np.flatnonzero(counts >= 0.9 * counts.max())
+    return int(fullest[len(fullest) // 2])
+
+
+def save_figure(figure: Figure, target: OutputFile, dpi: int) -> None:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # a box stands in for such a letter
         figure.savefig(png := io.BytesIO(), format="png", dpi=dpi, metadata={"Software": MARK})
-    save(path, png.getvalue())
+    target.save(png.getvalue())
 
 
-def draw_rows(path: OutputFile | Path, rows: Sequence[Sequence[Panel]], title: str, inches: float) -> None:
+def draw_rows(target: OutputFile, rows: Sequence[Sequence[Panel]], title: str, inches: float) -> None:
     """Each picture is `inches` wide."""
-    tallest = max(panel.aspect * len(panel.pixels) / panel.pixels.shape[1] for row in rows for panel in row)
+    tallest = max(1 / panel.proportion for row in rows for panel in row)
     columns = len(rows[0])
     height = len(rows) * (inches * min(tallest, 2) + 0.25) + 0.25 * len(title.splitlines()) + 0.1
     figure = Figure(figsize=(inches * columns, height), layout="constrained")
@@ -32,11 +73,11 @@ def draw_rows(path: OutputFile | Path, rows: Sequence[Sequence[Panel]], title: s
             axes.imshow(panel.pixels, aspect=panel.aspect, interpolation="nearest")
             axes.set_title(drawable(panel.title), parse_math=False, fontsize=5 + 2 * inches)
     figure.suptitle(drawable(title), parse_math=False, fontsize=7 + 1.5 * inches)
-    save_figure(figure, path, dpi=110)
+    save_figure(figure, target, dpi=110)
 
 
 def draw_section(
-    path: OutputFile | Path,
+    target: OutputFile,
     image: np.ndarray,
     affinities: np.ndarray,
     segmentations: Mapping[str, np.ndarray],
@@ -47,4 +88,4 @@ def draw_section(
     grey = shade(image[z])
     panels = [Panel("Image", grey), Panel("Predicted affinities", shade(affinities[:, z], (0, 1)))]
     panels += [Panel(name, overlay(grey, labels[z])) for name, labels in segmentations.items()]
-    draw_rows(path, [panels], title, inches=3.2)
+    draw_rows(target, [panels], title, inches=3.2)
