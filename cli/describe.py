@@ -1,35 +1,26 @@
 """`volnet describe`"""
 
-import contextlib
-import re
-from pathlib import Path
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 import click
 
-from volnet.geometry import Triple
-from volnet.volumes import ReadOptions
+from volnet.commands.describe import DescribeOptions, describe
+from volnet.geometry import format_shape
+from volnet.machine import format_bytes
 
-from . import options, volume_options
+from . import options
+from .console import print_json, print_table, progress_bar
+
+Facts, Rows = dict[str, Any], Iterator[list[str]]
 
 
 @click.command("describe")
 @click.argument("name", metavar="SPEC|MODEL|VOLUME")
-@click.option(
-    "--patch", type=options.TRIPLE, help="The output size to show shapes for.  [default: the spec's]"
-)
-@click.option("--set", "overrides", metavar="KEY=VALUE", multiple=True, help="Change a value of the spec.")
-@click.option("--dot", is_flag=True, help="Print the net as a Graphviz graph.")
 @options.as_json
-@volume_options.reading
-@options.verbosity
-def command(
-    name: str,
-    patch: Triple | None,
-    overrides: tuple[str, ...],
-    dot: bool,
-    as_json: bool,
-    read_options: ReadOptions,
-) -> None:
+@options.declared(DescribeOptions)
+def command(name: str, as_json: bool, **given: Any) -> None:
     """Show what a spec, a model or a volume holds.
 
     For a net: each node's shape, dilation and parameters, the field of view, the valid patch sizes, the
@@ -41,36 +32,92 @@ def command(
       volnet describe runs/unet --dot | dot -Tsvg > unet.svg
       volnet describe em.h5:/raw --json
     """
-    from volnet.network.manifest import is_model
-
-    if dot and as_json:
+    if given["dot"] and as_json:
         raise click.UsageError("Give either --dot or --json.")
-    model = is_model(name) or Path(name).name in ("model.json", "weights.safetensors")
-    if model or _is_spec(name):
-        from .describe_net import describe_net
-
-        describe_net(name, is_model=model, overrides=overrides, patch=patch, as_json=as_json, dot=dot)
-    elif dot or patch or overrides:
-        raise click.UsageError(
-            f'--dot, --patch and --set are for nets, and "{name}" is not a spec or a model.'
-        )
+    with progress_bar() as progress:
+        facts = describe(name, progress=progress, **given)
+    if as_json:
+        print_json(facts)
+    elif "dot" in facts:
+        click.echo(facts["dot"])
+    elif "nodes" in facts:
+        print_table([*_node_rows(facts)])
+        click.echo()
+        print_table([*_net_rows(facts), *(_model_rows(facts) if facts["kind"] == "model" else ())])
     else:
-        from .describe_volume import describe_volume
-
-        describe_volume(name, read_options, as_json)
+        print_table([*_volume_rows(facts), *(_value_rows if facts["finished"] else _stage_rows)(facts)])
 
 
-def _is_spec(name: str) -> bool:
-    """By its extension; as a bare word that names no volume; or as a text file with a `network` key."""
-    path = Path(name)
-    if path.suffix.lower() in (".yaml", ".yml", ".znn"):
-        return True
-    with contextlib.suppress(OSError):
-        if path.is_file():
-            with path.open("rb") as file:
-                return bool(re.search(rb"(?m)^network:", file.read(2**16)))
-        if re.fullmatch(r"[\w-]+", name):
-            from volnet.spec.load import shipped_specs
+def _commas(values: Iterable[float]) -> str:
+    return ",".join(f"{value:g}" if isinstance(value, float) else str(value) for value in values)
 
-            return name.lower() in shipped_specs() or not path.exists()
-    return False
+
+def _node_rows(facts: Facts) -> Rows:
+    yield ["Node", "Shape (c, z, y, x)", "Dilation", "Parameters", "Steps"]
+    for name, node in facts["nodes"].items():
+        shape, steps = format_shape(node["shape"]), " > ".join(node["steps"])
+        yield [name, shape, _commas(node["dilation"]), f"{node['parameters']:>10,}", steps]
+
+
+def _net_rows(facts: Facts) -> Rows:
+    weights, inference, training = (format_bytes(facts["memory"][use]) for use in ("weights", "inference", "training"))
+    operations = f"{facts['operations_per_voxel_in_patch']:,} in this patch"
+    yield ["Parameters", f"{facts['parameters']:,} ({weights})"]
+    if facts["field_of_view"]:
+        yield ["Field of view", format_shape(facts["field_of_view"])]
+    if valid := facts["valid_patches"]:
+        yield ["Valid patches", f"{_commas(valid['smallest'])} and up, in steps of {_commas(valid['step'])}"]
+        operations += f", and {facts['operations_per_voxel']:,} in large blocks"
+        if set(facts["subsampling"]) != {1}:
+            yield ["Subsampling", _commas(facts["subsampling"])]
+    yield ["Patch shown", format_shape(facts["patch"])]
+    yield ["Operations per voxel", operations]
+    yield ["Memory", f"{inference} to predict this patch, and about {training} to train on it"]
+    yield from (["Depends on the block", part] for part in facts["block_dependent"])
+
+
+def _model_rows(facts: Facts) -> Rows:
+    yield ["Voxel size", f"{format_shape(facts['voxel_size'])} nm" if facts["voxel_size"] else "not known"]
+    yield ["Volume edge", facts["edge"]]
+    for node, scaling in facts["normalization"].items():
+        bounds = f" {_commas(scaling['range'])}" if scaling["range"] else ""
+        repairs = ", with repairs" * (node in facts["repaired_inputs"])
+        yield [f'Input "{node}"', f"normalisation: {scaling['method']}{bounds}{repairs}"]
+    for node, attributes in facts["output_attributes"].items():
+        yield from ([f'Output "{node}"', f"{key}: {value}"] for key, value in attributes.items())
+    # Each layer and pass has a plan, which is an engine and perhaps its tile.
+    counts = Counter(plan.partition(" ")[0] for plan in facts["engines"].values())
+    if listed := ", ".join(f"{count} {engine}" for engine, count in counts.most_common()):
+        yield ["Engines", f"{listed} (--json lists them by layer and pass)"]
+    else:
+        yield ["Engines", "none stored; they are chosen when the net runs"]
+
+
+def _volume_rows(facts: Facts) -> Rows:
+    size, offset = facts["voxel_size"], facts["offset"]
+    channel = "" if facts["channels"] == 1 else "colour, " if facts["colour"] else "channel, "
+    yield ["volume", facts["name"] + (f" ({facts['format']})" if facts["finished"] else "")]
+    yield ["shape", f"{format_shape(facts['array_shape'])} ({channel}z, y, x)"]
+    yield ["type", f"{facts['dtype']}, {format_bytes(facts['bytes'])} in memory"]
+    yield ["voxel size", f"{format_shape(size)} nm" if size else "not stated"]
+    if offset:
+        yield ["offset", f"{', '.join(f'{start:.12g}' for start in offset)} {'nm' if size else 'voxels'}"]
+    for key, value in facts["attrs"].items():  # offsets as --offsets takes them, and anything else as it is
+        nested = isinstance(value, list) and all(isinstance(row, list) for row in value)
+        yield [key, " ".join(map(_commas, value)) if nested else str(value)]
+
+
+def _stage_rows(facts: Facts) -> Rows:
+    yield ["unfinished", f"{int(100 * facts['done'])}% is written. Repeat its command to finish it."]
+    for stage in facts.get("stages", ()):
+        turn = ", next" * (stage["name"] == facts["next_stage"])
+        yield [f"stage {stage['name']}", f"{stage['done']} of {stage['tasks']} done{turn}"]
+
+
+def _value_rows(facts: Facts) -> Rows:
+    values = " to ".join(_commas([end]) for end in facts["range"] or ()) or "none that is finite"
+    if facts["not_finite"]:
+        values += f", and {facts['not_finite']} NaN or infinite"
+    yield ["chunks", format_shape(facts["chunks"]) if facts["chunks"] else "none"]
+    yield ["values", values + ", in a sample" * facts["sampled"]]
+    yield ["seems to be", facts["kind"]]

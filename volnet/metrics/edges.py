@@ -7,7 +7,7 @@ import numpy as np
 
 from volnet.affinities.edges import Affinities, as_levels
 from volnet.geometry import Box
-from volnet.metrics.scoring import Truth
+from volnet.metrics.truth import Truth
 
 
 def _ratio(part: float, whole: float) -> float | None:
@@ -16,12 +16,8 @@ def _ratio(part: float, whole: float) -> float | None:
 
 def _classify(apart: np.ndarray, together: np.ndarray) -> dict[str, Any]:
     """Scores from the histograms of levels on true boundaries and on true joins. 0.5 lies at level 127.5."""
-    found, missed, false, kept = (
-        apart[:128].sum(),
-        apart[128:].sum(),
-        together[:128].sum(),
-        together[128:].sum(),
-    )
+    found, missed = apart[:128].sum(), apart[128:].sum()
+    false, kept = together[:128].sum(), together[128:].sum()
     edges = int(found + missed + false + kept)
     ranked = (together * (np.cumsum(apart) - apart / 2)).sum()
     return {
@@ -38,9 +34,9 @@ def edge_scores(read: Callable[[Box], Affinities], truth: Truth) -> list[dict[st
     """For each channel, the scores of the edges that join two voxels that count, not both of label 0."""
     offsets = read(Box.of((1, 1, 1))).offsets
     histograms = np.zeros((len(offsets), 2, 256), np.int64)
-    channels = [c for c, offset in enumerate(offsets) if not (truth.scoring.per_section and offset[0])]
+    channels = [c for c, offset in enumerate(offsets) if not (truth.per_section and offset[0])]
     for block in truth.blocks("Scoring edges"):
-        around = block.grow(np.abs(offsets).max(axis=0)).intersect(truth.tiling.box)
+        around = block.grow(np.abs(offsets).max(axis=0)).intersect(truth.box)
         values, (labels, counted) = read(around).values, truth.read(around)
         for channel in channels:
             starts = block.intersect(around.shift(-step for step in offsets[channel]))

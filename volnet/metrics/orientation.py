@@ -6,7 +6,7 @@ from volnet.errors import InputError
 from volnet.geometry import Box, triple
 from volnet.metrics.overlap import count_overlap
 from volnet.metrics.scores import score, surprise
-from volnet.metrics.scoring import Reader, Truth
+from volnet.metrics.truth import Reader, Truth
 from volnet.volumes.labels.fit import turned
 
 _SHAPE = (12, 160, 160)
@@ -24,13 +24,13 @@ def _distance(prediction: np.ndarray, truth: np.ndarray, per_section: bool) -> f
 
 def check_orientation(prediction: Reader, truth: Truth) -> None:
     """Refuse a truth of which a sample fits poorly as it is, and far better if flipped or transposed."""
-    box, apart = truth.tiling.box, truth.scoring.per_section
+    box, apart = truth.box, truth.per_section
     shape = np.minimum(box.shape, _SHAPE)
     part = Box.of(shape, triple((box.shape - shape) // 3))  # in the middle, a flip changes least
     found = prediction(part)
-    if not (here := _distance(found, truth.labels(part), apart)) > _POOR:
+    if not (here := _distance(found, truth.labels.read(part), apart)) > _POOR:
         return
-    for how, ids in turned(truth.labels, box, part):
+    for how, ids in turned(truth.labels.read, box, part):
         if _distance(found, ids, apart) < _FAR_BETTER * here:
             raise InputError(
                 f"The truth looks {how} against the prediction: it fits far better that way. Check how both "

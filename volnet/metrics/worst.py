@@ -9,7 +9,9 @@ import numpy as np
 from volnet.geometry import Box
 from volnet.metrics.overlap import Overlap
 from volnet.metrics.scores import surprise
-from volnet.metrics.scoring import Reader, Truth
+from volnet.metrics.titles import ERROR_SIDES
+from volnet.metrics.truth import Reader, Truth
+from volnet.volumes import VolumeInfo
 
 _PARTS_SHOWN = 5
 _SAMPLE = 4096  # voxels
@@ -73,42 +75,52 @@ class _Search:
         return voxels[np.square(voxels - np.median(voxels, axis=0)).sum(axis=1).argmin()].tolist()
 
 
-def _listed(
-    overlap: Overlap, wholes: np.ndarray, parts: np.ndarray, names: tuple[str, str], truth: Truth
-) -> Iterator[tuple[dict[str, Any], _Search]]:
-    groups = overlap.groups(wholes)
+def _listed(overlap: Overlap, whole: str, part: str, most: int) -> Iterator[tuple[dict[str, Any], np.ndarray]]:
+    """The worst errors of one kind, each with the entries of its parts, the largest first."""
+    ids = {"object": overlap.truth, "segment": overlap.prediction}
+    groups = overlap.groups(ids[whole])
     bits = np.bincount(groups, surprise(overlap, groups))
-    for group in np.argsort(-bits, kind="stable")[: min(truth.scoring.worst, np.count_nonzero(bits))]:
+    for group in np.argsort(-bits, kind="stable")[: min(most, np.count_nonzero(bits))]:
         entries = np.flatnonzero(groups == group)
         entries = entries[np.argsort(-overlap.voxels[entries], kind="stable")]
         error = {
-            names[0]: wholes[entries[0]].item(),
-            names[1]: parts[entries[:_PARTS_SHOWN]].tolist(),
+            whole: ids[whole][entries[0]].item(),
+            f"{part}s": ids[part][entries[:_PARTS_SHOWN]].tolist(),
             "voxels": overlap.voxels[entries[:_PARTS_SHOWN]].tolist(),
             "parts": len(entries),
             "bits": float(bits[group]),
             "share": float(bits[group] / bits.sum()),
         }
-        yield error, _Search(overlap, entries[0], entries[1], truth.scoring.per_section)
+        yield error, entries
 
 
 def worst_errors(
-    overlap: Overlap, tables: Sequence[Overlap], prediction: Reader, truth: Truth
+    overlap: Overlap, tables: Sequence[Overlap], prediction: Reader, truth: Truth, most: int
 ) -> dict[str, list[dict[str, Any]]]:
     """The true objects with the largest shares of VOI split, and the segments with those of VOI merge.
 
     `tables` are those of the blocks, and `overlap` is their sum. Only blocks with an error are read again.
     """
-    splits = list(_listed(overlap, overlap.truth, overlap.prediction, ("object", "segments"), truth))
-    merges = list(_listed(overlap, overlap.prediction, overlap.truth, ("segment", "objects"), truth))
-    volume = truth.tiling.box
+    found = [
+        (kind, error, _Search(overlap, entries[0], entries[1], truth.per_section))
+        for kind, sides in ERROR_SIDES.items()
+        for error, entries in _listed(overlap, *sides, most)
+    ]
     for block, table in zip(truth.blocks("Locating errors"), tables, strict=True):
-        if searches := [search for _, search in splits + merges if search.concerns(table)]:
-            around = block.grow(1).intersect(volume)
+        if searches := [search for _, _, search in found if search.concerns(table)]:
+            around = block.grow(1).intersect(truth.box)
             arrays = prediction(around), truth.scored(around)
             for search in searches:
-                search.visit(block, around, volume, *arrays)
-    return {
-        key: [error | {"position": search.position(volume)} for error, search in errors]
-        for key, errors in (("worst_splits", splits), ("worst_merges", merges))
-    }
+                search.visit(block, around, truth.box, *arrays)
+    report: dict[str, list[dict[str, Any]]] = {kind: [] for kind in ERROR_SIDES}
+    for kind, error, search in found:
+        report[kind].append(error | {"position": search.position(truth.box)})
+    return report
+
+
+def place_errors(report: dict[str, Any], box: Box, info: VolumeInfo) -> None:
+    """Count positions from the prediction's first voxel, and give them in nm too where that is known."""
+    for error in (error for kind in ERROR_SIDES for error in report.get(kind, ())):
+        at = np.add(error["position"], box.start)
+        error["position"] = at.tolist()
+        error["position_nm"] = info.voxel_size and (at * info.voxel_size + (info.offset or 0)).tolist()

@@ -8,31 +8,24 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from volnet.affinities.layouts import DEFAULT_OFFSETS, resolve_layout
+from volnet.affinities.layouts import DEFAULT_OFFSETS, MAP_LAYOUTS, resolve_layout
 from volnet.errors import InputError
-from volnet.geometry import Box, Spacing, Triple, format_shape, triple
+from volnet.geometry import Box, Spacing, Triple, format_shape, spacing, triple
 from volnet.report.colours import overlay, shade, value_range
-from volnet.volumes import (
-    Name,
-    ReadOptions,
-    View,
-    Volume,
-    as_image,
-    as_labels,
-    crop,
-    open_volume,
-    resolve_region,
-    samples,
-)
+from volnet.volumes import View, Volume, as_image, as_labels, crop
+from volnet.volumes.cutting import read_samples
 from volnet.volumes.alignment import placement
 from volnet.volumes.kinds import likely_kind
 from volnet.volumes.views import gather
-from volnet.volumes.volume import spacing
 
 # From the bottom layer to the top.
 _KINDS = ("image", "probabilities", "affinities", "mask", "labels")
 
 log = logging.getLogger(__name__)
+
+
+def _covering(start: np.ndarray, stop: np.ndarray) -> Box:
+    return Box(triple(np.floor(start + 1e-6).astype(int)), triple(np.ceil(stop - 1e-6).astype(int)))
 
 
 @dataclass(frozen=True)
@@ -51,8 +44,7 @@ class Layer:
     @property
     def box(self) -> Box:
         """The first volume's voxels that it touches."""
-        stop = self.shift + self.scale * self.volume.info.shape
-        return Box(triple(np.floor(self.shift + 1e-6).astype(int)), triple(np.ceil(stop - 1e-6).astype(int)))
+        return _covering(self.shift, self.shift + self.scale * self.volume.info.shape)
 
     def read(self, box: Box) -> tuple[np.ndarray, np.ndarray]:
         """Its values at the middles of those voxels of the first volume, and where it has any."""
@@ -70,14 +62,8 @@ class Layer:
         return values, covered
 
     def cropped(self, box: Box) -> "Layer":
-        ends = (np.subtract(end, self.shift) / self.scale for end in (box.start, box.stop))
-        own = Box(
-            *(
-                triple(rounded(end).astype(int))
-                for rounded, end in zip((np.floor, np.ceil), ends, strict=True)
-            )
-        )
-        own = own.intersect(self.volume.info.box)
+        start, stop = (np.subtract(end, self.shift) / self.scale for end in (box.start, box.stop))
+        own = _covering(start, stop).intersect(self.volume.info.box)
         return dataclasses.replace(
             self, volume=crop(self.volume, own), shift=self.shift + self.scale * own.start
         )
@@ -110,8 +96,9 @@ def paint(layers: Sequence[Layer], box: Box, across: int) -> np.ndarray:
 def make_layer(first: Volume, opened: Volume, kind: str | None = None) -> Layer:
     """It reads a few small samples, to guess the `kind` if none is given and to choose the contrast."""
     volume = as_image(opened)
-    blocks = [] if kind == "labels" else [volume.read(box) for box in samples(volume.info)]
-    kind = kind or _guess_kind(volume, blocks)
+    blocks = [] if kind == "labels" else read_samples(volume)
+    is_map = volume.info.attrs.get("layout") in MAP_LAYOUTS
+    kind = kind or ("probabilities" if is_map else likely_kind(volume.info, blocks))
     limits = None if kind in ("mask", "labels") else _limits(kind, blocks)
     if limits is None:
         volume = as_labels(opened if kind == "labels" else volume)
@@ -123,12 +110,6 @@ def make_layer(first: Volume, opened: Volume, kind: str | None = None) -> Layer:
         log.warning("%s For now they are shown from one corner.", error)
         scale, shift = np.ones(3), np.zeros(3)
     return Layer(volume, kind, limits, scale, shift)
-
-
-def _guess_kind(volume: Volume, blocks: Sequence[np.ndarray]) -> str:
-    if volume.info.attrs.get("layout") in ("boundary", "interior"):
-        return "probabilities"
-    return likely_kind(volume.info, blocks)
 
 
 def _limits(kind: str, blocks: Sequence[np.ndarray]) -> tuple[float, float]:
@@ -155,26 +136,13 @@ def _three_channels(volume: Volume, kind: str) -> Volume:
     return View(volume, info.replace(channels=3), lambda box: volume.read(box)[picked], picked)
 
 
-def open_scene(
-    names: Sequence[tuple[Name, str | None]],
-    closer: contextlib.ExitStack,
-    options: ReadOptions,
-    *,
-    region: str | None = None,
-    region_of: Name | None = None,
-    at: Triple | None = None,
-) -> Scene:
-    """`names` has each volume with its kind, if the user gave that."""
-    volumes = [
-        closer.enter_context(open_volume(name, options.secondary() if index else options))
-        for index, (name, _) in enumerate(names)
-    ]
-    first = volumes[0]
-    layers = [make_layer(first, volume, kind) for volume, (_, kind) in zip(volumes, names, strict=True)]
+def make_scene(volumes: Sequence[Volume], kinds: Sequence[str | None], box: Box, at: Triple | None) -> Scene:
+    """`box` and `at` are in voxels of the first volume. A kind that is None is guessed."""
+    first, shared = volumes[0], box
+    layers = [make_layer(first, volume, kind) for volume, kind in zip(volumes, kinds, strict=True)]
     # A first volume that states no voxel size takes that of another, as `placement` does.
     size = next((each.info.voxel_size for each in volumes if each.info.voxel_size), None)
     origin = np.divide(first.info.offset or (0, 0, 0), first.info.voxel_size or 1)
-    box = shared = resolve_region(first, region, region_of, options)
     for layer in layers:
         info = layer.volume.info
         log.info("%s: %s, %s voxels.", layer.volume.name, layer.kind, format_shape(info.shape))
@@ -189,6 +157,5 @@ def open_scene(
     if box != first.info.box:
         layers = [layer.cropped(box) for layer in layers if layer.box.intersect(box).size]
     centre = at or triple(np.add(shared.start, shared.stop) // 2)
-    return Scene(
-        sorted(layers, key=lambda layer: _KINDS.index(layer.kind)), size, spacing(origin), box, centre
-    )
+    layers.sort(key=lambda layer: _KINDS.index(layer.kind))
+    return Scene(layers, size, spacing(origin), box, centre)

@@ -20,7 +20,7 @@ from volnet.files.output_file import OutputFile
 from volnet.geometry import Box, Spacing, format_position
 from volnet.report.files import drawable
 from volnet.report.layers import Layer, Scene, paint
-from volnet.report.sections import cube_around, save_figure, section_of
+from volnet.report.sections import save_figure, sections_through
 
 MOST_SIDE = 1024
 
@@ -56,10 +56,8 @@ def draw_planes(scene: Scene, path: OutputFile) -> None:
         for layer in scene.layers[len(under) :]
     ] or [under]
     size = np.array(scene.voxel_size or (1, 1, 1))
-    box = cube_around(scene.centre, MOST_SIDE, scene.voxel_size, scene.box)
-    planes = [0] if box.shape[0] == 1 else list(_PLANES)
-
-    lengths = size * box.shape * [len(planes) > 1, 1, 1]
+    sections = sections_through(scene.centre, MOST_SIDE, size, scene.box)
+    lengths = size * (sections[1].shape[0] if sections[1:] else 0, *sections[0].shape[1:])
     inches = _BLOCK_INCHES / (lengths[0] + lengths[1:].max())  # for one nm
     deep, high, wide = inches * lengths
     cell = np.array([max(wide + _GAP + deep, 4) + _MARGIN + 0.2, high + _GAP + deep + _HEADING + _FOOT])
@@ -77,13 +75,10 @@ def draw_planes(scene: Scene, path: OutputFile) -> None:
             (left, top + high + _GAP, wide, deep),
             (left + wide + _GAP, top, deep, high),
         )
-        for across in planes:
-            pixels = paint(layers, section_of(box, across, scene.centre[across]), across)
-            _draw_plane(add_axes(*places[across]), pixels, across, box, scene)
-        heading = add_axes(left, top - _HEADING, 1, _HEADING)
-        heading.set_axis_off()
-        heading.text(0, 0.8, _title(layers), parse_math=False, fontsize=10, va="center")
-        heading.text(0, 0.6, f"at {format_position(scene.centre)}", fontsize=9, va="center")
+        for across, box in enumerate(sections):
+            _draw_plane(add_axes(*places[across]), paint(layers, box, across), across, box, scene)
+        title = f"{_title(layers)}\nat {format_position(scene.centre)}"
+        figure.text(left / whole[0], 1 - (top - 0.5) / whole[1], title, parse_math=False, fontsize=10)
 
         length, name = scale_bar(max(wide, 2) / inches / 3, scene.voxel_size)
         bar = add_axes(left, top + high + _GAP + deep + 0.2, length * inches, 0.07)
@@ -106,7 +101,7 @@ def _draw_plane(axes: Axes, pixels: np.ndarray, across: int, box: Box, scene: Sc
     pixels = pixels.swapaxes(0, 1) if down > right else pixels
     axes.imshow(pixels, extent=extent, aspect="auto", interpolation="antialiased")
     style: dict[str, Any] = {"color": "#ffd400", "linewidth": 0.7, "alpha": 0.8, "linestyle": (0, (4, 6))}
-    if box.shape[0] > 1:
+    if scene.box.shape[0] > 1:
         axes.axvline(scene.centre[right] + 0.5, **style)
         axes.axhline(scene.centre[down] + 0.5, **style)
     width, height = np.divide(axes.bbox.size, axes.figure.dpi)
@@ -114,11 +109,8 @@ def _draw_plane(axes: Axes, pixels: np.ndarray, across: int, box: Box, scene: Sc
         (axes.xaxis, right, across != 1, width),
         (axes.yaxis, down, across != 2, height),
     ):
-        axis.set_major_locator(
-            MaxNLocator(
-                max(int(inches / 0.55), 1), steps=[1, 2, 5, 10], integer=True, prune="upper", min_n_ticks=1
-            )
-        )
+        count = max(int(inches / 0.55), 1)
+        axis.set_major_locator(MaxNLocator(count, steps=[1, 2, 5, 10], integer=True, prune="upper", min_n_ticks=1))
         axis.set_label_text("zyx"[name], fontsize=9)
         axis.set_visible(shown)
     axes.xaxis.tick_top()

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from numpy.typing import ArrayLike
 
 from volnet.files.output_file import OutputFile
-from volnet.geometry import Box, Spacing
+from volnet.geometry import Box, Triple
 from volnet.report.colours import overlay, shade
 from volnet.report.files import MARK, drawable
 
@@ -35,16 +35,14 @@ def box_around(voxel: ArrayLike, shape: ArrayLike, within: Box) -> Box:
     return Box.of(size, np.clip(np.subtract(voxel, size // 2), within.start, within.stop - size))
 
 
-def cube_around(voxel: ArrayLike, side: int, voxel_size: Spacing | None, within: Box) -> Box:
-    """Likewise, with `side` voxels along the finest axis, and as many nm along the others."""
-    size = np.array(voxel_size or (1, 1, 1))
-    return box_around(voxel, np.ceil(side * size.min() / size).astype(int), within)
+def sections_through(voxel: Triple, side: int, size: ArrayLike, within: Box, *, flat: bool = False) -> list[Box]:
+    """Those across z, y and x, of `side` voxels along the finest axis and as many nm along the others.
 
-
-def section_of(box: Box, across: int, index: int) -> Box:
-    start, shape = list(box.start), list(box.shape)
-    start[across], shape[across] = index, 1
-    return Box.of(shape, start)
+    There is only the first if the volume is `flat`, or has one section.
+    """
+    cube = box_around(voxel, np.ceil(np.divide(side * np.min(size), size)).astype(int), within)
+    across = np.eye(3, dtype=bool)[: 1 if flat or cube.shape[0] == 1 else 3]
+    return [Box.of(np.where(axis, 1, cube.shape), np.where(axis, voxel, cube.start)) for axis in across]
 
 
 def fullest_section(labelled: np.ndarray) -> int:

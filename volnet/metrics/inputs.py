@@ -1,0 +1,95 @@
+"""What a prediction and a truth hold, and where the two can be compared."""
+
+import logging
+import shlex
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from volnet.affinities.ids import check_shape
+from volnet.affinities.stored import without_colour
+from volnet.errors import InputError
+from volnet.geometry import Box
+from volnet.jobs.tiling import Tiling
+from volnet.volumes import ArrayVolume, Name, ReadOptions, Volume, align, open_volume
+from volnet.volumes.labels import LabelOptions, Labels, as_labels, read_segments
+
+_COVER_BLOCK, _MOST_UNCOVERED = (32, 256, 256), 2**26  # voxels of the truth to search for a label
+
+log = logging.getLogger(__name__)
+
+
+def open_inputs(
+    given: Mapping[str, Any], reading: ReadOptions, layout: str | None, output: Name | None, stack: ExitStack
+) -> dict[str, Volume]:
+    """Names or arrays by their roles, the "prediction" first. An array has no offset, so it needs its shape."""
+    opened: dict[str, Volume] = {}
+    for role, each in given.items():
+        if isinstance(each, Name):
+            options = reading.secondary() if opened else reading
+            opened[role] = stack.enter_context(open_volume(each, options, output=output))
+        elif each is not None:
+            shape = opened["prediction"].info.shape if opened else None
+            array = each if np.ndim(each) == 4 else check_shape(np.asarray(each), shape, f"the {role}")
+            opened[role] = ArrayVolume(array, name=f"the {role}", voxel_size=reading.voxel_size)
+    return opened | {"prediction": without_colour(opened["prediction"], layout)}
+
+
+def holds_affinities(volume: Volume) -> bool:
+    info = volume.info
+    return ((info.channels or 1) > 1 and not info.colour) or bool({"offsets", "layout"} & set(info.attrs))
+
+
+def check_cover(prediction: Volume, truth: Volume, mask: Volume | None, unknown: Sequence[int]) -> None:
+    """Refuse a prediction that leaves out voxels of the truth that would be scored."""
+    inside, whole = align(truth, prediction)[1], truth.info.box
+    if inside == whole or (mask and mask.info.shape == prediction.info.shape and not mask.info.offset):
+        return
+    ids, counted = as_labels(truth), mask and align(truth, mask, resample=True)[0]
+
+    def left_out(box: Box) -> bool:
+        scored = ~np.isin(ids.read(box), [0, -1, *unknown]) & (counted.read(box) if counted else True)
+        scored[inside.intersect(box).relative_to(box).slices] = False
+        return bool(scored.any())
+
+    boxes = (box for box in Tiling(whole, _COVER_BLOCK) if not inside.contains(box))
+    if whole.size - inside.size > _MOST_UNCOVERED or any(map(left_out, boxes)):
+        raise InputError(
+            f"{prediction.name} covers only {100 * inside.size / whole.size:.3g}% of {truth.name}, so the "
+            "scores would leave out the rest. Predict all of it or, to score that part, give "
+            f"--region-of {shlex.quote(prediction.name)}"
+        )
+
+
+def scored_box(prediction: Volume, truth: Volume, region: Box) -> Box:
+    """The voxels of the prediction, within `region`, that the truth covers."""
+    if holds_affinities(truth) and not holds_affinities(prediction):
+        raise InputError(
+            f"{truth.name} has {truth.info.channels or 1} channels of a prediction, and the truth "
+            "is labels. Name the prediction first, or add @c=0 to the name to pick a channel of labels."
+        )
+    covered = align(prediction, truth)[1]
+    box = covered.intersect(region)
+    if box.size == 0:
+        raise InputError(
+            f"{truth.name} covers the voxels {covered} of {prediction.name}, and none of {region}. "
+            "Choose a region that it covers."
+        )
+    if box != region:
+        log.info("Scoring the voxels %s, which the truth covers.", box)
+    return box
+
+
+def predicted_ids(prediction: Volume, truth: Labels, options: LabelOptions) -> Volume:
+    """The prediction through the gate for labels. Against a truth that one object fills, any is taken."""
+    filled = all(block.min() == block.max() != 0 for _, block in truth.sample)
+    options = replace(options, per_section=truth.per_section, trust_labels=options.trust_labels or filled)
+    try:
+        return read_segments(prediction, options, truth)
+    except InputError as error:
+        if prediction.info.dtype.kind != "f" or "--layout" in str(error):
+            raise
+        raise InputError(f"{error} For a probability map, give --layout boundary or interior.") from None

@@ -1,0 +1,35 @@
+"""The options of `volnet evaluate` that the parts of scoring take. Nothing heavy is imported for them."""
+
+from dataclasses import dataclass
+
+from volnet.errors import InputError
+from volnet.geometry import Triple
+from volnet.options import BLOCK, MEMORY, OVERWRITE, Options, number, option, text
+
+
+@dataclass(frozen=True)
+class ScoringOptions(Options):
+    tolerance: float = option(0.0, "Ignore voxels this near to another true id.", number(float), "NM")
+    memory: int | None = MEMORY.field()
+    block: Triple | None = BLOCK.field()
+    scratch: str | None = option(
+        None,
+        "Where blocks of fragments wait while affinities are scored.  [default: the temporary folder]",
+        text,
+        "FOLDER",
+    )
+
+
+@dataclass(frozen=True)
+class ZalisOptions(Options):
+    zalis: bool | None = option(
+        None,
+        "Whether affinities get ZALIS errors, which need the whole volume at once.  [default: if it fits]",
+    )
+    save_zalis: str | None = option(None, "Write each edge's merger and splitter count.", text, "VOLUME")
+    zalis_form: str = option("plain", "Which counts --save-zalis writes.", choices=("plain", "constrained"))
+    overwrite: bool = OVERWRITE.field()
+
+    def check(self) -> None:
+        if self.save_zalis and self.zalis is False:
+            raise InputError("--save-zalis needs the ZALIS weights that --no-zalis skips. Leave one out.")
