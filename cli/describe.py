@@ -104,7 +104,7 @@ def _volume_rows(facts: Facts) -> Rows:
         yield ["offset", f"{', '.join(f'{start:.12g}' for start in offset)} {'nm' if size else 'voxels'}"]
     for key, value in facts["attrs"].items():  # offsets as --offsets takes them, and anything else as it is
         nested = isinstance(value, list) and all(isinstance(row, list) for row in value)
-        yield [key, " ".join(map(_commas, value)) if nested else str(value)]
+        yield [key, " ".join(",".join(map(str, row)) for row in value) if nested else str(value)]
 
 
 def _stage_rows(facts: Facts) -> Rows:

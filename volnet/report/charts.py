@@ -23,7 +23,7 @@ _MOST_DOTS = 40
 _STYLE: Any = ["default", {"svg.fonttype": "none", "font.size": 9, "xtick.bottom": False, "ytick.left": False}]
 
 
-def curves(rows: Sequence[Mapping[str, float]], along: str, scores: Iterable[str]) -> dict[str, Curve]:
+def score_curves(rows: Sequence[Mapping[str, float]], along: str, scores: Iterable[str]) -> dict[str, Curve]:
     return {SCORE_TITLES[key]: ([row[along] for row in rows], [row[key] for row in rows]) for key in scores}
 
 

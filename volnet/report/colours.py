@@ -4,6 +4,9 @@ import colorsys
 
 import numpy as np
 
+from volnet.targets.base import Target
+from volnet.targets.codes import UNKNOWN
+
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)  # 2^64 over the golden ratio, whose multiples spread evenly
 _HUES = np.array([colorsys.hsv_to_rgb(step / 256, 1, 1) for step in range(256)])
 _CLIPPED_PERCENT = 0.2
@@ -46,12 +49,30 @@ def overlay(picture: np.ndarray, labels: np.ndarray) -> np.ndarray:
     return tint(picture, label_colours(labels), labels != 0)
 
 
-def hatch(picture: np.ndarray, where: np.ndarray) -> np.ndarray:
+def _hatch(picture: np.ndarray, where: np.ndarray) -> np.ndarray:
     """The picture with grey stripes wherever `where` is true. A flat colour could be taken for a label's."""
     rows, columns = np.indices(where.shape)
     width = max(where.shape) // 100 + 1
     stripes = np.where((rows + columns) // width % 4 == 0, 0.75, 0.45)
     return np.where(where[..., None], stripes[..., None], picture)
+
+
+def paint_codes(image: np.ndarray, codes: np.ndarray) -> np.ndarray:
+    """Coded labels over the picture of their image. Stripes are where nothing is known."""
+    return _hatch(overlay(image, np.maximum(codes, 0)), codes == UNKNOWN)
+
+
+def paint_output(target: Target, values: np.ndarray, known: np.ndarray | None = None) -> np.ndarray:
+    """From `(c, y, x)` values between 0 and 1. Stripes are where no channel shown is known."""
+    known = np.ones(values.shape, bool) if known is None else known
+    if target.classes and len(values) > 1:
+        picture = np.moveaxis(values, 0, -1) @ label_colours(np.arange(len(values)) + 1)
+    else:
+        values, known = values[target.drawn], known[target.drawn]
+        # An edge that leaves the labels takes the mean of the voxel's others, or it would look like a cut.
+        values = np.where(known, values, (values * known).sum(axis=0) / np.maximum(known.sum(axis=0), 1))
+        picture = shade(values if len(values) == 3 else values.mean(axis=0), (0, 1))
+    return _hatch(picture.clip(0, 1), ~known.any(axis=0))
 
 
 def borders(labels: np.ndarray) -> np.ndarray:

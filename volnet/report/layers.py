@@ -13,8 +13,8 @@ from volnet.errors import InputError
 from volnet.geometry import Box, Spacing, Triple, format_shape, spacing, triple
 from volnet.report.colours import overlay, shade, value_range
 from volnet.volumes import View, Volume, as_image, as_labels, crop
-from volnet.volumes.cutting import read_samples
 from volnet.volumes.alignment import placement
+from volnet.volumes.cutting import read_samples
 from volnet.volumes.kinds import likely_kind
 from volnet.volumes.views import gather
 

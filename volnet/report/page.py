@@ -13,7 +13,7 @@ from volnet import __version__
 from volnet.files.output_file import OutputFile
 from volnet.geometry import format_shape
 from volnet.metrics import titles
-from volnet.report.charts import curves, plot
+from volnet.report.charts import plot, score_curves
 from volnet.report.files import MARK, drawable
 
 
@@ -28,7 +28,8 @@ def _number(value: float | None) -> str:
 
 _TEMPLATES = jinja2.Environment(loader=jinja2.PackageLoader(__package__), autoescape=True, trim_blocks=True)
 _TEMPLATES.filters |= {"png": _png, "number": _number, "shape": format_shape}
-_TEMPLATES.globals.update(MARK=MARK, version=__version__, titles=titles, curves=curves, plot=plot, zip=zip)
+_TEMPLATES.globals.update(MARK=MARK, version=__version__, titles=titles)
+_TEMPLATES.globals.update(plot=plot, score_curves=score_curves, zip=zip)
 
 
 def render(template: str, **values: Any) -> Markup:

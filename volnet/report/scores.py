@@ -9,11 +9,11 @@ from matplotlib.colors import to_rgb
 from volnet.geometry import Box
 from volnet.metrics.truth import Reader, Truth
 from volnet.report.colours import borders, tint
+from volnet.report.files import check_target
 from volnet.report.layers import make_layer, paint
 from volnet.report.page import write_page
-from volnet.report.files import check_target
-from volnet.volumes import Name, Volume, align
 from volnet.report.sections import Panel, sections_through
+from volnet.volumes import Name, Volume, align
 
 _SIDE, _ZOOM = 96, 2
 _PLANES = ("xy", "xz", "yz")

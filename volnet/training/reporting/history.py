@@ -2,10 +2,12 @@
 
 import json
 from array import array
+from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from volnet.report.charts import Curve
 
@@ -13,10 +15,15 @@ _MOST_POINTS = 200
 
 
 class History:
+    """`validations` has the loss of each validated step, and `scores` the rows of each output's scores."""
+
     def __init__(self, path: Path) -> None:
         self.path, self._bytes = path, 0
-        self.validations: list[dict[str, Any]] = []
-        self._columns: dict[tuple[str, str], tuple[array[float], array[float]]] = {}
+        self.validations: dict[int, float] = {}
+        self.scores: dict[str, list[dict[str, float]]] = defaultdict(list)
+        # Steps and values in turn, in arrays, since a run may have millions.
+        self._columns: dict[str, array[float]] = defaultdict(lambda: array("d"))
+        self._terms: dict[str, array[float]] = defaultdict(lambda: array("d"))
 
     def read_to(self, end: int) -> None:
         """Take in the lines that are new, and that end within the first `end` bytes."""
@@ -29,43 +36,41 @@ class History:
                 self._add(json.loads(line))
 
     def _add(self, entry: dict[str, Any]) -> None:
-        if "validation" in entry:
-            self.validations.append(entry)
+        if validation := entry.get("validation"):
+            self.validations[entry["step"]] = validation["loss"]
+            for node, scores in validation["outputs"].items():
+                self.scores[node].append({"step": entry["step"], **scores})
         if "loss" in entry:
-            found = {("entry", name): entry[name] for name in ("loss", "rate", "seconds")}
-            for column, value in (found | {("loss", n): v for n, v in entry["losses"].items()}).items():
-                steps, values = self._columns.setdefault(column, (array("d"), array("d")))
-                steps.append(entry["step"])
-                values.append(value)
-
-    def _column(self, kind: str, name: str) -> tuple[np.ndarray, np.ndarray]:
-        steps, values = self._columns.get((kind, name), ((), ()))
-        return np.array(steps), np.array(values)
+            for name in ("loss", "rate", "seconds"):
+                self._columns[name].extend((entry["step"], entry[name]))
+            for name, value in entry["losses"].items():
+                self._terms[name].extend((entry["step"], value))
 
     def curve(self, name: str) -> Curve:
         """The "loss" or the "rate" by step."""
-        return _thinned(*self._column("entry", name))
+        return _thinned(self._columns[name])
 
     def losses(self) -> dict[str, Curve]:
-        """Each term of the loss by step."""
-        return {name: _thinned(*self._column(kind, name)) for kind, name in self._columns if kind == "loss"}
+        validated = {"validation": ([*self.validations], [*self.validations.values()])}
+        return {"training": self.curve("loss"), **(validated if self.validations else {})}
+
+    def terms(self) -> dict[str, Curve]:
+        return {name: _thinned(column) for name, column in self._terms.items()}
 
     def speed(self) -> tuple[Curve, float] | None:
         """Steps a second by step, and over the whole run. The pauses for validating do not count."""
-        steps, seconds = self._column("entry", "seconds")
-        plain = ~np.isin(steps[:-1], [each["step"] for each in self.validations])
-        steps, spent = steps[1:][plain], np.diff(seconds)[plain]
-        steps, spent = steps[spent > 0], spent[spent > 0]  # the first step of each resumption is not timed
-        if not spent.size:
+        steps, seconds = np.array(self._columns["seconds"]).reshape(-1, 2).T
+        spent = np.diff(seconds)  # the first step of each resumption is not timed
+        timed = (spent > 0) & ~np.isin(steps[:-1], [*self.validations])
+        if not timed.any():
             return None
-        at, mean = _thinned(steps, spent)
-        return (at, 1 / mean), float(1 / spent.mean())
+        at, mean = _thinned(np.stack([steps[1:], spent], axis=1)[timed])
+        return (at, 1 / mean), float(1 / spent[timed].mean())
 
 
-def _thinned(steps: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The means over equal stretches, if there are more steps than a chart can show."""
-    if len(steps) <= _MOST_POINTS:
-        return steps, values
-    bounds = np.linspace(0, len(steps), _MOST_POINTS + 1).astype(int)
-    at, mean = (np.add.reduceat(each, bounds[:-1]) / np.diff(bounds) for each in (steps, values))
-    return at, mean
+def _thinned(points: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
+    """The steps and the values, as means over equal stretches if there are more than a chart can show."""
+    rows = np.array(points).reshape(-1, 2)
+    bounds = np.linspace(0, len(rows), min(len(rows), _MOST_POINTS) + 1).astype(int)
+    steps, values = np.add.reduceat(rows, bounds[:-1]).T / np.diff(bounds)
+    return steps, values

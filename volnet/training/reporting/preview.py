@@ -12,9 +12,9 @@ from scipy import ndimage
 
 from volnet.errors import InputError
 from volnet.progress import Progress
-from volnet.report.colours import Panel, shade, value_range
+from volnet.report.colours import paint_codes, paint_output, shade, value_range
 from volnet.report.files import check_drawing
-from volnet.report.sections import draw_rows
+from volnet.report.sections import Panel, draw_rows, fullest_section
 from volnet.spec.load import Spec
 from volnet.training.assemble import load_data
 from volnet.training.data.layout import patch_size
@@ -23,7 +23,6 @@ from volnet.training.data.stacks import open_stacks
 from volnet.training.distributed.rank import Rank
 from volnet.training.objectives.objective import plan_objectives
 from volnet.training.repeating import volume_names
-from volnet.training.reporting.panels import explain_colours, fullest_section, paint_codes, paint_output
 from volnet.volumes import ArrayVolume, read_padded
 
 PREVIEW = "preview.png"
@@ -47,7 +46,7 @@ def draw_preview(spec: Spec, folder: Path, *, progress: Progress) -> Path:
     }
     patches = list(itertools.product(batches, range(spec.train.batch)))[:_PATCHES]
     columns = [list(_column(sampler, batch, index, limits)) for batch, index in patches]
-    legend = " ".join(dict.fromkeys(map(explain_colours, objectives.values())))
+    legend = " ".join(dict.fromkeys(each.target.legend(each.channels) for each in sampler.objectives.values()))
     title = f"{spec.name}: the first {_PATCHES} patches, as augmented\n{legend} Stripes count in no loss."
     draw_rows(path, list(zip(*columns, strict=True)), title, inches=1.7)
     return path.path
@@ -79,4 +78,4 @@ def _column(
         under = grid.pick(read_padded(image, grid.extent.relative_to(box), "constant"))
         yield Panel(f"{node}: labels", paint_codes(shade(under[at], limits[first]), truth.codes[index, at]))
         target, known = truth.target[index, :, at], truth.known[index, :, at]
-        yield Panel(f"{node}: target", paint_output(sampler.objectives[node], target, known))
+        yield Panel(f"{node}: target", paint_output(sampler.objectives[node].target, target, known))

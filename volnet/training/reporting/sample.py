@@ -5,18 +5,16 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from volnet.geometry import Box, Spacing
+from volnet.geometry import Box, Spacing, spacing
 from volnet.inference.layout import regrid
-from volnet.report.colours import Panel, matched, overlay, shade
-from volnet.report.windows import box_around
+from volnet.report.colours import matched, overlay, paint_codes, paint_output, shade
+from volnet.report.sections import Panel, box_around, fullest_section
 from volnet.segmentation.segment import segment
 from volnet.spec.graph import Graph
 from volnet.training.data.layout import Grid
 from volnet.training.data.stacks import Stack
 from volnet.training.objectives.objective import Objective
-from volnet.training.reporting.panels import fullest_section, paint_codes, paint_output
 from volnet.training.validation import METHOD
-from volnet.volumes.volume import spacing
 
 _SIDE, _DEPTH = 256, 24
 _MOST_ASPECT = 1.5
@@ -35,25 +33,28 @@ class Sample:
     index: int
     place: str
 
+    @property
+    def legend(self) -> str:
+        return self.objective.target.legend(self.objective.channels)
+
     def panels(self, threshold: float | None) -> list[Panel]:
         objective, image, codes = self.objective, shade(self._cut(self.image)), self._cut(self.codes)
         target, known, _ = objective.derive(self.codes)
         pictures = {
             "Image": image,
-            "Target": paint_output(objective, self._cut(target), self._cut(known)),
-            "Prediction": paint_output(objective, self._cut(self.output)),
+            "Target": paint_output(objective.target, self._cut(target), self._cut(known)),
+            "Prediction": paint_output(objective.target, self._cut(self.output)),
         }
         objects = np.searchsorted(np.unique(codes[codes > 0]), codes, side="right")  # from 1, without gaps
-        if objective.segmentable:
-            channels, reading = objective.segmentable
+        if reading := objective.reading:
             segments = segment(
-                self.output[channels].clip(0, 1),
+                self.output[reading.channels].clip(0, 1),
                 method=METHOD,
                 threshold=threshold,
                 voxel_size=self.voxel_size,
                 threads=torch.get_num_threads(),
-                layout=reading.get("layout", "volnet"),
-                offsets=reading.get("offsets"),
+                layout=reading.layout,
+                offsets=reading.offsets,
             )
             pictures["Segments"] = overlay(image, matched(self._cut(segments), objects))
             codes = np.where(codes > 0, objects, codes)
@@ -65,7 +66,7 @@ class Sample:
         return array.take(self.index, self.across - 3)
 
 
-def take_glimpse(
+def cut_sample(
     graph: Graph, node: str, objective: Objective, stack: Stack, region: Box, output: np.ndarray
 ) -> Sample:
     """From an output's prediction over `region` of the stack, a slab that is rich in labels."""
@@ -75,7 +76,7 @@ def take_glimpse(
     size = stack.voxel_size and spacing(np.multiply(stack.voxel_size, np.array(grid.scale, float)))
 
     # Held-out data is often a thin slab. Where voxels are about cubes, show its broad side.
-    turnable = size is not None and max(size) <= _MOST_ASPECT * min(size) and not objective.per_section
+    turnable = size is not None and max(size) <= _MOST_ASPECT * min(size) and not objective.target.per_section
     across = int(np.argmin(np.minimum(codes.shape, _SIDE // 2))) if turnable else 0
     labelled = np.moveaxis(codes > 0 if (codes > 0).any() else codes <= 0, across, 0)
     index = fullest_section(labelled)
