@@ -60,7 +60,9 @@ def _node_rows(facts: Facts) -> Rows:
 
 
 def _net_rows(facts: Facts) -> Rows:
-    weights, inference, training = (format_bytes(facts["memory"][use]) for use in ("weights", "inference", "training"))
+    weights, inference, training = (
+        format_bytes(facts["memory"][use]) for use in ("weights", "inference", "training")
+    )
     operations = f"{facts['operations_per_voxel_in_patch']:,} in this patch"
     yield ["Parameters", f"{facts['parameters']:,} ({weights})"]
     if facts["field_of_view"]:

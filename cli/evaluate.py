@@ -25,10 +25,16 @@ def _print_rows(heading: str, columns: Mapping[str, str], rows: Mapping[str, Rep
 def _print_errors(heading: str, errors: list[Report], whole: str, part: str) -> None:
     rows = [[heading, "Bits", "Share", "Look at z,y,x", f"Its {part}s (voxels)"]]
     for error in errors:
-        shown = [f"{name} ({size})" for name, size in zip(error[f"{part}s"][:3], error["voxels"], strict=False)]
+        shown = [
+            f"{name} ({size})" for name, size in zip(error[f"{part}s"][:3], error["voxels"], strict=False)
+        ]
         if error["parts"] > len(shown):
             shown.append(f"{error['parts'] - len(shown)} more")
-        bits, share, place = format_score(error["bits"]), error["share"], ",".join(map(str, error["position"]))
+        bits, share, place = (
+            format_score(error["bits"]),
+            error["share"],
+            ",".join(map(str, error["position"])),
+        )
         rows.append([f"{whole} {error[whole]}", bits, f"{share:.0%}", place, ", ".join(shown)])
     click.echo()
     print_table(rows)

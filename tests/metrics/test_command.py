@@ -46,6 +46,16 @@ def test_the_truth_is_placed_by_its_offset(cli, data):
     assert split["position_nm"] == list(np.multiply(split["position"], (40, 4, 4)))
 
 
+@pytest.mark.parametrize("prediction", ["labels", "affinities"])
+def test_the_function_takes_names_and_arrays_with_every_option(cli, data, tmp_path, prediction):
+    printed = scores(cli, f"d.h5:/{prediction}", "d.h5:/truth", "--region", "3:9,:,:", "--block", "4,9,9")
+    assert evaluate(f"d.h5:/{prediction}", "d.h5:/truth", region="3:9,:,:", block=(4, 9, 9)) == printed
+    arrays = data[prediction][..., *INNER], data["truth"]
+    drawn = evaluate(*arrays, region="1:7,:,:", report="a.html", raw=data["mask"][INNER])
+    assert drawn["voi"] == printed["voi"] and len(drawn["worst_splits"]) == len(printed["worst_splits"])
+    assert "<img" in (tmp_path / "a.html").read_text(encoding="utf-8")
+
+
 def test_region_mask_tolerance_and_sections(cli, data):
     options = "--region", "0:6,:,10:", "--mask", "d.h5:/mask", "--tolerance", 6, "--per-section", "--worst", 0
     box = np.s_[2:6, 3:25, 10:30]
@@ -111,7 +121,7 @@ def test_zalis_per_section_sums_the_sections(cli, data):
         ("d.h5:/labels d.h5:/affinities", "3 channels"),
         ("d.h5:/labels d.h5:/truth --region 0:2,:,:", "none of 0:2"),
         ("d.h5:/labels d.h5:/truth --tolerance 1000", "nothing to score"),
-        ("d.h5:/labels d.h5:/truth --tolerance -1", "Give a distance"),
+        ("d.h5:/labels d.h5:/truth --tolerance -1", "Give a number of 0 or more"),
         ("d.h5:/labels d.h5:/truth --json --csv", "Give one"),
         ("d.h5:/affinities d.h5:/truth --no-zalis --save-zalis w.h5", "Leave one out"),
     ],

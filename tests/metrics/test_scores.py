@@ -9,9 +9,10 @@ from scipy import stats
 from skimage.metrics import adapted_rand_error, variation_of_information
 
 from volnet import InputError, affinities_from_labels, evaluate, segment, zalis
-from volnet.geometry import Box
 from volnet.kernels.graph import running
-from volnet.metrics.scoring import Scoring, Truth
+from volnet.metrics.options import ScoringOptions
+from volnet.metrics.truth import Truth
+from volnet.volumes import ArrayVolume
 
 
 def random_pair(shape, seed):
@@ -108,7 +109,8 @@ def test_the_tolerance_is_a_true_distance(tolerance):
     truth, size = cells((5, 12, 14), 4), (6, 3, 4)
     places, ids = np.argwhere(truth) * size, truth.ravel()
     near = (np.linalg.norm(places[:, None] - places, axis=-1) <= tolerance) & (ids[:, None] != ids)
-    scored = Truth.of(truth, None, Scoring(tolerance=tolerance, voxel_size=size)).scored(Box.of(truth.shape))
+    volume = ArrayVolume(truth, voxel_size=size)
+    scored = Truth(volume.info, volume, None, False, ScoringOptions(tolerance)).scored(volume.info.box)
     np.testing.assert_array_equal(scored.ravel() == 0, near.any(axis=1))
 
 

@@ -10,12 +10,14 @@ from hypothesis import strategies as st
 from PIL import Image
 from scipy import ndimage
 
+import volnet
 from volnet.geometry import Box
 from volnet.report import planes
 from volnet.report.colours import label_colours, matched, shade
-from volnet.report.layers import Layer, Scene, make_layer, open_scene
+from volnet.report.files import check_drawing
+from volnet.report.layers import Layer, Scene, make_layer, make_scene
 from volnet.synthetic import generate_tissue
-from volnet.volumes import AS_STATED, ArrayVolume, View, read_volume, write_volume
+from volnet.volumes import ArrayVolume, View, open_volume, read_volume, resolve_region, write_volume
 
 
 def triples(values):
@@ -27,12 +29,12 @@ def scene_of(tmp_path):
     """Store arrays, each with its options, and open them together."""
     with contextlib.ExitStack() as closer:
 
-        def make(*volumes, **place):
-            names = []
+        def make(*volumes, region=None):
+            opened = []
             for suffix, array, options in volumes:
                 write_volume(name := tmp_path / f"{len(list(tmp_path.iterdir()))}{suffix}", array, **options)
-                names.append((name, None))
-            return open_scene(names, closer, AS_STATED, **place)
+                opened.append(closer.enter_context(open_volume(name)))
+            return make_scene(opened, [None] * len(opened), resolve_region(opened[0], region), None)
 
         yield make
 
@@ -140,7 +142,7 @@ def test_only_three_bounded_sections_of_a_vast_volume_are_read(tmp_path, monkeyp
         small, small.info.replace(shape=(10_000,) * 3), lambda box: read.append(box) or np.ones(box.shape)
     )
     scene = Scene([make_layer(vast, vast, "labels")], (8, 4, 4), (0, 0, 0), vast.info.box, (0, 5000, 9999))
-    planes.draw_planes(scene, tmp_path / "vast.png")
+    planes.draw_planes(scene, check_drawing(tmp_path / "vast.png"))
     assert list(map(str, read)) == [
         "0:1,4984:5016,9968:10000",
         "0:16,5000:5001,9968:10000",
@@ -177,7 +179,7 @@ def test_mistakes_are_refused_and_no_other_file_is_lost(cli, tmp_path, pixels):
     assert theirs.read_bytes() == b"somebody's data"
     assert not (tmp_path / "a.png").exists()
     cli("view", name, "--png", theirs, "--overwrite")
-    cli("view", name, "--png", theirs)
+    assert volnet.view(name, png=theirs, at=(0, 1, 2)) == theirs
     assert pixels(theirs).size
 
 
@@ -224,7 +226,7 @@ def test_labels_lie_over_a_fluorescence_image(shared, scene_of, monkeypatch, tmp
     image = {"as stored": raw, "from 0 to 1": unit, "saturated": np.where(unit > 0.2, 0.99, unit / 9)}[form]
     drawn = []
     monkeypatch.setattr(planes, "_draw_plane", lambda axes, pixels, *place: drawn.append(pixels))
-    planes.draw_planes(scene_of((".h5", image, {}), (".h5", labels, {})), tmp_path / "a.png")
+    planes.draw_planes(scene_of((".h5", image, {}), (".h5", labels, {})), check_drawing(tmp_path / "a.png"))
     xy, inside = drawn[-3], labels[50] > 0
     np.testing.assert_array_equal(np.ptp(xy, axis=-1) > 0, inside)
     assert np.corrcoef(xy[~inside][:, 0], image[50][~inside])[0, 1] > 0.95

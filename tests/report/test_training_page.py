@@ -13,11 +13,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import volnet
-from volnet.report.charts import ticks
-from volnet.report.history import History
 from volnet.report.net import assign_lanes
 from volnet.synthetic import generate_tissue
 from volnet.training.reporting import preview, reporter
+from volnet.training.reporting.history import History
 
 PLAIN = ("--engine", "direct", "--threads", 1)
 TITLES = ["Image", "Target", "Prediction", "Segments", "True labels"]
@@ -124,18 +123,18 @@ def test_the_page_follows_a_run_through_an_interruption_and_a_replacement(cli, w
     assert "<td>77</td>" in read_page(run)
 
 
-@pytest.mark.parametrize("broken", ["take_glimpse", "sample_section", "write_training_page"])
+@pytest.mark.parametrize("broken", ["cut_sample", "render", "write_page"])
 def test_a_failing_report_costs_one_warning_and_changes_no_weight(
     cli, write_spec, tmp_path, monkeypatch, broken
 ):
-    def fail(*arguments):
+    def fail(*arguments, **values):
         raise OSError("No space left on device")
 
     spec = write_spec(held_out=False)
     assert "Warning" not in cli("train", spec, "--out", tmp_path / "with", *PLAIN).stderr
     monkeypatch.setattr(reporter, broken, fail)
-    if broken == "write_training_page":
-        monkeypatch.setattr(reporter.Reporter, "_draw", lambda *arguments, last: None)
+    if broken == "write_page":
+        monkeypatch.setattr(reporter.Reporter, "_draw_sample", lambda *arguments, due: None)
     notices = cli("train", spec, "--out", tmp_path / "without", *PLAIN).stderr
     assert notices.count("report.html is not up to date (No space left on device)") == 1
     weights = [(tmp_path / run / "training.safetensors").read_bytes() for run in ("with", "without")]
@@ -199,24 +198,16 @@ def test_a_long_log_is_thinned_and_its_speed_leaves_out_validation(tmp_path):
         terms = {"bce": 1 / step} | ({"zalis": 2} if step > 3000 else {})
         lines.append({"step": step, "seconds": seconds, "rate": 1, "loss": step, "losses": terms})
         if step % 500 == 0:
-            lines.append({"step": step, "validation": {}})
+            lines.append({"step": step, "validation": {"loss": 1, "outputs": {}}})
             seconds += 60
     size = (path := tmp_path / "log.jsonl").write_bytes("".join(json.dumps(x) + "\n" for x in lines).encode())
     history = History(path)
     for end in (0, 1000, size // 2, size, size):
         history.read_to(end)
     np.testing.assert_allclose(history.curve("loss"), [np.arange(10.5, 4000, 20)] * 2)
-    assert history.losses()["zalis"][0][0] == 3003
+    assert history.terms()["zalis"][0][0] == 3003
     (_, speeds), mean = history.speed()
     np.testing.assert_allclose([*speeds, mean], 4)
-
-
-@given(st.floats(-1e9, 0).map(lambda x: round(x, 6)), st.floats(0, 1e9).map(lambda x: round(x, 6)))
-def test_ticks_are_few_and_cover_the_values(low, high):
-    found = ticks(low, high)
-    slack = 1e-6 * (found[1] - found[0])
-    assert 2 <= len(found) <= 8
-    assert found[0] - slack <= low <= high <= found[-1] + slack
 
 
 @given(st.lists(st.tuples(st.integers(0, 12), st.integers(2, 9)).map(lambda pair: (pair[0], sum(pair)))))

@@ -16,9 +16,9 @@ import numpy as np
 import psutil
 import pytest
 
-from volnet.report.layers import Scene, make_layer, open_scene
+from volnet.report.layers import Scene, make_layer, make_scene
 from volnet.report.viewer import LazyArray, serving
-from volnet.volumes import AS_STATED, ArrayVolume, View, write_volume
+from volnet.volumes import ArrayVolume, View, open_volume, write_volume
 
 READY = "window.viewer?.layerManager.managedLayers.length > 0 && viewer.isReady()"
 VALUES = """at => Object.fromEntries(viewer.layerManager.managedLayers.map(
@@ -47,8 +47,9 @@ def test_each_volume_lies_where_its_voxel_size_and_offset_say(visit, tmp_path, m
     write_volume("edges.h5", coarse, voxel_size=(40, 8, 8), offset=(400, 84, -4), offsets=offsets)
 
     with contextlib.ExitStack() as closer:
-        names = [(name, "image"), ("labels.h5", None), ("edges.h5", None)]
-        page = visit(closer.enter_context(serving(open_scene(names, closer, AS_STATED), 0)), 480, 360)
+        opened = [closer.enter_context(open_volume(each)) for each in (name, "labels.h5", "edges.h5")]
+        scene = make_scene(opened, ["image", None, None], opened[0].info.box, None)
+        page = visit(closer.enter_context(serving(scene, 0)), 480, 360)
         wait_until(page, READY)
         tabs = page.locator(".neuroglancer-layer-item-label")
         assert tabs.all_text_contents() == [name, "edges.h5", "labels.h5"]

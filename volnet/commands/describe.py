@@ -21,7 +21,9 @@ class DescribeOptions(Options):
     patch: Triple | None = option(
         None, "The output size to show shapes for.  [default: the spec's]", parse_triple, "Z,Y,X"
     )
-    overrides: tuple[str, ...] = option((), "Change a value of the spec.", tuple, "KEY=VALUE", flag="--set", repeated=True)
+    overrides: tuple[str, ...] = option(
+        (), "Change a value of the spec.", tuple, "KEY=VALUE", flag="--set", repeated=True
+    )
     dot: bool = option(False, "Give the net as a Graphviz graph.")
     reading: ReadOptions = ReadOptions()
 
@@ -35,7 +37,9 @@ def describe(name: Name, *, options: DescribeOptions, progress: Progress = silen
             raise InputError(f'--dot, --patch and --set are for nets, and "{name}" is not a spec or a model.')
         return plain(volume_status(name, options.reading, progress))
     if options.reading.given():
-        raise InputError(f'--voxel-size, --axes and --input-dtype are for volumes, and "{name}" is a net. Leave them out.')
+        raise InputError(
+            f'--voxel-size, --axes and --input-dtype are for volumes, and "{name}" is a net. Leave them out.'
+        )
 
     from volnet.spec.load import load_spec
     from volnet.spec.summary import summarise, to_dot

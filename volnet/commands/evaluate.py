@@ -50,12 +50,18 @@ class EvaluateOptions(Options):
 
     def check(self) -> None:
         if self.raw is not None and not self.report:
-            raise InputError("--raw is the image for the pictures of --report. Give that too, or leave it out.")
+            raise InputError(
+                "--raw is the image for the pictures of --report. Give that too, or leave it out."
+            )
 
 
 @takes(EvaluateOptions)
 def evaluate(
-    prediction: Name | np.ndarray, truth: Name | np.ndarray, *, options: EvaluateOptions, progress: Progress = silent
+    prediction: Name | np.ndarray,
+    truth: Name | np.ndarray,
+    *,
+    options: EvaluateOptions,
+    progress: Progress = silent,
 ) -> Report:
     """Score `(z, y, x)` labels against true ones, as arrays or names. Returns what `--json` prints.
 
@@ -99,7 +105,11 @@ def evaluate(
                 "Leave them out or, for a probability map, give --layout."
             )
         else:
-            segments, sweep, shaping = crop(inputs.predicted_ids(whole, labels, options.labels), box).read, {}, {}
+            segments, sweep, shaping = (
+                crop(inputs.predicted_ids(whole, labels, options.labels), box).read,
+                {},
+                {},
+            )
         usual = 5 if options.report or isinstance(prediction, Name) else 0
         worst = usual if options.worst is None else options.worst
         report = score_segments(segments, true, worst, options.labels.trust_labels) | sweep
@@ -119,17 +129,18 @@ def evaluate(
 def _sweep(
     volume: Volume, truth: "Truth", options: EvaluateOptions, names: list[Name], stack: contextlib.ExitStack
 ) -> tuple["Reader | None", Report, Report]:
-    """What `segment` makes of affinities, the scores that only they have, and the options that shaped both."""
+    """What `segment` makes of affinities, the scores that only they have, and the options of both."""
     from volnet.affinities.stored import layout_of, surveyed
+    from volnet.jobs.job import Job
     from volnet.metrics.edges import edge_scores
     from volnet.metrics.sweep import plan_sweep, score_sweep
-    from volnet.metrics.zalis import open_weights, score_zalis, wants_zalis
+    from volnet.metrics.zalis import score_zalis, wants_zalis, weights_output
     from volnet.segmentation.cuts import open_cuts
     from volnet.segmentation.source import Source
 
     layout, scoring = layout_of(volume, options.layout, options.offsets), options.scoring
     with_zalis = wants_zalis(volume, truth, options.weights)
-    output = stack.enter_context(open_weights(volume, layout, truth, options.weights, names))
+    output = weights_output(stack.enter_context(Job()), volume, layout, truth, options.weights, names)
     method = options.segmenting.method_for(volume, options.thresholds)
     thresholds, headline = plan_sweep(method, volume, options.thresholds)
     source = Source(volume, surveyed(volume, layout), method)
@@ -138,7 +149,11 @@ def _sweep(
     report = {"method": method.name, **sweep, "edges": edge_scores(source.affinities, truth)}
     if with_zalis:
         report |= score_zalis(source.affinities(truth.box), truth, output, options.weights.zalis_form)
-    shaping = {"layout": options.layout, "offsets": layout.offsets, "block": None if method.exact else scoring.block}
+    shaping = {
+        "layout": options.layout,
+        "offsets": layout.offsets,
+        "block": None if method.exact else scoring.block,
+    }
     return segments, report, method.values() | shaping
 
 

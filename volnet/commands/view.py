@@ -26,8 +26,12 @@ def _names(given: Any) -> tuple[Name, ...]:
 
 @dataclass(frozen=True)
 class ViewOptions(Options):
-    raw: tuple[Name, ...] = option((), "Show this as an image, whatever it seems.", _names, "VOLUME", repeated=True)
-    labels: tuple[Name, ...] = option((), "Show this as labels, whatever it seems.", _names, "VOLUME", repeated=True)
+    raw: tuple[Name, ...] = option(
+        (), "Show this as an image, whatever it seems.", _names, "VOLUME", repeated=True
+    )
+    labels: tuple[Name, ...] = option(
+        (), "Show this as labels, whatever it seems.", _names, "VOLUME", repeated=True
+    )
     at: Triple | None = option(
         None,
         "The voxel of the first input to look at.  [default: the middle of what all volumes cover]",
@@ -38,7 +42,9 @@ class ViewOptions(Options):
         None, "The port on 127.0.0.1, for an SSH tunnel.  [default: any free one]", number(int, 0, 65535), "N"
     )
     any_user: bool = option(False, "Serve any user of this machine who has the address.")
-    png: str | None = option(None, "Draw three orthogonal sections into this file, and serve nothing.", text, "FILE")
+    png: str | None = option(
+        None, "Draw three orthogonal sections into this file, and serve nothing.", text, "FILE"
+    )
     overwrite: bool = OVERWRITE.field(help="Replace a file that volnet did not draw.")
     region: str | None = REGION.field()
     region_of: Name | None = REGION_OF.field()
@@ -51,13 +57,15 @@ class ViewOptions(Options):
 
 @takes(ViewOptions)
 def view(*volumes: Name, options: ViewOptions, announce: Callable[[str], None] = print) -> Path:
-    """Draw volumes into `png` and return its path. Without one, `announce` an address and serve until stopped."""
+    """Draw volumes into `png`, and return its path. Else `announce` an address, and serve until stopped."""
     names, reading = [*options.raw, *volumes, *options.labels], options.reading
     kinds = ["image"] * len(options.raw) + [None] * len(volumes) + ["labels"] * len(options.labels)
     if not names:
         raise InputError("There is nothing to show. Name one volume or more.")
     if options.png:
-        target = check_target(options.png, (".png",), overwrite=options.overwrite, inputs=[*names, options.region_of])
+        target = check_target(
+            options.png, (".png",), overwrite=options.overwrite, inputs=[*names, options.region_of]
+        )
     with contextlib.ExitStack() as stack:
         opened = [stack.enter_context(open_volume(names[0], reading))]
         opened += [stack.enter_context(open_volume(name, reading.secondary())) for name in names[1:]]

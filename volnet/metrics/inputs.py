@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 def open_inputs(
     given: Mapping[str, Any], reading: ReadOptions, layout: str | None, output: Name | None, stack: ExitStack
 ) -> dict[str, Volume]:
-    """Names or arrays by their roles, the "prediction" first. An array has no offset, so it needs its shape."""
+    """Names or arrays by their roles, the "prediction" first. Other arrays must have its shape."""
     opened: dict[str, Volume] = {}
     for role, each in given.items():
         if isinstance(each, Name):

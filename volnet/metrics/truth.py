@@ -68,7 +68,9 @@ class Truth:
         self.tiling = Tiling(self.box, options.block or self._plan_block(prediction))
 
     def _plan_block(self, prediction: VolumeInfo) -> Triple:
-        stored = prediction.voxel_bytes + sum(each.info.voxel_bytes for each in (self.labels, self.mask) if each)
+        stored = prediction.voxel_bytes + sum(
+            each.info.voxel_bytes for each in (self.labels, self.mask) if each
+        )
 
         def needs(block: Triple) -> int:
             voxels = math.prod(map(min, Box.of(block).grow(self._context).shape, self.box.shape))

@@ -75,7 +75,9 @@ class _Search:
         return voxels[np.square(voxels - np.median(voxels, axis=0)).sum(axis=1).argmin()].tolist()
 
 
-def _listed(overlap: Overlap, whole: str, part: str, most: int) -> Iterator[tuple[dict[str, Any], np.ndarray]]:
+def _listed(
+    overlap: Overlap, whole: str, part: str, most: int
+) -> Iterator[tuple[dict[str, Any], np.ndarray]]:
     """The worst errors of one kind, each with the entries of its parts, the largest first."""
     ids = {"object": overlap.truth, "segment": overlap.prediction}
     groups = overlap.groups(ids[whole])

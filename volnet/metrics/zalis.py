@@ -1,6 +1,5 @@
 """The ZALIS errors of affinities, and the volume of their weights."""
 
-import contextlib
 import logging
 from collections.abc import Sequence
 from typing import Any
@@ -12,10 +11,12 @@ from volnet.affinities.layouts import DEFAULT_OFFSETS, Layout
 from volnet.affinities.zalis import weigh
 from volnet.errors import InputError
 from volnet.files.recipe import Recipe, fingerprint
+from volnet.jobs.job import Job
+from volnet.jobs.volume_output import VolumeOutput
 from volnet.machine import format_bytes
 from volnet.metrics.options import ZalisOptions
 from volnet.metrics.truth import Truth
-from volnet.volumes import Name, Output, Volume, WriteOptions, open_output, pieces
+from volnet.volumes import Name, Volume, WriteOptions, pieces
 
 _CHANNELS = [f"{kind} {axis}" for kind in ("merger", "splitter") for axis in "zyx"]
 _VOXEL_BYTES = 100  # what ZALIS adds to the affinities
@@ -33,23 +34,24 @@ def wants_zalis(volume: Volume, truth: Truth, options: ZalisOptions) -> bool:
     return options.zalis is not False and truth.limit.holds(needed)
 
 
-def open_weights(
-    volume: Volume, layout: Layout, truth: Truth, options: ZalisOptions, protected: Sequence[Name]
-) -> contextlib.AbstractContextManager[Output | None]:
-    """The output of `--save-zalis`, if there is one."""
+def weights_output(
+    job: Job, volume: Volume, layout: Layout, truth: Truth, options: ZalisOptions, protected: Sequence[Name]
+) -> VolumeOutput | None:
     if not options.save_zalis:
-        return contextlib.nullcontext()
+        return None
     values = {"--offsets": layout.offsets, "--layout": layout.inverted, "--zalis-form": options.zalis_form}
     values["--per-section"] = truth.per_section
     inputs = {"affinities": volume, "truth": truth.labels, "mask": truth.mask}
     recipe = Recipe("evaluate", 1, inputs, values, version_1=fingerprint("zalis", *values.values()))
     info = volume.info.replace(dtype=np.int64, channels=6, attrs={"channels": _CHANNELS}, colour=False)
     writing = WriteOptions(overwrite=options.overwrite)
-    return open_output(options.save_zalis, info, recipe=recipe, options=writing, protected=protected)
+    return job.output(options.save_zalis, info, recipe=recipe, options=writing, protected=protected)
 
 
-def score_zalis(affinities: Affinities, truth: Truth, output: Output | None, saved: str) -> dict[str, Any]:
-    """For each form of ZALIS, its error with the counts of pairs. The weights of the form `saved` are written."""
+def score_zalis(
+    affinities: Affinities, truth: Truth, output: VolumeOutput | None, saved: str
+) -> dict[str, Any]:
+    """For each form of ZALIS, its error with the counts of pairs. `output` gets the weights of `saved`."""
     if not affinities.axes().any():
         if output:
             raise InputError("The affinities link no neighbouring voxels, so they have no ZALIS weights.")
@@ -66,6 +68,8 @@ def score_zalis(affinities: Affinities, truth: Truth, output: Output | None, sav
         errors[form] = {"rand_error": (found.fp + found.fn) / max(pairs, 1), **counts}
         if output and not output.finished and form == saved:
             for part in pieces(output.info, output.chunks):
-                output.write(part, np.concatenate([each[:, *part.slices] for each in (found.merger, found.splitter)]))
+                output.write(
+                    part, np.concatenate([each[:, *part.slices] for each in (found.merger, found.splitter)])
+                )
             output.commit()
     return {"zalis": errors}

@@ -20,7 +20,10 @@ _PALETTE = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00")
 _WIDTH, _HEIGHT, _CSS_DPI = 540, 240, 96
 _MOST_DOTS = 40
 # Text stays text, so it takes the page's colour, light or dark.
-_STYLE: Any = ["default", {"svg.fonttype": "none", "font.size": 9, "xtick.bottom": False, "ytick.left": False}]
+_STYLE: Any = [
+    "default",
+    {"svg.fonttype": "none", "font.size": 9, "xtick.bottom": False, "ytick.left": False},
+]
 
 
 def score_curves(rows: Sequence[Mapping[str, float]], along: str, scores: Iterable[str]) -> dict[str, Curve]:

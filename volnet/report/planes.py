@@ -32,7 +32,7 @@ _LONGEST_NAME = 70
 
 
 def scale_bar(longest: float, size: Spacing | None) -> tuple[float, str]:
-    """A round length of at most `longest`, and its name. Both count nm, or voxels where there is no `size`."""
+    """A round length of at most `longest`, and its name. Both count nm, or voxels without a `size`."""
     power = 10.0 ** math.floor(math.log10(longest))
     length = max(power * factor for factor in (1, 2, 5) if power * factor <= longest * (1 + 1e-9))
     if size is None:
@@ -110,7 +110,9 @@ def _draw_plane(axes: Axes, pixels: np.ndarray, across: int, box: Box, scene: Sc
         (axes.yaxis, down, across != 2, height),
     ):
         count = max(int(inches / 0.55), 1)
-        axis.set_major_locator(MaxNLocator(count, steps=[1, 2, 5, 10], integer=True, prune="upper", min_n_ticks=1))
+        axis.set_major_locator(
+            MaxNLocator(count, steps=[1, 2, 5, 10], integer=True, prune="upper", min_n_ticks=1)
+        )
         axis.set_label_text("zyx"[name], fontsize=9)
         axis.set_visible(shown)
     axes.xaxis.tick_top()

@@ -30,16 +30,24 @@ class ScorePage:
         self.target = check_target(name, (".html", ".htm"), overwrite=overwrite, inputs=inputs)
         if image:
             align(prediction, image, resample=True)
-        self.prediction, self.image = prediction.name, make_layer(prediction, image, "image") if image else None
+        self.prediction, self.image = (
+            prediction.name,
+            make_layer(prediction, image, "image") if image else None,
+        )
 
     def write(self, scores: Mapping[str, Any], segments: Reader | None, truth: Truth, box: Box) -> None:
         """`segments` and `truth` cover `box` of the prediction, in whose voxels all positions count."""
         sides = {"object": ("Truth", truth.labels.read), "segment": ("Prediction", segments)}
 
         def panels(error: Mapping[str, Any], whole: str, part: str) -> Iterator[Panel]:
-            colours = {whole: {error[whole]: _WHOLE}, part: dict(zip(error[f"{part}s"], _PARTS, strict=False))}
+            colours = {
+                whole: {error[whole]: _WHOLE},
+                part: dict(zip(error[f"{part}s"], _PARTS, strict=False)),
+            }
             voxel, size = error["position"], truth.voxel_size or (1, 1, 1)
-            for across, section in enumerate(sections_through(voxel, _SIDE, size, box, flat=truth.per_section)):
+            for across, section in enumerate(
+                sections_through(voxel, _SIDE, size, box, flat=truth.per_section)
+            ):
                 under = paint([self.image], section, across) if self.image else 0.8
                 zoom = np.delete(size, across) * _ZOOM / min(size)
                 ring = np.delete(np.subtract(voxel, section.start), across)
@@ -49,11 +57,17 @@ class ScorePage:
                     yield Panel(f"{name}, {_PLANES[across]}", _marked(under, labels, filled, zoom, ring))
 
         named = {"prediction": self.prediction, "truth": truth.labels.name, "box": box, "image": self.image}
-        write_page(self.target, "scores.html", scores=scores, panels=panels, WHOLE=_WHOLE, PARTS=_PARTS, **named)
+        write_page(
+            self.target, "scores.html", scores=scores, panels=panels, WHOLE=_WHOLE, PARTS=_PARTS, **named
+        )
 
 
 def _marked(
-    under: np.ndarray | float, labels: np.ndarray, colours: Mapping[int, str], zoom: np.ndarray, ring: np.ndarray
+    under: np.ndarray | float,
+    labels: np.ndarray,
+    colours: Mapping[int, str],
+    zoom: np.ndarray,
+    ring: np.ndarray,
 ) -> np.ndarray:
     """A picture with the borders of all labels, those in `colours` filled, and a ring around a voxel.
 

@@ -35,7 +35,9 @@ def box_around(voxel: ArrayLike, shape: ArrayLike, within: Box) -> Box:
     return Box.of(size, np.clip(np.subtract(voxel, size // 2), within.start, within.stop - size))
 
 
-def sections_through(voxel: Triple, side: int, size: ArrayLike, within: Box, *, flat: bool = False) -> list[Box]:
+def sections_through(
+    voxel: Triple, side: int, size: ArrayLike, within: Box, *, flat: bool = False
+) -> list[Box]:
     """Those across z, y and x, of `side` voxels along the finest axis and as many nm along the others.
 
     There is only the first if the volume is `flat`, or has one section.

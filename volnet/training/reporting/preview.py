@@ -46,7 +46,9 @@ def draw_preview(spec: Spec, folder: Path, *, progress: Progress) -> Path:
     }
     patches = list(itertools.product(batches, range(spec.train.batch)))[:_PATCHES]
     columns = [list(_column(sampler, batch, index, limits)) for batch, index in patches]
-    legend = " ".join(dict.fromkeys(each.target.legend(each.channels) for each in sampler.objectives.values()))
+    legend = " ".join(
+        dict.fromkeys(each.target.legend(each.channels) for each in sampler.objectives.values())
+    )
     title = f"{spec.name}: the first {_PATCHES} patches, as augmented\n{legend} Stripes count in no loss."
     draw_rows(path, list(zip(*columns, strict=True)), title, inches=1.7)
     return path.path

@@ -102,7 +102,9 @@ class Reporter:
         rows = {node: each.panels(scores.get(node, {}).get("threshold")) for node, each in samples.items()}
         shown = list(samples.values())
         striped = any((each.codes == UNKNOWN).any() for each in shown)
-        return render("sample.html", rows=rows, samples=shown, kept=record.kept, validated=validated, striped=striped)
+        return render(
+            "sample.html", rows=rows, samples=shown, kept=record.kept, validated=validated, striped=striped
+        )
 
     def _predict_training_data(self) -> None:
         index = self.sampler.data[0]
