@@ -2,6 +2,7 @@
 
 import contextlib
 from dataclasses import dataclass
+from os import PathLike
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -81,7 +82,7 @@ def evaluate(
     from volnet.metrics.worst import place_errors
 
     given = {"prediction": prediction, "truth": truth, "mask": options.mask, "image": options.raw}
-    names = [each for each in (*given.values(), options.region_of) if isinstance(each, Name)]
+    names = [each for each in (*given.values(), options.region_of) if isinstance(each, str | PathLike)]
     with using_threads(options.threads), contextlib.ExitStack() as stack:
         opened = inputs.open_inputs(given, options.reading, options.layout, options.weights.save_zalis, stack)
         whole, mask = opened["prediction"], as_mask(opened["mask"]) if "mask" in opened else None
@@ -110,7 +111,7 @@ def evaluate(
                 {},
                 {},
             )
-        usual = 5 if options.report or isinstance(prediction, Name) else 0
+        usual = 5 if options.report or isinstance(prediction, str | PathLike) else 0
         worst = usual if options.worst is None else options.worst
         report = score_segments(segments, true, worst, options.labels.trust_labels) | sweep
         if not sweep and report["unlabelled"] == 1 and report["voi"] == 0:
@@ -118,7 +119,7 @@ def evaluate(
                 "The prediction is 0 all over the truth's one object, which would count as a perfect match. "
                 "Check that it is the right volume, and that it covers the truth."
             )
-        shaping["mask"] = mask and (mask.name if isinstance(options.mask, Name) else True)
+        shaping["mask"] = mask and (mask.name if isinstance(options.mask, str | PathLike) else True)
         report["options"] = _recorded(true, options.labels, shaping | {"region": partial and str(box)})
         place_errors(report, box, whole.info)
         if options.report:

@@ -6,6 +6,7 @@ import logging
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from os import PathLike
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -21,7 +22,7 @@ log = logging.getLogger(__name__)
 
 
 def _names(given: Any) -> tuple[Name, ...]:
-    return tuple(map(text, [given] if isinstance(given, Name) else given))
+    return tuple(map(text, [given] if isinstance(given, str | PathLike) else given))
 
 
 @dataclass(frozen=True)

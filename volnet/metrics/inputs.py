@@ -5,6 +5,7 @@ import shlex
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from os import PathLike
 from typing import Any
 
 import numpy as np
@@ -28,7 +29,7 @@ def open_inputs(
     """Names or arrays by their roles, the "prediction" first. Other arrays must have its shape."""
     opened: dict[str, Volume] = {}
     for role, each in given.items():
-        if isinstance(each, Name):
+        if isinstance(each, str | PathLike):
             options = reading.secondary() if opened else reading
             opened[role] = stack.enter_context(open_volume(each, options, output=output))
         elif each is not None:
