@@ -51,7 +51,9 @@ def test_the_function_takes_names_and_arrays_with_every_option(cli, data, tmp_pa
     printed = scores(cli, f"d.h5:/{prediction}", "d.h5:/truth", "--region", "3:9,:,:", "--block", "4,9,9")
     assert evaluate(f"d.h5:/{prediction}", "d.h5:/truth", region="3:9,:,:", block=(4, 9, 9)) == printed
     arrays = data[prediction][..., *INNER], data["truth"]
-    drawn = evaluate(*arrays, region="1:7,:,:", voxel_size=(40, 4, 4), report="a.html", raw=data["mask"][INNER])
+    drawn = evaluate(
+        *arrays, region="1:7,:,:", voxel_size=(40, 4, 4), report="a.html", raw=data["mask"][INNER]
+    )
     assert drawn["voi"] == printed["voi"] and len(drawn["worst_splits"]) == len(printed["worst_splits"])
     assert "<img" in (tmp_path / "a.html").read_text(encoding="utf-8")
 

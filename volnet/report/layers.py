@@ -127,7 +127,7 @@ def _three_channels(volume: Volume, kind: str) -> Volume:
     picked = list(range(min(count, 3)))
     if kind == "affinities":
         with contextlib.suppress(InputError):
-            raw = volume.format == "raw"
+            raw = volume.format.znn_layout
             offsets = resolve_layout(volume.name, info.array_shape, attrs=info.attrs, raw=raw).offsets
             if set(DEFAULT_OFFSETS) <= set(offsets):
                 picked = [offsets.index(offset) for offset in DEFAULT_OFFSETS]

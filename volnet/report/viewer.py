@@ -153,7 +153,7 @@ def _layer(neuroglancer: ModuleType, scene: Scene, layer: Layer, *, lowest: bool
         LazyArray(layer.volume, ids=ids),
         space,
         volume_type="segmentation" if ids else "image",
-        chunk_layout="flat" if layer.volume.format in ("slices", "picture") else "isotropic",
+        chunk_layout="flat" if layer.volume.format.decodes_sections else "isotropic",
     )
     # By a transform, since an offset need not be a whole number of the layer's own voxels.
     matrix = np.eye(space.rank, space.rank + 1)
