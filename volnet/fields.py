@@ -13,7 +13,9 @@ from pydantic import (
     PlainValidator,
     WithJsonSchema,
     model_serializer,
+    model_validator,
 )
+from pydantic_core import PydanticCustomError
 
 from volnet.errors import InputError
 from volnet.geometry import Triple, parse_triple, split_numbers
@@ -50,6 +52,15 @@ class Section(BaseModel):
         coerce_numbers_to_str=True,
         use_attribute_docstrings=True,
     )
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _known_keys(cls, given: Any, validate: Callable[[Any], Any]) -> Any:
+        keys = [field.alias or name for name, field in cls.model_fields.items()]
+        for key in given if isinstance(given, Mapping) else ():
+            if key not in (*keys, *cls.model_fields):
+                raise PydanticCustomError("unknown_key", 'has no key "{key}"', {"key": key, "valid": keys})
+        return validate(given)
 
     @model_serializer(mode="wrap")
     def _serialize(self, dump: Callable[[Any], dict[str, Any]]) -> dict[str, Any]:

@@ -37,6 +37,11 @@ def extra(edge):
         ("network:", "netwrok:", 2, 'Did you mean "network"?'),
         ("steps", "stpes", 15, '"train" has no key "stpes". Did you mean "steps"?'),
         ("labels:", "lables:", 13, 'Did you mean "labels"?'),
+        ("type: affinities", "type: afinities", 14, 'Did you mean "affinities"?'),
+        ("type: affinities", "ofsets: 1", 14, '"target" has no key "ofsets". Did you mean "offsets"?'),
+        ("type: affinities", "type: classes", 14, "goes with a label for each channel"),
+        ("type: affinities", "classes: [1, 2]", 14, "goes with a label for each channel"),
+        ("type: affinities", "outputs: {output: {grow: -1}}", 14, '"target.outputs.output.grow" is -1'),
         ("bce", "bse", 15, 'Did you mean "bce"?'),
         (
             "from: pooled",

@@ -9,9 +9,9 @@ from volnet.spec.load import parse_spec
 from volnet.spec.targets import parse_targets
 from volnet.spec.training import Optimizer, Schedule, Train
 from volnet.targets.codes import UNKNOWN
-from volnet.training.data.sampling import gather_truth
 from volnet.training.objectives.losses import weighted_losses
 from volnet.training.objectives.objective import Objective
+from volnet.training.objectives.truth import gather_truth
 from volnet.training.optimizers import build_optimizer
 from volnet.training.schedule import rate_factor, share_done
 

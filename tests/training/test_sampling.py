@@ -12,7 +12,7 @@ from volnet.spec.training import Augment
 from volnet.targets.codes import UNKNOWN
 from volnet.training.data.augment import Placement, degrade, draw_warp
 from volnet.training.data.stacks import Stack
-from volnet.training.objectives.balance import count_classes, voxel_weights
+from volnet.training.objectives.truth import count_classes, voxel_weights
 
 EVERYTHING = dict.fromkeys(("rotate", "elastic", "misalign", "missing", "blur"), 0.5) | {"noise": 0.2}
 RIGID = {"intensity": 0}
@@ -231,7 +231,7 @@ def test_balance_gives_each_class_the_same_weight():
 
 
 def test_overall_balance_follows_the_whole_volume(write_spec, make_sampler, monkeypatch):
-    monkeypatch.setattr("volnet.training.data.sampling._SURVEY_VOXELS", 100_000)
+    monkeypatch.setattr("volnet.training.data.sampling._COUNTED_VOXELS", 100_000)
     labels = (np.random.default_rng(0).random((24, 40, 56)) < 0.8).astype(np.uint8)
     sampler = make_sampler(write_spec(labels=labels, target={"type": "interior", "balance": "overall"}))[0]
     first, second = (np.unique(drawn(sampler, step)[1].weights) for step in (0, 1))

@@ -1,3 +1,5 @@
+import pickle
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -7,7 +9,9 @@ from hypothesis.extra import numpy as arrays
 import volnet
 from volnet.affinities.symmetry import symmetries
 from volnet.geometry import Box
+from volnet.spec.targets import parse_targets
 from volnet.spec.training import Source
+from volnet.targets import TARGET_TYPES, predicted_target
 from volnet.targets.affinities import AffinityTarget
 from volnet.targets.boundary import BoundaryTarget
 from volnet.targets.classes import ClassTarget
@@ -111,3 +115,28 @@ def test_every_symmetry_undone_gives_the_labels_own_affinities(shape):
                 np.roll(back[source], np.negative(offsets[channel]), (0, 1, 2)) if turned else back[source]
             )
             np.testing.assert_array_equal(found, expected[channel])
+
+
+def of_type(name):
+    return parse_targets({"type": name, "classes": [1, 2] * TARGET_TYPES[name].takes_classes})
+
+
+@pytest.mark.parametrize("name", TARGET_TYPES)
+def test_every_target_needs_no_more_context_than_it_states(name):
+    target, inner = of_type(name), Box((3, 4, 5), (6, 8, 10))
+    codes = np.random.default_rng(0).integers(OTHER, 3, (9, 12, 15), np.int32)
+    wide = inner.grow(target.context).intersect(Box.of(codes.shape))
+    whole, part = (np.array(target.derive(each, target.channels)) for each in (codes, codes[wide.slices]))
+    assert whole.shape == (2, target.channels, *codes.shape)
+    np.testing.assert_array_equal(part[..., *inner.relative_to(wide).slices], whole[..., *inner.slices])
+
+
+@pytest.mark.parametrize("name", TARGET_TYPES)
+def test_every_target_is_known_again_from_its_dump_and_its_stamp(name):
+    target = of_type(name)
+    assert (
+        parse_targets(target.model_dump(exclude_defaults=True))
+        == target
+        == pickle.loads(pickle.dumps(target))
+    )
+    assert predicted_target(target, target.stamp(target.channels), target.channels, "output").type == name

@@ -150,7 +150,7 @@ def _validate(root: Keys) -> SpecFile:
     try:
         return SpecFile.model_validate(root)
     except ValidationError as error:
-        raise explain(error, SpecFile) from None
+        raise explain(error) from None
 
 
 def _build_graph(parsed: SpecFile) -> Graph:

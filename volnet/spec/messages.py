@@ -2,10 +2,10 @@
 
 import re
 import reprlib
-from collections.abc import Iterator, Mapping
-from typing import Any, Union, get_args, get_origin
+from collections.abc import Mapping
+from typing import Any
 
-from pydantic import BaseModel, ValidationError
+from pydantic import ValidationError
 
 from volnet.errors import did_you_mean
 from volnet.fields import Place, SpecError
@@ -15,25 +15,20 @@ from volnet.spec.edges import EDGE_TYPES
 _MARK = re.compile(r"str|int|float|[a-z-]*\[.*\]")
 
 
-def explain(error: ValidationError, root: type[BaseModel]) -> SpecError:
+def explain(error: ValidationError) -> SpecError:
     # A misspelt key also makes the right one go missing, so it is the better thing to report.
-    finding = min(error.errors(), key=lambda finding: finding["type"] != "extra_forbidden")
+    finding = min(error.errors(), key=lambda finding: finding["type"] != "unknown_key")
     kind, given, context = finding["type"], finding["input"], finding.get("ctx", {})
-    steps = finding["loc"]
-    if kind != "extra_forbidden" and steps[1:] and _MARK.fullmatch(str(steps[-1])):
-        steps = steps[:-1]
-    place, holder = _follow(root, steps)
-    if kind == "extra_forbidden":
-        keys = [field.alias or name for name, field in holder.model_fields.items()]
-        key = str(place[-1])
-        return SpecError(place, f'{_subject(place[:-1])} has no key "{key}". {did_you_mean(key, keys)}')
+    place = _without_types(finding["loc"])
+    if kind == "unknown_key":
+        hint = did_you_mean(context["key"], context["valid"])
+        return SpecError((*place, context["key"]), f"{_subject(place)} {finding['msg']}. {hint}")
+    if place[1:] and _MARK.fullmatch(str(place[-1])):
+        place = place[:-1]
     if kind == "missing":
-        lack = (
-            f'needs the key "{place[-1]}". Add it'
-            if isinstance(place[-1], str)
-            else "is too short. Give z,y,x"
-        )
-        return SpecError(place, f"{_subject(place[:-1])} {lack}.")
+        if isinstance(place[-1], int):
+            return SpecError(place, f"{_subject(place[:-1])} is too short. Give z,y,x.")
+        return SpecError(place, f'{_subject(place[:-1])} needs the key "{place[-1]}". Add it.')
     if kind == "union_tag_not_found":
         typed = [key for key in given if did_you_mean(key, ["type"]).startswith("Did")]
         hint = f'Did you mean "type" by "{typed[0]}"?' if typed else did_you_mean("", EDGE_TYPES)
@@ -51,12 +46,9 @@ def explain(error: ValidationError, root: type[BaseModel]) -> SpecError:
     elif kind in ("tuple_type", "list_type"):
         advice = "Give a list, as in [a, b]"
     else:
-        advice = finding["msg"].removeprefix("Value error, ").replace("Input should", "It should")
-        advice = (
-            advice.partition(", unable to")[0]
-            .replace("a valid ", "a ")
-            .replace("a integer", "a whole number")
-        )
+        advice = finding["msg"].removeprefix("Value error, ").partition(", unable to")[0]
+        advice = advice.replace("Input should", "It should").replace("a valid ", "a ")
+        advice = advice.replace("a integer", "a whole number")
     advice = advice[0].upper() + advice[1:] + "." * (advice[-1] not in ".?")
     if isinstance(given, Mapping) and kind == "value_error":
         return SpecError(place, f"{_subject(place)}: {advice}")
@@ -79,28 +71,11 @@ def _subject(place: Place) -> str:
     return f'"{".".join(map(str, place))}"' if place else "The spec"
 
 
-def _sections(annotation: Any) -> Iterator[type[BaseModel]]:
-    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
-        yield annotation
-    for inner in get_args(annotation):
-        yield from _sections(inner)
-
-
-def _follow(root: type[BaseModel], steps: Place) -> tuple[Place, type[BaseModel]]:
-    """The keys in pydantic's location, without the types of edges and targets, and the last one's section."""
-    place: list[str | int] = []
-    holder = root
-    annotation: Any = root
-    for step in steps:
-        sections = list(_sections(annotation))
-        if sections and get_origin(annotation) in (dict, tuple, list):
-            annotation = Union[*sections]
-        elif len(sections) > 1:
-            annotation = next(kind for kind in sections if kind.model_fields["type"].default == step)
-            continue
-        elif sections:
-            holder = sections[0]
-            field = holder.model_fields.get(str(step))
-            annotation = field.annotation if field else None
-        place.append(step)
-    return tuple(place), holder
+def _without_types(steps: Place) -> Place:
+    """In a location, pydantic puts the type of an edge or a target after the keys that lead to it."""
+    place = list(steps)
+    if place[:1] == ["target"]:
+        del place[1:2]
+    if place[:2] in (["network", "edges"], ["target", "outputs"]):
+        del place[3:4]
+    return tuple(place)

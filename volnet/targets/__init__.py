@@ -15,4 +15,4 @@ def predicted_target(stated: Target, stamp: Mapping[str, Any], channels: int, na
     for kind in TARGET_TYPES.values():
         if stamped := kind.from_stamp(stamp, name):
             return stamped
-    return stated if stated.accepts(channels) and not stated.stamp(channels) else None
+    return stated if stated.accepts(channels) and stated.stamp(channels).items() <= stamp.items() else None

@@ -1,7 +1,6 @@
 """Score a net on labels that it never trained on: by its loss, and by segmenting its prediction."""
 
 import logging
-import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,27 +12,26 @@ from scipy import ndimage
 from volnet.affinities.edges import Affinities, from_array
 from volnet.affinities.ids import renumber
 from volnet.geometry import Box, Spacing
-from volnet.inference.layout import regrid
 from volnet.inference.predict import predict
 from volnet.kernels.graph.running import using_threads
 from volnet.metrics.overlap import count_overlap
 from volnet.metrics.scores import score
 from volnet.network.module import Network
 from volnet.segmentation.background import USUAL_BACKGROUND, has_edge
-from volnet.segmentation.cuts import cuts
-from volnet.segmentation.settings import Settings, favoured_size
+from volnet.segmentation.cuts import open_cuts
+from volnet.segmentation.methods.agglomerate import Agglomerate, favoured_size
+from volnet.segmentation.source import Source
 from volnet.spec.graph import Graph
 from volnet.spec.training import Train
 from volnet.targets.codes import OTHER
-from volnet.training.data.layout import Grid
-from volnet.training.data.sampling import gather_truth
 from volnet.training.data.stacks import Stack
 from volnet.training.data.voxel_index import VoxelIndex
 from volnet.training.learner import Diverged
 from volnet.training.objectives.losses import weighted_losses
 from volnet.training.objectives.objective import Objective
+from volnet.training.objectives.truth import gather_truth
 
-METHOD = "agglomerate"
+METHOD = Agglomerate.name
 THRESHOLDS = tuple(step / 40 for step in range(1, 40))
 _BACKGROUNDS = tuple(step / 20 for step in range(1, 20))
 _SCORES = ("voi", "voi_split", "voi_merge", "adapted_rand_error")
@@ -61,13 +59,16 @@ class Validation:
 
 
 class Validator:
-    stamps: Mapping[str, Stamp]
-    """For each segmented output, its `stamp_of`."""
+    """`stamps` has the `stamp_of` each segmented output."""
 
     def __init__(
-        self, data: Sequence[VoxelIndex], objectives: Mapping[str, Objective], settings: Train
+        self,
+        data: Sequence[VoxelIndex],
+        objectives: Mapping[str, Objective],
+        settings: Train,
+        stamps: Mapping[str, Stamp] = {},
     ) -> None:
-        self.objectives, self.settings = objectives, settings
+        self.objectives, self.settings, self.stamps = objectives, settings, stamps
         self.parts = [(voxels.stack, _middle_part(voxels)) for voxels in data]
         for stack, part in self.parts:
             if part != stack.box:
@@ -88,9 +89,9 @@ class Validator:
             for node, objective in self.objectives.items():
                 if not np.isfinite(output := predicted[node]).all():
                     raise Diverged(f'output "{node}" is not finite on the validation data')
-                codes, size = _codes(graph, node, stack, region)
+                _, codes, size = stack.codes_on_grid(graph, node, region)
                 loss += share * self._loss(output, codes, objective)
-                if objective.segmentable and (codes > 0).any():
+                if objective.reading and (codes > 0).any():
                     stamp = self.stamps[node]
                     level = stamp["background"] and choose_background(_edges(output, objective), codes)
                     rows = score_cuts(output, codes, objective, size, **stamp | {"background": level})
@@ -130,14 +131,6 @@ def _middle_part(voxels: VoxelIndex) -> Box:
     return part
 
 
-def _codes(graph: Graph, node: str, stack: Stack, region: Box) -> tuple[np.ndarray, Spacing | None]:
-    """The coded labels of a region on an output's grid, and the size of its voxels."""
-    patch = regrid(graph, region, graph.inputs[0], graph.outputs[0])
-    grid = Grid(graph.patches.on_grid(patch, node), graph.patches.scale(node))
-    size = stack.voxel_size and tuple(map(operator.mul, stack.voxel_size, grid.scale))
-    return grid.pick(stack.read_codes(node, grid.extent)), size
-
-
 def stamp_of(graph: Graph, node: str, objective: Objective, data: Sequence[VoxelIndex]) -> Stamp:
     """The settings for segmenting an output that follow from the objects which it is trained on.
 
@@ -145,24 +138,23 @@ def stamp_of(graph: Graph, node: str, objective: Objective, data: Sequence[Voxel
     """
     sizes, counts = [], np.zeros(3)
     for voxels in data[:: len(data) // _MOST_STAMPED + 1]:
-        codes, _ = _codes(graph, node, voxels.stack, _middle_part(voxels))
+        _, codes, _ = voxels.stack.codes_on_grid(graph, node, _middle_part(voxels))
         wide = ndimage.minimum_filter(codes[:: len(codes) // 8 + 1] == 0, (1, 9, 9))
         counts += np.count_nonzero(codes >= 0), np.count_nonzero(codes == 0), wide.mean() * codes.size
         if (codes > 0).any():
-            objects = _objects(codes, objective.per_section)
-            for part in objects if objective.per_section else [objects]:
+            objects = _objects(codes, objective.target.per_section)
+            for part in objects if objective.target.per_section else [objects]:
                 sizes.append(np.bincount(renumber(part)[0].ravel())[1:])
     known, zeros, wide_zeros = counts
-    stamp: Stamp = {
-        "background": USUAL_BACKGROUND if zeros > 0.4 * known or wide_zeros > 0.1 * known else 0.0
-    }
+    on_background = zeros > 0.4 * known or wide_zeros > 0.1 * known
+    stamp: Stamp = {"background": USUAL_BACKGROUND if on_background else 0.0}
     return stamp | ({"favour_small": favoured_size(np.concatenate(sizes))} if sizes else {})
 
 
 def _edges(output: np.ndarray, objective: Objective) -> Affinities:
-    assert objective.segmentable
-    channels, reading = objective.segmentable
-    return from_array(output[channels].clip(0, 1), reading.get("layout", "volnet"), reading.get("offsets"))
+    assert objective.reading
+    channels, layout, offsets = objective.reading
+    return from_array(output[channels].clip(0, 1), layout, offsets)
 
 
 def choose_background(affinities: Affinities, codes: np.ndarray) -> float:
@@ -180,12 +172,12 @@ def score_cuts(
     output: np.ndarray, codes: np.ndarray, objective: Objective, voxel_size: Spacing | None, **stamp: Any
 ) -> np.ndarray:
     """A row of scores for each of the `THRESHOLDS`. A background counts as one more object."""
-    settings, per_section = Settings(METHOD, voxel_size, **stamp), objective.per_section
+    method, per_section = Agglomerate(voxel_size=voxel_size, **stamp), objective.target.per_section
     truth, unpainted = _objects(codes, per_section), codes == OTHER
-    if settings.background:
+    if method.background:
         truth = np.where(codes == 0, truth.max() + 1, truth)
-    with using_threads(torch.get_num_threads()):
-        made, rows, overlap = cuts(_edges(output, objective), THRESHOLDS, settings), [], None
+    source, rows, overlap = Source.of(_edges(output, objective), method), [], None
+    with using_threads(torch.get_num_threads()), open_cuts(source, THRESHOLDS) as made:
         for cut in made:
             if unpainted.any():
                 # What a segment takes of unpainted tissue counts as an object of its own. So leaking into

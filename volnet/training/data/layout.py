@@ -5,6 +5,7 @@ input    |------------------------------|
 labels          |--+----------+--|            the output, and the margin that its target needs
 """
 
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ from fractions import Fraction
 import numpy as np
 
 from volnet.errors import InputError
-from volnet.geometry import Box, Triple, format_shape, triple
+from volnet.geometry import Box, Triple, format_shape
 from volnet.machine import format_bytes, usable_memory
 from volnet.spec.costs import training_memory
 from volnet.spec.load import Spec
@@ -33,10 +34,10 @@ class Grid:
     @property
     def extent(self) -> Box:
         """The input's voxels that it touches."""
-        return Box(
-            triple(math.floor(a * scale) for a, scale in zip(self.box.start, self.scale, strict=True)),
-            triple(math.ceil(b * scale) for b, scale in zip(self.box.stop, self.scale, strict=True)),
-        )
+        return self.box.scaled(self.scale)
+
+    def grow(self, margin: Triple) -> "Grid":
+        return Grid(self.box.grow(margin), self.scale)
 
     def pick(self, labels: np.ndarray) -> np.ndarray:
         """The label in the middle of each voxel, from the labels of `extent`."""
@@ -87,9 +88,5 @@ def lay_out(spec: Spec, objectives: Mapping[str, Objective]) -> Layout:
     boxes = graph.patches.place(Box.of(patch_size(spec)))
     inputs = {node: boxes[node] for node in graph.inputs}
     outputs = {node: Grid(boxes[node], graph.patches.scale(node)) for node in objectives}
-    labels = [
-        Grid(grid.box.grow(objectives[node].margin), grid.scale).extent for node, grid in outputs.items()
-    ]
-    parts = [*inputs.values(), *labels]
-    start = triple(np.min([part.start for part in parts], axis=0))
-    return Layout(Box(start, triple(np.max([part.stop for part in parts], axis=0))), inputs, outputs)
+    labels = [grid.grow(objectives[node].margin).extent for node, grid in outputs.items()]
+    return Layout(functools.reduce(Box.union, [*inputs.values(), *labels]), inputs, outputs)

@@ -15,26 +15,16 @@ from volnet.affinities.symmetry import Symmetry
 from volnet.geometry import Box
 from volnet.spec.training import Train
 from volnet.training.data.augment import Placement, degrade, draw_symmetry, draw_warp
-from volnet.training.data.layout import Grid, Layout
+from volnet.training.data.layout import Layout
 from volnet.training.data.stacks import Stack
 from volnet.training.data.voxel_index import VoxelIndex
-from volnet.training.objectives.balance import count_classes, voxel_weights
 from volnet.training.objectives.objective import Objective
+from volnet.training.objectives.truth import Truth, count_classes, gather_truth
 
 # How much is drawn to estimate the classes' shares, for `balance: overall`.
-_SURVEY_VOXELS = 4_000_000
-_SURVEY_PATCHES = range(32, 2001)
-_PATCHES, _SURVEY = 0, 1
-
-
-@dataclass(frozen=True)
-class Truth:
-    """What one output should give: `(n, c, z, y, x)` arrays, and the `(n, z, y, x)` coded labels."""
-
-    target: np.ndarray
-    known: np.ndarray
-    weights: np.ndarray
-    codes: np.ndarray
+_COUNTED_VOXELS = 4_000_000
+_COUNTED_PATCHES = range(32, 2001)
+_PATCHES, _COUNTS = 0, 1
 
 
 @dataclass(frozen=True)
@@ -43,32 +33,18 @@ class Batch:
     truths: dict[str, Truth]
 
 
-def gather_truth(
-    objective: Objective, patches: Sequence[Sequence[np.ndarray]], counts: np.ndarray | None = None
-) -> Truth:
-    """Stack and weigh patches as `Objective.derive` gives them. `counts` replace each patch's own."""
-    weights = []
-    for target, known, _ in patches:
-        own = count_classes(target, known) if counts is None and objective.balance != "none" else counts
-        weights.append(voxel_weights(target, known, own, objective.squashing == "softmax"))
-    targets, knowns, codes = zip(*patches, strict=True)
-    return Truth(np.stack(targets, dtype=np.float32), np.stack(knowns), np.stack(weights), np.stack(codes))
-
-
 class Sampler:
     def __init__(
         self, settings: Train, layout: Layout, objectives: Mapping[str, Objective], data: Sequence[VoxelIndex]
     ) -> None:
         self.settings, self.layout, self.objectives, self.data = settings, layout, objectives, data
-        weighted = any(voxels.stack.source.weight for voxels in data)
-        weights = np.array(
-            [(voxels.stack.source.weight or 1) if weighted else voxels.total for voxels in data]
-        )
+        stated = [voxels.stack.source.weight for voxels in data]
+        weights = np.array([each or 1 for each in stated] if any(stated) else [each.total for each in data])
         self._chances = weights / weights.sum()
         self._patch = next(iter(layout.outputs.values())).extent
-        self._flat = self._patch.shape[0] == 1 or any(each.per_section for each in objectives.values())
+        self._flat = self._patch.shape[0] == 1 or any(each.target.per_section for each in objectives.values())
         self.counts = {
-            node: self._survey(node) for node, each in objectives.items() if each.balance == "overall"
+            node: self._count_classes(node) for node, each in objectives.items() if each.balance == "overall"
         }
 
     def draw(self, step: int) -> Batch:
@@ -131,14 +107,14 @@ class Sampler:
 
     def _labels(self, stack: Stack, placement: Placement, node: str) -> list[np.ndarray]:
         objective, output = self.objectives[node], self.layout.outputs[node]
-        wide = Grid(output.box.grow(objective.margin), output.scale)
+        wide = output.grow(objective.margin)
         codes = wide.pick(placement.cut(functools.partial(stack.read_codes, node), wide.extent))
         inner = output.box.relative_to(wide.box)
         return [part[..., *inner.slices] for part in objective.derive(np.ascontiguousarray(codes))]
 
-    def _survey(self, node: str) -> np.ndarray:
+    def _count_classes(self, node: str) -> np.ndarray:
         """The class counts of the patches that training draws, with their augmentation and weights."""
-        rng = np.random.default_rng([_SURVEY, self.settings.seed])
-        wanted = _SURVEY_VOXELS // self.layout.outputs[node].box.size
-        patches = range(np.clip(wanted, _SURVEY_PATCHES[0], _SURVEY_PATCHES[-1]))
+        rng = np.random.default_rng([_COUNTS, self.settings.seed])
+        wanted = _COUNTED_VOXELS // self.layout.outputs[node].box.size
+        patches = range(np.clip(wanted, _COUNTED_PATCHES[0], _COUNTED_PATCHES[-1]))
         return np.sum([count_classes(*self._labels(*self._place(rng), node)[:2]) for _ in patches], axis=0)

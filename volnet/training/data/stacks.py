@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import logging
+import operator
 import threading
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,26 +11,20 @@ from dataclasses import dataclass
 import numpy as np
 
 from volnet.errors import InputError, did_you_mean
-from volnet.geometry import Box, Spacing, format_shape
+from volnet.geometry import Box, Spacing, format_shape, spacing
 from volnet.inference.images.scaling import Scaling, read_normalized
+from volnet.inference.layout import regrid
 from volnet.machine import format_bytes
 from volnet.progress import Progress
+from volnet.spec.graph import Graph
 from volnet.spec.load import Spec
 from volnet.spec.normalization import Normalization
 from volnet.spec.training import Names, Source
 from volnet.targets import Target
 from volnet.targets.codes import OTHER, UNKNOWN
 from volnet.training.data.images import measure_images, without_blank
-from volnet.volumes import (
-    ReadOptions,
-    View,
-    Volume,
-    align,
-    as_image,
-    as_mask,
-    open_volume,
-    resolve_region,
-)
+from volnet.training.data.layout import Grid
+from volnet.volumes import ReadOptions, View, Volume, align, as_image, as_mask, open_volume, resolve_region
 from volnet.volumes.labels import LabelOptions, Labels, read_labels
 from volnet.volumes.labels.values import among
 
@@ -59,6 +54,13 @@ class Stack:
     def read_image(self, node: str, box: Box) -> np.ndarray:
         """Normalised `(c, z, y, x)` values, mirrored beyond the volume as they are in inference."""
         return read_normalized(self.images[node], self.scalings[node], box)
+
+    def codes_on_grid(self, graph: Graph, node: str, region: Box) -> tuple[Grid, np.ndarray, Spacing | None]:
+        """A region of the first input on an output's grid, its coded labels there, and their voxel size."""
+        patch = regrid(graph, region, graph.inputs[0], graph.outputs[0])
+        grid = Grid(graph.patches.on_grid(patch, node), graph.patches.scale(node))
+        size = self.voxel_size and spacing(map(operator.mul, self.voxel_size, grid.scale))
+        return grid, grid.pick(self.read_codes(node, grid.extent)), size
 
     def read_codes(self, node: str, box: Box) -> np.ndarray:
         inside = box.intersect(self.box)
@@ -93,8 +95,8 @@ def _open_stack(
 ) -> Stack:
     options = ReadOptions(axes=source.axes, voxel_size=source.voxel_size, input_dtype=source.input_dtype)
 
-    def opened(name: str, options: ReadOptions) -> Volume:
-        return closer.enter_context(open_volume(name, options))
+    def opened(name: str, *, first: bool = False) -> Volume:
+        return closer.enter_context(open_volume(name, options if first else options.secondary()))
 
     graph = spec.graph
     if isinstance(source.raw, str) and graph.inputs[1:]:
@@ -103,7 +105,7 @@ def _open_stack(
             f'"raw: {{{graph.inputs[0]}: VOLUME, ...}}" or --raw {graph.inputs[0]}=VOLUME.'
         )
     first, *others = (names := _by_node(source.raw, graph.inputs, graph.inputs, f"{where}: raw"))
-    images = {first: (reference := as_image(opened(names[first], options)))}
+    images = {first: (reference := as_image(opened(names[first], first=True)))}
     box = resolve_region(reference, source.region, None, options)
 
     def aligned(volume: Volume, resample: bool = False) -> Volume:
@@ -114,7 +116,7 @@ def _open_stack(
             raise InputError(f"{volume.name} lies outside the region that is trained on. Check its offset.")
         return volume
 
-    images |= {node: aligned(as_image(opened(names[node], options.secondary()))) for node in others}
+    images |= {node: aligned(as_image(opened(names[node]))) for node in others}
     for node, image in images.items():
         if (channels := image.info.channels or 1) != graph.nodes[node].channels:
             raise InputError(
@@ -127,23 +129,19 @@ def _open_stack(
         if node not in outputs:
             continue
         target, mask_name = spec.target.of(node), masks.get(node)
-        across = target.context[0] > 0
-        if (key := (name, mask_name, target.classes, target.needs_ids, across)) not in views:
-            aligned(stored := opened(name, options.secondary()))
-            mask = aligned(as_mask(opened(mask_name, options.secondary())), True) if mask_name else None
-            labels = _true_labels(stored, reference, box, source, target, across)
+        if (key := (name, mask_name, target.classes, target.needs_ids, target.context[0] > 0)) not in views:
+            aligned(stored := opened(name))
+            mask = aligned(as_mask(opened(mask_name)), True) if mask_name else None
+            labels = _true_labels(stored, reference, box, source, target)
             views[key] = _coded(labels, mask, source, target)
         codes[node] = views[key]
         zeros[node] = target.classes.index(0) + 1 if 0 in target.classes else 0
     return Stack(source, images, codes, box, zeros)
 
 
-def _true_labels(
-    stored: Volume, image: Volume, box: Box, source: Source, target: Target, across: bool
-) -> Labels:
-    """The labels through their gate. `across` says that the target compares one section with another."""
+def _true_labels(stored: Volume, image: Volume, box: Box, source: Source, target: Target) -> Labels:
+    across, pieces = target.context[0] > 0, target.needs_ids
     options = LabelOptions(source.foreground, source.ignore_ids, not across, source.trust_labels)
-    pieces = target.needs_ids
     labels = read_labels(
         stored, options, grid=image, box=box, image=image, classes=target.classes, as_pieces=pieces
     )

@@ -17,8 +17,10 @@ _WIDEST = 1024
 log = logging.getLogger(__name__)
 
 
-def without_unpainted(stack: Stack, objects: Sequence[np.ndarray], known: Sequence[np.ndarray]) -> Stack:
-    """The stack with its unpainted planes unknown, given the voxels in each plane along each axis.
+def without_unpainted(
+    stack: Stack, objects: Sequence[np.ndarray], known: Sequence[np.ndarray]
+) -> Stack | None:
+    """The stack with its unpainted planes unknown, if it has any. The counts are by axis and plane.
 
     Real objects taper off. Empty planes are unpainted if they follow one that objects fill, or a section
     whose objects the image still shows in the next.
@@ -41,7 +43,7 @@ def without_unpainted(stack: Stack, objects: Sequence[np.ndarray], known: Sequen
             planes = f"{found.sum()} of the {len(found)} planes along {'zyx'[axis]}"
             log.info("In %s, %s were not painted. They are left out.", stack.name, planes)
     if not any(found.any() for found in unpainted):
-        return stack
+        return None
 
     def known_only(codes: Volume) -> Volume:
         def read(part: Box) -> np.ndarray:

@@ -52,8 +52,12 @@ class VoxelIndex:
 
     def quantile(self, axis: int, share: float) -> int:
         """The plane before which about `share` of the labelled voxels lie."""
-        before = np.concatenate([[0], np.cumsum(self.profiles[axis])])
-        return self.stack.box.start[axis] + int(np.abs(before - share * self.total).argmin())
+        return self.stack.box.start[axis] + _quantile(self.profiles[axis], share)
+
+
+def _quantile(counts: np.ndarray, share: float) -> int:
+    before = np.concatenate([[0], np.cumsum(counts)])
+    return int(np.abs(before - share * before[-1]).argmin())
 
 
 def index_voxels(stack: Stack) -> VoxelIndex:
@@ -113,12 +117,11 @@ def hold_out(voxels: VoxelIndex, share: float) -> tuple[VoxelIndex, VoxelIndex] 
     """
     box = voxels.stack.box
     axis = int(np.argmax([np.count_nonzero(profile) for profile in voxels.profiles]))
-    plane = voxels.quantile(axis, 1 - share)
-    before = np.concatenate([[0], np.cumsum(voxels.objects[axis])])
-    if before[plane - box.start[axis]] > (1 - share / 5) * before[-1]:  # that end is nearly all background
-        plane = box.start[axis] + int(np.abs(before - (1 - share) * before[-1]).argmin())
+    plane, objects = _quantile(voxels.profiles[axis], 1 - share), voxels.objects[axis]
+    if objects[:plane].sum() > (1 - share / 5) * objects.sum():  # that end is nearly all background
+        plane = _quantile(objects, 1 - share)
     start, stop = list(box.start), list(box.stop)
-    start[axis] = stop[axis] = plane
+    start[axis] = stop[axis] = box.start[axis] + plane
     parts = Box(box.start, triple(stop)), Box(triple(start), box.stop)
     if not all(part.size for part in parts):
         return None
@@ -126,16 +129,19 @@ def hold_out(voxels: VoxelIndex, share: float) -> tuple[VoxelIndex, VoxelIndex] 
     return (kept, held) if kept.total and held.total else None
 
 
+def _index_painted(spec: Spec, stack: Stack) -> VoxelIndex:
+    voxels = index_voxels(stack)
+    if not stack.source.trust_labels and (
+        painted := without_unpainted(stack, voxels.objects, voxels.profiles)
+    ):
+        voxels = index_voxels(painted)
+    check_labels(spec, voxels)
+    return voxels
+
+
 def split_data(spec: Spec, stacks: Sequence[Stack]) -> tuple[list[VoxelIndex], list[VoxelIndex]]:
     """What to train on and what to validate on, from the stacks of `data.train` and `data.validation`."""
-    indexes = [index_voxels(stack) for stack in stacks]
-    for index, voxels in enumerate(indexes):
-        stack = voxels.stack
-        if not stack.source.trust_labels:
-            stack = without_unpainted(stack, voxels.objects, voxels.profiles)
-        if stack is not voxels.stack:
-            indexes[index] = index_voxels(stack)
-        check_labels(spec, indexes[index])
+    indexes = [_index_painted(spec, stack) for stack in stacks]
     training, validation = indexes[: len(spec.data.train)], indexes[len(spec.data.train) :]
     if validation or not spec.data.holdout:
         return training, validation

@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from volnet.spec.training import Train
-from volnet.training.data.sampling import Truth
 from volnet.training.distributed.group import ALONE, ProcessGroup
 from volnet.training.objectives.objective import Objective
+from volnet.training.objectives.truth import Truth
 from volnet.training.objectives.zalis import bottlenecks
 
 

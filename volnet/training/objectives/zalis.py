@@ -32,24 +32,24 @@ def bottlenecks(values: np.ndarray, codes: np.ndarray, objective: Objective, set
 def _of_patch(
     values: np.ndarray, codes: np.ndarray, objective: Objective, settings: Zalis
 ) -> Iterator[Listed]:
-    assert objective.segmentable
-    reading, depth = objective.segmentable[1], len(codes)
-    if "offsets" in reading:  # paths use only the edges between neighbours
-        channels = np.flatnonzero(np.abs(reading["offsets"]).sum(axis=1) == 1)
-        reading = {"offsets": [reading["offsets"][channel] for channel in channels]}
+    reading, offsets, depth = objective.reading, None, len(codes)
+    assert reading
+    if reading.offsets:  # paths use only the edges between neighbours
+        channels = np.flatnonzero(np.abs(reading.offsets).sum(axis=1) == 1)
+        offsets = [reading.offsets[channel] for channel in channels]
     else:
-        channels = np.array([0])
-        depth = 1 if objective.per_section else depth  # a map has edges along z too, which must not count
+        channels = np.array([reading.channels])
+        depth = 1 if objective.target.per_section else depth  # a map's edges along z must not count then
     for first in range(0, len(codes), depth):
         part = codes[first : first + depth]
         found = zalis(
-            values[channels if "offsets" in reading else 0, first : first + depth],
+            values[channels if offsets else reading.channels, first : first + depth],
             np.maximum(part, 0),
             settings.constrained,
             mask=part != UNKNOWN,
             normalization="none" if settings.norm == "mean" else settings.norm,
-            layout=reading.get("layout", "volnet"),
-            offsets=reading.get("offsets"),
+            layout=reading.layout,
+            offsets=offsets,
         )
         for joined, counts in enumerate((found.merger.ravel(), found.splitter.ravel())):
             counted = np.flatnonzero(counts != 0)

@@ -1,9 +1,36 @@
-"""The weight of each voxel in a loss: 0 where the target is unknown, and more for a rare class."""
+"""What an output should give, and each voxel's weight: 0 where that is unknown, and more for a rare class."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
+from volnet.training.objectives.objective import Objective
+
 # A handful of boundary voxels in a patch must not carry half of its gradient.
 _MOST_WEIGHT = 20
+
+
+@dataclass(frozen=True)
+class Truth:
+    """`(n, c, z, y, x)` arrays, and the `(n, z, y, x)` coded labels."""
+
+    target: np.ndarray
+    known: np.ndarray
+    weights: np.ndarray
+    codes: np.ndarray
+
+
+def gather_truth(
+    objective: Objective, patches: Sequence[Sequence[np.ndarray]], counts: np.ndarray | None = None
+) -> Truth:
+    """Stack and weigh patches as `Objective.derive` gives them. `counts` replace each patch's own."""
+    weights = []
+    for target, known, _ in patches:
+        own = count_classes(target, known) if counts is None and objective.balance != "none" else counts
+        weights.append(voxel_weights(target, known, own, objective.squashing == "softmax"))
+    targets, knowns, codes = zip(*patches, strict=True)
+    return Truth(np.stack(targets, dtype=np.float32), np.stack(knowns), np.stack(weights), np.stack(codes))
 
 
 def count_classes(target: np.ndarray, known: np.ndarray) -> np.ndarray:
