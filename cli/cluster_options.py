@@ -1,41 +1,14 @@
-"""The options that spread a job over workers, and what such a job prints."""
+"""What a job that may be spread over workers prints."""
 
 from typing import Any
 
 import click
 
 from volnet.geometry import format_shape
-from volnet.jobs.cluster import PLAN, Cluster
+from volnet.jobs.cluster import PLAN
 from volnet.machine import format_bytes
 
-from . import options
 from .console import print_json, print_table
-from .volume_options import gathered
-
-cluster = options.together(
-    click.option(
-        "--workers",
-        type=click.IntRange(min=1),
-        metavar="N",
-        help="Share the blocks among N processes on this machine.",
-    ),
-    click.option("--scheduler", metavar="ADDRESS", help="Run the blocks on the workers of a Dask scheduler."),
-    click.option(
-        "--shard",
-        metavar="I/N",
-        help="Do share I of N, counted from 0, with no scheduler. The last to end finishes the output.",
-    ),
-    click.option(
-        "--stage",
-        metavar="NAME",
-        help='Run only this stage. "plan" only stores the plan.  [default: all, or for a shard the next]',
-    ),
-    click.option(
-        "--dry-run", is_flag=True, help="Show the blocks, disk, memory and hours, and write nothing."
-    ),
-    click.option("--json", "as_json", is_flag=True, help="Print how far the job is as one JSON object."),
-    gathered(Cluster, "cluster"),
-)
 
 
 def show(report: dict[str, Any], as_json: bool) -> None:

@@ -329,7 +329,7 @@ def test_an_earlier_overwrite_gives_up_only_the_file_that_was_there(ramp):
     with open_output("o.tif", INFO, fingerprint="", options=WriteOptions(overwrite=True)) as output:
         output.flush(0.5)
     put("o.tif", "a year's work")
-    with pytest.raises(InputError, match="already exists")("o.tif", INFO, fingerprint=""):
+    with pytest.raises(InputError, match="already exists"), open_output("o.tif", INFO, fingerprint=""):
         pass
 
 

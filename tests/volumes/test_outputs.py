@@ -167,7 +167,7 @@ def test_an_unfinished_output_is_resumed_and_is_no_input(describe, refused, ramp
         output.flush(0.4)
     assert "40% of it" in refused("convert", name, "other.npy")
     assert (describe(name)["finished"], describe(name)["done"]) == (False, 0.4)
-    with pytest.raises(InputError, match="unfinished")(name, INFO, fingerprint="b"):
+    with pytest.raises(InputError, match="unfinished"), open_output(name, INFO, fingerprint="b"):
         pass
     with open_output(name, INFO, fingerprint="a") as output:
         assert entries(output.state_folder) == ["ledger"]

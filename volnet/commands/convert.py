@@ -11,6 +11,7 @@ import numpy as np
 
 from volnet.affinities.layouts import DEFAULT_OFFSETS, EDGE_LAYOUTS, LAYOUT, OFFSETS, ZNN_OFFSETS, Offsets
 from volnet.errors import InputError
+from volnet.files.recipe import plain
 from volnet.jobs.copying import copy_volume
 from volnet.options import REGION, REGION_OF, Options, option, takes
 from volnet.progress import Progress, silent
@@ -28,7 +29,7 @@ from volnet.volumes import (
 from volnet.volumes.combine import averaged, cast, concatenated
 from volnet.volumes.kinds import likely_kind
 from volnet.volumes.options import parse_dtype
-from volnet.volumes.volume import View, plain
+from volnet.volumes.volume import View
 
 log = logging.getLogger(__name__)
 
@@ -68,7 +69,7 @@ def convert(
             f"Give either --concat AXIS to join the {len(inputs)} inputs, or --mean to average them. "
             "For a glob of slices, put it in quotes."
         )
-    raw = output_format(output) == "raw"
+    raw = output_format(output).znn_layout
     with contextlib.ExitStack() as stack:
         volumes = [stack.enter_context(open_volume(name, options.reading, output=output)) for name in inputs]
         volumes = [
@@ -105,11 +106,11 @@ def _in_layout(volume: Volume, layout: str | None, offsets: Any, to_layout: str 
         from volnet.affinities.translate import translated  # only now, since most volumes are no affinities
 
         return translated(volume, layout=layout, offsets=offsets, to_layout=to_layout, raw=raw)
-    if volume.format == "raw" and info.attrs.get("offsets") == plain(ZNN_OFFSETS):
+    if volume.format.znn_layout and info.attrs.get("offsets") == plain(ZNN_OFFSETS):
         # Undo the order that the raw tensor imposed, so that the way there and back changes nothing.
         ordered = info.replace(attrs={**info.attrs, "offsets": DEFAULT_OFFSETS})
         return View(volume, ordered, lambda box: volume.read(box)[::-1], "reversed")
-    crosses = info.channels == 3 and "offsets" not in info.attrs and raw != (volume.format == "raw")
+    crosses = info.channels == 3 and "offsets" not in info.attrs and raw != volume.format.znn_layout
     if crosses and likely_kind(info, map(volume.read, samples(info))) == "affinities":
         log.warning(
             f"{volume.name} seems to hold affinities, but states no offsets, "

@@ -63,17 +63,12 @@ class Job(contextlib.ExitStack):
         name: Name,
         info: VolumeInfo,
         *,
-        recipe: Recipe | None = None,
-        fingerprint: str = "",
-        inputs: Sequence[Any] = (),
+        recipe: Recipe,
         protected: Sequence[Name | None] = (),
         options: WriteOptions = AS_USUAL,
         block: Triple | None = None,
     ) -> VolumeOutput:
         """Add a volume. `protected` names what is read but not in the recipe, and `block` is the user's."""
-        recipe = recipe or Recipe(
-            "", 1, {f"input {i}": v for i, v in enumerate(inputs)}, {"": fingerprint}, fingerprint
-        )
         block = block if self.parallel else None
         return self._add(VolumeOutput(name, info, recipe, protected, options, block, self.cluster))
 
@@ -93,22 +88,6 @@ class Job(contextlib.ExitStack):
             return self.folder / saved_as
 
         return self._add(FileOutput(path, recipe, source, stamp_of, protected, overwrite, self.cluster))
-
-    def claim(self, path: Any, fingerprint: str) -> None:
-        overwrite = any(output.options.overwrite for output in self.outputs)
-        output = FileOutput(
-            Path(path),
-            Recipe("", 1, version_1=fingerprint, values={"": fingerprint}),
-            Path,
-            Stamp,
-            (),
-            overwrite,
-            self.cluster,
-        )  # type: ignore
-        output.published = output.check = lambda: None  # type: ignore
-        output._put_in_place = lambda progress: None  # type: ignore
-        output._finish = lambda progress: output.flush(1)  # type: ignore
-        self._add(output)
 
     @property
     def pending(self) -> list[StagedOutput]:

@@ -19,7 +19,7 @@ from volnet.jobs.output import FOREIGN
 from volnet.jobs.staged_output import StagedOutput
 from volnet.jobs.tiling import Tiling
 from volnet.progress import Progress
-from volnet.volumes import AS_STATED, Name, VolumeInfo, WriteOptions, formats, output_format, parse_name
+from volnet.volumes import AS_STATED, Name, VolumeInfo, WriteOptions, output_format, parse_name
 from volnet.volumes.freshness import sampled, volumes_of
 from volnet.volumes.inputs import inputs_named, inputs_of, refuse_inputs
 from volnet.volumes.partial import DEFAULT_DATASET, Partial, PartialVolume
@@ -46,11 +46,10 @@ class VolumeOutput(StagedOutput):
     ) -> None:
         self.info, self.format, self._block = info, output_format(name), block
         target, volumes = parse_name(name), volumes_of(recipe)
-        self.is_store = self.format in formats.STORES
-        self._writer = writer = formats.writer(self.format, target, options)
+        self._writer = writer = self.format.writer(target, options)
         self._inputs = [*inputs_of(volumes), *inputs_named(protected, name)]
         refuse_inputs(target, self.format, writer.replaced(), self._inputs)
-        if self.is_store and options.scratch and is_within(Path(options.scratch), writer.path):
+        if self.format.is_store and options.scratch and is_within(Path(options.scratch), writer.path):
             raise InputError(f"--scratch {options.scratch} lies inside the output {target}. Give another.")
         if target.remote and cluster.distant and not options.scratch:
             raise InputError(
@@ -73,10 +72,10 @@ class VolumeOutput(StagedOutput):
         if not self._writer.exists():
             return None
         name = self.target
-        if self.format == "hdf5":
+        if self.format.has_datasets:
             name = parse_name(f"{name.location}:{name.dataset or DEFAULT_DATASET}")
         try:
-            source = formats.reader(self.format)(name, AS_STATED.secondary())
+            source = self.format.open(name, AS_STATED.secondary())
         except InputError:
             return FOREIGN
         source.close()
@@ -98,10 +97,11 @@ class VolumeOutput(StagedOutput):
 
     def size(self, blocks: int) -> tuple[int, int]:
         info = self.info
-        if self.is_store:
-            channels = 1 if self.format == "precomputed" else info.channels or 1
+        if self.format.is_store:
+            channels = 1 if self.format.chunks_hold_channels else info.channels or 1
             return info.nbytes, channels * len(Tiling(info.box, self.chunks))
-        return info.nbytes, (info.shape[0] if self.format == "slices" else 1) + blocks * self.cluster.distant
+        files = info.shape[0] if self.format.file_per_section else 1
+        return info.nbytes, files + blocks * self.cluster.distant
 
     def _new_partial(self) -> Partial:
         chunks = self._writer.choose_chunks(self._stored, self._block)
@@ -139,7 +139,7 @@ class VolumeOutput(StagedOutput):
 
     def _has_own_files(self, box: Box) -> bool:
         axes = zip(box.start, box.stop, self.chunks, self.info.shape, strict=True)
-        return self.is_store and all(
+        return self.format.is_store and all(
             a % step == 0 and (b % step == 0 or b == end) for a, b, step, end in axes
         )
 

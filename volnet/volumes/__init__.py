@@ -1,6 +1,7 @@
 """Volumes in any format, read and written by region. No format's library is imported until it is needed."""
 
 # ruff: noqa: F401
+from volnet.files.recipe import fingerprint
 from volnet.volumes.alignment import align, resolve_region
 from volnet.volumes.arrays import read_volume
 from volnet.volumes.cutting import pieces, samples
@@ -10,7 +11,7 @@ from volnet.volumes.opening import open_volume
 from volnet.volumes.options import AS_STATED, AS_USUAL, ReadOptions, WriteOptions
 from volnet.volumes.partial import UnfinishedError
 from volnet.volumes.views import as_image, crop, read_padded
-from volnet.volumes.volume import ArrayVolume, View, Volume, VolumeInfo, fingerprint
+from volnet.volumes.volume import ArrayVolume, View, Volume, VolumeInfo
 
 
 def __getattr__(name):  # type: ignore

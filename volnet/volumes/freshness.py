@@ -12,21 +12,12 @@ from volnet.files.recipe import Recipe
 from volnet.geometry import Box, triple
 from volnet.volumes import source
 from volnet.volumes.cutting import piece_shape
-from volnet.volumes.formats.slice_names import pictures_of
+from volnet.volumes.formats.slice_names import numbered_pictures
 from volnet.volumes.volume import Volume
 
-_RECIPE_DIGITS = 32
 _SAMPLE_BYTES, _TOTAL_BYTES = 16 << 10, 32 << 20
 _MOST_SAMPLES, _MOST_SLICES, _MOST_DOWNLOADS = 512, 32, 4
 _GOLDEN = (math.sqrt(5) - 1) / 2
-
-
-def with_samples(fingerprint: str, inputs: Iterable[Volume]) -> str:
-    return fingerprint + sample_digest(inputs)
-
-
-def matches(stored: str | None, wanted: str) -> bool:
-    return stored in (wanted, wanted[:_RECIPE_DIGITS])
 
 
 def volumes_of(recipe: Recipe) -> list[Volume]:
@@ -45,7 +36,7 @@ def sample_digest(inputs: Iterable[Volume]) -> str:
         if any(each.info.nbytes > source.DIGESTED_BYTES for each in stored):
             large = True
             for each in stored:
-                if each.format == "slices":
+                if each.format.file_per_section:
                     digest.update(b"".join(_slice_middles(each)))
             for box in _sampled_boxes(volume, stored):
                 with contextlib.suppress(InputError):  # the job will say so, if it needs these voxels
@@ -55,11 +46,17 @@ def sample_digest(inputs: Iterable[Volume]) -> str:
 
 def _slice_middles(volume: source.StoredVolume) -> Iterator[bytes]:
     """A slice is slow to open as a picture, and quick as bytes."""
-    paths = [path for path in pictures_of(volume.stored_as) if any(map(str.isdigit, path.stem))]
+    paths = numbered_pictures(volume.stored_as)
     for path in paths[:: len(paths) // _MOST_SAMPLES + 1]:
         with path.open("rb", buffering=0) as file:
             file.seek(path.stat().st_size // 2)
             yield file.read(_SAMPLE_BYTES)
+
+
+def _most_samples(volume: source.StoredVolume) -> int:
+    if volume.stored_as.remote:
+        return _MOST_DOWNLOADS
+    return _MOST_SLICES if volume.format.file_per_section else _MOST_SAMPLES
 
 
 def _sampled_boxes(volume: Volume, stored: list[source.StoredVolume]) -> Iterator[Box]:
@@ -71,14 +68,7 @@ def _sampled_boxes(volume: Volume, stored: list[source.StoredVolume]) -> Iterato
     # A sample of a cropped volume straddles the stored chunks.
     straddles = 1 if info.shape == stored[0].info.shape else 4
     decoded = max(math.prod(shape), *(math.prod(each.info.chunks or (1,)) for each in stored)) * voxel_bytes
-    most = min(
-        _MOST_DOWNLOADS
-        if each.stored_as.remote
-        else _MOST_SLICES
-        if each.format == "slices"
-        else _MOST_SAMPLES
-        for each in stored
-    )
+    most = min(map(_most_samples, stored))
     grid = [-(-size // step) for size, step in zip(info.shape, shape, strict=True)]
     total = math.prod(grid)
     count = min(max(_TOTAL_BYTES // (decoded * straddles), 1), most, total)

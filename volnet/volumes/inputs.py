@@ -1,25 +1,16 @@
 """Where an input's voxels and description really lie, so that no output takes their place."""
 
 import contextlib
-import html
 import os
-import re
-import struct
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from volnet.errors import InputError
 from volnet.files.paths import file_id, is_same, is_within, real_path
-from volnet.volumes.names import (
-    STORE_FILES,
-    STORES,
-    Name,
-    VolumeName,
-    format_of_folder,
-    format_of_suffix,
-    parse_name,
-)
+from volnet.volumes.formats import NO_FORMAT, Format, metadata_files
+from volnet.volumes.formats.slice_names import numbered_pictures, pictures_of
+from volnet.volumes.names import Name, VolumeName, format_of_folder, format_of_suffix, parse_name
 from volnet.volumes.opening import open_volume
 from volnet.volumes.options import AS_STATED
 from volnet.volumes.partial import DEFAULT_DATASET, place_of
@@ -34,7 +25,7 @@ class Input:
     """`dataset` is the array that the name led to in its file or store. A plain file has no `format`."""
 
     name: VolumeName
-    format: str | None = None
+    format: Format = NO_FORMAT
     dataset: str | None = None
 
 
@@ -75,44 +66,29 @@ def input_paths(names: Iterable[Name | None]) -> list[Path]:
 
 
 def _places(input: Input) -> _Places:
-    from volnet.volumes.formats.slice_names import pictures_of
-
     name, path = input.name, input.name.path
     if name.remote:
         return _Places([])
-    if input.format in STORES or format_of_folder(path):
-        above = [real_path(path).parent / file for file in (*STORE_FILES, ".zattrs")]  # it may be one level
+    if input.format.is_store or format_of_folder(path):
+        above = [real_path(path).parent / file for file in metadata_files()]  # it may be one level
         return _Places(
             [real_path(place_of(name) + (input.dataset or "")), path, *filter(Path.is_file, above)]
         )
     if name.is_glob or path.is_dir():
-        pictures = pictures_of(name)
-        numbered = [each for each in pictures if any(map(str.isdigit, each.stem))]
-        return _Places([*(numbered or pictures), Path(place_of(name), "volnet.json")])
+        return _Places([*(numbered_pictures(name) or pictures_of(name)), Path(place_of(name), "volnet.json")])
     beside = [Path(f"{each}{ending}") for each in (path, real_path(path)) for ending in _SIDE_FILES]
-    if format_of_suffix(path.name) == "tiff":
-        beside += _companions(path)
+    beside += (format_of_suffix(path.name) or input.format).side_files(path)
     places = _Places([path, *filter(os.path.isfile, [*beside, path.with_suffix(".xml")])])
-    if input.format == "hdf5":
+    if input.format.has_datasets:
         _follow(path, input.dataset or DEFAULT_DATASET, places, sources=True)
     return places
-
-
-def _companions(path: Path) -> list[Path]:
-    """The other files over which an OME-TIFF is spread."""
-    import tifffile
-
-    with contextlib.suppress(OSError, ValueError, IndexError, struct.error), tifffile.TiffFile(path) as file:
-        names = set(re.findall('FileName="([^"]+)"', file.ome_metadata or ""))
-        return [real_path(path).parent / html.unescape(name) for name in names]
-    return []
 
 
 def _follow(path: Path, name: str, places: _Places, *, sources: bool) -> None:
     """Note the HDF5 dataset that a name leads to, and with `sources` what it takes its voxels from."""
     import h5py
 
-    from volnet.volumes.formats.hdf5 import open_file
+    from volnet.volumes.formats.hdf5_file import open_file
 
     with contextlib.suppress(InputError, OSError, KeyError, RuntimeError), open_file(path) as file:
         if isinstance(link := file.get(name, getlink=True), h5py.ExternalLink):
@@ -134,10 +110,12 @@ def _follow(path: Path, name: str, places: _Places, *, sources: bool) -> None:
                 _follow(found, inside, places, sources=True)
 
 
-def refuse_inputs(target: VolumeName, format: str, replaced: Sequence[Path], inputs: Iterable[Input]) -> None:
+def refuse_inputs(
+    target: VolumeName, format: Format, replaced: Sequence[Path], inputs: Iterable[Input]
+) -> None:
     """Refuse an output that is an input, or lies in or around one. `replaced` are the files that would go."""
     here, lost, own = place_of(target), set(map(file_id, replaced)), _Places([])
-    if format == "hdf5":
+    if format.has_datasets:
         _follow(target.path, target.dataset or DEFAULT_DATASET, own, sources=False)
     for input in inputs:
         if target.remote or input.name.remote:
@@ -146,14 +124,13 @@ def refuse_inputs(target: VolumeName, format: str, replaced: Sequence[Path], inp
         else:
             places = _places(input)
             clash = bool(lost & set(map(file_id, places.paths)) or own.datasets & places.datasets)
-            if format == "slices":
-                clash |= input.format in ("slices", "tiff", "picture") and any(
-                    is_same(path.parent, Path(here)) for path in places.paths[:1]
-                )
-            elif format in STORES:
+            if format.file_per_section:
+                if input.format.file_per_section or input.format.may_be_slice:
+                    clash |= is_same(places.paths[0].parent, Path(here))
+            elif format.is_store:
                 clash |= any(real_path(path).is_relative_to(here) for path in places.paths)
-                clash |= is_within(places.paths[0], Path(here)) if places.paths else False
-            if input.format in ("zarr", "n5") or input.format == format == "precomputed":
+                clash |= is_within(places.paths[0], Path(here))
+            if input.format.has_groups or (input.format is format and format.is_store):
                 clash |= is_within(Path(here), places.paths[0])
         if clash:
             raise InputError(

@@ -54,9 +54,6 @@ class Partial:
     def save(self, folder: Path) -> None:
         write_json(folder / "job.json", {"version": _FORMAT.version, **plain(self)})
 
-    written = property(lambda self: self.begun)
-    fingerprint = property(lambda self: self.stamp.fingerprint)
-
 
 @dataclass(kw_only=True)
 class PartialVolume(Partial):
@@ -154,9 +151,6 @@ def read_partial(folder: Path) -> Partial | None:
         return _FORMAT.read((folder / "job.json").read_bytes(), folder / "job.json", _parse)
     except (FileNotFoundError, NotADirectoryError):
         return None
-
-
-read_job = read_partial
 
 
 def _parse(fields: Fields) -> Partial:

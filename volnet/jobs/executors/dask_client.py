@@ -102,8 +102,10 @@ def _start(workers: int, security: Security) -> SpecCluster:
 
 
 def _close(client: Client) -> None:
-    with contextlib.suppress(OSError):
+    try:
         client.close(timeout=5)
+    except Exception:  # a client that was reconnecting raises whatever that did
+        client.status = "closed"  # or it would try again as Python exits, for a minute
 
 
 def _stop(local: SpecCluster) -> None:
