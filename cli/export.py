@@ -2,14 +2,15 @@
 
 import click
 
+from volnet.commands.export import ExportOptions, export
+
 from . import options
 
 
 @click.command("export")
 @click.argument("model")
 @click.argument("output", metavar="OUT.onnx")
-@options.overwrite
-@options.verbosity
+@options.declared(ExportOptions)
 def command(model: str, output: str, overwrite: bool) -> None:
     """Write a model as ONNX.
 
@@ -20,6 +21,4 @@ def command(model: str, output: str, overwrite: bool) -> None:
     Example:
       volnet export runs/unet unet.onnx
     """
-    from volnet.network.export import export
-
     export(model, output, overwrite=overwrite)

@@ -65,6 +65,15 @@ def test_shared_weights_arguments_and_a_spatial_concatenation(tmp_path):
     assert_same_results(Spec("net", net(nodes, edges)), tmp_path, [{"a": torch.randn(2, 1, 3, 5, 7)}])
 
 
+def test_nodes_named_like_operators_and_outputs_that_are_one_value(tmp_path):
+    nodes = {"conv3d": {}, "x": {"activation": "relu", "channels": 2}, "y": {}, "relu": {}, "add": {}}
+    edges = {"first": {"type": "conv", "from": "conv3d", "to": "x", "size": 2}}
+    edges["second"] = {"type": "max_filter", "from": "x", "to": "y", "size": 2}
+    edges |= {name: {"type": "identity", "from": "y", "to": name} for name in ("relu", "add")}
+    assert_same_results(Spec("net", net(nodes, edges)), tmp_path, [{"conv3d": torch.randn(1, 1, 3, 5, 7)}])
+    assert b".py" not in (tmp_path / "net.onnx").read_bytes()
+
+
 def test_the_command_can_be_repeated(tmp_path, cli):
     spec, output = Spec("random", random_graph(1)), tmp_path / "new/net.onnx"
     exported(spec, tmp_path)
