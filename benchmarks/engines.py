@@ -16,12 +16,12 @@ import sys
 import tempfile
 from pathlib import Path
 
+os.environ["TORCHINDUCTOR_FREEZING"] = "1"  # lets torch.compile pack the weights once and fuse activations
 if "--avx2" in sys.argv:  # each library reads these as it loads
     os.environ.update(NUMBA_CPU_NAME="haswell", NUMBA_CPU_FEATURES="+avx,+avx2,+fma")
     os.environ.update(ATEN_CPU_CAPABILITY="avx2", ONEDNN_MAX_CPU_ISA="AVX2", MKL_ENABLE_INSTRUCTIONS="AVX2")
 
 import torch
-import torch._inductor.config
 
 import volnet
 from volnet.bench import measure
@@ -92,7 +92,6 @@ def against_peers(name: str, model: Path, runs: int) -> None:
     options.intra_op_num_threads = THREADS
     options.add_session_config_entry("session.force_spinning_stop", "1")  # or it spins through the next turn
     session = onnxruntime.InferenceSession(exported, options, providers=["CPUExecutionProvider"])
-    torch._inductor.config.freezing = True  # lets it pack the weights once and fuse activations
     calls = {
         "volnet": measure.inference(network, inputs),
         "OpenVINO": lambda: request.infer(arrays, share_inputs=True, share_outputs=True)[0],

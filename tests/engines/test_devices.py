@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves
 
 from volnet import InputError, machine
 from volnet.geometry import Box
-from volnet.inference import memory
+from volnet.inference import costs
 from volnet.inference.footprint import footprint
 from volnet.inference.layout import Layout
 from volnet.inference.plan import best_plan, given_plan
@@ -73,9 +73,9 @@ def test_workers_take_the_gpus_in_turn_unless_one_is_named(two_gpus, monkeypatch
     ],
 )
 def test_a_worker_plans_for_half_its_share_of_a_gpu(two_gpus, monkeypatch, who, device, gigabytes):
-    monkeypatch.setattr(memory, "device_of", lambda _: torch.device("cuda"))
-    monkeypatch.setattr(memory, "usable_memory", lambda: 1000 * GB)
-    assert memory.default_memory(None, Cluster(**who), device) == gigabytes * GB
+    network = SimpleNamespace(device=torch.device("cuda"))
+    monkeypatch.setattr(costs, "usable_memory", lambda: 1000 * GB)
+    assert costs.default_memory(network, Cluster(**who), device) == gigabytes * GB
 
 
 @pytest.mark.parametrize("fft", [False, True])
@@ -83,14 +83,14 @@ def test_a_vast_gpu_gets_no_tensor_past_32_bits(monkeypatch, fft):
     monkeypatch.setattr(spectral, "_GROUP", 1 << 29)  # or the meta device would take long over the groups
     graph, box = spec_of(UNET).graph, Box.of((4000,) * 3)
     network, layout = AcceleratedNetwork(graph, fft=fft).to("meta").eval(), Layout(graph, {"input": box}, box)
-    plan = best_plan(layout, 1 << 50, lambda plan: memory.plan_memory(network, layout, graph.outputs, plan))
+    plan = best_plan(layout, 1 << 50, lambda plan: costs.plan_memory(network, layout, graph.outputs, plan))
     with torch.no_grad(), Tensors() as seen:
         network(torch.empty(1, 1, *graph.patches.input_sizes(plan.patch)["input"], device="meta"))
     assert 1 << 29 < seen.largest < 1 << 31
-    memory.check_tensors(network, plan)
+    costs.check_tensors(network, plan)
     with pytest.raises(InputError, match="smaller --block or none, or --device cpu"):
-        memory.check_tensors(network, vast := given_plan(layout, (2000,) * 3))
-    memory.check_tensors(AcceleratedNetwork(graph), vast)
+        costs.check_tensors(network, vast := given_plan(layout, (2000,) * 3))
+    costs.check_tensors(AcceleratedNetwork(graph), vast)
 
 
 @pytest.mark.parametrize(

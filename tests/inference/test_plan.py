@@ -9,9 +9,9 @@ from inference_samples import chain, conv, in_one_pass, ramp, spec_of, standard
 
 from volnet import InputError
 from volnet.geometry import Box
+from volnet.inference.costs import plan_memory
 from volnet.inference.images.scaling import measure_scaling
 from volnet.inference.layout import Layout
-from volnet.inference.memory import plan_memory
 from volnet.inference.plan import best_plan, given_plan
 from volnet.inference.predict import predict
 from volnet.inference.predictor import Predictor

@@ -1,11 +1,9 @@
 """Time a model against plain PyTorch, in turns, so that both meet the same machine."""
 
 import statistics
-import tempfile
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
 from torch import Tensor, nn
@@ -14,9 +12,7 @@ from volnet.bench.plain import PlainNetwork
 from volnet.geometry import Triple
 from volnet.kernels.compiler import set_threads
 from volnet.kernels.net.peak import spin
-from volnet.network.model import Model, load_model, write_model
 from volnet.network.module import Network
-from volnet.network.runtime import Runtime
 from volnet.spec import costs
 from volnet.spec.load import SHIPPED, Spec, load_spec
 
@@ -45,19 +41,10 @@ def bench_spec(name: str) -> Spec:
     return load_spec(SHIPPED / "bench" / f"{name}.yaml")
 
 
-def loaded(spec: Spec, runtime: Runtime) -> Network:
-    """A freshly initialised net, opened as a user would open it."""
-    with tempfile.TemporaryDirectory() as folder:
-        write_model(Path(folder, "model"), Model(spec, Network(spec.graph).state_dict()))
-        network = load_model(Path(folder, "model"), **vars(runtime))
-    assert isinstance(network, Network)
-    return network
-
-
 def random_inputs(network: Network, size: Triple, batch: int = 1) -> dict[str, Tensor]:
-    random, graph, device = torch.Generator().manual_seed(0), network.graph, next(network.parameters()).device
+    random, graph = torch.Generator().manual_seed(0), network.graph
     return {
-        name: torch.randn(batch, graph.nodes[name].channels, *each, generator=random).to(device)
+        name: torch.randn(batch, graph.nodes[name].channels, *each, generator=random).to(network.device)
         for name, each in graph.input_sizes(size).items()
     }
 

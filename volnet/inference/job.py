@@ -12,27 +12,24 @@ import torch
 from volnet.errors import InputError, VolnetError
 from volnet.files.recipe import Recipe, fingerprint
 from volnet.geometry import Box
-from volnet.inference.estimate import estimate_seconds
+from volnet.inference.costs import estimate_seconds, plan_memory
 from volnet.inference.images.gate import is_repaired
 from volnet.inference.images.scaling import Scaling
-from volnet.inference.masks import Mask
-from volnet.inference.memory import plan_memory
 from volnet.inference.options import PredictionOptions
 from volnet.inference.plan import given_plan
 from volnet.inference.predictor import Context, Predictor
 from volnet.inference.prepare import prepare
 from volnet.inference.results import Result
-from volnet.inference.sources import Sources, arrange
-from volnet.jobs.executors.local import BlockJob
+from volnet.inference.sources import Mask, Sources, arrange
 from volnet.jobs.job import Job
-from volnet.jobs.stages import Cost, Stage
+from volnet.jobs.stages import Cost, Stage, block_stage
+from volnet.jobs.volume_output import VolumeOutput
 from volnet.network.build import find_device
-from volnet.network.claim import model_files
 from volnet.network.model import Model, read_model
+from volnet.network.output import model_files
 from volnet.spec.graph import Graph
 from volnet.volumes import (
     Name,
-    Output,
     ReadOptions,
     View,
     Volume,
@@ -84,7 +81,7 @@ def open_job(
     block = options.block and given_plan(sources.layout, options.block).tiling.block
     pending, protected = {}, [*model_files(Path(model_path)), options.region_of]
     for node, name in output_names.items():
-        result = Result(model, sources, node, options.dtype, raw=output_format(name) == "raw")
+        result = Result(model, sources, node, options.dtype, raw=output_format(name).znn_layout)
         recipe = _recipe(model, images, mask, result, options)
         output = job.output(
             name, result.info, recipe=recipe, options=options.writing, block=block, protected=protected
@@ -190,7 +187,7 @@ def _noticing_a_full_gpu() -> Iterator[None]:
 
 
 def _stage(
-    predictor: Predictor, sources: Sources, outputs: Mapping[Result, Output], engines: _AgreedEngines
+    predictor: Predictor, sources: Sources, outputs: Mapping[Result, VolumeOutput], engines: _AgreedEngines
 ) -> Stage:
     layout, plan = predictor.layout, predictor.plan
     mask = _without_blank(sources, predictor.scalings.get(layout.graph.inputs[0]))
@@ -211,7 +208,8 @@ def _stage(
     def write(box: Box, data: tuple[Computed, Wanted]) -> None:
         computed, wanted = data
         for result, output in outputs.items():
-            if (share := layout.share(box, result.node)).size and (computed or result.nothing.any()):
+            share = layout.share(box, result.node)
+            if share.size and (computed or result.nothing.any()):
                 values = (
                     result.finish(share, computed[result.node](), wanted.get(result))
                     if computed
@@ -222,9 +220,11 @@ def _stage(
     @_noticing_a_full_gpu()
     def cost() -> Cost:
         memory = plan_memory(predictor.network, layout, predictor.outputs, plan)
-        return Cost(estimate_seconds(predictor, sources), memory)
+        return Cost(estimate_seconds(predictor, sources.mask), memory)
 
-    return BlockJob("Predicting", plan.tiling, read, write, compute).as_stage("predict", cost)
+    return block_stage(
+        "predict", "Predicting", plan.tiling, read=read, write=write, compute=compute, cost=cost
+    )
 
 
 def _without_blank(sources: Sources, scaling: Scaling | None) -> Mask | None:
@@ -233,10 +233,8 @@ def _without_blank(sources: Sources, scaling: Scaling | None) -> Mask | None:
         return sources.mask
 
     def read(box: Box) -> np.ndarray:
-        return ~repairs.outside(sources.first, box) & (
-            sources.mask.volume.read(box) if sources.mask else True
-        )
+        inside = ~repairs.outside(sources.first, box)
+        return inside & sources.mask.volume.read(box) if sources.mask else inside
 
-    return Mask(
-        sources.layout, View(sources.first, VolumeInfo(sources.first.info.shape, np.dtype(bool)), read)
-    )
+    info = VolumeInfo(sources.first.info.shape, np.dtype(bool))
+    return Mask(sources.layout, View(sources.first, info, read))

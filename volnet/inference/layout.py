@@ -8,6 +8,7 @@ pooling grid starting at position 0. A block is a window on that, so no block si
 """
 
 import bisect
+import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -45,10 +46,8 @@ class Layout:
     def passes(self, block: Box, size: Triple) -> Iterator[tuple[Turn, dict[str, Box]]]:
         """Each turn of a block, placed with a patch of `size`."""
         for turn in self.turns:
-            yield (
-                turn,
-                self.place(Box.of(turn.symmetry.move_shape(size), self.patch(block, turn).start), turn),
-            )
+            patch = Box.of(turn.symmetry.move_shape(size), self.patch(block, turn).start)
+            yield turn, self.place(patch, turn)
 
     def share(self, block: Box, output: str) -> Box:
         """The voxels of an output that a block writes. One that two blocks touch belongs to the later."""
@@ -101,13 +100,9 @@ def valid_shift(graph: Graph) -> Triple:
 def regrid(graph: Graph, box: Box, source: str, target: str) -> Box:
     """The voxels of one input or output that a box of another touches."""
     ratios = [a / b for a, b in zip(graph.patches.scale(source), graph.patches.scale(target), strict=True)]
-    return Box(
-        triple(math.floor(a * ratio) for a, ratio in zip(box.start, ratios, strict=True)),
-        triple(math.ceil(b * ratio) for b, ratio in zip(box.stop, ratios, strict=True)),
-    )
+    return box.scaled(ratios)
 
 
 def hull(boxes: Iterable[Box]) -> Box:
     """The least box that holds all these."""
-    starts, stops = zip(*((box.start, box.stop) for box in boxes), strict=True)
-    return Box(triple(map(min, zip(*starts, strict=True))), triple(map(max, zip(*stops, strict=True))))
+    return functools.reduce(Box.union, boxes)

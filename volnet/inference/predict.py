@@ -2,16 +2,18 @@
 
 import functools
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
 
 from volnet.geometry import Box
+from volnet.inference.costs import default_memory, plan_memory
 from volnet.inference.images.scaling import Scaling
 from volnet.inference.layout import Layout, regrid
-from volnet.inference.memory import default_memory, plan_memory
 from volnet.inference.plan import best_plan
 from volnet.inference.predictor import Predictor
-from volnet.jobs.executors.local import BlockJob, run_blocks
+from volnet.jobs.executors.local import run_stage
+from volnet.jobs.stages import block_stage
 from volnet.network.module import Network
 from volnet.progress import Progress, silent
 from volnet.volumes import Volume
@@ -47,10 +49,12 @@ def predict(
         for node, fetch in computed.items():
             results[node][:, *layout.share(box, node).relative_to(whole[node]).slices] = fetch()
 
+    steps: dict[str, Any] = {"read": predictor.read, "compute": predictor.compute, "write": write}
+    stage = block_stage("predict", "Predicting", plan.tiling, **steps)
     training = network.training
     try:
         network.eval()
-        run_blocks(BlockJob("Predicting", plan.tiling, predictor.read, write, predictor.compute), progress)
+        run_stage(stage, progress)
     finally:
         network.train(training)
     return results

@@ -1,5 +1,6 @@
 """Read one block with its context, and run the net on it."""
 
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -11,9 +12,8 @@ from volnet.affinities.symmetry import Symmetry
 from volnet.geometry import Box
 from volnet.inference.images.scaling import Scaling, read_normalized
 from volnet.inference.layout import Layout, hull
-from volnet.inference.masks import Mask
 from volnet.inference.plan import Plan
-from volnet.inference.transfer import Transfer
+from volnet.inference.sources import Mask
 from volnet.inference.turns import Turn
 from volnet.network.module import Network
 from volnet.targets.base import Shifted
@@ -23,8 +23,43 @@ Context = dict[str, tuple[Box, Tensor]]
 """For each input, a box and its normalised `(c, z, y, x)` values."""
 
 
-def device_of(network: Network) -> torch.device:
-    return next((tensor.device for tensor in network.state_dict().values()), torch.device("cpu"))
+class Transfer:
+    """Moves blocks to and from the net's device, from the threads that read and write them.
+
+    On a GPU, copies go through pinned memory on streams of their own, so the net never waits for one.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self._streams = [torch.cuda.Stream(device) for _ in range(2)] if device.type == "cuda" else None
+
+    def upload(self, array: np.ndarray) -> Tensor:
+        """Blocks the calling thread until the values are on the device."""
+        host = torch.from_numpy(array)
+        if self._streams is None:
+            return host.to(self.device)
+        with torch.cuda.stream(self._streams[0]):
+            tensor = host.pin_memory().to(self.device, non_blocking=True)
+        self._streams[0].synchronize()
+        # Its memory is not to be reused while the net reads it.
+        tensor.record_stream(torch.cuda.default_stream(self.device))
+        return tensor
+
+    def download(self, tensor: Tensor) -> Callable[[], np.ndarray]:
+        """Call this where the tensor is computed. It returns at once, with a function that awaits it."""
+        if self._streams is None:
+            return lambda: tensor.cpu().numpy()
+        stream, computed = self._streams[1], torch.cuda.current_stream(self.device).record_event()
+
+        def fetch() -> np.ndarray:
+            host = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
+            with torch.cuda.stream(stream):
+                stream.wait_event(computed)
+                host.copy_(tensor, non_blocking=True)
+            stream.synchronize()
+            return host.numpy()
+
+        return fetch
 
 
 @dataclass
@@ -44,7 +79,7 @@ class Predictor:
     """Told the share of a block that is done, between its passes."""
 
     def __post_init__(self) -> None:
-        self.transfer = Transfer(device_of(self.network))
+        self.transfer = Transfer(self.network.device)
 
     def wants(self, box: Box, mask: Mask | None) -> bool:
         """Whether a block has a voxel to write. Those outside the mask stay 0."""
@@ -70,14 +105,9 @@ class Predictor:
         """For each output, a function that gives the block's share of it, as float32 `(c, z, y, x)`."""
         layout = self.layout
         shares = {node: layout.share(box, node) for node in self.outputs}
-        totals = {
-            node: torch.zeros(
-                (layout.graph.nodes[node].channels, *share.shape),
-                dtype=torch.float32,
-                device=self.transfer.device,
-            )
-            for node, share in shares.items()
-        }
+        shapes = {node: (layout.graph.nodes[node].channels, *share.shape) for node, share in shares.items()}
+        zeros = functools.partial(torch.zeros, dtype=torch.float32, device=self.transfer.device)
+        totals = {node: zeros(shape) for node, shape in shapes.items()}
         for done, (turn, placed) in enumerate(self._passes(box)):
             self.passed(done / len(layout.turns))
             predicted = self._run(turn.symmetry, context, placed)

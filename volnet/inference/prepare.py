@@ -11,11 +11,11 @@ import numpy as np
 
 from volnet.errors import InputError
 from volnet.geometry import Box, Triple, format_shape, triple
+from volnet.inference.costs import check_tensors, default_memory, plan_memory
 from volnet.inference.images.gate import is_repaired, scale_input
 from volnet.inference.images.scaling import Scaling
 from volnet.inference.images.statistics import seconds_to_measure
 from volnet.inference.layout import Layout, hull, regrid
-from volnet.inference.memory import check_tensors, default_memory, plan_memory
 from volnet.inference.options import PredictionOptions
 from volnet.inference.plan import UNSHARED, Plan, Sharing, best_plan, given_plan
 from volnet.inference.predictor import Predictor
@@ -53,16 +53,12 @@ def prepare(
             plan = _checked(_fixed_plan(model, sources.layout, options.block), needs, limit)
         else:
             # Voxels that no block writes stay 0, which in a boundary map is an object.
-            layout = (
-                sources.layout
-                if any(each.nothing.any() for each in results)
-                else _within_mask(sources, sharing)
-            )
-            plan = (
-                _checked(given_plan(layout, options.block, sharing), needs, limit)
-                if options.block
-                else best_plan(layout, memory, needs, sharing)
-            )
+            whole = any(each.nothing.any() for each in results)
+            layout = sources.layout if whole else _within_mask(sources, sharing)
+            if options.block:
+                plan = _checked(given_plan(layout, options.block, sharing), needs, limit)
+            else:
+                plan = best_plan(layout, memory, needs, sharing)
         check_tensors(network, plan)
         scalings = {}
         for node, volume in sources.volumes.items():
@@ -143,10 +139,7 @@ def _scaling(
     layout, tiling = sources.layout, plan.tiling
     corners = [Box.of(tiling.block, tiling[index].start) for index in (0, len(tiling) - 1)]
     needed = hull(placed[node] for block in corners for _, placed in layout.passes(block, plan.patch))
-    mask, needed = (
-        sources.mask.of_input(node) if sources.mask else None,
-        needed.relative_to(layout.volumes[node]),
-    )
+    mask, needed = sources.mask and sources.mask.of_input(node), needed.relative_to(layout.volumes[node])
     return scale_input(model, node, sources.volumes[node], options, mask, needed, progress)
 
 

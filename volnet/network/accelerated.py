@@ -1,7 +1,7 @@
 """The net on PyTorch's own fast paths, for GPUs and for bf16: channels-last, optional FFT convolution."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
@@ -39,17 +39,12 @@ class AcceleratedNetwork(Network):
             if fft and type(edge) is Conv and edge.stride == (1, 1, 1) and edge.size != (1, 1, 1)
         }
 
-    def forward(
-        self, x: Tensor | Mapping[str, Tensor], *, logits: bool = False
-    ) -> Tensor | dict[str, Tensor]:
-        inputs = self.named_inputs(x)
-        first = next(iter(inputs.values()))
+    def compute(self, values: dict[str, Tensor], logits: bool) -> dict[str, Tensor]:
+        first = next(iter(values.values()))
         lowered = self._bf16 and not first.is_meta
         with torch.autocast(first.device.type, torch.bfloat16) if lowered else _full_float32():
-            result = super().forward(inputs, logits=logits)
-        if isinstance(result, dict):
-            return {name: y.to(first.dtype).contiguous() for name, y in result.items()}
-        return result.to(first.dtype).contiguous()
+            outputs = super().compute(values, logits)
+        return {name: y.to(first.dtype).contiguous() for name, y in outputs.items()}
 
     def kernel(self, edge_name: str) -> Tensor:
         """A channels-last kernel makes a convolution's result channels-last too."""

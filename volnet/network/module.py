@@ -54,6 +54,10 @@ class Network(nn.Module):
                 norm.eval()  # frozen statistics too
         return self
 
+    @property
+    def device(self) -> torch.device:
+        return next((tensor.device for tensor in self.state_dict().values()), torch.device("cpu"))
+
     def weight(self, edge_name: str) -> nn.Parameter:
         """The stored weights of a convolution, which may be another edge's."""
         return getattr(self, state_key(self.graph.owner(edge_name), "weight"))
@@ -75,10 +79,19 @@ class Network(nn.Module):
         self, x: Tensor | Mapping[str, Tensor], *, logits: bool = False
     ) -> Tensor | dict[str, Tensor]:
         """With `logits`, outputs come without their final sigmoid or softmax."""
-        graph = self.graph
-        values = self.named_inputs(x)
+        values = dict(x) if isinstance(x, Mapping) else {self.graph.inputs[0]: x}
+        for name, value in values.items():
+            if not isinstance(value, Tensor) or value.ndim != 5:
+                given = format_shape(value.shape) if isinstance(value, Tensor) else type(value).__name__
+                raise InputError(f'Input "{name}" must be a tensor of shape (n, c, z, y, x), not {given}.')
         if not torch.compiler.is_compiling():  # to a tracer, sizes are symbols that a check would fix
-            graph.shapes({name: value.shape[1:] for name, value in values.items()})
+            self.graph.shapes({name: value.shape[1:] for name, value in values.items()})
+        outputs = self.compute(values, logits)
+        return outputs if len(outputs) > 1 else outputs[self.graph.outputs[0]]
+
+    def compute(self, values: dict[str, Tensor], logits: bool) -> dict[str, Tensor]:
+        """The outputs from checked inputs. `values` holds each node until its last use."""
+        graph = self.graph
         for name, finished in graph.last_uses.items():
             if name in values:
                 continue
@@ -89,17 +102,7 @@ class Network(nn.Module):
                 values[name] = self.compute_node(name, values, activate=not bare)
             for source in finished:
                 values.pop(source, None)
-        return (
-            {name: values[name] for name in graph.outputs} if graph.outputs[1:] else values[graph.outputs[0]]
-        )
-
-    def named_inputs(self, x: Tensor | Mapping[str, Tensor]) -> dict[str, Tensor]:
-        values = dict(x) if isinstance(x, Mapping) else {self.graph.inputs[0]: x}
-        for name, value in values.items():
-            if not isinstance(value, Tensor) or value.ndim != 5:
-                given = format_shape(value.shape) if isinstance(value, Tensor) else type(value).__name__
-                raise InputError(f'Input "{name}" must be a tensor of shape (n, c, z, y, x), not {given}.')
-        return values
+        return {name: values[name] for name in graph.outputs}
 
     def compute_node(self, name: str, values: Mapping[str, Tensor], *, activate: bool = True) -> Tensor:
         """A node's value, from those of the nodes that its edges read."""

@@ -10,14 +10,16 @@ import numpy as np
 from volnet.errors import InputError
 from volnet.geometry import Box
 from volnet.inference.images.repairs import Repairs
-from volnet.inference.images.statistics import Statistics, read_finite, section_statistics
+from volnet.inference.images.statistics import Statistics, read_finite, section_statistics, tiles
 from volnet.inference.images.survey import survey
-from volnet.inference.images.units import unit_factor
-from volnet.progress import Progress, silent
+from volnet.progress import Progress, Update, silent
 from volnet.spec.normalization import Normalization
 from volnet.volumes import View, Volume, read_padded
 from volnet.volumes.cutting import read_samples
 from volnet.volumes.kinds import likely_kind
+
+# What programs multiply 8-bit values by when they save them in a wider type.
+_WIDENINGS = {"uint16": (1, 257, 256), "float32": (1, 1 / 255), "float64": (1, 1 / 255)}
 
 log = logging.getLogger(__name__)
 
@@ -63,7 +65,7 @@ def measure_scaling(
     """
     depth = volume.info.shape[0]
     if not normalization.measured:
-        factor = unit_factor(volume, normalization.dtype, progress)
+        factor = _unit_factor(volume, normalization.dtype, progress)
         low, high = normalization.range or (-1, 1)
         return Scaling(np.full((1, 1), (low + high) / 2 / factor), np.full((1, 1), factor * 2 / (high - low)))
     if normalization.method == "section":
@@ -158,3 +160,38 @@ def _empty_mask(volume: Volume, mask: Volume) -> InputError:
 def _gain(spread: np.ndarray) -> np.ndarray:
     """One over the spread. A blank section has none, and becomes all 0."""
     return np.divide(1, spread, out=np.zeros_like(spread), where=spread > 0)
+
+
+def _unit_factor(volume: Volume, trained: str | None, progress: Progress) -> float:
+    """What to multiply the volume's values by, to get those of training data of the type `trained`.
+
+    This matters only where the model's scaling is fixed. One that is measured from the volume has no unit.
+    """
+    given = volume.info.dtype
+    if trained is None or trained == given.name or (trained.startswith("float") and given.kind == "f"):
+        return 1.0
+    if trained == "uint8" and (widening := _find_widening(volume, progress)):
+        if widening != 1:
+            log.info("%s is 8-bit data times %.6g, and is scaled back for the model.", volume.name, widening)
+        return 1 / widening
+    raise InputError(
+        f"{volume.name} is {given.name}, but the model was trained on {trained} with a fixed scaling, and "
+        f"nothing says which {given.name} value means which {trained} one. Save the volume as {trained}, "
+        "or train with the normalisation `volume` or `section`, which hold for any type."
+    )
+
+
+def _find_widening(volume: Volume, progress: Progress) -> float | None:
+    """The factor that turns some 8-bit volume into this one, if there is one."""
+    possible, tiling = list(_WIDENINGS.get(volume.info.dtype.name, (1,))), tiles(volume, volume.info.box, 32)
+    for index, box in enumerate(tiling):
+        values = read_finite(volume, box)
+        possible = [factor for factor in possible if _is_8_bit(values / factor)]
+        if not possible:
+            return None
+        progress(Update("Measuring", index + 1, len(tiling), "blocks"))
+    return possible[0]
+
+
+def _is_8_bit(values: np.ndarray) -> bool:
+    return bool(np.abs(values - values.round().clip(0, 255)).max() < 1e-3)

@@ -7,7 +7,8 @@ import numpy as np
 
 from volnet.errors import InputError
 from volnet.geometry import Box
-from volnet.jobs.executors.local import BlockJob, run_blocks
+from volnet.jobs.executors.local import run_stage
+from volnet.jobs.stages import block_stage
 from volnet.jobs.tiling import Tiling
 from volnet.progress import Progress, silent
 from volnet.volumes import Volume, crop
@@ -75,7 +76,7 @@ def section_statistics(
             found.add((channel, box.start[0] + z - sections.start), section)
 
     box = Box((sections.start, 0, 0), (sections.stop, *info.shape[1:]))
-    run_blocks(BlockJob("Measuring", tiles(volume, box), read, lambda box, _: None, add), progress=progress)
+    run_stage(block_stage("measure", "Measuring", tiles(volume, box), read=read, write=add), progress)
     return found
 
 

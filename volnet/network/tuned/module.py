@@ -1,6 +1,5 @@
 """The net on the vector kernels. What they do not cover is left to PyTorch, node by node."""
 
-import functools
 import math
 from collections.abc import Mapping
 
@@ -55,19 +54,16 @@ class TunedNetwork(Network):
                 kind = Convolver if isinstance(edge, edges.Conv) else Spreader
                 self._convolvers[name] = kind(name, engine, self.choices, self._arena)
 
-    def forward(
-        self, x: Tensor | Mapping[str, Tensor], *, logits: bool = False
-    ) -> Tensor | dict[str, Tensor]:
-        if not all(map(_suits_kernels, self.named_inputs(x).values())):
-            return super().forward(x, logits=logits)
+    def compute(self, values: dict[str, Tensor], logits: bool) -> dict[str, Tensor]:
+        if not all(map(_suits_kernels, values.values())):
+            return super().compute(values, logits)
         threads = torch.get_num_threads()
         set_threads(threads)
         if torch.get_num_threads() != threads:  # starting numba's threads can reset PyTorch's count
             torch.set_num_threads(threads)
-        result = super().forward(x, logits=logits)
+        outputs = super().compute(values, logits)
         # The caller gets ordinary tensors, which hold on to none of the arena.
-        own = functools.partial(torch.clone, memory_format=torch.contiguous_format)
-        return {name: own(y) for name, y in result.items()} if isinstance(result, dict) else own(result)
+        return {name: y.clone(memory_format=torch.contiguous_format) for name, y in outputs.items()}
 
     def compute_node(self, name: str, values: Mapping[str, Tensor], *, activate: bool = True) -> Tensor:
         """One convolution into a summing node also does the node's sum, bias, norm and activation."""
@@ -99,16 +95,14 @@ class TunedNetwork(Network):
         edge, windows = self.graph.edges[edge_name], self.graph.windows[edge_name]
         if self._tuned(edge_name, x):
             return self._convolve(edge_name, x, self.kernel(edge_name), Ending())
+        size = self.graph.edge_shape(edge_name, x.shape)[1:]
         if has_tuned_maximum(edge) and _suits_kernels(x):
             window = selection.Window(
                 edge.size, self.graph.dilation(edge_name), triple(w.stride for w in windows)
             )
-            size = triple(self.graph.edge_shape(edge_name, x.shape)[1:])
             return selection.maximum(self.context(edge_name).pad(x, -math.inf), window, size, self._arena)
         if type(edge) is edges.Crop and _suits_kernels(x) and x.requires_grad:
-            box = Box.of(
-                self.graph.edge_shape(edge_name, x.shape)[1:], (-window.before for window in windows)
-            )
+            box = Box.of(size, (-window.before for window in windows))
             return selection.crop(x, box, self._arena)
         return super().apply_edge(edge_name, x)
 
