@@ -11,13 +11,14 @@ from PIL import Image
 from scipy import ndimage
 
 import volnet
+from volnet import write_volume
 from volnet.geometry import Box
 from volnet.report import planes
 from volnet.report.colours import label_colours, matched, shade
 from volnet.report.files import check_drawing
 from volnet.report.layers import Layer, Scene, make_layer, make_scene
 from volnet.synthetic import generate_tissue
-from volnet.volumes import ArrayVolume, View, open_volume, read_volume, resolve_region, write_volume
+from volnet.volumes import ArrayVolume, View, open_volume, read_volume, resolve_region
 
 
 def triples(values):

@@ -16,9 +16,10 @@ import numpy as np
 import psutil
 import pytest
 
+from volnet import write_volume
 from volnet.report.layers import Scene, make_layer, make_scene
 from volnet.report.viewer import LazyArray, serving
-from volnet.volumes import ArrayVolume, View, open_volume, write_volume
+from volnet.volumes import ArrayVolume, View, open_volume
 
 READY = "window.viewer?.layerManager.managedLayers.length > 0 && viewer.isReady()"
 VALUES = """at => Object.fromEntries(viewer.layerManager.managedLayers.map(
