@@ -14,6 +14,7 @@ from volnet.progress import Progress
 from volnet.volumes import Name, VolumeName, WriteOptions
 from volnet.volumes.freshness import sampled
 from volnet.volumes.inputs import input_paths
+from volnet.volumes.partial import Partial, PartialVolume
 from volnet.volumes.source import file_stamps
 
 
@@ -45,6 +46,12 @@ class FileOutput(StagedOutput):
 
     def signature(self) -> str:
         return file_stamps([self.path])
+
+    def decide(self, partial: Partial | None) -> Partial | None:
+        # Version 1 noted a volume of one voxel for a file, and not what --overwrite had given up.
+        if isinstance(partial, PartialVolume) and partial.begun and self.path.is_file():
+            partial.replaces = partial.replaces or self.signature()
+        return super().decide(partial)
 
     def size(self, blocks: int) -> tuple[int, int]:
         return 0, 1  # its bytes are counted by the stage that saves it
