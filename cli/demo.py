@@ -6,6 +6,8 @@ from typing import Any
 
 import click
 
+from volnet.commands.demo import MODEL, VIEWED, DemoOptions, demo, volume_name
+
 from . import options
 from .console import print_json, print_table, progress_bar
 
@@ -14,13 +16,8 @@ from .console import print_json, print_table, progress_bar
 @click.argument(
     "folder", metavar="[DIR]", default="volnet-demo", type=click.Path(file_okay=False, path_type=Path)
 )
-@click.option(
-    "--steps", type=click.IntRange(min=1), metavar="N", help="Steps to train.  [default: 300, or one minute]"
-)
-@options.runtime
-@options.overwrite
+@options.declared(DemoOptions)
 @options.as_json
-@options.verbosity
 def command(folder: Path, as_json: bool, **given: Any) -> None:
     """Run the whole pipeline on a generated sample.
 
@@ -32,13 +29,12 @@ def command(folder: Path, as_json: bool, **given: Any) -> None:
     Example:
       volnet demo
     """
-    from volnet.training.demo import MODEL, PICTURE, VIEWED, run_demo, volume_name
     from volnet.training.reporting.reporter import REPORT
 
     with progress_bar() as progress:
-        scores = run_demo(folder, progress=progress, **given)
+        scores = demo(folder, progress=progress, **given)
     if as_json:
-        print_json(scores | {"picture": str(folder / PICTURE)})
+        print_json(scores)
         return
     print_table(
         [
@@ -46,7 +42,7 @@ def command(folder: Path, as_json: bool, **given: Any) -> None:
             ["VOI merge", f"{scores['voi_merge']:.3f} bits"],
             ["Adapted Rand error", f"{scores['adapted_rand_error']:.3f}"],
             ["Segments", f"{scores['segments']}, for {scores['objects']} true objects"],
-            ["Picture", str(folder / PICTURE)],
+            ["Picture", scores["picture"]],
             ["Training report", str(folder / MODEL / REPORT)],
             ["Look closer", shlex.join(["volnet", "view", *(volume_name(folder, name) for name in VIEWED)])],
         ]

@@ -62,8 +62,8 @@ def test_generated_tissue_repeats_and_has_whole_objects_between_dark_membranes(t
 
 
 def test_the_demo_runs_and_repeats(cli, tmp_path, monkeypatch):
-    monkeypatch.setattr("volnet.training.demo.SHAPES", {"train": (24, 40, 40), "test": (16, 40, 56)})
-    monkeypatch.setattr("volnet.training.demo.STEPS", 2)
+    monkeypatch.setattr("volnet.commands.demo.SHAPES", {"train": (24, 40, 40), "test": (16, 40, 56)})
+    monkeypatch.setattr("volnet.commands.demo.STEPS", 2)
     scores = json.loads(cli("demo", tmp_path / "a b", "--json", *DIRECT).stdout)
     assert np.asarray(Image.open(scores["picture"])).std() > 20
     assert f"{scores['voi_split']:.3f} bits" in cli("demo", tmp_path / "a b", *DIRECT).stdout

@@ -92,7 +92,7 @@ def test_two_processes_equal_one_with_the_doubled_batch(write_spec, cli, train, 
 
 def test_a_finished_or_refused_run_starts_no_worker(write_spec, train, cli, tmp_path, monkeypatch):
     train(spec := write_spec())
-    monkeypatch.setattr("volnet.training.job.local_team", lambda *_: pytest.fail("Workers were started."))
+    monkeypatch.setattr("volnet.training.job.local_group", lambda *_: pytest.fail("Workers were started."))
     cli("train", spec, "--out", tmp_path / "run", "--workers", 2)
     assert (
         "another train.seed"

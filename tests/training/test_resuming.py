@@ -1,3 +1,4 @@
+import dataclasses
 import errno
 import os
 import signal
@@ -12,7 +13,7 @@ import torch
 import volnet
 from volnet.errors import Interrupted
 from volnet.network.model import read_model
-from volnet.training import loop
+from volnet.training import loop, record
 from volnet.training.record import Log
 
 AUGMENT = {"rotate": 0.5, "elastic": 0.5, "noise": 0.1, "misalign": 0.3}
@@ -187,7 +188,7 @@ def test_two_jobs_lock_each_other_out(write_spec, train, tmp_path):
     train(spec := write_spec(), steps=0)
     with (
         filelock.FileLock(tmp_path / "run/.volnet-lock"),
-        pytest.raises(volnet.InputError, match="Another job"),
+        pytest.raises(volnet.InputError, match="another job"),
     ):
         train(spec)
 
@@ -208,8 +209,8 @@ def test_a_diverged_run_names_its_cause_and_keeps_a_finite_model(write_spec, tra
 
 def test_a_run_of_a_newer_format_is_refused(write_spec, train, monkeypatch):
     train(spec := write_spec(), steps=0)
-    monkeypatch.setattr("volnet.training.record.VERSION", 0)
-    with pytest.raises(volnet.InputError, match=r"format version 1.*Upgrade"):
+    monkeypatch.setattr(record, "FORMAT", dataclasses.replace(record.FORMAT, version=1))
+    with pytest.raises(volnet.InputError, match=r"format version 2.*Upgrade"):
         train(spec)
 
 

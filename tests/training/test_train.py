@@ -5,12 +5,12 @@ import pytest
 import torch
 
 import volnet
-from volnet.affinities.targets import OTHER
 from volnet.network.build import build_network
 from volnet.network.model import pack_tensors, read_extra, read_model, unpack_tensors, write_model
 from volnet.network.runtime import Runtime
 from volnet.spec.load import load_spec
-from volnet.spec.training import OutputTarget
+from volnet.targets.affinities import AffinityTarget
+from volnet.targets.codes import OTHER
 from volnet.training import validation
 from volnet.training.learner import Learner
 from volnet.training.objectives.objective import Objective
@@ -43,18 +43,18 @@ def test_the_four_commands_segment_far_better_after_training(cli, write_spec, tm
 def test_the_best_weights_are_kept_with_their_threshold(
     write_spec, train, tmp_path, monkeypatch, ranks, kept
 ):
-    judged = []
+    validated = []
 
-    def judge(self, network, watch):
-        judged.append(pack_tensors(network.state_dict()))
-        return validation.Verdict(
-            ranks[len(judged) - 1], 0, {"output": {"threshold": len(judged) / 10, "voi": 0}}
+    def validate(self, network, watch):
+        validated.append(pack_tensors(network.state_dict()))
+        return validation.Validation(
+            ranks[len(validated) - 1], 0, {"output": {"threshold": len(validated) / 10, "voi": 0}}
         )
 
-    monkeypatch.setattr(validation.Validator, "judge", judge)
+    monkeypatch.setattr(validation.Validator, "validate", validate)
     assert train(write_spec(data={"holdout": 0.2}), steps=8)["kept_step"] == 2 * kept
     model = read_model(tmp_path / "run")
-    assert pack_tensors(model.weights) == judged[kept - 1] != judged[3]
+    assert pack_tensors(model.weights) == validated[kept - 1] != validated[3]
     assert model.outputs["output"]["threshold"] == kept / 10
 
 
@@ -103,7 +103,7 @@ def test_of_thresholds_that_score_about_alike_a_higher_one_is_chosen(slope, thre
 
 def test_leaks_into_unpainted_tissue_count_in_validation():
     whole = np.repeat(np.arange(1, 5, dtype=np.int32), 10) * np.ones((10, 10, 1), np.int32)
-    codes, objective = np.where(whole == 1, 1, OTHER), Objective(OutputTarget(), 3, "sigmoid", {}, "none")
+    codes, objective = np.where(whole == 1, 1, OTHER), Objective(AffinityTarget(), 3, "sigmoid", {}, "none")
 
     def voi(predicted):
         rows = validation.score_cuts(volnet.affinities_from_labels(predicted), codes, objective, None)

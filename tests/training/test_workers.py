@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import itertools
-import json
 import logging
 import shutil
 import signal
@@ -22,13 +21,13 @@ from volnet.network.build import build_network
 from volnet.network.model import unpack_tensors
 from volnet.network.runtime import Runtime
 from volnet.spec.load import load_spec
-from volnet.training import job, loop
+from volnet.training import dataset, job, loop
 from volnet.training.distributed import worker
-from volnet.training.distributed.connections import LOOPBACK, Connections, Lost, listen
 from volnet.training.distributed.exchange import Compress
 from volnet.training.distributed.launch import connect
-from volnet.training.distributed.rank import Rank, find_rank
+from volnet.training.distributed.rendezvous import LOOPBACK, Rendezvous, WorkerLost, listen, messages
 from volnet.training.distributed.state import split_state
+from volnet.training.distributed.world import World, find_world
 from volnet.training.learner import Learner
 from volnet.volumes import View
 
@@ -39,28 +38,29 @@ EXCHANGES = ["allreduce", "compress", {"type": "average", "every": 3}]
 
 @pytest.fixture
 def join(tmp_path):
-    """Make a new team's meeting place, and return the function that joins it."""
+    """Make a new group's rendezvous, and return the function that joins it."""
     key = ensure_key(tmp_path / "key.pem")
 
     def place(size):
         port = (server := listen(local=True)).getsockname()[1]
 
-        def meet(own):
-            return own.follow(LOOPBACK, lambda: port) if own.rank else own.lead(server)
+        def joining(rank):
+            own = Rendezvous(World(rank, size, rank, size), key)
+            return connect(own, lambda: own.join(LOOPBACK, lambda: port) if rank else own.host(server), CPU)
 
-        return lambda rank: connect(Connections(rank, size, key), meet, Rank(rank, size, rank, size), CPU)
+        return joining
 
     return place
 
 
 @pytest.fixture
 def on_each(join):
-    """Call a function with each worker's team, and return the futures."""
+    """Call a function with each worker's group, and return the futures."""
 
     def run(size, work):
         def worker(rank, joining=join(size)):  # noqa: B008
-            with joining(rank) as team:
-                return work(team)
+            with joining(rank) as group:
+                return work(group)
 
         with ThreadPoolExecutor(size) as pool:
             return [pool.submit(worker, rank) for rank in range(size)]
@@ -71,21 +71,20 @@ def on_each(join):
 @pytest.fixture(autouse=True)
 def workers_are_threads(monkeypatch, join):
     @contextlib.contextmanager
-    def local_team(seat, runtime):
-        def worker(rank, joining):
-            with contextlib.suppress(volnet.VolnetError, Interrupted), joining(rank) as team:
-                own = Rank(rank, seat.size, rank, seat.size)
-                worker._take_part(team, own, runtime, json.loads(team.deal()))
+    def local_group(world, runtime):
+        def run(rank, joining):
+            with contextlib.suppress(volnet.VolnetError, Interrupted), joining(rank) as group:
+                worker._train(group, runtime, group.broadcast())
 
-        joining = join(seat.size)
-        with ThreadPoolExecutor(seat.size) as pool:
-            others = [pool.submit(worker, rank, joining) for rank in range(1, seat.size)]
-            with joining(0) as team:
-                yield team
+        joining = join(world.size)
+        with ThreadPoolExecutor(world.size) as pool:
+            others = [pool.submit(run, rank, joining) for rank in range(1, world.size)]
+            with joining(0) as group:
+                yield group
             for other in others:
                 other.result()
 
-    monkeypatch.setattr(job, "local_team", local_team)
+    monkeypatch.setattr(job, "local_group", local_group)
     monkeypatch.setattr(worker, "_without_notices", contextlib.nullcontext)  # threads share the logger
     monkeypatch.setattr(Learner, "_seeded", lambda *_: contextlib.nullcontext())  # and PyTorch's generator
 
@@ -144,15 +143,17 @@ def test_averaging_every_step_of_plain_descent_is_allreduce(write_spec, train, t
 
 
 @pytest.mark.parametrize("exchange", EXCHANGES)
-def test_workers_hold_the_same_weights_when_they_have_met(write_spec, make_sampler, on_each, exchange):
+def test_workers_hold_the_same_weights_when_they_have_synchronized(
+    write_spec, make_sampler, on_each, exchange
+):
     path = write_spec(train={"exchange": exchange})
     spec, sampler = load_spec(path), make_sampler(path)[0]
 
-    def work(team):
-        learner = Learner(build_network(spec.graph, CPU), sampler.objectives, spec.train, team)
+    def work(group):
+        learner = Learner(build_network(spec.graph, CPU), sampler.objectives, spec.train, group)
         for step in range(3):
-            learner.step(sampler.draw(3 * step + team.rank), step, 1)
-        learner.align()
+            learner.step(sampler.draw(3 * step + group.rank), step, 1)
+        learner.synchronize()
         return dict(learner.network.named_parameters())
 
     first, *others = (each.result() for each in on_each(3, work))
@@ -163,10 +164,10 @@ def test_workers_hold_the_same_weights_when_they_have_met(write_spec, make_sampl
 def test_what_was_sent_plus_the_residuals_is_what_went_in(on_each):
     shapes = {"kernel": (5, 3, 1, 3, 7), "bias": (1,)}
 
-    def work(team):
-        exchange, random = Compress(team), torch.Generator().manual_seed(team.rank)
+    def work(group):
+        exchange, random = Compress(group), torch.Generator().manual_seed(group.rank)
         went_in, weights = ({key: torch.zeros(shape) for key, shape in shapes.items()} for _ in range(2))
-        if team.rank:  # another engine, with other strides
+        if group.rank:  # another engine, with other strides
             weights["kernel"] = weights["kernel"].contiguous(memory_format=torch.channels_last_3d)
 
         def step():
@@ -235,7 +236,7 @@ def test_workers_with_unlike_clocks_end_their_minutes_together(
     own, step = threading.local(), Learner.step
 
     def slow_step(learner, *args):
-        own.now = getattr(own, "now", 1) + (10, 20)[learner.team.rank]
+        own.now = getattr(own, "now", 1) + (10, 20)[learner.group.rank]
         return step(learner, *args)
 
     monkeypatch.setattr(Learner, "step", slow_step)
@@ -250,7 +251,7 @@ def test_one_workers_divergence_ends_the_run_with_its_cause(
     losses = Learner.losses
 
     def spoilt(learner, batch, step):
-        factor = torch.nan if (learner.team.rank, step) == (2, 1) else 1
+        factor = torch.nan if (learner.group.rank, step) == (2, 1) else 1
         return {name: loss * factor for name, loss in losses(learner, batch, step).items()}
 
     monkeypatch.setattr(Learner, "losses", spoilt)
@@ -262,44 +263,43 @@ def test_one_workers_divergence_ends_the_run_with_its_cause(
 
 
 def test_a_worker_that_leaves_is_missed_by_all(on_each):
-    def work(team):
-        if team.rank == 2:
+    def work(group):
+        if group.rank == 2:
             raise KeyboardInterrupt
-        team.mean(torch.ones(3))
+        group.all_reduce(torch.ones(3))
 
     first, second, _ = (each.exception() for each in on_each(3, work))
-    assert isinstance(first, Lost)
-    assert isinstance(second, Lost)
+    assert isinstance(first, WorkerLost)
+    assert isinstance(second, WorkerLost)
     assert "worker 2" in str(first)
 
 
 def test_a_worker_that_never_joins_is_named(join, monkeypatch):
-    monkeypatch.setattr("volnet.training.distributed.connections._SECONDS_TO_JOIN", 0.05)
+    monkeypatch.setattr("volnet.training.distributed.rendezvous._SECONDS_TO_JOIN", 0.05)
     joining = join(2)
     for rank in (0, 1):
-        with pytest.raises(Lost, match=f"did not join in time: {1 - rank}"), joining(rank):
+        with pytest.raises(WorkerLost, match=f"did not join in time: {1 - rank}"), joining(rank):
             pass
 
 
 def test_only_a_worker_with_the_key_is_admitted(tmp_path):
     keys, server = [ensure_key(tmp_path / name) for name in ("first.pem", "other.pem")], listen(local=True)
     address = server.getsockname()
-    with (
-        contextlib.closing(Connections(0, 2, keys[0])) as first,
-        contextlib.closing(Connections(1, 2, keys[1])) as other,
-        ThreadPoolExecutor(1) as thread,
-    ):
-        leading = thread.submit(first.lead, server)
+    first, other = (Rendezvous(World(rank, 2), key) for rank, key in enumerate(keys))
+    with ThreadPoolExecutor(1) as thread:
+        hosting = thread.submit(first.host, server)
         try:
             assert_turned_away(address)
             with pytest.raises(volnet.InputError, match=r"another key than .*other\.pem\. Copy"):
-                other.follow(LOOPBACK, lambda: address[1])
-            assert not first.star
+                other.join(LOOPBACK, lambda: address[1])
+            assert not hosting.done()
         finally:
             shutil.copy(*keys)
-            other.follow(LOOPBACK, lambda: address[1])
-        leading.result()
-    assert list(first.star) == [1] and server.fileno() == -1
+            rings = [other.join(LOOPBACK, lambda: address[1]), hosting.result()]
+    for ring in rings:
+        with ring.incoming, ring.outgoing:
+            assert len(ring.hosts) == 2
+    assert server.fileno() == -1
 
 
 def test_processes_agree_on_a_new_key_and_refuse_one_that_others_can_read(tmp_path):
@@ -323,9 +323,13 @@ def test_processes_agree_on_a_new_key_and_refuse_one_that_others_can_read(tmp_pa
 def test_sums_and_gathers_of_any_length_reach_every_worker(on_each, size):
     lengths = [1, 4, 2_000_003]  # fewer values than workers, and more than the sockets' buffers hold
 
-    def work(team):
-        sums = [team._sum(torch.arange(length) * (team.rank + 1)) for length in lengths]
-        return sums, team.gather(bytes([team.rank]) * team.rank)
+    def work(group):
+        sums = [group.all_reduce(torch.arange(length) * (group.rank + 1)) for length in lengths]
+        assert group.gather(group.rank) == ([] if group.rank else list(range(1, size)))
+        assert (
+            group.broadcast(f"from {group.rank} \udcff") == "from 0 \udcff"
+        )  # as in a path that is not UTF-8
+        return sums, group.all_gather(bytes([group.rank]) * group.rank)
 
     for sums, gathered in (each.result() for each in on_each(size, work)):
         assert gathered == [bytes([rank]) * rank for rank in range(size)]
@@ -334,8 +338,9 @@ def test_sums_and_gathers_of_any_length_reach_every_worker(on_each, size):
 
 
 def test_workers_with_other_voxels_are_refused_and_a_copy_is_not(write_spec, train, tmp_path, monkeypatch):
-    spec, open_stacks = write_spec(), worker.open_stacks
-    monkeypatch.setattr(worker, "fingerprints", lambda *_: {"data": "a file with other times"})
+    spec, open_stacks, identity = write_spec(), dataset.open_stacks, View.identity
+    # As with copies of large files, which have other times.
+    monkeypatch.setattr(View, "identity", lambda view: identity(view) + threading.current_thread().name)
     assert train(spec, "copy", workers=2)["steps"] == 4
 
     def with_one_other_voxel(*args):
@@ -351,7 +356,7 @@ def test_workers_with_other_voxels_are_refused_and_a_copy_is_not(write_spec, tra
             first = dataclasses.replace(first, images={"input": View(image, image.info, read)})
         return [first, *rest]
 
-    monkeypatch.setattr(worker, "open_stacks", with_one_other_voxel)
+    monkeypatch.setattr(dataset, "open_stacks", with_one_other_voxel)
     with pytest.raises(volnet.InputError, match=r"raw.* is not the same for worker 1.*DIFFERENT_DATA=1"):
         train(spec, workers=2)
     assert not (tmp_path / "run").exists()
@@ -359,29 +364,36 @@ def test_workers_with_other_voxels_are_refused_and_a_copy_is_not(write_spec, tra
     assert train(spec, workers=2)["steps"] == 4
 
 
-def test_a_busy_worker_answers_roll_calls(on_each, monkeypatch):
-    monkeypatch.setattr("volnet.training.distributed.group._SECONDS_BETWEEN_ANSWERS", 0.01)
-    answered = threading.Semaphore(0)
+def test_a_busy_worker_keeps_sending(on_each, monkeypatch):
+    monkeypatch.setattr("volnet.training.distributed.group._SECONDS_IDLE", 0.01)
+    heard = threading.Semaphore(0)
 
-    def work(team):
-        if team.rank == 1:
-            roll_call = team._roll_call
-            team._roll_call = lambda *args: (roll_call(*args), answered.release())[0]
-        else:  # busy until the other has had five answers
-            assert all(answered.acquire(timeout=60) for _ in range(5))
-        return team.highest(team.rank, 7 - team.rank)
+    def counted(connection):
+        for message in messages(connection):
+            if message is None and threading.current_thread() in waiting:
+                heard.release()
+            yield message
 
-    assert [each.result() for each in on_each(2, work)] == [[1, 7]] * 2
+    def work(group):
+        if group.rank == 1:
+            waiting.append(threading.current_thread())
+        else:  # busy until the other has heard from it five times
+            assert all(heard.acquire(timeout=60) for _ in range(5))
+        return group.all_gather(7 - group.rank)
+
+    waiting = []
+    monkeypatch.setattr("volnet.training.distributed.group.messages", counted)
+    assert [each.result() for each in on_each(2, work)] == [[7, 6]] * 2
 
 
 def test_workers_divide_the_cores_and_take_the_gpus_in_turn(monkeypatch):
-    monkeypatch.setattr("volnet.training.distributed.rank.usable_cores", lambda: 9)
+    monkeypatch.setattr("volnet.training.distributed.world.usable_cores", lambda: 9)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
-    assert find_rank(None).share(Runtime()) == Runtime()
-    assert Rank(3, 4, 1, 2).share(Runtime(device="cuda")) == Runtime(device="cuda:1", threads=4)
-    assert Rank(3, 4).share(Runtime(device="cuda:1", threads=2)) == Runtime(device="cuda:1", threads=2)
-    assert [Rank(rank, 3, rank, 3).device("cuda").index for rank in range(3)] == [0, 1, 0]
-    assert [Rank(rank, 2, rank, 2).device("cuda:1").index for rank in range(2)] == [1, 1]
+    assert find_world(None).share(Runtime()) == Runtime()
+    assert World(3, 4, 1, 2).share(Runtime(device="cuda")) == Runtime(device="cuda:1", threads=4)
+    assert World(3, 4).share(Runtime(device="cuda:1", threads=2)) == Runtime(device="cuda:1", threads=2)
+    assert [World(rank, 3, rank, 3).device("cuda").index for rank in range(3)] == [0, 1, 0]
+    assert [World(rank, 2, rank, 2).device("cuda:1").index for rank in range(2)] == [1, 1]
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 import torch
 from torch import Tensor
+from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from volnet.errors import VolnetError
 from volnet.network.module import Network, layer_of
@@ -29,13 +30,13 @@ class Learner:
         network: Network,
         objectives: Mapping[str, Objective],
         settings: Train,
-        team: ProcessGroup = ALONE,
+        group: ProcessGroup = ALONE,
     ) -> None:
         self.network, self.objectives, self.settings = network.train(), objectives, settings
-        self.team, self.exchange = team, choose_exchange(settings.exchange, team)
+        self.group, self.exchange = group, choose_exchange(settings.exchange, group)
         self.optimizer = build_optimizer(network, settings.optimizer)
         self.device = next(network.parameters()).device
-        self._learning = [weight for group in self.optimizer.param_groups for weight in group["params"]]
+        self._learning = [weight for each in self.optimizer.param_groups for weight in each["params"]]
         self._keys = {weight: key for key, weight in network.named_parameters()}
         self._current = network.state_dict()
         self.average = _copy(self._current) if settings.average else self._current
@@ -46,7 +47,7 @@ class Learner:
         Returns each loss, as `name`, or as `output/name` where there are several outputs.
         """
         self.optimizer.zero_grad()
-        with self._seeded(step * self.team.size + self.team.rank):
+        with self._seeded(step * self.group.size + self.group.rank):
             losses = self.losses(batch, step)
         values = torch.stack(list(losses.values()))
         found = dict(zip(losses, values.tolist(), strict=True))
@@ -60,15 +61,15 @@ class Learner:
         self._update(step, rate)
         return found
 
-    def align(self) -> None:
+    def synchronize(self) -> None:
         """Agree on the weights with the other workers."""
-        self.exchange.align(self._learning)
+        self.exchange.synchronize(self._learning)
 
     def losses(self, batch: Batch, step: int) -> dict[str, Tensor]:
         inputs = {node: to_device(image, self.device) for node, image in batch.inputs.items()}
         logits = self.network(inputs, logits=True)
         logits = logits if isinstance(logits, dict) else {self.network.graph.outputs[0]: logits}
-        with_zalis = step >= self.settings.zalis.start
+        zalis = step >= self.settings.zalis.start
         return {
             f"{node}/{name}" if len(self.objectives) > 1 else name: loss
             for node, objective in self.objectives.items()
@@ -77,8 +78,8 @@ class Learner:
                 batch.truths[node],
                 objective,
                 self.settings,
-                with_zalis=with_zalis,
-                team=self.exchange.pool,
+                self.exchange.pool,
+                with_zalis=zalis,
             ).items()
         }
 
@@ -108,7 +109,9 @@ class Learner:
             # Early on the average spans only the last tenth of the steps, to forget the random start.
             decay = min(self.settings.average, step / (step + 10))
             keys = [key for key, value in self._current.items() if value.is_floating_point()]
-            torch._foreach_lerp_([self.average[k] for k in keys], [self._current[k] for k in keys], 1 - decay)
+            get_ema_multi_avg_fn(decay)(
+                [self.average[k] for k in keys], [self._current[k] for k in keys], step
+            )
 
     def check_weights(self) -> None:
         if layers := _not_finite(self._current):

@@ -82,10 +82,11 @@ def optimizer_state(optimizer: torch.optim.Optimizer, network: Network) -> dict[
 def restore_optimizer(
     optimizer: torch.optim.Optimizer, network: Network, state: Mapping[str, torch.Tensor]
 ) -> None:
-    weights = dict(network.named_parameters())
+    weights = {name: weight for name, weight in network.named_parameters() if weight.requires_grad}
     for key, value in state.items():
         kind, name = key.split("/", 1)
-        weight = weights[name]
+        if (weight := weights.get(name)) is None:  # frozen since its momentum was imported
+            continue
         # Fused optimisers walk a weight and its state with the same strides.
         placed = torch.empty_like(weight).copy_(value) if value.ndim else value.to(weight.device, copy=True)
         optimizer.state[weight][kind] = placed

@@ -19,19 +19,11 @@ from volnet.progress import silent
 from volnet.spec.costs import training_memory
 from volnet.spec.load import parse_spec
 from volnet.spec.normalization import Normalization
-from volnet.training.data.images import measure_images, settle_normalizations
+from volnet.training.data.images import measure_images, resolve_normalizations
 from volnet.training.data.inspection import Findings, inspect_pair
-from volnet.volumes import (
-    ReadOptions,
-    Volume,
-    align,
-    as_image,
-    crop,
-    open_volume,
-    relative_name,
-    resolve_region,
-)
-from volnet.volumes.labels import LabelOptions, read_labels
+from volnet.training.options import SourceOptions
+from volnet.volumes import Volume, align, as_image, crop, open_volume, relative_name, resolve_region
+from volnet.volumes.labels import read_labels
 
 _WIDTHS = (16, 32, 64, 96)
 # Finer voxels than this get a fourth level, or the net would not see across a neurite. In nm.
@@ -88,7 +80,7 @@ def _spec_text(
     def flow(value: Any) -> str:
         return json.dumps(value, ensure_ascii=False)
 
-    entries = [f"{key}: {flow(value)}" for key, value in source.items() if value is not None]
+    entries = [f"{key}: {flow(value)}" for key, value in source.items()]
     if "zero" not in source:
         entries.append("# zero: background  # label 0 is no object; `other` if unpainted; or `unlabelled`")
     faults = (
@@ -142,28 +134,21 @@ def _assumed_size(name: str, found: Findings, depth: int) -> Spacing:
 def _check_image(image: Volume, part: Box) -> None:
     """Refuse what training would: in all of a small image, and in a part of a large one."""
     images = {"": image if image.info.box.size <= _CHECKED_VOXELS else crop(image, part)}
-    measure_images(images, settle_normalizations({"": Normalization()}, images, repair=True), silent)
+    measure_images(images, resolve_normalizations({"": Normalization()}, images, repair=True), silent)
 
 
-def plan_spec(
-    raw: str,
-    labels: str,
-    folder: Path,
-    reading: ReadOptions,
-    region: str | None,
-    zero: str | None,
-    meaning: LabelOptions,
-) -> str:
+def plan_spec(raw: str, labels: str, folder: Path, options: SourceOptions) -> str:
     """The text of a spec that is to lie in `folder`."""
+    reading = options.reading
     with open_volume(raw, reading) as stored, open_volume(labels, reading.secondary()) as stored_labels:
         image = as_image(stored)
         ids, covered = align(image, stored_labels)
-        box = covered.intersect(resolve_region(image, region))
+        box = covered.intersect(resolve_region(image, options.region))
         if not box.size:
             raise InputError(f"{labels} covers {covered}, which is outside --region. Choose another region.")
-        true = read_labels(stored_labels, meaning, grid=image, box=box, image=image)
+        true = read_labels(stored_labels, options.meaning, grid=image, box=box, image=image)
         _check_image(image, true.sample[0][0])
-        found = inspect_pair(image, true, box, zero)
+        found = inspect_pair(image, true, box, options.zero)
     stated = image.info.voxel_size or ids.info.voxel_size
     plan = _plan_net(stated or _assumed_size(raw, found, box.shape[0]), box.shape)
     serial = not found.light and plan.size[0] >= 2 * min(plan.size[1:])
@@ -172,12 +157,9 @@ def plan_spec(
         key: name if back == "." else relative_name(name, back)
         for key, name in (("raw", raw), ("labels", labels))
     }
-    source |= {"region": region, "axes": reading.axes, "voxel_size": reading.voxel_size}
-    source |= {"input_dtype": None if reading.input_dtype is None else str(reading.input_dtype)}
-    if found.zero and not zero:
+    source |= dataclasses.replace(options, zero=found.zero).spec_keys()
+    if found.zero and not options.zero:
         log.info("The spec takes label 0 for background. If it marks what was not painted, give --zero.")
-    said = dataclasses.asdict(meaning) | {"zero": found.zero, "per_section": None}
-    source |= {key: value for key, value in said.items() if value}
 
     voxels = _PATCH_VOXELS
     while True:

@@ -5,54 +5,58 @@ import os
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field
 
-from volnet.errors import InputError
+from volnet.files.recipe import Stamp
+from volnet.files.records import Fields, RecordFormat
 from volnet.network.model import read_extra
 
-VERSION = 1
 RECORD, STATE, LOG = "training.json", "training.safetensors", "log.jsonl"
+
+
+def _from_version_1(fields: Fields) -> Fields:
+    """Its recipe has other digests, which `recipe.stored_stamp` translates."""
+    names = {"judged": "validated_step", "kept": "best_step", "rank": "best_score"}
+    renamed = {names.get(name, name): value for name, value in fields.items()}
+    return {"repairs": False, "recipe": Stamp("", fields["fingerprints"]), **renamed}
+
+
+FORMAT = RecordFormat(2, "Copy the model again.", "volnet_training", {1: _from_version_1})
 
 
 class Record(BaseModel):
     """`training.json`. It changes together with the weights."""
 
-    volnet_training: int = VERSION
-    fingerprints: dict[str, str]
-    """Of each thing that shapes the weights, so that a refusal can say which has changed."""
+    volnet_training: int = FORMAT.version
+    recipe: Stamp
     origin: str | None = None
     """The digest of the model that the run began from, if it was given in place of a spec."""
-    repairs: bool = False
+    repairs: bool = True
     """Whether images are repaired. A run that version 1 began goes on without."""
     step: int = 0
     seconds: float = 0
-    judged: int = 0
-    """The last step whose weights were considered for keeping."""
-    kept: int = 0
+    validated_step: int = 0
+    """The last step at which validation was due."""
+    best_step: int = 0
     """The step whose weights the model holds."""
-    rank: float | None = None
+    best_score: float | None = None
     """The lowest of any validation."""
     validation: dict[str, Any] = Field(default_factory=dict)
-    """The kept weights' loss, and their threshold and scores by output."""
+    """The loss of the model's weights, and their threshold and scores by output."""
     log_bytes: int = 0
     workers: int = Field(default=1, ge=1)
     """How many the state was saved from."""
     engines: list[dict[str, str]] = Field(default_factory=list)
-    """The `Network.choices` of each worker after the first, whose own are the model's."""
+    """The `Network.choices` of each rank above 0. Those of rank 0 are the model's."""
+
+    judged = property(lambda self: self.validated_step)
+    kept = property(lambda self: self.best_step)
+    rank = property(lambda self: self.best_score)
 
 
 def read_record(folder: Path) -> Record | None:
-    if (content := read_extra(folder, RECORD)) is None:
-        return None
-    try:
-        if (version := json.loads(content)["volnet_training"]) > VERSION:
-            raise InputError(
-                f"{folder / RECORD} has format version {version}, and this volnet reads up to version "
-                f"{VERSION}. Upgrade volnet to train it on."
-            )
-        return Record.model_validate_json(content)
-    except (json.JSONDecodeError, ValidationError, KeyError, TypeError):
-        raise InputError(f"{folder / RECORD} is damaged. Copy the model again.") from None
+    content = read_extra(folder, RECORD)
+    return None if content is None else FORMAT.read(content, folder / RECORD, Record.model_validate)
 
 
 class Log:

@@ -18,7 +18,7 @@ def signals_held() -> Iterator[list[int]]:
     received: list[int] = []
     first = 0.0
 
-    def note(number: int, frame: object) -> None:
+    def handle(number: int, frame: object) -> None:
         nonlocal first
         if not received:
             first = time.monotonic()
@@ -28,7 +28,7 @@ def signals_held() -> Iterator[list[int]]:
 
     in_main_thread = threading.current_thread() is threading.main_thread()  # no other may set handlers
     numbers = (signal.SIGINT, signal.SIGTERM) if in_main_thread else ()
-    before = {number: signal.signal(number, note) for number in numbers}
+    before = {number: signal.signal(number, handle) for number in numbers}
     try:
         yield received
     finally:

@@ -4,60 +4,63 @@ import dataclasses
 import logging
 from pathlib import Path
 
+from torch import Tensor
+
 from volnet.errors import InputError
 from volnet.network.model import Model, read_extra, read_model, unpack_tensors
 from volnet.network.module import Network, layer_of
 from volnet.network.znn import MOMENTA
 from volnet.spec.load import Spec
-from volnet.training.distributed.state import give_states, split_state
-from volnet.training.learner import Learner
-from volnet.training.objectives.objective import output_attrs
-from volnet.training.optimizers import VELOCITY, ZnnRule, restore_optimizer
+from volnet.training.optimizers import VELOCITY
+from volnet.training.overrides import Origin
 from volnet.training.record import STATE, Record
-from volnet.training.request import Origin
+
+Start = tuple[Model, dict[str, Tensor]]
+"""The model so far, and a checkpoint as `distributed.state` lays it out."""
 
 log = logging.getLogger(__name__)
 
 
-def resume(learner: Learner, folder: Path, record: Record) -> Model:
-    """Put every worker into the state that was saved, and return the model that was kept."""
+def saved_start(folder: Path, record: Record, workers: int) -> Start:
     model = read_model(folder)
     if (state := read_extra(folder, STATE)) is None:
         raise InputError(
             f"{folder} has lost its {STATE}, so it cannot resume. To go on from its weights: "
             f"volnet train {folder} --out NEW"
         )
-    learner.network.choices.update(model.engines)
     log.info("Resuming after step %d.", record.step)
-    own, *others = split_state(unpack_tensors(state, folder / STATE), record.workers, learner.team.size)
-    learner.restore(own)
-    give_states(learner, others)
-    return model
+    if workers != record.workers:
+        log.info(
+            "The workers go from %d to %d, and with them the patches of a step.", record.workers, workers
+        )
+    return model, unpack_tensors(state, folder / STATE)
 
 
-def begin(learner: Learner, spec: Spec, origin: Origin | None) -> Model:
-    """Give every worker the first weights, and return them as a model."""
-    model = untrained_model(spec, origin)
-    learner.restore(
-        {f"{part}/{key}": value for part in ("weights", "average") for key, value in model.weights.items()}
-    )
-    if origin:
-        _take_momenta(learner, origin.folder)
-    give_states(learner, [learner.state()] * (learner.team.size - 1))
-    return model
+def fresh_start(spec: Spec, origin: Origin) -> Start:
+    """An imported ZNN checkpoint also brings its momenta."""
+    model = dataclasses.replace(untrained_model(spec, origin), engines={})
+    state = {f"weights/{key}": value for key, value in model.weights.items()}
+    state |= {f"average/{key}": value.clone() for key, value in model.weights.items()}
+    if origin.model and (content := read_extra(origin.path, MOMENTA)):
+        if spec.train.optimizer.type == "znn":
+            momenta = unpack_tensors(content, origin.path / MOMENTA)
+            state |= {f"optimizer/{VELOCITY}/{key}": value for key, value in momenta.items()}
+        else:
+            log.info('The momenta in %s are left unused. They need "optimizer: znn".', origin.path)
+    return model, state
 
 
-def untrained_model(spec: Spec, origin: Origin | None) -> Model:
+def untrained_model(spec: Spec, origin: Origin) -> Model:
     """The model before the first step, which needs no data."""
-    if origin:
+    if origin.model:
         return dataclasses.replace(origin.model, spec=spec)
     network = Network(spec.graph, spec.train.seed)
     if spec.train.start_from:
         _take_layers(network, spec.train.start_from)
     outputs = {
-        node: output_attrs(spec.target.of(node), channels)
+        node: target.stamp(channels)
         for node in spec.graph.outputs
-        if spec.target.of(node).accepts(channels := spec.graph.nodes[node].channels)
+        if (target := spec.target.of(node)).accepts(channels := spec.graph.nodes[node].channels)
     }
     return Model(spec, network.state_dict(), outputs=outputs)
 
@@ -76,16 +79,3 @@ def _take_layers(network: Network, folder: str) -> None:
     network.load_state_dict(taken, strict=False)
     rest = f" These start afresh: {', '.join(fresh)}." if fresh else ""
     log.info("Took %d layers from %s.%s", len(set(map(layer_of, taken))), folder, rest)
-
-
-def _take_momenta(learner: Learner, folder: Path) -> None:
-    """Carry on with the momenta of an imported ZNN checkpoint, if the model has them."""
-    if (content := read_extra(folder, MOMENTA)) is None:
-        return
-    if not isinstance(learner.optimizer, ZnnRule):
-        log.info('The momenta in %s are left unused. They need "optimizer: znn".', folder)
-        return
-    learning = {key for key, weight in learner.network.named_parameters() if weight.requires_grad}
-    momenta = unpack_tensors(content, folder / MOMENTA)
-    state = {f"{VELOCITY}/{key}": value for key, value in momenta.items() if key in learning}
-    restore_optimizer(learner.optimizer, learner.network, state)

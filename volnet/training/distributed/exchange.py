@@ -19,8 +19,8 @@ class Exchange:
     private: tuple[str, ...] = ()
     """The parts of a learner's state that differ from worker to worker."""
 
-    def __init__(self, team: ProcessGroup = ALONE) -> None:
-        self.team = team
+    def __init__(self, group: ProcessGroup) -> None:
+        self.group = group
         self.pool = ALONE
         """The workers whose patches are one batch to the losses."""
         self.residuals: dict[str, Tensor] = {}
@@ -34,22 +34,22 @@ class Exchange:
         step()
 
     def due(self, step: int) -> bool:
-        """Whether the workers meet once this many steps are done. They also meet to validate."""
+        """Whether the workers synchronize once this many steps are done. They also do to validate."""
         return True
 
-    def align(self, weights: Sequence[Tensor]) -> None:
-        """Make the workers' weights the same, when they meet."""
+    def synchronize(self, weights: Sequence[Tensor]) -> None:
+        """Make the workers' weights the same."""
 
 
 class AllReduce(Exchange):
     """The mean gradient, which is that of one worker with everyone's patches."""
 
-    def __init__(self, team: ProcessGroup) -> None:
-        super().__init__(team)
-        self.pool = team
+    def __init__(self, group: ProcessGroup) -> None:
+        super().__init__(group)
+        self.pool = group
 
     def combine(self, gradients: Mapping[str, Tensor], clip: Callable[[], None]) -> None:
-        _take_mean(self.team, list(gradients.values()))
+        _take_mean(self.group, list(gradients.values()))
         clip()
 
 
@@ -58,15 +58,15 @@ class Average(Exchange):
 
     private = ("optimizer",)
 
-    def __init__(self, team: ProcessGroup, every: int) -> None:
-        super().__init__(team)
+    def __init__(self, group: ProcessGroup, every: int) -> None:
+        super().__init__(group)
         self.every = every
 
     def due(self, step: int) -> bool:
         return step % self.every == 0
 
-    def align(self, weights: Sequence[Tensor]) -> None:
-        _take_mean(self.team, weights)
+    def synchronize(self, weights: Sequence[Tensor]) -> None:
+        _take_mean(self.group, weights)
 
 
 class Compress(Exchange):
@@ -94,27 +94,27 @@ class Compress(Exchange):
             total = bitmap.decode(received[0], weight.numel())
             for message in received[1:]:  # in the order of ranks, so that all workers round alike
                 total += bitmap.decode(message, weight.numel())
-            weight.copy_(before[key] + total.view(weight.shape) / self.team.size)
+            weight.copy_(before[key] + total.view(weight.shape) / self.group.size)
 
     def _gather(self, words: Tensor) -> list[Tensor]:
         """Everyone's words. Most bits are 0, so they travel in a Huffman code."""
         coder = zlib.compressobj(strategy=zlib.Z_HUFFMAN_ONLY)
-        gathered = self.team.gather(coder.compress(words.cpu().numpy().tobytes()) + coder.flush())
+        gathered = self.group.all_gather(coder.compress(words.cpu().numpy().tobytes()) + coder.flush())
         plain = (bytearray(zlib.decompressobj().decompress(content)) for content in gathered)
         return [torch.frombuffer(content, dtype=words.dtype).to(words.device) for content in plain]
 
 
-def choose_exchange(settings: spec.Exchange, team: ProcessGroup) -> Exchange:
-    if team.size == 1:
-        return Exchange()
+def choose_exchange(settings: spec.Exchange, group: ProcessGroup) -> Exchange:
+    if group.size == 1:
+        return Exchange(group)
     if settings.type == "average":
-        return Average(team, settings.every)
-    return Compress(team) if settings.type == "compress" else AllReduce(team)
+        return Average(group, settings.every)
+    return Compress(group) if settings.type == "compress" else AllReduce(group)
 
 
 @torch.no_grad()
-def _take_mean(team: ProcessGroup, tensors: Sequence[Tensor]) -> None:
+def _take_mean(group: ProcessGroup, tensors: Sequence[Tensor]) -> None:
     """In one message, and in the order of indices, since each worker's engine chooses its own strides."""
-    flat = team.mean(torch.cat([tensor.reshape(-1) for tensor in tensors]))
+    flat = group.all_reduce(torch.cat([tensor.reshape(-1) for tensor in tensors])).div_(group.size)
     for tensor, part in zip(tensors, flat.split([tensor.numel() for tensor in tensors]), strict=True):
         tensor.copy_(part.view(tensor.shape))

@@ -37,7 +37,7 @@ class Comparison:
         else:
             exclusive = objective.squashing == "softmax"
             known = int(np.count_nonzero(truth.known[:, 0] if exclusive else truth.known))
-            self.count = (group.total(known) or 1) / group.size
+            self.count = (int(group.all_reduce(torch.tensor([known]))) or 1) / group.size
 
     @functools.cached_property
     def output(self) -> Tensor:
@@ -62,10 +62,15 @@ class Comparison:
         """One minus the soft Dice score (Milletari et al., 2016), averaged over channels."""
         known, over = to_device(self.truth.known, self.logits.device), (0, 2, 3, 4)
         output, target = self.output * known, self.target * known
-        shared, both = (
-            self.group.pooled(each.sum(over)) for each in (output * target, output * output + target)
-        )
+        shared, both = (self._pooled(each.sum(over)) for each in (output * target, output * output + target))
         return 1 - ((2 * shared + 1) / (both + 1)).mean()
+
+    def _pooled(self, tensor: Tensor) -> Tensor:
+        """The sum over the workers, such that the mean of their gradients is the sum's gradient."""
+        if self.group.size == 1:
+            return tensor
+        own = tensor.detach()
+        return self.group.all_reduce(own.clone()) + self.group.size * (tensor - own)
 
     def zalis(self) -> Tensor:
         """Each edge's loss towards parting or joining, once for every pair whose bottleneck it is."""

@@ -1,0 +1,36 @@
+"""`volnet init`: write a spec that is planned from the data and the machine."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from volnet.files.output_file import OutputFile, holds
+from volnet.options import OVERWRITE, Options, option, takes, text
+from volnet.training.options import SourceOptions
+from volnet.volumes import Name
+from volnet.volumes.inputs import input_paths
+
+
+@dataclass(frozen=True)
+class InitOptions(Options):
+    out: str = option("spec.yaml", "The spec to write.", text, "PATH")
+    source: SourceOptions = SourceOptions()
+    overwrite: bool = OVERWRITE.field()
+
+
+@takes(InitOptions)
+def init(raw: Name, labels: Name, *, options: InitOptions) -> Path:
+    """Write a commented spec for an image and its labels, and return its path."""
+    from volnet.training.planning import plan_spec
+
+    out, inputs = Path(options.out), input_paths([raw, labels])
+    OutputFile(out, inputs=inputs, overwrite=True)  # a name that cannot be written is refused before the work
+    content = plan_spec(os.fspath(raw), os.fspath(labels), out.parent, options.source).encode()
+    OutputFile(
+        out,
+        inputs=inputs,
+        overwrite=options.overwrite,
+        is_ours=lambda path: holds(path, content),
+        reason="may hold your changes",
+    ).save(content)
+    return out

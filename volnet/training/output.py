@@ -1,0 +1,145 @@
+"""A model's folder as the output of training, with the run's record, log and report beside the model."""
+
+import contextlib
+import hashlib
+import shutil
+from pathlib import Path
+from typing import Any
+
+from volnet.errors import InputError
+from volnet.files.atomic import saving
+from volnet.files.output_file import holds
+from volnet.files.paths import is_within
+from volnet.files.recipe import Stamp
+from volnet.jobs.output import FOREIGN
+from volnet.network.folder import INCOMING, READY, read_file
+from volnet.network.manifest import MANIFEST, SPEC, WEIGHTS, is_model, read_manifest
+from volnet.network.model import Model, read_extra, read_model, write_model
+from volnet.network.output import ModelOutput, holds_only, model_files
+from volnet.report.files import drawn_by_volnet
+from volnet.spec.load import Spec
+from volnet.training.dataset import Dataset, volume_names
+from volnet.training.overrides import Origin
+from volnet.training.recipe import stored_stamp, training_recipe, untrained_recipe
+from volnet.training.record import FORMAT, LOG, RECORD, STATE, Record, read_record
+from volnet.training.reporting.reporter import REPORT
+from volnet.volumes import Name
+from volnet.volumes.partial import Partial
+
+# With --overwrite, a run grows here, inside the model that it replaces once it is whole.
+REPLACEMENT = ".replacement"
+# In there, this says which model was given up, so that the run can be resumed without --overwrite.
+_REPLACES = "replaces"
+_RUN_FILES = (MANIFEST, SPEC, WEIGHTS, INCOMING, READY, RECORD, STATE, LOG, REPORT, _REPLACES)
+
+
+def write_untrained(folder: Path, model: Model, origin: Origin, *, overwrite: bool) -> None:
+    """Write a model that has seen no data, and so has no run to resume."""
+
+    def stamp_of(folder: Path) -> Stamp:
+        return untrained_recipe(read_model(folder)).stamp
+
+    files = _files_at_stake(folder, model.spec, origin, overwrite)
+    with ModelOutput(
+        folder, untrained_recipe(model), stamp_of, overwrite=overwrite, **files
+    ).hold() as output:
+        if not output.finished:
+            write_model(folder, model)
+            for stale in (LOG, REPORT):
+                (folder / stale).unlink(missing_ok=True)
+
+
+class RunOutput(ModelOutput):
+    """It counts as `finished` from the first save, since a run whose budget is raised goes on in place."""
+
+    foreign = f"holds a model that was not trained here, or has lost its {RECORD}"
+
+    def __init__(self, folder: Path, dataset: Dataset, origin: Origin, *, overwrite: bool) -> None:
+        files = _files_at_stake(folder, dataset.spec, origin, overwrite)
+        self._dataset, self._in_place = dataset, origin.is_model_in(folder)
+        saved = read_record(folder) if self._in_place else None
+        self._origin = saved.origin if saved else origin.model.digest() if origin.model else None
+        recipe = training_recipe(dataset, self._origin)
+        super().__init__(folder, recipe, self._stamp, overwrite=overwrite, **files)
+        self.remedy = (
+            f"Choose another --out{'' if self._in_place else ', or replace it with --overwrite'}. "
+            f"To go on from its weights, add the new options to: volnet train {folder} --out NEW"
+        )
+
+    def signature(self) -> str:
+        return hashlib.sha256(read_file(self.folder, MANIFEST)).hexdigest()
+
+    def unfinished(self) -> Partial | None:
+        replacement = self.folder / REPLACEMENT
+        if (
+            is_model(self.folder)
+            and not self._in_place
+            and holds(replacement / _REPLACES, self.signature().encode())
+        ):
+            with contextlib.suppress(InputError):  # a damaged one counts as none
+                return Partial(self._stamp(replacement) or FOREIGN, replaces=self.signature())
+        return None
+
+    def _stamp(self, folder: Path) -> Stamp | None:
+        if record := read_record(folder):
+            return stored_stamp(record, self.recipe, self._dataset)
+        return None if self._in_place and not _has_run(folder) else FOREIGN
+
+    @property
+    def place(self) -> Path:
+        """The folder that the run is saved in."""
+        return self.folder / REPLACEMENT if self.replaces else self.folder
+
+    def open_record(self) -> Record:
+        """That of the run to resume, or else a new one."""
+        if (self.finished or self.resumed) and (saved := read_record(self.place)):
+            return saved.model_copy(update={"volnet_training": FORMAT.version, "recipe": self.recipe.stamp})
+        if self.replaces:
+            shutil.rmtree(self.place, ignore_errors=True)
+            with saving(self.place / _REPLACES) as file:
+                file.write(self.replaces.encode())
+        return Record(recipe=self.recipe.stamp, origin=self._origin)
+
+    def commit(self) -> None:
+        """Put a finished run in the place of the model that `--overwrite` gives up."""
+        folder, place = self.folder, self.place
+        if place == folder:
+            return
+        self.check()
+        files = {name: read_extra(place, name) or b"" for name in (RECORD, STATE)}
+        with saving(folder / LOG) as log:
+            log.write((place / LOG).read_bytes())
+            write_model(folder, read_model(place), files)
+        (folder / REPORT).unlink(missing_ok=True)
+        with contextlib.suppress(FileNotFoundError):  # a run goes on even if it cannot write its report
+            (place / REPORT).replace(folder / REPORT)
+        shutil.rmtree(place)
+
+
+def _files_at_stake(folder: Path, spec: Spec, origin: Origin, overwrite: bool) -> dict[str, Any]:
+    """What a run reads and writes, as the arguments of `ModelOutput`."""
+    inputs: list[Name] = [*volume_names(spec)]
+    if not origin.is_model_in(folder):
+        inputs += model_files(origin.path) if origin.model else [origin.path]
+        if overwrite and spec.train.start_from:
+            inputs += model_files(spec.train.start_from)
+    elif overwrite:
+        raise InputError(
+            f"The output {folder} is also the input, whose weights --overwrite would give up. "
+            "Leave that out to train it on, or choose another --out."
+        )
+    if origin.model and is_within(origin.path, folder / REPLACEMENT):
+        inputs.append(folder / REPLACEMENT)
+    unlisted = {
+        LOG: lambda path: _has_run(folder) or (is_model(folder) and drawn_by_volnet(folder / REPORT)),
+        REPORT: lambda path: drawn_by_volnet(path) or not path.is_file(),
+        REPLACEMENT: lambda path: holds_only(path, _RUN_FILES),
+    }
+    return {"inputs": inputs, "extra_files": [RECORD, STATE], "unlisted": unlisted}
+
+
+def _has_run(folder: Path) -> bool:
+    """Whether the model was trained here, or is too damaged to say that it was not."""
+    with contextlib.suppress(InputError):
+        return is_model(folder) and RECORD in read_manifest(folder).files
+    return True
