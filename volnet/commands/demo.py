@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import volnet
+from volnet.commands.evaluate import evaluate
 from volnet.errors import InputError
 from volnet.network.runtime import Runtime
 from volnet.options import OVERWRITE, Options, number, option, takes
@@ -54,7 +55,6 @@ def demo(
     folder: Name = "volnet-demo", *, options: DemoOptions, progress: Progress = silent
 ) -> dict[str, Any]:
     """Train on one generated volume and segment another. Returns the scores, and the path of a "picture"."""
-    from volnet.metrics.job import evaluate_files
     from volnet.report.files import check_drawing
     from volnet.report.sections import draw_section
     from volnet.synthetic import VOXEL_SIZE, generate_tissue
@@ -91,7 +91,7 @@ def demo(
 
     log.info("4/4  Segmenting them, and scoring the segments.")
     volnet.segment(name("affinities"), name("segments"), overwrite=overwrite, threads=threads)
-    scores = evaluate_files(name("segments"), name("test_labels"), threads=threads)
+    scores = evaluate(name("segments"), name("test_labels"), worst=0, threads=threads)
     raw, affinities, segments, truth = (volnet.read_volume(name(each)) for each in (*VIEWED, "test_labels"))
     title = f"A generated volume that the net has not seen: VOI {scores['voi']:.3f} bits"
     draw_section(picture, raw, affinities, {"Segments": segments, "Truth": truth}, title)
