@@ -78,7 +78,7 @@ def evaluate(
     from volnet.kernels.graph.running import using_threads
     from volnet.metrics import inputs
     from volnet.metrics.sweep import score_segments
-    from volnet.metrics.truth import Truth
+    from volnet.metrics.truth import Truth, reader
     from volnet.metrics.worst import place_errors
 
     given = {"prediction": prediction, "truth": truth, "mask": options.mask, "image": options.raw}
@@ -96,21 +96,19 @@ def evaluate(
             inputs.check_cover(whole, opened["truth"], mask, options.labels.ignore_ids)
         labels = read_labels(opened["truth"], options.labels, grid=whole, box=box)
         part, inside = crop(whole, box), mask and crop(align(whole, mask, resample=True)[0], box)
-        true = Truth(part.info, crop(labels.ids, box), inside, labels.per_section, options.scoring, progress)
+        ids = crop(inputs.true_ids(labels), box)
+        true = Truth(part.info, ids, inside, labels.per_section, options.scoring, progress)
 
+        sweep: Report = {}
         if options.layout or options.offsets or inputs.holds_affinities(whole):
-            segments, sweep, shaping = _sweep(part, true, options, names, stack)
+            segments, sweep = _sweep(part, true, options, names, stack)
         elif options.segmenting.given() or options.thresholds or options.weights.save_zalis:
             raise InputError(
                 f"{whole.name} holds labels, and the options for segmenting are for affinities. "
                 "Leave them out or, for a probability map, give --layout."
             )
         else:
-            segments, sweep, shaping = (
-                crop(inputs.predicted_ids(whole, labels, options.labels), box).read,
-                {},
-                {},
-            )
+            segments = reader(crop(inputs.predicted_ids(whole, labels, options.labels), box))
         usual = 5 if options.report or isinstance(prediction, str | PathLike) else 0
         worst = usual if options.worst is None else options.worst
         report = score_segments(segments, true, worst, options.labels.trust_labels) | sweep
@@ -119,8 +117,9 @@ def evaluate(
                 "The prediction is 0 all over the truth's one object, which would count as a perfect match. "
                 "Check that it is the right volume, and that it covers the truth."
             )
-        shaping["mask"] = mask and (mask.name if isinstance(options.mask, str | PathLike) else True)
-        report["options"] = _recorded(true, options.labels, shaping | {"region": partial and str(box)})
+        masked = mask and (mask.name if isinstance(options.mask, str | PathLike) else True)
+        others = sweep.get("options", {}) | {"mask": masked, "region": partial and str(box)}
+        report["options"] = _recorded(true, options.labels, others)
         place_errors(report, box, whole.info)
         if options.report:
             page.write(report, segments, true, box)
@@ -129,8 +128,8 @@ def evaluate(
 
 def _sweep(
     volume: Volume, truth: "Truth", options: EvaluateOptions, names: list[Name], stack: contextlib.ExitStack
-) -> tuple["Reader | None", Report, Report]:
-    """What `segment` makes of affinities, the scores that only they have, and the options of both."""
+) -> tuple["Reader | None", Report]:
+    """What `segment` makes of affinities, and the scores and "options" that only they have."""
     from volnet.affinities.stored import layout_of, surveyed
     from volnet.jobs.job import Job
     from volnet.metrics.edges import edge_scores
@@ -153,13 +152,15 @@ def _sweep(
     shaping = {
         "layout": options.layout,
         "offsets": layout.offsets,
-        "block": None if method.exact else scoring.block,
+        "block": not method.exact and scoring.block,
     }
-    return segments, report, method.values() | shaping
+    return segments, report | {"options": method.values() | shaping}
 
 
 def _recorded(truth: "Truth", labels: LabelOptions, others: Report) -> Report:
     """The options that shape the scores, as JSON holds them. Of all but the first two, only those in use."""
     first = {"tolerance": truth.options.tolerance, "per_section": truth.per_section}
     rest = {"voxel_size": truth.voxel_size if truth.options.tolerance else None} | labels.given() | others
-    return plain(first | {key: value for key, value in rest.items() if value is not None})
+    return plain(
+        first | {key: value for key, value in rest.items() if value is not None and value is not False}
+    )

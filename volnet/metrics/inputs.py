@@ -17,6 +17,7 @@ from volnet.geometry import Box
 from volnet.jobs.tiling import Tiling
 from volnet.volumes import ArrayVolume, Name, ReadOptions, Volume, align, open_volume
 from volnet.volumes.labels import LabelOptions, Labels, as_labels, read_segments
+from volnet.volumes.labels.values import among
 
 _COVER_BLOCK, _MOST_UNCOVERED = (32, 256, 256), 2**26  # voxels of the truth to search for a label
 
@@ -82,6 +83,12 @@ def scored_box(prediction: Volume, truth: Volume, region: Box) -> Box:
     if box != region:
         log.info("Scoring the voxels %s, which the truth covers.", box)
     return box
+
+
+def true_ids(labels: Labels) -> Volume:
+    """`labels.ids`. An array that has no unknown voxel stays itself, so that a `reader` need not copy it."""
+    plain = isinstance(labels.volume, ArrayVolume) and not among(labels.volume.array, labels.unknown).any()
+    return labels.volume if plain else labels.ids
 
 
 def predicted_ids(prediction: Volume, truth: Labels, options: LabelOptions) -> Volume:

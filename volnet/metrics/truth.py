@@ -14,7 +14,7 @@ from volnet.metrics.options import ScoringOptions
 from volnet.metrics.overlap import Overlap, count_overlap, summed
 from volnet.progress import Progress, Update, silent
 from volnet.segmentation.budget import MemoryLimit, default_memory, fit_block, spare
-from volnet.volumes import Volume, VolumeInfo, samples
+from volnet.volumes import ArrayVolume, Volume, VolumeInfo, samples
 from volnet.volumes.cutting import cut, piece_shape
 
 Reader = Callable[[Box], np.ndarray]
@@ -22,6 +22,13 @@ Reader = Callable[[Box], np.ndarray]
 _VOXEL_BYTES = 32  # what scoring adds to the inputs
 _ENTRY_BYTES = 300  # at the peak, for each pair of ids that overlap
 _FEW_ENTRIES = 2**16  # so many fit any limit
+
+
+def reader(volume: Volume) -> Reader:
+    """For voxels that are only looked at. Copying a whole array would take longer than scoring it."""
+    if not isinstance(volume, ArrayVolume):
+        return volume.read
+    return lambda box: np.ascontiguousarray(volume.array[box.slices], volume.info.dtype)
 
 
 def _steps(reach: float, size: float) -> int:
@@ -97,7 +104,7 @@ class Truth:
     def _read(self, box: Box) -> tuple[np.ndarray, np.ndarray | None]:
         counted = self.mask.read(box) if self.mask else None
         if not self.options.tolerance:
-            return self.labels.read(box), counted
+            return reader(self.labels)(box), counted
         around = box.grow(self._context).intersect(self.box)
         labels, inner = self.labels.read(around), box.relative_to(around).slices
         clear = ~_near_other_id(labels, self.options.tolerance, self._spacing)[inner]

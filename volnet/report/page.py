@@ -26,7 +26,12 @@ def _number(value: float | None) -> str:
     return f"{value:,}" if isinstance(value, int) else titles.format_score(value)
 
 
-_TEMPLATES = jinja2.Environment(loader=jinja2.PackageLoader(__package__), autoescape=True, trim_blocks=True)
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.PackageLoader("volnet.report"),
+    autoescape=True,
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+)
 _TEMPLATES.filters |= {"png": _png, "number": _number, "shape": format_shape}
 _TEMPLATES.globals.update(MARK=MARK, version=__version__, titles=titles)
 _TEMPLATES.globals.update(plot=plot, score_curves=score_curves, zip=zip)

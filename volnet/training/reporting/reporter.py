@@ -43,8 +43,8 @@ class Reporter:
         self._history = History(folder / LOG)
         self._seen: dict[str, Sample] = {}
         self._waiting: dict[str, Sample] = {}
-        self._sections: dict[str, Markup] = {}
-        self._next = {"sample": 0.0, "curves": 0.0}
+        self._sections = {"sample": Markup(), "curves": Markup()}
+        self._next = dict.fromkeys(self._sections, 0.0)
         self._warned = False
         with self._harmless():  # a resumed run shows its earlier pictures until it has better ones
             earlier = self.path.read_text("utf-8", "replace") if record.step and self.path.is_file() else ""

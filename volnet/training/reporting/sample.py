@@ -6,8 +6,7 @@ import numpy as np
 import torch
 
 from volnet.affinities.edges import from_array
-from volnet.geometry import Box, Spacing, spacing
-from volnet.inference.layout import regrid
+from volnet.geometry import Box, Spacing
 from volnet.kernels.graph.running import using_threads
 from volnet.report.colours import matched, overlay, paint_codes, paint_output, shade
 from volnet.report.sections import Panel, box_around, fullest_section
@@ -70,10 +69,7 @@ def cut_sample(
     graph: Graph, node: str, objective: Objective, stack: Stack, region: Box, output: np.ndarray
 ) -> Sample:
     """From an output's prediction over `region` of the stack, a slab that is rich in labels."""
-    patch = regrid(graph, region, graph.inputs[0], graph.outputs[0])
-    grid = Grid(graph.patches.on_grid(patch, node), graph.patches.scale(node))
-    codes = grid.pick(stack.read_codes(node, grid.extent))
-    size = stack.voxel_size and spacing(np.multiply(stack.voxel_size, np.array(grid.scale, float)))
+    grid, codes, size = stack.codes_on_grid(graph, node, region)
 
     # Held-out data is often a thin slab. Where voxels are about cubes, show its broad side.
     turnable = size is not None and max(size) <= _MOST_ASPECT * min(size) and not objective.target.per_section
