@@ -74,8 +74,9 @@ def test_other_ways_to_type_a_spec(tmp_path, old, new):
     assert dump_spec(load_spec(path)) == dump_spec(parse_spec(SPEC, path))
 
 
-def test_utf16(tmp_path):
-    (path := tmp_path / "spec.yaml").write_text(SPEC, encoding="utf-16")
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
+def test_text_as_windows_saves_it(tmp_path, encoding):
+    (path := tmp_path / "spec.yaml").write_text(f"\ufeff# größe\n{SPEC}", encoding, newline="\r\n")
     assert dump_spec(load_spec(path)) == dump_spec(parse_spec(SPEC, path))
 
 
@@ -95,6 +96,12 @@ def test_paths_start_from_the_spec_but_overridden_ones_from_here(tmp_path, monke
     assert spec.data.train[0].raw == f"{folder / 'em.h5'}:/raw"
     assert spec.data.train[0].labels == f"{tmp_path / 'new.h5'}:/labels"
     assert spec.train.start_from == str(folder / "old")
+
+
+def test_yaml_that_the_libraries_loaders_misread_or_refuse():
+    text = "network: unet\nname: &a 2024_01\ntrain: {patch: 8,8,8, seed: &a 3, steps: *a}"
+    spec = parse_spec(text)
+    assert (spec.name, spec.train.patch, spec.train.steps) == ("2024_01", (8, 8, 8), 3)
 
 
 def test_an_override_changes_one_use_of_an_alias():

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import volnet
-from volnet.affinities.targets import UNKNOWN
 from volnet.network.model import read_model
+from volnet.targets.codes import UNKNOWN
 
 Z, Y, X = np.ogrid[:24, :40, :56]
 TWO_INPUTS = {

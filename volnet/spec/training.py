@@ -11,6 +11,7 @@ from volnet.spec.normalization import Normalization
 
 Share = Annotated[float, Field(ge=0, le=1)]
 Positive = Annotated[float, Field(gt=0)]
+VoxelSize = Annotated[tuple[Positive, Positive, Positive], BeforeValidator(parse_voxel_size)]
 Steps = Annotated[int, Field(ge=0)]
 
 
@@ -45,9 +46,7 @@ class Source(Section):
     """For a mask or a class map, the values whose connected pieces are the objects."""
     trust_labels: Annotated[bool, WrittenIfSet] = False
     """Take the labels as they are, and refuse none."""
-    voxel_size: Annotated[tuple[Positive, Positive, Positive], BeforeValidator(parse_voxel_size)] | None = (
-        None
-    )
+    voxel_size: VoxelSize | None = None
     axes: str | None = None
     input_dtype: str | None = None
 
@@ -85,14 +84,6 @@ class Data(Section):
         train = tuple(source.renamed(rename) for source in self.train)
         validation = tuple(source.renamed(rename) for source in self.validation)
         return self.model_copy(update={"train": train, "validation": validation})
-
-    def recipe(self) -> dict[str, Any]:
-        """What shapes the weights, which neither the volumes' names nor insisting do."""
-        values = self.renamed(lambda name: "").model_dump(mode="json")
-        for source in (*values["train"], *values["validation"]):
-            source.pop("trust_labels", None)
-        values.pop("mixed_voxel_sizes", None)
-        return values
 
 
 class LayerRates(Section):
@@ -196,6 +187,3 @@ class Train(Section):
     """Steps between validations. By default, after each quarter of the run and every 2000 steps."""
     start_from: str | None = None
     """A model whose layers replace those of the same name before the first step."""
-
-
-from volnet.targets.affinities import AffinityTarget as OutputTarget  # noqa

@@ -145,11 +145,11 @@ class NeighbourTarget(Target):
         return {} if self.per_section else {"offsets": [list(each) for each in self.offsets if not each[0]]}
 
 
-Kind = TypeVar("Kind", bound=type[Target])
+Kind = TypeVar("Kind", bound=Target)
 TARGET_TYPES: dict[str, type[Target]] = {}
 
 
-def register(kind: Kind) -> Kind:
+def register(kind: type[Kind]) -> type[Kind]:
     """Let specs name a target by the default of its field `type`."""
     TARGET_TYPES[kind.model_fields["type"].default] = kind
     return kind

@@ -40,10 +40,10 @@ class Checkpointer:
             if objective.reading
         }
         self._validator = (
-            Validator(data.validation, learner.objectives, spec.train) if data.validation else None
+            Validator(data.validation, learner.objectives, spec.train, self._stamps)
+            if data.validation
+            else None
         )
-        if self._validator:
-            self._validator.stamps = self._stamps
         self._reporter = Reporter(folder, spec, learner, data.sampler, record)
         self._log: Log | None = None
 

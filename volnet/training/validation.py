@@ -66,7 +66,7 @@ class Validator:
         data: Sequence[VoxelIndex],
         objectives: Mapping[str, Objective],
         settings: Train,
-        stamps: Mapping[str, Stamp] = {},
+        stamps: Mapping[str, Stamp],
     ) -> None:
         self.objectives, self.settings, self.stamps = objectives, settings, stamps
         self.parts = [(voxels.stack, _middle_part(voxels)) for voxels in data]
@@ -103,8 +103,6 @@ class Validator:
             chosen[node] = rank, scores | {"background": round(float(np.average(levels, 0, shares)), 3)}
         rank = next((rank for rank, _ in chosen.values()), loss)
         return Validation(float(rank), float(loss), {node: scores for node, (_, scores) in chosen.items()})
-
-    judge = validate
 
     def _loss(self, output: np.ndarray, codes: np.ndarray, objective: Objective) -> float:
         values = torch.from_numpy(output)[None]
@@ -211,6 +209,3 @@ def choose_threshold(rows: np.ndarray) -> tuple[float, dict[str, float]]:
     safe = best + np.flatnonzero(above <= _ABOUT_EQUAL * smoothed[best])[-1]
     scores = dict(zip(_SCORES, rows[safe].tolist(), strict=True))
     return smoothed[best], {"threshold": THRESHOLDS[safe], **scores}
-
-
-Verdict = Validation

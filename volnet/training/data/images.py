@@ -73,6 +73,3 @@ def summarise_images(stacks: Sequence[Measured]) -> dict[str, Images]:
         for node, scaling in stacks[0][1].items()
         if scaling.repairs
     }
-
-
-settle_normalizations = resolve_normalizations

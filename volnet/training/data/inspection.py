@@ -21,7 +21,7 @@ class Findings:
     per_section: bool
     """Whether the labels say nothing about which voxels of two sections belong together."""
     thickness: float
-    """About how many voxels along y or x one section is worth, judged by how fast the labels change."""
+    """About how many voxels along y or x one section is worth, going by how fast the labels change."""
     light: bool
     """Whether this is light microscopy, by its voxel size or else by its bright things on a dark ground."""
     zero: str | None

@@ -93,7 +93,7 @@ def open_stacks(spec: Spec, outputs: Collection[str], closer: contextlib.ExitSta
 def _open_stack(
     spec: Spec, source: Source, outputs: Collection[str], where: str, closer: contextlib.ExitStack
 ) -> Stack:
-    options = ReadOptions(axes=source.axes, voxel_size=source.voxel_size, input_dtype=source.input_dtype)
+    options = ReadOptions.of(dict(source))
 
     def opened(name: str, *, first: bool = False) -> Volume:
         return closer.enter_context(open_volume(name, options if first else options.secondary()))

@@ -106,10 +106,9 @@ def weighted_losses(
     group: ProcessGroup = ALONE,
     *,
     with_zalis: bool,
-    team: ProcessGroup | None = None,
 ) -> dict[str, Tensor]:
     """Each of an output's losses, times its weight and the output's."""
-    comparison = Comparison(logits, truth, objective, settings, team or group)
+    comparison = Comparison(logits, truth, objective, settings, group)
     return {
         name: getattr(comparison, name)() * (weight * objective.target.weight)
         for name, weight in objective.losses.items()

@@ -30,29 +30,13 @@ class Objective:
         return triple(np.add(self.target.context, self.target.grow))
 
     @property
-    def per_section(self) -> bool:
-        return self.target.per_section
-
-    @property
     def reading(self) -> Reading | None:
         return self.target.reading(self.channels)
-
-    @property
-    def segmentable(self) -> tuple[slice | int, dict[str, Any]] | None:
-        found = self.reading
-        return found and (
-            found.channels,
-            {"offsets": found.offsets} if found.offsets else {"layout": found.layout},
-        )
 
     def derive(self, codes: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """From coded labels: the `(c, z, y, x)` target, where it is known, and the labels as grown."""
         codes = grow_boundaries(codes, self.target.grow)
         return *self.target.derive(codes, self.channels), codes
-
-
-def output_attrs(target: Target, channels: int) -> dict[str, Any]:
-    return target.stamp(channels)
 
 
 def plan_objectives(spec: Spec) -> dict[str, Objective]:
@@ -78,8 +62,8 @@ def _objective(spec: Spec, name: str) -> Objective:
             f'{spec.where(*place)}: Output "{name}" ends in a softmax, which needs two or more channels that '
             'exclude each other. Give it "activation: sigmoid", or a target of classes.'
         )
-    given = target.loss or spec.train.loss or {target.default_loss(squashing): 1.0}
-    losses = {str(loss): weight for loss, weight in given.items() if weight}
+    given: Mapping[Any, float] = target.loss or spec.train.loss or {target.default_loss(squashing): 1.0}
+    losses = {loss: weight for loss, weight in given.items() if weight}
     balance = (target.balance or spec.train.balance) if target.binary else "none"
     objective = Objective(target, channels, squashing, losses, balance)
     if fault := _loss_fault(name, objective, spec.train.zalis):

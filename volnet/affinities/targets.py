@@ -1,1 +1,0 @@
-from volnet.targets.codes import OTHER, UNKNOWN  # noqa
