@@ -70,11 +70,8 @@ def timed_stages(affinities, output, memory):
 
 
 def timed_scores(labels, memory):
-    from volnet.machine import parse_bytes
-    from volnet.metrics.job import evaluate_files
-
     start = time.perf_counter()
-    report = evaluate_files(labels, labels, memory=parse_bytes(memory))
+    report = volnet.evaluate(labels, labels, memory=memory, worst=0)
     return time.perf_counter() - start, peak_bytes(), report
 
 

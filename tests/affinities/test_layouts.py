@@ -4,7 +4,7 @@ from affinity_samples import LONG, NEAREST, cells
 
 from volnet import InputError, affinities_from_labels, read_volume, segment, write_volume
 from volnet.affinities.layouts import check_offsets, resolve_layout, stored_order
-from volnet.affinities.translate import translated
+from volnet.affinities.stored import translated
 from volnet.geometry import Box
 from volnet.volumes import ArrayVolume
 

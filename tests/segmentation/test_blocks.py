@@ -256,7 +256,7 @@ def test_planned_blocks_fit_and_keep_to_the_grain(shape, grain, workers):
 
 def test_mutex_is_blockwise_only_when_asked_and_then_close(cli, levels):
     command = "segment", "a.h5", "l.h5", "--method", "mutex", "--min-size", 20
-    assert "Give --block" in cli(*command, "--memory", "6M", code=2).stderr
+    assert "give --block" in cli(*command, "--memory", "6M", code=2).stderr
     assert "approximates" in cli(*command, "--block", "6,20,17").stderr
     whole = segment(levels, offsets=LONG, method="mutex", min_size=20)
     assert whole.max() > 5 and evaluate(read_volume("l.h5"), whole)["voi"] < 0.1

@@ -5,6 +5,7 @@ import pytest
 from affinity_samples import LONG, NEAREST, blurred, cells, save
 
 from volnet import affinities_from_labels, read_volume, segment
+from volnet.segmentation.methods import METHODS
 from volnet.volumes import open_volume
 
 
@@ -112,6 +113,23 @@ def test_one_pass_serves_several_thresholds_and_a_saved_graph_any_other(cli, lev
         np.testing.assert_array_equal(
             read_volume("r.h5"), expected(levels, threshold=threshold, min_size=size, **scoring)
         )
+
+
+def test_python_takes_several_thresholds_and_cuts_a_saved_graph(levels):
+    both = expected(levels, threshold=[0.85, 0.5])
+    assert list(both) == [0.85, 0.5] and list(expected(levels, threshold=[0.5])) == [0.5]
+    segment("a.h5", "l_{threshold}.h5", threshold=[0.85, 0.5], save_fragments="f.h5", save_graph="g.csv")
+    segment(output="r_{threshold}.h5", threshold=[0.85, 0.5], fragments="f.h5", graph="g.csv")
+    for threshold, labels in both.items():
+        np.testing.assert_array_equal(labels, expected(levels, threshold=threshold))
+        for name in ("l", "r"):
+            np.testing.assert_array_equal(read_volume(f"{name}_{threshold}.h5"), labels)
+
+
+def test_a_new_revision_of_a_method_makes_its_labels_stale(cli, levels, monkeypatch):
+    cli("segment", "a.h5", "l.h5")
+    monkeypatch.setattr(METHODS["agglomerate"], "revision", 2)
+    assert "--overwrite" in cli("segment", "a.h5", "l.h5", code=2).stderr
 
 
 def test_the_graph_names_the_users_64_bit_fragments_and_where_they_meet(cli, levels, tmp_path):

@@ -1,1 +1,1 @@
-"""Affinities: their layouts, their targets from labels, and ZALIS."""
+"""Affinities: their layouts, their checks, their symmetries, and ZALIS."""

@@ -142,9 +142,8 @@ def check_layout(layout: Layout, read: Callable[[Box], np.ndarray], shape: Tripl
     moved = usual not in readings or _clearly_fewer(counts.min(), counts[readings.index(usual)])
     if moved or inverted:
         best = readings[counts.argmin()] if moved else own
-        faults = [f"its channels are the edges {format_offsets(best)}"] * moved + [
-            "1 means boundary"
-        ] * inverted
+        faults = [f"its channels are the edges {format_offsets(best)}"] if moved else []
+        faults += ["1 means boundary"] if inverted else []
         raise InputError(
             f"{name} states no layout, and by its values {' and '.join(faults)}. "
             f"Give {_options(best, inverted)}. {insist}"

@@ -1,6 +1,6 @@
 """Affinities in memory, checked and with 1 meaning one object, and the forms that the kernels take."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,13 +9,15 @@ import numpy as np
 from volnet.affinities.checks import check_layout
 from volnet.affinities.layouts import DEFAULT_OFFSETS, Layout, Offsets, resolve_layout
 from volnet.errors import InputError
-from volnet.geometry import Box, Triple, triple
+from volnet.geometry import Box, Triple, format_position, triple
 from volnet.kernels import graph as kernels
+
+Index = tuple[slice, ...]
 
 _ROUNDING = 1e-3  # how far outside 0 to 1 averaging or resampling may have left a value
 
 
-def edge_ends(shape: Sequence[int], offset: Sequence[int]) -> tuple[tuple[slice, ...], tuple[slice, ...]]:
+def edge_ends(shape: Sequence[int], offset: Sequence[int]) -> tuple[Index, Index]:
     """Indices of the voxels `v` and `v + offset`, for every `v` where both lie in the volume."""
     whole = Box.of(shape)
     far = whole.intersect(whole.shift(offset))
@@ -40,15 +42,16 @@ def as_levels(values: np.ndarray) -> np.ndarray:
     return levels
 
 
-def nearest_channels(offsets: Offsets) -> list[int | None]:
-    """For z, y and x, the channel between neighbours along it, in either direction."""
-    place = {offset: channel for channel, offset in enumerate(offsets)}
-    return [place.get(back, place.get(triple(-step for step in back))) for back in DEFAULT_OFFSETS]
+def nearest_channels(offsets: Offsets) -> dict[int, int]:
+    """For each axis that has one, the channel between neighbours along it, in either direction."""
+    channels = {triple(np.negative(offset)): channel for channel, offset in enumerate(offsets)}
+    channels |= {offset: channel for channel, offset in enumerate(offsets)}
+    return {axis: channels[back] for axis, back in enumerate(DEFAULT_OFFSETS) if back in channels}
 
 
 def linked_axes(offsets: Offsets, shape: Triple) -> np.ndarray:
     """For z, y and x, whether there are edges between neighbours along it."""
-    return np.array([channel is not None for channel in nearest_channels(offsets)]) & np.greater(shape, 1)
+    return np.array([axis in nearest_channels(offsets) and shape[axis] > 1 for axis in range(3)])
 
 
 @dataclass(frozen=True)
@@ -76,38 +79,32 @@ class Affinities:
         """Only the channels between neighbours, if there are any."""
         if self.offsets[:3] == DEFAULT_OFFSETS:
             return Affinities(self.values[:3], DEFAULT_OFFSETS)
-        used = [each for each in self.nearest_channels() if each is not None]
-        if 0 < len(used) < len(self.offsets):
-            return Affinities(self.values[used], tuple(self.offsets[each] for each in used))
-        return self
-
-    def nearest_channels(self) -> list[int | None]:
-        return nearest_channels(self.offsets)
+        used = list(nearest_channels(self.offsets).values())
+        return Affinities(self.values[used], tuple(self.offsets[each] for each in used)) if used else self
 
     def axes(self) -> np.ndarray:
         return linked_axes(self.offsets, self.shape)
 
     def nearest(self) -> np.ndarray:
         """The edges between neighbours, in the default layout, with 0 along an axis that has none."""
+        dtype = np.float32 if self.values.dtype == np.float16 else self.values.dtype  # which kernels can read
         if self.offsets[:3] == DEFAULT_OFFSETS:
-            return self.values[:3]
-        channels = self.nearest_channels()
-        if channels == [None] * 3:
+            return self.values[:3].astype(dtype, copy=False)
+        if not nearest_channels(self.offsets):
             raise InputError(
                 "No offset links neighbouring voxels, as -1,0,0 does. Only mutex can do without, "
                 "and then not with --min-size."
             )
-        nearest = np.zeros((3, *self.shape), self.values.dtype)
-        for axis, channel in enumerate(channels):
-            if channel is not None:
-                kept, stored = self.nearest_places(axis, channel)
-                nearest[axis][kept] = self.values[channel][stored]
+        nearest = np.zeros((3, *self.shape), dtype)
+        for axis, channel, kept, stored in self.nearest_places():
+            nearest[axis][kept] = self.values[channel][stored]
         return nearest
 
-    def nearest_places(self, axis: int, channel: int) -> tuple[tuple[slice, ...], tuple[slice, ...]]:
-        """Where the edges along an axis lie in `nearest()`, and where in their own channel."""
-        usual, own = DEFAULT_OFFSETS[axis], self.offsets[channel]
-        return edge_ends(self.shape, usual)[0], edge_ends(self.shape, own)[0]
+    def nearest_places(self) -> Iterator[tuple[int, int, Index, Index]]:
+        """Each axis that has edges, their channel, and where they lie in `nearest()` and in that channel."""
+        for axis, channel in nearest_channels(self.offsets).items():
+            usual, own = DEFAULT_OFFSETS[axis], self.offsets[channel]
+            yield axis, channel, edge_ends(self.shape, usual)[0], edge_ends(self.shape, own)[0]
 
     def cut(self, threshold: float) -> float:
         """The value above which an edge is above `threshold`, compared at the precision that it has."""
@@ -128,10 +125,8 @@ def edges_within(mask: np.ndarray, offsets: Offsets) -> np.ndarray:
 def _surely_in_range(floats: np.ndarray) -> bool:
     """In one pass: as unsigned integers, negative floats and NaN lie above 1 too."""
     bits = floats.reshape(-1).view(f"u{floats.itemsize}")
-    highest = kernels.running.run(
-        np.max, [(bits[start:stop],) for start, stop in kernels.running.parts(bits.size)]
-    )
-    return bool(max(highest) <= floats.dtype.type(1).view(bits.dtype))
+    parts = [(bits[start:stop],) for start, stop in kernels.running.parts(bits.size)]
+    return bool(max(kernels.running.run(np.max, parts)) <= floats.dtype.type(1).view(bits.dtype))
 
 
 def check_values(values: np.ndarray, name: str, origin: Triple = (0, 0, 0)) -> np.ndarray:
@@ -153,8 +148,7 @@ def check_values(values: np.ndarray, name: str, origin: Triple = (0, 0, 0)) -> n
         first = np.unravel_index(np.argmin(np.isfinite(values)), values.shape)
         raise InputError(
             f"{name} holds {'NaN' if np.isnan(values[first]) else 'infinity'}, first at "
-            f"z,y,x = {','.join(map(str, np.add(first[-3:], origin)))}. "
-            "Predict it again, or set such values to 0."
+            f"{format_position(np.add(first[-3:], origin))}. Predict it again, or set such values to 0."
         )
     if low >= -_ROUNDING and high <= 1 + _ROUNDING:
         if values.dtype.kind != "f":
@@ -173,16 +167,14 @@ def check_values(values: np.ndarray, name: str, origin: Triple = (0, 0, 0)) -> n
 
 def weaker_voxels(interior: np.ndarray, offsets: Offsets) -> np.ndarray:
     """Affinities from an interior map: the least probability on the line that each edge spans."""
-    values = np.zeros((len(offsets), *interior.shape), interior.dtype)
+    whole, values = Box.of(interior.shape), np.zeros((len(offsets), *interior.shape), interior.dtype)
     for channel, offset in zip(values, offsets, strict=True):
-        near, _ = edge_ends(interior.shape, offset)
-        if channel[near].size:
-            channel[near] = interior[near]
-            length = max(map(abs, offset))
-            for k in range(1, length + 1):
-                shift = (round(step * k / length) for step in offset)
-                on_line = tuple(slice(s.start + d, s.stop + d) for s, d in zip(near, shift, strict=True))
-                np.minimum(channel[near], interior[on_line], out=channel[near])
+        near, length = whole.intersect(whole.shift(np.negative(offset))), max(map(abs, offset))
+        channel[near.slices] = interior[near.slices]
+        least = channel[near.slices]
+        for k in range(1, length + 1 if near.size else 0):
+            on_line = near.shift(round(step * k / length) for step in offset)
+            np.minimum(least, interior[on_line.slices], out=least)
     return values
 
 
@@ -194,27 +186,27 @@ def is_binary(parts: Iterable[np.ndarray], name: str) -> bool:
         if high is None or (highest := max(highest, int(part.max()))) >= high:
             return False
     if highest > 1:
-        cause = (
+        fix = (
             "They look like bytes: store them as uint8"
             if highest < 256
             else "Store them as floats from 0 to 1"
         )
-        raise InputError(
-            f"{name} holds uint16 up to only {highest}, where 65535 would be certainty. {cause}."
-        )
+        raise InputError(f"{name} holds uint16 up to only {highest}, where 65535 would be certainty. {fix}.")
     return bool(highest)
 
 
-def interpret(array: np.ndarray, layout: Layout, name: str, origin: Triple = (0, 0, 0)) -> Affinities:
-    """The affinities that an array holds in a layout. The array, which starts at `origin`, is not changed."""
+def probabilities(array: np.ndarray, layout: Layout, name: str, origin: Triple = (0, 0, 0)) -> np.ndarray:
+    """The checked channels of an array, with 1 meaning one object. The array is not changed."""
     binary = is_binary([array[..., -1, :], array], name) if layout.binary is None else layout.binary
-    values = check_values(array.astype(np.uint8) * np.uint8(255) if binary else array, name, origin)
-    offsets = layout.offsets
-    if layout.inverted:
-        values = full_scale(values) - values
+    values = check_values(array > 0 if binary else array, name, origin)
+    return (full_scale(values) - values if layout.inverted else values).reshape(-1, *values.shape[-3:])
+
+
+def interpret(array: np.ndarray, layout: Layout, name: str, origin: Triple = (0, 0, 0)) -> Affinities:
+    """The affinities that an array holds in a layout."""
+    values, offsets = probabilities(array, layout, name, origin), layout.offsets
     if layout.is_map:
-        return Affinities(weaker_voxels(values.reshape(values.shape[-3:]), offsets), offsets)
-    values = values.reshape(len(offsets), *values.shape[-3:])
+        return Affinities(weaker_voxels(values[0], offsets), offsets)
     if offsets != DEFAULT_OFFSETS and set(offsets) == set(DEFAULT_OFFSETS):  # so that ties fall alike
         values, offsets = values[[offsets.index(offset) for offset in DEFAULT_OFFSETS]], DEFAULT_OFFSETS
     return Affinities(values, offsets)

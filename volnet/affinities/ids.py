@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 
 from volnet.errors import InputError
-from volnet.geometry import format_shape
+from volnet.geometry import Triple, format_shape
 from volnet.kernels import graph as kernels
-from volnet.volumes import ArrayVolume, as_mask
+from volnet.volumes import ArrayVolume, Volume
 
 
 def check_shape(array: np.ndarray, shape: tuple[int, ...] | None, name: str) -> np.ndarray:
@@ -24,28 +24,9 @@ def check_shape(array: np.ndarray, shape: tuple[int, ...] | None, name: str) -> 
     return array
 
 
-def check_labels(labels: Any, name: str, shape: tuple[int, ...] | None = None) -> np.ndarray:
-    """Labels as a C-ordered `(z, y, x)` array of native integers."""
-    labels = check_shape(np.asarray(labels), shape, name)
-    if labels.dtype.kind in "iu":
-        return np.ascontiguousarray(labels, labels.dtype.newbyteorder("="))
-    if labels.dtype.kind == "b":
-        return labels.astype(np.uint8, order="C")
-    if (
-        labels.dtype.kind != "f"
-        or not ((abs(labels) < np.float64(2**63)) & (labels == np.rint(labels))).all()
-    ):
-        raise InputError(
-            f"The values of {name} are not all whole numbers. Labels have one id for each voxel."
-        )
-    return labels.astype(np.int64, order="C")
-
-
-def check_mask(mask: Any, shape: tuple[int, ...]) -> np.ndarray | None:
-    """Where a mask is not 0, or None for no mask."""
-    if mask is None:
-        return None
-    return as_mask(ArrayVolume(check_shape(np.asarray(mask), shape, "the mask"), name="the mask")).read()
+def as_volume(array: Any, shape: Triple, name: str) -> Volume:
+    """An array beside affinities of this shape, for the gates `as_labels` and `as_mask`."""
+    return ArrayVolume(check_shape(np.asarray(array), shape, name), name=name)
 
 
 def renumber(labels: np.ndarray, mask: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:

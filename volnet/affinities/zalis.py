@@ -8,20 +8,20 @@ import numpy as np
 from volnet.affinities.checks import check_layout
 from volnet.affinities.edges import (
     Affinities,
-    check_values,
     edge_ends,
     edges_within,
     full_scale,
-    is_binary,
+    probabilities,
     weaker_voxels,
 )
-from volnet.affinities.ids import check_labels, check_mask, renumber
+from volnet.affinities.ids import as_volume, renumber
 from volnet.affinities.layouts import DEFAULT_OFFSETS, MAP_LAYOUTS, resolve_layout
 from volnet.errors import InputError, did_you_mean
 from volnet.geometry import triple
 from volnet.kernels.graph.maximin import bottleneck_pairs
 from volnet.kernels.graph.running import run, using_threads
 from volnet.kernels.graph.sort import falling_keys
+from volnet.volumes import as_labels, as_mask
 
 NORMALIZATIONS = ("none", "frac", "num", "pair")
 
@@ -69,10 +69,8 @@ def _on_channels(counts: np.ndarray, affinities: Affinities) -> np.ndarray:
     if affinities.offsets == DEFAULT_OFFSETS:
         return counts
     out = np.zeros(affinities.values.shape, counts.dtype)
-    for axis, channel in enumerate(affinities.nearest_channels()):
-        if channel is not None:
-            kept, stored = affinities.nearest_places(axis, channel)
-            out[channel][stored] = counts[axis][kept]
+    for axis, channel, kept, stored in affinities.nearest_places():
+        out[channel][stored] = counts[axis][kept]
     return out
 
 
@@ -112,7 +110,6 @@ def weigh(
         else labelled.astype(np.int64)
     )
     nearest = affinities.nearest()
-    nearest = nearest.astype(np.float32) if nearest.dtype == np.float16 else nearest
     merger, splitter = _count(nearest, present, objects, mass, constrained)
 
     half = full_scale(nearest) / 2
@@ -161,22 +158,18 @@ def zalis(
                 (DEFAULT_OFFSETS[:0:-1], None) if layout == "znn" else (DEFAULT_OFFSETS[1:], layout)
             )
     found = resolve_layout(name, array.shape, layout=layout, offsets=offsets)
-    values = check_values(array > 0 if is_binary([array], name) else array, name)
-    check_layout(found, lambda box: values[..., *box.slices], triple(values.shape[-3:]), name)
-    values = (full_scale(values) - values if found.inverted else values).reshape(-1, *values.shape[-3:])
+    values = probabilities(array, found, name)
+    check_layout(found, lambda box: array[..., *box.slices], triple(values.shape[1:]), name)
     edges = Affinities(weaker_voxels(values[0], found.offsets) if found.is_map else values, found.offsets)
 
     edge_mask = None
     if mask is not None and not found.is_map and np.shape(mask) == shape:
         mask, edge_mask = None, np.asarray(mask).reshape(values.shape) != 0
+    ids = as_labels(as_volume(labels, edges.shape, "the labels")).read()
+    inside = None if mask is None else as_mask(as_volume(mask, edges.shape, "the mask")).read()
     with using_threads(threads):
         result = weigh(
-            edges,
-            check_labels(labels, "the labels", edges.shape),
-            constrained=constrained,
-            mask=check_mask(mask, edges.shape),
-            edge_mask=edge_mask,
-            normalization=normalization,
+            edges, ids, constrained=constrained, mask=inside, edge_mask=edge_mask, normalization=normalization
         )
     merger, splitter = (
         (_on_voxels(counts, values[0]) if found.is_map else _on_channels(counts, edges)).reshape(shape)

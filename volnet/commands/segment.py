@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from volnet.affinities.edges import from_array
-from volnet.affinities.ids import check_labels, check_mask
+from volnet.affinities.ids import as_volume
 from volnet.affinities.layouts import LAYOUT, OFFSETS, Offsets
 from volnet.affinities.stored import layout_of, without_colour
 from volnet.errors import InputError
@@ -31,55 +31,38 @@ from volnet.segmentation.methods import METHODS
 from volnet.segmentation.methods.base import DEFAULT_METHOD, TIDYING, Method
 from volnet.segmentation.options import THRESHOLDS, SegmentingOptions, require_method
 from volnet.segmentation.source import Source
-from volnet.volumes import (
-    ArrayVolume,
-    Name,
-    ReadOptions,
-    Volume,
-    VolumeInfo,
-    WriteOptions,
-    align,
-    as_labels,
-    as_mask,
-    crop,
-    open_volume,
-    parse_name,
-    resolve_region,
-)
-from volnet.volumes.options import parse_dtype
+from volnet.volumes import Name, align, as_labels, as_mask, crop, open_volume, parse_name, resolve_region
+from volnet.volumes.options import ReadOptions, WriteOptions, parse_dtype
 from volnet.volumes.partial import place_of
+from volnet.volumes.volume import ArrayVolume, Volume, VolumeInfo
 
 log = logging.getLogger(__name__)
 
 USAGE = "Give AFFINITIES and OUTPUT or, to cut again, --fragments, --graph and only OUTPUT."
 _PLACEHOLDER = "{threshold}"
-_FOR_ARRAYS = {
-    *SegmentingOptions.declared(),
-    "threshold",
-    "layout",
-    "offsets",
-    "mask",
-    "fragments",
-    "voxel_size",
-    "threads",
-}
 
 
 def _parse_threshold(given: Any) -> Any:
     """One number stays one, since a sequence gets labels by threshold."""
-    return (
-        THRESHOLDS.exact(given)[0] if isinstance(given, int | float | np.number) else THRESHOLDS.exact(given)
-    )
+    thresholds = THRESHOLDS.exact(given)
+    return thresholds[0] if isinstance(given, int | float | np.number) else thresholds
 
 
 @dataclass(frozen=True)
-class SegmentOptions(Options):
+class _ArrayOptions(Options):
+    """Those that arrays take too, beside `voxel_size`."""
+
     threshold: float | tuple[float, ...] = THRESHOLDS.field(parse=_parse_threshold)
     segmenting: SegmentingOptions = SegmentingOptions()
     layout: str | None = LAYOUT.field()
     offsets: Offsets | None = OFFSETS.field()
     mask: Any = MASK.field(help="Segment only where this is not 0. The rest gets label 0.")
     fragments: Any = option(None, "Agglomerate these fragments, and not the watershed's.", text, "VOLUME")
+    threads: int | None = THREADS.field()
+
+
+@dataclass(frozen=True)
+class SegmentOptions(_ArrayOptions):
     graph: str | None = option(
         None, "With --fragments: cut this saved graph, without AFFINITIES.", text, "CSV"
     )
@@ -97,7 +80,6 @@ class SegmentOptions(Options):
     region_of: Name | None = REGION_OF.field()
     reading: ReadOptions = ReadOptions()
     writing: WriteOptions = WriteOptions()
-    threads: int | None = THREADS.field()
 
     def method_for(self, volume: Volume) -> Method:
         """As that of `segmenting`. The options about fragments are refused where they cannot apply."""
@@ -154,7 +136,7 @@ def segment(
         )
     if output is not None:
         return run_job(functools.partial(_open_job, affinities, output, options), options.cluster, progress)
-    if for_files := sorted(options.given().keys() - _FOR_ARRAYS):
+    if for_files := sorted(options.given().keys() - {*_ArrayOptions.declared(), "voxel_size"}):
         raise InputError(f"{for_files[0]} is for volumes in files. Give their names and an output.")
     with kernels.running.using_threads(options.threads):
         return _segment_arrays(affinities, options)
@@ -165,14 +147,12 @@ def _segment_arrays(affinities: Any, options: SegmentOptions) -> np.ndarray | di
 
     edges = from_array(affinities, options.layout, options.offsets)
     volume = ArrayVolume(edges.values, voxel_size=options.reading.voxel_size)
-    method, mask = options.method_for(volume), check_mask(options.mask, edges.shape)
-    fragments = (
-        None if options.fragments is None else check_labels(options.fragments, "the fragments", edges.shape)
-    )
-    source = Source.of(
-        edges, method, *(None if each is None else ArrayVolume(each) for each in (mask, fragments))
-    )
-    with open_cuts(source, options.thresholds_for(volume, method)) as cuts:
+    mask = None if options.mask is None else as_mask(as_volume(options.mask, edges.shape, "the mask"))
+    fragments = options.fragments
+    if fragments is not None:
+        fragments = as_labels(as_volume(fragments, edges.shape, "the fragments"))
+    source = Source.of(edges, options.method_for(volume), mask, fragments)
+    with open_cuts(source, options.thresholds_for(volume, source.method)) as cuts:
         labels = {cut.threshold: cut.labels() for cut in cuts}
     return labels if options.threshold and isinstance(options.threshold, tuple) else labels.popitem()[1]
 
@@ -263,6 +243,7 @@ def _plan(source: Source, options: SegmentOptions, job: Job) -> dict[str, Any]:
 
 
 def _open_job(affinities: Any, output: Name, options: SegmentOptions, job: Job) -> list[Stage]:
+    from volnet.segmentation.costs import with_costs
     from volnet.segmentation.recipes import by_version_1
     from volnet.segmentation.stages import Segmentation
 
@@ -273,12 +254,13 @@ def _open_job(affinities: Any, output: Name, options: SegmentOptions, job: Job) 
         return []
     plan = job.plan(lambda: _plan(source, options, job))
     if "background" in plan:
-        planned = source.settled(plan["binary"], plan["background"])
+        source = source.settled(plan["binary"], plan["background"])
     else:  # the job is finished by the rules that made its first blocks
-        planned = by_version_1(source, options.segmenting.of_methods.given(), plan["binary"])
+        source = by_version_1(source, options.segmenting.of_methods.given(), plan["binary"])
     tiling, written = (Tiling(source.box, triple(plan[key])) for key in ("block", "written"))
     if levels := ", ".join(f"{key:g}" for key in outputs if key != "fragments"):
         blocks = f", in {len(tiling)} blocks of {format_shape(tiling.block)}" * (len(tiling) > 1)
         log.info("Segmenting by %s at threshold %s%s.", source.method.name, levels, blocks)
     saved = Path(options.graph) if options.graph else None
-    return Segmentation(job, planned, tiling, written, outputs, graph, saved, options.memory).stages()
+    work = Segmentation(job, source, tiling, written, outputs, graph, saved, options.memory)
+    return with_costs(work) if job.dry_run else work.stages()

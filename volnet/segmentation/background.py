@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from volnet.affinities.checks import sample_boxes
-from volnet.affinities.edges import Affinities, edge_ends
+from volnet.affinities.edges import Affinities, edge_ends, nearest_channels
 from volnet.affinities.layouts import DEFAULT_OFFSETS
 from volnet.errors import InputError
 from volnet.geometry import Box, Triple
@@ -21,7 +21,7 @@ EMPTY_CONTEXT = (6, 14, 14)  # a box's side, an edge, and the voxel that another
 
 def has_edge(affinities: Affinities, level: float) -> np.ndarray | None:
     """Which voxels have an edge above `level` to a neighbour. None if all do, or if there are no edges."""
-    channels = [channel for channel in affinities.nearest_channels() if channel is not None]
+    channels = list(nearest_channels(affinities.offsets).values())
     cut, found = affinities.cut(level), np.zeros(affinities.shape, bool)
     tried = False
     for channel in reversed(channels or range(len(affinities.offsets))):
@@ -33,12 +33,6 @@ def has_edge(affinities: Affinities, level: float) -> np.ndarray | None:
             return None
         tried |= above.size > 0
     return found if tried else None
-
-
-def foreground(affinities: Affinities, level: float, mask: np.ndarray | None) -> np.ndarray | None:
-    """The mask, less the voxels that have no edge above the background's level."""
-    found = None if level < 0 else has_edge(affinities, level)
-    return mask if found is None else found if mask is None else found & mask
 
 
 def _grown(flags: np.ndarray, reach: Sequence[int]) -> np.ndarray:

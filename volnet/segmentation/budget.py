@@ -118,20 +118,14 @@ def plan_block(
     if given is None and method.exact:
         return planned(workers)
     block = Box.of(given or shape).intersect(source.box).shape
-    needed, limit = needs(block), memory or usable_memory()
-    if needed <= spare(limit):
-        if block != shape and not method.exact:
-            log.info("In blocks, %s only approximates the labels of the whole volume.", method.name)
-        return block
-    what = "Blocks of" if given else f"--method {method.name} on all"
-    remedy = (
-        "Give a smaller --block" if given else f"Give --block, which makes {method.name} an approximation"
-    )
-    raise InputError(
-        f"{what} {format_shape(block)} voxels would take about {format_bytes(needed)}, and the limit is "
-        f"{format_bytes(limit)}. {remedy}, such as {','.join(map(str, planned()))}, "
-        f"or --memory {_suggested(needed)}."
-    )
+    if not MemoryLimit(memory).holds(needs(block)):
+        what = "blocks of" if given else f"labels by {method.name} of all"
+        remedy = "a smaller --block" if given else f"--block, which makes {method.name} an approximation"
+        limit = MemoryLimit(memory, f"Or give {remedy}, such as {','.join(map(str, planned()))}.")
+        limit.require(needs(block), f"{what} {format_shape(block)} voxels")
+    if block != shape and not method.exact:
+        log.info("In blocks, %s only approximates the labels of the whole volume.", method.name)
+    return block
 
 
 def written_block(block: Triple, grain: Triple, shape: Triple, memory: int) -> Triple:
@@ -142,10 +136,10 @@ def written_block(block: Triple, grain: Triple, shape: Triple, memory: int) -> T
 
 @dataclass(frozen=True)
 class MemoryLimit:
-    """The memory for the steps that see the whole graph: what the user gave, or else all there is."""
+    """What the user gave, or else all there is."""
 
     memory: int | None
-    remedy: str
+    remedy: str = ""
 
     def holds(self, needed: int) -> bool:
         return needed <= spare(self.memory or usable_memory())
@@ -167,6 +161,3 @@ def check_fragments(source: Source, memory: int | None, *, saved: bool) -> None:
         int(1.1 * graph_bytes(count, count, contacts, each)),
         f"graph of about {count} fragments and {contacts} contacts",
     )
-
-
-Room = MemoryLimit

@@ -1,9 +1,8 @@
 """What a dry run of `segment` reports, scaled up from a few small samples of the volume."""
 
-import dataclasses
 import math
 import time
-from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -12,37 +11,34 @@ from volnet.geometry import Box
 from volnet.jobs.copying import write_volume
 from volnet.jobs.executors.local import run_stage
 from volnet.jobs.job import TemporaryJob
-from volnet.jobs.stages import Cost
+from volnet.jobs.stages import Cost, Stage
 from volnet.jobs.tiling import Tiling
 from volnet.jobs.volume_output import VolumeOutput
-from volnet.segmentation import budget
+from volnet.segmentation import budget, graph_file
 from volnet.segmentation.cuts import cut, labelling
 from volnet.segmentation.joining import Records, join
-from volnet.segmentation.source import Source
-from volnet.volumes.names import SUFFIXES
+from volnet.segmentation.stages import Segmentation
 
 _SAMPLE = (64, 128, 128)
 
 
-def _sampled(
-    part: Source, levels: Mapping[float, list[float]], outputs: Sequence[VolumeOutput], saves_graph: bool
-) -> np.ndarray:
-    """For each voxel: the seconds of the three stages, and the stored bytes, fragments and contacts."""
-    tiling, times, method = Tiling(part.box, part.box.shape), [time.perf_counter()], part.method
+def _sampled(planned: Segmentation, box: Box) -> np.ndarray:
+    """For each voxel, unmasked: the seconds of each stage, and the stored bytes, fragments and contacts."""
+    part, levels = replace(planned.source, mask=None).cropped(box), planned.levels
+    tiling, method, times = Tiling(part.box, box.shape), part.method, [time.perf_counter()]
     with TemporaryJob() as job:
         run_stage(labelling(job, part, tiling, list(levels)))
         times.append(time.perf_counter())
         for level, served in levels.items():
-            joined = join(part, Records(job, tiling, level), budget.MemoryLimit(None, ""))
-            cuts = list(cut(joined, served, method, method.merge(joined, None) if saves_graph else None))
+            joined = join(part, Records(job, tiling, level), budget.MemoryLimit(None))
+            cuts = list(cut(joined, served, method, method.merge(joined, None) if planned.graph else None))
         times.append(time.perf_counter())
         painting = 0.0
-        for index, output in enumerate(outputs):
+        for index, output in enumerate(planned.outputs.values()):
             started = time.perf_counter()
             labels = (cuts[0].labels() if cuts else joined.read(part.box)).astype(output.info.dtype)
-            painting += (
-                time.perf_counter() - started + _seconds_to_write(labels, output, job.folder / f"{index}")
-            )
+            painting += time.perf_counter() - started
+            painting += _seconds_to_write(labels, output, job.folder / str(index))
         records = [dict(record) for level in levels for _, record in Records(job, tiling, level).each("")]
     stored = sum(array.nbytes for record in records for array in record.values())
     counts = (max(len(record.get(name, ())) for record in records) for name in ("sizes", "contacts_0"))
@@ -54,27 +50,18 @@ def _seconds_to_write(labels: np.ndarray, like: VolumeOutput, stem: Path) -> flo
     seconds: list[float] = []
     for array in (labels[:1, :1, :1], labels):
         started = time.perf_counter()
-        write_volume(f"{stem}-{len(seconds)}{SUFFIXES.get(like.format, SUFFIXES['tiff'])[0]}", array)
+        write_volume(f"{stem}-{len(seconds)}{(like.format.suffixes or ('.tif',))[0]}", array)
         seconds.append(time.perf_counter() - started)
     return max(seconds[1] - seconds[0], 0)
 
 
-def estimate(
-    source: Source,
-    tiling: Tiling,
-    written: Tiling,
-    levels: Mapping[float, list[float]],
-    outputs: Sequence[VolumeOutput],
-    saves_graph: bool,
-    saved_rows: int | None,
-) -> tuple[Cost, Cost, Cost]:
-    """The costs of the stages "fragments", "graph" and "labels". `saved_rows` are those of `--graph`."""
-    whole, unmasked = source.box, dataclasses.replace(source, mask=None)
+def with_costs(planned: Segmentation) -> list[Stage]:
+    """Its stages, for a dry run."""
+    source, tiling, whole, saves = planned.source, planned.tiling, planned.source.box, bool(planned.graph)
     shape = np.minimum(_SAMPLE, whole.shape)
     boxes = [Box.of(shape, (np.subtract(whole.shape, shape) * at).astype(int)) for at in (0.5, 0.25, 0.75)]
     # The first loads or compiles the kernels, and does not count.
-    parts = map(unmasked.cropped, (boxes[0], *dict.fromkeys(boxes)))
-    samples = [_sampled(part, levels, outputs, saves_graph) for part in parts]
+    samples = [_sampled(planned, box) for box in (boxes[0], *dict.fromkeys(boxes))]
     seconds, merging, painting, stored, fragments, contacts = np.mean(samples[1:], axis=0) * whole.size
     # Sorting and the queue of merges take n log n.
     merging *= math.log(contacts + 2) / math.log(contacts * boxes[0].size / whole.size + 2)
@@ -83,23 +70,20 @@ def estimate(
     read = math.prod(1 + cuts * source.margin)
     pieces = fragments + 2 * cuts.sum() * whole.size * source.method.split_faces * (not source.fragments)
     narrow = whole.size < 2**32  # about where the edges of all contacts outgrow 32 bits
-    each = budget.contact_bytes(source.method, narrow=narrow, saved=saves_graph)
+    each = budget.contact_bytes(source.method, narrow=narrow, saved=saves)
     graph = budget.graph_bytes(fragments, pieces, contacts, each)
-    if saved_rows is not None:
-        contacts, graph = saved_rows, budget.saved_graph_bytes(fragments, pieces, saved_rows)
-    memory = max(pieces * budget.PIECE_BYTES, graph)
-    return (
-        Cost(
-            seconds * read,
-            budget.with_libraries(budget.block_bytes(source, tiling.block)),
-            int(stored * pieces / fragments),
-            len(tiling) * len(levels),
-        ),
-        Cost(
-            merging,
-            budget.with_libraries(int(memory)),
-            int(4 * pieces * len(outputs) + 80 * contacts * saves_graph),
-            len(levels) + len(outputs) + saves_graph,
-        ),
-        Cost(painting, budget.with_libraries(math.prod(written.block) * budget.WRITTEN_BYTES)),
+    if planned.saved:
+        contacts = graph_file.count_rows(planned.saved)
+        graph = budget.saved_graph_bytes(fragments, pieces, contacts)
+    levels, outputs = len(planned.levels), len(planned.outputs)
+    times = seconds * read, merging, painting
+    memory = (
+        budget.block_bytes(source, tiling.block),
+        int(max(pieces * budget.PIECE_BYTES, graph)),
+        math.prod(planned.written.block) * budget.WRITTEN_BYTES,
     )
+    disk = int(stored * pieces / fragments), int(4 * pieces * outputs + 80 * contacts * saves), 0
+    files = len(tiling) * levels, levels + outputs + saves, 0
+    costs = map(Cost, times, map(budget.with_libraries, memory), disk, files)
+    stages = zip(planned.stages(), costs, strict=True)
+    return [replace(stage, cost=lambda cost=cost: cost) for stage, cost in stages]  # type: ignore[misc]

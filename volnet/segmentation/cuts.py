@@ -5,7 +5,7 @@ A volume of one block needs no records and no joining, since its `Pieces` are it
 
 import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -19,11 +19,10 @@ from volnet.kernels.graph.links import look_up
 from volnet.kernels.graph.running import using_threads
 from volnet.progress import Progress, silent
 from volnet.segmentation.budget import MemoryLimit, default_memory, plan_block
-from volnet.segmentation.contacts import tidied
 from volnet.segmentation.joining import Records, join
 from volnet.segmentation.methods.base import Method
 from volnet.segmentation.pieces import Pieces, Record, make_record
-from volnet.segmentation.regions import Fragments, RegionGraph, merged_ids
+from volnet.segmentation.regions import Fragments, RegionGraph, absorb_small, merged_ids
 from volnet.segmentation.source import Block, Source
 from volnet.volumes import Name
 
@@ -66,6 +65,21 @@ def labelling(job: Job, source: Source, tiling: Tiling, levels: Sequence[float])
     return Stage("fragments", "Making fragments", len(tiling), label, read, write, box=tiling.__getitem__)
 
 
+def _tidied(
+    ids: np.ndarray | None, sizes: np.ndarray, rows: Callable[[], np.ndarray], method: Method
+) -> np.ndarray:
+    """Each region's segment after the rules for segments of one voxel, and then for small ones.
+
+    `ids` are the segments so far, with None for the regions themselves. `rows` gives the regions' contacts.
+    """
+    ids = np.arange(len(sizes)) if ids is None else ids
+    sizes = np.bincount(ids, sizes).astype(np.int64)
+    if method.singletons == "background":
+        stays = sizes > 1
+        ids, sizes = (np.cumsum(stays) * stays)[ids], np.concatenate([[0], sizes[stays]])
+    return absorb_small(ids, sizes, rows(), method.min_size) if method.min_size > 1 else ids
+
+
 def cut(
     fragments: Fragments, thresholds: Sequence[float], method: Method, saved: RegionGraph | None = None
 ) -> Iterator[Cut]:
@@ -79,7 +93,7 @@ def cut(
     for threshold in thresholds:
         ids = merged_ids(len(fragments.sizes) - 1, graph.merges[graph.levels > threshold]) if graph else None
         if method.singletons != "keep" or method.min_size > 1:
-            ids = tidied(ids, fragments.sizes, contacts, method)
+            ids = _tidied(ids, fragments.sizes, contacts, method)
         yield Cut(threshold, fragments, ids)
 
 

@@ -30,16 +30,13 @@ _COLUMNS = ["a", "b", "score", "z", "y", "x", "edges", "mean", "merge_order", "m
 _LINE = np.dtype(
     [("contact", "i8", 5), ("voxel", "i8", 3), ("score", "f8"), ("order", "i8"), ("level", "f8")]
 )
-
-
-def _stamp(header: list[str]) -> re.Match[str] | None:
-    return re.fullmatch(r"volnet_graph_([0-9]{1,9})_(\w*)", header[-1].strip()) if header else None
+_STAMP = re.compile(r"\s*volnet_graph_([0-9]{1,9})_(\w*)\s*")
 
 
 def stamp_of(path: Path) -> Stamp:
     """That of the graph in a file. Anything else there is refused, since no --overwrite replaces it."""
     with path.open(errors="replace") as file:
-        if stamp := _stamp(file.readline(1000).split(",")):
+        if stamp := _STAMP.fullmatch(file.readline(1000).split(",")[-1]):
             return Stamp(stamp[2])
     raise InputError(f"{path} exists and is not a graph, so it is kept. Choose another name.")
 
@@ -70,23 +67,21 @@ def write_graph(file: BinaryIO, graph: RegionGraph, fragments: Joined, fingerpri
     writer.writerows(_lines(graph, fragments))
 
 
-def _check_header(path: Path, header: list[str]) -> None:
-    if stamp := _stamp(header):
-        check_version(path, int(stamp[1]), VERSION)
-    if not stamp or header[:-1] != _COLUMNS:
-        raise InputError(f"{path} is not a graph that volnet wrote. Make one with --save-graph.")
-
-
 def _read_rows(path: Path) -> Iterator[list[str]]:
+    foreign = InputError(f"{path} is not a graph that volnet wrote. Make one with --save-graph.")
     try:
         with path.open(newline="", encoding="utf-8-sig") as file:
             rows = filter(None, csv.reader(file))
-            _check_header(path, next(rows, []))
+            *columns, last = next(rows, [""])
+            if stamp := _STAMP.fullmatch(last):
+                check_version(path, int(stamp[1]), VERSION)
+            if not stamp or columns != _COLUMNS:
+                raise foreign
             yield from rows
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}. Check the path.") from error
     except (UnicodeError, csv.Error):
-        _check_header(path, [])
+        raise foreign from None
 
 
 def digest(path: Path) -> str:
@@ -108,11 +103,8 @@ def _parse(path: Path, fragments: Joined) -> Iterator[tuple[Any, ...]]:
             a, b, z, y, x, edges = (int(row[column]) for column in (0, 1, 3, 4, 5, 6))
             score, mean = float(row[2]), float(row[7])
             order, level = (int(row[8]), float(row[9])) if row[8] or row[9] else (0, math.nan)
-            if (
-                a == b
-                or not (0 < edges < 2**54 and 0 <= mean <= 1)
-                or max(map(abs, (z, y, x, order))) >= 2**63
-            ):
+            in_range = 0 < edges < 2**54 and 0 <= mean <= 1 and max(map(abs, (z, y, x, order))) < 2**63
+            if a == b or not in_range:
                 raise ValueError
         except (ValueError, IndexError):
             raise InputError(

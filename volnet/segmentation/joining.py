@@ -20,9 +20,9 @@ from volnet.kernels.graph.sets import join_pairs, new_sets, number_sets
 from volnet.machine import release_memory
 from volnet.progress import Update
 from volnet.segmentation.budget import PIECE_BYTES, MemoryLimit, contact_bytes, graph_bytes
-from volnet.segmentation.contacts import renamed
 from volnet.segmentation.methods.base import Method
 from volnet.segmentation.pieces import NOWHERE, Record
+from volnet.segmentation.regions import renamed
 from volnet.segmentation.source import Source
 
 
@@ -49,9 +49,6 @@ class Records:
             with self.open(index) as record:
                 yield index, record
             self.job.progress(Update(task, index + 1, len(self.tiling), "blocks"))
-
-    def gathered(self, name: str) -> list[np.ndarray]:
-        return [record[name] for _, record in self.each("Reading fragments")]
 
     def read(self, box: Box, starts: np.ndarray, ids: np.ndarray, dtype: np.dtype) -> np.ndarray:
         """The voxels of any box, with the piece `p` of block `b` as `ids[starts[b] + p]`."""
@@ -177,7 +174,7 @@ def _sets_by_faces(records: Records, starts: np.ndarray, method: Method) -> np.n
 
 def join(source: Source, records: Records, limit: MemoryLimit) -> Joined:
     """The fragments that the pieces form."""
-    sizes = records.gathered("sizes")
+    sizes = [record["sizes"] for _, record in records.each("Reading fragments")]
     starts = np.cumsum([0, *map(len, sizes)])
     limit.require(int(starts[-1]) * PIECE_BYTES, f"joining of {starts[-1] - len(sizes)} pieces of fragments")
     if source.fragments:
@@ -188,7 +185,9 @@ def join(source: Source, records: Records, limit: MemoryLimit) -> Joined:
         names, sets = None, _sets_by_faces(records, starts, source.method)
     totals = np.bincount(sets, np.concatenate(sizes, dtype=np.float64))
     firsts = np.full(len(totals), NOWHERE)
-    np.minimum.at(firsts, sets, np.concatenate(records.gathered("firsts")))
+    np.minimum.at(
+        firsts, sets, np.concatenate([each["firsts"] for _, each in records.each("Joining blocks")])
+    )
     order = np.argsort(firsts, kind="stable")[: np.count_nonzero(totals)]  # quick on runs that are in order
     numbers = np.zeros(len(totals), index_type(len(totals)))
     numbers[order] = np.arange(1, len(order) + 1)

@@ -25,7 +25,7 @@ from volnet.kernels.graph import pairs
 from volnet.kernels.graph.links import look_up
 from volnet.kernels.graph.merging import NO_HISTOGRAMS
 from volnet.kernels.graph.pairs import COUNT, MARK, A
-from volnet.segmentation.contacts import contact_edges
+from volnet.segmentation.regions import contact_edges
 from volnet.segmentation.source import Block, Source
 
 Record = Mapping[str, np.ndarray]
@@ -107,12 +107,12 @@ def _runs(own: np.ndarray, count: int, block: Box, volume: Box) -> dict[str, np.
     }
 
 
-def _drop_singletons(labels: np.ndarray, own: Box) -> None:
-    """Give 0 at once to the lone voxels whose neighbours are all in the block. They can be most pieces."""
+def _drop_singletons(labels: np.ndarray, inside: Box) -> None:
+    """Give 0 at once to the lone voxels `inside`, which no other block labels. They can be most pieces."""
     sizes = np.zeros(int(labels.max()) + 1, np.int64)
     np.add.at(sizes, labels.reshape(-1), 1)
     inner = np.zeros(len(sizes), bool)
-    inner[labels[own.grow(-1).intersect(own).slices]] = True
+    inner[labels[inside.slices]] = True
     stays = (sizes > 1) | ~inner
     stays[0] = False
     look_up(np.cumsum(stays) * stays, labels, in_place=True)
@@ -144,7 +144,7 @@ def make_record(source: Source, tiling: Tiling, index: int, data: Block | None, 
         return {"sizes": np.zeros(1, np.uint8), "firsts": np.full(1, NOWHERE)}
     pieces, method = Pieces(source, tiling[index], data, threshold), source.method
     if method.singletons == "background" and method.exact and not method.merges:
-        _drop_singletons(pieces.labels, pieces.own)
+        _drop_singletons(pieces.labels, pieces.own.grow(-np.max(source.halo)).intersect(pieces.own))
     record = {"names": pieces.names} if source.fragments else _faces(pieces, tiling, index)
     if data.affinities and (method.merges or method.min_size > 1):
         record |= _contacts(pieces, source.box)

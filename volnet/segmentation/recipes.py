@@ -39,7 +39,7 @@ class Recipes:
         return self._recipe({"threshold": threshold, "dtype": self.dtype}, (), version_1, [threshold])
 
     def fragments(self) -> Recipe:
-        key = "fragments", self.given.get("fragments_per_section"), *self._unknown_to_1
+        key = "fragments", self.given.get("fragments_per_section")
         version_1 = fingerprint("segment", self._common, self.dtype, key)
         later = *TIDYING, *self.source.method.merge_options
         return self._recipe({"output": "fragments", "dtype": self.dtype}, later, version_1, [FRAGMENTS])
@@ -57,26 +57,18 @@ class Recipes:
         shaping = {key: value for key, value in method.shaping().items() if key not in later}
         values |= {"method": method.name, "layout": layout, "graph": digest, "block": block} | shaping
         is_current = functools.cache(lambda: self._same_as_version_1(tried))
-        return Recipe("segment", method.revision, self.source.volumes, values, version_1, is_current)
+        old = version_1 if self.given.keys() <= {*_UNSET_1, *_UNTIDIED_1} else None
+        return Recipe("segment", method.revision, self.source.volumes, values, old, is_current)
 
     @property
     def _common(self) -> tuple[Any, ...]:
         source, layout = self.source, self.source.layout
         block = None if source.method.exact else Box.of(self.block or source.box.shape).intersect(source.box)
-        return (
-            layout and (layout.offsets, layout.inverted, layout.is_map),
-            self.digest,
-            bool(source.mask),
-            block,
-        )
-
-    @property
-    def _unknown_to_1(self) -> list[str]:
-        return sorted(self.given.keys() - {*_UNSET_1, *_UNTIDIED_1})
+        edges = layout and (layout.offsets, layout.inverted, layout.is_map)
+        return edges, self.digest, bool(source.mask), block
 
     @property
     def _settings_1(self) -> dict[str, Any]:
-        """With an option that it lacked, they match none that it stored."""
         method = {"method": self.source.method.name, "voxel_size": self.source.method.voxel_size}
         return method | dict.fromkeys(_UNSET_1) | _UNTIDIED_1 | dict(self.given)
 

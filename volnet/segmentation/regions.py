@@ -4,6 +4,8 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from volnet.affinities.edges import Affinities, as_levels, nearest_channels
+from volnet.affinities.layouts import DEFAULT_OFFSETS
 from volnet.geometry import Box
 from volnet.kernels import graph as kernels
 
@@ -56,3 +58,37 @@ def merged_ids(count: int, merges: np.ndarray) -> np.ndarray:
     parent = kernels.sets.new_sets(count + 1)
     kernels.sets.join_pairs(parent, np.ascontiguousarray(merges, np.int64))
     return kernels.sets.number_sets(parent, first=1)
+
+
+def contact_edges(affinities: Affinities, long_range: bool) -> tuple[np.ndarray, np.ndarray]:
+    """Levels and offsets as `pairs.contacts` takes them: the three between neighbours come first."""
+    nearest = nearest_channels(affinities.offsets).values()
+    others = [channel for channel in range(len(affinities.offsets)) if long_range and channel not in nearest]
+    offsets = np.array([*DEFAULT_OFFSETS, *(affinities.offsets[channel] for channel in others)])
+    offsets[:3][~affinities.axes()] = affinities.shape  # an axis without edges: they all leave the volume
+    if not others:
+        return as_levels(affinities.nearest()), offsets
+    if affinities.offsets[:3] == DEFAULT_OFFSETS:
+        return as_levels(affinities.values), offsets
+    return np.concatenate([as_levels(affinities.nearest()), as_levels(affinities.values[others])]), offsets
+
+
+def renamed(rows: np.ndarray, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The contacts once each region has become `ids[region]`, not yet combined, and which rows remain."""
+    a, b = ids[rows[:, 0]], ids[rows[:, 1]]
+    remain = (a != b) & (a != 0) & (b != 0)
+    rows = rows.compress(remain, axis=0).astype(np.int64, copy=False)
+    rows[:, 0], rows[:, 1] = np.minimum(a, b)[remain], np.maximum(a, b)[remain]
+    return rows, remain
+
+
+def absorb_small(ids: np.ndarray, sizes: np.ndarray, rows: np.ndarray, min_size: int) -> np.ndarray:
+    """New `ids`, where segments with `sizes` under `min_size` have joined their best neighbours.
+
+    `rows` are the contacts of the regions that index `ids`. The strongest contact on average goes first.
+    """
+    pairs, merging = kernels.pairs, kernels.merging
+    touching = (part.compress(part[:, pairs.MARK] > 0, axis=0) for part in in_parts(rows))
+    pooled = pairs.combine(np.concatenate([pairs.combine(renamed(part, ids)[0]) for part in touching]))
+    merges, _ = merging.merge_regions(pooled, sizes, merging.Rule(), floor=-1.0, small=min(min_size, 2**62))
+    return merged_ids(len(sizes) - 1, merges)[ids]

@@ -8,23 +8,22 @@ A job of one block stores its record too, so that it can be done by stages like 
 """
 
 import contextlib
-import functools
 import logging
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from volnet.errors import InputError
+from volnet.geometry import Box
 from volnet.jobs.file_output import FileOutput
 from volnet.jobs.job import Job
-from volnet.jobs.stages import Cost, Stage
+from volnet.jobs.stages import Stage
 from volnet.jobs.tiling import Tiling
 from volnet.jobs.volume_output import VolumeOutput
 from volnet.segmentation import graph_file
 from volnet.segmentation.budget import MemoryLimit, saved_graph_bytes
-from volnet.segmentation.costs import estimate
 from volnet.segmentation.cuts import FRAGMENTS, cut, labelling, labellings
 from volnet.segmentation.joining import Joined, Records, join
 from volnet.segmentation.pieces import narrowed
@@ -52,32 +51,15 @@ class Segmentation:
     memory: int | None
 
     def stages(self) -> list[Stage]:
-        @functools.cache
-        def costs() -> tuple[Cost, Cost, Cost]:
-            rows = graph_file.count_rows(self.saved) if self.saved else None
-            outputs = list(self.outputs.values())
-            return estimate(
-                self.source, self.tiling, self.written, self._levels, outputs, bool(self.graph), rows
-            )
-
-        fragments = labelling(self.job, self.source, self.tiling, list(self._levels))
+        count, box = len(self.written) if self.outputs else 0, self.written.__getitem__
         return [
-            replace(fragments, cost=lambda: costs()[0]),
-            Stage(
-                "graph", "Merging", 1, lambda *_: self._merge(), cost=lambda: costs()[1], after=self._report
-            ),
-            Stage(
-                "labels",
-                "Writing labels",
-                len(self.written) if self.outputs else 0,
-                compute=lambda index, _: self._paint(index),
-                box=self.written.__getitem__,
-                cost=lambda: costs()[2],
-            ),
+            labelling(self.job, self.source, self.tiling, list(self.levels)),
+            Stage("graph", "Merging", 1, compute=lambda *_: self._merge(), after=self._report),
+            Stage("labels", "Writing labels", count, lambda index, _: self._paint(box(index)), box=box),
         ]
 
     @property
-    def _levels(self) -> dict[float, list[float]]:
+    def levels(self) -> dict[float, list[float]]:
         return labellings(self.source.method, [key for key in self.outputs if not isinstance(key, str)])
 
     def _save(self, name: str, array: np.ndarray) -> None:
@@ -99,7 +81,7 @@ class Segmentation:
 
     def _merge(self) -> None:
         method, limit = self.source.method, MemoryLimit(self.memory, "The finished blocks are kept.")
-        for level, served in self._levels.items():
+        for level, served in self.levels.items():
             fragments = join(self.source, Records(self.job, self.tiling, level), limit)
             self._save(f"starts-{level}", fragments.starts)
             if "fragments" in self.outputs:
@@ -134,8 +116,7 @@ class Segmentation:
                 )
         self._save(f"ids-{key}", narrowed(ids))
 
-    def _paint(self, index: int) -> None:
-        box = self.written[index]
+    def _paint(self, box: Box) -> None:
         for key, output in self.outputs.items():
             level = FRAGMENTS if self.source.method.merges else float(key)
             starts, ids = self._load(f"starts-{level}"), self._load(f"ids-{key}")

@@ -55,9 +55,9 @@ def _least_sum(
         for i in range(len(out)):
             out[i] = FARTHEST
         for k in range(len(taps)):
-            shifted, tap, room = source[first + k * stride :], taps[k], np.uint8(FARTHEST - taps[k])
+            shifted, tap, headroom = source[first + k * stride :], taps[k], np.uint8(FARTHEST - taps[k])
             for i in range(len(out)):
-                out[i] = min(out[i], np.uint8(min(shifted[i], room) + tap))
+                out[i] = min(out[i], np.uint8(min(shifted[i], headroom) + tap))
 
 
 @loop

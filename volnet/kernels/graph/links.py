@@ -4,14 +4,25 @@ A byte for each voxel says whether it is linked to the voxel before it in z, in 
 along x form a run, and the union-find works on runs, of which there are far fewer than voxels.
 """
 
+from typing import Any
+
 import numpy as np
-from numba.cpython.unsafe.numbers import trailing_zeros
+from numba import types
+from numba.extending import intrinsic
 
 from volnet.kernels.graph.running import index_type, loop, parts, row_parts, run, step
 from volnet.kernels.graph.sets import new_sets, number_sets, union
 
 Z, Y, X = 1, 2, 4
 OUTSIDE = 8  # the voxel gets label 0, and nothing links to it
+
+
+@intrinsic
+def _trailing_zeros(typing: Any, word: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.cttz(arguments[0], context.get_constant(types.boolean, False))
+
+    return word(word), generate
 
 
 @loop
@@ -95,7 +106,7 @@ def _join(
         for word in range(len(words)):
             flags = words[word]
             while flags:
-                voxel = first + 8 * word + (trailing_zeros(flags) >> 3)  # type: ignore[call-arg]
+                voxel = first + 8 * word + (_trailing_zeros(flags) >> 3)  # type: ignore[call-arg]
                 union(parent, np.int64(labels[voxel]), np.int64(labels[voxel - back]))
                 flags &= flags - 1
 

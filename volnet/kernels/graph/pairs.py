@@ -16,7 +16,7 @@ from volnet.kernels.graph.running import loop, parts, row_parts, run, step
 A, B, COUNT, MARK, TOTAL = range(5)
 POSITION_BITS = 54
 _LAST_POSITION = 2**POSITION_BITS - 1
-_TABLE_ROOM = 20_000  # pairs
+_TABLE_CAPACITY = 20_000  # pairs
 
 
 @step
@@ -58,9 +58,9 @@ def _add_rows(table: np.ndarray, rows: np.ndarray) -> None:
         _add(table, rows[i, A], rows[i, B], rows[i, COUNT], rows[i, MARK], rows[i, TOTAL])
 
 
-def _new_table(room: int) -> np.ndarray:
-    """A hash table that `room` pairs fill by half at most."""
-    return np.zeros((1 << (2 * room).bit_length(), 5), np.int64)
+def _new_table(capacity: int) -> np.ndarray:
+    """A hash table that `capacity` pairs fill by half at most."""
+    return np.zeros((1 << (2 * capacity).bit_length(), 5), np.int64)
 
 
 def _fill(kernel: Callable[..., int], arguments: tuple[Any, ...], stride: int, start: int, stop: int) -> Any:
@@ -70,7 +70,7 @@ def _fill(kernel: Callable[..., int], arguments: tuple[Any, ...], stride: int, s
     """
     found = []
     while start < stop:
-        table = _new_table(stride + min((stop - start) * stride // 64, _TABLE_ROOM))
+        table = _new_table(stride + min((stop - start) * stride // 64, _TABLE_CAPACITY))
         start = kernel(*arguments, table, len(table) // 2 - stride, start, stop)
         found.append(table.compress(table[:, COUNT] != 0, axis=0))
     return combine(np.concatenate(found))
@@ -108,13 +108,15 @@ def remarked(marks: np.ndarray, positions: np.ndarray) -> np.ndarray:
 
 
 @loop
-def _count_overlaps(a: np.ndarray, b: np.ndarray, table: np.ndarray, room: int, start: int, stop: int) -> int:
-    while start < stop and room >= 0:
+def _count_overlaps(
+    a: np.ndarray, b: np.ndarray, table: np.ndarray, capacity: int, start: int, stop: int
+) -> int:
+    while start < stop and capacity >= 0:
         end = start + 1
         while end < stop and a[np.uint64(end)] == a[start] and b[np.uint64(end)] == b[start]:
             end += 1
         if a[start] != 0:
-            room -= _add(
+            capacity -= _add(
                 table, np.int64(a[start]), np.int64(b[start]), end - start, _LAST_POSITION - start, 0
             )
         start = end
@@ -154,14 +156,14 @@ def _sum_contacts(
     own: np.ndarray,
     differing: np.ndarray,
     table: np.ndarray,
-    room: int,
+    capacity: int,
     start: int,
     stop: int,
 ) -> int:
     width = labels.shape[2]
     flat = labels.reshape(-1)
     for row in range(start, stop):
-        if room < 0:
+        if capacity < 0:
             return row
         for channel in range(len(offsets)):
             other, here, there, count = _paired_rows(labels, offsets[channel], own, row)
@@ -177,7 +179,7 @@ def _sum_contacts(
                 if a != 0 and b != 0:
                     level = np.int64(values[x])
                     mark = (level + 1) << POSITION_BITS | (_LAST_POSITION - first - x) if channel < 3 else 0
-                    room -= _add(table, min(a, b), max(a, b), 1, mark, level)
+                    capacity -= _add(table, min(a, b), max(a, b), 1, mark, level)
     return stop
 
 

@@ -12,7 +12,7 @@ from volnet.errors import InputError
 from volnet.geometry import Box, Spacing, Triple
 from volnet.kernels import graph as kernels
 from volnet.options import Options, number, option
-from volnet.segmentation.background import foreground
+from volnet.segmentation.background import has_edge
 from volnet.segmentation.regions import Fragments, RegionGraph, Scoring
 from volnet.volumes import Volume
 
@@ -110,7 +110,10 @@ class Method(Options):
     # Labelling and joining.
 
     def foreground(self, affinities: Affinities, mask: np.ndarray | None) -> np.ndarray | None:
-        return foreground(affinities, self.background or 0.0, mask)
+        """The mask, less the voxels that have no edge above the background's level."""
+        level = self.background or 0.0
+        found = None if level < 0 else has_edge(affinities, level)
+        return mask if found is None else found if mask is None else found & mask
 
     def prepare(self, affinities: Affinities) -> Affinities:
         """Only the channels, and the precision, that the method uses."""

@@ -15,7 +15,5 @@ class Components(Method):
         return affinities.without_long_range()
 
     def label(self, affinities: Affinities, threshold: float, mask: np.ndarray | None) -> np.ndarray:
-        nearest = affinities.nearest()
-        if nearest.dtype == np.float16:  # which kernels cannot read
-            nearest = nearest.astype(np.float32)
-        return kernels.links.label_links(kernels.links.links_above(nearest, affinities.cut(threshold)), mask)
+        links = kernels.links.links_above(affinities.nearest(), affinities.cut(threshold))
+        return kernels.links.label_links(links, mask)

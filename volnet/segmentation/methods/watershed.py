@@ -11,7 +11,7 @@ from volnet.affinities.layouts import DEFAULT_OFFSETS, Offsets
 from volnet.geometry import Box, Triple, triple
 from volnet.kernels import graph as kernels
 from volnet.options import option
-from volnet.segmentation.background import EMPTY_CONTEXT, NO_BACKGROUND, foreground, not_empty
+from volnet.segmentation.background import EMPTY_CONTEXT, NO_BACKGROUND, not_empty
 from volnet.segmentation.methods.base import Method
 from volnet.segmentation.regions import merged_ids
 from volnet.volumes import Volume
@@ -43,7 +43,7 @@ class Watershed(Method):
 
     def foreground(self, affinities: Affinities, mask: np.ndarray | None) -> np.ndarray | None:
         # Without a level it is left to `not_empty`, which keeps membranes.
-        return mask if self.background is None else foreground(affinities, self.background, mask)
+        return mask if self.background is None else super().foreground(affinities, mask)
 
     def prepare(self, affinities: Affinities) -> Affinities:
         return (affinities if self.scoring.long_range else affinities.without_long_range()).in_levels()

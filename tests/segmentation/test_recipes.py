@@ -1,0 +1,34 @@
+"""What version 1 finished is current only where today's rules give the same labels."""
+
+import numpy as np
+import pytest
+from affinity_samples import NEAREST, blurred, cells
+
+from volnet import affinities_from_labels
+from volnet.affinities.edges import Affinities
+from volnet.segmentation import recipes
+from volnet.segmentation.methods import METHODS
+from volnet.segmentation.source import Source
+
+
+def is_current(levels, method, **given):
+    source = Source.of(Affinities(levels, tuple(map(tuple, NEAREST))), METHODS[method](**given))
+    source = source.cropped(source.box)
+    return recipes.Recipes(source, given, None, None, np.dtype("u4")).labels(0.5).version_1_is_current()
+
+
+@pytest.mark.parametrize("sample_bytes", [2**26, 2**16])
+@pytest.mark.parametrize("method", METHODS)
+def test_a_blank_part_makes_it_stale(monkeypatch, method, sample_bytes):
+    monkeypatch.setattr(recipes, "_SAMPLE_BYTES", sample_bytes)
+    levels = np.maximum(blurred(affinities_from_labels(cells((20, 40, 40)))), 1)
+    given = {"favour_small": 10} if method == "agglomerate" else {}
+    assert is_current(levels, method, **given)
+    levels[:, :, :16] = 0
+    assert not is_current(levels, method, **given)
+
+
+def test_small_objects_make_it_stale():
+    faint = blurred(0.15 + 0.85 * affinities_from_labels(cells((24, 60, 60), 30)), noise=0.1)
+    assert is_current(faint, "agglomerate", favour_small=4000)
+    assert not is_current(faint, "agglomerate")
