@@ -65,7 +65,7 @@ def test_any_blocks_give_the_same_background(tmp_path_factory, seed):
     noise = ndimage.gaussian_filter(rng.random(shape), rng.choice([1, 3]))
     mask = noise > np.quantile(noise, rng.choice([0.3, 0.8]))
     levels = np.where(edges_within(mask, NEAREST), soft(cells(shape)), rng.choice([0, 0, 9]).astype(np.uint8))
-    options = {"method": METHODS[rng.integers(3)], "background": [None, None, 0.3][rng.integers(3)]}
+    options = {"method": list(METHODS)[rng.integers(3)], "background": [None, None, 0.3][rng.integers(3)]}
     options |= {"layout": "volnet", "voxel_size": rng.permutation([4, 4, 40]).tolist()}
     write_volume(folder / "a.h5", levels)
     segment(folder / "a.h5", folder / "l.npy", block=np.minimum(shape - 3, 23).tolist(), **options)
