@@ -28,7 +28,7 @@ def test_the_examples_of_a_page_run_in_order(page, cli, request):
 def test_the_tutorial_runs_as_written_in_an_empty_folder(cli, tmp_path, monkeypatch):
     """Only its images are smaller, and its training shorter."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("volnet.training.demo.SHAPES", {"train": (24, 40, 40), "test": (16, 32, 40)})
+    monkeypatch.setattr("volnet.commands.demo.SHAPES", {"train": (24, 40, 40), "test": (16, 32, 40)})
     script = "".join(code for language, code in fenced(read(TUTORIAL)) if language == "sh")
     for words in commands_in(script.replace("--steps 300", "--steps 2")):
         flags = check_usage(words)
