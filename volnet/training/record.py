@@ -49,10 +49,6 @@ class Record(BaseModel):
     engines: list[dict[str, str]] = Field(default_factory=list)
     """The `Network.choices` of each rank above 0. Those of rank 0 are the model's."""
 
-    judged = property(lambda self: self.validated_step)
-    kept = property(lambda self: self.best_step)
-    rank = property(lambda self: self.best_score)
-
 
 def read_record(folder: Path) -> Record | None:
     content = read_extra(folder, RECORD)

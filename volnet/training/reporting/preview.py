@@ -1,7 +1,5 @@
 """`volnet train --preview`: draw the first patches that training would see, with their targets."""
 
-import contextlib
-import dataclasses
 import itertools
 import math
 from collections.abc import Iterator, Mapping
@@ -16,13 +14,8 @@ from volnet.report.colours import paint_codes, paint_output, shade, value_range
 from volnet.report.files import check_drawing
 from volnet.report.sections import Panel, draw_rows, fullest_section
 from volnet.spec.load import Spec
-from volnet.training.assemble import load_data
-from volnet.training.data.layout import patch_size
 from volnet.training.data.sampling import Batch, Sampler
-from volnet.training.data.stacks import open_stacks
-from volnet.training.distributed.rank import Rank
-from volnet.training.objectives.objective import plan_objectives
-from volnet.training.repeating import volume_names
+from volnet.training.dataset import open_dataset, volume_names
 from volnet.volumes import ArrayVolume, read_padded
 
 PREVIEW = "preview.png"
@@ -35,10 +28,8 @@ def draw_preview(spec: Spec, folder: Path, *, progress: Progress) -> Path:
     if not spec.data.train:
         raise InputError("--preview draws the training data, and there is none. Give --raw and --labels.")
     path = check_drawing(folder / PREVIEW, volume_names(spec))
-    spec = dataclasses.replace(spec, train=spec.train.model_copy(update={"patch": patch_size(spec)}))
-    objectives = plan_objectives(spec)
-    with contextlib.ExitStack() as closer:
-        sampler = load_data(spec, objectives, open_stacks(spec, objectives, closer), Rank(), progress).sampler
+    with open_dataset(spec) as dataset:
+        sampler = dataset.load(progress).sampler
         batches = [sampler.draw(step) for step in range(math.ceil(_PATCHES / spec.train.batch))]
     # One contrast for all patches, or it would undo the changes of brightness.
     limits = {
@@ -46,9 +37,8 @@ def draw_preview(spec: Spec, folder: Path, *, progress: Progress) -> Path:
     }
     patches = list(itertools.product(batches, range(spec.train.batch)))[:_PATCHES]
     columns = [list(_column(sampler, batch, index, limits)) for batch, index in patches]
-    legend = " ".join(
-        dict.fromkeys(each.target.legend(each.channels) for each in sampler.objectives.values())
-    )
+    legends = (each.target.legend(each.channels) for each in sampler.objectives.values())
+    legend = " ".join(dict.fromkeys(legends))
     title = f"{spec.name}: the first {_PATCHES} patches, as augmented\n{legend} Stripes count in no loss."
     draw_rows(path, list(zip(*columns, strict=True)), title, inches=1.7)
     return path.path

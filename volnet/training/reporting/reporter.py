@@ -63,7 +63,7 @@ class Reporter:
     def update(self, record: Record) -> None:
         """Show the run as it was just saved."""
         share = share_done(self.spec.train, record.step, record.seconds)
-        if record.judged < record.step:  # the last step's validation is still to come
+        if record.validated_step < record.step:  # the last step's validation is still to come
             share = min(share, 0.999)
         for name, draw in (("sample", self._draw_sample), ("curves", self._draw_curves)):
             with self._harmless():
@@ -87,11 +87,15 @@ class Reporter:
 
     def _draw_curves(self, record: Record, *, due: bool) -> Markup | None:
         self._history.read_to(record.log_bytes)
-        return render("curves.html", history=self._history, kept=record.kept) if due and record.step else None
+        return (
+            render("curves.html", history=self._history, kept=record.best_step)
+            if due and record.step
+            else None
+        )
 
     def _draw_sample(self, record: Record, *, due: bool) -> Markup | None:
-        validated = record.rank is not None
-        if 0 < record.judged == record.kept == record.step:
+        validated = record.best_score is not None
+        if 0 < record.validated_step == record.best_step == record.step:
             if due and not validated:
                 self._predict_training_data()
             self._waiting = self._seen or self._waiting
@@ -103,7 +107,12 @@ class Reporter:
         shown = list(samples.values())
         striped = any((each.codes == UNKNOWN).any() for each in shown)
         return render(
-            "sample.html", rows=rows, samples=shown, kept=record.kept, validated=validated, striped=striped
+            "sample.html",
+            rows=rows,
+            samples=shown,
+            kept=record.best_step,
+            validated=validated,
+            striped=striped,
         )
 
     def _predict_training_data(self) -> None:

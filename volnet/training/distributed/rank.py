@@ -1,3 +1,0 @@
-"""To be deleted."""
-
-Rank = object
