@@ -54,10 +54,6 @@ def parse_voxel_size(given: object) -> Spacing:
     raise InputError(f'"{given}" is not a voxel size. Give positive numbers in nm as z,y,x, like 40,4,4.')
 
 
-def checked_size(values: int | Iterable[int] | None) -> Triple | None:
-    return None if values is None else parse_triple(values)
-
-
 def format_shape(shape: Iterable[float]) -> str:
     """A shape as messages show it: `18 x 40 x 40`."""
     return " x ".join(f"{size:g}" if isinstance(size, float) else str(size) for size in shape)

@@ -4,6 +4,7 @@ import functools
 import hashlib
 import logging
 import math
+import shlex
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -67,6 +68,15 @@ def file_stamps(paths: Iterable[Path]) -> str:
 
 def truncated(name: object, sign: str = "its header claims more than the file holds") -> InputError:
     return InputError(f"{name} is truncated: {sign}. Copy it again.")
+
+
+def ambiguous(
+    name: object, kind: str, choices: Mapping[str, str], remedy: str = "Name one of them"
+) -> InputError:
+    """For a name that could mean several volumes. `choices` has the name of each, with a word about it."""
+    listed = [f"\n  {shlex.quote(each)}  {about}".rstrip() for each, about in choices.items()]
+    more = f"\n  and {len(listed) - 30} more" if len(listed) > 30 else ""
+    return InputError(f"{name} holds several {kind}. {remedy}:{''.join(listed[:30])}{more}")
 
 
 class StoredVolume(Volume):

@@ -3,7 +3,6 @@
 import contextlib
 import json
 import re
-import shlex
 from collections.abc import Iterator
 from typing import Any
 
@@ -20,7 +19,7 @@ from volnet.volumes.formats.hdf5_writer import Writer
 from volnet.volumes.metadata import axis_letters, imagej_layout, lengths, own_fields, usual_layout
 from volnet.volumes.names import VolumeName
 from volnet.volumes.options import ReadOptions
-from volnet.volumes.source import Index, Source
+from volnet.volumes.source import Index, Source, ambiguous
 
 _BDV = re.compile("/t[0-9]{5}/(s([0-9]+))/([0-9]+)/cells")
 _IMARIS = re.compile("/DataSet/ResolutionLevel ([0-9]+)/TimePoint [0-9]+/Channel [0-9]+/Data")
@@ -67,9 +66,7 @@ def _find(file: h5py.File, name: VolumeName) -> str:
         if not found:
             raise InputError(f"{name} holds no dataset of numbers with two or more axes. Name another file.")
         if len(found) > 1:
-            listed = [f"\n  {shlex.quote(f'{name.location}:{at}')}  ({about})" for at, about in found.items()]
-            more = f"\n  and {len(listed) - 30} more" if len(listed) > 30 else ""
-            raise InputError(f"{name} holds several datasets. Name one of them:{''.join(listed[:30])}{more}")
+            raise ambiguous(name, "datasets", {f"{name.location}:{at}": f"({found[at]})" for at in found})
         (path,) = found
     if isinstance(file.get(path), h5py.Dataset):
         return path

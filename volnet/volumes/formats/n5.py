@@ -108,7 +108,6 @@ class Writer(StoreWriter):
     title = "N5"
     dtypes = tuple(name for name in DTYPES if name != "float16")
     accepts = ("chunks", "compression")
-    node_at = staticmethod(node_at)
 
     def group_files(self, group: Store) -> dict[str, Any]:
         return {ATTRIBUTES: VERSION if group == self.groups[0] else {}}

@@ -1,4 +1,4 @@
-"""OME-Zarr's pyramids: how their levels are described, and how the coarser ones are made."""
+"""OME-Zarr's pyramids: which levels they have, and how those are described."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -59,7 +59,7 @@ def read_geometry(
     }
 
 
-def describe(info: VolumeInfo, factors: list[np.ndarray]) -> dict[str, Any]:
+def describe(info: VolumeInfo, factors: np.ndarray) -> dict[str, Any]:
     """The axes and levels of an image whose levels are coarser by `factors`."""
     channel = bool(info.channels)
     unit = {"unit": "nanometer"} if info.voxel_size else {}
@@ -86,15 +86,3 @@ def pyramid_steps(info: VolumeInfo, chunks: Triple) -> Iterator[Triple]:
         shape, size = -(-shape // step), size * step
         if (shape <= chunks).all():
             return
-
-
-def downsample(block: np.ndarray, step: Triple, *, labels: bool) -> np.ndarray:
-    """The mean of each group of voxels, or for labels, whose mean would be another id, its first."""
-    if labels:
-        return block[..., :: step[0], :: step[1], :: step[2]]
-    total = block.astype(np.result_type(block, np.float32))
-    for axis, factor in zip((-3, -2, -1), step, strict=True):
-        first = np.arange(0, total.shape[axis], factor)
-        last = np.minimum(first + factor, total.shape[axis]) - 1
-        total = (total.take(first, axis) + total.take(last, axis)) / 2
-    return (total if block.dtype.kind == "f" else np.rint(total)).astype(block.dtype)

@@ -103,7 +103,6 @@ class Writer(StoreWriter):
     title = "precomputed"
     dtypes = ("uint8", "int8", "uint16", "int16", "uint32", "int32", "uint64", "float32")
     accepts = ("chunks",)
-    node_at = staticmethod(node_at)
 
     def open_array(self, *, fresh: bool) -> Any:
         if fresh:  # later, other machines may be reading it

@@ -11,6 +11,7 @@ from pathlib import Path
 from volnet.errors import InputError
 from volnet.volumes.formats import known
 from volnet.volumes.names import VolumeName, format_of_folder
+from volnet.volumes.source import ambiguous
 
 log = logging.getLogger(__name__)
 
@@ -87,14 +88,9 @@ def slices_of(name: VolumeName) -> list[Path]:
         if (pattern := name.path.name.lower()) in series:
             series = {pattern: series[pattern]}
     if len(series) > 1:
-        listed = "".join(
-            f"\n  {shlex.quote(str(files[0].with_name(pattern)))}  ({len(files)} files)"
-            for pattern, files in list(series.items())[:10]
-        )
-        raise InputError(
-            f"{name} holds several series of slices. Name one, in quotes, or join them with volnet convert "
-            f"--concat:{listed}"
-        )
+        globs = {str(files[0].with_name(glob)): f"({len(files)} files)" for glob, files in series.items()}
+        remedy = "Name one, in quotes, or join them with volnet convert --concat"
+        raise ambiguous(name, "series of slices", globs, remedy)
     (files,) = series.values()
     _check_numbers(name, files)
     return files

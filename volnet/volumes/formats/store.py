@@ -18,7 +18,7 @@ from volnet.files.recipe import fingerprint
 from volnet.machine import usable_cores
 from volnet.volumes import formats
 from volnet.volumes.names import VolumeName
-from volnet.volumes.source import file_stamps
+from volnet.volumes.source import ambiguous, file_stamps
 
 
 def tensorstore() -> ModuleType:
@@ -196,5 +196,4 @@ def find_volume(name: VolumeName, is_volume: Callable[[Store], object]) -> Store
         return store / found[0]
     if not found:
         raise InputError(f"{name} holds no array. Check that it was copied whole, hidden files too.")
-    listed = "".join(f"\n  {name.location.rstrip('/')}/{path}" for path in sorted(found)[:30])
-    raise InputError(f"{name} holds several arrays. Name one of them:{listed}")
+    raise ambiguous(name, "arrays", {f"{name.location.rstrip('/')}/{path}": "" for path in sorted(found)})

@@ -4,7 +4,7 @@ import json
 import os
 import re
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ from volnet.geometry import Box, Triple, triple
 from volnet.progress import Progress, Update
 from volnet.volumes.cutting import chunks_within, default_chunks
 from volnet.volumes.formats import metadata_files
-from volnet.volumes.formats.store import Node, Store, node_at
+from volnet.volumes.formats.store import Store, node_at
 from volnet.volumes.metadata import SHARED_ATTRS
 from volnet.volumes.names import VolumeName, enclosing_store
 from volnet.volumes.options import WriteOptions
@@ -64,7 +64,6 @@ class StoreWriter(Writer):
     """tensorstore replaces each chunk in one durable step, so there is nothing to flush."""
 
     array: Any = None
-    node_at: Callable[[Store], Node | None]
 
     def __init__(self, name: VolumeName, options: WriteOptions) -> None:
         super().__init__(name, options)
@@ -80,9 +79,6 @@ class StoreWriter(Writer):
         """Beside the output whatever --scratch says, since only there can it be renamed."""
         return (self.scratch if self.store.remote else self.folder) / "store"
 
-    def is_array(self, store: Store) -> bool:
-        return bool((node := self.node_at(store)) and node.is_array)
-
     def replaced(self) -> list[Path]:
         return []
 
@@ -92,7 +88,7 @@ class StoreWriter(Writer):
     def exists(self) -> bool:
         for group in self.groups:
             node, inside = node_at(group), f"{self.store.relative_to(group)}/"
-            if self.is_array(group) or any(inside.startswith(f"{at}/") for at in node.levels):
+            if node.is_array or any(inside.startswith(f"{at}/") for at in node.levels):
                 raise InputError(f"{self.name} lies inside the array {group.location}. Choose another name.")
         if not self.store.remote and self.path.is_file():
             raise InputError(f"{self.name} is a file, and {self.title} is a folder. Choose another name.")
@@ -110,10 +106,10 @@ class StoreWriter(Writer):
 
     def refuse_losses(self) -> None:
         if other := next(_foreign(self.store, self._keys()), None):
-            within = "" if self.is_array(self.store) else f", such as {self.name.location.rstrip('/')}/main"
+            inside = f", such as {self.name.location.rstrip('/')}/main"
             raise InputError(
                 f"{self.name} holds other data, such as {other}, which would be lost. Move that, or choose "
-                f"another name{within}."
+                f"another name{'' if node_at(self.store).is_array else inside}."
             )
 
     def is_half_published(self) -> bool:
@@ -173,7 +169,6 @@ class StoreWriter(Writer):
             write_json(listed, list(self._keys()))
         old = json.loads(listed.read_bytes())
         new = [path.relative_to(self.staged).as_posix() for path in self.staged.rglob("*") if path.is_file()]
-
         files = metadata_files()
 
         def batches(names: list[str], *, metadata: bool) -> list[list[str]]:

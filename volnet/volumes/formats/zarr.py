@@ -1,19 +1,19 @@
 """Zarr 2 and 3: OME-Zarr 0.4 and 0.5, and to read only, arrays with funlib's or xarray's attributes."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from volnet.errors import InputError
 from volnet.files.atomic import write_json
-from volnet.geometry import Box, Triple, triple
+from volnet.geometry import Triple, triple
 from volnet.progress import Progress, Update
 from volnet.volumes.cutting import chunks_within, pieces, read_samples
 from volnet.volumes.formats import Format, ome
 from volnet.volumes.formats.chunks import Chunks, grid_of, source_of
-from volnet.volumes.formats.store import Node, Store, find_volume
+from volnet.volumes.formats.store import Node, Store, find_volume, tensorstore
 from volnet.volumes.formats.store_writer import StoreWriter, wait
 from volnet.volumes.kinds import likely_kind
 from volnet.volumes.metadata import imagej_layout, own_fields, shared_attrs, stored_axes, usual_layout
@@ -23,6 +23,7 @@ from volnet.volumes.source import Source
 from volnet.volumes.volume import VolumeInfo
 
 DRIVERS = {2: "zarr", 3: "zarr3"}
+GROUP = {"zarr_format": 3, "node_type": "group", "attributes": {}}
 NO_MEMBERS = {"kind": "inline", "must_understand": False, "metadata": {}}
 VERSION_2_FILES = (".zgroup", ".zarray", ".zattrs")
 
@@ -123,7 +124,6 @@ class Writer(StoreWriter):
 
     title = "Zarr"
     accepts = ("chunks", "compression", "pyramid", "zarr_format", "zarr_shards")
-    node_at = staticmethod(node_at)
 
     @property
     def version(self) -> int:
@@ -141,7 +141,7 @@ class Writer(StoreWriter):
     def group_files(self, group: Store) -> dict[str, Any]:
         if self.version == 2:
             return {".zgroup": {"zarr_format": 2}}
-        return {"zarr.json": {"zarr_format": 3, "node_type": "group", "attributes": {}}}
+        return {"zarr.json": GROUP}
 
     def check(self, info: VolumeInfo) -> None:
         if self.options.zarr_shards and self.version == 2:
@@ -196,27 +196,26 @@ class Writer(StoreWriter):
         store = Store(str(self.staged / str(index)))
         return store.open(DRIVERS[self._version], metadata=metadata, create=True, open=True)
 
-    def finish(self, progress: Progress) -> None:
-        factors, finer, info = [np.ones(3, int)], self.array, self.info
-        labels = self.options.pyramid and likely_kind(info, read_samples(self)) in ("labels", "mask")
-        steps = ome.pyramid_steps(info, self.chunks) if self.options.pyramid else ()
-        for index, step in enumerate(steps, 1):
-            whole, info = info.box, info.replace(shape=-(-np.array(info.shape) // step))
-            coarser = self._level(index, info)
+    def _write_pyramid(self, progress: Progress) -> Iterator[Triple]:
+        """Write each coarser level, and give its factors from the one before."""
+        finer, info = self.array, self.info
+        # The mean of labels would be another id.
+        method = "stride" if likely_kind(info, read_samples(self)) in ("labels", "mask") else "mean"
+        for index, step in enumerate(ome.pyramid_steps(info, self.chunks), 1):
+            view = tensorstore().downsample(finer, [1] * bool(info.channels) + [*step], method)
+            info = info.replace(shape=view.shape[-3:])
+            finer = self._level(index, info)
             # Each piece is read at up to eight times its size.
             boxes = pieces(info.replace(dtype=np.float64), self.chunks)
             for done, box in enumerate(boxes, 1):
-                under = Box(triple(np.multiply(box.start, step)), triple(np.multiply(box.stop, step)))
-                block = wait(finer[..., *under.intersect(whole).slices].read(), f"read {self.name}")
-                block = ome.downsample(block, step, labels=labels)
-                wait(coarser[..., *box.slices].write(block), f"write {self.name}")
+                wait(finer[..., *box.slices].write(view[..., *box.slices]), f"write {self.name}")
                 progress(Update(f"Level {index}", done, len(boxes), "blocks"))
-            factors.append(factors[-1] * step)
-            finer = coarser
-        self._write_group(factors)
-        super().finish(progress)
+            yield step
 
-    def _write_group(self, factors: list[np.ndarray]) -> None:
+    def finish(self, progress: Progress) -> None:
+        steps = self._write_pyramid(progress) if self.options.pyramid else ()
+        factors = np.cumprod([(1, 1, 1), *steps], axis=0)
+        super().finish(progress)
         multiscale = {"name": self.path.stem, **ome.describe(self.info, factors)}
         attrs = {**shared_attrs(self.info.attrs), "volnet": self.record()}
         if self._version == 2:
@@ -224,8 +223,7 @@ class Writer(StoreWriter):
             write_json(self.staged / ".zattrs", {"multiscales": [{"version": "0.4", **multiscale}], **attrs})
         else:
             attrs["ome"] = {"version": "0.5", "multiscales": [multiscale]}
-            group = {"zarr_format": 3, "node_type": "group", "attributes": attrs}
-            write_json(self.staged / "zarr.json", group)
+            write_json(self.staged / "zarr.json", GROUP | {"attributes": attrs})
 
 
 FORMAT = Format(

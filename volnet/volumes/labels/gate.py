@@ -11,16 +11,21 @@ from volnet.errors import InputError
 from volnet.geometry import Box
 from volnet.options import Options, option
 from volnet.volumes.alignment import align
+from volnet.volumes.cutting import sample_blocks
 from volnet.volumes.labels import signs
 from volnet.volumes.labels.fit import find_misfit
 from volnet.volumes.labels.pieces import UNKNOWN, connected_pieces, numbers, with_marker
-from volnet.volumes.labels.refusals import are_per_section, check_classes, check_ids, is_inverted, listed
-from volnet.volumes.labels.sample import sample_blocks
 from volnet.volumes.labels.values import as_labels, without, zeroed
 from volnet.volumes.volume import Volume
 
 _NAN = -(2**63)
 _FEWEST_VOXELS = 4096  # a smaller sample is refused nothing
+_BLENDED, _BLENDED_ALONG_Z = 0.2, 0.45
+_BLENDING = (
+    "{} looks resized with blending (interpolation), or saved lossily, as JPEG: along its outlines lie "
+    "values of no object. Export it again, with nearest-neighbour resizing and in a lossless format. If "
+    "every value is an object, add --trust-labels."
+)
 
 log = logging.getLogger(__name__)
 
@@ -106,20 +111,22 @@ def read_labels(
     cleaned = [without(block.copy(), unknown) for block in blocks]
     reading = placed
     if shown and checked and 0 not in values and signs.stand_apart(cleaned):
-        log.info("In %s, %s lies all around the objects, so it counts as label 0.", whole.name, listed(shown))
+        log.info(
+            "In %s, %s lies all around the objects, so it counts as label 0.", whole.name, _listed(shown)
+        )
         whole, reading, values, shown = zeroed(whole, shown), zeroed(placed, shown), [0, *values], []
     elif shown:
-        log.info("In %s, %s marks where nothing is known.", whole.name, listed(shown))
+        log.info("In %s, %s marks where nothing is known.", whole.name, _listed(shown))
 
     foreground = () if classes else options.foreground
     guessed = not (foreground or classes or options.trust_labels) and len(values) == 2 and 0 in values
     if guessed:
         foreground = (sum(values),)
     elif checked and not foreground:
-        check_ids(whole.name, cleaned, values, top, image, parts[0])
+        _check_ids(whole.name, cleaned, values, top, image, parts[0])
         if parts[0] == box or values == [0, 255]:  # else a sample may just have missed the classes
-            check_classes(whole.name, values, classes)
-    if guessed and checked and is_inverted(whole.name, cleaned, foreground[0]):
+            _check_classes(whole.name, values, classes)
+    if guessed and checked and _is_inverted(whole.name, cleaned, foreground[0]):
         foreground, guessed = (0,), False
 
     per_section, volume = options.per_section, whole
@@ -129,7 +136,7 @@ def read_labels(
         reading = align(grid or stored, volume)[0]
         cleaned = [number(block, others=False).clip(0) for block in blocks]
         if options.foreground and parts[0] == box and not cleaned[0].any():
-            raise InputError(f"{whole.name} has no voxel of --foreground. It holds {listed(values)}.")
+            raise InputError(f"{whole.name} has no voxel of --foreground. It holds {_listed(values)}.")
         per_section |= checked and any(
             signs.leaks_across_sections([block == each for block in cleaned])
             for each in range(1, len(foreground) + 1)
@@ -138,12 +145,12 @@ def read_labels(
             instead = whole.map(functools.partial(with_marker, unknown), dtype=np.int64) if guessed else None
             volume = connected_pieces(volume, per_section, instead)
     elif checked and not classes and signs.change(cleaned) < 0.5:
-        per_section |= are_per_section(whole.name, cleaned, values)
+        per_section |= _are_per_section(whole.name, cleaned, values)
     if per_section and not options.per_section:
         log.info("%s looks 2D, so its objects count within one section only.", whole.name)
 
     said = {"--foreground": foreground, "--ignore-ids": (*options.ignore_ids, *shown) if shown else ()}
-    insist = " ".join(["--trust-labels", *(f"{key}={listed(ids, ',')}" for key, ids in said.items() if ids)])
+    insist = " ".join(["--trust-labels", *(f"{key}={_listed(ids, ',')}" for key, ids in said.items() if ids)])
     unknown = (UNKNOWN,) if foreground else unknown
     if checked and image:
         objects = zeroed(reading, unknown).read
@@ -176,3 +183,63 @@ def read_segments(stored: Volume, options: LabelOptions, truth: Labels | None = 
             "boundary or --layout interior. To score its values as ids, add --trust-labels."
         )
     return ids
+
+
+def _check_ids(
+    name: str, blocks: signs.Blocks, values: Sequence[int], top: float | None, image: Volume | None, part: Box
+) -> None:
+    """Refuse a blurred mask with the upper value `top`, an image, and blended ids."""
+    if top:
+        raise InputError(
+            f"{name} looks like a mask that was resized with blending or saved lossily, as JPEG, or like "
+            f"probabilities. With --foreground {top:.0f}, the objects are the pieces above half of that."
+        )
+    is_flat = signs.change(blocks) < 0.5
+    if not is_flat and signs.is_image(blocks, values):
+        swapped = image and signs.change([image.read(part).reshape(-1, *part.shape)[0]]) < 0.4
+        advice = "Swap it with the image, which looks like labels" if swapped else "Check the names' order"
+        raise InputError(
+            f"{name} looks like an image, or like labels saved lossily or resized with blending: most voxels "
+            f"differ a little from the next. {advice}. If every value is an object, add --trust-labels."
+        )
+    if is_flat and signs.blending(blocks, values) > _BLENDED:
+        raise InputError(_BLENDING.format(name))
+
+
+def _are_per_section(name: str, blocks: signs.Blocks, values: Sequence[int]) -> bool:
+    """Whether ids hold within one section only. A class map is refused, and so is blending along z."""
+    if signs.change(blocks, (0,)) < 0.8 and signs.blending(blocks, values, (0,)) > _BLENDED_ALONG_Z:
+        raise InputError(_BLENDING.format(name))
+    restarts = signs.restarts(blocks)
+    if not restarts and (objects := signs.object_classes(blocks, values)):
+        raise InputError(
+            f"{name} looks like a class map: its few values ({_listed(values)}) each mark many separate "
+            f"things. Name those whose pieces are the objects, as in --foreground {_listed(objects, ',')}. "
+            "If each value is one object, add --trust-labels."
+        )
+    return restarts
+
+
+def _is_inverted(name: str, blocks: signs.Blocks, value: int) -> bool:
+    """Whether a mask marks the membranes between the objects. One that may mark a background is refused."""
+    if not signs.encloses([block != 0 for block in blocks]):
+        return False
+    if np.mean([np.mean(block != 0) for block in blocks if block.any()]) > 0.5:
+        raise InputError(
+            f"{name} is a mask whose {value}s lie all around many islands of 0. Say which are the objects: "
+            f"--foreground 0 for the islands, or --foreground {value}."
+        )
+    log.info("%s is a map of membranes. The objects are the pieces of 0 between them.", name)
+    return True
+
+
+def _check_classes(name: str, values: Sequence[int], classes: Sequence[int]) -> None:
+    if any(classes) and any(values) and not any(set(classes) & set(values)):
+        raise InputError(
+            f"{name} holds {_listed(values)}, but the target's classes are {_listed(classes)}. List its values "
+            'under "classes:". If none of those classes occurs in it, add --trust-labels.'
+        )
+
+
+def _listed(values: Sequence[int], between: str = ", ") -> str:
+    return between.join(map(str, values[:20]))

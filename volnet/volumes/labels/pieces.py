@@ -7,7 +7,7 @@ import numpy as np
 import scipy
 
 from volnet.geometry import Box, Triple, triple
-from volnet.volumes.cutting import cut, piece_shape
+from volnet.volumes.cutting import chunks_in, cut, piece_shape
 from volnet.volumes.labels.values import among
 from volnet.volumes.volume import View, Volume
 
@@ -64,12 +64,10 @@ def connected_pieces(
             return instead.read(box)
         firsts, table = found
         result = np.empty(box.shape, np.int64)
-        start = triple(np.subtract(box.start, np.mod(box.start, shape)))
-        for corner in cut(Box(start, box.stop), shape):
-            whole = Box.of(shape, corner.start).intersect(info.box)
-            part = whole.intersect(box)
-            values, ids = (each[part.relative_to(whole).slices] for each in local(whole)[:2])
-            result[part.relative_to(box).slices] = np.where(ids > 0, table[firsts[whole] :][ids], values)
+        for cell, into, within in chunks_in(box.slices, shape):
+            whole = Box.of(shape, np.multiply(cell, shape)).intersect(info.box)
+            values, ids = (each[within] for each in local(whole)[:2])
+            result[into] = np.where(ids > 0, table[firsts[whole] :][ids], values)
         return result
 
     return View(classes, info.replace(dtype=np.int64), read, "pieces", per_section)

@@ -6,9 +6,8 @@ import numpy as np
 
 from volnet.errors import InputError
 from volnet.geometry import Box
-from volnet.volumes.cutting import pieces, read_samples
+from volnet.volumes.cutting import pieces, read_samples, sample_blocks
 from volnet.volumes.labels import signs
-from volnet.volumes.labels.sample import sample_blocks
 from volnet.volumes.views import position
 from volnet.volumes.volume import View, Volume
 
