@@ -236,8 +236,8 @@ def _is_inverted(name: str, blocks: signs.Blocks, value: int) -> bool:
 def _check_classes(name: str, values: Sequence[int], classes: Sequence[int]) -> None:
     if any(classes) and any(values) and not any(set(classes) & set(values)):
         raise InputError(
-            f"{name} holds {_listed(values)}, but the target's classes are {_listed(classes)}. List its values "
-            'under "classes:". If none of those classes occurs in it, add --trust-labels.'
+            f"{name} holds {_listed(values)}, but the target's classes are {_listed(classes)}. List its "
+            'values under "classes:". If none of those classes occurs in it, add --trust-labels.'
         )
 
 
