@@ -7,10 +7,11 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from volumes.outputs import open_output
 
 from volnet import read_volume, write_volume
 from volnet.geometry import Box
-from volnet.volumes import VolumeInfo, WriteOptions, open_output, open_volume
+from volnet.volumes import VolumeInfo, WriteOptions, open_volume
 from volnet.volumes.cutting import cut
 from volnet.volumes.flat import FlatArray
 from volnet.volumes.options import DTYPES

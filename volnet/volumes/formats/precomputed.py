@@ -1,10 +1,12 @@
 """Neuroglancer's precomputed format: an `info` file, and a folder of chunks for each scale."""
 
+import contextlib
 import re
 from typing import Any
 
 import numpy as np
 
+from volnet.errors import InputError
 from volnet.files.atomic import write_json
 from volnet.volumes.formats import Format
 from volnet.volumes.formats.chunks import UNPACK, Cell, Chunks, source_of
@@ -22,13 +24,6 @@ def node_at(store: Store) -> Node | None:
     return Node(["info"], info, is_array=True, scales=[scale["key"] for scale in info["scales"]])
 
 
-def is_scale(name: VolumeName) -> bool:
-    if name.remote:
-        return any(node_at(above) for above, _ in Store.named(name).ancestors(1))
-    folder = name.path.resolve()
-    return (info := folder.parent / "info").is_file() and f'"{folder.name}"'.encode() in info.read_bytes()
-
-
 def _open(store: Store, scale: int) -> Any:
     """One scale as `(c, z, y, x)`, counted from 0."""
     array = store.open("neuroglancer_precomputed", scale_index=scale, open=True)
@@ -41,6 +36,12 @@ def scale_at(store: Store) -> tuple[Store, int] | None:
         if (node := node_at(volume)) and key in node.scales:
             return volume, node.scales.index(key)
     return None
+
+
+def is_scale(name: VolumeName) -> bool:
+    with contextlib.suppress(InputError, OSError, LookupError, TypeError):  # another program's `info`
+        return bool(scale_at(Store.named(name)))
+    return False
 
 
 def _chunks(volume: Store, scale: dict[str, Any]) -> Chunks:
