@@ -12,9 +12,6 @@ from volnet.volumes.formats import Format
 
 Name = str | os.PathLike[str]
 
-SUFFIXES = {"hdf5": (".h5",), "raw": (".raw",), "zarr": (".zarr",), "n5": (".n5",), "precomputed": (".precomputed",), "tiff": (".tif",), "mrc": (".mrc",), "npy": (".npy",), "picture": (".png",)}  # OLD  # noqa: E501  # fmt: skip
-STORES = ("zarr", "n5", "precomputed")  # OLD
-STORE_FILES = ("zarr.json", ".zarray", ".zgroup", "attributes.json", "info")  # OLD
 _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+]+)://")  # at least two letters, because C: is a drive
 _CHANNELS = re.compile(r"([0-9]{1,9})|([0-9]{0,9}):([0-9]{0,9})")
 

@@ -60,25 +60,9 @@ class Format:
         with blamed_on(name, "it cannot be read"):
             return self.read(name, options)
 
-    def __eq__(self, other: object) -> bool:  # OLD
-        return self.name == getattr(other, "name", other)  # OLD
-
-    def __hash__(self) -> int:  # OLD
-        return hash(self.name)  # OLD
-
 
 NO_FORMAT = Format("array")
 """Of what is in memory, or is no volume."""
-
-STORES = ("zarr", "n5", "precomputed")  # OLD
-
-
-def reader(format: Format) -> Callable[[VolumeName, ReadOptions], Source]:  # OLD
-    return format.open  # OLD
-
-
-def writer(format: Format, name: VolumeName, options: WriteOptions) -> Writer:  # OLD
-    return format.writer(name, options)  # OLD
 
 
 @functools.cache
