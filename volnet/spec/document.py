@@ -1,9 +1,9 @@
 """YAML as plain values, with the line of every key.
 
 libyaml parses, and the values are built from its events, since no loader suits a spec. PyYAML's forgets
-lines, lets a repeated key win, refuses an anchor that is defined again, and crashes on deep nesting.
-ruamel.yaml's is ten times as slow, and refuses `{size: 1,3,3}`. Neither limits what aliases expand to, and
-both read the folder `2024_01` as a number.
+lines and lets a repeated key win, and its composer refuses an anchor that is defined again. ruamel.yaml's is
+ten times as slow, and refuses `{size: 1,3,3}`. Neither limits what aliases expand to, and both read the
+folder `2024_01` as a number.
 """
 
 import re
