@@ -13,7 +13,8 @@ from volnet.machine import format_bytes
 from . import options
 from .console import print_json, print_table, progress_bar
 
-Facts, Rows = dict[str, Any], Iterator[list[str]]
+Facts = dict[str, Any]
+Rows = Iterator[list[str]]
 
 
 @click.command("describe")

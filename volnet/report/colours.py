@@ -72,7 +72,7 @@ def paint_output(target: Target, values: np.ndarray, known: np.ndarray | None = 
         # An edge that leaves the labels takes the mean of the voxel's others, or it would look like a cut.
         values = np.where(known, values, (values * known).sum(axis=0) / np.maximum(known.sum(axis=0), 1))
         picture = shade(values if len(values) == 3 else values.mean(axis=0), (0, 1))
-    return _hatch(picture.clip(0, 1), ~known.any(axis=0))
+    return _hatch(picture.clip(0, 1), known.sum(axis=0) == 0)
 
 
 def borders(labels: np.ndarray) -> np.ndarray:

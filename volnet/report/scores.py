@@ -37,9 +37,10 @@ class ScorePage:
 
     def write(self, scores: Mapping[str, Any], segments: Reader | None, truth: Truth, box: Box) -> None:
         """`segments` and `truth` cover `box` of the prediction, in whose voxels all positions count."""
-        sides = {"object": ("Truth", truth.labels.read), "segment": ("Prediction", segments)}
 
         def panels(error: Mapping[str, Any], whole: str, part: str) -> Iterator[Panel]:
+            assert segments  # without them there are no errors
+            sides = {"object": ("Truth", truth.labels.read), "segment": ("Prediction", segments)}
             colours = {
                 whole: {error[whole]: _WHOLE},
                 part: dict(zip(error[f"{part}s"], _PARTS, strict=False)),

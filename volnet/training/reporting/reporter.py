@@ -87,11 +87,9 @@ class Reporter:
 
     def _draw_curves(self, record: Record, *, due: bool) -> Markup | None:
         self._history.read_to(record.log_bytes)
-        return (
-            render("curves.html", history=self._history, kept=record.best_step)
-            if due and record.step
-            else None
-        )
+        if not due or not record.step:
+            return None
+        return render("curves.html", history=self._history, kept=record.best_step)
 
     def _draw_sample(self, record: Record, *, due: bool) -> Markup | None:
         validated = record.best_score is not None
