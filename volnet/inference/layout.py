@@ -27,6 +27,11 @@ class Layout:
     region: Box
     turns: Sequence[Turn] = (Turn(),)
 
+    def whole(self, output: str) -> Box:
+        """The voxels of an output that the first input's volume covers."""
+        first = self.graph.inputs[0]
+        return regrid(self.graph, self.volumes[first], first, output)
+
     def patch(self, block: Box, turn: Turn) -> Box:
         """The least patch of the turned volume that gives a block of the first output."""
         patches = self.graph.patches

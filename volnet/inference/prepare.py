@@ -15,7 +15,7 @@ from volnet.inference.costs import check_tensors, default_memory, plan_memory
 from volnet.inference.images.gate import is_repaired, scale_input
 from volnet.inference.images.scaling import Scaling
 from volnet.inference.images.statistics import seconds_to_measure
-from volnet.inference.layout import Layout, hull, regrid
+from volnet.inference.layout import Layout, hull
 from volnet.inference.options import PredictionOptions
 from volnet.inference.plan import UNSHARED, Plan, Sharing, best_plan, given_plan
 from volnet.inference.predictor import Predictor
@@ -43,9 +43,8 @@ def prepare(
     sources = replace(sources, layout=replace(sources.layout, graph=graph))
     needs = functools.partial(plan_memory, network, sources.layout, outputs)
     limit = job.memory_limit(options.memory)
-    memory = min(
-        job.memory(options.memory, default_memory(network, job.cluster, options.runtime.device)), limit
-    )
+    default = default_memory(network, job.cluster, options.runtime.device)
+    memory = min(job.memory(options.memory, default), limit)
 
     def decide() -> dict[str, Any]:
         sharing = _sharing(sources.layout, results, job)
@@ -77,7 +76,7 @@ def prepare(
             f"To start again with smaller ones, delete {job.pending[0].folder}."
         )
     if not job.dry_run:
-        _announce(sources.layout, plan, needs(plan))
+        _log_plan(sources.layout, plan, needs(plan))
     layout = replace(sources.layout, region=sources.layout.region.intersect(plan.tiling.box))
     scalings = {node: Scaling.from_json(each) for node, each in stored["scalings"].items()}
     return Predictor(network, layout, sources.volumes, scalings, outputs, plan)
@@ -88,10 +87,7 @@ def _fixed_plan(model: Model, layout: Layout, block: Triple | None) -> Plan:
     if not model.images:
         return given_plan(layout, block or _FIXED_BLOCK)
     # Its norms then see about as much as in training, and a region gets the whole volume's blocks.
-    first = layout.graph.inputs[0]
-    whole = replace(
-        layout, region=regrid(layout.graph, layout.volumes[first], first, layout.graph.outputs[0])
-    )
+    whole = replace(layout, region=layout.whole(layout.graph.outputs[0]))
     plan = given_plan(whole, block or model.spec.train.patch or _FIXED_BLOCK)
     before = np.mod(layout.region.relative_to(plan.tiling.box).start, plan.tiling.block)
     return replace(plan, tiling=replace(plan.tiling, box=layout.region.grow(before, 0)))
@@ -139,11 +135,12 @@ def _scaling(
     layout, tiling = sources.layout, plan.tiling
     corners = [Box.of(tiling.block, tiling[index].start) for index in (0, len(tiling) - 1)]
     needed = hull(placed[node] for block in corners for _, placed in layout.passes(block, plan.patch))
-    mask, needed = sources.mask and sources.mask.of_input(node), needed.relative_to(layout.volumes[node])
+    mask = sources.mask.of_input(node) if sources.mask else None
+    needed = needed.relative_to(layout.volumes[node])
     return scale_input(model, node, sources.volumes[node], options, mask, needed, progress)
 
 
-def _announce(layout: Layout, plan: Plan, needed: int) -> None:
+def _log_plan(layout: Layout, plan: Plan, needed: int) -> None:
     count, turns = len(plan.tiling), len(layout.turns)
     block = format_shape(map(min, plan.tiling.block, layout.region.shape))
     averaged = f", each averaged over {turns} flips and transposes" if turns > 1 else ""

@@ -5,7 +5,6 @@ import numpy as np
 from volnet.affinities.layouts import stored_order
 from volnet.errors import InputError, VolnetError
 from volnet.geometry import Box
-from volnet.inference.layout import regrid
 from volnet.inference.sources import Sources
 from volnet.network.model import Model
 from volnet.volumes import VolumeInfo
@@ -17,7 +16,6 @@ class Result:
 
     def __init__(self, model: Model, sources: Sources, node: str, dtype: str, *, raw: bool) -> None:
         layout = sources.layout
-        first = layout.graph.inputs[0]
         self.node, self._offsets = node, model.offsets.get(node, ())
         attrs, channels = model.outputs.get(node, {}), layout.graph.nodes[node].channels
         target = model.target(node)
@@ -27,7 +25,7 @@ class Result:
         least = 1 / 255 if dtype == "uint8" else max(np.finfo(dtype).tiny, np.finfo(np.float32).tiny)
         self._least = least if self._offsets and model.images else 0
         self.box = layout.share(layout.region, node)
-        self._volume = regrid(layout.graph, layout.volumes[first], first, node)
+        self._volume = layout.whole(node)
         self._order, attrs = stored_order(attrs, raw=raw)
         self.info = _describe(sources, node, self.box).replace(dtype=dtype, attrs=attrs)
 

@@ -93,10 +93,8 @@ def _refuse_defects(model: Model, node: str, sample: Volume, mask: Volume | None
     inside = read_mask(mask, sample.info.box)
     inside &= ~found.repairs.lost[:, None, None]
     # A net that was trained on blank sections takes them, if they become 0 as they did in training.
-    forgives = (
-        method.method == "section" and model.spec.train.augment.missing and found.statistics.count.any()
-    )
-    if found.repairs.lost.any() and not forgives:
+    trained_on_blanks = method.method == "section" and model.spec.train.augment.missing
+    if found.repairs.lost.any() and not (trained_on_blanks and found.statistics.count.any()):
         cause = "blank or saturated sections"
     elif found.blank > 0.002:
         cause = "blank margins or dead lines"
@@ -149,7 +147,7 @@ def _trained_polarities(model: Model, node: str) -> list[Polarity]:
     found = []
     for source in model.spec.data.train[:3]:
         name = source.raw if isinstance(source.raw, str) else source.raw.get(node, "")
-        options = ReadOptions(axes=source.axes, input_dtype=source.input_dtype)
+        options = ReadOptions.of({"axes": source.axes, "input_dtype": source.input_dtype})
         with contextlib.suppress(VolnetError, OSError):
             if "://" not in name:
                 with open_volume(name, options) as volume:

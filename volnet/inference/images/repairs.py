@@ -32,7 +32,8 @@ class Repairs:
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Repairs":
-        return cls(**{key: value if key == "bridges" else np.array(value) for key, value in stored.items()})
+        fills, lost, torn, limits = (np.array(stored[key]) for key in ("fills", "lost", "torn", "limits"))
+        return cls(fills, lost, torn, limits, stored["bridges"])
 
     @functools.cached_property
     def bridged(self) -> np.ndarray:

@@ -82,5 +82,5 @@ class Reduce(Edge):
         return [Collapse() if axis in self.axes else Window() for axis in (1, 2, 3)]
 
     def apply(self, x: "Tensor", context: Context) -> "Tensor":
-        reduce = {"sum": x.sum, "mean": x.mean, "max": x.amax, "min": x.amin}[self.op]
+        reduce = getattr(x, {"max": "amax", "min": "amin"}.get(self.op, self.op))
         return reduce([axis + 1 for axis in sorted(self.axes)], keepdim=True)
