@@ -1,5 +1,8 @@
 """What version 1 finished is current only where today's rules give the same labels."""
 
+import shutil
+from pathlib import Path
+
 import numpy as np
 import pytest
 from affinity_samples import NEAREST, blurred, cells
@@ -32,3 +35,11 @@ def test_small_objects_make_it_stale():
     faint = blurred(0.15 + 0.85 * affinities_from_labels(cells((24, 60, 60), 30)), noise=0.1)
     assert is_current(faint, "agglomerate", favour_small=4000)
     assert not is_current(faint, "agglomerate")
+
+
+def test_its_stored_fragments_are_kept_and_its_segments_refused(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(Path(__file__).parents[1] / "compatibility/version_1", tmp_path / "1"))
+    command = "segment", "affinities.h5", "--threshold", 0.97, "--save-fragments", "fragments.npy"
+    assert "fragments.npy is already finished" in cli(*command, "new.npy").stderr
+    assert (np.load("new.npy") != np.load("segments.npy")).any()
+    assert "by volnet 1" in cli(*command, "segments.npy", code=2).stderr
