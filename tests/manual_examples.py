@@ -53,18 +53,13 @@ def scaled_down(words, flags):
     small, rest = [], iter(words)
     for word in rest:
         if word in SCALED_DOWN:
-            next(rest)
-            small += [word, SCALED_DOWN[word]] if SCALED_DOWN[word] else []
+            value = "0" if next(rest) == "0" else SCALED_DOWN[word]
+            small += [word, value] if value else []
         else:
             small.append(word)
-    if words[0] == "train":
-        small += [
-            "--steps",
-            "1",
-            "--set",
-            "train.patch=" + ("8" if "vd2d" not in " ".join(words) else "1,4,4"),
-        ]
-        small += ["--set", "data.holdout=0"]
+    if words[0] == "train" and "--steps 0" not in " ".join(words):
+        patch = "1,4,4" if "vd2d" in " ".join(words) else "8"
+        small += ["--steps", "1", "--set", f"train.patch={patch}", "--set", "data.holdout=0"]
     if "--overwrite" in flags and "--shard" not in words:  # a page may show several ways to make one file
         small.append("--overwrite")
     return small + ["--engine", "direct"] * ("--engine" in flags)
