@@ -76,14 +76,13 @@ def with_costs(planned: Segmentation) -> list[Stage]:
         contacts = graph_file.count_rows(planned.saved)
         graph = budget.saved_graph_bytes(fragments, pieces, contacts)
     levels, outputs = len(planned.levels), len(planned.outputs)
-    times = seconds * read, merging, painting
-    memory = (
-        budget.block_bytes(source, tiling.block),
-        int(max(pieces * budget.PIECE_BYTES, graph)),
-        math.prod(planned.written.block) * budget.WRITTEN_BYTES,
+    labelling_bytes = budget.with_libraries(budget.block_bytes(source, tiling.block))
+    merging_bytes = budget.with_libraries(int(max(pieces * budget.PIECE_BYTES, graph)))
+    ids_and_graph = int(4 * pieces * outputs + 80 * contacts * saves)
+    costs = (
+        Cost(seconds * read, labelling_bytes, int(stored * pieces / fragments), len(tiling) * levels),
+        Cost(merging, merging_bytes, ids_and_graph, levels + outputs + saves),
+        Cost(painting, budget.with_libraries(math.prod(planned.written.block) * budget.WRITTEN_BYTES)),
     )
-    disk = int(stored * pieces / fragments), int(4 * pieces * outputs + 80 * contacts * saves), 0
-    files = len(tiling) * levels, levels + outputs + saves, 0
-    costs = map(Cost, times, map(budget.with_libraries, memory), disk, files)
     stages = zip(planned.stages(), costs, strict=True)
     return [replace(stage, cost=lambda cost=cost: cost) for stage, cost in stages]  # type: ignore[misc]

@@ -129,7 +129,3 @@ def open_cuts(
 
     with TemporaryJob(scratch, progress) as job:
         yield in_blocks(job)
-
-
-def cuts(edges, thresholds, method):
-    return cuts_of_one_block(Source.of(edges, method).surveyed(), thresholds)

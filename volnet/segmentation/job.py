@@ -1,5 +1,0 @@
-import volnet
-
-
-def segment_files(affinities, output, write_options, threads):
-    return volnet.segment(affinities, output, overwrite=write_options.overwrite, threads=threads)

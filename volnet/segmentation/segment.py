@@ -1,1 +1,0 @@
-from volnet.commands.segment import segment  # noqa: F401
