@@ -94,7 +94,8 @@ def blending(blocks: Blocks, values: Sequence[int], axes: Sequence[int] = (1, 2)
     soft = changes = 0
     for row in _rows(blocks, axes):
         differ = row[1:] != row[:-1]
-        lone = differ[1:] & differ[:-1]
+        # As indices, since a mask would be scanned three times.
+        lone = np.unravel_index(np.flatnonzero(differ[1:] & differ[:-1]), row[2:].shape)
         a, b, c = (part[lone].astype(float) for part in (row[:-2], row[1:-1], row[2:]))
         small = np.minimum(abs(b - a), abs(b - c)) <= ripple
         soft += int(np.count_nonzero((b != 0) & (((a < b) == (b < c)) | small)))
