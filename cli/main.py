@@ -8,7 +8,7 @@ import os
 import signal
 import sys
 from types import FrameType
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import click
 from click.shell_completion import CompletionItem
@@ -33,25 +33,6 @@ COMMANDS = {
 }
 
 
-class _Text(click.ParamType):
-    """Free text, which is nearly always the name of a file. click would stop the shell from completing it."""
-
-    def __init__(self, inner: click.ParamType) -> None:
-        self.inner, self.name = inner, inner.name
-
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
-        if value == "":  # as in --mask "$MASK", which must not pass for no mask
-            self.fail("it is empty. Is a shell variable not set?", param, ctx)
-        if isinstance(value, str):  # bash leaves the ~ of --out=~/run as it is
-            value = os.path.expanduser(value)  # noqa: PTH111 - pathlib's twin raises on an unknown user
-        return self.inner.convert(value, param, ctx)
-
-    def shell_complete(
-        self, ctx: click.Context, param: click.Parameter, incomplete: str
-    ) -> list[CompletionItem]:
-        return [CompletionItem(incomplete, type="file")]
-
-
 class _LazyGroup(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(COMMANDS)
@@ -59,10 +40,12 @@ class _LazyGroup(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in COMMANDS:
             return None
+        from .options import TEXT
+
         command = importlib.import_module(f".{cmd_name.replace('-', '_')}", __package__).command
         for param in command.params:
-            if param.type is click.STRING or isinstance(param.type, click.Path):
-                param.type = _Text(param.type)
+            if param.type is click.STRING:
+                param.type = TEXT
         return command
 
     def resolve_command(

@@ -84,6 +84,15 @@ def test_help_imports_nothing_heavy():
     assert subprocess.check_output([sys.executable, "-c", script], text=True).endswith("[]\n")
 
 
+def test_no_commands_help_imports_a_compiler_or_torch():
+    script = (
+        "import sys; from volnet.cli.main import COMMANDS, volnet\n"
+        "for name in COMMANDS: volnet([name, '--help'], standalone_mode=False)\n"
+        "print(sorted({'torch', 'numba', 'matplotlib'} & set(sys.modules)))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).endswith("[]\n")
+
+
 def test_every_public_name_loads_and_is_documented():
     assert all(getattr(volnet, name).__doc__ for name in volnet.__all__)
     with pytest.raises(AttributeError):

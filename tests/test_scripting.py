@@ -13,7 +13,7 @@ import click
 import numpy as np
 import pytest
 from volnet.cli import console
-from volnet.cli.main import COMMANDS, _Text
+from volnet.cli.main import COMMANDS
 from volnet.cli.main import volnet as group
 
 import volnet
@@ -146,7 +146,7 @@ def test_an_option_takes_the_same_kind_of_value_in_every_command():
         for option in group.get_command(None, name).params:
             for flag in option.opts if isinstance(option, click.Option) else ():
                 commands[flag].add(name)
-                kinds[flag].add("text" if isinstance(option.type, _Text) else option.type.name)
+                kinds[flag].add(option.type.name)
     assert commands["--quiet"] == commands["--verbose"] == set(COMMANDS)
     # A prediction can be stored in fewer types than a copy can.
     assert {flag: found for flag, found in kinds.items() if len(found) > 1} == {"--dtype": {"choice", "type"}}

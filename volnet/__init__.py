@@ -4,30 +4,32 @@ The names in `__all__` are the public interface. Each is imported on first use, 
 costs nothing and only the jobs that need PyTorch load it. Submodules are private.
 """
 
-import importlib.util
+import importlib
 from typing import Any
 
 __version__ = "0.1.0"
 
-_HOMES = {
+_COMMANDS = (
+    "convert",
+    "demo",
+    "describe",
+    "evaluate",
+    "export",
+    "import_znn",
+    "infer",
+    "init",
+    "segment",
+    "train",
+    "view",
+)
+_HOMES = {name: f"commands.{name}" for name in _COMMANDS} | {
     "InputError": "errors",
     "VolnetError": "errors",
-    "convert": "commands.convert",
     "read_volume": "volumes",
     "write_volume": "jobs.copying",
-    "export": "network.export",
-    "import_znn": "network.znn",
     "load_model": "network.model",
-    "infer": "inference.infer",
-    "segment": "segmentation.segment",
-    "evaluate": "metrics.evaluate",
     "zalis": "affinities.zalis",
     "affinities_from_labels": "targets.affinities",
-    "train": "training.job",
-    "init": "commands.init",
-    "demo": "commands.demo",
-    "view": "commands.view",
-    "describe": "commands.describe",
 }
 
 __all__ = sorted(_HOMES)
@@ -36,8 +38,6 @@ __all__ = sorted(_HOMES)
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'volnet' has no attribute {name!r}")
-    if importlib.util.find_spec(f"volnet.commands.{name}"):
-        return getattr(importlib.import_module(f"volnet.commands.{name}"), name)
     return getattr(importlib.import_module(f"volnet.{_HOMES[name]}"), name)
 
 
