@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from volnet.affinities.layouts import DEFAULT_OFFSETS, EDGE_LAYOUTS, LAYOUT, OFFSETS, ZNN_OFFSETS, Offsets
+from volnet.affinities.stored import translated
 from volnet.errors import InputError
 from volnet.files.recipe import plain
 from volnet.jobs.copying import copy_volume
@@ -84,27 +85,16 @@ def convert(
         if concat == "c" and options.to_layout is None and "offsets" in volume.info.attrs:
             volume = _in_layout(volume, None, None, None, raw)
         volume = crop(volume, resolve_region(volume, options.region, options.region_of, options.reading))
-        copy_volume(
-            volume if dtype is None else cast(volume, dtype),
-            output,
-            options.writing,
-            progress,
-            [options.region_of],
-        )
+        if dtype is not None:
+            volume = cast(volume, dtype)
+        copy_volume(volume, output, options.writing, progress, [options.region_of])
 
 
 def _in_layout(volume: Volume, layout: str | None, offsets: Any, to_layout: str | None, raw: bool) -> Volume:
     info = volume.info
     if layout in ("boundary", "interior") and to_layout is None:
         return View(volume, info.replace(attrs={**info.attrs, "layout": layout}), volume.read, "map")
-    if (
-        layout is not None
-        or offsets is not None
-        or to_layout is not None
-        or (raw and "offsets" in info.attrs)
-    ):
-        from volnet.affinities.translate import translated  # only now, since most volumes are no affinities
-
+    if layout or to_layout or offsets is not None or (raw and "offsets" in info.attrs):
         return translated(volume, layout=layout, offsets=offsets, to_layout=to_layout, raw=raw)
     if volume.format.znn_layout and info.attrs.get("offsets") == plain(ZNN_OFFSETS):
         # Undo the order that the raw tensor imposed, so that the way there and back changes nothing.
@@ -113,9 +103,8 @@ def _in_layout(volume: Volume, layout: str | None, offsets: Any, to_layout: str 
     crosses = info.channels == 3 and "offsets" not in info.attrs and raw != volume.format.znn_layout
     if crosses and likely_kind(info, map(volume.read, samples(info))) == "affinities":
         log.warning(
-            f"{volume.name} seems to hold affinities, but states no offsets, "
-            "so its channels are copied as they "
-            "are. A raw tensor's are taken as x, y, z and others' as z, y, x: "
+            f"{volume.name} seems to hold affinities, but states no offsets, so its channels are copied as "
+            "they are. A raw tensor's are taken as x, y, z and others' as z, y, x: "
             f"give --layout {'volnet' if raw else 'znn'} to translate them."
         )
     return volume

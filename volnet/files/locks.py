@@ -27,11 +27,10 @@ log = logging.getLogger(__name__)
 
 class BusyError(InputError):
     def __init__(self, name: object, lock: Path | None = None) -> None:
-        self._stale = _if_stale(lock) if lock else ""
-        super().__init__(f"{name} is being written by another job. {self.remedy('name')}")
-
-    def remedy(self, option: str) -> str:
-        return f"Wait for it, or choose another {option}.{self._stale}"
+        stale = _if_stale(lock) if lock else ""
+        super().__init__(
+            f"{name} is being written by another job. Wait for it, or choose another name.{stale}"
+        )
 
 
 def _if_stale(lock: Path) -> str:

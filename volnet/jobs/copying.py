@@ -126,9 +126,3 @@ def write_volume(
         )
     options = WriteOptions(overwrite=overwrite, chunks=None if chunks is None else triple(chunks))
     copy_volume(volume, name, options, command="array")
-
-
-@contextlib.contextmanager
-def open_output(name, info, **options):  # type: ignore
-    with Job() as job:
-        yield job.output(name, info, **options)

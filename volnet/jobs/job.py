@@ -236,6 +236,3 @@ class TemporaryJob(Job):
         path.parent.mkdir(parents=True, exist_ok=True)
         with naming(path), path.open("wb") as file:
             yield file
-
-    def plan(self, decide: Callable[[], dict[str, Any]]) -> dict[str, Any]:
-        return plain(decide())

@@ -1,8 +1,8 @@
 """Who else is writing an unfinished output. It rests on file locks, which end with their process.
 
-    crew/<id>.shard    locked by a shard while it runs
-    crew/<id>.run      says whose workers may write
-    crew/<id>.write    locked by a worker while it writes
+    <id>.shard    locked by a shard while it runs
+    <id>.run      says whose workers may write
+    <id>.write    locked by a worker while it writes
 
 A worker may outlive the command that it works for. It locks its `.write` and then looks for the `.run`,
 while the next command deletes the `.run` and then waits for every `.write`. So a late block never lands
@@ -17,30 +17,32 @@ from pathlib import Path
 from volnet.errors import VolnetError
 from volnet.files.locks import exclusive, is_held
 
+_LOCKS = "crew"  # as in version 1, so that a shard of it that is still running is seen
+
 
 def _new(folder: Path, kind: str) -> Path:
-    return folder / "crew" / f"{uuid.uuid4().hex}.{kind}"
+    return folder / _LOCKS / f"{uuid.uuid4().hex}.{kind}"
 
 
 def shard_lock(folder: Path) -> contextlib.AbstractContextManager[None]:
     """Count this process among the running shards of the job in `folder`."""
-    (folder / "crew").mkdir(exist_ok=True)
+    (folder / _LOCKS).mkdir(exist_ok=True)
     return exclusive(_new(folder, "shard"), folder, wait=True)
 
 
 def running_shard(folder: Path) -> Path | None:
     """The lock of a shard that is running. Ask under the output's lock, without which none can start."""
-    return next(filter(is_held, folder.glob("crew/*.shard")), None)
+    return next(filter(is_held, folder.glob(f"{_LOCKS}/*.shard")), None)
 
 
 def admit_workers(folder: Path, run: str) -> None:
-    (folder / "crew").mkdir(exist_ok=True)
-    (folder / "crew" / f"{run}.run").touch()
+    (folder / _LOCKS).mkdir(exist_ok=True)
+    (folder / _LOCKS / f"{run}.run").touch()
 
 
 def is_admitted(folder: Path, run: str) -> bool:
     try:
-        (folder / "crew" / f"{run}.run").read_bytes()  # NFS may answer a mere stat from its cache
+        (folder / _LOCKS / f"{run}.run").read_bytes()  # NFS may answer a mere stat from its cache
     except OSError:
         return False
     return True
@@ -48,9 +50,9 @@ def is_admitted(folder: Path, run: str) -> bool:
 
 def revoke_workers(folder: Path) -> None:
     """Return once no worker is writing, and none will."""
-    for path in folder.glob("crew/*.run"):
+    for path in folder.glob(f"{_LOCKS}/*.run"):
         path.unlink(missing_ok=True)
-    for path in folder.glob("crew/*.write"):
+    for path in folder.glob(f"{_LOCKS}/*.write"):
         with exclusive(path, folder, wait=True):
             pass
 

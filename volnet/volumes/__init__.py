@@ -1,7 +1,6 @@
 """Volumes in any format, read and written by region. No format's library is imported until it is needed."""
 
 # ruff: noqa: F401
-from volnet.files.recipe import fingerprint
 from volnet.volumes.alignment import align, resolve_region
 from volnet.volumes.arrays import read_volume
 from volnet.volumes.cutting import pieces, samples
@@ -12,17 +11,3 @@ from volnet.volumes.options import AS_STATED, AS_USUAL, ReadOptions, WriteOption
 from volnet.volumes.partial import UnfinishedError
 from volnet.volumes.views import as_image, crop, read_padded
 from volnet.volumes.volume import ArrayVolume, View, Volume, VolumeInfo
-
-
-def __getattr__(name):  # type: ignore
-    import importlib
-
-    moved = {
-        "Output": "volume_output:VolumeOutput",
-        "write_volume": "copying:write_volume",
-        "open_output": "copying:open_output",
-    }
-    if name not in moved:
-        raise AttributeError(name)
-    module, name = moved[name].split(":")
-    return getattr(importlib.import_module(f"volnet.jobs.{module}"), name)

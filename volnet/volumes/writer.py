@@ -153,7 +153,7 @@ class FlatWriter(Writer):
             if (free := shutil.disk_usage(self.scratch).free) < self.info.nbytes:
                 raise InputError(
                     f"{self.name} needs {format_bytes(self.info.nbytes)} in {self.scratch.parent}, which has "
-                    f"{format_bytes(free)} free. Make room, give another --scratch, or write .zarr."
+                    f"{format_bytes(free)} free. Free some, give another --scratch, or write .zarr."
                 )
             self.create()
             if self.staged.stat().st_size < (end := self.data_offset() + self.info.nbytes):

@@ -9,45 +9,10 @@ So at most two blocks of input and two of output are in memory at once.
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
 from typing import Any
 
-from volnet.geometry import Box
-from volnet.jobs.stages import Cost, Stage
-from volnet.jobs.tiling import Tiling
-from volnet.progress import Progress, Update, silent
-
-
-@dataclass(frozen=True)
-class BlockJob:
-    """What to do with each block: `write(box, compute(box, read(box)))`."""
-
-    task: str
-    tiling: Tiling
-    read: Callable[[Box], Any]
-    write: Callable[[Box, Any], None]
-    compute: Callable[[Box, Any], Any] = lambda box, data: data
-
-    def as_stage(self, name: str, cost: Callable[[], Cost] = Cost) -> Stage:
-        box = self.tiling.__getitem__
-        return Stage(
-            name,
-            self.task,
-            len(self.tiling),
-            compute=lambda index, data: self.compute(box(index), data),
-            read=lambda index: self.read(box(index)),
-            write=lambda index, result: self.write(box(index), result),
-            box=box,
-            cost=cost,
-        )
-
-
-def run_blocks(job: BlockJob, progress: Progress = silent) -> None:
-    """Do every block in order, and keep no record."""
-    total = len(job.tiling)
-    run_tasks(
-        job.as_stage(job.task), range(total), lambda done: progress(Update(job.task, done, total, "blocks"))
-    )
+from volnet.jobs.stages import Stage
+from volnet.progress import Progress, silent
 
 
 def run_stage(stage: Stage, progress: Progress = silent) -> None:
