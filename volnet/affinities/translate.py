@@ -1,1 +1,0 @@
-from volnet.affinities.stored import translated  # noqa: F401
