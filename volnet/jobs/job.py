@@ -216,7 +216,7 @@ class TemporaryJob(Job):
 
     def __init__(self, scratch: Name | None = None, progress: Progress = silent) -> None:
         super().__init__(progress=progress)
-        self._scratch = scratch and Path(scratch).expanduser()
+        self._scratch = Path(scratch).expanduser() if scratch else None
 
     @functools.cached_property
     def folder(self) -> Path:

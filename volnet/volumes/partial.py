@@ -158,9 +158,8 @@ def _parse(fields: Fields) -> Partial:
     fields["stamp"] = Stamp(**fields["stamp"])
     if "info" not in fields:
         return Partial(**fields)
-    return PartialVolume(
-        **fields | {"info": VolumeInfo(**fields["info"]), "chunks": triple(fields["chunks"])}
-    )
+    fields["info"], fields["chunks"] = VolumeInfo(**fields["info"]), triple(fields["chunks"])
+    return PartialVolume(**fields)
 
 
 def find_job_folder(name: VolumeName) -> Path | None:
@@ -192,7 +191,8 @@ def discard(folder: Path, scratch: str | None = None, partial: Partial | None = 
     if (note := folder / "job.json").exists():
         (folder / _MARK).touch()
         note.unlink()
-    for place in filter(None, (scratch, partial and partial.scratch and Path(partial.scratch).parent)):
+    earlier = Path(partial.scratch).parent if partial and partial.scratch else None
+    for place in filter(None, (scratch, earlier)):
         shutil.rmtree(scratch_folder(folder, place), ignore_errors=True)
     for path in [*(folder / name for name in _ENTRIES), *folder.glob(f".*{DRAFT}"), *folder.glob(".*.draft")]:
         shutil.rmtree(path, ignore_errors=True)
