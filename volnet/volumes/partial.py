@@ -191,7 +191,7 @@ def discard(folder: Path, scratch: str | None = None, partial: Partial | None = 
     if (note := folder / "job.json").exists():
         (folder / _MARK).touch()
         note.unlink()
-    earlier = Path(partial.scratch).parent if partial and partial.scratch else None
+    earlier = str(Path(partial.scratch).parent) if partial and partial.scratch else None
     for place in filter(None, (scratch, earlier)):
         shutil.rmtree(scratch_folder(folder, place), ignore_errors=True)
     for path in [*(folder / name for name in _ENTRIES), *folder.glob(f".*{DRAFT}"), *folder.glob(".*.draft")]:
