@@ -37,7 +37,7 @@ def test_inits_spec_trains_from_any_folder(cli, tissue, tmp_path, monkeypatch, p
         volnet.write_volume(name, array[part], voxel_size=voxel_size)
     command = ("init", 'r: "é" #.h5', "l.h5", "--zero", "background", "--out", "specs/a.yaml")
     assert ("no voxel size" in cli(*command).stderr) == (voxel_size is None)
-    cli(*command)
+    assert volnet.init(*command[1:3], zero="background", out="specs/a.yaml").is_file()
     assert "--overwrite" in cli(*command, "--zero", "other", code=2).stderr
     monkeypatch.chdir("specs")
     cli("train", "a.yaml", "--steps", 1, "--set", "data.holdout=0", "--set", "train.batch=1", *DIRECT)

@@ -1,9 +1,11 @@
 import dataclasses
 import errno
 import os
+import shutil
 import signal
 import subprocess
 import time
+from pathlib import Path
 
 import filelock
 import numpy as np
@@ -182,6 +184,23 @@ def test_other_options_or_data_are_refused_and_overwrite_waits_until_whole(
     train(spec, "whole")
     assert stored(tmp_path / "run") == stored(tmp_path / "whole") != old
     assert not (tmp_path / "run/.replacement").exists()
+
+
+def test_a_key_that_has_its_default_is_no_part_of_the_recipe(write_spec, train, tmp_path):
+    train(spec := write_spec(), steps=0)
+    parts = record.read_record(tmp_path / "run").recipe.parts
+    assert {name for name in parts if name.startswith("train.")} == {"train.patch", "train.schedule"}
+    stated = ["train.optimizer=adamw", "train.schedule.decay=linear", "data.normalize=volume"]
+    train(spec, steps=0, overrides=stated)
+    with pytest.raises(volnet.InputError, match=r"another train\.optimizer\)"):
+        train(spec, steps=0, overrides=["train.optimizer=sgd"])
+
+
+def test_a_run_of_version_1_says_what_has_changed(tmp_path, monkeypatch):
+    shutil.copytree(Path(__file__).parents[1] / "compatibility/version_1", tmp_path / "stored")
+    monkeypatch.chdir(tmp_path / "stored")
+    with pytest.raises(volnet.InputError, match=r"\(another train\.seed\)"):
+        volnet.train("spec.yaml", out="half_trained", seed=99)
 
 
 def test_two_jobs_lock_each_other_out(write_spec, train, tmp_path):

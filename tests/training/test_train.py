@@ -236,7 +236,7 @@ def test_zalis_joins_in_from_its_step(write_spec, train, read_log):
 def test_the_runtime_options_reach_the_engine(cli, write_spec, tmp_path, monkeypatch):
     asked = []
     monkeypatch.setattr(
-        "volnet.training.job.build_network",
+        "volnet.training.loop.build_network",
         lambda graph, runtime, seed: asked.append(runtime) or build_network(graph, runtime, seed=seed),
     )
     cli("train", write_spec(), "--out", tmp_path / "run", "--precision", "bf16", "--device", "cpu", *DIRECT)

@@ -22,11 +22,11 @@ from volnet.network.model import unpack_tensors
 from volnet.network.runtime import Runtime
 from volnet.spec.load import load_spec
 from volnet.training import dataset, job, loop
+from volnet.training.checkpoint import split_state
 from volnet.training.distributed import worker
 from volnet.training.distributed.exchange import Compress
 from volnet.training.distributed.launch import connect
 from volnet.training.distributed.rendezvous import LOOPBACK, Rendezvous, WorkerLost, listen, messages
-from volnet.training.distributed.state import split_state
 from volnet.training.distributed.world import World, find_world
 from volnet.training.learner import Learner
 from volnet.volumes import View
@@ -85,8 +85,7 @@ def workers_are_threads(monkeypatch, join):
                 other.result()
 
     monkeypatch.setattr(job, "local_group", local_group)
-    monkeypatch.setattr(worker, "_without_notices", contextlib.nullcontext)  # threads share the logger
-    monkeypatch.setattr(Learner, "_seeded", lambda *_: contextlib.nullcontext())  # and PyTorch's generator
+    monkeypatch.setattr(Learner, "_seeded", lambda *_: contextlib.nullcontext())  # they share one generator
 
 
 def checkpoint(folder):
@@ -153,7 +152,7 @@ def test_workers_hold_the_same_weights_when_they_have_synchronized(
         learner = Learner(build_network(spec.graph, CPU), sampler.objectives, spec.train, group)
         for step in range(3):
             learner.step(sampler.draw(3 * step + group.rank), step, 1)
-        learner.synchronize()
+        learner.exchange.synchronize(learner.trainable)
         return dict(learner.network.named_parameters())
 
     first, *others = (each.result() for each in on_each(3, work))

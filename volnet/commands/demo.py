@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import volnet
-from volnet.commands.evaluate import evaluate
 from volnet.errors import InputError
 from volnet.network.runtime import Runtime
 from volnet.options import OVERWRITE, Options, number, option, takes
@@ -59,11 +58,8 @@ def demo(
     from volnet.report.sections import draw_section
     from volnet.synthetic import VOXEL_SIZE, generate_tissue
 
-    name, overwrite, threads = (
-        functools.partial(volume_name, folder),
-        options.overwrite,
-        options.runtime.threads,
-    )
+    name, overwrite = functools.partial(volume_name, folder), options.overwrite
+    threads = options.runtime.threads
     running = {"overwrite": overwrite, "progress": progress, **options.runtime.given()}
     picture = check_drawing(Path(folder, PICTURE))
     for volume in _VOLUMES:
@@ -91,7 +87,7 @@ def demo(
 
     log.info("4/4  Segmenting them, and scoring the segments.")
     volnet.segment(name("affinities"), name("segments"), overwrite=overwrite, threads=threads)
-    scores = evaluate(name("segments"), name("test_labels"), worst=0, threads=threads)
+    scores = volnet.evaluate(name("segments"), name("test_labels"), worst=0, threads=threads)
     raw, affinities, segments, truth = (volnet.read_volume(name(each)) for each in (*VIEWED, "test_labels"))
     title = f"A generated volume that the net has not seen: VOI {scores['voi']:.3f} bits"
     draw_section(picture, raw, affinities, {"Segments": segments, "Truth": truth}, title)

@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from volnet.files.output_file import OutputFile, holds
+from volnet.files.output_file import OutputFile, check_file, holds
 from volnet.options import OVERWRITE, Options, option, takes, text
 from volnet.training.options import SourceOptions
 from volnet.volumes import Name
@@ -24,7 +24,7 @@ def init(raw: Name, labels: Name, *, options: InitOptions) -> Path:
     from volnet.training.planning import plan_spec
 
     out, inputs = Path(options.out), input_paths([raw, labels])
-    OutputFile(out, inputs=inputs, overwrite=True)  # a name that cannot be written is refused before the work
+    check_file(out, inputs)  # a name that cannot be written is refused before the work
     content = plan_spec(os.fspath(raw), os.fspath(labels), out.parent, options.source).encode()
     OutputFile(
         out,

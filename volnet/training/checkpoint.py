@@ -1,103 +1,114 @@
-"""Rank 0's part of a run: it logs, validates, keeps the best weights and saves."""
+"""The tensors that a run goes on from: made for its first step, or gathered from the workers and saved.
+
+A checkpoint has rank 0's state under the keys of a lone worker. What differs for another rank, its optimiser
+and its residuals, is under `workerN/`.
+"""
 
 import dataclasses
 import logging
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
+import torch
 from torch import Tensor
 
-from volnet.network.model import Model, pack_tensors, write_model
-from volnet.training.data.images import summarise_images
-from volnet.training.dataset import LoadedData
+from volnet.errors import InputError
+from volnet.network.model import Model, pack_tensors, read_extra, read_model, unpack_tensors
+from volnet.network.module import Network, layer_of
+from volnet.network.znn import MOMENTA
+from volnet.spec.load import Spec
 from volnet.training.learner import Learner
-from volnet.training.record import RECORD, STATE, Log, Record
-from volnet.training.reporting.reporter import Reporter
-from volnet.training.validation import METHOD, Validator, stamp_of
+from volnet.training.optimizers import VELOCITY
+from volnet.training.overrides import Origin
+from volnet.training.record import STATE, Record
 
-# A small volume's score is noisy, so later weights win unless they are worse than the best by this share.
-_NOISE = 0.05
+State = Mapping[str, Tensor]
 
 log = logging.getLogger(__name__)
 
 
-class Checkpointer:
-    """`model` holds the best weights: the last that validated well, or the latest while none did."""
+def gather_state(learner: Learner, record: Record) -> dict[str, Tensor]:
+    """All workers call this. Rank 0 gets the checkpoint, and its record the others' engines."""
+    group, state = learner.group, learner.state()
+    private = {
+        f"worker{group.rank}/{key}": value
+        for key, value in state.items()
+        if group.rank and key.partition("/")[0] in learner.exchange.private
+    }
+    record.workers, record.engines = group.size, group.gather(learner.network.choices)
+    for content in group.gather(pack_tensors(private)):
+        state |= unpack_tensors(content, "A worker's state")
+    return state
 
-    def __init__(
-        self, folder: Path, model: Model, record: Record, learner: Learner, data: LoadedData
-    ) -> None:
-        self.folder, self.record, self.learner = folder, record, learner
-        spec, training = model.spec, data.sampler.data
-        images = summarise_images([(each.stack.images, each.stack.scalings) for each in training])
-        self.model = dataclasses.replace(
-            model, normalization=data.normalizations, voxel_size=data.voxel_size, images=images
+
+def split_state(checkpoint: State, saved_by: int, workers: int) -> list[State]:
+    """Each worker's state. If their number has changed, each takes the mean of what differed between them."""
+    first = {key: value for key, value in checkpoint.items() if not key.startswith("worker")}
+    states: list[State] = [
+        {key: checkpoint.get(f"worker{rank}/{key}", value) for key, value in first.items()}
+        for rank in range(saved_by)
+    ]
+    if workers == saved_by:
+        return states
+    private = [key for key in first if f"worker1/{key}" in checkpoint]
+    return [first | {key: torch.stack([state[key] for state in states]).mean(0) for key in private}] * workers
+
+
+def load_checkpoint(spec: Spec, folder: Path, record: Record, workers: int) -> tuple[Model, State]:
+    model = dataclasses.replace(read_model(folder), spec=spec)
+    if (state := read_extra(folder, STATE)) is None:
+        raise InputError(
+            f"{folder} has lost its {STATE}, so it cannot resume. To go on from its weights: "
+            f"volnet train {folder} --out NEW"
         )
-        self._stamps = {
-            node: stamp_of(spec.graph, node, objective, training)
-            for node, objective in learner.objectives.items()
-            if objective.reading
-        }
-        self._validator = (
-            Validator(data.validation, learner.objectives, spec.train, self._stamps)
-            if data.validation
-            else None
+    log.info("Resuming after step %d.", record.step)
+    if workers != record.workers:
+        log.info(
+            "The workers go from %d to %d, and with them the patches of a step.", record.workers, workers
         )
-        self._reporter = Reporter(folder, spec, learner, data.sampler, record)
-        self._log: Log | None = None
+    return model, unpack_tensors(state, folder / STATE)
 
-    def open_log(self) -> None:
-        self._log = Log(self.folder, self.record.log_bytes)
 
-    def write_log(self, **entry: Any) -> None:
-        assert self._log
-        self._log.write(step=self.record.step, **entry)
+def first_checkpoint(spec: Spec, origin: Origin) -> tuple[Model, State]:
+    """An imported ZNN checkpoint also brings its momenta."""
+    model = dataclasses.replace(untrained_model(spec, origin), engines={})
+    state = {f"weights/{key}": value for key, value in model.weights.items()}
+    state |= {f"average/{key}": value.clone() for key, value in model.weights.items()}
+    if origin.model and (content := read_extra(origin.path, MOMENTA)):
+        if spec.train.optimizer.type == "znn":
+            momenta = unpack_tensors(content, origin.path / MOMENTA)
+            state |= {f"optimizer/{VELOCITY}/{key}": value for key, value in momenta.items()}
+        else:
+            log.info('The momenta in %s are left unused. They need "optimizer: znn".', origin.path)
+    return model, state
 
-    def validate(self) -> None:
-        """Score the averaged weights, and keep them unless they are clearly worse than the best so far."""
-        if self._validator is None:
-            return
-        record = self.record
-        self.learner.check_weights()
-        with self.learner.averaged() as network:
-            result = self._validator.validate(network, self._reporter.watch)
-        validation = {"loss": result.loss, "outputs": result.outputs}
-        earlier = record.validation.get("outputs", {})
-        if any(self._stamps[node]["background"] and "background" not in earlier[node] for node in earlier):
-            record.best_score = None  # that of version 1 ignored the background, so the two do not compare
-        best = record.best_score = (
-            result.rank if record.best_score is None else min(result.rank, record.best_score)
+
+def untrained_model(spec: Spec, origin: Origin) -> Model:
+    """The model before the first step, which needs no data."""
+    if origin.model:
+        return dataclasses.replace(origin.model, spec=spec)
+    network = Network(spec.graph, spec.train.seed)
+    if spec.train.start_from:
+        _take_layers(network, spec.train.start_from)
+    outputs = {
+        node: target.stamp(channels)
+        for node in spec.graph.outputs
+        if (target := spec.target.of(node)).accepts(channels := spec.graph.nodes[node].channels)
+    }
+    return Model(spec, network.state_dict(), outputs=outputs)
+
+
+def _take_layers(network: Network, folder: str) -> None:
+    """Copy each layer that the model in `folder` has under the same name and with the same shapes."""
+    own, other = network.state_dict(), read_model(folder).weights
+    unlike = [key for key, value in own.items() if key not in other or other[key].shape != value.shape]
+    fresh = dict.fromkeys(map(layer_of, unlike))
+    taken = {key: other[key] for key in own if layer_of(key) not in fresh}
+    if not taken:
+        raise InputError(
+            f"train.start_from: {folder} has no layer with the name and shape of one in this net. "
+            "Compare them with volnet describe."
         )
-        if kept := result.rank <= best + _NOISE * abs(best):
-            record.validation = validation
-            self._take_weights()
-        self.write_log(validation=validation, kept=kept)
-        scores = "".join(
-            f", VOI {each['voi']:.3f} at threshold {each['threshold']:g}" for each in result.outputs.values()
-        )
-        log.info("Step %d: validation loss %.4f%s%s", record.step, result.loss, scores, " (kept)" * kept)
-
-    def save(self, state: Mapping[str, Tensor]) -> None:
-        self.learner.check_weights()
-        if self.record.best_score is None:
-            self._take_weights()
-        self.record.log_bytes = self._log.sync() if self._log else 0
-        self.model = dataclasses.replace(self.model, engines=dict(self.learner.network.choices))
-        files = {RECORD: self.record.model_dump_json(indent=2).encode(), STATE: pack_tensors(state)}
-        write_model(self.folder, self.model, files)
-        self._reporter.update(self.record)
-
-    def close(self) -> None:
-        if self._log:
-            self._log.close()
-
-    def _take_weights(self) -> None:
-        outputs = {node: each.target.stamp(each.channels) for node, each in self.learner.objectives.items()}
-        for node, stamp in self._stamps.items():
-            outputs[node] |= stamp
-        for node, scores in self.record.validation.get("outputs", {}).items():
-            levels = {key: scores[key] for key in ("threshold", "background") if key in scores}
-            outputs[node] |= {"method": METHOD, **levels}
-        self.model = dataclasses.replace(self.model, weights=self.learner.averaged_weights(), outputs=outputs)
-        self.record.best_step = self.record.step
+    network.load_state_dict(taken, strict=False)
+    rest = f" These start afresh: {', '.join(fresh)}." if fresh else ""
+    log.info("Took %d layers from %s.%s", len(set(map(layer_of, taken))), folder, rest)

@@ -8,15 +8,18 @@ from dataclasses import dataclass
 
 from volnet.geometry import Spacing
 from volnet.machine import usable_memory
+from volnet.network.build import find_device
+from volnet.network.runtime import Runtime
 from volnet.progress import Progress
 from volnet.spec.load import Spec
 from volnet.spec.normalization import Normalization
 from volnet.training.data.images import resolve_normalizations
-from volnet.training.data.layout import lay_out, patch_size
+from volnet.training.data.layout import check_memory, lay_out, patch_size
 from volnet.training.data.sampling import Sampler
 from volnet.training.data.stacks import Stack, load_stacks, open_stacks
 from volnet.training.data.voxel_index import VoxelIndex, split_data
 from volnet.training.objectives.objective import Objective, plan_objectives
+from volnet.training.schedule import step_limit
 from volnet.volumes import Volume
 
 # The share of memory that volumes may fill. The rest of them is read from disk as patches need it.
@@ -45,6 +48,11 @@ class Dataset:
     @property
     def volumes(self) -> list[Volume]:
         return [each for stack in self.stacks for each in (*stack.images.values(), *stack.codes.values())]
+
+    def check_machine(self, runtime: Runtime, workers: int) -> None:
+        """Refuse a run whose steps, those of all this machine's `workers`, do not fit into its memory."""
+        if find_device(runtime.device).type == "cpu" and step_limit(self.spec.train) != 0:
+            check_memory(self.spec, workers)
 
     def load(self, progress: Progress, *, workers: int = 1, repair: bool = True) -> LoadedData:
         """`workers` share this machine's memory."""

@@ -36,10 +36,12 @@ class Learner:
         self.group, self.exchange = group, choose_exchange(settings.exchange, group)
         self.optimizer = build_optimizer(network, settings.optimizer)
         self.device = next(network.parameters()).device
-        self._learning = [weight for each in self.optimizer.param_groups for weight in each["params"]]
-        self._keys = {weight: key for key, weight in network.named_parameters()}
+        keys = {weight: key for key, weight in network.named_parameters()}
+        self.trainable = {
+            keys[weight]: weight for each in self.optimizer.param_groups for weight in each["params"]
+        }
         self._current = network.state_dict()
-        self.average = _copy(self._current) if settings.average else self._current
+        self.average = clone(self._current) if settings.average else self._current
 
     def step(self, batch: Batch, step: int, rate: float) -> dict[str, float]:
         """Learn from the batch that follows `step` finished steps, at a share of the full rate.
@@ -56,32 +58,23 @@ class Learner:
                 self.check_weights()
                 raise Diverged(f'the loss "{name}" is {value}')
         values.sum().backward()
-        gradients = {self._keys[weight]: weight.grad for weight in self._learning if weight.grad is not None}
-        self.exchange.combine(gradients, lambda: self._clip(gradients))
+        gradients = {key: weight.grad for key, weight in self.trainable.items() if weight.grad is not None}
+        self.exchange.combine(list(gradients.values()))
+        self._clip(gradients)
         self._update(step, rate)
         return found
-
-    def synchronize(self) -> None:
-        """Agree on the weights with the other workers."""
-        self.exchange.synchronize(self._learning)
 
     def losses(self, batch: Batch, step: int) -> dict[str, Tensor]:
         inputs = {node: to_device(image, self.device) for node, image in batch.inputs.items()}
         logits = self.network(inputs, logits=True)
         logits = logits if isinstance(logits, dict) else {self.network.graph.outputs[0]: logits}
-        zalis = step >= self.settings.zalis.start
-        return {
-            f"{node}/{name}" if len(self.objectives) > 1 else name: loss
-            for node, objective in self.objectives.items()
-            for name, loss in weighted_losses(
-                logits[node],
-                batch.truths[node],
-                objective,
-                self.settings,
-                self.exchange.pool,
-                with_zalis=zalis,
-            ).items()
-        }
+        pool = self.group if self.exchange.pools_losses else ALONE
+        losses, zalis = dict[str, Tensor](), step >= self.settings.zalis.start
+        for node, objective in self.objectives.items():
+            prefix, truth = f"{node}/" if len(self.objectives) > 1 else "", batch.truths[node]
+            own = weighted_losses(logits[node], truth, objective, self.settings, pool, with_zalis=zalis)
+            losses |= {prefix + name: loss for name, loss in own.items()}
+        return losses
 
     @contextlib.contextmanager
     def _seeded(self, draw: int) -> Iterator[None]:
@@ -98,32 +91,30 @@ class Learner:
         if not norm.isfinite():
             raise Diverged(f"the gradient is not finite in {_not_finite(gradients) or 'its norm'}")
         if self.settings.clip and norm > self.settings.clip:
-            torch.nn.utils.clip_grads_with_norm_(self._learning, self.settings.clip, norm, foreach=True)
+            torch.nn.utils.clip_grads_with_norm_(
+                self.trainable.values(), self.settings.clip, norm, foreach=True
+            )
 
     def _update(self, step: int, rate: float) -> None:
         for group in self.optimizer.param_groups:
             group["lr"] = group["base_lr"] * rate
-        moving = {self._keys[weight]: weight for weight in self._learning if weight.grad is not None}
+        moving = {key: weight for key, weight in self.trainable.items() if weight.grad is not None}
         self.exchange.update(moving, self.optimizer.step)
         if self.settings.average:
             # Early on the average spans only the last tenth of the steps, to forget the random start.
             decay = min(self.settings.average, step / (step + 10))
             keys = [key for key, value in self._current.items() if value.is_floating_point()]
-            get_ema_multi_avg_fn(decay)(
-                [self.average[k] for k in keys], [self._current[k] for k in keys], step
-            )
+            averages, values = [self.average[key] for key in keys], [self._current[key] for key in keys]
+            get_ema_multi_avg_fn(decay)(averages, values, step)
 
     def check_weights(self) -> None:
         if layers := _not_finite(self._current):
             raise Diverged(f"the weights are not finite in {layers}")
 
-    def averaged_weights(self) -> dict[str, Tensor]:
-        return _copy(self.average)
-
     @contextlib.contextmanager
     def averaged(self) -> Iterator[Network]:
         """The net, with the averaged weights for the time being."""
-        current = _copy(self._current)
+        current = clone(self._current)
         self.network.load_state_dict(self.average)
         try:
             yield self.network
@@ -152,7 +143,7 @@ class Learner:
             }
 
 
-def _copy(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def clone(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return {key: value.clone() for key, value in tensors.items()}
 
 

@@ -4,52 +4,67 @@ Every worker runs it. They decide only by the step and by what they agreed when 
 time included, so all take the same branches.
 """
 
+import dataclasses
+import logging
 import time
-from dataclasses import dataclass
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from volnet.errors import Interrupted, VolnetError
 from volnet.machine import usable_cores
+from volnet.network.build import build_network
+from volnet.network.model import Model, pack_tensors, write_model
+from volnet.network.runtime import Runtime
 from volnet.progress import Progress, Update
-from volnet.training.checkpoint import Checkpointer
-from volnet.training.data.sampling import Sampler
+from volnet.training.checkpoint import State, gather_state, split_state
+from volnet.training.data.images import summarise_images
+from volnet.training.dataset import Dataset
+from volnet.training.distributed.group import ProcessGroup
 from volnet.training.distributed.rendezvous import WorkerLost
-from volnet.training.distributed.state import gather_state
-from volnet.training.learner import Diverged, Learner
-from volnet.training.record import Record
+from volnet.training.learner import Diverged, Learner, clone
+from volnet.training.record import RECORD, STATE, Log, Record
+from volnet.training.reporting.reporter import Reporter
 from volnet.training.schedule import rate_factor, share_done, step_limit, validation_due
 from volnet.training.signals import signals_held
+from volnet.training.validation import METHOD, Validator, stamp_of
 
 SECONDS_BETWEEN_SAVES = 60
 _MOST_PATCH_THREADS = 8
+# A small volume's score is noisy, so later weights win unless they are worse than the best by this share.
+_NOISE = 0.05
+
+log = logging.getLogger(__name__)
 
 
-@dataclass
+@dataclasses.dataclass
 class Trainer:
-    """One worker's part in a run. Rank 0 has the `checkpointer`."""
+    """One worker's part in a run."""
 
     folder: Path
+    dataset: Dataset
     record: Record
-    learner: Learner
-    sampler: Sampler
-    checkpointer: Checkpointer | None = None
+    group: ProcessGroup
+    runtime: Runtime
+    progress: Progress
 
     def __post_init__(self) -> None:
-        self.settings, self.group = self.learner.settings, self.learner.group
+        spec, world, self.settings = self.dataset.spec, self.group.world, self.dataset.spec.train
+        network = build_network(spec.graph, world.share(self.runtime), seed=self.settings.seed)
+        self.learner = Learner(network, self.dataset.objectives, self.settings, self.group)
+        self.data = self.dataset.load(self.progress, workers=world.local_size, repair=self.record.repairs)
         self._saved = self.record.step, time.monotonic()
 
-    def train(self, progress: Progress) -> None:
+    def train(self, checkpoint: State, engines: Mapping[str, str]) -> None:
+        """Go on from this worker's part of the checkpoint, with its `Network.choices` so far."""
+        self.learner.restore(split_state(checkpoint, self.record.workers, self.group.size)[self.group.rank])
+        self.learner.network.choices.update(engines)
         try:
             if self.record.step == 0:
                 self._save()
-            if self.checkpointer:
-                self.checkpointer.open_log()
-            self._take_steps(progress)
-            if self.record.validated_step < self.record.step:
-                self._validate()
-                self._save()
+            self._take_steps()
         except Diverged as cause:
             raise VolnetError(
                 f"Training diverged after step {self.record.step}: {cause}. {self.folder} keeps the model "
@@ -68,17 +83,14 @@ class Trainer:
                 f"{error.filename or self.folder}: {error.strerror or error}. Once that is mended, repeat "
                 f"the command to resume after step {self._saved[0]}."
             ) from None
-        finally:
-            if self.checkpointer:
-                self.checkpointer.close()
 
-    def _take_steps(self, progress: Progress) -> None:
+    def _take_steps(self) -> None:
         record, settings, group = self.record, self.settings, self.group
         # On a CPU, one thread keeps ahead of the net, and more would only take its cores.
         threads = 1 if self.learner.device.type == "cpu" else min(usable_cores(), _MOST_PATCH_THREADS)
         share, began, mean = share_done(settings, record.step, record.seconds), None, None
         # The workers take the batches of a lone worker in turn, which together are those of a larger batch.
-        drawing = self.sampler.batches(record.step * group.size + group.rank, threads, group.size)
+        drawing = self.data.sampler.batches(record.step * group.size + group.rank, threads, group.size)
         with drawing as batches, signals_held() as signals:
             while share < 1:
                 rate = rate_factor(settings.schedule, record.step, share)
@@ -86,7 +98,7 @@ class Trainer:
                 began = began or time.monotonic() - record.seconds  # the first step also compiles and tunes
                 record.step, seconds, before = record.step + 1, time.monotonic() - began, share
                 if synchronizing := self._synchronization_due(before):
-                    self.learner.synchronize()
+                    self.learner.exchange.synchronize(self.learner.trainable)
                     own = torch.tensor([seconds, *losses.values()], dtype=torch.float64)
                     record.seconds, *means = group.all_reduce(own).div_(group.size).tolist()
                     losses = dict(zip(losses, means, strict=True))
@@ -94,18 +106,18 @@ class Trainer:
 
                 loss = sum(losses.values())
                 mean = loss if mean is None else 0.9 * mean + 0.1 * loss
-                if self.checkpointer:
-                    self.checkpointer.write_log(
-                        seconds=round(seconds, 3), rate=rate, loss=loss, losses=losses
-                    )
-                progress(self._update(mean))
+                self._write_log(seconds=round(seconds, 3), rate=rate, loss=loss, losses=losses)
+                self.progress(self._update(mean))
                 if synchronizing:
                     self._pause(validation_due(settings, record.step, before, share), signals)
+        if record.validated_step < record.step:
+            self._validate()
+            self._save()
 
     def _synchronization_due(self, share_before: float) -> bool:
-        step = self.record.step
+        step, every = self.record.step, self.learner.exchange.every
         share = share_done(self.settings, step, self.record.seconds)
-        return self.learner.exchange.due(step) or validation_due(self.settings, step, share_before, share)
+        return step % every == 0 or validation_due(self.settings, step, share_before, share)
 
     def _pause(self, validating: bool, signals: list[int]) -> None:
         """Validate, save and stop, as far as any worker wants to."""
@@ -130,13 +142,88 @@ class Trainer:
 
     def _validate(self) -> None:
         self.record.validated_step = self.record.step
-        if self.checkpointer:
-            self.checkpointer.validate()
 
     def _save(self) -> None:
-        state = gather_state(self.learner, self.record)
-        if self.checkpointer:
-            self.checkpointer.save(state)
-            self._saved = self.record.step, time.monotonic()  # even if a worker has been lost meanwhile
+        self._write_checkpoint(gather_state(self.learner, self.record))
         self.group.barrier()  # a launcher ends all workers when one leaves, so the others wait for the save
         self._saved = self.record.step, time.monotonic()
+
+    def _write_log(self, **entry: Any) -> None:
+        """Only rank 0 writes."""
+
+    def _write_checkpoint(self, state: State) -> None:
+        """Only rank 0 writes."""
+
+
+@dataclasses.dataclass
+class MainTrainer(Trainer):
+    """Rank 0, which also logs, validates and saves."""
+
+    model: Model
+    """With the best weights: the last that validated well, or the latest while none did."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        spec, data, objectives = self.dataset.spec, self.data, self.dataset.objectives
+        images = summarise_images([(each.stack.images, each.stack.scalings) for each in data.sampler.data])
+        self.model = dataclasses.replace(
+            self.model, normalization=data.normalizations, voxel_size=data.voxel_size, images=images
+        )
+        self._stamps = {
+            node: stamp_of(spec.graph, node, objective, data.sampler.data)
+            for node, objective in objectives.items()
+            if objective.reading
+        }
+        self._validator = Validator(data.validation, objectives, spec.train, self._stamps)
+        self._reporter = Reporter(self.folder, spec, self.learner, data.sampler, self.record)
+
+    def _take_steps(self) -> None:
+        with Log(self.folder, self.record.log_bytes) as self._log:
+            super()._take_steps()
+
+    def _write_log(self, **entry: Any) -> None:
+        self._log.append(step=self.record.step, **entry)
+
+    def _validate(self) -> None:
+        """Score the averaged weights, and keep them unless they are clearly worse than the best so far."""
+        super()._validate()
+        if not self.data.validation:
+            return
+        record = self.record
+        self.learner.check_weights()
+        with self.learner.averaged() as network:
+            result = self._validator.validate(network, self._reporter.watch)
+        validation = {"loss": result.loss, "outputs": result.outputs}
+        earlier = record.validation.get("outputs", {})
+        if any(self._stamps[node]["background"] and "background" not in earlier[node] for node in earlier):
+            record.best_score = None  # that of version 1 ignored the background, so the two do not compare
+        record.best_score = result.rank if record.best_score is None else min(result.rank, record.best_score)
+        if kept := result.rank <= record.best_score + _NOISE * abs(record.best_score):
+            record.validation = validation
+            self._take_weights()
+        self._write_log(validation=validation, kept=kept)
+        scores = "".join(
+            f", VOI {each['voi']:.3f} at threshold {each['threshold']:g}" for each in result.outputs.values()
+        )
+        log.info("Step %d: validation loss %.4f%s%s", record.step, result.loss, scores, " (kept)" * kept)
+
+    def _write_checkpoint(self, state: State) -> None:
+        self.learner.check_weights()
+        if self.record.best_score is None:
+            self._take_weights()
+        self.record.log_bytes = self._log.sync() if self.record.step else 0
+        self.model = dataclasses.replace(self.model, engines=dict(self.learner.network.choices))
+        files = {RECORD: self.record.model_dump_json(indent=2).encode(), STATE: pack_tensors(state)}
+        write_model(self.folder, self.model, files)
+        self._reporter.update(self.record)
+        self._saved = self.record.step, time.monotonic()  # even if a worker has been lost meanwhile
+
+    def _take_weights(self) -> None:
+        outputs = {node: each.target.stamp(each.channels) for node, each in self.learner.objectives.items()}
+        for node, stamp in self._stamps.items():
+            outputs[node] |= stamp
+        for node, scores in self.record.validation.get("outputs", {}).items():
+            levels = {key: scores[key] for key in ("threshold", "background") if key in scores}
+            outputs[node] |= {"method": METHOD, **levels}
+        self.model = dataclasses.replace(self.model, weights=clone(self.learner.average), outputs=outputs)
+        self.record.best_step = self.record.step

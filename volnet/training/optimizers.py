@@ -1,7 +1,6 @@
 """AdamW, Muon, SGD and ZNN's update rule, with rates per layer, and their state as named tensors."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 
@@ -26,9 +25,6 @@ class ZnnRule(torch.optim.Optimizer):
 
     Unlike in `torch.optim.SGD` the rate is inside `v`, so a change of rate leaves the past steps alone.
     """
-
-    def __init__(self, groups: list[dict[str, Any]]) -> None:
-        super().__init__(groups, {})
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
@@ -62,7 +58,7 @@ def build_optimizer(network: Network, settings: Optimizer) -> torch.optim.Optimi
     if adaptive:
         kind = Muon if settings.type == "muon" else torch.optim.AdamW
         return kind(groups, fused=not learning[0][1].is_meta)
-    return torch.optim.SGD(groups, foreach=True) if settings.type == "sgd" else ZnnRule(groups)
+    return torch.optim.SGD(groups, foreach=True) if settings.type == "sgd" else ZnnRule(groups, {})
 
 
 def _given(rates: LayerRates) -> dict[str, float]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from volnet.network.runtime import Runtime
-from volnet.options import OVERWRITE, REGION, Options, number, option, text
+from volnet.options import OVERWRITE, REGION, Option, Options, number, option, text
 from volnet.volumes.labels import LabelOptions
 from volnet.volumes.options import ReadOptions
 
@@ -22,6 +22,9 @@ def _volumes(given: Any) -> Volumes:
     if isinstance(given, Mapping):
         return {node: text(name) for node, name in given.items()}
     return tuple(map(text, _texts(given)))
+
+
+_VOLUMES = Option((), "", _volumes, "[NODE=]VOLUME", repeated=True)
 
 
 @dataclass(frozen=True)
@@ -47,13 +50,9 @@ class SourceOptions(Options):
 class SpecOptions(Options):
     """What replaces values of the spec."""
 
-    raw: Volumes = option(
-        (), "The image, instead of the spec's data.", _volumes, "[NODE=]VOLUME", repeated=True
-    )
-    labels: Volumes = option((), "Its true labels.", _volumes, "[NODE=]VOLUME", repeated=True)
-    mask: Volumes = option(
-        (), "Use labels only where this is not 0.", _volumes, "[NODE=]VOLUME", repeated=True
-    )
+    raw: Volumes = _VOLUMES.field(help="The image, instead of the spec's data.")
+    labels: Volumes = _VOLUMES.field(help="Its true labels.")
+    mask: Volumes = _VOLUMES.field(help="Use labels only where this is not 0.")
     source: SourceOptions = SourceOptions()
     steps: int | None = option(None, "Steps in all, over every resumption.", number(int), "N")
     minutes: float | None = option(None, "Minutes in all, over every resumption.", number(float), "M")

@@ -35,14 +35,11 @@ _RUN_FILES = (MANIFEST, SPEC, WEIGHTS, INCOMING, READY, RECORD, STATE, LOG, REPO
 
 def write_untrained(folder: Path, model: Model, origin: Origin, *, overwrite: bool) -> None:
     """Write a model that has seen no data, and so has no run to resume."""
-
-    def stamp_of(folder: Path) -> Stamp:
-        return untrained_recipe(read_model(folder)).stamp
-
-    files = _files_at_stake(folder, model.spec, origin, overwrite)
-    with ModelOutput(
-        folder, untrained_recipe(model), stamp_of, overwrite=overwrite, **files
-    ).hold() as output:
+    recipe, files = untrained_recipe(model), _files_at_stake(folder, model.spec, origin, overwrite)
+    output = ModelOutput(
+        folder, recipe, lambda path: untrained_recipe(read_model(path)).stamp, overwrite=overwrite, **files
+    )
+    with output.hold():
         if not output.finished:
             write_model(folder, model)
             for stale in (LOG, REPORT):
@@ -71,12 +68,8 @@ class RunOutput(ModelOutput):
 
     def unfinished(self) -> Partial | None:
         replacement = self.folder / REPLACEMENT
-        if (
-            is_model(self.folder)
-            and not self._in_place
-            and holds(replacement / _REPLACES, self.signature().encode())
-        ):
-            with contextlib.suppress(InputError):  # a damaged one counts as none
+        with contextlib.suppress(InputError, FileNotFoundError):  # a damaged one counts as none
+            if not self._in_place and holds(replacement / _REPLACES, self.signature().encode()):
                 return Partial(self._stamp(replacement) or FOREIGN, replaces=self.signature())
         return None
 
@@ -103,12 +96,10 @@ class RunOutput(ModelOutput):
     def commit(self) -> None:
         """Put a finished run in the place of the model that `--overwrite` gives up."""
         folder, place = self.folder, self.place
-        if place == folder:
-            return
         self.check()
         files = {name: read_extra(place, name) or b"" for name in (RECORD, STATE)}
-        with saving(folder / LOG) as log:
-            log.write((place / LOG).read_bytes())
+        with saving(folder / LOG) as file:
+            file.write((place / LOG).read_bytes())
             write_model(folder, read_model(place), files)
         (folder / REPORT).unlink(missing_ok=True)
         with contextlib.suppress(FileNotFoundError):  # a run goes on even if it cannot write its report

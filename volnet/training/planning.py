@@ -5,10 +5,8 @@ import json
 import logging
 import math
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -36,13 +34,12 @@ _CHECKED_VOXELS = 1 << 24
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class _Plan:
+class _Plan(NamedTuple):
     """A U-Net whose kernels and pooling are about as wide in nm along every axis."""
 
     size: Spacing
-    kernels: Sequence[Triple]
-    pools: Sequence[Triple]
+    kernels: list[Triple]
+    pools: list[Triple]
 
 
 def _plan_net(size: Spacing, shape: Triple) -> _Plan:
@@ -77,9 +74,7 @@ def _plan_offsets(size: Spacing, per_section: bool) -> list[list[int]]:
 def _spec_text(
     plan: _Plan, source: dict[str, Any], channels: int, found: Findings, patch: Triple, serial: bool
 ) -> str:
-    def flow(value: Any) -> str:
-        return json.dumps(value, ensure_ascii=False)
-
+    flow = json.JSONEncoder(ensure_ascii=False).encode
     entries = [f"{key}: {flow(value)}" for key, value in source.items()]
     if "zero" not in source:
         entries.append("# zero: background  # label 0 is no object; `other` if unpainted; or `unlabelled`")
@@ -153,11 +148,9 @@ def plan_spec(raw: str, labels: str, folder: Path, options: SourceOptions) -> st
     plan = _plan_net(stated or _assumed_size(raw, found, box.shape[0]), box.shape)
     serial = not found.light and plan.size[0] >= 2 * min(plan.size[1:])
     back = os.path.relpath(Path.cwd(), folder.resolve())
-    source: dict[str, Any] = {
-        key: name if back == "." else relative_name(name, back)
-        for key, name in (("raw", raw), ("labels", labels))
-    }
-    source |= dataclasses.replace(options, zero=found.zero).spec_keys()
+    if back != ".":
+        raw, labels = relative_name(raw, back), relative_name(labels, back)
+    source = {"raw": raw, "labels": labels} | dataclasses.replace(options, zero=found.zero).spec_keys()
     if found.zero and not options.zero:
         log.info("The spec takes label 0 for background. If it marks what was not painted, give --zero.")
 

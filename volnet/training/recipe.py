@@ -1,6 +1,5 @@
 """What shapes a run's weights. The budget does not count, nor do the engine, device and threads."""
 
-import dataclasses
 from typing import Any
 
 from volnet.files.recipe import Recipe, Stamp, fingerprint
@@ -21,9 +20,7 @@ def training_recipe(dataset: Dataset, origin: str | None) -> Recipe:
     sampled = sample_digest(stored for each in dataset.volumes for stored in each.sources())
     values = _values(dataset.spec, exclude_defaults=True)
     values["data"] = values["data"], [each.identity() for each in dataset.volumes]
-    return Recipe(
-        "train", REVISION, values={"content of the data": sampled or None, **values, _ORIGIN: origin}
-    )
+    return Recipe("train", REVISION, {"content of the data": sampled or None, _ORIGIN: origin}, values)
 
 
 def untrained_recipe(model: Model) -> Recipe:
@@ -39,7 +36,7 @@ def stored_stamp(record: Record, recipe: Recipe, dataset: Dataset) -> Stamp:
     digests = {name: fingerprint(value) for name, value in values.items()}
     digests["data"] = fingerprint(values["data"], [[each.identity() for each in some] for some in volumes])
     changed = {name: "other" for name in (*stored, *recipe.values) if stored.get(name) != digests.get(name)}
-    return dataclasses.replace(recipe, revision=1).with_values(changed | {_ORIGIN: record.origin}).stamp
+    return Recipe("train", 1, {**recipe.inputs, _ORIGIN: record.origin}, {**recipe.values, **changed}).stamp
 
 
 def _values(spec: Spec, *, exclude_defaults: bool = False) -> dict[str, Any]:

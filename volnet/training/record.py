@@ -1,5 +1,6 @@
 """What a model folder remembers of its training: how far it is, and its log."""
 
+import io
 import json
 import os
 from pathlib import Path
@@ -28,7 +29,7 @@ class Record(BaseModel):
     """`training.json`. It changes together with the weights."""
 
     volnet_training: int = FORMAT.version
-    recipe: Stamp
+    recipe: Stamp = Stamp("")
     origin: str | None = None
     """The digest of the model that the run began from, if it was given in place of a spec."""
     repairs: bool = True
@@ -55,22 +56,19 @@ def read_record(folder: Path) -> Record | None:
     return None if content is None else FORMAT.read(content, folder / RECORD, Record.model_validate)
 
 
-class Log:
+class Log(io.FileIO):
     """`log.jsonl`: one object for each step and each validation. Lines past the last save are dropped."""
 
     def __init__(self, folder: Path, saved_bytes: int) -> None:
-        self._file = (folder / LOG).open("ab", buffering=0)
-        self._file.truncate(min(saved_bytes, self._file.tell()))
+        super().__init__(os.fspath(folder / LOG), "a")
+        self.truncate(min(saved_bytes, self.tell()))
 
-    def write(self, **entry: Any) -> None:
+    def append(self, **entry: Any) -> None:
         line = json.dumps(entry, allow_nan=False).encode() + b"\n"
         while line:  # a filling disk takes a part first, and fails only then
-            line = line[self._file.write(line) :]
+            line = line[self.write(line) :]
 
     def sync(self) -> int:
         """Make it durable, and return its length."""
-        os.fsync(self._file.fileno())
-        return os.fstat(self._file.fileno()).st_size
-
-    def close(self) -> None:
-        self._file.close()
+        os.fsync(self.fileno())
+        return os.fstat(self.fileno()).st_size

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from volnet.spec import training as spec
 from volnet.training.distributed import bitmap
-from volnet.training.distributed.group import ALONE, ProcessGroup
+from volnet.training.distributed.group import ProcessGroup
 
 RESIDUAL = "residual"
 
@@ -18,39 +18,32 @@ class Exchange:
 
     private: tuple[str, ...] = ()
     """The parts of a learner's state that differ from worker to worker."""
+    pools_losses = False
+    """Whether the workers' patches are one batch to the losses."""
 
-    def __init__(self, group: ProcessGroup) -> None:
-        self.group = group
-        self.pool = ALONE
-        """The workers whose patches are one batch to the losses."""
+    def __init__(self, group: ProcessGroup, every: int = 1) -> None:
+        """The workers synchronize after `every` so many steps, and also to validate."""
+        self.group, self.every = group, every
         self.residuals: dict[str, Tensor] = {}
 
-    def combine(self, gradients: Mapping[str, Tensor], clip: Callable[[], None]) -> None:
-        """Turn this worker's gradients into those that it steps by. `clip` checks and limits them."""
-        clip()
+    def combine(self, gradients: Sequence[Tensor]) -> None:
+        """Turn this worker's gradients into those that it steps by."""
 
     def update(self, weights: Mapping[str, Tensor], step: Callable[[], object]) -> None:
         """Move the weights. `step` does so as this worker's optimiser would."""
         step()
 
-    def due(self, step: int) -> bool:
-        """Whether the workers synchronize once this many steps are done. They also do to validate."""
-        return True
-
-    def synchronize(self, weights: Sequence[Tensor]) -> None:
+    def synchronize(self, weights: Mapping[str, Tensor]) -> None:
         """Make the workers' weights the same."""
 
 
 class AllReduce(Exchange):
     """The mean gradient, which is that of one worker with everyone's patches."""
 
-    def __init__(self, group: ProcessGroup) -> None:
-        super().__init__(group)
-        self.pool = group
+    pools_losses = True
 
-    def combine(self, gradients: Mapping[str, Tensor], clip: Callable[[], None]) -> None:
-        _take_mean(self.group, list(gradients.values()))
-        clip()
+    def combine(self, gradients: Sequence[Tensor]) -> None:
+        _take_mean(self.group, gradients)
 
 
 class Average(Exchange):
@@ -58,15 +51,8 @@ class Average(Exchange):
 
     private = ("optimizer",)
 
-    def __init__(self, group: ProcessGroup, every: int) -> None:
-        super().__init__(group)
-        self.every = every
-
-    def due(self, step: int) -> bool:
-        return step % self.every == 0
-
-    def synchronize(self, weights: Sequence[Tensor]) -> None:
-        _take_mean(self.group, weights)
+    def synchronize(self, weights: Mapping[str, Tensor]) -> None:
+        _take_mean(self.group, list(weights.values()))
 
 
 class Compress(Exchange):

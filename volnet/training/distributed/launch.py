@@ -1,9 +1,7 @@
 """Make the process group: of the workers that a launcher started, or of new processes on this machine."""
 
 import contextlib
-import dataclasses
 import json
-import math
 import os
 import re
 import signal
@@ -21,12 +19,11 @@ from torch import distributed
 from volnet.errors import InputError
 from volnet.files.keys import ensure_key, key_path
 from volnet.network.runtime import Runtime
-from volnet.training.distributed.group import ALONE, Channel, ProcessGroup
+from volnet.training.distributed.group import ALONE, ProcessGroup
 from volnet.training.distributed.rendezvous import LOOPBACK, Rendezvous, Ring, WorkerLost, listen
 from volnet.training.distributed.world import World
 
-_USUAL_TIMEOUT, _LEAST_TIMEOUT = 120, 3
-_POSTED_PORT = "volnet/port"
+_HAS_STORE, _POSTED_PORT = "TORCHELASTIC_USE_AGENT_STORE", "volnet/port"
 # Ctrl-C reaches every process of the terminal's group, and it is for rank 0 to answer.
 _WORKER = (
     "import signal; signal.signal(signal.SIGINT, signal.SIG_IGN); "
@@ -38,7 +35,6 @@ def launched_group(world: World, runtime: Runtime) -> contextlib.AbstractContext
     """All workers that a launcher started. Without a launcher, this process alone."""
     if not world.launched:
         return contextlib.nullcontext(ALONE)
-    _timeout()  # a bad value is refused before any waiting
     host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
     store = _launchers_store(host, port)
     rendezvous = Rendezvous(world, ensure_key(key_path()))
@@ -57,7 +53,7 @@ def launched_group(world: World, runtime: Runtime) -> contextlib.AbstractContext
 def _launchers_store(host: str, port: int) -> "distributed.Store | None":
     """The store that has taken MASTER_PORT, if any. Anyone can use it, so it carries only another port."""
     ours = distributed.is_available() and distributed.is_initialized()
-    if not ours and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
+    if not ours and os.environ.get(_HAS_STORE) != "True":
         return None
     try:
         return distributed.TCPStore(host, port, timeout=timedelta(minutes=15))
@@ -74,63 +70,43 @@ def _posted_port(store: "distributed.Store") -> int:
 
 @contextlib.contextmanager
 def local_group(world: World, runtime: Runtime) -> Iterator[ProcessGroup]:
-    """Start the other ranks on this machine. None outlives the block."""
-    _timeout()  # a bad value is refused before any process starts
+    """Start the other ranks on this machine, as a launcher would. None outlives the block."""
     workers: list[subprocess.Popen[bytes]] = []
     with tempfile.TemporaryDirectory(prefix="volnet-workers-") as folder, contextlib.ExitStack() as closer:
         key, server = ensure_key(Path(folder, "key.pem")), closer.enter_context(listen(local=True))
-        for rank in range(1, world.size):
-            arguments = [rank, world.size, str(key), server.getsockname()[1], dataclasses.asdict(runtime)]
-            # Not multiprocessing, which would run the caller's script again. A worker ends with its stdin.
-            worker = subprocess.Popen(
-                [sys.executable, "-P", "-c", _WORKER, json.dumps(arguments)],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.DEVNULL,
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
-            )
+        variables = os.environ | {"VOLNET_KEY": str(key), "PYTHONPATH": os.pathsep.join(sys.path)}
+        variables |= {"MASTER_ADDR": LOOPBACK, "MASTER_PORT": str(server.getsockname()[1]), _HAS_STORE: ""}
+        variables |= dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(world.size))
+        # Not multiprocessing, which would run the caller's script again. A worker ends with its stdin.
+        command = [sys.executable, "-P", "-c", _WORKER, json.dumps(runtime.given())]
+        for rank in map(str, range(1, world.size)):
+            own = variables | {"RANK": rank, "LOCAL_RANK": rank}
+            worker = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, env=own)
             workers.append(closer.enter_context(worker))
             closer.callback(worker.kill)
         rendezvous = Rendezvous(world, key, lambda: _exit_reason(workers))
-        with connect(rendezvous, lambda: rendezvous.host(server), runtime) as group:
-            yield group
+        yield closer.enter_context(connect(rendezvous, lambda: rendezvous.host(server), runtime))
 
 
 @contextlib.contextmanager
 def connect(rendezvous: Rendezvous, meet: Callable[[], Ring], runtime: Runtime) -> Iterator[ProcessGroup]:
-    """The group on the ring that `meet` forms. An error that leaves the block is passed on to the others."""
-    world = rendezvous.world
-    device = world.device(runtime.device)
+    """The group on the ring that `meet` forms."""
+    group = ProcessGroup(rendezvous.world)
     try:
         ring = meet()
     except (OSError, RuntimeError) as error:
         raise WorkerLost(
             rendezvous.exit_reason()
-            or f"Worker {world.rank} cannot meet the others: {_gist(error)}. See that all are started, "
+            or f"Worker {group.rank} cannot meet the others: {_gist(error)}. See that all are started, "
             "and that no other program has MASTER_PORT."
         ) from None
-    ring.incoming.settimeout(_timeout())
-    with contextlib.closing(Channel(world.rank, ring, rendezvous.exit_reason)) as channel:
-        group = ProcessGroup(world, channel)
+    with group.connected(ring):
+        device = group.world.device(runtime.device)
         if len(set(group.all_gather(device.type))) > 1:
             raise InputError("Some workers have a GPU and some have none. Give all the same --device.")
         if device.type == "cuda":
             torch.cuda.set_device(device)
-        try:
-            yield group
-        except Exception as error:
-            channel.fail(error)
-            raise
-        group.barrier()  # nobody succeeds unless all do
-
-
-def _timeout() -> float:
-    text = os.environ.get("VOLNET_WORKER_TIMEOUT") or str(_USUAL_TIMEOUT)
-    with contextlib.suppress(ValueError):
-        if _LEAST_TIMEOUT <= float(text) < math.inf:
-            return min(float(text), 1e6)
-    raise InputError(
-        f'VOLNET_WORKER_TIMEOUT is "{text}". Give a number of seconds, {_LEAST_TIMEOUT} or more.'
-    )
+        yield group
 
 
 def _exit_reason(workers: Sequence[subprocess.Popen[bytes]]) -> str | None:

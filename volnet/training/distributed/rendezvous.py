@@ -37,6 +37,7 @@ class Ring:
     incoming: socket.socket
     outgoing: socket.socket
     hosts: list[str]
+    exit_reason: Callable[[], str | None]
 
 
 def messages(connection: socket.socket) -> Iterator[Any]:
@@ -65,9 +66,7 @@ class Rendezvous:
     def host(self, server: socket.socket) -> Ring:
         """As rank 0, wait for the others at `server`, and close it."""
         deadline, joined = time.monotonic() + _SECONDS_TO_JOIN, []
-        addresses: dict[int, tuple[str, str | None, int]] = {
-            0: (socket.gethostname(), None, server.getsockname()[1])
-        }
+        addresses: dict[int, Any] = {0: (socket.gethostname(), None, server.getsockname()[1])}
         with server, contextlib.ExitStack() as closer:
             while absent := [rank for rank in range(self.world.size) if rank not in addresses]:
                 joined.append(connection := closer.enter_context(self._accept(server, deadline, absent)))
@@ -99,7 +98,7 @@ class Rendezvous:
         incoming = self._accept(server, deadline, [previous]) if self.world.rank else None
         outgoing = self._connect(following, address or master, lambda: port, 3 * _SECONDS_TO_CONNECT)
         incoming = incoming or self._accept(server, deadline, [previous])
-        return Ring(incoming, outgoing, [name for name, _, _ in table])
+        return Ring(incoming, outgoing, [name for name, _, _ in table], self.exit_reason)
 
     def _accept(self, server: socket.socket, deadline: float, awaited: list[int]) -> socket.socket:
         """The next to connect who has the key."""

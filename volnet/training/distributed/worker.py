@@ -1,72 +1,94 @@
 """What the ranks above 0 do. Rank 0 broadcasts all that they need, so they never open the model's folder."""
 
 import contextlib
+import hashlib
 import json
 import logging
 import os
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from volnet.errors import Interrupted, VolnetError
+from volnet.errors import InputError, Interrupted, VolnetError
+from volnet.jobs.tiling import Tiling
 from volnet.network.manifest import SPEC
-from volnet.network.model import unpack_tensors
+from volnet.network.model import pack_tensors, unpack_tensors
 from volnet.network.runtime import Runtime
 from volnet.progress import silent
+from volnet.spec.dump import dump_spec
 from volnet.spec.load import parse_spec
-from volnet.training.dataset import open_dataset
+from volnet.training.checkpoint import State
+from volnet.training.dataset import Dataset, open_dataset
 from volnet.training.distributed.group import ProcessGroup
-from volnet.training.distributed.launch import connect
-from volnet.training.distributed.rendezvous import LOOPBACK, Rendezvous
-from volnet.training.distributed.world import World
-from volnet.training.job import check_machine, restore_learner
+from volnet.training.distributed.launch import launched_group
+from volnet.training.distributed.world import find_world
 from volnet.training.loop import Trainer
 from volnet.training.record import Record
+from volnet.volumes import Volume
+
+_DIGESTED_BLOCK = (64, 512, 512)
+
+
+def broadcast_run(group: ProcessGroup, folder: Path, dataset: Dataset, record: Record, state: State) -> None:
+    """As rank 0, have the others join in a run."""
+    if group.size > 1:
+        run = {"spec": dump_spec(dataset.spec), "folder": str(folder), "record": record.model_dump_json()}
+        group.broadcast(run | {"state": pack_tensors(state)})
+        _check_same_data(group, dataset.volumes)
 
 
 def run_worker(group: ProcessGroup, runtime: Runtime) -> dict[str, Any]:
     """Take part in the run, if rank 0 has steps to take, and return its result."""
-    while "result" not in (message := group.broadcast()):
-        _train(group, runtime, message)
+    logger = logging.getLogger("volnet")
+    with contextlib.ExitStack() as undoing:
+        undoing.callback(logger.setLevel, logger.level)
+        logger.setLevel(max(logger.level, logging.WARNING))  # rank 0 gives the same notices
+        while "result" not in (message := group.broadcast()):
+            _train(group, runtime, message)
     return message["result"]
 
 
 def _train(group: ProcessGroup, runtime: Runtime, run: dict[str, Any]) -> None:
     folder, record = Path(run["folder"]), Record.model_validate_json(run["record"])
-    spec = parse_spec(run["spec"], folder / SPEC)
-    check_machine(spec, group.world, runtime)
-    with _without_notices(), open_dataset(spec) as dataset:
-        learner = restore_learner(dataset, unpack_tensors(run.pop("state"), folder), record, group, runtime)
-        if group.rank <= len(record.engines):
-            learner.network.choices.update(record.engines[group.rank - 1])
-        data = dataset.load(silent, workers=group.world.local_size, repair=record.repairs)
-        Trainer(folder, record, learner, data.sampler).train(silent)
+    with open_dataset(parse_spec(run["spec"], folder / SPEC)) as dataset:
+        dataset.check_machine(runtime, group.world.local_size)
+        _check_same_data(group, dataset.volumes)
+        engines = record.engines[group.rank - 1] if group.rank <= len(record.engines) else {}
+        trainer = Trainer(folder, dataset, record, group, runtime, silent)
+        trainer.train(unpack_tensors(run.pop("state"), folder), engines)
 
 
-@contextlib.contextmanager
-def _without_notices() -> Iterator[None]:
-    """Rank 0 gives the same ones."""
-    logger = logging.getLogger("volnet")
-    level = logger.level
-    logger.setLevel(max(level, logging.WARNING))
-    try:
-        yield
-    finally:
-        logger.setLevel(level)
+def _check_same_data(group: ProcessGroup, volumes: Sequence[Volume]) -> None:
+    """All workers call this. Copies of a large file have other identities, so then the voxels decide."""
+    if any(group.all_gather(os.environ.get("VOLNET_DIFFERENT_DATA") == "1")):
+        return
+    if len(set(group.all_gather("".join(each.identity() for each in volumes)))) == 1:
+        return
+    for volume in volumes:
+        for rank, digest in enumerate(group.gather(own := _digest(volume)), 1):
+            if digest != own:
+                raise InputError(
+                    f"{volume.name} is not the same for {group.name(rank)} as for the first worker. "
+                    "Copy it again, or set VOLNET_DIFFERENT_DATA=1 if each is meant to have data of its own."
+                )
+
+
+def _digest(volume: Volume) -> bytes:
+    digest = hashlib.sha256(repr((volume.info.shape, volume.info.voxel_size)).encode())
+    for box in Tiling(volume.info.box, _DIGESTED_BLOCK):
+        digest.update(volume.read(box).tobytes())
+    return digest.digest()
 
 
 def main() -> None:
     """A process that `launch.local_group` started. Rank 0 reports for it."""
-    rank, size, key, port, options = json.loads(sys.argv[1])
-    rendezvous, runtime = Rendezvous(World(rank, size, rank, size), Path(key)), Runtime(**options)
+    runtime = Runtime(**json.loads(sys.argv[1]))
     logging.disable()
     threading.Thread(target=_end_with_stdin, daemon=True).start()
-    with (
-        contextlib.suppress(VolnetError, OSError, MemoryError, Interrupted),
-        connect(rendezvous, lambda: rendezvous.join(LOOPBACK, lambda: port), runtime) as group,
-    ):
+    reported = contextlib.suppress(VolnetError, OSError, MemoryError, Interrupted)
+    with reported, launched_group(find_world(None), runtime) as group:
         _train(group, runtime, group.broadcast())
 
 

@@ -10,6 +10,7 @@ from volnet.errors import InputError
 from volnet.machine import usable_cores
 from volnet.network.build import find_device
 from volnet.network.runtime import Runtime
+from volnet.options import number
 
 _LAUNCHER_SETS = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 
@@ -23,6 +24,8 @@ class World:
     local_rank: int = 0
     local_size: int = 1
     launched: bool = False
+    timeout: float = 120
+    """The seconds for which a worker may be silent."""
 
     def device(self, name: str) -> torch.device:
         device = find_device(name, self.local_rank if self.local_size > 1 else None)
@@ -39,7 +42,7 @@ class World:
 def find_world(workers: int | None) -> World:
     """The rank that a launcher gave this process, or else rank 0 of `workers` on this machine."""
     if not all(name in os.environ for name in _LAUNCHER_SETS) or (size := _number("WORLD_SIZE")) <= 1:
-        return World(size=workers or 1, local_size=workers or 1)
+        return World(size=workers, local_size=workers, timeout=_timeout()) if workers else World()
     if workers is not None:
         raise InputError(
             f"This is one of {size} workers that a launcher such as torchrun has started. Leave out "
@@ -51,7 +54,16 @@ def find_world(workers: int | None) -> World:
             f"RANK is {rank} and MASTER_PORT {_number('MASTER_PORT')}. The rank must be below WORLD_SIZE "
             f"({size}), and the port from 1 to 65535."
         )
-    return World(rank, size, local_rank, max(_number("LOCAL_WORLD_SIZE"), local_rank + 1), launched=True)
+    local_size = max(_number("LOCAL_WORLD_SIZE"), local_rank + 1)
+    return World(rank, size, local_rank, local_size, launched=True, timeout=_timeout())
+
+
+def _timeout() -> float:
+    text = os.environ.get("VOLNET_WORKER_TIMEOUT") or World.timeout
+    try:
+        return min(number(float, 3)(text), 1e6)
+    except InputError:
+        raise InputError(f'VOLNET_WORKER_TIMEOUT is "{text}". Give a number of seconds, 3 or more.') from None
 
 
 def _number(variable: str) -> int:
