@@ -41,7 +41,7 @@ def assert_same_results(spec, folder, inputs):
 
 
 # An export takes seconds. These have every type of edge, combination, norm and activation between them.
-@pytest.mark.parametrize("seed", [208, 219, 223, 226, 230, 237])
+@pytest.mark.parametrize("seed", [208, 216, 219, 223, 226, 230, 237])
 def test_random_graphs_at_two_sizes(tmp_path, seed):
     graph = random_graph(seed, local=False)
     inputs = [random_inputs(graph, (3, 4, 5)), random_inputs(graph, (7, 6, 9), batch=2)]
