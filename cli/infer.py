@@ -7,7 +7,7 @@ import click
 
 from volnet.commands.infer import InferOptions, infer
 
-from . import cluster_options, options
+from . import job_report, options
 from .console import progress_bar
 
 
@@ -63,4 +63,4 @@ def command(
         raise click.UsageError(f"After MODEL, give {wanted}. Found: {', '.join(volumes) or 'nothing'}.")
     with progress_bar() as progress:
         report = infer(model, inputs or volumes[0], outputs or volumes[-1], progress=progress, **given)
-    cluster_options.show(report, as_json)
+    job_report.show(report, as_json)

@@ -6,7 +6,7 @@ import click
 
 from volnet.commands.segment import USAGE, SegmentOptions, segment
 
-from . import cluster_options, options
+from . import job_report, options
 from .console import progress_bar
 
 
@@ -36,4 +36,4 @@ def command(names: tuple[str, ...], as_json: bool, **given: Any) -> None:
         raise click.UsageError(USAGE)
     with progress_bar() as progress:
         report = segment(None if given["graph"] else names[0], names[-1], progress=progress, **given)
-    cluster_options.show(report, as_json)
+    job_report.show(report, as_json)
