@@ -4,8 +4,7 @@ import numpy as np
 
 from volnet.errors import InputError
 from volnet.geometry import Box, triple
-from volnet.metrics.overlap import count_overlap
-from volnet.metrics.scores import score, surprise
+from volnet.metrics.scores import count_overlap, score, surprise
 from volnet.metrics.truth import Reader, Truth
 from volnet.volumes.labels.fit import turned
 

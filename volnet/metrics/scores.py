@@ -1,10 +1,74 @@
-"""Scores of a segmentation: variation of information (Meila, 2007), Rand errors and the CREMI score."""
+"""The contingency table of a segmentation against the truth, and the scores that follow from it.
 
+They are the variation of information (Meila, 2007), Rand errors and the CREMI score.
+"""
+
+import dataclasses
 import math
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
-from volnet.metrics.overlap import Overlap
+from volnet.kernels.graph.pairs import COUNT, MARK, A, B, combine, overlaps
+
+
+@dataclass(frozen=True)
+class Overlap:
+    """An entry for each true id, other than 0, and predicted id that share voxels.
+
+    Where sections are scored apart, there is an entry for each section too. Otherwise `section` is 0.
+    """
+
+    section: np.ndarray
+    truth: np.ndarray
+    prediction: np.ndarray
+    voxels: np.ndarray
+
+    def merged(self, ids: np.ndarray) -> "Overlap":
+        """The table after each predicted id has become `ids[id]`."""
+        return dataclasses.replace(self, prediction=ids[self.prediction]).pooled()
+
+    def pooled(self) -> "Overlap":
+        """The table with equal entries summed, in an order that does not depend on how they came."""
+        objects = self.groups(self.truth)
+        rows = np.zeros((len(objects), 5), np.int64)
+        rows[:, A], rows[:, B], rows[:, COUNT] = objects, self.prediction, self.voxels
+        rows[:, MARK] = np.arange(len(rows))  # any one of the pooled entries names them all
+        rows = combine(rows)
+        kept = rows[:, MARK]
+        return Overlap(self.section[kept], self.truth[kept], self.prediction[kept], rows[:, COUNT])
+
+    def groups(self, ids: np.ndarray) -> np.ndarray:
+        """For each entry, the number of its object or segment, given `truth` or `prediction`."""
+        numbers = np.unique(ids, return_inverse=True)[1]
+        if not self.section.any():
+            return numbers
+        return np.unique(self.section * len(ids) + numbers, return_inverse=True)[1]
+
+
+def _as_words(labels: np.ndarray) -> np.ndarray:
+    """The ids' bits in one of the two types that the kernel is compiled for."""
+    return labels.view(f"i{labels.itemsize}") if labels.itemsize >= 4 else labels.astype(np.int32)
+
+
+def count_overlap(
+    prediction: np.ndarray, truth: np.ndarray, *, per_section: bool = False, first: int = 0
+) -> Overlap:
+    """The table of two arrays. Their sections are numbered from `first`, if they are scored apart."""
+    words = _as_words(truth), _as_words(prediction)
+    tables = [overlaps(*pair) for pair in (zip(*words, strict=True) if per_section else [words])]
+    rows = np.concatenate(tables)
+    section = np.repeat(np.arange(len(tables)) + first * per_section, [len(table) for table in tables])
+    return Overlap(
+        section, rows[:, A].astype(truth.dtype), rows[:, B].astype(prediction.dtype), rows[:, COUNT]
+    )
+
+
+def summed(tables: Sequence[Overlap]) -> Overlap:
+    """The table of a volume, from those of its blocks."""
+    columns = ([getattr(table, field.name) for table in tables] for field in dataclasses.fields(Overlap))
+    return Overlap(*map(np.concatenate, columns)).pooled()
 
 
 def surprise(overlap: Overlap, groups: np.ndarray) -> np.ndarray:

@@ -4,8 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from volnet.metrics.orientation import check_orientation
-from volnet.metrics.overlap import summed
-from volnet.metrics.scores import score
+from volnet.metrics.scores import score, summed
 from volnet.metrics.titles import SCORE_TITLES
 from volnet.metrics.truth import Reader, Truth
 from volnet.metrics.worst import worst_errors

@@ -11,7 +11,7 @@ from volnet.geometry import Box, Triple, triple
 from volnet.jobs.tiling import Tiling
 from volnet.machine import usable_memory
 from volnet.metrics.options import ScoringOptions
-from volnet.metrics.overlap import Overlap, count_overlap, summed
+from volnet.metrics.scores import Overlap, count_overlap, summed
 from volnet.progress import Progress, Update, silent
 from volnet.segmentation.budget import MemoryLimit, default_memory, fit_block, spare
 from volnet.volumes import ArrayVolume, Volume, VolumeInfo, samples

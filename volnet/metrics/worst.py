@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 
 from volnet.geometry import Box
-from volnet.metrics.overlap import Overlap
-from volnet.metrics.scores import surprise
+from volnet.metrics.scores import Overlap, surprise
 from volnet.metrics.titles import ERROR_SIDES
 from volnet.metrics.truth import Reader, Truth
 from volnet.volumes import VolumeInfo

@@ -1,20 +1,70 @@
-"""Pages, from the files in templates/. Every value that goes into one is text, unless it is `Markup`."""
+"""Pages and their charts, from templates/. Every value that goes into one is text, unless it is `Markup`."""
 
 import base64
 import io
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import jinja2
+import matplotlib.style
 import numpy as np
 from markupsafe import Markup
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
 from PIL import Image
 
 from volnet import __version__
 from volnet.files.output_file import OutputFile
 from volnet.geometry import format_shape
 from volnet.metrics import titles
-from volnet.report.charts import plot, score_curves
 from volnet.report.files import MARK, drawable
+
+Curve = tuple[Sequence[float] | np.ndarray, Sequence[float] | np.ndarray]
+
+# Okabe and Ito's colours, which people with any common colour blindness can tell apart.
+_PALETTE = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00")
+_WIDTH, _HEIGHT, _CSS_DPI = 540, 240, 96
+_MOST_DOTS = 40
+# Text stays text, so it takes the page's colour, light or dark.
+_STYLE: Any = [
+    "default",
+    {"svg.fonttype": "none", "font.size": 9, "xtick.bottom": False, "ytick.left": False},
+]
+
+
+def score_curves(rows: Sequence[Mapping[str, float]], along: str, scores: Iterable[str]) -> dict[str, Curve]:
+    xs = [row[along] for row in rows]
+    return {titles.SCORE_TITLES[key]: (xs, [row[key] for row in rows]) for key in scores}
+
+
+@matplotlib.style.context(_STYLE)
+def plot(along: str, curves: Mapping[str, Curve], mark: tuple[float, str] | None) -> dict[str, Any]:
+    """Curves of `(x, y)` by name, on axes that include 0. `mark` is an x to draw a line at, and its name.
+
+    The points of short curves come back as "dots", to which the page gives hints, as matplotlib cannot.
+    """
+    figure = Figure(figsize=(_WIDTH / _CSS_DPI, _HEIGHT / _CSS_DPI), dpi=_CSS_DPI, frameon=False)
+    axes = figure.add_axes((0.1, 0.18, 0.86, 0.75), frameon=False, xlabel=along, xmargin=0)
+    colours = dict(zip(curves, itertools.cycle(_PALETTE), strict=False))
+    for name, curve in curves.items():
+        axes.plot(*curve, color=colours[name], clip_on=False)
+    axes.update_datalim([(0, 0)])
+    axes.autoscale_view()
+    axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10], integer=along == "step"))
+    axes.locator_params("y", nbins=5)
+    axes.grid(axis="y", color="grey", alpha=0.25)
+    if mark:
+        axes.axvline(mark[0], color="grey", linestyle="--", linewidth=0.8, clip_on=False)
+        axes.text(mark[0], 1.02, mark[1], transform=axes.get_xaxis_transform(), ha="center")
+    figure.savefig(drawn := io.StringIO(), format="svg")
+    dots = []
+    for name, (xs, ys) in curves.items():
+        for at, value in zip(xs, ys, strict=True) if len(xs) <= _MOST_DOTS else ():
+            x, y = axes.transData.transform((at, value)).round(1)
+            dots.append((x, _HEIGHT - y, colours[name], f"{name}: {value:.4g} at {at:,.10g}"))
+    svg = Markup("<svg" + drawn.getvalue().partition("<svg")[2])  # without the head of an XML file
+    return {"svg": svg, "size": (_WIDTH, _HEIGHT), "colours": colours, "dots": dots}
 
 
 def _png(pixels: np.ndarray) -> str:

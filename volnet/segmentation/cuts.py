@@ -10,6 +10,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from volnet.affinities.edges import Affinities
+from volnet.affinities.layouts import Layout
 from volnet.geometry import Box, Triple
 from volnet.jobs.executors.local import run_stage
 from volnet.jobs.job import Job, TemporaryJob
@@ -24,7 +26,7 @@ from volnet.segmentation.methods.base import Method
 from volnet.segmentation.pieces import Pieces, Record, make_record
 from volnet.segmentation.regions import Fragments, RegionGraph, absorb_small, merged_ids
 from volnet.segmentation.source import Block, Source
-from volnet.volumes import Name
+from volnet.volumes import ArrayVolume, Name, Volume
 
 FRAGMENTS = 1.0  # the threshold of the labels that merging starts from: no edge is taken on trust
 
@@ -102,6 +104,16 @@ def cuts_of_one_block(source: Source, thresholds: Sequence[float]) -> Iterator[C
     assert data
     for level, served in labellings(source.method, thresholds).items():
         yield from cut(Pieces(source, source.box, data, level), served, source.method)
+
+
+def cuts_in_memory(
+    affinities: Affinities, method: Method, thresholds: Sequence[float], **beside: Volume | None
+) -> Iterator[Cut]:
+    """Those of an array, as one block. `beside` are the `mask` and `fragments` of a `Source`."""
+    first, layout = ArrayVolume(affinities.values), Layout(affinities.offsets)
+    return cuts_of_one_block(
+        Source(first, layout, method, **beside, in_memory=affinities).surveyed(), thresholds
+    )
 
 
 @contextlib.contextmanager
