@@ -35,6 +35,7 @@ def scale_input(
     if options.normalize == "none":
         return measure_scaling(volume, Normalization(method="none"))
     normalization, first = model.normalization[node], node == model.spec.graph.inputs[0]
+    _refuse_unscaled(model, node, volume)
     trained = _trained_polarities(model, node) if first and options.contrast == "auto" else []
     if is_repaired(model, node, volume, options):
         steps = [offset[0] for each in model.offsets.values() for offset in each]
@@ -82,6 +83,19 @@ def _sample(volume: Volume) -> Volume:
         return volume.read(Box(triple(each.start for each in at), triple(each.stop for each in at)))
 
     return ArrayVolume(np.block([[[read(z, y, x) for x in xs] for y in ys] for z in zs]), name=volume.name)
+
+
+def _refuse_unscaled(model: Model, node: str, volume: Volume) -> None:
+    """A ZNN net that came without its config. ZNN's preprocessing leaves a mean magnitude of 1 at most."""
+    as_imported = model.normalization[node] == Normalization(method="none")  # training adds a dtype
+    if not as_imported or model.outputs or model.spec.train.optimizer.type != "znn":
+        return
+    if 10 < (typical := np.abs(_sample(volume).read(), dtype=float).mean()) < np.inf:
+        raise InputError(
+            f"{volume.name} has values of about {typical:.0f}, where ZNN gave its nets values near 0. This "
+            "model was imported without a config, so it does not scale them. Import it again with --config, "
+            "or add --normalize none to use the values as they are."
+        )
 
 
 def _refuse_defects(model: Model, node: str, sample: Volume, mask: Volume | None) -> None:
