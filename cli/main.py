@@ -1,7 +1,6 @@
 """The `volnet` command: finds the subcommand, and turns failures into a message and an exit code."""
 
 import atexit
-import errno
 import gc
 import importlib
 import os
@@ -14,7 +13,7 @@ import click
 from click.shell_completion import CompletionItem
 
 from volnet import __version__
-from volnet.errors import Interrupted, VolnetError, did_you_mean
+from volnet.errors import Interrupted, VolnetError, cause_of, did_you_mean
 
 # The summaries stand here so that `volnet --help` and completion import no command.
 COMMANDS = {
@@ -79,9 +78,7 @@ class _LazyGroup(click.Group):
         except BrokenPipeError:
             raise  # click ends quietly when the reader of stdout has gone
         except OSError as error:
-            where = f"{error.filename}: " if error.filename else ""
-            cause = os.strerror(error.errno) if error.errno and error.errno in errno.errorcode else error
-            _fail(f"Error: {where}{cause}.", 1)
+            _fail(f"Error: {cause_of(error)}.", 1)
 
 
 def _fail(message: str, code: int) -> NoReturn:

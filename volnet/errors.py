@@ -1,7 +1,9 @@
 """The failures that volnet reports as one message: where, what is wrong, and what to do."""
 
 import difflib
+import errno
 import importlib
+import os
 from collections.abc import Iterable
 from types import ModuleType
 
@@ -24,6 +26,12 @@ class Interrupted(KeyboardInterrupt):
     def __init__(self, signal: int, message: str = "Interrupted.") -> None:
         super().__init__(message)
         self.signal = signal
+
+
+def cause_of(error: OSError) -> str:
+    """The file, if one is known, and what the system says."""
+    where = f"{error.filename}: " if error.filename else ""
+    return f"{where}{os.strerror(error.errno) if error.errno and error.errno in errno.errorcode else error}"
 
 
 def did_you_mean(name: str, valid: Iterable[str]) -> str:

@@ -1,21 +1,14 @@
 """A job is a list of stages, and a stage is a number of independent tasks."""
 
 import contextlib
-import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from volnet.errors import VolnetError
+from volnet.errors import VolnetError, cause_of
 from volnet.geometry import Box
 from volnet.jobs.tiling import Tiling
 from volnet.progress import Progress, Update
-
-
-def cause_of(error: OSError) -> str:
-    """The file, if one is known, and what the system says."""
-    where = f"{error.filename}: " if error.filename else ""
-    return f"{where}{os.strerror(error.errno) if error.errno else error}"
 
 
 @dataclass(frozen=True)

@@ -17,12 +17,11 @@ from dataclasses import dataclass
 from distributed import get_worker
 
 from volnet import __version__
-from volnet.errors import InputError, VolnetError
+from volnet.errors import InputError, VolnetError, cause_of
 from volnet.jobs import writers
 from volnet.jobs.cluster import Cluster
 from volnet.jobs.job import Job
 from volnet.jobs.staged_output import StagedOutput
-from volnet.jobs.stages import cause_of
 from volnet.machine import usable_cores
 from volnet.progress import silent
 
