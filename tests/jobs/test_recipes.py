@@ -13,6 +13,7 @@ from volnet import InputError, read_volume
 from volnet.files.recipe import Recipe, Stamp
 from volnet.files.records import DamagedError, RecordFormat
 from volnet.jobs.cluster import Cluster
+from volnet.jobs.file_output import FileOutput
 from volnet.jobs.runner import run_job
 from volnet.jobs.stages import Stage
 from volnet.options import Options, number, option
@@ -63,7 +64,8 @@ def test_another_revision_is_never_mixed_into_an_unfinished_output():
 
 def save_table(text, *, stage=None, overwrite=False, current=True):
     def open_job(job):
-        table = job.file(
+        table = FileOutput(
+            job,
             Path("table.csv"),
             recipe=Recipe(
                 "list", 1, values={"text": text}, version_1="old", version_1_is_current=lambda: current
@@ -73,6 +75,7 @@ def save_table(text, *, stage=None, overwrite=False, current=True):
             protected=["in.npy"],
             overwrite=overwrite,
         )
+        job.add(table)
 
         def save(index, _):
             with job.saving("table") as file:

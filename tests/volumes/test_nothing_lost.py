@@ -316,7 +316,7 @@ def test_overwrite_computes_anew_and_is_finished_without(ramp, name):
         output.commit()
     for _ in ("finished", "unfinished"):
         with begin(True) as output:
-            assert not output.finished and not output.read(INFO.box).any()
+            assert not output.finished and not output.writer.read(INFO.box).any()
             output.write(INFO.box, ramp() + 1)
             output.flush(0.5)
     with begin(False) as output:

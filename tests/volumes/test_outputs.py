@@ -183,7 +183,7 @@ def test_the_old_output_stays_until_the_new_one_is_whole(ramp, name, caplog):
     for fingerprint in "ab":
         with open_output(name, INFO, fingerprint=fingerprint, options=WriteOptions(overwrite=True)) as output:
             assert not entries(output.state_folder)
-            assert not output.read(FRONT).any()
+            assert not output.writer.read(FRONT).any()
             (output.state_folder / "ledger").touch()
             output.write(FRONT, ramp()[:2] + 1)
             output.flush(0.4)

@@ -66,7 +66,7 @@ def test_voxels_and_geometry_survive(name, dtypes, options, data):
         with open_output(f"{folder}/{name}", info, fingerprint="", options=WriteOptions(**options)) as output:
             for box in cut(info.box, (3, 5, 4)):
                 output.write(box, array[..., *box.slices])
-            assert output.read(info.box).tobytes() == array.tobytes()
+            assert output.writer.read(info.box).astype(info.dtype).tobytes() == array.tobytes()
             output.commit()
         assert not list(Path(folder).rglob("*.partial*"))
         with open_volume(f"{folder}/{name}") as volume:

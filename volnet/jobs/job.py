@@ -16,15 +16,14 @@ from typing import Any, BinaryIO, TypeVar
 
 from volnet.errors import InputError
 from volnet.files.atomic import naming, saving
-from volnet.files.recipe import Recipe, Stamp, plain
+from volnet.files.recipe import Recipe, plain
 from volnet.geometry import Triple, triple
-from volnet.jobs import block_files, writers
+from volnet.jobs import writers
 from volnet.jobs.cluster import ALONE, Cluster
-from volnet.jobs.file_output import FileOutput
 from volnet.jobs.ledger import Ledger
 from volnet.jobs.staged_output import StagedOutput
 from volnet.jobs.stages import Stage
-from volnet.jobs.volume_output import VolumeOutput
+from volnet.jobs.volume_output import BLOCK_FILES, VolumeOutput
 from volnet.machine import usable_cores, usable_memory
 from volnet.progress import Progress, Update, silent
 from volnet.volumes import AS_USUAL, Name, VolumeInfo, WriteOptions
@@ -70,24 +69,27 @@ class Job(contextlib.ExitStack):
     ) -> VolumeOutput:
         """Add a volume. `protected` names what is read but not in the recipe, and `block` is the user's."""
         block = block if self.parallel else None
-        return self._add(VolumeOutput(name, info, recipe, protected, options, block, self.cluster))
+        return self.add(VolumeOutput(name, info, recipe, protected, options, block, self.cluster))
 
-    def file(
-        self,
-        path: Path,
-        *,
-        recipe: Recipe,
-        saved_as: str,
-        stamp_of: Callable[[Path], Stamp],
-        protected: Sequence[Name | None],
-        overwrite: bool,
-    ) -> FileOutput:
-        """Add a plain file, which a task writes with `saving(saved_as)`. `protected` names its inputs."""
+    def add(self, output: Staged) -> Staged:
+        """Hold an output, and decide whether it is kept, resumed or started."""
+        if output.overwrite and self.cluster.shard is not None:
+            raise InputError(
+                "--overwrite is refused with --shard, since a late shard would undo the others' work. "
+                "Run the command once with --stage plan --overwrite and no --shard, and then the shards "
+                "without --overwrite."
+            )
+        # The stages of one run may all carry --overwrite. Only the first starts again.
+        if output.anew and self.cluster.stage in list(Ledger(output.state_folder).counts)[1:]:
+            output.anew = False
+        self._open(output)
+        self.outputs.append(output)
+        return output
 
-        def source() -> Path:
-            return self.folder / saved_as
+    def file(self, path: Path, **arguments: Any) -> Any:
+        from volnet.jobs.file_output import FileOutput
 
-        return self._add(FileOutput(path, recipe, source, stamp_of, protected, overwrite, self.cluster))
+        return self.add(FileOutput(self, path, **arguments))
 
     @property
     def pending(self) -> list[StagedOutput]:
@@ -131,7 +133,7 @@ class Job(contextlib.ExitStack):
     @functools.cached_property
     def folder(self) -> Path:
         """Where tasks leave files for later stages. Every process of the job sees it."""
-        return self.pending[0].scratch_folder / "work"
+        return self.pending[0].writer.scratch / "work"
 
     @contextlib.contextmanager
     def saving(self, name: str) -> Iterator[BinaryIO]:
@@ -166,8 +168,8 @@ class Job(contextlib.ExitStack):
         # The ledger forgets first, so that a kill leaves no task marked as done whose files are gone.
         self.ledger.store(self._new_plan or {}, {stage.name: stage.count for stage in stages})
         for output in self.pending:
-            block_files.drop(output.scratch_folder)
-            shutil.rmtree(output.scratch_folder / self.folder.name, ignore_errors=True)
+            for name in (BLOCK_FILES, self.folder.name):
+                shutil.rmtree(output.writer.scratch / name, ignore_errors=True)
         self.folder.mkdir()
 
     def bind(self) -> None:
@@ -187,20 +189,6 @@ class Job(contextlib.ExitStack):
         self._inputs.close()
         for output in reversed(self.pending):  # the first holds `folder`, which a repeat would need
             output.commit(self._show)
-
-    def _add(self, output: Staged) -> Staged:
-        if output.overwrite and self.cluster.shard is not None:
-            raise InputError(
-                "--overwrite is refused with --shard, since a late shard would undo the others' work. "
-                "Run the command once with --stage plan --overwrite and no --shard, and then the shards "
-                "without --overwrite."
-            )
-        # The stages of one run may all carry --overwrite. Only the first starts again.
-        if output.anew and self.cluster.stage in list(Ledger(output.state_folder).counts)[1:]:
-            output.anew = False
-        self._open(output)
-        self.outputs.append(output)
-        return output
 
     def _open(self, output: StagedOutput) -> None:
         self.enter_context(output.hold())

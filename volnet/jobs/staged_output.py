@@ -3,7 +3,6 @@
 import contextlib
 import logging
 import tempfile
-from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Self
@@ -17,9 +16,10 @@ from volnet.jobs import writers
 from volnet.jobs.cluster import Cluster
 from volnet.jobs.output import Output
 from volnet.progress import Progress, silent
-from volnet.volumes import VolumeName, WriteOptions
 from volnet.volumes import partial as partials
 from volnet.volumes.partial import Partial, read_partial
+from volnet.volumes.source import file_stamps
+from volnet.volumes.writer import Writer
 
 log = logging.getLogger(__name__)
 
@@ -28,57 +28,49 @@ class StagedOutput(Output):
     """Nothing appears under its name, and nothing there is lost, before `commit`.
 
     `folder` outlives a kill. It holds `partial`, the job's ledger in `state_folder` and, unless --scratch
-    is given, `scratch_folder`, which is for bulky files.
+    is given, the writer's bulky files.
     """
 
     partial: Partial
-    chunks: Triple = (1, 1, 1)
-    """Blocks that are multiples of this are the quickest to write. Any others are safe."""
     guard: Callable[[], contextlib.AbstractContextManager[None]] = staticmethod(contextlib.nullcontext)
     """Entered for each write."""
 
-    def __init__(self, target: VolumeName, recipe: Recipe, options: WriteOptions, cluster: Cluster) -> None:
-        super().__init__(target.text, recipe, overwrite=options.overwrite)
-        self.target, self.options, self.cluster = target, options, cluster
-        self.folder = partials.job_folder(target, options.scratch)
+    def __init__(self, writer: Writer, recipe: Recipe, cluster: Cluster) -> None:
+        super().__init__(writer.name.text, recipe, overwrite=writer.options.overwrite)
+        self.writer, self.target, self.options, self.cluster = writer, writer.name, writer.options, cluster
+        scratch = self.options.scratch
+        self.folder = writer.folder = partials.job_folder(self.target, scratch)
         self.state_folder = self.folder / "state"
+        self._staging = f"{self.name} (staged in {scratch})" if scratch else self.name
         self.started = False
         if cluster.shard is not None:
             self.remedy = "Delete it, or first run the command with --stage plan --overwrite and no --shard."
             self.restart = f"delete {self.folder}"
 
-    # What a kind of output provides.
+    @property
+    def chunks(self) -> Triple:
+        """Blocks that are multiples of this are the quickest to write. Any others are safe."""
+        return self.writer.chunks
 
-    @abstractmethod
     def size(self, blocks: int) -> tuple[int, int]:
         """The most bytes and files that it has on its way, if it is written in so many blocks."""
+        return 0, 1  # a plain file's bytes are counted by the stage that saves it
 
-    @abstractmethod
-    def _finish(self, progress: Progress) -> None:
-        """Make it whole, beside its name."""
-
-    @abstractmethod
-    def _put_in_place(self, progress: Progress) -> None:
-        """This may be repeated after a kill."""
-
-    @abstractmethod
-    def _is_half_published(self) -> bool: ...
+    def signature(self) -> str | None:
+        path = self.writer.path
+        return file_stamps([path]) if path in self.writer.replaced() else None  # or it holds more than this
 
     def _new_partial(self) -> Partial:
         scratch = self.options.scratch and partials.scratch_folder(self.folder, self.options.scratch)
         return Partial(self.recipe.stamp, str(scratch or ""), self.replaces)
 
     def _use(self, partial: Partial) -> None:
-        self.partial, self.scratch_folder = partial, partial.scratch_in(self.folder)
+        self.partial = partial
+        self.writer.recipe, self.writer.scratch = partial.stamp, partial.scratch_in(self.folder)
 
     def _open(self, *, fresh: bool) -> None:
-        """Make what is staged, or open what an earlier run left."""
-
-    def sync(self) -> None:
-        """Return once everything written so far would survive a kill or a power cut."""
-
-    def close(self) -> None:
-        """Let go of any open file."""
+        with naming(self._staging):
+            self.writer.open(fresh=fresh)
 
     # Starting.
 
@@ -140,7 +132,7 @@ class StagedOutput(Output):
             self._use(partial)
             if not self.anew:
                 return self._publish(silent)
-            if self._is_half_published():  # or its files could not be told from the user's
+            if self.writer.is_half_published():  # or its files could not be told from the user's
                 self._publish(silent)
                 partial, self.finished = None, False
         resumed = self.decide(partial)
@@ -153,7 +145,7 @@ class StagedOutput(Output):
         if not resumed:
             partials.discard(self.folder, self.options.scratch, partial)
         partials.make_folder(self.folder)
-        self.scratch_folder.mkdir(parents=True, exist_ok=True)
+        self.writer.scratch.mkdir(parents=True, exist_ok=True)
         self._open(fresh=not resumed)
         if not resumed:
             self.partial.save(self.folder)
@@ -178,6 +170,10 @@ class StagedOutput(Output):
 
     # Ending.
 
+    def sync(self) -> None:
+        with naming(self._staging):
+            self.writer.flush()
+
     def flush(self, share: float) -> None:
         """Sync, and note that `share` of the job is done. From then on the work is kept, whatever ends it."""
         self.sync()
@@ -188,8 +184,10 @@ class StagedOutput(Output):
         """Make the output whole, and put it under its name. No other process is writing it."""
         if self.finished:
             return
-        self._finish(progress)
-        self.close()
+        self.flush(1)
+        with naming(self.name):
+            self.writer.finish(progress)
+        self.writer.close()
         self._publish(progress)
 
     def _publish(self, progress: Progress) -> None:
@@ -197,7 +195,7 @@ class StagedOutput(Output):
         partial, lock = self.partial, partials.publishing_lock(self.target, self.folder)
         with exclusive(lock, self.target, wait=True), naming(self.name):
             try:
-                if not (partial.whole and self._is_half_published()):
+                if not (partial.whole and self.writer.is_half_published()):
                     partial.whole = False
                     self.require_replaceable(partial, "It appeared while this job ran. Move it away.")
                     partial.whole = True
@@ -208,18 +206,18 @@ class StagedOutput(Output):
                 ) from None
             finally:
                 partial.save(self.folder)
-            self._put_in_place(progress)
+            self.writer.publish(progress)
         partials.discard(self.folder, partial=partial)
         self.finished = True
 
     def abandon(self) -> None:
         """Keep nothing of an output that can never be finished, so that it blocks no other."""
-        self.close()
+        self.writer.close()
         partials.discard(self.folder, partial=self.partial)
 
     def leave(self) -> None:
         """Close the output, and clear it away if nobody has done, or is doing, anything for it."""
-        self.close()
+        self.writer.close()
         if self.finished or not self.started or writers.running_shard(self.folder):
             return
         if not ((partial := read_partial(self.folder)) and partial.begun):

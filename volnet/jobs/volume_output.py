@@ -1,4 +1,9 @@
-"""An output that is a volume, in any format, written block by block."""
+"""An output that is a volume, in any format, written block by block.
+
+Two machines must not write one file, since a shared file system caches whole pages, and each would undo
+the other's bytes. That rules out a flat file, and a chunk that two blocks share. Such blocks wait in files
+of their own, until one process gathers them.
+"""
 
 import dataclasses
 import logging
@@ -9,20 +14,22 @@ from pathlib import Path
 import numpy as np
 
 from volnet.errors import InputError
-from volnet.files.atomic import naming
+from volnet.files.atomic import naming, saving
 from volnet.files.paths import is_within
 from volnet.files.recipe import Recipe, Stamp, fingerprint
-from volnet.geometry import Box, Triple
-from volnet.jobs import block_files
+from volnet.geometry import Box, Triple, triple
 from volnet.jobs.cluster import Cluster
 from volnet.jobs.output import FOREIGN
 from volnet.jobs.staged_output import StagedOutput
 from volnet.jobs.tiling import Tiling
-from volnet.progress import Progress
+from volnet.progress import Progress, Update, silent
 from volnet.volumes import AS_STATED, Name, VolumeInfo, WriteOptions, output_format, parse_name
 from volnet.volumes.freshness import sampled, volumes_of
 from volnet.volumes.inputs import inputs_named, inputs_of, refuse_inputs
 from volnet.volumes.partial import DEFAULT_DATASET, Partial, PartialVolume
+
+BLOCK_FILES = "parcels"  # as version 1 named their folder
+_BYTES_BETWEEN_FLUSHES = 1 << 30
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +53,7 @@ class VolumeOutput(StagedOutput):
     ) -> None:
         self.info, self.format, self._block = info, output_format(name), block
         target, volumes = parse_name(name), volumes_of(recipe)
-        self._writer = writer = self.format.writer(target, options)
+        writer = self.format.writer(target, options)
         self._inputs = [*inputs_of(volumes), *inputs_named(protected, name)]
         refuse_inputs(target, self.format, writer.replaced(), self._inputs)
         if self.format.is_store and options.scratch and is_within(Path(options.scratch), writer.path):
@@ -64,12 +71,10 @@ class VolumeOutput(StagedOutput):
                 )
         self._stored = writer.storable(info)
         self._ome_origin = next((each.info.ome_origin for each in volumes if each.info.ome_origin), None)
-        super().__init__(target, _with_storage(sampled(recipe), options), options, cluster)
-        writer.folder = self.folder
-        self._staging = f"{self.name} (staged in {options.scratch})" if options.scratch else self.name
+        super().__init__(writer, _with_storage(sampled(recipe), options), cluster)
 
     def published(self) -> Stamp | None:
-        if not self._writer.exists():
+        if not self.writer.exists():
             return None
         name = self.target
         if self.format.has_datasets:
@@ -82,14 +87,11 @@ class VolumeOutput(StagedOutput):
         return Stamp(source.record.get("fingerprint", ""), source.record.get("recipe", {}))
 
     def check(self) -> None:
-        writer = self._writer
+        writer = self.writer
         refuse_inputs(self.target, self.format, writer.replaced(), self._inputs)
         writer.refuse_losses()
         if not self.target.remote and writer.path.exists() and not os.access(writer.path, os.W_OK):
             raise InputError(f"{self.name} is read-only. Allow writing to it, or choose another name.")
-
-    def signature(self) -> str | None:
-        return self._writer.stamp()
 
     def decide(self, partial: Partial | None) -> Partial | None:
         resumed = super().decide(partial)
@@ -104,25 +106,23 @@ class VolumeOutput(StagedOutput):
         return info.nbytes, files + blocks * self.cluster.distant
 
     def _new_partial(self) -> Partial:
-        chunks = self._writer.choose_chunks(self._stored, self._block)
+        chunks = self.writer.choose_chunks(self._stored, self._block)
         common = vars(super()._new_partial())
         return PartialVolume(**common, info=self._stored, chunks=chunks, dataset=self.target.dataset)
 
     def _use(self, partial: Partial) -> None:
         assert isinstance(partial, PartialVolume)
         super()._use(partial)
-        writer, self.chunks = self._writer, partial.chunks
-        writer.recipe, writer.scratch, writer.chunks = partial.stamp, self.scratch_folder, partial.chunks
-        writer.info = partial.info.replace(ome_origin=self._ome_origin)
+        self.writer.info = partial.info.replace(ome_origin=self._ome_origin)
+        self.writer.chunks = partial.chunks
 
     def _open(self, *, fresh: bool) -> None:
         if fresh and self._stored.dtype != self.info.dtype:
             log.info(
-                f"{self.name}: {self._writer.title} has no {self.info.dtype}, "
+                f"{self.name}: {self.writer.title} has no {self.info.dtype}, "
                 f"so the values are stored as {self._stored.dtype}."
             )
-        with naming(self._staging):
-            self._writer.open(fresh=fresh)
+        super()._open(fresh=fresh)
 
     def write(self, box: Box, array: np.ndarray) -> None:
         """Store `array` at `box`. Threads may write boxes that do not overlap."""
@@ -133,9 +133,11 @@ class VolumeOutput(StagedOutput):
             array = array.reshape(shape).astype(self._stored.dtype, casting="safe", copy=False)
             with self.guard(), naming(self._staging):
                 if self.cluster.distant and not self._has_own_files(box):
-                    block_files.save(self.scratch_folder, box, array)
+                    z, y, x = box.start
+                    with saving(self.writer.scratch / BLOCK_FILES / str(z) / f"{y}_{x}.npy") as file:
+                        np.save(file, array)
                 else:
-                    self._writer.write(box, array)
+                    self.writer.write(box, array)
 
     def _has_own_files(self, box: Box) -> bool:
         axes = zip(box.start, box.stop, self.chunks, self.info.shape, strict=True)
@@ -143,29 +145,28 @@ class VolumeOutput(StagedOutput):
             a % step == 0 and (b % step == 0 or b == end) for a, b, step, end in axes
         )
 
-    def read(self, box: Box) -> np.ndarray:
-        """What this machine has written at `box`, and 0 where nothing has been."""
-        return np.ascontiguousarray(self._writer.read(box), self.info.dtype).reshape(self.info.shape_of(box))
+    def commit(self, progress: Progress = silent) -> None:
+        if not self.finished:
+            with naming(self._staging):
+                self._gather(progress)
+            super().commit(progress)
 
-    def sync(self) -> None:
-        with naming(self._staging):
-            self._writer.flush()
-
-    def close(self) -> None:
-        self._writer.close()
-
-    def _finish(self, progress: Progress) -> None:
-        with naming(self._staging):
-            block_files.gather(self._writer, progress)
-        self.flush(1)
-        with naming(self.name):
-            self._writer.finish(progress)
-
-    def _put_in_place(self, progress: Progress) -> None:
-        self._writer.publish(progress)
-
-    def _is_half_published(self) -> bool:
-        return self._writer.is_half_published()
+    def _gather(self, progress: Progress) -> None:
+        """Copy every waiting block into the staged array. They go as they arrive, to spare the disk."""
+        paths = sorted((self.writer.scratch / BLOCK_FILES).glob("*/*.npy"))
+        copied, size = [], 0
+        for done, path in enumerate(paths, 1):
+            array = np.load(path)
+            start = triple(map(int, (path.parent.name, *path.stem.split("_"))))
+            self.writer.write(Box.of(array.shape[-3:], start), array)
+            copied.append(path)
+            size += array.nbytes
+            if size >= _BYTES_BETWEEN_FLUSHES or done == len(paths):
+                self.writer.flush()
+                for each in copied:
+                    each.unlink()
+                copied, size = [], 0
+            progress(Update("Gathering", done, len(paths), "blocks"))
 
 
 def _with_storage(recipe: Recipe, options: WriteOptions) -> Recipe:

@@ -19,7 +19,7 @@ from volnet.volumes.flat import FlatArray
 from volnet.volumes.metadata import make_record, stored_axes
 from volnet.volumes.names import VolumeName
 from volnet.volumes.options import WriteOptions
-from volnet.volumes.source import Index, file_stamps
+from volnet.volumes.source import Index
 from volnet.volumes.volume import VolumeInfo
 
 
@@ -43,13 +43,9 @@ class Writer(ABC):
         self.name, self.options = name, options
         self.path = real_path(name.path)  # through any link, so that the link stays
 
-    @property
-    def fingerprint(self) -> str:
-        return self.recipe.fingerprint
-
     def record(self, *geometry: str) -> dict[str, Any]:
         """What volnet notes with the array. `geometry` names the fields that the format cannot hold."""
-        return make_record(self.info, self.fingerprint, *geometry) | {"recipe": self.recipe.parts}
+        return make_record(self.info, self.recipe.fingerprint, *geometry) | {"recipe": self.recipe.parts}
 
     def exists(self) -> bool:
         """Whether publishing would replace something. It raises where no option could allow that."""
@@ -63,10 +59,6 @@ class Writer(ABC):
 
     def refuse_losses(self) -> None:  # noqa: B027 (one file holds nothing else)
         """Refuse, even with --overwrite, where more than the named volume would go."""
-
-    def stamp(self) -> str | None:
-        """What tells the present file from a later one, where the file is the whole of the output."""
-        return file_stamps([self.path])
 
     @abstractmethod
     def is_half_published(self) -> bool:
@@ -106,8 +98,8 @@ class Writer(ABC):
     @abstractmethod
     def read(self, box: Box) -> np.ndarray: ...
 
-    @abstractmethod
-    def flush(self) -> None: ...
+    def flush(self) -> None:  # noqa: B027 (a store's writes are durable as they are)
+        """Return once everything written so far would survive a kill or a power cut."""
 
     @abstractmethod
     def close(self) -> None: ...
@@ -176,8 +168,8 @@ class FlatWriter(Writer):
         return np.einsum(f"{self.axes}->{stored_axes(self.info)}", self.array.read(self._index(box)))
 
     def flush(self) -> None:
-        assert self.array
-        self.array.flush()
+        if self.array:
+            self.array.flush()
 
     def close(self) -> None:
         if self.array:

@@ -57,7 +57,7 @@ class _WorkerJob(Job):
                 f"{output.folder} is missing here, or the model or an input is not what the command saw. "
                 "Every machine must see the same files, at the same paths and unchanged while the job runs."
             )
-        self.callback(output.close)
+        self.callback(output.writer.close)
         output.guard = functools.partial(writers.writing_for, output.folder, self.spec.run)
 
     def _follows(self) -> bool:

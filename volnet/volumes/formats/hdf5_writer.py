@@ -67,9 +67,6 @@ class Writer(FlatWriter):
     def replaced(self) -> list[Path]:
         return [] if h5py.is_hdf5(self.path) else [self.path]
 
-    def stamp(self) -> str | None:
-        return None if h5py.is_hdf5(self.path) else super().stamp()
-
     def check(self, info: VolumeInfo) -> None:
         if self.path.suffix.lower() == ".mat" and not self.path.exists():
             raise InputError(f"{self.name}: volnet writes no MATLAB header. Write .h5, which h5read opens.")
@@ -167,7 +164,7 @@ class Writer(FlatWriter):
         chunks = triple(map(min, self.options.chunks or default_chunks(info), info.shape))
         with writing(path, "r+" if stamp else "w") as (file, check):
             # Under another name until it is whole, since the file may be the user's own.
-            draft = f"{self.dataset}.{self.fingerprint[:8]}.partial"
+            draft = f"{self.dataset}.{self.recipe.fingerprint[:8]}.partial"
             file.pop(draft, None)
             dataset = file.create_dataset(
                 draft,

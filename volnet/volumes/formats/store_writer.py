@@ -82,9 +82,6 @@ class StoreWriter(Writer):
     def replaced(self) -> list[Path]:
         return []
 
-    def stamp(self) -> None:
-        return None
-
     def exists(self) -> bool:
         for group in self.groups:
             node, inside = node_at(group), f"{self.store.relative_to(group)}/"
@@ -137,9 +134,6 @@ class StoreWriter(Writer):
 
     def read(self, box: Box) -> np.ndarray:
         return wait(self.array[..., *box.slices].read(), f"read the region {box} of {self.name}")
-
-    def flush(self) -> None:
-        pass
 
     def close(self) -> None:
         self.array = None
