@@ -69,12 +69,20 @@ def test_finished_work_is_not_done_again():
 
 
 def test_unfinished_training_is_finished():
+    """It goes on from the stored weights and optimiser, on whichever patches are drawn today."""
+    stored, logged = (
+        load_file("half_trained/training.safetensors"),
+        Path("half_trained/log.jsonl").read_text(),
+    )
     updates = []
     volnet.train("spec.yaml", out="half_trained", progress=updates.append, **PLAIN)
     assert done_in(updates, "steps") == [4, 5, 6]
-    found, expected = (load_file(f"{name}/weights.safetensors") for name in ("half_trained", "model"))
+    assert Path("half_trained/log.jsonl").read_text().startswith(logged)
+    found = load_file("half_trained/training.safetensors")
     for name in ("conv1/weight", "conv2/weight", "output/bias"):
-        np.testing.assert_allclose(found[name], expected[name], atol=1e-3)
+        assert found[f"optimizer/step/{name}"] == 6
+        # A step of Adam is about as long as its rate at most, and those of the three add up to 0.03.
+        assert 0 < np.abs(found[f"weights/{name}"] - stored[f"weights/{name}"]).max() < 0.035
 
 
 def test_an_unfinished_prediction_is_finished():
