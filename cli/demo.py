@@ -13,12 +13,10 @@ from .console import print_json, print_table, progress_bar
 
 
 @click.command()
-@click.argument(
-    "folder", metavar="[DIR]", default="volnet-demo", type=click.Path(file_okay=False, path_type=Path)
-)
+@click.argument("folder", metavar="[DIR]", default="volnet-demo")
 @options.declared(DemoOptions)
 @options.as_json
-def command(folder: Path, as_json: bool, **given: Any) -> None:
+def command(folder: str, as_json: bool, **given: Any) -> None:
     """Run the whole pipeline on a generated sample.
 
     It makes two small volumes that look like electron microscopy, trains on one for up to a minute, and
@@ -43,7 +41,7 @@ def command(folder: Path, as_json: bool, **given: Any) -> None:
             ["Adapted Rand error", f"{scores['adapted_rand_error']:.3f}"],
             ["Segments", f"{scores['segments']}, for {scores['objects']} true objects"],
             ["Picture", scores["picture"]],
-            ["Training report", str(folder / MODEL / REPORT)],
+            ["Training report", str(Path(folder, MODEL, REPORT))],
             ["Look closer", shlex.join(["volnet", "view", *(volume_name(folder, name) for name in VIEWED)])],
         ]
     )

@@ -67,3 +67,13 @@ def test_the_demo_runs_and_repeats(cli, tmp_path, monkeypatch):
     scores = json.loads(cli("demo", tmp_path / "a b", "--json", *DIRECT).stdout)
     assert np.asarray(Image.open(scores["picture"])).std() > 20
     assert f"{scores['voi_split']:.3f} bits" in cli("demo", tmp_path / "a b", *DIRECT).stdout
+
+
+def test_the_demos_folder_is_a_name_like_any_other(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for variable in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(variable, str(tmp_path))
+    (notes := tmp_path / "notes").write_text("mine")
+    assert "is empty" in cli("demo", "", code=2).stderr
+    assert f"{notes} is a file" in cli("demo", "~/notes", code=2).stderr
+    assert notes.read_text() == "mine"

@@ -39,16 +39,16 @@ def test_the_four_commands_segment_far_better_after_training(cli, write_spec, tm
     np.testing.assert_array_equal(volnet.read_volume("segments60.h5"), expected)
 
 
-@pytest.mark.parametrize("ranks, kept", [([3, 1, 2, 4], 2), ([3, 1, 1.04, 1.08], 3)])
+@pytest.mark.parametrize("scores, kept", [([3, 1, 2, 4], 2), ([3, 1, 1.04, 1.08], 3)])
 def test_the_best_weights_are_kept_with_their_threshold(
-    write_spec, train, tmp_path, monkeypatch, ranks, kept
+    write_spec, train, tmp_path, monkeypatch, scores, kept
 ):
     validated = []
 
     def validate(self, network, watch):
         validated.append(pack_tensors(network.state_dict()))
         return validation.Validation(
-            ranks[len(validated) - 1], 0, {"output": {"threshold": len(validated) / 10, "voi": 0}}
+            scores[len(validated) - 1], 0, {"output": {"threshold": len(validated) / 10, "voi": 0}}
         )
 
     monkeypatch.setattr(validation.Validator, "validate", validate)

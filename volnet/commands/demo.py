@@ -58,6 +58,8 @@ def demo(
     from volnet.report.sections import draw_section
     from volnet.synthetic import VOXEL_SIZE, generate_tissue
 
+    if Path(folder).exists() and not Path(folder).is_dir():
+        raise InputError(f"{folder} is a file, and the demo writes into a folder. Choose another name.")
     name, overwrite = functools.partial(volume_name, folder), options.overwrite
     threads = options.runtime.threads
     running = {"overwrite": overwrite, "progress": progress, **options.runtime.given()}

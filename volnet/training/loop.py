@@ -197,8 +197,10 @@ class MainTrainer(Trainer):
         earlier = record.validation.get("outputs", {})
         if any(self._stamps[node]["background"] and "background" not in earlier[node] for node in earlier):
             record.best_score = None  # that of version 1 ignored the background, so the two do not compare
-        record.best_score = result.rank if record.best_score is None else min(result.rank, record.best_score)
-        if kept := result.rank <= record.best_score + _NOISE * abs(record.best_score):
+        record.best_score = (
+            result.score if record.best_score is None else min(result.score, record.best_score)
+        )
+        if kept := result.score <= record.best_score + _NOISE * abs(record.best_score):
             record.validation = validation
             self._take_weights()
         self._write_log(validation=validation, kept=kept)

@@ -14,13 +14,11 @@ from volnet.affinities.ids import renumber
 from volnet.geometry import Box, Spacing
 from volnet.inference.predict import predict
 from volnet.kernels.graph.running import using_threads
-from volnet.metrics.overlap import count_overlap
-from volnet.metrics.scores import score
+from volnet.metrics.scores import count_overlap, score
 from volnet.network.module import Network
 from volnet.segmentation.background import USUAL_BACKGROUND, has_edge
-from volnet.segmentation.cuts import open_cuts
+from volnet.segmentation.cuts import cuts_in_memory
 from volnet.segmentation.methods.agglomerate import Agglomerate, favoured_size
-from volnet.segmentation.source import Source
 from volnet.spec.graph import Graph
 from volnet.spec.training import Train
 from volnet.targets.codes import OTHER
@@ -51,9 +49,9 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Validation:
-    """`rank` is lower for a better net. `outputs` has the levels and scores of each segmented output."""
+    """`score` is lower for a better net. `outputs` has the levels and scores of each segmented output."""
 
-    rank: float
+    score: float
     loss: float
     outputs: dict[str, dict[str, float]]
 
@@ -76,7 +74,7 @@ class Validator:
         self.shares = np.array([voxels.total for voxels in data]) / sum(voxels.total for voxels in data)
 
     def validate(self, network: Network, watch: Watch | None = None) -> Validation:
-        """The rank is the first segmented output's VOI, or the loss where there is none.
+        """The score is the first segmented output's VOI, or the loss where there is none.
 
         `watch` is shown the prediction for the first volume.
         """
@@ -99,10 +97,10 @@ class Validator:
         chosen = {}
         for node, parts in curves.items():
             shares, levels, rows = zip(*parts, strict=True)
-            rank, scores = choose_threshold(np.average(rows, 0, shares))
-            chosen[node] = rank, scores | {"background": round(float(np.average(levels, 0, shares)), 3)}
-        rank = next((rank for rank, _ in chosen.values()), loss)
-        return Validation(float(rank), float(loss), {node: scores for node, (_, scores) in chosen.items()})
+            least_voi, scores = choose_threshold(np.average(rows, 0, shares))
+            chosen[node] = least_voi, scores | {"background": round(float(np.average(levels, 0, shares)), 3)}
+        overall = next((least_voi for least_voi, _ in chosen.values()), loss)
+        return Validation(float(overall), float(loss), {node: scores for node, (_, scores) in chosen.items()})
 
     def _loss(self, output: np.ndarray, codes: np.ndarray, objective: Objective) -> float:
         values = torch.from_numpy(output)[None]
@@ -174,9 +172,9 @@ def score_cuts(
     truth, unpainted = _objects(codes, per_section), codes == OTHER
     if method.background:
         truth = np.where(codes == 0, truth.max() + 1, truth)
-    source, rows, overlap = Source.of(_edges(output, objective), method), [], None
-    with using_threads(torch.get_num_threads()), open_cuts(source, THRESHOLDS) as made:
-        for cut in made:
+    rows, overlap = [], None
+    with using_threads(torch.get_num_threads()):
+        for cut in cuts_in_memory(_edges(output, objective), method, THRESHOLDS):
             if unpainted.any():
                 # What a segment takes of unpainted tissue counts as an object of its own. So leaking into
                 # that tissue is a merge, and cutting it up is no split.

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from volnet.report.charts import Curve
+from volnet.report.page import Curve
 
 _MOST_POINTS = 200
 

@@ -10,9 +10,8 @@ from volnet.geometry import Box, Spacing
 from volnet.kernels.graph.running import using_threads
 from volnet.report.colours import matched, overlay, paint_codes, paint_output, shade
 from volnet.report.sections import Panel, box_around, fullest_section
-from volnet.segmentation.cuts import open_cuts
+from volnet.segmentation.cuts import cuts_in_memory
 from volnet.segmentation.methods import METHODS
-from volnet.segmentation.source import Source
 from volnet.spec.graph import Graph
 from volnet.training.data.layout import Grid
 from volnet.training.data.stacks import Stack
@@ -51,10 +50,10 @@ class Sample:
         objects = np.searchsorted(np.unique(codes[codes > 0]), codes, side="right")  # from 1, without gaps
         if reading := objective.reading:
             edges = from_array(self.output[reading.channels].clip(0, 1), reading.layout, reading.offsets)
-            source = Source.of(edges, method := METHODS[METHOD](self.voxel_size))
+            method = METHODS[METHOD](self.voxel_size)
             level = method.threshold if threshold is None else threshold
-            with using_threads(torch.get_num_threads()), open_cuts(source, [level]) as cuts:
-                segments = next(cuts).labels()
+            with using_threads(torch.get_num_threads()):
+                segments = next(cuts_in_memory(edges, method, [level])).labels()
             pictures["Segments"] = overlay(image, matched(self._cut(segments), objects))
             codes = np.where(codes > 0, objects, codes)
         pictures["True labels"] = paint_codes(image, codes)
