@@ -102,6 +102,21 @@ def test_n5_viewer_takes_defaults_from_the_root(describe):
     assert sizes == [[2000, 400, 500], [2000, 800, 1000], None]
 
 
+@pytest.mark.parametrize("stated", [{}, {"order": "C"}, {"order": "F"}, {"ordering": "F"}], ids=str)
+def test_cosems_transform_places_voxel_centres(stated):
+    def save(folder, array, scale, translate):
+        lists = {"axes": list("zyx"), "units": ["nm"] * 3, "scale": scale, "translate": translate}
+        step = -1 if "F" in stated.values() else 1
+        n5(folder, array, transform=stated | {key: values[::step] for key, values in lists.items()})
+
+    save("v.n5/raw", np.zeros((8, 16, 20), "uint8"), [40, 4, 5], [0, 0, 0])
+    # Its first voxel covers the voxels 2:4, 4:8 and 8:12, whose middle lies at 2.5, 5.5 and 9.5.
+    save("v.n5/mask", np.ones((1, 2, 3), "uint8"), [80, 16, 20], [100, 22, 47.5])
+    with open_volume("v.n5/raw") as raw:
+        assert (raw.info.shape, raw.info.voxel_size) == ((8, 16, 20), (40, 4, 5))
+        assert str(resolve_region(raw, region_of="v.n5/mask")) == "2:4,4:12,8:20"
+
+
 @pytest.mark.parametrize("container", ["v.n5", "v.zarr", "v.h5"])
 @pytest.mark.parametrize("counts", [(1, 5, 2), (1, 1, 2), (1, 5, 1), (3, 5, 2), (3, 1, 1)], ids=str)
 def test_fijis_export(describe, refused, ramp, container, counts):

@@ -83,7 +83,8 @@ def _open(store: Store) -> tuple[Any, Chunks]:
 def _layout(attrs: dict[str, Any], rank: int, factors: Any) -> dict[str, Any]:
     """The axes and geometry, z first, as COSEM, Neuroglancer, funlib or n5-viewer state them."""
     if "scale" in (cosem := attrs.get("transform", {})):  # it lists z first, and places centres as OME does
-        order = slice(None, None, -1 if cosem.get("ordering") == "F" else 1)
+        # Its schema calls the key "order", and some of its writers "ordering".
+        order = slice(None, None, -1 if cosem.get("order", cosem.get("ordering")) == "F" else 1)
         units, shift = cosem.get("units", "nm"), cosem.get("translate", ())
         scale, origin = lengths(cosem["scale"], units), lengths(shift, units) if any(shift) else None
         return {
