@@ -236,7 +236,7 @@ def virtual(path, sources, shape=DATA.shape):
 @pytest.mark.parametrize("fault", ["file", "dataset", "small", "nested", "own file"])
 @pytest.mark.parametrize("at_once", [1, 50])
 def test_a_virtual_dataset_that_lacks_a_source(monkeypatch, fault, at_once):
-    monkeypatch.setattr("volnet.volumes.formats.hdf5_parts.CHECKED_AT_ONCE", at_once)
+    monkeypatch.setattr("volnet.volumes.formats.hdf5_file.CHECKED_AT_ONCE", at_once)
     Path("d").mkdir()
     sources = [(f"{z}.h5", "v") for z in range(4)]  # the last section is left unmapped
     for z in range(4):

@@ -1,5 +1,6 @@
 """Volumes used together: placed by voxel size and offset where they state them, and else of one shape."""
 
+import functools
 import logging
 
 import numpy as np
@@ -95,11 +96,11 @@ def align(reference: Volume, other: Volume, *, resample: bool = False) -> tuple[
             f"{other.name} starts {format_shape(shift.tolist())} voxels from {reference.name}, "
             "which is between voxels. Check that both offsets are in nm, as z,y,x."
         )
-    covered = _covered(other, scale, shift).intersect(reference.info.box)
+    covered = covered_by(other, scale, shift).intersect(reference.info.box)
     if covered.size == 0:
         raise InputError(
             f"{reference.name} and {other.name} do not overlap: the second covers the voxels "
-            f"{_covered(other, scale, shift)} of the first. Check their offsets, in nm as z,y,x."
+            f"{covered_by(other, scale, shift)} of the first. Check their offsets, in nm as z,y,x."
         )
     ours = reference.info
     info = other.info.replace(shape=ours.shape, voxel_size=ours.voxel_size or other.info.voxel_size)
@@ -110,23 +111,25 @@ def align(reference: Volume, other: Volume, *, resample: bool = False) -> tuple[
         if not any(back) and ours.shape == other.info.shape:
             return other, covered
         return View(other, info, lambda box: read_padded(other, box.shift(back), "constant"), back), covered
-
-    def read(box: Box) -> np.ndarray:
-        array = np.zeros(info.shape_of(box), info.dtype)
-        if (inside := box.intersect(covered)).size:
-            centres = (np.arange(span.start, span.stop) + 0.5 for span in inside.slices)
-            axes = zip(centres, shift, scale, other.info.shape, strict=True)
-            nearest = [((at - start) // step).astype(int).clip(0, n - 1) for at, start, step, n in axes]
-            array[..., *inside.relative_to(box).slices] = gather(other, nearest)
-        return array
-
+    read = functools.partial(read_nearest, other, scale, shift)
     return View(other, info.replace(chunks=None), read, "nearest", scale, shift), covered
 
 
-def _covered(other: Volume, scale: np.ndarray, shift: np.ndarray) -> Box:
-    """The voxels of the reference's grid whose centres lie in `other`."""
+def covered_by(other: Volume, scale: np.ndarray, shift: np.ndarray) -> Box:
+    """The voxels of the reference's grid whose centres lie in `other`, which has this `placement`."""
     ends = (shift, shift + scale * other.info.shape)
     return Box(*(triple(np.ceil(end - 0.5).astype(int)) for end in ends))
+
+
+def read_nearest(other: Volume, scale: np.ndarray, shift: np.ndarray, box: Box) -> np.ndarray:
+    """The values of `other` at the centres of the reference's voxels in `box`, or 0 where it has none."""
+    array = np.zeros(other.info.shape_of(box), other.info.dtype)
+    if (inside := box.intersect(covered_by(other, scale, shift))).size:
+        centres = (np.arange(span.start, span.stop) + 0.5 for span in inside.slices)
+        axes = zip(centres, shift, scale, other.info.shape, strict=True)
+        nearest = [((at - start) // step).astype(int).clip(0, n - 1) for at, start, step, n in axes]
+        array[..., *inside.relative_to(box).slices] = gather(other, nearest)
+    return array
 
 
 def resolve_region(
@@ -148,7 +151,7 @@ def resolve_region(
     beyond = np.maximum(-shift, shift + scale * region_of.info.shape - volume.info.shape)
     if box != volume.info.box and (beyond >= np.maximum(scale, 1)).any():  # a coarse voxel may stick out
         raise InputError(
-            f"{region_of.name} covers the voxels {_covered(region_of, scale, shift)}, and so reaches "
+            f"{region_of.name} covers the voxels {covered_by(region_of, scale, shift)}, and so reaches "
             f"outside {volume.name}. Check their offsets, or give --region {box} for the part inside."
         )
     return box

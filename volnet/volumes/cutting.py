@@ -3,12 +3,13 @@
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
 from volnet.geometry import Box, Triple, triple
 from volnet.volumes.volume import Volume, VolumeInfo
+from volnet.volumes.writer import Writer
 
 CHUNK_BYTES = 2 << 20
 PIECE_BYTES = 32 << 20
@@ -16,12 +17,6 @@ _WHOLE = 1 << 20  # a box of so many voxels is its own sample
 _BLOCKS, _TRIES = 3, 24
 _DECODED = 1 << 26  # the voxels that reading may decode, counted in whole chunks
 _SEARCHED = 1 << 29
-
-
-class Readable(Protocol):
-    info: VolumeInfo
-
-    def read(self, box: Box) -> np.ndarray: ...
 
 
 def default_chunks(info: VolumeInfo) -> Triple:
@@ -86,7 +81,7 @@ def samples(info: VolumeInfo, count: int = 5, voxels: int = 1 << 18) -> list[Box
     return [Box.of(shape, start) for start in sorted(starts)]
 
 
-def read_samples(volume: Readable, **size: int) -> list[np.ndarray]:
+def read_samples(volume: Volume | Writer, **size: int) -> list[np.ndarray]:
     """The voxels of the `samples` of a volume, or of an output that is being written."""
     return [volume.read(box) for box in samples(volume.info, **size)]
 

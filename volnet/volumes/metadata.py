@@ -2,7 +2,11 @@
 
 import contextlib
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
+from xml.etree import ElementTree
+
+import numpy as np
 
 from volnet.files.recipe import plain
 from volnet.files.records import RecordFormat
@@ -77,6 +81,20 @@ def imagej_layout(attrs: Mapping[str, Any], shape: Sequence[int]) -> dict[str, A
     # ImageJ's origin is the pixel at which coordinates are 0.
     origin = [-attrs.get(f"{axis}Origin", 0) * (step or 1) for axis, step in zip(axes, scale, strict=True)]
     return {"axes": axes, "scale": scale, "origin": origin if any(origin) else None}
+
+
+def bigdataviewer_scale(container: Path, setup: int, factors: Any) -> list[float | None] | None:
+    """The voxel size of a view setup's level that is coarser by `factors` (x first), in nm and z first.
+
+    Only the XML file beside the HDF5 file or N5 store states its unit.
+    """
+    if not factors or not (path := container.with_suffix(".xml")).is_file():
+        return None
+    for view in ElementTree.parse(path).iter("ViewSetup"):
+        if view.findtext("id", "").strip() == str(setup) and (size := view.findtext("voxelSize/size")):
+            sizes = np.array(size.split(), float) * factors
+            return lengths(sizes[::-1].tolist(), view.findtext("voxelSize/unit") or "pixel")
+    return None
 
 
 def axis_letters(names: Any, count: int) -> str | None:

@@ -3,8 +3,13 @@
 import dataclasses
 import logging
 import os
+from typing import Any
+
+import numpy as np
 
 from volnet.errors import InputError, did_you_mean
+from volnet.geometry import parse_region
+from volnet.machine import format_bytes, usable_memory
 from volnet.volumes import formats
 from volnet.volumes.formats import NO_FORMAT, Format, blamed_on
 from volnet.volumes.formats.slice_names import pictures_of
@@ -47,6 +52,23 @@ def open_volume(name: Name, options: ReadOptions = AS_STATED, *, output: Name | 
     if volume.info.voxel_size is None and options.overrule:
         log.info(f"{parsed} states no voxel size. Give --voxel-size z,y,x in nm if it is known.")
     return volume
+
+
+def read_volume(
+    name: Name, *, region: str | None = None, axes: str | None = None, input_dtype: Any = None
+) -> np.ndarray:
+    """Read a volume, or its `region` "z0:z1,y0:y1,x0:x1", as `(z, y, x)` or `(channel, z, y, x)`.
+
+    `axes` is the stored order where the file does not say, such as "zyxc", and `input_dtype` is the type of a
+    raw tensor. The values and the order of the channels are the stored ones.
+    """
+    with open_volume(name, ReadOptions(axes, input_dtype=input_dtype)) as volume:
+        box = volume.info.box if region is None else parse_region(str(region), volume.info.shape)
+        if (needed := box.size * volume.info.voxel_bytes) > usable_memory():
+            raise InputError(
+                f"{name} takes {format_bytes(needed)}, which is more than the memory. Read a region."
+            )
+        return volume.read(box)
 
 
 def _open(name: VolumeName, options: ReadOptions, output: VolumeName | None) -> StoredVolume:

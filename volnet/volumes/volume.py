@@ -123,17 +123,9 @@ class Volume(ABC):
 
 
 class ArrayVolume(Volume):
-    """An array in memory: `(y, x)`, `(z, y, x)` or `(c, z, y, x)`."""
+    """An array in memory: `(y, x)`, `(z, y, x)` or `(c, z, y, x)`. `stated` are fields of its `info`."""
 
-    def __init__(
-        self,
-        array: np.ndarray,
-        *,
-        name: str = "the array",
-        voxel_size: float | Iterable[float] | None = None,
-        offset: Iterable[float] | None = None,
-        attrs: Mapping[str, Any] | None = None,
-    ) -> None:
+    def __init__(self, array: np.ndarray, *, name: str = "the array", **stated: Any) -> None:
         array = np.asarray(array)
         if array.ndim not in (2, 3, 4) or array.size == 0 or array.dtype.kind not in "biuf":
             raise InputError(
@@ -142,8 +134,7 @@ class ArrayVolume(Volume):
             )
         self.name, self.array = name, array[np.newaxis] if array.ndim == 2 else array
         shape, channels = triple(self.array.shape[-3:]), len(array) if array.ndim == 4 else None
-        self.info = VolumeInfo(shape, array.dtype, channels, attrs=attrs or {})
-        self.info = self.info.replace(voxel_size=voxel_size, offset=offset)
+        self.info = VolumeInfo(shape, array.dtype, channels, **stated)
 
     def _read(self, box: Box) -> np.ndarray:
         return self.array[..., *box.slices].copy()

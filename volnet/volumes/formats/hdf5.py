@@ -12,11 +12,11 @@ import numpy as np
 from volnet.errors import InputError, did_you_mean
 from volnet.files.recipe import plain
 from volnet.geometry import format_shape
-from volnet.volumes.formats import Format, bigdataviewer
-from volnet.volumes.formats.hdf5_file import Handle, file_stamp, open_file
-from volnet.volumes.formats.hdf5_parts import check_parts
+from volnet.volumes import metadata
+from volnet.volumes.formats import Format
+from volnet.volumes.formats.hdf5_file import Handle, check_parts, file_stamp, open_file
 from volnet.volumes.formats.hdf5_writer import Writer
-from volnet.volumes.metadata import axis_letters, imagej_layout, lengths, own_fields, usual_layout
+from volnet.volumes.metadata import axis_letters, lengths
 from volnet.volumes.names import VolumeName
 from volnet.volumes.options import ReadOptions
 from volnet.volumes.source import Index, Source, ambiguous
@@ -110,8 +110,8 @@ def _layout(file: h5py.File, path: str, name: VolumeName, options: ReadOptions) 
     """The fields of a `Source` that each program states in its own way."""
     dataset = file[path]
     attrs, shape = _attributes(dataset), dataset.shape or ()
-    layout = usual_layout(attrs, attrs.get("DIMENSION_LABELS") or attrs.get("axes"), dataset.ndim)
-    layout |= {"shape": shape, "dtype": dataset.dtype, **own_fields(attrs, name)}
+    layout = metadata.usual_layout(attrs, attrs.get("DIMENSION_LABELS") or attrs.get("axes"), dataset.ndim)
+    layout |= {"shape": shape, "dtype": dataset.dtype, **metadata.own_fields(attrs, name)}
     layout["scale"] = layout["scale"] or lengths(attrs.get("element_size_um"), "um")
     if "axistags" in attrs:  # in the order of the stored array, and with no unit to their resolution
         names = [axis["key"] for axis in json.loads(attrs["axistags"])["axes"]]
@@ -124,8 +124,8 @@ def _layout(file: h5py.File, path: str, name: VolumeName, options: ReadOptions) 
             layout["dtype"] = options.stated_dtype(np.dtype("int16"), np.dtype("uint16"))
         levels = file.get(f"{view[1]}/resolutions")
         factors = None if levels is None else dict(enumerate(levels[()].tolist())).get(int(view[3]))
-        layout["scale"] = bigdataviewer.voxel_size(name.path, int(view[2]), factors) or layout["scale"]
-    return layout | imagej_layout(attrs, shape)
+        layout["scale"] = metadata.bigdataviewer_scale(name.path, int(view[2]), factors) or layout["scale"]
+    return layout | metadata.imagej_layout(attrs, shape)
 
 
 def read(name: VolumeName, options: ReadOptions) -> Source:

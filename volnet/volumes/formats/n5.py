@@ -8,18 +8,12 @@ from typing import Any
 import numpy as np
 
 from volnet.errors import InputError
-from volnet.volumes.formats import Format, bigdataviewer
+from volnet.volumes import metadata
+from volnet.volumes.formats import Format
 from volnet.volumes.formats.chunks import Chunks, grid_of, numbers_in, source_of
 from volnet.volumes.formats.store import Node, Store, find_volume
 from volnet.volumes.formats.store_writer import StoreWriter
-from volnet.volumes.metadata import (
-    axis_letters,
-    imagej_layout,
-    lengths,
-    own_fields,
-    shared_attrs,
-    stored_axes,
-)
+from volnet.volumes.metadata import axis_letters, bigdataviewer_scale, lengths, shared_attrs, stored_axes
 from volnet.volumes.names import VolumeName
 from volnet.volumes.options import DTYPES, ReadOptions
 from volnet.volumes.source import Source
@@ -62,9 +56,9 @@ def read(name: VolumeName, options: ReadOptions) -> Source:
     layout = _layout(attrs, array.rank, 1 if "resolution" in own else factors)
     if view := re.search(r"(.*)[/\\]setup([0-9]+)[/\\]timepoint[0-9]+[/\\]s[0-9]+$", store.location):
         # BigDataViewer's resolution is in the unit that only its XML file states.
-        size = None if store.remote else bigdataviewer.voxel_size(Path(view[1]), int(view[2]), factors)
+        size = None if store.remote else bigdataviewer_scale(Path(view[1]), int(view[2]), factors)
         layout["scale"] = size or (layout["scale"] if "units" in attrs or "unit" in attrs else None)
-    layout |= imagej_layout(attrs, array.shape) | own_fields(attrs, name)
+    layout |= metadata.imagej_layout(attrs, array.shape) | metadata.own_fields(attrs, name)
     folders = [pyramid / f"s{index}" for index in range(12)] if pyramid else []
     levels = (_open(folder)[1] for folder in folders if _is_array(folder))
     return source_of(name, array, chunks, levels=levels, **layout)
@@ -117,7 +111,7 @@ class Writer(StoreWriter):
         store, info, channel = Store(str(self.staged)), self.info, bool(self.info.channels)
         if not fresh:
             return store.open("n5", open=True).T
-        metadata = {
+        attrs = {
             "dimensions": info.array_shape[::-1],
             "blockSize": [*self.chunks[::-1]] + [1] * channel,
             "dataType": info.dtype.name,
@@ -128,12 +122,12 @@ class Writer(StoreWriter):
             **({} if self.groups else VERSION),
         }
         if info.voxel_size:
-            metadata["resolution"] = [*info.voxel_size[::-1]] + [1] * channel
-            metadata["units"] = ["nm"] * 3 + [""] * channel
-            metadata["pixelResolution"] = {"dimensions": metadata["resolution"], "unit": "nm"}
+            attrs["resolution"] = [*info.voxel_size[::-1]] + [1] * channel
+            attrs["units"] = ["nm"] * 3 + [""] * channel
+            attrs["pixelResolution"] = {"dimensions": attrs["resolution"], "unit": "nm"}
         if info.offset:
-            metadata["offset"] = [*info.offset[::-1]] + [0] * channel
-        return store.open("n5", metadata=metadata, create=True).T
+            attrs["offset"] = [*info.offset[::-1]] + [0] * channel
+        return store.open("n5", metadata=attrs, create=True).T
 
 
 FORMAT = Format(

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-from PIL import BmpImagePlugin, Image, ImageFile, JpegImagePlugin, PngImagePlugin
+from PIL import BmpImagePlugin, Image, ImageFile, ImageMode, JpegImagePlugin, PngImagePlugin
 
 from volnet.errors import InputError, import_extra
 from volnet.files.atomic import sync
@@ -20,15 +20,7 @@ from volnet.volumes.volume import VolumeInfo
 from volnet.volumes.writer import FlatWriter
 
 GREATEST_RATIO = 1100  # of deflate, and more than JPEG's
-_MODES = {
-    "1": ("bool", 1),
-    "L": ("u1", 1),
-    "LA": ("u1", 1),
-    "P": ("u1", 1),
-    "I;16": ("u2", 1),
-    "RGB": ("u1", 3),
-    "RGBA": ("u1", 4),
-}
+_MODES = ("1", "L", "LA", "P", "I;16", "RGB", "RGBA")
 
 
 def _open(path: Path) -> ImageFile.ImageFile:
@@ -63,7 +55,8 @@ def read(name: VolumeName, options: ReadOptions, *, in_colour: bool = False) -> 
     mode = "RGBA" if in_colour else mode
     if mode not in _MODES:
         raise InputError(f"{name} has the colour mode {mode}. Save it as grey or RGB.")
-    dtype, samples = np.dtype("u2" if deep else _MODES[mode][0]), _MODES[mode][1]
+    dtype = np.dtype("u2" if deep else ImageMode.getmode(mode).typestr)
+    samples = {"RGB": 3, "RGBA": 4}.get(mode, 1)
     bits = 1 if in_colour else {"1": 1, "P": 1, "L": 2}.get(mode, 8)
     if width * height * bits > 8 * GREATEST_RATIO * name.path.stat().st_size:
         raise truncated(name)

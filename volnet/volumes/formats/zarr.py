@@ -153,48 +153,37 @@ class Writer(StoreWriter):
             return super().choose_chunks(info, block)
         return triple(map(min, self.options.zarr_shards, info.shape))
 
-    def _chunks_of_level(self, info: VolumeInfo) -> tuple[list[int], list[int]]:
-        """The shape of a file, and of the chunks in it."""
-        inner = self.chunks
-        if shards := self.options.zarr_shards:
-            inner = self.options.chunks or chunks_within(self.info, shards)
-        inner = triple(map(min, inner, info.shape))
-        outer = -(-np.minimum(self.chunks, info.shape) // inner) * inner
-        channel = [1] * bool(info.channels)
-        return channel + outer.tolist(), channel + list(inner)
-
     def open_array(self, *, fresh: bool) -> Any:
         self._version = self.version
         return self._level(0, self.info)
 
     def _level(self, index: int, info: VolumeInfo) -> Any:
-        chunks, inner = self._chunks_of_level(info)
+        # A file holds one chunk, or a shard of several.
+        chunks, shards, channel = self.chunks, self.options.zarr_shards, [1] * bool(info.channels)
+        if shards:
+            chunks = self.options.chunks or chunks_within(self.info, shards)
+        chunks = triple(map(min, chunks, info.shape))
+        file = -(-np.minimum(self.chunks, info.shape) // chunks) * chunks
+        schema = {
+            "dtype": info.dtype.name,
+            "domain": {"shape": info.array_shape},
+            "chunk_layout": {"write_chunk": {"shape": channel + file.tolist()}},
+            "fill_value": info.dtype.type(0).item(),
+        }
         codec = {"auto": "zstd", "gzip": "gzip", "none": None}[self.options.compression]
-        metadata: dict[str, Any] = {"shape": info.array_shape, "fill_value": info.dtype.type(0).item()}
+        metadata: dict[str, Any]
         if self._version == 2:
-            compressor = codec and {"id": codec, "level": 1}
-            dtype = info.dtype.newbyteorder("<").str
-            metadata |= {
-                "chunks": chunks,
-                "dtype": dtype,
-                "compressor": compressor,
-                "dimension_separator": "/",
-            }
+            metadata = {"compressor": codec and {"id": codec, "level": 1}, "dimension_separator": "/"}
         else:
             codecs: list[Any] = [{"name": "bytes", "configuration": {"endian": "little"}}]
             if codec:
                 codecs.append({"name": codec, "configuration": {"level": 1}})
-            if self.options.zarr_shards:
-                within = {"chunk_shape": inner, "codecs": codecs}
+            if shards:
+                within = {"chunk_shape": [*channel, *chunks], "codecs": codecs}
                 codecs = [{"name": "sharding_indexed", "configuration": within}]
-            metadata |= {
-                "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": chunks}},
-                "data_type": info.dtype.name,
-                "codecs": codecs,
-                "dimension_names": list(stored_axes(info)),
-            }
+            metadata = {"codecs": codecs, "dimension_names": list(stored_axes(info))}
         store = Store(str(self.staged / str(index)))
-        return store.open(DRIVERS[self._version], metadata=metadata, create=True, open=True)
+        return store.open(DRIVERS[self._version], schema=schema, metadata=metadata, create=True, open=True)
 
     def _write_pyramid(self, progress: Progress) -> Iterator[Triple]:
         """Write each coarser level, and give its factors from the one before."""

@@ -22,7 +22,7 @@ def _sections(blocks: Blocks) -> list[np.ndarray]:
 
 
 def _sizes(inside: np.ndarray, corners: bool = False) -> np.ndarray:
-    """The sizes of the connected pieces, without crumbs."""
+    """The sizes of the connected pieces that have at least 2 x 2 (x 2) voxels."""
     structure = scipy.ndimage.generate_binary_structure(inside.ndim, inside.ndim if corners else 1)
     sizes = np.bincount(scipy.ndimage.label(inside, structure)[0].ravel())[1:]
     return sizes[sizes >= 2**inside.ndim]
