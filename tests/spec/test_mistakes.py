@@ -115,6 +115,7 @@ def extra(edge):
         ("relu", "!!python/name:math.tanh x", 5, "no YAML tags"),
         ("target:", "---\ntarget:", 14, "A second document"),
         ("pooled: {}", "pooled: " + "[" * 50 + "]" * 50, 6, "levels deep"),
+        ("pooled: {}", "pooled: " + "[" * 900 + "]" * 900, 6, "levels deep"),
         ("channels: 4", "channels: 2000000000", 2, "does not fit in this machine's"),
         ("size: 3", "size: 3, dilation: 1000000", 2, "does not fit in this machine's"),
         (SPEC, "", 1, "This is not a spec"),

@@ -1,13 +1,11 @@
 """YAML as plain values, with the line of every key.
 
-libyaml parses, and the values are built from its events, since no loader suits a spec. PyYAML's forgets
-lines and lets a repeated key win, and its composer refuses an anchor that is defined again. ruamel.yaml's is
-ten times as slow, and refuses `{size: 1,3,3}`. Neither limits what aliases expand to, and both read the
-folder `2024_01` as a number.
+PyYAML composes the nodes. Its constructors do not suit a spec: they forget lines, let a repeated key win, do
+not limit what aliases expand to, and read the folder `2024_01` as a number.
 """
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import yaml
@@ -18,7 +16,8 @@ from volnet.spec.text import MOST_BYTES
 
 MOST_DEPTH = 32
 
-_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+_PARSER: Any = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
+_TOO_DEEP = f"The spec nests over {MOST_DEPTH} levels deep. Flatten it."
 _WORDS = {"": None, "~": None, "null": None, "true": True, "false": False}
 _INTEGER = re.compile(r"[-+]?[0-9]{1,30}")
 _FLOAT = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
@@ -52,15 +51,40 @@ def locate(root: Keys, place: Place) -> str:
     return where
 
 
+class _Loader(_PARSER, yaml.composer.Composer):
+    """libyaml's parser under PyYAML's composer. The composer in C would crash on deep nesting."""
+
+    check_node, get_node = yaml.composer.Composer.check_node, yaml.composer.Composer.get_node
+
+    def __init__(self, text: str, at: Callable[[Any], str]) -> None:
+        super().__init__(text)
+        self.anchors, self._at = {}, at
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        event = self.peek_event()
+        if not isinstance(event, yaml.AliasEvent):
+            self.anchors.pop(event.anchor, None)  # YAML lets an anchor be defined again
+            if event.tag not in (None, "!"):
+                raise InputError(f"{self._at(event)}: A spec takes no YAML tags. Remove the one here.")
+        elif not getattr(self.anchors.get(event.anchor), "end_mark", None):  # an open node has no end yet
+            raise InputError(
+                f'{self._at(event)}: The alias "*{event.anchor}" has no anchor. '
+                f'Define "&{event.anchor}" above it, or put the text in quotes.'
+            )
+        try:
+            return super().compose_node(parent, index)
+        except RecursionError:
+            raise InputError(f"{self._at(event)}: {_TOO_DEEP}") from None
+
+
 class Reader:
     """Reads a spec and the files that it includes, which share one limit on their expanded size."""
 
     def __init__(self) -> None:
-        self._size = self._deepest = 0
+        self._size = 0
         self.typed: set[str] = set()  # the values that came from the command line, which has no `lines`
 
     def read(self, text: str, name: str, *, lines: bool = True) -> Any:
-        self._anchors: dict[str, tuple[Any, int, int]] = {}  # each value with its size and depth
         self._where = lambda line: f"{name}:{line + 1}" if lines else name
         self._texts = set() if lines else self.typed
         rows = text.split("\n")
@@ -68,12 +92,7 @@ class Reader:
             if re.match(r"[^#\"'\t]*\t\s*[^#\s]", row):
                 raise InputError(f"{self._where(number)}: This line has a tab. Use spaces in YAML.")
         try:
-            events = yaml.parse("\n".join(map(_plain_spaces, rows)), _LOADER)
-            documents = [
-                (self._value(next(events), events, 0), event)
-                for event in events
-                if isinstance(event, yaml.DocumentStartEvent)
-            ]
+            return self._only_document(_Loader("\n".join(map(_plain_spaces, rows)), self._at))
         except yaml.MarkedYAMLError as error:
             line = min(getattr(error.problem_mark or error.context_mark, "line", 0), len(rows) - 1)
             begun = error.context_mark
@@ -84,62 +103,48 @@ class Reader:
             ) from None
         except (yaml.YAMLError, UnicodeError):
             raise InputError(f"{name} holds characters that are not text. Is it the right file?") from None
-        documents = [(value, start) for value, start in documents if value is not None]
-        if documents[1:]:
-            raise InputError(f'{self._at(documents[1][1])}: A second document starts here. Remove the "---".')
-        return documents[0][0] if documents else None
 
-    def _at(self, event: Any) -> str:
-        return self._where(event.start_mark.line)
+    def _at(self, part: Any) -> str:
+        return self._where(part.start_mark.line)
 
-    def _count(self, size: int, depth: int, event: Any) -> None:
-        self._size += size
-        self._deepest = max(self._deepest, depth)
+    def _only_document(self, loader: _Loader) -> Any:
+        documents = []
+        while loader.check_node():
+            where = self._at(loader.peek_event())
+            if (value := self._value(loader.get_node(), 0)) is not None:
+                documents.append(value)
+            if documents[1:]:
+                raise InputError(f'{where}: A second document starts here. Remove the "---".')
+        return documents[0] if documents else None
+
+    def _value(self, node: Any, depth: int) -> Any:
+        """A node that aliases share is built, and counted, once for each of them."""
+        self._size += 2 + (len(node.value) if isinstance(node, yaml.ScalarNode) else 0)
         if self._size > MOST_BYTES:
             raise InputError(
-                f"{self._at(event)}: The spec is over 1 MB once its aliases and includes are expanded. "
+                f"{self._at(node)}: The spec is over 1 MB once its aliases and includes are expanded. "
                 "Make it smaller."
             )
         if depth > MOST_DEPTH:
-            raise InputError(f"{self._at(event)}: The spec nests over {MOST_DEPTH} levels deep. Flatten it.")
+            raise InputError(f"{self._at(node)}: {_TOO_DEEP}")
+        if isinstance(node, yaml.SequenceNode):
+            return [self._value(item, depth + 1) for item in node.value]
+        if isinstance(node, yaml.MappingNode):
+            return self._mapping(node, depth + 1)
+        self._texts.add(node.value)
+        return node.value if node.style else _plain(node.value)
 
-    def _value(self, event: Any, events: Iterator[Any], depth: int) -> Any:
-        if isinstance(event, yaml.AliasEvent):
-            if event.anchor not in self._anchors:
-                raise InputError(
-                    f'{self._at(event)}: The alias "*{event.anchor}" has no anchor. '
-                    f'Define "&{event.anchor}" above it, or put the text in quotes.'
-                )
-            value, size, levels = self._anchors[event.anchor or ""]
-            self._count(size, depth + levels, event)
-            return value
-        if event.tag not in (None, "!"):
-            raise InputError(f"{self._at(event)}: A spec takes no YAML tags. Remove the one here.")
-        before, outer, self._deepest = self._size, self._deepest, depth
-        self._count(2 + len(getattr(event, "value", "")), depth, event)
-        if isinstance(event, yaml.ScalarEvent):
-            value = event.value if event.style else _plain(event.value)
-            self._texts.add(event.value)
-        elif isinstance(event, yaml.SequenceStartEvent):
-            value = [self._value(item, events, depth + 1) for item in _until_end(events)]
-        else:
-            value = self._mapping(event, events, depth + 1)
-        if event.anchor:
-            self._anchors[event.anchor] = value, self._size - before, self._deepest - depth
-        self._deepest = max(self._deepest, outer)
-        return value
-
-    def _mapping(self, start: Any, events: Iterator[Any], depth: int) -> Keys:
-        keys, merged, previous = Keys(self._at(start)), list[Keys](), ""
-        for event in _until_end(events):
-            if not isinstance(event, yaml.ScalarEvent):
-                raise InputError(f"{self._at(event)}: A key must be a name. Put it in quotes, or remove it.")
-            key, where = event.value, self._at(event)
-            self._count(2 + len(key), depth, event)
-            value = self._value(next(events), events, depth)
-            if start.flow_style and value is None and _NUMBERS.fullmatch(f"{keys.get(previous)},{key}"):
+    def _mapping(self, node: yaml.MappingNode, depth: int) -> Keys:
+        keys, merged, previous = Keys(self._at(node)), list[Keys](), ""
+        for name, item in node.value:
+            key, where = name.value, self._at(name)
+            if not isinstance(name, yaml.ScalarNode):
+                raise InputError(f"{where}: A key must be a name. Put it in quotes, or remove it.")
+            self._size += 2 + len(key)
+            value = self._value(item, depth)
+            if node.flow_style and value is None and _NUMBERS.fullmatch(f"{keys.get(previous)},{key}"):
                 keys[previous] = f"{keys[previous]},{key}"  # YAML cuts {size: 1,3,3} at the commas
-            elif key == "<<" and not event.style:
+            elif key == "<<" and not name.style:
                 merged += value if isinstance(value, list) else [value]
                 if not all(isinstance(each, Keys) for each in merged):
                     raise InputError(f'{where}: "<<" takes the alias of a mapping, as in "<<: *layer".')
@@ -162,11 +167,6 @@ def _plain_spaces(row: str) -> str:
     body = row.strip()
     indent = 0 if body.startswith("#") else len(row) - len(row.lstrip())
     return " " * indent + body.replace(":\xa0", ": ")
-
-
-def _until_end(events: Iterator[Any]) -> Iterator[Any]:
-    while not isinstance(event := next(events), yaml.CollectionEndEvent):
-        yield event
 
 
 def _plain(text: str) -> Any:
