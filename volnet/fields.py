@@ -2,8 +2,8 @@
 
 import contextlib
 import re
-from collections.abc import Callable, Mapping
-from typing import Annotated, Any, Literal
+from collections.abc import Callable, Iterable, Mapping
+from typing import Annotated, Any, Literal, Union
 
 from pydantic import (
     BaseModel,
@@ -12,7 +12,6 @@ from pydantic import (
     Field,
     PlainValidator,
     WithJsonSchema,
-    model_serializer,
     model_validator,
 )
 from pydantic_core import PydanticCustomError
@@ -37,10 +36,6 @@ class SpecError(InputError):
         return SpecError, (self.place, str(self))
 
 
-class WrittenIfSet:
-    """Marks a key that is left out of dumps at its default, so that adding it changes no fingerprint."""
-
-
 class Section(BaseModel):
     """A part of a spec. It cannot be changed, and an unknown key is an error."""
 
@@ -62,15 +57,10 @@ class Section(BaseModel):
                 raise PydanticCustomError("unknown_key", 'has no key "{key}"', {"key": key, "valid": keys})
         return validate(given)
 
-    @model_serializer(mode="wrap")
-    def _serialize(self, dump: Callable[[Any], dict[str, Any]]) -> dict[str, Any]:
-        return self._without_unset(dump(self))
 
-    def _without_unset(self, values: dict[str, Any]) -> dict[str, Any]:
-        for key, field in type(self).model_fields.items():
-            if WrittenIfSet in field.metadata and getattr(self, key) == field.default:
-                values.pop(key, None)
-        return values
+def written_if_set(default: Any) -> Any:
+    """The default of a key that dumps leave out until it is set, so that adding it changes no fingerprint."""
+    return Field(default=default, exclude_if=lambda value: value == default)
 
 
 def inferred(stand_in: Any) -> Any:
@@ -81,6 +71,17 @@ def inferred(stand_in: Any) -> Any:
 def plain_word(value: Any) -> Any:
     """`Max-Pool` as `max_pool`."""
     return re.sub(r"[- ]", "_", value.strip().lower()) if isinstance(value, str) else value
+
+
+def by_type(kinds: Iterable[type[Section]], default: str | None = None) -> Any:
+    """A section of any of these classes, which is told by its key `type`."""
+
+    def typed(value: Any) -> Any:
+        if isinstance(value, Mapping) and ("type" in value or default):
+            return {**value, "type": plain_word(value.get("type", default))}
+        return value
+
+    return Annotated[Union[*kinds], Field(discriminator="type"), BeforeValidator(typed)]
 
 
 def as_list(value: Any) -> Any:

@@ -6,11 +6,11 @@ import random
 import jsonschema
 import pytest
 import yaml
+from spec_schema import json_schema
 
 from volnet import InputError
 from volnet.spec.dump import dump_spec
 from volnet.spec.load import SHIPPED, load_spec, parse_spec, shipped_specs
-from volnet.spec.schema import json_schema
 
 SPEC = """\
 volnet: 1
@@ -139,7 +139,7 @@ def test_published_architectures(name, field_of_view):
 
 def test_the_published_schema_is_current():
     published = json.loads((SHIPPED / "schema.json").read_text())
-    assert published == json_schema(), "Run: python -m volnet.spec.schema specs/schema.json"
+    assert published == json_schema(), "Run: python tests/spec_schema.py"
     jsonschema.Draft202012Validator.check_schema(published)
 
 

@@ -2,15 +2,28 @@
 
 import bisect
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from volnet.fields import AXES, LARGEST, SpecError
-from volnet.geometry import Triple, triple
-from volnet.spec.edges import ONE, Crop
+from volnet.geometry import Triple, format_shape, triple
+from volnet.spec.edges import ONE, Crop, Weighted
 from volnet.spec.lengths import FIRST, fitting_sizes, solve_lengths
-from volnet.spec.mismatch import channel_mismatch, scale_mismatch, size_mismatch
 from volnet.spec.windows import SINGLE, Length, Window
 from volnet.spec.wiring import Wiring
+
+_VERBS = {
+    "sum": "sums",
+    "mean": "averages",
+    "product": "multiplies",
+    "max": "takes the maximum of",
+    "concat": "concatenates",
+}
+
+
+def combination(net: Wiring, node: str, shapes: Mapping[str, Sequence[int]]) -> str:
+    """`node "m" sums "a" (8 x 4 x 4 x 4) and "b" (8 x 6 x 6 x 6)`"""
+    parts = [f'"{name}" ({format_shape(shape)})' for name, shape in shapes.items()]
+    return f'node "{node}" {_VERBS[net.nodes[node].combine]} {" and ".join(parts)}'
 
 
 class Fit:
@@ -34,7 +47,8 @@ class Fit:
         for node in net.nodes:
             if net.into(node):
                 self.lengths[node] = self._combine(node)
-                self._check_channels(node, channels[node])
+                check = self._check_concatenation if net.nodes[node].joins(0) else self._check_channels
+                check(node, channels[node])
         sizes = [self._sizes(axis) for axis in range(3)]
         self.smallest: Triple = triple(least for least, _ in sizes)
         self.step: Triple = triple(step for _, step in sizes)
@@ -82,41 +96,76 @@ class Fit:
         return shapes
 
     def _mismatch(self, node: str, first: str, second: str) -> SpecError:
-        shapes, excess = self._examples(first, second), []
+        problem = combination(self._net, node, self._examples(first, second))
+        excess = []  # by how much the first is longer
         for axis, (a, b) in enumerate(zip(self._arriving[first], self._arriving[second], strict=True), 1):
             free = SINGLE in (a, b) or self._net.nodes[node].joins(axis)
             if not free and (a.slope != b.slope or (a.extra - b.extra).denominator != 1):
-                return scale_mismatch(self._net, node, shapes, axis)
+                return SpecError(
+                    ("edges", second),
+                    f"{problem}, which are subsampled differently along {AXES[axis]}. "
+                    f'Give the paths to "{first}" and "{second}" the same pooling and upsampling.',
+                )
             excess.append(0 if free else int(a.extra - b.extra))
-        return size_mismatch(self._net, node, shapes, excess)
+        fixes = {}
+        for name, surplus in ((first, excess), (second, [-amount for amount in excess])):
+            edge = self._net.edges[name]
+            if isinstance(edge, Crop) and edge.offset and edge.end:
+                total = [sum(amounts) for amounts in zip(edge.offset, edge.end, surplus, strict=True)]
+                if min(total) >= 0:
+                    advice = f'Change crop "{name}" to {_crop(total)}, or leave its offset out'
+                    return SpecError(("edges", name), f"{problem}. {advice}.")
+            if max(surplus) > 0:
+                fixes[name] = f'Add a crop edge of {_crop([max(n, 0) for n in surplus])} after "{name}"'
+        return SpecError(("edges", next(iter(fixes))), f"{problem}. {'. '.join(fixes.values())}.")
+
+    def _check_concatenation(self, node: str, stated: int) -> None:
+        into = self._net.into(node)
+        if (total := sum(self._delivered[name] for name in into)) != stated:
+            raise SpecError(
+                ("nodes", node, "channels"),
+                f"{combination(self._net, node, self._examples(*into))} into {total} channels, but should "
+                f'have {stated}. Write "channels: {total}".',
+            )
 
     def _check_channels(self, node: str, stated: int) -> None:
         counts = {name: self._delivered[name] for name in self._net.into(node)}
-        if self._net.nodes[node].joins(0):
-            at_fault = list(counts) if sum(counts.values()) != stated else []
+        right = [name for name, count in counts.items() if count == stated]
+        wrong = [name for name, count in counts.items() if count != stated and (count > 1 or not right)]
+        if not wrong:
+            return
+        name, edge, shapes = wrong[0], self._net.edges[wrong[0]], self._examples(*right[:1], wrong[0])
+        fix = f'Give both nodes the same "channels", or use a conv of size 1 after "{edge.source}".'
+        if isinstance(edge, Weighted):
+            fix = 'Give the edge and the node the same "channels".'
+        if right:
+            problem = f"{combination(self._net, node, shapes)}, whose channels differ"
         else:
-            right = [name for name, count in counts.items() if count == stated]
-            wrong = [name for name, count in counts.items() if count != stated and (count > 1 or not right)]
-            at_fault = [*right[:1], wrong[0]] if wrong else []
-        if at_fault:
-            raise channel_mismatch(self._net, node, self._examples(*at_fault), stated)
+            problem = (
+                f'node "{node}" is {format_shape([stated, *shapes[name][1:]])}, but edge "{name}" brings '
+                f'{format_shape(shapes[name])} from "{edge.source}"'
+            )
+        raise SpecError(("edges", name), f"{problem}. {fix}")
 
     def _sizes(self, axis: int) -> tuple[int, int]:
         along = {name: lengths[axis] for name, lengths in self._arriving.items()}
         inputs = [self.lengths[node][axis] for node in self._net.inputs]
         if sizes := fitting_sizes([*inputs, *along.values()]):
             return sizes
-        names = list(along)
+        names, lengths = list(along), list(along.values())
         count = bisect.bisect_left(
-            range(len(names)),
-            True,
-            key=lambda n: not fitting_sizes([*inputs, *list(along.values())[: n + 1]]),
+            range(len(names)), True, key=lambda n: not fitting_sizes([*inputs, *lengths[: n + 1]])
         )
         raise SpecError(
             ("edges", names[count]),
             f'No input size along {AXES[axis + 1]} suits both edge "{names[count]}" and the edges before it. '
             "Change the sizes, strides or crops that lead there.",
         )
+
+
+def _crop(total: list[int]) -> str:
+    offset, end = [amount // 2 for amount in total], [amount - amount // 2 for amount in total]
+    return f"{offset}" if offset == end else f'{offset} with "end: {end}"'
 
 
 def _check_subsampling(net: Wiring, windows: Mapping[str, list[Window]]) -> None:

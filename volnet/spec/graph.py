@@ -8,8 +8,7 @@ from volnet.fields import AXES, LARGEST, SpecError
 from volnet.geometry import Triple, format_shape, triple
 from volnet.spec.channels import infer_channels
 from volnet.spec.edges import ONE, Conv, Edge, Reduce, Softmax, Weighted
-from volnet.spec.fit import Fit
-from volnet.spec.mismatch import combination
+from volnet.spec.fit import Fit, combination
 from volnet.spec.nodes import Node
 from volnet.spec.patches import Patches, nearest_sizes
 from volnet.spec.wiring import Wiring
@@ -42,9 +41,8 @@ class Graph(Wiring):
         self.edges.update(self.fit.crops)
         for name, edge in self.edges.items():
             if isinstance(edge, Conv) and edge.share:
-                self.edges[name] = edge.model_copy(
-                    update={"repeat": getattr(edges[edge.share], "repeat", ONE)}
-                )
+                repeat = getattr(edges[edge.share], "repeat", ONE)
+                self.edges[name] = edge.model_copy(update={"repeat": repeat})
 
     def dilation(self, edge: str) -> Triple:
         """The spacing of an edge's window: its own dilation times that of the node that it reads."""

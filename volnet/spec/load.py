@@ -7,8 +7,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from pydantic import ValidationError
-
 from volnet import specs
 from volnet.errors import InputError, did_you_mean
 from volnet.fields import Place, SpecError
@@ -16,9 +14,8 @@ from volnet.files.records import check_version
 from volnet.spec.costs import check_fits_in_memory
 from volnet.spec.document import Keys, Reader, locate
 from volnet.spec.graph import Graph
-from volnet.spec.messages import explain
 from volnet.spec.overrides import apply_override
-from volnet.spec.schema import MOST_NODES, VERSION, Net, SpecFile
+from volnet.spec.schema import VERSION, Net, SpecFile, validate
 from volnet.spec.targets import DEFAULT_TARGETS, Targets
 from volnet.spec.text import read_text
 from volnet.spec.training import Data, Train
@@ -85,7 +82,7 @@ def build_spec(root: Keys, path: Path, typed: Collection[str] = ()) -> Spec:
         return Path.cwd() if name in typed or path.parent == SHIPPED else path.parent.absolute()
 
     try:
-        parsed = _validate(root)
+        parsed = validate(root)
         graph = _build_graph(parsed)
         _check_names(parsed, graph)
         _check_patch(parsed, graph)
@@ -138,19 +135,6 @@ def _include_network(reader: Reader, root: Keys, folder: Path) -> Keys:
             other.pop("volnet", None)
         root.put("network", other.get("network", other), other.places.get("network", other.where))
     return root
-
-
-def _validate(root: Keys) -> SpecFile:
-    network = root.get("network")
-    nodes = network.get("nodes") if isinstance(network, Keys) else None
-    if isinstance(nodes, Keys) and len(nodes) > MOST_NODES:
-        raise SpecError(
-            ("network", "nodes"), f"The net has {len(nodes):,} nodes. Keep it to {MOST_NODES:,} at most."
-        )
-    try:
-        return SpecFile.model_validate(root)
-    except ValidationError as error:
-        raise explain(error) from None
 
 
 def _build_graph(parsed: SpecFile) -> Graph:

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import model_validator
 
-from volnet.fields import Section, Split, Word, WrittenIfSet
+from volnet.fields import Section, Split, Word, written_if_set
 
 
 class Normalization(Section):
@@ -21,7 +21,7 @@ class Normalization(Section):
     method: Annotated[Literal["section", "volume", "range", "none"], Word] = "volume"
     range: Annotated[tuple[float, float], Split] | None = None
     dtype: str | None = None
-    repair: Annotated[bool, WrittenIfSet] = True
+    repair: bool = written_if_set(True)
     """Whether hot pixels, blank parts and drift are repaired first. They never are with `none`."""
 
     @model_validator(mode="before")

@@ -1,15 +1,15 @@
-"""The layout of a spec file, and its JSON Schema."""
+"""The layout of a spec file, and the message for values that do not follow it."""
 
-import json
-import sys
-from pathlib import Path
+import re
+import reprlib
+from collections.abc import Mapping
 from typing import Annotated, Any, Self
 
-from pydantic import BeforeValidator, Field, model_validator
-from pydantic.json_schema import GenerateJsonSchema
+from pydantic import BeforeValidator, Field, ValidationError, model_validator
 
-from volnet.fields import Section
-from volnet.spec.edges import AnyEdge
+from volnet.errors import did_you_mean
+from volnet.fields import Place, Section, SpecError
+from volnet.spec.edges import EDGE_TYPES, AnyEdge
 from volnet.spec.nodes import Node
 from volnet.spec.targets import DEFAULT_TARGETS, AnyTargets
 from volnet.spec.training import Data, Train
@@ -17,15 +17,11 @@ from volnet.spec.unet import UNet
 
 VERSION = 1
 MOST_NODES = 10_000
+# What pydantic appends to a location: the member of a union that failed, or that a key is at fault.
+_MARK = re.compile(r"str|int|float|[a-z-]*\[.*\]")
 
 Name = Annotated[str, Field(min_length=1, max_length=200)]
-
-
-def _blank(value: Any) -> Any:
-    return {} if value is None else value
-
-
-Blank = BeforeValidator(_blank)
+Blank = BeforeValidator(lambda value: {} if value is None else value)
 
 
 class Net(Section):
@@ -56,30 +52,81 @@ class SpecFile(Section):
     train: Annotated[Train, Blank] = Train()
 
 
-class _WithShortForms(GenerateJsonSchema):
-    """pydantic describes what a value becomes. An editor must also accept what may be typed for it."""
-
-    def function_before_schema(self, schema: Any) -> dict[str, Any]:
-        full, function = super().function_before_schema(schema), schema["function"]["function"]
-        short = ["string", "number", "boolean"]
-        if function is _blank:
-            return {"anyOf": [full, {"type": "null"}]}
-        if full.get("type") == "object":
-            return full | {"type": ["object", "string"]}
-        if full.get("type") == "array":
-            return {"anyOf": [full, *([full["items"]] if "items" in full else []), {"type": short[:2]}]}
-        return {"anyOf": [full, {"type": short}]} if "$ref" in full else full
-
-    def field_title_should_be_set(self, schema: Any) -> bool:
-        return False
+def validate(root: Mapping[str, Any]) -> SpecFile:
+    network = root.get("network")
+    nodes = network.get("nodes") if isinstance(network, Mapping) else None
+    if isinstance(nodes, Mapping) and len(nodes) > MOST_NODES:
+        raise SpecError(
+            ("network", "nodes"), f"The net has {len(nodes):,} nodes. Keep it to {MOST_NODES:,} at most."
+        )
+    try:
+        return SpecFile.model_validate(root)
+    except ValidationError as error:
+        raise _explain(error) from None
 
 
-def json_schema() -> dict[str, Any]:
-    schema = SpecFile.model_json_schema(schema_generator=_WithShortForms)
-    network = schema["properties"]["network"]
-    network["anyOf"] = [{"$ref": network.pop("$ref")}, {"type": "string"}]
-    return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema, "title": "volnet spec"}
+def _explain(error: ValidationError) -> SpecError:
+    """One message about one place, from all that pydantic found."""
+    # A misspelt key also makes the right one go missing, so it is the better thing to report.
+    finding = min(error.errors(), key=lambda finding: finding["type"] != "unknown_key")
+    kind, given, context = finding["type"], finding["input"], finding.get("ctx", {})
+    place = _without_types(finding["loc"])
+    if kind == "unknown_key":
+        hint = did_you_mean(context["key"], context["valid"])
+        return SpecError((*place, context["key"]), f"{_subject(place)} {finding['msg']}. {hint}")
+    if place[1:] and _MARK.fullmatch(str(place[-1])):
+        place = place[:-1]
+    if kind == "missing":
+        if isinstance(place[-1], int):
+            return SpecError(place, f"{_subject(place[:-1])} is too short. Give z,y,x.")
+        return SpecError(place, f'{_subject(place[:-1])} needs the key "{place[-1]}". Add it.')
+    if kind == "union_tag_not_found":
+        typed = [key for key in given if did_you_mean(key, ["type"]).startswith("Did")]
+        hint = f'Did you mean "type" by "{typed[0]}"?' if typed else did_you_mean("", EDGE_TYPES)
+        return SpecError((*place, *typed[:1]), f'{_subject(place)} needs the key "type". {hint}')
+    if kind == "union_tag_invalid":
+        hint = did_you_mean(context["tag"], re.findall("'(.*?)'", context["expected_tags"]))
+        return SpecError(
+            (*place, "type"), f'{_subject(place)} has the unknown type "{context["tag"]}". {hint}'
+        )
+    if kind == "literal_error":
+        choices = [word.strip("'") for word in context["expected"].replace(" or ", ", ").split(", ")]
+        advice = did_you_mean(str(given), [choice.lower() for choice in choices])
+    elif kind in ("model_type", "dict_type", "model_attributes_type"):
+        advice = "Give keys and values, as in {key: value}"
+    elif kind in ("tuple_type", "list_type"):
+        advice = "Give a list, as in [a, b]"
+    else:
+        advice = finding["msg"].removeprefix("Value error, ").partition(", unable to")[0]
+        advice = advice.replace("Input should", "It should").replace("a valid ", "a ")
+        advice = advice.replace("a integer", "a whole number")
+    advice = advice[0].upper() + advice[1:] + "." * (advice[-1] not in ".?")
+    if isinstance(given, Mapping) and kind == "value_error":
+        return SpecError(place, f"{_subject(place)}: {advice}")
+    return SpecError(place, f"{_subject(place)} is {_shown(given)}. {advice}")
 
 
-if __name__ == "__main__":  # python -m volnet.spec.schema specs/schema.json
-    Path(sys.argv[1]).write_text(json.dumps(json_schema(), indent=1) + "\n", encoding="utf-8")
+def _shown(value: Any) -> str:
+    if value is None:
+        return "empty"
+    if isinstance(value, str):
+        return f'"{value[:60]}"'
+    return str(value).lower() if isinstance(value, bool) else reprlib.repr(value)
+
+
+def _subject(place: Place) -> str:
+    """`"size" of edge "conv1"`, or `train.steps`."""
+    if len(place) > 2 and place[:2] in (("network", "nodes"), ("network", "edges")):
+        key = f'"{place[3]}" of ' if place[3:] else ""
+        return f'{key}{str(place[1])[:-1]} "{place[2]}"'
+    return f'"{".".join(map(str, place))}"' if place else "The spec"
+
+
+def _without_types(steps: Place) -> Place:
+    """In a location, pydantic puts the type of an edge or a target after the keys that lead to it."""
+    place = list(steps)
+    if place[:1] == ["target"]:
+        del place[1:2]
+    if place[:2] in (["network", "edges"], ["target", "outputs"]):
+        del place[3:4]
+    return tuple(place)

@@ -1,22 +1,12 @@
 """The section `target` of a spec: a target of any type, and exceptions for single outputs."""
 
-from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Annotated, Any, Union
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
 
-from pydantic import BeforeValidator, Field, TypeAdapter, create_model
+from pydantic import Field, TypeAdapter, create_model
 
-from volnet.fields import plain_word
+from volnet.fields import by_type
 from volnet.targets import TARGET_TYPES, Target
-
-
-def _typed(value: Any) -> Any:
-    if isinstance(value, Mapping):
-        return {**value, "type": plain_word(value.get("type", "affinities"))}
-    return value
-
-
-def _any_of(kinds: Iterable[type[Target]]) -> Any:
-    return Annotated[Union[*kinds], Field(discriminator="type"), BeforeValidator(_typed)]
 
 
 class Targets(Target):
@@ -25,7 +15,7 @@ class Targets(Target):
     if TYPE_CHECKING:
         outputs: dict[str, Target]
     else:
-        outputs: dict[str, _any_of(TARGET_TYPES.values())] = Field(default_factory=dict)
+        outputs: dict[str, by_type(TARGET_TYPES.values(), "affinities")] = Field(default_factory=dict)
 
     def of(self, output: str) -> Target:
         return self.outputs.get(output, self)
@@ -35,10 +25,11 @@ class Targets(Target):
         return parse_targets, (self.model_dump(),)
 
 
-AnyTargets: Any = _any_of(
+_SECTIONS = [
     create_model(f"{kind.__name__}s", __base__=(kind, Targets), __doc__=Targets.__doc__)
     for kind in TARGET_TYPES.values()
-)
+]
+AnyTargets: Any = by_type(_SECTIONS, "affinities")
 
 
 def parse_targets(values: Mapping[str, Any]) -> Targets:

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field
 
-from volnet.fields import Amount, Balance, Ids, Loss, Section, Size, Word, WrittenIfSet, plain_word
+from volnet.fields import Amount, Balance, Ids, Loss, Section, Size, Word, plain_word, written_if_set
 from volnet.geometry import parse_voxel_size
 from volnet.spec.normalization import Normalization
 
@@ -42,9 +42,9 @@ class Source(Section):
     """What label 0 means. It must be given where most voxels are 0."""
     ignore_ids: Ids = ()
     """Labels that mark where nothing is known."""
-    foreground: Annotated[Ids, WrittenIfSet] = ()
+    foreground: Ids = written_if_set(())
     """For a mask or a class map, the values whose connected pieces are the objects."""
-    trust_labels: Annotated[bool, WrittenIfSet] = False
+    trust_labels: bool = written_if_set(False)
     """Take the labels as they are, and refuse none."""
     voxel_size: VoxelSize | None = None
     axes: str | None = None
@@ -73,7 +73,7 @@ class Data(Section):
     normalize: Normalization = Normalization()
     normalize_inputs: dict[str, Normalization] = Field(default_factory=dict)
     """Exceptions to `normalize`, by input node."""
-    mixed_voxel_sizes: Annotated[bool, WrittenIfSet] = False
+    mixed_voxel_sizes: bool = written_if_set(False)
     """Train on volumes whose voxel sizes differ, as they are."""
 
     def normalization(self, node: str) -> Normalization:

@@ -82,15 +82,8 @@ class UNet(Section):
         for level in reversed(range(len(pools))):
             joined, width = f"up{level}", self.widths[level]
             nodes[joined] = {"combine": self.skip, "bias": False}
-            link(
-                f"upsample{level}",
-                "conv_transpose",
-                top,
-                joined,
-                size=pools[level],
-                channels=width,
-                init="xavier",
-            )
+            upsampling = {"size": pools[level], "channels": width, "init": "xavier"}
+            link(f"upsample{level}", "conv_transpose", top, joined, **upsampling)
             link(f"skip{level}", "crop", ends[level], joined)
             top = block(joined, joined, width, kernels[level])
         nodes["output"] = {"activation": self.output_activation}

@@ -62,7 +62,7 @@ class Target(Section):
     @model_serializer(mode="wrap")
     def _serialize(self, dump: Callable[[Any], dict[str, Any]]) -> dict[str, Any]:
         """No dump may leave out the type, though it is a default. Stored digests need the offsets next."""
-        values = self._without_unset(dump(self))
+        values = dump(self)
         return {"type": self.type} | {key: values[key] for key in values.keys() & {"offsets"}} | values
 
     @property

@@ -48,24 +48,23 @@ def read_checkpoint(path: Path, graph: Graph, net: ZnnNet) -> Checkpoint:
     try:
         with h5py.File(path, "r") as file:
             groups = file.get(STDIO_GROUP)
-            checkpoint = _read(groups if isinstance(groups, h5py.Group) else file, graph, net, path)
+            return _read(groups if isinstance(groups, h5py.Group) else file, graph, net, path)
     except (OSError, KeyError, RuntimeError, UnicodeError) as error:
         if isinstance(error, PermissionError | BlockingIOError):
             raise InputError(f"{path} is locked or not readable. Import a copy of it.") from None
         problem = "is cut short or damaged" if h5py.is_hdf5(path) else "is not an HDF5 file"
         raise InputError(f"{path} {problem}. Copy it again, or use an earlier checkpoint.") from None
-    return checkpoint
 
 
 def _read(groups: h5py.Group, graph: Graph, net: ZnnNet, path: Path) -> Checkpoint:
-    wanted = {(name, "bias"): (node.channels,) for name, node in graph.nodes.items() if node.bias}
     shapes: dict[tuple[str, str], tuple[int, ...]] = {}
     for name, edge in graph.edges.items():
         if isinstance(edge, Conv):
             n_out, n_in, *size = graph.weight_shape(name)
             shapes[name, "weight"] = (n_in, n_out, *size)
+    shapes |= {(name, "bias"): (node.channels,) for name, node in graph.nodes.items() if node.bias}
     checkpoint, missing = Checkpoint(), []
-    for (name, part), shape in (shapes | wanted).items():
+    for (name, part), shape in shapes.items():
         stored = groups.get(f"{name}/{'filters' if part == 'weight' else 'biases'}")
         if name in net.unseeded or (name in net.optional and not _fits(stored, shape)):
             checkpoint.declined.append(name)

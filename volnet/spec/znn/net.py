@@ -1,11 +1,11 @@
 """A `.znn` net as the sections of a spec. Every key keeps its line, so that faults point into that file."""
 
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from volnet.errors import InputError, did_you_mean
 from volnet.spec.document import Keys
+from volnet.spec.text import read_text
 from volnet.spec.znn.options import Options
 
 _FUNCTIONS = ("linear", "rectify_linear", "tanh", "soft_sign", "logistics", "forward_logistics")
@@ -14,48 +14,63 @@ _EDGES = ("conv", "max_filter", "max_pool", "crop", "dummy", "maxout", "dropout"
 _RATES = {"eta": "rate", "momentum": "momentum", "weight_decay": "weight_decay"}
 
 
-@dataclass
 class ZnnNet:
-    nodes: Keys
-    edges: Keys
-    rates: Keys
-    """The optimiser's values for each group that has its own."""
-    unseeded: set[str] = field(default_factory=set)
-    """Groups with `seeding 0`, which take nothing from a checkpoint."""
-    optional: set[str] = field(default_factory=set)
-    """Groups with `load 0`, which take from a checkpoint only what fits them."""
-    left_out: list[str] = field(default_factory=list)
-    groups: list[Options] = field(default_factory=list)
-    """As the file has them."""
+    def __init__(self, path: Path) -> None:
+        self.groups = _read_groups(path)  # as the file has them
+        self.nodes, self.edges = Keys(f"{path}:1"), Keys(f"{path}:1")
+        self.rates = Keys(f"{path}:1")  # the optimiser's values for each group that has its own
+        self.unseeded: set[str] = set()  # groups with `seeding 0`, which take nothing from a checkpoint
+        self.optional: set[str] = set()  # groups with `load 0`, which take only what fits them
+        self.left_out: list[str] = []
+        unused: dict[str, list[str]] = {}
+        for group in self.groups:
+            self._add(group)
+            for key in group.unused():
+                unused.setdefault(key, []).append(group.name)
+        self._check_inputs()
+        for key, groups in unused.items():
+            reason = (
+                "--engine chooses the method" if key == "fft" else "it has no effect there in ZNN's rules"
+            )
+            self.left_out.append(f'"{key}" of {", ".join(groups)}: {reason}')
+
+    def _add(self, group: Options) -> None:
+        name, where = group.name, group.where
+        part, translate = (self.nodes, _node) if group.kind == "nodes" else (self.edges, _edge)
+        if name in part:
+            first = part.places[name].rpartition(":")[2]
+            raise InputError(f"{where}: {group} repeats the name of line {first}. Rename one.")
+        part.put(name, translate(group), where)
+        if group.text("type").lower() not in ("transfer", "conv"):  # the others learn nothing
+            return
+        if rates := {ours: group.number(theirs, 0) for theirs, ours in _RATES.items() if theirs in group}:
+            if self.rates.get(name, rates) != rates:
+                raise InputError(f"{where}: A node and an edge with other rates share this name. Rename one.")
+            self.rates.put(name, group.translated(rates, {"rate": "eta"}), where)
+        if not group.switch("seeding", True):
+            self.unseeded.add(name)
+        if not group.switch("load", True):
+            self.optional.add(name)
+
+    def _check_inputs(self) -> None:
+        """A spec takes every node without edges into it for an input, where ZNN wants to be told."""
+        inputs = {group.name for group in self.groups if group.text("type").lower() == "input"}
+        fed = {edge["to"]: name for name, edge in self.edges.items()}
+        for target, name in fed.items():
+            edge = f'{self.edges[name].places["to"]}: edge "{name}"'
+            if target not in self.nodes:
+                hint = did_you_mean(target, self.nodes)
+                raise InputError(f'{edge} leads to "{target}", which is not a node. {hint}')
+            if target in inputs:
+                raise InputError(f'{edge} leads to the input "{target}". Lead it to another node.')
+        for name, where in self.nodes.places.items():
+            if name not in inputs and name not in fed:
+                raise InputError(f'{where}: No edge leads to "{name}". Add one, or make it an input.')
 
 
-def read_net(text: str, path: Path) -> ZnnNet:
-    start = f"{path}:1"
-    net = ZnnNet(Keys(start), Keys(start), Keys(start), groups=_read_groups(text, path))
-    inputs, unused = dict[str, bool](), dict[str, list[str]]()
-    for group in net.groups:
-        part = net.nodes if group.kind == "nodes" else net.edges
-        if group.name in part:
-            first = part.places[group.name].rpartition(":")[2]
-            raise InputError(f"{group.where}: {group} repeats the name of line {first}. Rename one.")
-        entry = _node(group) if group.kind == "nodes" else _edge(group)
-        part.put(group.name, entry, group.where)
-        if group.kind == "nodes":
-            inputs[group.name] = group.text("type").lower() == "input"
-        if entry.get("bias") or entry.get("type") == "conv":
-            _read_learning(group, net)
-        for key in group.unused():
-            unused.setdefault(key, []).append(group.name)
-    _check_inputs(net, inputs)
-    for key, groups in unused.items():
-        reason = "--engine chooses the method" if key == "fft" else "it has no effect there in ZNN's rules"
-        net.left_out.append(f'"{key}" of {", ".join(groups)}: {reason}')
-    return net
-
-
-def _read_groups(text: str, path: Path) -> list[Options]:
+def _read_groups(path: Path) -> list[Options]:
     groups: list[Options] = []
-    for number, line in enumerate(text.split("\n"), 1):
+    for number, line in enumerate(read_text(path).split("\n"), 1):
         if not (words := line.partition("#")[0].split()):
             continue
         key, value, where = words[0].lower(), " ".join(words[1:]), f"{path}:{number}"
@@ -111,35 +126,3 @@ def _edge(group: Options) -> Keys:
     return group.translated(
         edge, {"from": "input", "to": "output", "dilate_after": "stride", "rate": "ratio"}
     )
-
-
-def _read_learning(group: Options, net: ZnnNet) -> None:
-    if rates := {ours: group.number(theirs, 0) for theirs, ours in _RATES.items() if theirs in group}:
-        if net.rates.get(group.name, rates) != rates:
-            raise InputError(
-                f"{group.where}: A node and an edge with other rates share this name. Rename one."
-            )
-        net.rates.put(group.name, group.translated(rates, {"rate": "eta"}), group.where)
-    if not group.switch("seeding", True):
-        net.unseeded.add(group.name)
-    if not group.switch("load", True):
-        net.optional.add(group.name)
-
-
-def _check_inputs(net: ZnnNet, inputs: dict[str, bool]) -> None:
-    """A spec takes every node without edges into it for an input, where ZNN wants to be told."""
-    fed = {edge["to"]: name for name, edge in net.edges.items()}
-    for target, name in fed.items():
-        where = net.edges[name].places["to"]
-        if target not in inputs:
-            hint = did_you_mean(target, inputs)
-            raise InputError(f'{where}: edge "{name}" leads to "{target}", which is not a node. {hint}')
-        if inputs[target]:
-            raise InputError(
-                f'{where}: edge "{name}" leads to the input "{target}". Lead it to another node.'
-            )
-    for name, is_input in inputs.items():
-        if not is_input and name not in fed:
-            raise InputError(
-                f'{net.nodes.places[name]}: No edge leads to "{name}". Add one, or make it an input.'
-            )

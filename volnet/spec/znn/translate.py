@@ -6,9 +6,8 @@ from typing import Any
 
 from volnet.spec.document import Keys
 from volnet.spec.load import Spec, build_spec
-from volnet.spec.text import read_text
 from volnet.spec.znn.config import Config
-from volnet.spec.znn.net import ZnnNet, read_net
+from volnet.spec.znn.net import ZnnNet
 
 
 @dataclass(frozen=True)
@@ -22,13 +21,12 @@ class Translation:
 
 def translate(path: Path, config: Path | None = None, dataset: Path | None = None) -> Translation:
     """What could not be carried over is listed in the result's `net.left_out`."""
-    net = read_net(read_text(path), path)
+    net = ZnnNet(path)
     where = str(path)
     network = Keys(net.nodes.where, {"nodes": net.nodes, "edges": net.edges})
     root = Keys(where, {"network": network, "data": {"normalize": "none"}})
-    train = Keys(
-        where, {"schedule": {"decay": "none", "warmup": 0}, "optimizer": Keys(where, {"type": "znn"})}
-    )
+    optimizer = Keys(where, {"type": "znn"})
+    train = Keys(where, {"schedule": {"decay": "none", "warmup": 0}, "optimizer": optimizer})
     targets, stamps, edge = {}, {}, "mirror"
     if config:
         graph = build_spec(root, path).graph
