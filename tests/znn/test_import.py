@@ -406,3 +406,19 @@ def test_the_model_replaces_no_input_and_no_file_of_the_user(lab, name):
         with pytest.raises(InputError, match="replace"):
             import_znn(net, lab, overwrite=True)
     assert theirs.read_text() == NET
+
+
+def test_grey_values_are_refused_unless_something_says_how_to_scale_them(lab, cli, monkeypatch):
+    monkeypatch.chdir(lab)
+    raw = np.random.default_rng(0).integers(0, 256, (2, 20, 24), np.uint8)
+    write_volume("raw.h5", raw)
+    write_volume("scaled.h5", ((raw - raw.mean()) / raw.std()).astype(np.float32))
+    import_znn("net.znn", "bare")
+    refusal = cli("infer", "bare", "raw.h5", "a.h5", "--engine", "direct", code=2).stderr
+    assert "--config" in refusal and "--normalize none" in refusal
+    cli("infer", "bare", "raw.h5", "a.h5", "--engine", "direct", "--normalize", "none")
+    cli("infer", "bare", "scaled.h5", "b.h5", "--engine", "direct")
+
+    (lab / "data.spec").write_text(DATASET.replace("standard3D", "none"))
+    import_znn("net.znn", "stated", config="run.cfg")
+    cli("infer", "stated", "raw.h5", "c.h5", "--engine", "direct")

@@ -8,9 +8,8 @@ from pathlib import Path
 import torch
 
 from volnet.files.recipe import Recipe, Stamp, fingerprint
-from volnet.network.initialise import block_means
 from volnet.network.model import Model, check_finite, pack_tensors, read_extra, write_model
-from volnet.network.module import Network, state_key
+from volnet.network.module import Network, block_means, state_key
 from volnet.network.output import ModelOutput
 from volnet.spec.dump import dump_spec
 from volnet.spec.edges import Conv

@@ -12,9 +12,8 @@ from volnet.errors import InputError, did_you_mean
 from volnet.fields import Place, SpecError
 from volnet.files.records import check_version
 from volnet.spec.costs import check_fits_in_memory
-from volnet.spec.document import Keys, Reader, locate
+from volnet.spec.document import MOST_DEPTH, Keys, Reader, locate
 from volnet.spec.graph import Graph
-from volnet.spec.overrides import apply_override
 from volnet.spec.schema import VERSION, Net, SpecFile, validate
 from volnet.spec.targets import DEFAULT_TARGETS, Targets
 from volnet.spec.text import read_text
@@ -68,7 +67,7 @@ def parse_spec(text: str, path: Path = Path("spec.yaml"), overrides: Iterable[st
     reader = Reader()
     root = _include_network(reader, _read_root(reader, text, path), path.parent)
     for override in overrides:
-        root = _include_network(reader, apply_override(reader, root, override), Path())
+        root = _include_network(reader, _apply_override(reader, root, override), Path())
     return build_spec(root, path, reader.typed)
 
 
@@ -135,6 +134,41 @@ def _include_network(reader: Reader, root: Keys, folder: Path) -> Keys:
             other.pop("volnet", None)
         root.put("network", other.get("network", other), other.places.get("network", other.where))
     return root
+
+
+def _apply_override(reader: Reader, root: Keys, override: str) -> Keys:
+    """A copy of `root` with the change of one `--set key.key=value`."""
+    where = f"--set {override}"
+    key, equals, text = override.partition("=")
+    steps = key.strip().replace("[", ".").replace("]", "").split(".")
+    if not equals or not all(steps) or len(steps) > MOST_DEPTH:
+        raise InputError(f"{where}: Write key=value, as in --set train.steps=500.")
+    return _changed(root, steps, reader.read(text, where, lines=False), where)
+
+
+def _changed(old: Any, steps: list[str], value: Any, where: str) -> Any:
+    """Containers are copied on the way down, since an alias may share them with other places."""
+    if not steps:
+        return value
+    step, *rest = steps
+    if isinstance(old, list):
+        if step not in map(str, range(len(old) + 1)):
+            raise InputError(
+                f'{where}: "{step}" is not a place in a list. Give a number from 0 to {len(old)}.'
+            )
+        index = int(step)
+        return [*old[:index], _changed([*old, None][index], rest, value, where), *old[index + 1 :]]
+    if old is None and step == "0":
+        return _changed([], steps, value, where)
+    if old is not None and not isinstance(old, Keys):
+        raise InputError(
+            f'{where}: The spec has the short form "{old}" there, which has no key "{step}". '
+            "Set the whole value, as in key={a: 1, b: 2}."
+        )
+    new = Keys(where) if old is None else old.copy()
+    changed = _changed(new.get(step), rest, value, where)
+    new.put(step, changed, new.places.get(step, where) if rest else where)
+    return new
 
 
 def _build_graph(parsed: SpecFile) -> Graph:

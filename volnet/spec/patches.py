@@ -74,14 +74,10 @@ class Patches:
         self.check(patch.shape)
         boxes = {}
         for node in (*self._net.inputs, *self._net.outputs):
-            relations = [self._relation(node, axis) for axis in range(3)]
-            boxes[node] = Box.of(
-                (int(n * ratio + extra) for n, (ratio, extra, _) in zip(patch.shape, relations, strict=True)),
-                (
-                    math.floor(a * ratio) + lead
-                    for a, (ratio, _, lead) in zip(patch.start, relations, strict=True)
-                ),
-            )
+            axes = list(zip(patch.shape, patch.start, self._relations(node), strict=True))
+            shape = [int(n * ratio + extra) for n, _, (ratio, extra, _) in axes]
+            start = [math.floor(a * ratio) + lead for _, a, (ratio, _, lead) in axes]
+            boxes[node] = Box.of(shape, start)
         return boxes
 
     def input_sizes(self, size: Sequence[int]) -> dict[str, Triple]:
@@ -91,7 +87,7 @@ class Patches:
 
     def on_grid(self, box: Box, node: str) -> Box:
         """The voxels of an input or output that a box of the first output touches."""
-        return box.scaled([self._relation(node, axis)[0] for axis in range(3)])
+        return box.scaled([ratio for ratio, _, _ in self._relations(node)])
 
     def cover(self, wanted: Box) -> Box:
         """The least patch that gives `wanted`, in every output, as an endless volume would.
@@ -101,8 +97,7 @@ class Patches:
         starts, stops = [], []
         for node in self._net.outputs:
             own = self.on_grid(wanted, node)
-            relations = [self._relation(node, axis) for axis in range(3)]
-            ends = list(zip(own.start, own.stop, relations, self._padded[node], strict=True))
+            ends = list(zip(own.start, own.stop, self._relations(node), self._padded[node], strict=True))
             starts.append([(a - first - lead) / ratio for a, _, (ratio, _, lead), (first, _) in ends])
             stops.append(
                 [(b + last - lead - extra) / ratio for _, b, (ratio, extra, lead), (_, last) in ends]
@@ -133,6 +128,9 @@ class Patches:
             spans = [self._reads(output, axis, voxel, voxel + 1).get(input) for voxel in range(phases)]
             extents.append(max((span[1] - span[0] for span in spans if span), default=0))
         return triple(extents) if all(extents) else None
+
+    def _relations(self, node: str) -> list[tuple[Fraction, Fraction, int]]:
+        return [self._relation(node, axis) for axis in range(3)]
 
     def _relation(self, node: str, axis: int) -> tuple[Fraction, Fraction, int]:
         """A node's length is `ratio * patch + extra`, and it starts at `lead` when the patch starts at 0."""
@@ -168,7 +166,6 @@ class Patches:
                 ends = [
                     window.padded(*padded[source][axis]) for source, window in self._local_edges(node, axis)
                 ]
-                padded[node].append(
-                    (max((a for a, _ in ends), default=0), max((b for _, b in ends), default=0))
-                )
+                firsts, lasts = zip((0, 0), *ends, strict=True)
+                padded[node].append((max(firsts), max(lasts)))
         return padded

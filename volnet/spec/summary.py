@@ -10,7 +10,6 @@ from volnet.spec.edges import Weighted
 from volnet.spec.graph import Graph
 from volnet.spec.load import Spec
 from volnet.spec.nodes import Node
-from volnet.spec.patches import Patches
 
 
 def summarise(spec: Spec, patch: Triple | None = None) -> dict[str, Any]:
@@ -19,10 +18,14 @@ def summarise(spec: Spec, patch: Triple | None = None) -> dict[str, Any]:
     Facts about patches are None for a net whose output is reduced over space.
     """
     graph, patch = spec.graph, patch or spec.train.patch
-    patches = _patches(graph, required=patch is not None)
-    sizes = (
-        patches.input_sizes(patch or patches.smallest) if patches else graph.input_sizes(graph.fit.smallest)
-    )
+    try:
+        patches = graph.patches
+    except InputError:
+        if patch:
+            raise
+        patches, sizes = None, graph.input_sizes(graph.fit.smallest)
+    else:
+        sizes = patches.input_sizes(patch or patches.smallest)
     shapes = graph.shapes(sizes)
     output = shapes[graph.outputs[0]][1:]
     return {
@@ -56,15 +59,6 @@ def summarise(spec: Spec, patch: Triple | None = None) -> dict[str, Any]:
         },
         "block_dependent": graph.block_dependent,
     }
-
-
-def _patches(graph: Graph, *, required: bool) -> Patches | None:
-    try:
-        return graph.patches
-    except InputError:
-        if required:
-            raise
-        return None
 
 
 def _edge_label(graph: Graph, name: str) -> str:
