@@ -1,6 +1,9 @@
 """ONNX Runtime gives what PyTorch gives."""
 
+import dataclasses
 import json
+import shutil
+from pathlib import Path
 
 import onnx
 import onnxruntime
@@ -9,7 +12,7 @@ import torch
 from network.random_nets import named, net, random_graph, random_inputs
 
 from volnet import export
-from volnet.network.model import Model, write_model
+from volnet.network.model import Model, read_model, write_model
 from volnet.network.module import Network
 from volnet.spec.load import Spec, load_spec
 
@@ -91,3 +94,19 @@ def test_the_command_can_be_repeated(tmp_path, cli):
     assert output.read_bytes() != first
     assert "ends in .onnx" in cli("export", tmp_path / "model", tmp_path / "model/spec.yaml", code=2).stderr
     assert "Cannot write" in cli("export", tmp_path / "model", output / "below.onnx", code=2).stderr
+
+
+def test_a_file_that_version_1_exported_counts_as_done_only_for_its_own_weights(tmp_path, cli):
+    old, folder = (
+        Path(__file__).parent / "version_1.onnx",
+        Path(__file__).parents[1] / "compatibility/version_1/model",
+    )
+    output, model = Path(shutil.copy(old, tmp_path)), read_model(folder)
+    assert "already" in cli("export", folder, output).stderr
+    changes = [{"weights": {**model.weights, key: w + 1}} for key, w in model.weights.items() if w.ndim]
+    for change in [*changes, {"voxel_size": (1, 1, 1)}]:
+        write_model(tmp_path / "other", dataclasses.replace(model, **change))
+        assert "--overwrite" in cli("export", tmp_path / "other", output, code=2).stderr
+    assert output.read_bytes() == old.read_bytes()
+    output.write_bytes(old.read_bytes()[:-9])
+    assert "--overwrite" in cli("export", folder, output, code=2).stderr

@@ -1,13 +1,12 @@
 """`volnet export`: write a model as an ONNX file."""
 
-import functools
 import logging
 import os
 from dataclasses import dataclass
 from pathlib import Path
 
 from volnet.errors import InputError, import_extra
-from volnet.files.output_file import OutputFile, holds
+from volnet.files.output_file import OutputFile
 from volnet.options import OVERWRITE, Options, takes
 
 MOST_BYTES = 2**31 - 2**24  # a protobuf message ends at 2 GB
@@ -25,7 +24,7 @@ def export(model: str | os.PathLike[str], output: str | os.PathLike[str], *, opt
     """Write the net of a model folder as ONNX, for normalised `(n, c, z, y, x)` inputs of any valid size."""
     import_extra("onnxscript", "export", "Exporting a model")
     from volnet.network.model import read_model
-    from volnet.network.onnx_export import to_onnx
+    from volnet.network.onnx_export import is_export, to_onnx
 
     path = Path(output)
     if path.suffix.lower() != ".onnx" or path.is_dir():
@@ -35,16 +34,15 @@ def export(model: str | os.PathLike[str], output: str | os.PathLike[str], *, opt
         raise InputError(
             f"The weights of {model} exceed the 2 GB that one ONNX file holds. Export a smaller net."
         )
-    content = functools.cache(lambda: to_onnx(stored))  # it takes seconds, which a bad name need not wait for
     target = OutputFile(
         path,
         inputs=[each for each in Path(model).iterdir() if each.suffix.lower() != ".onnx"],
         overwrite=options.overwrite,
-        is_ours=lambda path: holds(path, content()),
+        is_ours=lambda path: is_export(path, stored),
         reason="was not made from this model",
     )
-    if holds(path, content()) and not options.overwrite:
+    if not options.overwrite and is_export(path, stored):
         log.info("%s is already exported from this model.", path)
         return
-    target.save(content())
+    target.save(to_onnx(stored))
     log.info("Wrote %s.", path)

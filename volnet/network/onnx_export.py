@@ -3,20 +3,24 @@
 import json
 import logging
 import warnings
+from pathlib import Path
 
+import onnx
 import torch
+from google.protobuf.message import DecodeError
 from onnx_ir.passes import common
 from torch.export import Dim
 
 from volnet import __version__
 from volnet.network.model import Model
 from volnet.network.runtime import Runtime
+from volnet.spec.edges import Weighted
 
 OPSET, IR_VERSION = 18, 8
 
 
 def to_onnx(model: Model) -> bytes:
-    """A file that takes any batch and any valid size. The same model gives the same bytes."""
+    """A file that takes any batch and any valid size."""
     graph, fit = model.spec.graph, model.spec.graph.fit
     # The exporter fixes an axis of size 1, so the example is large enough that only broadcast ones have it.
     sizes = graph.input_sizes([least + 2 * step for least, step in zip(fit.smallest, fit.step, strict=True)])
@@ -49,13 +53,39 @@ def to_onnx(model: Model) -> bytes:
         batch.dim_param, channels.dim_value = "n", graph.nodes[end.name].channels
         for length, axis in zip(size, "zyx", strict=True):
             length.dim_param = f"{end.name}_{axis}"
+    onnx.helper.set_model_props(proto, _metadata(model) | {"digest": json.dumps(model.digest())})
+    return proto.SerializeToString(deterministic=True)
+
+
+def is_export(path: Path, model: Model) -> bool:
+    """Whether a file was exported from this model. Its bytes vary with the version of the exporter."""
+    try:
+        proto = onnx.load_model_from_string(path.read_bytes())
+    except (OSError, DecodeError):
+        return False
+    stated = {entry.key: entry.value for entry in proto.metadata_props}
+    digest = stated.pop("digest", None)
+    if stated != _metadata(model):
+        return False
+    if digest:
+        return digest == json.dumps(model.digest())
+    # Version 1 stated no digest, and the rest is alike for all checkpoints. It stored each tensor whole.
+    network = model.network(Runtime("direct", "cpu"))
+    kernels = [
+        network.kernel(name) for name, edge in network.graph.edges.items() if isinstance(edge, Weighted)
+    ]
+    others = [each for key, each in model.weights.items() if each.ndim and not key.endswith("/weight")]
+    stored = {each.raw_data for each in proto.graph.initializer}
+    return all(each.detach().numpy().tobytes() in stored for each in kernels + others)
+
+
+def _metadata(model: Model) -> dict[str, str]:
+    graph = model.spec.graph
     metadata = {
         "normalization": {node: each.model_dump(mode="json") for node, each in model.normalization.items()},
         "voxel_size": model.voxel_size,
         "outputs": model.outputs,
-        "smallest_input": graph.input_sizes(fit.smallest),
-        "input_step": fit.step,
+        "smallest_input": graph.input_sizes(graph.fit.smallest),
+        "input_step": graph.fit.step,
     }
-    for key, value in metadata.items():
-        proto.metadata_props.add(key=key, value=json.dumps(value))
-    return proto.SerializeToString(deterministic=True)
+    return {key: json.dumps(value) for key, value in metadata.items()}
