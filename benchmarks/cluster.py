@@ -26,8 +26,8 @@ import numpy as np
 import zarr
 
 import volnet
-from volnet.bench.measure import bench_spec
 from volnet.files.keys import ensure_key
+from volnet.network.benchmark import bench_spec
 from volnet.network.model import Model, write_model
 from volnet.network.module import Network
 from volnet.spec.load import parse_spec

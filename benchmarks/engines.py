@@ -24,7 +24,7 @@ if "--avx2" in sys.argv:  # each library reads these as it loads
 import torch
 
 import volnet
-from volnet.bench import measure
+from volnet.network import benchmark
 from volnet.network.model import Model, write_model
 from volnet.network.module import Network
 from volnet.spec.load import load_spec
@@ -35,9 +35,9 @@ JOBS = ("inference", "training")
 
 # A net's file, its input sizes for inference and for training, and the batch in training.
 NETS = {
-    "unet": (SHARED / "bench/unet.yaml", *measure.NETS["unet"], 1),
-    "N4_relu": (SHARED / "znn/nets/N4_relu.znn", *measure.NETS["n4"], 1),
-    "zinet": (SHARED / "znn/nets/zinet.znn", *measure.NETS["zinet"], 1),
+    "unet": (SHARED / "bench/unet.yaml", *benchmark.NETS["unet"], 1),
+    "N4_relu": (SHARED / "znn/nets/N4_relu.znn", *benchmark.NETS["n4"], 1),
+    "zinet": (SHARED / "znn/nets/zinet.znn", *benchmark.NETS["zinet"], 1),
     "VD2D3D": (SHARED / "znn/nets/VD2D3D.znn", (8, 244, 244), (6, 148, 148), 1),
     "bench_3d_5": (SHARED / "znn/nets/bench_3d_5.znn", (108, 108, 108), (84, 84, 84), 1),
     "bench_2d_20": (SHARED / "znn/nets/bench_2d_20.znn", (4, 425, 425), (4, 369, 369), 1),
@@ -62,7 +62,7 @@ def against_pytorch(name: str, model: Path, runs: int) -> None:
         network = volnet.load_model(model, threads=THREADS)
         if name == "bench_2d_20":  # with its own starting weights every output is 0, which compares nothing
             network.weight("conv6").data.abs_()
-        r = measure.compare(network, size, train=bool(train), runs=runs, batch=batch if train else 1)
+        r = benchmark.compare(network, size, train=bool(train), runs=runs, batch=batch if train else 1)
         print(
             f"{name:12} {JOBS[train]:9} {r.seconds:.3f} s, PyTorch {r.plain_seconds:.3f} s: "
             f"{r.speedup:.1f}x ({r.slowest_speedup:.1f} to {r.fastest_speedup:.1f}), difference {r.error:.0e}"
@@ -75,7 +75,7 @@ def against_peers(name: str, model: Path, runs: int) -> None:
     import openvino
 
     network, exported = volnet.load_model(model, threads=THREADS), str(model.with_suffix(".onnx"))
-    inputs = measure.random_inputs(network, NETS[name][1])
+    inputs = benchmark.random_inputs(network, NETS[name][1])
     arrays = {node: x.numpy() for node, x in inputs.items()}
     volnet.export(model, exported)
 
@@ -93,16 +93,16 @@ def against_peers(name: str, model: Path, runs: int) -> None:
     options.add_session_config_entry("session.force_spinning_stop", "1")  # or it spins through the next turn
     session = onnxruntime.InferenceSession(exported, options, providers=["CPUExecutionProvider"])
     calls = {
-        "volnet": measure.inference(network, inputs),
+        "volnet": benchmark.inference(network, inputs),
         "OpenVINO": lambda: request.infer(arrays, share_inputs=True, share_outputs=True)[0],
         "ONNX Runtime": lambda: session.run(None, arrays)[0],
-        "torch.compile": measure.inference(
-            torch.compile(measure.plain_forms(network)[-1], dynamic=False), inputs
+        "torch.compile": benchmark.inference(
+            torch.compile(benchmark.plain_forms(network)[-1], dynamic=False), inputs
         ),
     }
     results = [torch.as_tensor(call()) for call in calls.values()]
     difference = max(relative_error(result, results[0]) for result in results[1:])
-    medians = {peer: statistics.median(times) for peer, times in measure.in_turns(calls, runs).items()}
+    medians = {peer: statistics.median(times) for peer, times in benchmark.in_turns(calls, runs).items()}
     own = medians.pop("volnet")
     others = ", ".join(f"{peer} {took:.3f} s ({took / own:.1f}x)" for peer, took in medians.items())
     print(f"{name:12} volnet {own:.3f} s, {others}; difference {difference:.0e}")
@@ -112,16 +112,16 @@ def against_peers(name: str, model: Path, runs: int) -> None:
 def on_threads(name: str, model: Path, runs: int) -> None:
     for train, size in enumerate(NETS[name][1:3]):
 
-        def on(threads: int, train: int = train, size: tuple[int, ...] = size) -> measure.Call:
+        def on(threads: int, train: int = train, size: tuple[int, ...] = size) -> benchmark.Call:
             network = volnet.load_model(model).train(bool(train))
-            work = (measure.training_step if train else measure.inference)(
-                network, measure.random_inputs(network, size)
+            work = (benchmark.training_step if train else benchmark.inference)(
+                network, benchmark.random_inputs(network, size)
             )
             return lambda: (torch.set_num_threads(threads), work())
 
         calls = {"one": on(1), "two": on(2)}
-        measure.in_turns(calls, 1)
-        one, two = map(statistics.median, measure.in_turns(calls, runs).values())
+        benchmark.in_turns(calls, 1)
+        one, two = map(statistics.median, benchmark.in_turns(calls, runs).values())
         print(f"{name:12} {JOBS[train]:9} one thread {one:.3f} s, two {two:.3f} s: {one / two:.2f}x")
 
 
@@ -138,7 +138,9 @@ def against_float64(name: str, model: Path, runs: int) -> None:
         ("PyTorch float32", "direct", torch.float32),
     ):
         network = volnet.load_model(model, engine=engine, threads=THREADS).to(dtype)
-        y = network({node: x.to(dtype) for node, x in measure.random_inputs(network, NETS[name][2]).items()})
+        y = network(
+            {node: x.to(dtype) for node, x in benchmark.random_inputs(network, NETS[name][2]).items()}
+        )
         (y - 0.5).square().mean().backward()
         found[label] = y.detach(), *(parameter.grad for parameter in network.parameters())
     exact = found.pop("exact")
@@ -159,7 +161,7 @@ def starting(name: str, model: Path, runs: int) -> None:
 
         def process(*command: str) -> float:
             done, environment = [], os.environ | {"VOLNET_CACHE": cache}
-            took = measure.seconds(lambda: done.append(subprocess.check_output(command, env=environment)))
+            took = benchmark.seconds(lambda: done.append(subprocess.check_output(command, env=environment)))
             with contextlib.suppress(ValueError):
                 took -= float(done[0])
             return took

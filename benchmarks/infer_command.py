@@ -24,9 +24,9 @@ import numpy as np
 import torch
 
 import volnet
-from volnet.bench.measure import NETS, bench_spec, inference, random_inputs, seconds
 from volnet.geometry import format_shape, parse_triple
 from volnet.machine import format_bytes, parse_bytes
+from volnet.network.benchmark import NETS, bench_spec, inference, random_inputs, seconds
 from volnet.network.model import Model, write_model
 from volnet.network.module import Network
 

@@ -12,9 +12,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from volnet.bench import measure
 from volnet.errors import InputError
 from volnet.kernels.net.vectors import LANES, vector_unit
+from volnet.network import benchmark
 from volnet.network.accelerated import AcceleratedNetwork
 from volnet.network.build import build_network
 from volnet.network.module import Network
@@ -256,7 +256,7 @@ def test_other_vector_widths(lanes, tmp_path):
 
 
 def test_the_bench_unet_does_the_work_of_the_reference_one(shared):
-    graphs = measure.bench_spec("unet").graph, load_spec(shared / "bench/unet.yaml").graph
+    graphs = benchmark.bench_spec("unet").graph, load_spec(shared / "bench/unet.yaml").graph
     assert (
         len({costs.operations(graph, graph.shapes({"input": (1, 132, 132, 132)})) for graph in graphs}) == 1
     )
@@ -264,7 +264,7 @@ def test_the_bench_unet_does_the_work_of_the_reference_one(shared):
 
 @pytest.mark.parametrize(("net", "size"), [("unet", (44, 44, 44)), ("n4", (1, 96, 97))])
 def test_bench_compares_equal_work(cli, monkeypatch, net, size):
-    monkeypatch.setitem(measure.NETS, net, (size, size))
+    monkeypatch.setitem(benchmark.NETS, net, (size, size))
     rows = json.loads(cli("bench", "--net", net, "--runs", 1, "--engine", "winograd", "--json").stdout)[
         "results"
     ]

@@ -33,19 +33,19 @@ class BenchOptions(Options):
 @takes(BenchOptions)
 def bench(*, options: BenchOptions, progress: Progress = silent) -> dict[str, Any]:
     """Time each net and job, and return the object that `--json` prints."""
-    from volnet.bench import measure
+    from volnet.network import benchmark
     from volnet.network.build import build_network
 
     threads = options.runtime.threads or usable_cores()
     cases, rows = list(itertools.product(options.nets or NETS, options.jobs or JOBS)), []
     for done, (net, job) in enumerate(cases):
         progress(Update("Timing", done, len(cases), "cases", f"{net} {job}"))
-        network = build_network(measure.bench_spec(net).graph, replace(options.runtime, threads=threads))
-        size = measure.NETS[net][job == "training"]
-        result = measure.compare(network, size, train=job == "training", runs=options.runs)
+        network = build_network(benchmark.bench_spec(net).graph, replace(options.runtime, threads=threads))
+        size = benchmark.NETS[net][job == "training"]
+        result = benchmark.compare(network, size, train=job == "training", runs=options.runs)
         rows.append({"net": net, "job": job, "input": size, **asdict(result)})
     progress(Update("Timing", len(cases), len(cases), "cases"))
-    peak = measure.peak_operations_per_second(threads) if network.device.type == "cpu" else None
+    peak = benchmark.peak_operations_per_second(threads) if network.device.type == "cpu" else None
     for row in rows:
         row["share_of_peak"] = row["operations"] / row["seconds"] / peak if peak else None
     return {"threads": threads, "peak_operations_per_second": peak, "results": rows}

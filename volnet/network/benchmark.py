@@ -1,19 +1,21 @@
-"""Time a model against plain PyTorch, in turns, so that both meet the same machine."""
+"""Time a net against plain PyTorch, in turns, so that both meet the same machine."""
 
+import copy
 import statistics
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from volnet.bench.plain import PlainNetwork
 from volnet.geometry import Triple
 from volnet.kernels.compiler import set_threads
 from volnet.kernels.net.peak import spin
+from volnet.network import operations
 from volnet.network.module import Network
-from volnet.spec import costs
+from volnet.spec import costs, edges
 from volnet.spec.load import SHIPPED, Spec, load_spec
 
 Call = Callable[[], object]
@@ -35,6 +37,64 @@ class Result:
     fastest_speedup: float
     operations: float  # of a direct convolution
     error: float  # the largest difference of the outputs, over the largest output
+
+
+class PlainNetwork(nn.Module):
+    """The peer: a copy of `network` as an expert would write it in plain PyTorch.
+
+    Channels-last tensors and weights, the bias inside the convolution, and sums and activations in place.
+    With `slices`, layers one voxel deep run as 2D operations on a batch of slices.
+    """
+
+    def __init__(self, network: Network, *, slices: bool) -> None:
+        super().__init__()
+        self.graph, self.slices = network.graph, slices
+        self.kernels, self.biases, self.norms = nn.ParameterDict(), nn.ParameterDict(), nn.ModuleDict()
+        for name, edge in self.graph.edges.items():
+            if isinstance(edge, edges.Weighted):
+                kernel = network.kernel(name).detach().clone(memory_format=torch.channels_last_3d)
+                self.kernels[name] = nn.Parameter(kernel)
+        for name in self.graph.nodes:
+            if (bias := network.bias(name)) is not None:
+                self.biases[name] = nn.Parameter(bias.detach().clone())
+            if (norm := network.norm(name)) is not None:
+                self.norms[name] = copy.deepcopy(norm)
+        self.train(network.training)
+
+    def forward(self, inputs: dict[str, Tensor]) -> Tensor:
+        values = {name: x.contiguous(memory_format=torch.channels_last_3d) for name, x in inputs.items()}
+        for name, finished in self.graph.last_uses.items():
+            if name not in values:
+                values[name] = self._node(name, values)
+                for source in finished:
+                    values.pop(source, None)
+        return values[self.graph.outputs[0]]
+
+    def _node(self, name: str, values: dict[str, Tensor]) -> Tensor:
+        first, *others = sorted(self.graph.into(name), key=lambda edge: edge not in self.kernels)
+        x = self._edge(first, values, self.biases.get(name))
+        for edge in others:
+            x += self._edge(edge, values, None)
+        if name in self.norms:
+            x = self.norms[name](x)
+        return operations.activate(self.graph.nodes[name].activation, x, in_place=first in self.kernels)
+
+    def _edge(self, name: str, values: dict[str, Tensor], bias: Tensor | None) -> Tensor:
+        edge, windows, dilation = self.graph.edges[name], self.graph.windows[name], self.graph.dilation(name)
+        x, padding, stride = values[edge.source], [w.before for w in windows], [w.stride for w in windows]
+        flat = self.slices and windows[0].span == stride[0] == 1
+        if isinstance(edge, edges.ConvTranspose):
+            return F.conv_transpose3d(x, self.kernels[name], bias, stride)
+        if flat and isinstance(edge, edges.Conv | edges.MaxFilter | edges.MaxPool):
+            slices = x.transpose(1, 2).flatten(0, 1)  # for a channels-last tensor, only a view
+            if isinstance(edge, edges.Conv):
+                y = F.conv2d(slices, self.kernels[name][:, :, 0], bias, stride[1:], padding[1:], dilation[1:])
+            else:
+                y = F.max_pool2d(slices, edge.size[1:], stride[1:], 0, dilation[1:])
+            return y.unflatten(0, (len(x), -1)).transpose(1, 2)
+        if isinstance(edge, edges.Conv):
+            return F.conv3d(x, self.kernels[name], bias, stride, padding, dilation)
+        return edge.apply(x, edges.Context(windows, dilation, self.training))
 
 
 def bench_spec(name: str) -> Spec:
@@ -105,9 +165,9 @@ def compare(network: Network, size: Triple, *, train: bool, runs: int, batch: in
     plain = min(times.values(), key=statistics.median)
     ratios = [a / b for a, b in zip(plain, own, strict=True)]
     shapes = network.graph.shapes({name: x.shape[1:] for name, x in inputs.items()})
-    operations = costs.operations(network.graph, shapes) * batch * (3 if train else 1)
+    work = costs.operations(network.graph, shapes) * batch * (3 if train else 1)
     medians = statistics.median(own), statistics.median(plain), statistics.median(ratios)
-    return Result(*medians, min(ratios), max(ratios), operations, error)
+    return Result(*medians, min(ratios), max(ratios), work, error)
 
 
 def peak_operations_per_second(threads: int) -> float:

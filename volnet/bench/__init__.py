@@ -1,1 +1,0 @@
-"""Timing the engines against plain PyTorch."""
