@@ -21,7 +21,8 @@ from staged_job import CENTRED, VOLUME, centre, computed, die, die_once, fail, p
 from volnet import read_volume, write_volume
 from volnet.errors import InputError, VolnetError
 from volnet.files.keys import ensure_key
-from volnet.jobs.executors import dask, dask_client
+from volnet.jobs.cluster import Cluster
+from volnet.jobs.executors import dask
 from volnet.machine import local_rank
 
 distributed = pytest.importorskip("distributed")
@@ -33,7 +34,7 @@ TWELVE = list(range(12))
 
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
-    security = dask_client._security(key := tmp_path_factory.mktemp("key") / "key.pem")
+    security = dask._security(key := tmp_path_factory.mktemp("key") / "key.pem")
     with (
         pytest.MonkeyPatch.context() as patch,
         distributed.LocalCluster(
@@ -216,14 +217,15 @@ def test_local_workers_admit_nobody_and_end_quietly_on_ctrl_c():
 
 
 def test_local_workers_know_their_rank():
-    with dask_client.local_client(2) as client:
+    with dask.Pool(Cluster(workers=2), None) as pool:
+        client = pool.start_workers()
         client.wait_for_workers(2)
         assert sorted(client.run(local_rank).values()) == [0, 1]
 
 
 def test_a_scheduler_under_tls_is_joined_with_its_key_alone(monkeypatch, tmp_path):
-    monkeypatch.setattr(dask_client, "SECONDS_TO_CONNECT", 5)
-    with contextlib.closing(dask_client._start(0, dask_client._security(tmp_path / "right.pem"))) as cluster:
+    monkeypatch.setattr(dask, "SECONDS_TO_CONNECT", 5)
+    with contextlib.closing(dask._start(0, dask._security(tmp_path / "right.pem"))) as cluster:
         monkeypatch.setenv("VOLNET_KEY", "wrong.pem")
         with pytest.raises(InputError, match=r"wrong\.pem is missing\. Set VOLNET_KEY"):
             centre("o.zarr", scheduler=cluster.scheduler_address, stage="plan")
@@ -235,7 +237,7 @@ def test_a_scheduler_under_tls_is_joined_with_its_key_alone(monkeypatch, tmp_pat
 
 
 def test_an_address_where_no_scheduler_is(monkeypatch):
-    monkeypatch.setattr(dask_client, "SECONDS_TO_CONNECT", 0.2)
+    monkeypatch.setattr(dask, "SECONDS_TO_CONNECT", 0.2)
     with socket.socket() as own:
         own.bind(("127.0.0.1", 0))
         with pytest.raises(VolnetError, match="No Dask scheduler answers"):

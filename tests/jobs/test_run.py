@@ -5,7 +5,7 @@ import pytest
 
 from volnet.errors import InputError, Interrupted, VolnetError
 from volnet.geometry import Box
-from volnet.jobs import recorder
+from volnet.jobs import runner
 from volnet.jobs.executors.local import run_stage, run_tasks
 from volnet.jobs.job import Job
 from volnet.jobs.ledger import Ledger
@@ -45,9 +45,7 @@ class Disk:
         )
         job = Job(progress=progress)
         job.outputs, job.ledger = [self], ledger_of(folder)
-        count = recorder.Recorder(stage, job)
-        with count.keeping():
-            run_tasks(stage, count.todo, count.show, count.add)
+        runner.run_share(job, stage, run_tasks)
 
 
 def ledger_of(folder):
@@ -76,7 +74,7 @@ def test_the_next_block_is_read_and_the_last_written_while_one_is_computed():
 
 @pytest.mark.parametrize("step", ["read", "write", "flush"])
 def test_a_failing_disk_names_the_block_and_the_ledger_holds_only_durable_ones(tmp_path, monkeypatch, step):
-    monkeypatch.setattr(recorder, "SECONDS_BETWEEN_RECORDS", 0)
+    monkeypatch.setattr(runner, "SECONDS_BETWEEN_RECORDS", 0)
     disk = Disk({(step, 3): OSError(errno.ENOSPC, "full")})
     with pytest.raises(VolnetError, match=r"block 3 \(0:1,0:1,3:4\): No space left"):
         disk.run(tmp_path)

@@ -235,9 +235,9 @@ def test_a_plain_file_is_no_input_nor_a_part_of_one(linked, ramp):
     inputs = input_paths(["v.raw", "em.zarr", "slices", "other.h5:/virtual", None])
     for name in ("v.raw.size", "v.raw.json", "em.zarr/zarr.json", "slices/0001.png", "twin.h5", "other.h5"):
         with pytest.raises(InputError, match="the input"):
-            OutputFile(name, inputs=inputs, overwrite=True)
+            OutputFile(Path(name), inputs=inputs, overwrite=True)
     put("slices/look.png")
-    OutputFile("slices/look.png", inputs=input_paths(["slices"]), overwrite=True).save(b"new")
+    OutputFile(Path("slices/look.png"), inputs=input_paths(["slices"]), overwrite=True).save(b"new")
     assert Path("slices/look.png").read_text() == "new"
 
 
@@ -256,7 +256,7 @@ def test_no_command_writes_a_plain_file_over_its_input(harmless):
 
 
 def test_a_plain_file_is_judged_again_when_it_is_saved():
-    target = OutputFile("spec.yaml", inputs=(), overwrite=False)
+    target = OutputFile(Path("spec.yaml"), inputs=(), overwrite=False)
     put("spec.yaml")
     with pytest.raises(InputError, match="--overwrite"):
         target.save(b"new")

@@ -1,17 +1,17 @@
 """An output that is one plain file: a spec, a page, a picture, a table or an exported net."""
 
-import contextlib
 import os
 import shutil
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO
 
 from volnet.errors import InputError
 from volnet.files.atomic import saving
 from volnet.files.paths import is_same, is_within, real_path
 
 
+@dataclass(frozen=True)
 class OutputFile:
     """Make it before any work: it refuses a name that cannot or must not be written. Saving checks again.
 
@@ -20,17 +20,13 @@ class OutputFile:
     and nothing is lost with it. `reason` tells the user why it is kept.
     """
 
-    def __init__(
-        self,
-        name: str | os.PathLike[str],
-        *,
-        inputs: Iterable[str | os.PathLike[str]],
-        overwrite: bool,
-        is_ours: Callable[[Path], bool] = lambda path: False,
-        reason: str = "volnet did not write it",
-    ) -> None:
-        self.path, self.overwrite = Path(name), overwrite
-        self._inputs, self._is_ours, self._reason = list(map(Path, inputs)), is_ours, reason
+    path: Path
+    inputs: Sequence[Path]
+    overwrite: bool
+    is_ours: Callable[[Path], bool] = lambda path: False
+    reason: str = "volnet did not write it"
+
+    def __post_init__(self) -> None:
         self._check()
 
     def __fspath__(self) -> str:
@@ -39,23 +35,18 @@ class OutputFile:
     def __str__(self) -> str:
         return str(self.path)
 
-    @contextlib.contextmanager
-    def saving(self) -> Iterator[BinaryIO]:
-        """A file to fill, which then takes the name whole. A link under the name stays a link."""
+    def save(self, content: bytes) -> None:
+        """The file takes the name whole. A link under the name stays a link."""
         with saving(real_path(self.path)) as file:
-            yield file
+            file.write(content)
             self._check()
             if self.path.is_file():  # what was private stays so
                 shutil.copymode(self.path, file.name)
 
-    def save(self, content: bytes) -> None:
-        with self.saving() as file:
-            file.write(content)
-
     def _check(self) -> None:
         path = self.path
-        if not check_file(path, self._inputs, self._is_ours) and not self.overwrite:
-            raise InputError(f"{path} exists, and {self._reason}. Choose another name, or give --overwrite.")
+        if not check_file(path, self.inputs, self.is_ours) and not self.overwrite:
+            raise InputError(f"{path} exists, and {self.reason}. Choose another name, or give --overwrite.")
 
 
 def check_file(

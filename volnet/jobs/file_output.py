@@ -13,7 +13,7 @@ from volnet.progress import Progress
 from volnet.volumes import Name, VolumeName, WriteOptions
 from volnet.volumes.freshness import sampled
 from volnet.volumes.inputs import input_paths
-from volnet.volumes.partial import Partial, PartialVolume
+from volnet.volumes.partial import Partial
 from volnet.volumes.writer import FlatWriter
 
 
@@ -66,6 +66,6 @@ class FileOutput(StagedOutput):
 
     def decide(self, partial: Partial | None) -> Partial | None:
         # Version 1 noted a volume of one voxel for a file, and not what --overwrite had given up.
-        if isinstance(partial, PartialVolume) and partial.begun and self.path.is_file():
+        if partial and partial.info and partial.begun and self.path.is_file():
             partial.replaces = partial.replaces or self.signature()
         return super().decide(partial)

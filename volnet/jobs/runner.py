@@ -1,19 +1,27 @@
-"""Run a job's stages: in this process, on Dask's workers, or as one shard of several."""
+"""Run a job's stages: in this process, on Dask's workers, or as one shard of several, or as a dry run."""
 
 import contextlib
 import logging
-from collections.abc import Sequence
+import math
+import signal
+import time
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from volnet.errors import InputError, did_you_mean, import_extra
+from volnet.errors import InputError, Interrupted, did_you_mean, import_extra
 from volnet.jobs.cluster import ALONE, PLAN, Cluster
-from volnet.jobs.dry_run import DryRun
 from volnet.jobs.executors.local import run_tasks
 from volnet.jobs.executors.shard import ShardJob
 from volnet.jobs.job import Job, Opener
-from volnet.jobs.recorder import Recorder
+from volnet.jobs.staged_output import StagedOutput
 from volnet.jobs.stages import Stage
 from volnet.progress import Progress, silent
+
+# Making data durable can take longer than a small block does, and a kill loses only this much work.
+SECONDS_BETWEEN_RECORDS = 2.0
+
+Executor = Callable[[Stage, Sequence[int], Callable[[int], None], Callable[[int], None]], None]
+"""What does tasks, as `run_tasks` does."""
 
 log = logging.getLogger(__name__)
 
@@ -44,16 +52,55 @@ def run_job(opener: Opener, cluster: Cluster = ALONE, progress: Progress = silen
                 job.bind()
             with pool.working(job) if pool else contextlib.nullcontext():
                 for stage in _chosen(job, stages):
-                    recorder = Recorder(stage, job)
-                    with recorder.keeping():
-                        if pool and not stage.is_reduce:
-                            pool.run(stage, recorder)
-                        else:
-                            run_tasks(stage, recorder.todo, recorder.show, recorder.add)
+                    run_share(job, stage, pool.run if pool and not stage.is_reduce else run_tasks)
             job.finish(stages)
             report = job.ledger.summary()
             _say_what_is_left(job)
         return {"outputs": [output.name for output in job.outputs], "finished": job.finished, **report}
+
+
+def run_share(job: Job, stage: Stage, execute: Executor) -> None:
+    """Do the missing tasks of this job's share. However that ends, those written are recorded."""
+    ledger, (shard, shards) = job.ledger, job.cluster.share
+    own = range(stage.count)[shard::shards]  # neighbours go to different shards, which spreads empty parts
+    todo = [index for index in own if index not in ledger.done[stage.name]]
+    skipped = len(own) - len(todo)
+    written: list[int] = []
+    recorded_at = -SECONDS_BETWEEN_RECORDS
+
+    def record() -> None:
+        nonlocal written, recorded_at
+        # A flush that failed may have dropped data that a second one would not miss, so never retry.
+        tasks, written = written, []
+        for output in job.pending:
+            output.flush(ledger.share_done + len(tasks) / max(sum(ledger.counts.values()), 1))
+        ledger.record(stage.name, tasks)
+        recorded_at = time.monotonic()
+
+    def add(index: int) -> None:
+        written.append(index)
+        if time.monotonic() - recorded_at >= SECONDS_BETWEEN_RECORDS:
+            record()
+
+    if todo and skipped:
+        log.info("Resuming: %d of %d blocks are finished already.", skipped, len(own))
+    try:
+        execute(stage, todo, lambda computed: stage.show(job.progress, skipped + computed, len(own)), add)
+        # Even an empty share is recorded, since it would not be empty under every plan.
+        if written or not ledger.begun:
+            record()
+    except BaseException as error:
+        with contextlib.suppress(Exception):  # the first failure is the one to report
+            if written:
+                record()
+        if not isinstance(error, KeyboardInterrupt):
+            raise
+        kept = f"{len(ledger.done[stage.name])} of {stage.count} blocks are"
+        raise Interrupted(
+            error.signal if isinstance(error, Interrupted) else signal.SIGINT,
+            f"Interrupted. {'The earlier stages are' if stage.is_reduce else kept} kept; "
+            "repeat the command to finish. With --overwrite it would start again.",
+        ) from None
 
 
 def _chosen(job: Job, stages: Sequence[Stage]) -> Sequence[Stage]:
@@ -88,3 +135,47 @@ def _say_what_is_left(job: Job) -> None:
         log.info("%s. %s is unfinished: %s.", done, job.pending[0].name, _lacking(job))
     else:
         log.info("Every share is done. The last shard that is still running will finish the output.")
+
+
+class DryRun(Job):
+    """Says what a job would take, and writes nothing."""
+
+    _resumes = True
+
+    def _open(self, output: StagedOutput) -> None:
+        if output.preview():
+            self._resumes = False
+
+    def _follows(self) -> bool:
+        return self._resumes and super()._follows()
+
+    def forecast(self, stages: Sequence[Stage]) -> dict[str, Any]:
+        """Sizes are in bytes, before compression. `hours` is for the tasks that are left, on `workers`."""
+        rows: list[dict[str, Any]] = []
+        disk, files = 0, 0
+        for stage in stages:
+            cost = stage.cost()
+            done = 0 if self.planned_here else len(self.ledger.done.get(stage.name, ()))
+            rounds = math.ceil((stage.count - done) / self.workers)
+            rows.append(
+                {
+                    "name": stage.name,
+                    "tasks": stage.count,
+                    "done": done,
+                    "block": list(stage.box(0).shape) if stage.box and stage.count else None,
+                    "memory": int(cost.memory),
+                    "hours": float(cost.seconds) * rounds / max(stage.count, 1) / 3600,
+                }
+            )
+            disk, files = disk + cost.disk, files + cost.files
+        sizes = [output.size(stages[-1].count) for output in self.pending]
+        return {
+            "next_stage": next((row["name"] for row in rows if row["done"] < row["tasks"]), None),
+            "stages": rows,
+            "workers": self.workers,
+            "memory": max((row["memory"] for row in rows), default=0),
+            "hours": self.seconds_to_plan / 3600 + sum(row["hours"] for row in rows),
+            "hours_to_plan": self.seconds_to_plan / 3600,
+            "disk": int(disk + sum(size for size, _ in sizes)),
+            "files": int(files + sum(count for _, count in sizes)),
+        }

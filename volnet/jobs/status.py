@@ -1,19 +1,78 @@
-"""A volume's description, with how far each stage of an unfinished one is."""
+"""What `volnet describe` says about a volume, or about how far an unfinished one is."""
 
+import dataclasses
+import logging
 from typing import Any
 
+import numpy as np
+
+from volnet.files.recipe import plain
 from volnet.jobs.ledger import Ledger
-from volnet.progress import Progress, silent
-from volnet.volumes import Name, ReadOptions, parse_name
-from volnet.volumes.partial import find_job_folder
-from volnet.volumes.summary import summarize
+from volnet.progress import Progress, Update, silent
+from volnet.volumes.cutting import pieces, read_samples, samples
+from volnet.volumes.kinds import likely_kind
+from volnet.volumes.names import Name, parse_name
+from volnet.volumes.opening import open_volume
+from volnet.volumes.options import ReadOptions
+from volnet.volumes.partial import Partial, UnfinishedError, find_job_folder
+from volnet.volumes.source import ChannelsLastError
+from volnet.volumes.views import as_image, seems_grey
+from volnet.volumes.volume import Volume, VolumeInfo
+
+log = logging.getLogger(__name__)
+
+SCANNED_BYTES = 512 << 20  # a larger volume's range comes from a sample
 
 
 def volume_status(name: Name, options: ReadOptions, progress: Progress = silent) -> dict[str, Any]:
-    """What `summarize` gives, and `next_stage`, which is None once no task is left."""
-    summary = {**summarize(name, options, progress), "next_stage": None}
-    if not summary["finished"] and (folder := find_job_folder(parse_name(name))):
-        ledger = Ledger(folder / "state").read_done()
-        if ledger.counts:
-            summary |= {"done": ledger.share_done, **ledger.summary()}
-    return summary
+    """A volume's description as JSON.
+
+    An unfinished output has `finished` false, `done` from 0 to 1, and a `next_stage` while a task is left.
+    """
+    try:
+        volume = open_volume(name, options)
+    except ChannelsLastError as doubt:
+        log.warning(doubt)
+        return volume_status(name, dataclasses.replace(options, axes="czyx"), progress)
+    except UnfinishedError as unfinished:
+        return _unfinished(name, unfinished.job)
+    with volume:
+        image = as_image(volume) if seems_grey(volume) else volume
+        return {
+            "name": volume.name,
+            "format": volume.format.name,
+            **_layout(volume.info),
+            "finished": True,
+            "kind": likely_kind(image.info, read_samples(image)),
+            **_values(volume, progress),
+            "next_stage": None,
+        }
+
+
+def _unfinished(name: Name, job: Partial) -> dict[str, Any]:
+    assert job.info
+    status = {"name": str(name), **_layout(job.info), "finished": False}
+    folder = find_job_folder(parse_name(name))
+    if folder and (ledger := Ledger(folder / "state").read_done()).counts:
+        return status | {"done": ledger.share_done, **ledger.summary()}
+    return status | {"done": job.share_done, "next_stage": None}
+
+
+def _layout(info: VolumeInfo) -> dict[str, Any]:
+    keys = ("shape", "array_shape", "dtype", "colour", "voxel_size", "offset", "chunks", "attrs")
+    fields = {key: getattr(info, key) for key in keys}
+    return plain({**fields, "channels": info.channels or 1, "bytes": info.nbytes})
+
+
+def _values(volume: Volume, progress: Progress) -> dict[str, Any]:
+    sampled = volume.info.nbytes > SCANNED_BYTES
+    boxes = samples(volume.info, 16) if sampled else pieces(volume.info)
+    ends, not_finite = [], 0
+    for done, box in enumerate(boxes, 1):
+        block = volume.read(box)
+        if block.dtype.kind == "f" and not (finite := np.isfinite(block)).all():
+            not_finite, block = not_finite + int(block.size - finite.sum()), block[finite]
+        if block.size:
+            ends += [block.min().item() + 0, block.max().item() + 0]  # adding 0 makes a number of a boolean
+        progress(Update("Reading", done, len(boxes), "blocks"))
+    return {"range": [min(ends), max(ends)] if ends else None, "not_finite": not_finite, "sampled": sampled}

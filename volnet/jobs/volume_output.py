@@ -5,10 +5,10 @@ the other's bytes. That rules out a flat file, and a chunk that two blocks share
 of their own, until one process gathers them.
 """
 
-import dataclasses
 import logging
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -26,7 +26,7 @@ from volnet.progress import Progress, Update, silent
 from volnet.volumes import AS_STATED, Name, VolumeInfo, WriteOptions, output_format, parse_name
 from volnet.volumes.freshness import sampled, volumes_of
 from volnet.volumes.inputs import inputs_named, inputs_of, refuse_inputs
-from volnet.volumes.partial import DEFAULT_DATASET, Partial, PartialVolume
+from volnet.volumes.partial import DEFAULT_DATASET, Partial
 
 BLOCK_FILES = "parcels"  # as version 1 named their folder
 _BYTES_BETWEEN_FLUSHES = 1 << 30
@@ -95,7 +95,7 @@ class VolumeOutput(StagedOutput):
 
     def decide(self, partial: Partial | None) -> Partial | None:
         resumed = super().decide(partial)
-        return resumed if isinstance(resumed, PartialVolume) and resumed.info == self._stored else None
+        return resumed if resumed and resumed.info == self._stored else None
 
     def size(self, blocks: int) -> tuple[int, int]:
         info = self.info
@@ -107,11 +107,10 @@ class VolumeOutput(StagedOutput):
 
     def _new_partial(self) -> Partial:
         chunks = self.writer.choose_chunks(self._stored, self._block)
-        common = vars(super()._new_partial())
-        return PartialVolume(**common, info=self._stored, chunks=chunks, dataset=self.target.dataset)
+        return replace(super()._new_partial(), info=self._stored, chunks=chunks, dataset=self.target.dataset)
 
     def _use(self, partial: Partial) -> None:
-        assert isinstance(partial, PartialVolume)
+        assert partial.info
         super()._use(partial)
         self.writer.info = partial.info.replace(ome_origin=self._ome_origin)
         self.writer.chunks = partial.chunks
@@ -176,4 +175,4 @@ def _with_storage(recipe: Recipe, options: WriteOptions) -> Recipe:
     if recipe.version_1 is not None and options.shaping().keys() <= set(keys):
         storage = {key: getattr(options, key) for key in keys}
         version_1 = fingerprint(recipe.version_1, list(recipe.identities.values()), storage)
-    return dataclasses.replace(recipe.with_values(options.shaping()), version_1=version_1)
+    return replace(recipe.with_values(options.shaping()), version_1=version_1)

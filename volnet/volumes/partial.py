@@ -39,6 +39,7 @@ class Partial:
     """`job.json`. Work that is `begun` is kept, and a `whole` output has only to be put in place.
 
     `replaces` stands for what `--overwrite` gave up when the job began, so that it can be finished without.
+    Only a volume has `info`, `chunks` and `dataset`.
     """
 
     stamp: Stamp
@@ -47,6 +48,9 @@ class Partial:
     begun: bool = False
     share_done: float = 0.0
     whole: bool = False
+    info: VolumeInfo | None = None
+    chunks: Triple = (1, 1, 1)
+    dataset: str | None = None
 
     def scratch_in(self, folder: Path) -> Path:
         return Path(self.scratch) if self.scratch else scratch_folder(folder, None)
@@ -55,17 +59,10 @@ class Partial:
         write_json(folder / "job.json", {"version": _FORMAT.version, **plain(self)})
 
 
-@dataclass(kw_only=True)
-class PartialVolume(Partial):
-    info: VolumeInfo
-    chunks: Triple
-    dataset: str | None
-
-
 class UnfinishedError(InputError):
     """An output that is still being written was named as an input."""
 
-    def __init__(self, name: object, job: PartialVolume) -> None:
+    def __init__(self, name: object, job: Partial) -> None:
         super().__init__(
             f"{name} is unfinished: {int(100 * job.share_done)}% of it is written. "
             "Wait for the command that writes it, or repeat that command to finish it."
@@ -156,10 +153,9 @@ def read_partial(folder: Path) -> Partial | None:
 def _parse(fields: Fields) -> Partial:
     del fields["version"]
     fields["stamp"] = Stamp(**fields["stamp"])
-    if "info" not in fields:
-        return Partial(**fields)
-    fields["info"], fields["chunks"] = VolumeInfo(**fields["info"]), triple(fields["chunks"])
-    return PartialVolume(**fields)
+    if fields.get("info"):
+        fields["info"] = VolumeInfo(**fields["info"])
+    return Partial(**fields | {"chunks": triple(fields.get("chunks", 1))})
 
 
 def find_job_folder(name: VolumeName) -> Path | None:
@@ -171,9 +167,9 @@ def find_job_folder(name: VolumeName) -> Path | None:
     return next(filter(read_partial, folders), None)
 
 
-def find_job(name: VolumeName) -> PartialVolume | None:
+def find_job(name: VolumeName) -> Partial | None:
     partial = read_partial(folder) if (folder := find_job_folder(name)) else None
-    return partial if isinstance(partial, PartialVolume) else None
+    return partial if partial and partial.info else None
 
 
 def scratch_folder(folder: Path, scratch: Path | str | None) -> Path:

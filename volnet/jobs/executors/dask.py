@@ -11,24 +11,33 @@ import logging
 import os
 import pickle
 import queue
+import signal
+import tempfile
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError
+from multiprocessing import resource_tracker
+from pathlib import Path
+from typing import Any
 
-from distributed import Client, Future, KilledWorker
+import dask
+from distributed import Client, Future, KilledWorker, Nanny, Scheduler, Security, SpecCluster
 
 from volnet import __version__
-from volnet.errors import VolnetError
+from volnet.errors import InputError, VolnetError
+from volnet.files.keys import ensure_key, key_path
 from volnet.jobs import writers
 from volnet.jobs.cluster import Cluster
-from volnet.jobs.executors.dask_client import SECONDS_TO_CONNECT, joined_client, local_client, quiet_dask
 from volnet.jobs.executors.dask_worker import TASKS_AT_ONCE, JobSpec, close_job, run_task
 from volnet.jobs.job import Job, Opener
-from volnet.jobs.recorder import Recorder
 from volnet.jobs.stages import Stage
 
+SECONDS_TO_CONNECT = 30
 _POLL_SECONDS = 1.0
+
+# Dask would give each worker one thread of OpenMP, and have malloc hand back every buffer that it frees.
+_LOCAL = {"distributed.nanny.pre-spawn-environ": {}, "distributed.worker.profile.enabled": False}
 
 log = logging.getLogger(__name__)
 
@@ -45,12 +54,30 @@ class Pool(contextlib.ExitStack):
         self.memory: int | None = None
 
     def connect(self) -> None:
-        self.enter_context(quiet_dask())
+        # Dask logs a traceback for every lost connection, which a job reports in its own words.
+        if not log.isEnabledFor(logging.DEBUG):
+            for logger in map(logging.getLogger, ("distributed", "distributed.client", "tornado", "asyncio")):
+                self.callback(logger.setLevel, logger.level)
+                logger.setLevel(logging.CRITICAL + 1)
         if self.cluster.scheduler:
-            self._client = self.enter_context(joined_client(self.cluster.scheduler))
+            self._client = _join(self.cluster.scheduler)
+            self.callback(_close, self._client)
             workers = self._client.scheduler_info(n_workers=-1)["workers"].values()
             self.size = max(len(workers), 1)
             self.memory = min(filter(None, (worker["memory_limit"] for worker in workers)), default=None)
+
+    def start_workers(self) -> Client:
+        # Workers import from their temporary folder, and Dask's usual one is shared by all users.
+        private = self.enter_context(
+            tempfile.TemporaryDirectory(prefix="volnet-", ignore_cleanup_errors=True)
+        )
+        self.enter_context(dask.config.set({**_LOCAL, "temporary-directory": private}))
+        with _blocking_sigint():
+            local = _start(self.size, _security(Path(private, "key.pem")))
+            self.callback(_stop, local)
+        client = Client(local, set_as_default=False)
+        self.callback(_close, client)
+        return client
 
     @contextlib.contextmanager
     def working(self, job: Job) -> Iterator[None]:
@@ -81,22 +108,28 @@ class Pool(contextlib.ExitStack):
                 self._client.run(close, wait=wait, on_error="ignore", callback_timeout=SECONDS_TO_CONNECT)
         self.close()
 
-    def run(self, stage: Stage, recorder: Recorder) -> None:
-        """Do the recorder's tasks, with only a few for each worker submitted at a time."""
-        recorder.show(0)
-        if not recorder.todo:
+    def run(
+        self,
+        stage: Stage,
+        todo: Sequence[int],
+        computed: Callable[[int], None],
+        written: Callable[[int], None],
+    ) -> None:
+        """As `run_tasks`, with only a few tasks for each worker submitted at a time."""
+        computed(0)
+        if not todo:
             return
-        client = self._client = self._client or self.enter_context(local_client(self.size))
-        todo, running, count, polled = iter(recorder.todo), dict[Future, int](), 0, 0.0
+        client = self._client = self._client or self.start_workers()
+        waiting, running, count, polled = iter(todo), dict[Future, int](), 0, 0.0
         completed = queue.SimpleQueue[Future]()
         failure: VolnetError | None = None
-        while count < len(recorder.todo) and (running or not failure):
+        while count < len(todo) and (running or not failure):
             with self._noticing_loss():
                 if time.monotonic() - polled >= _POLL_SECONDS:
                     polled = time.monotonic()
                     self._poll(client)
                 free = 0 if failure else max((TASKS_AT_ONCE + 1) * self.size - len(running), 0)
-                for index in itertools.islice(todo, free):
+                for index in itertools.islice(waiting, free):
                     key = f"volnet-{stage.name}-{self._spec.run}{index:08x}"
                     future = client.submit(run_task, self._spec, stage.name, index, key=key)
                     running[future] = index
@@ -111,8 +144,8 @@ class Pool(contextlib.ExitStack):
                 failure = failure or error  # what is under way still ends, and is kept
                 continue
             with stage.naming("record", index):
-                recorder.add(index)
-            recorder.show(count := count + 1)
+                written(index)
+            computed(count := count + 1)
         if failure:
             raise failure
 
@@ -153,3 +186,90 @@ class Pool(contextlib.ExitStack):
                 f"The scheduler at {self.cluster.scheduler or 'this machine'} was lost. "
                 "Repeat the command, which keeps the finished blocks."
             ) from error
+
+
+def _join(address: str) -> Client:
+    """Under TLS, with volnet's key, unless only Dask's own settings name one."""
+    secure = address.startswith("tls://")
+    ours = secure and (os.environ.get("VOLNET_KEY") or not dask.config.get("distributed.comm.tls.ca-file"))
+    if ours and not key_path().exists():
+        raise InputError(
+            f"{key_path()} is missing. Set VOLNET_KEY to the key that {address} was started with."
+        )
+    security = _security(key_path()) if ours else None
+    try:
+        return Client(address, timeout=SECONDS_TO_CONNECT, set_as_default=False, security=security)
+    except (ValueError, TypeError) as error:
+        raise InputError(
+            f'"{address}" is not the address of a scheduler ({error}). Write it like tls://head:8786.'
+        ) from error
+    except (OSError, RuntimeError, ImportError) as error:
+        raise VolnetError(
+            f"No Dask scheduler answers at {address}. Check the address"
+            f"{' and that VOLNET_KEY is its key' * secure}, or run `dask scheduler` there."
+        ) from error
+
+
+def _security(key: Path) -> Security:
+    roles = [f"tls_{role}_{part}" for role in ("client", "scheduler", "worker") for part in ("cert", "key")]
+    return Security(require_encryption=True, **dict.fromkeys(["tls_ca_file", *roles], str(ensure_key(key))))
+
+
+class _Scheduler(Scheduler):
+    def start_http_server(self, *_: Any, **__: Any) -> None:
+        """As `no_http`, but without changing the other schedulers of the caller's process."""
+
+
+def _start(workers: int, security: Security) -> SpecCluster:
+    place = {"host": "127.0.0.1", "protocol": "tls", "security": security, "dashboard": False}
+    worker = place | {
+        "nthreads": TASKS_AT_ONCE,
+        "memory_limit": 0,  # blocks are planned to fit, and Dask's limit would only pause them
+        "silence_logs": logging.CRITICAL,
+        "preload": ["volnet.jobs.executors.no_http"],
+    }
+    scheduler = {"cls": _Scheduler, "options": place | {"port": 0}}
+    nannies = {
+        rank: {"cls": Nanny, "options": worker | {"env": {"LOCAL_RANK": str(rank)}}}
+        for rank in range(workers)
+    }
+    try:
+        return SpecCluster(nannies, scheduler, security=security, silence_logs=logging.CRITICAL)
+    except RuntimeError as error:
+        raise VolnetError(
+            f"The workers did not start ({error}). A Python script must ask for them under "
+            '`if __name__ == "__main__":`.'
+        ) from error
+
+
+def _close(client: Client) -> None:
+    try:
+        client.close(timeout=5)
+    except Exception:  # a client that was reconnecting raises whatever that did
+        client.status = "closed"  # or it would try again as Python exits, for a minute
+
+
+def _stop(local: SpecCluster) -> None:
+    """End the workers now: Dask would wait for blocks that nobody wants any more."""
+
+    async def kill() -> None:
+        closing = [nanny.close(timeout=0.2) for nanny in local.workers.values()]
+        await asyncio.gather(*closing, return_exceptions=True)
+
+    with contextlib.suppress(OSError):
+        local.sync(kill)
+        local.close()
+
+
+@contextlib.contextmanager
+def _blocking_sigint() -> Iterator[None]:
+    """Processes started within ignore the terminal's Ctrl-C, and are ended by the command, which hears it."""
+    if not hasattr(signal, "pthread_sigmask"):
+        yield
+        return
+    resource_tracker.ensure_running()  # which would lift the mask as it starts
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
