@@ -114,6 +114,12 @@ def test_a_membrane_map_of_either_polarity_is_its_cells(mask, codes_of):
     assert volnet.evaluate(INNER, mask)["voi"] == 0
 
 
+def test_membranes_are_known_where_one_cell_fills_most_of_the_volume():
+    cells = np.pad(CELLS, [(0, 0), (0, 48), (0, 48)], constant_values=99)
+    walls = ndimage.grey_dilation(cells, footprint=FACES) != cells
+    assert_same_objects(read(walls).ids.read(), ndimage.label(~walls)[0])
+
+
 def test_ids_that_the_sample_missed_make_it_no_mask(monkeypatch):
     labels = np.where(NUCLEI > 0, 7, 0)
     labels[-1, -1, -1] = 9

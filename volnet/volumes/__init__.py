@@ -2,11 +2,10 @@
 
 # ruff: noqa: F401
 from volnet.volumes.alignment import align, resolve_region
-from volnet.volumes.arrays import read_volume
 from volnet.volumes.cutting import pieces, samples
 from volnet.volumes.labels import as_labels, as_mask
 from volnet.volumes.names import Name, VolumeName, output_format, parse_name, relative_name
-from volnet.volumes.opening import open_volume
+from volnet.volumes.opening import open_volume, read_volume
 from volnet.volumes.options import AS_STATED, AS_USUAL, ReadOptions, WriteOptions
 from volnet.volumes.partial import UnfinishedError
 from volnet.volumes.views import as_image, crop, read_padded

@@ -147,9 +147,6 @@ class Writer(FlatWriter):
     def replaced(self) -> list[Path]:
         return numbered_pictures(self.name)
 
-    def stamp(self) -> None:
-        return None
-
     def refuse_losses(self) -> None:
         paths, records = self.replaced(), read_records(self.path)
         listed = listing(paths) if all(map(Path.is_file, paths)) else None

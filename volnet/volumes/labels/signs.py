@@ -128,6 +128,11 @@ def encloses(inside: Blocks) -> bool:
         islands = sum(len(_sizes(~each)) for each in inside)
         if islands >= 3 and min(_largest_share(_sizes(each)) for each in inside) > 0.95:
             return True
+    # One cell may fill most of each section. Sheets still cut off the others in 3D, as no branches would.
+    for block in (block for block in inside if len(block) > 2):
+        own, holes = _sizes(block), _sizes(~block)
+        if len(holes) > max(len(own), 3) and holes.sum() - holes.max() > own.sum() / 2:
+            return True
     rows = []
     for section in _sections(inside):
         thin = section.mean() < 0.5  # lines hold together at their corners
