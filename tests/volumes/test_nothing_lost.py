@@ -399,3 +399,19 @@ def test_the_other_files_of_an_ome_tiff_are_inputs_too(harmless, ramp):
         tifffile.imwrite(f"z{z}.ome.tif", ramp()[z], description=description, metadata=None)
     np.testing.assert_array_equal(read_volume("z0.ome.tif"), ramp()[:2])
     assert "also the input" in harmless("convert", "z0.ome.tif", "z1.ome.tif")
+
+
+@pytest.mark.parametrize("name", ["o.h5", "o.npy", "o.tif", "o.zarr"])
+def test_a_private_output_stays_private_when_it_is_replaced(ramp, name):
+    write_volume(name, ramp())
+    Path(name).chmod(0o700)
+    for array in (ramp() + 1, np.zeros((9, 64, 64), "uint8")):  # HDF5 packs the second into a new file
+        write_volume(name, array, overwrite=True)
+        assert Path(name).stat().st_mode & 0o777 == 0o700
+
+
+def test_a_private_plain_file_stays_private():
+    put("spec.yaml")
+    Path("spec.yaml").chmod(0o600)
+    OutputFile(Path("spec.yaml"), inputs=(), overwrite=True).save(b"new")
+    assert Path("spec.yaml").stat().st_mode & 0o777 == 0o600

@@ -39,6 +39,12 @@ def naming(path: object) -> Iterator[None]:
         raise
 
 
+def keep_mode(old: Path, new: Path) -> None:
+    """Give `new` the permissions of what it is to replace, so that what was private stays so."""
+    with contextlib.suppress(OSError):  # nothing is replaced, or the file system has no permissions
+        shutil.copymode(old, new)
+
+
 @contextlib.contextmanager
 def saving(path: Path) -> Iterator[BinaryIO]:
     """A file to fill, which then takes the place of `path` whole. Several machines may save one path."""
@@ -47,6 +53,7 @@ def saving(path: Path) -> Iterator[BinaryIO]:
     try:
         with naming(path):
             with draft.open("wb") as file:
+                keep_mode(path, draft)
                 yield file
                 file.flush()
                 os.fsync(file.fileno())
@@ -71,6 +78,7 @@ def write_json(path: Path, content: Any) -> None:
 
 def move_file(source: Path, target: Path, via: Path) -> None:
     """Replace `target` in one step. From another file system, the file goes through the folder `via`."""
+    keep_mode(target, source)
     try:
         source.replace(target)
     except OSError as error:
@@ -78,6 +86,7 @@ def move_file(source: Path, target: Path, via: Path) -> None:
             raise
         copy = shutil.copyfile(source, via / "arriving")
         sync(copy)
+        keep_mode(target, copy)
         copy.replace(target)
         source.unlink()
     sync(target.parent)

@@ -1,7 +1,6 @@
 """An output that is one plain file: a spec, a page, a picture, a table or an exported net."""
 
 import os
-import shutil
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -40,8 +39,6 @@ class OutputFile:
         with saving(real_path(self.path)) as file:
             file.write(content)
             self._check()
-            if self.path.is_file():  # what was private stays so
-                shutil.copymode(self.path, file.name)
 
     def _check(self) -> None:
         path = self.path

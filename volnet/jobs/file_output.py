@@ -32,8 +32,6 @@ class _Writer(FlatWriter):
     def finish(self, progress: Progress) -> None:
         with self.source().open("rb") as source, saving(self.staged) as file:
             shutil.copyfileobj(source, file)
-            if self.path.is_file():  # what was private stays so
-                shutil.copymode(self.path, file.name)
 
 
 class FileOutput(StagedOutput):

@@ -136,10 +136,9 @@ class Writer(FlatWriter):
             else:
                 self._add_to_copy(draft, compress, progress)
             self.close()
-            draft.replace(self.path)
+            move_file(draft, self.path, self.folder)
         finally:
             self.packed.unlink(missing_ok=True)  # gives the space back when the disk was full
-        sync(self.path.parent)
 
     def _add_in_place(self, compress: bool, progress: Progress) -> None:
         with open_file(self.path) as old:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from volnet.errors import InputError, VolnetError
-from volnet.files.atomic import sync, write_json
+from volnet.files.atomic import keep_mode, sync, write_json
 from volnet.geometry import Box, Triple, triple
 from volnet.progress import Progress, Update
 from volnet.volumes.cutting import chunks_within, default_chunks
@@ -152,6 +152,7 @@ class StoreWriter(Writer):
         elif self.staged.exists():
             self.path.parent.mkdir(parents=True, exist_ok=True)
             if self.path.exists():
+                keep_mode(self.path, self.staged)
                 self.path.rename(self.folder / "replaced")
             self.staged.rename(self.path)
             sync(self.path.parent)
