@@ -22,10 +22,9 @@ from typing import Any
 import numpy as np
 
 from volnet.errors import InputError, import_extra
+from volnet.volumes import Index, Source, VolumeName
 from volnet.volumes.cutting import chunks_in
 from volnet.volumes.formats.store import Store, is_denied, tensorstore
-from volnet.volumes.names import VolumeName
-from volnet.volumes.source import Index, Source
 
 Cell = tuple[int, ...]  # a chunk's place in the grid
 

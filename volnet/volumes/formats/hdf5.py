@@ -12,13 +12,10 @@ import numpy as np
 from volnet.errors import InputError, did_you_mean
 from volnet.files.recipe import plain
 from volnet.geometry import format_shape
-from volnet.volumes import metadata
-from volnet.volumes.formats import Format
+from volnet.volumes import Format, ReadOptions, VolumeName, metadata
 from volnet.volumes.formats.hdf5_file import Handle, check_parts, file_stamp, open_file
 from volnet.volumes.formats.hdf5_writer import Writer
 from volnet.volumes.metadata import axis_letters, lengths
-from volnet.volumes.names import VolumeName
-from volnet.volumes.options import ReadOptions
 from volnet.volumes.source import Index, Source, ambiguous
 
 _BDV = re.compile("/t[0-9]{5}/(s([0-9]+))/([0-9]+)/cells")

@@ -16,7 +16,7 @@ import numpy as np
 
 from volnet.errors import InputError, import_extra
 from volnet.files.locks import NO_LOCKS
-from volnet.volumes.names import VolumeName
+from volnet.volumes import VolumeName
 from volnet.volumes.source import Index, truncated
 
 STAMP_ATTR = "volnet_stamp"

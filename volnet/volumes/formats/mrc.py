@@ -9,12 +9,8 @@ import numpy as np
 from volnet.errors import import_extra
 from volnet.files.atomic import sync
 from volnet.progress import Progress
-from volnet.volumes.cutting import pieces
-from volnet.volumes.flat import FlatArray
-from volnet.volumes.formats import Format
+from volnet.volumes import FlatArray, Format, ReadOptions, VolumeName, pieces
 from volnet.volumes.formats.sidecar import SidecarWriter, read_sidecar
-from volnet.volumes.names import VolumeName
-from volnet.volumes.options import ReadOptions
 from volnet.volumes.source import Source, truncated
 
 HEADER_BYTES = 1024

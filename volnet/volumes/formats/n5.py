@@ -8,15 +8,12 @@ from typing import Any
 import numpy as np
 
 from volnet.errors import InputError
-from volnet.volumes import metadata
-from volnet.volumes.formats import Format
+from volnet.volumes import Format, Source, VolumeName, metadata
 from volnet.volumes.formats.chunks import Chunks, grid_of, numbers_in, source_of
 from volnet.volumes.formats.store import Node, Store, find_volume
 from volnet.volumes.formats.store_writer import StoreWriter
 from volnet.volumes.metadata import axis_letters, bigdataviewer_scale, lengths, shared_attrs, stored_axes
-from volnet.volumes.names import VolumeName
 from volnet.volumes.options import DTYPES, ReadOptions
-from volnet.volumes.source import Source
 
 ATTRIBUTES = "attributes.json"
 GZIP = {"type": "gzip", "level": 1}

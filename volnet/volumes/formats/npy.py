@@ -5,12 +5,8 @@ from pathlib import Path
 import numpy as np
 from numpy.lib import format as npy
 
-from volnet.volumes.flat import FlatArray
-from volnet.volumes.formats import Format
+from volnet.volumes import FlatArray, Format, Index, ReadOptions, Source, VolumeName
 from volnet.volumes.formats.sidecar import SidecarWriter, read_sidecar
-from volnet.volumes.names import VolumeName
-from volnet.volumes.options import ReadOptions
-from volnet.volumes.source import Index, Source
 
 
 def _read_header(path: Path) -> tuple[tuple[int, ...], bool, np.dtype, int]:

@@ -11,12 +11,10 @@ from PIL import BmpImagePlugin, Image, ImageFile, ImageMode, JpegImagePlugin, Pn
 from volnet.errors import InputError, import_extra
 from volnet.files.atomic import sync
 from volnet.progress import Progress
-from volnet.volumes.formats import Format
+from volnet.volumes import Format, ReadOptions, VolumeInfo
 from volnet.volumes.metadata import read_record
 from volnet.volumes.names import VolumeName, format_of_suffix
-from volnet.volumes.options import ReadOptions
 from volnet.volumes.source import Source, truncated
-from volnet.volumes.volume import VolumeInfo
 from volnet.volumes.writer import FlatWriter
 
 GREATEST_RATIO = 1100  # of deflate, and more than JPEG's

@@ -8,14 +8,11 @@ import numpy as np
 
 from volnet.errors import InputError
 from volnet.files.atomic import write_json
-from volnet.volumes.formats import Format
+from volnet.volumes import Format, ReadOptions, Source, VolumeName
 from volnet.volumes.formats.chunks import UNPACK, Cell, Chunks, source_of
 from volnet.volumes.formats.store import Node, Store, find_volume, tensorstore
 from volnet.volumes.formats.store_writer import StoreWriter
 from volnet.volumes.metadata import read_record
-from volnet.volumes.names import VolumeName
-from volnet.volumes.options import ReadOptions
-from volnet.volumes.source import Source
 
 
 def node_at(store: Store) -> Node | None:

@@ -16,12 +16,8 @@ from volnet.errors import InputError
 from volnet.files.atomic import saving
 from volnet.geometry import format_shape
 from volnet.progress import Progress
-from volnet.volumes.flat import FlatArray
-from volnet.volumes.formats import Format
+from volnet.volumes import FlatArray, Format, ReadOptions, Source, VolumeName
 from volnet.volumes.formats.sidecar import SidecarWriter, beside, noted_shape, read_sidecar
-from volnet.volumes.names import VolumeName
-from volnet.volumes.options import ReadOptions
-from volnet.volumes.source import Source
 
 log = logging.getLogger(__name__)
 

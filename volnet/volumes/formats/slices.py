@@ -20,14 +20,13 @@ from volnet.files.recipe import fingerprint
 from volnet.geometry import Box, format_shape
 from volnet.machine import usable_cores
 from volnet.progress import Progress, Update
+from volnet.volumes import AS_STATED, ReadOptions, VolumeInfo, WriteOptions
 from volnet.volumes.formats import Format, picture, tiff
 from volnet.volumes.formats.slice_names import numbered_pictures, pictures_of, slices_of
 from volnet.volumes.metadata import RECORD, read_record
 from volnet.volumes.names import VolumeName, format_of_suffix
-from volnet.volumes.options import AS_STATED, ReadOptions, WriteOptions
 from volnet.volumes.partial import place_of
 from volnet.volumes.source import Index, Source, StoredVolume, file_stamps
-from volnet.volumes.volume import VolumeInfo
 from volnet.volumes.writer import FlatWriter
 
 log = logging.getLogger(__name__)

@@ -22,11 +22,9 @@ from volnet.files.atomic import sync
 from volnet.files.paths import real_path
 from volnet.geometry import format_shape
 from volnet.progress import Progress, Update
+from volnet.volumes import FlatArray, Format, VolumeName
 from volnet.volumes.cutting import chunks_in
-from volnet.volumes.flat import FlatArray
-from volnet.volumes.formats import Format
 from volnet.volumes.metadata import nanometres, read_record
-from volnet.volumes.names import VolumeName
 from volnet.volumes.options import DTYPES, ReadOptions
 from volnet.volumes.source import Index, Source, truncated
 from volnet.volumes.writer import FlatWriter

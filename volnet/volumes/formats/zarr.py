@@ -10,6 +10,7 @@ from volnet.errors import InputError
 from volnet.files.atomic import write_json
 from volnet.geometry import Triple, triple
 from volnet.progress import Progress, Update
+from volnet.volumes import ReadOptions, Source, VolumeInfo, VolumeName
 from volnet.volumes.cutting import chunks_within, pieces, read_samples
 from volnet.volumes.formats import Format, ome
 from volnet.volumes.formats.chunks import Chunks, grid_of, source_of
@@ -17,10 +18,6 @@ from volnet.volumes.formats.store import Node, Store, find_volume, tensorstore
 from volnet.volumes.formats.store_writer import StoreWriter, wait
 from volnet.volumes.kinds import likely_kind
 from volnet.volumes.metadata import imagej_layout, own_fields, shared_attrs, stored_axes, usual_layout
-from volnet.volumes.names import VolumeName
-from volnet.volumes.options import ReadOptions
-from volnet.volumes.source import Source
-from volnet.volumes.volume import VolumeInfo
 
 DRIVERS = {2: "zarr", 3: "zarr3"}
 GROUP = {"zarr_format": 3, "node_type": "group", "attributes": {}}
