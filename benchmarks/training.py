@@ -20,9 +20,9 @@ from volnet.network.model import read_model
 from volnet.network.runtime import Runtime
 from volnet.progress import silent
 from volnet.spec.load import load_spec
-from volnet.training.data.layout import lay_out
+from volnet.training.data.loading import load_stacks
 from volnet.training.data.sampling import Sampler
-from volnet.training.data.stacks import load_stacks, open_stacks
+from volnet.training.data.stacks import open_stacks
 from volnet.training.data.voxel_index import split_data
 from volnet.training.learner import Learner
 from volnet.training.objectives.objective import plan_objectives
@@ -47,10 +47,10 @@ def main():
         stacks = load_stacks(
             open_stacks(spec, objectives, closer), {"input": spec.data.normalize}, 1 << 32, silent
         )
-    data, layout = split_data(spec, stacks)[0], lay_out(spec, objectives)
-    sampler = Sampler(spec.train, layout, objectives, data)
-    warps = spec.train.augment.model_copy(update={"rotate": 1, "elastic": 1})
-    warping = Sampler(spec.train.model_copy(update={"augment": warps}), layout, objectives, data)
+    data = split_data(spec, stacks)[0]
+    sampler = Sampler(spec, objectives, data)
+    warps = ["train.augment.rotate=1", "train.augment.elastic=1"]
+    warping = Sampler(load_spec("unet", [DATA, *warps]), objectives, data)
 
     network = build_network(spec.graph, Runtime(device="cpu"))
     plain = Learner(network, objectives, spec.train)

@@ -9,9 +9,9 @@ import volnet
 from volnet.progress import silent
 from volnet.spec.load import load_spec
 from volnet.synthetic import generate_tissue
-from volnet.training.data.layout import lay_out
+from volnet.training.data.loading import load_stacks
 from volnet.training.data.sampling import Sampler
-from volnet.training.data.stacks import load_stacks, open_stacks
+from volnet.training.data.stacks import open_stacks
 from volnet.training.data.voxel_index import split_data
 from volnet.training.objectives.objective import plan_objectives
 
@@ -68,7 +68,7 @@ def make_sampler():
             normalizations = {node: spec.data.normalization(node) for node in spec.graph.inputs}
             stacks = load_stacks(open_stacks(spec, objectives, closer), normalizations, memory, silent)
             training, validation = split_data(spec, stacks)
-            return Sampler(spec.train, lay_out(spec, objectives), objectives, training), validation
+            return Sampler(spec, objectives, training), validation
 
         yield make
 

@@ -278,6 +278,16 @@ def test_init_refuses_what_train_would(cli, tmp_path, monkeypatch):
     cli("init", "em.npy", "few.npy", "--zero", "other")
 
 
+@pytest.mark.parametrize("painted, code", [(np.s_[2:14, 8:40, 8:40], 2), (np.s_[:, :14], 0)])
+def test_init_and_train_agree_on_partly_painted_tissue(cli, write_spec, tmp_path, monkeypatch, painted, code):
+    monkeypatch.chdir(tmp_path)
+    labels = np.zeros_like(CELLS)
+    labels[painted] = CELLS[painted]
+    for command in (("train", write_spec(raw=EM, labels=labels), *TRAIN), ("init", "raw.npy", "labels.npy")):
+        assert ("--zero" if code else "were not painted") in cli(*command, code=code).stderr
+    assert code or load_spec("spec.yaml").data.train[0].zero is None
+
+
 def test_a_mask_that_lacks_the_targets_classes_is_refused(write_spec, train):
     spec = write_spec(raw=EM, labels=WALLS * np.uint8(255), target={"type": "classes", "classes": [0, 1]})
     with pytest.raises(volnet.InputError, match="holds 0, 255"):

@@ -9,9 +9,8 @@ from volnet.spec.load import parse_spec
 from volnet.spec.targets import parse_targets
 from volnet.spec.training import Optimizer, Schedule, Train
 from volnet.targets.codes import UNKNOWN
-from volnet.training.objectives.losses import weighted_losses
+from volnet.training.objectives.losses import Losses
 from volnet.training.objectives.objective import Objective
-from volnet.training.objectives.truth import gather_truth
 from volnet.training.optimizers import build_optimizer
 from volnet.training.schedule import rate_factor, share_done
 
@@ -21,9 +20,9 @@ SHAPE = (4, 5, 6)
 def evaluate(name, logits, codes, *, squashing="sigmoid", target=None, balance="none", **settings):
     """A loss, its gradient, and the truth."""
     objective = Objective(parse_targets(target or {}), len(logits), squashing, {name: 1.0}, balance)
-    truth = gather_truth(objective, [objective.derive(np.asarray(codes, np.int32))])
+    truth = objective.truth([objective.derive(np.asarray(codes, np.int32))])
     logits = torch.tensor(np.asarray(logits)[None], dtype=torch.float32, requires_grad=True)
-    loss = weighted_losses(logits, truth, objective, Train(**settings), with_zalis=True)[name]
+    loss = Losses(logits, truth, objective, Train(**settings)).weighted(with_zalis=True)[name]
     return loss.item(), torch.autograd.grad(loss, logits)[0][0].numpy(), truth
 
 
@@ -119,9 +118,9 @@ def test_zalis_finds_its_edges_in_each_patch_and_among_long_range_channels(case)
     alone = evaluate("zalis", logits, codes)[1]
     offsets = [[0, 0, -3], [0, 0, -1], [-1, 0, 0], [0, -1, 0]]
     objective = Objective(parse_targets({"offsets": offsets}), 4, "sigmoid", {"zalis": 1.0}, "none")
-    truth = gather_truth(objective, [objective.derive(each.astype(np.int32)) for each in (0 * codes, codes)])
+    truth = objective.truth([objective.derive(each.astype(np.int32)) for each in (0 * codes, codes)])
     batch = torch.tensor(np.stack([logits[[0, 2, 0, 1]]] * 2), dtype=torch.float32, requires_grad=True)
-    weighted_losses(batch, truth, objective, Train(), with_zalis=True)["zalis"].backward()
+    Losses(batch, truth, objective, Train()).weighted(with_zalis=True)["zalis"].backward()
     assert not batch.grad[0].any() and not batch.grad[1, 0].any()
     np.testing.assert_allclose(2 * batch.grad[1, [2, 3, 1]], alone, atol=1e-7)
 

@@ -12,7 +12,7 @@ from volnet.spec.training import Augment
 from volnet.targets.codes import UNKNOWN
 from volnet.training.data.augment import Placement, degrade, draw_warp
 from volnet.training.data.stacks import Stack
-from volnet.training.objectives.truth import count_classes, voxel_weights
+from volnet.training.objectives.objective import count_classes, voxel_weights
 
 EVERYTHING = dict.fromkeys(("rotate", "elastic", "misalign", "missing", "blur"), 0.5) | {"noise": 0.2}
 RIGID = {"intensity": 0}

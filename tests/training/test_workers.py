@@ -23,7 +23,6 @@ from volnet.network.runtime import Runtime
 from volnet.spec.load import load_spec
 from volnet.training import dataset, job, loop
 from volnet.training.checkpoint import split_state
-from volnet.training.distributed import worker
 from volnet.training.distributed.exchange import Compress
 from volnet.training.distributed.launch import connect
 from volnet.training.distributed.rendezvous import LOOPBACK, Rendezvous, WorkerLost, listen, messages
@@ -74,7 +73,7 @@ def workers_are_threads(monkeypatch, join):
     def local_group(world, runtime):
         def run(rank, joining):
             with contextlib.suppress(volnet.VolnetError, Interrupted), joining(rank) as group:
-                worker._train(group, runtime, group.broadcast())
+                job._train(group, runtime, group.broadcast())
 
         joining = join(world.size)
         with ThreadPoolExecutor(world.size) as pool:

@@ -36,9 +36,8 @@ def train(spec: Name, *, options: TrainOptions, progress: Progress = silent) -> 
     only "preview", the path of a picture of the first patches.
     """
     from volnet.training.distributed.launch import launched_group
-    from volnet.training.distributed.worker import run_worker
     from volnet.training.distributed.world import find_world
-    from volnet.training.job import train_model
+    from volnet.training.job import run_worker, train_model
     from volnet.training.overrides import resolve_spec
     from volnet.training.record import read_record
     from volnet.training.reporting.preview import draw_preview

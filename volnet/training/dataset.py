@@ -6,17 +6,18 @@ import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from volnet.geometry import Spacing
-from volnet.machine import usable_memory
+from volnet.errors import InputError
+from volnet.geometry import Spacing, format_shape
+from volnet.machine import format_bytes, usable_memory
 from volnet.network.build import find_device
 from volnet.network.runtime import Runtime
 from volnet.progress import Progress
+from volnet.spec.costs import training_memory
 from volnet.spec.load import Spec
 from volnet.spec.normalization import Normalization
-from volnet.training.data.images import resolve_normalizations
-from volnet.training.data.layout import check_memory, lay_out, patch_size
-from volnet.training.data.sampling import Sampler
-from volnet.training.data.stacks import Stack, load_stacks, open_stacks
+from volnet.training.data.loading import load_stacks, resolve_normalizations
+from volnet.training.data.sampling import Sampler, patch_size
+from volnet.training.data.stacks import Stack, open_stacks
 from volnet.training.data.voxel_index import VoxelIndex, split_data
 from volnet.training.objectives.objective import Objective, plan_objectives
 from volnet.training.schedule import step_limit
@@ -51,13 +52,21 @@ class Dataset:
 
     def check_machine(self, runtime: Runtime, workers: int) -> None:
         """Refuse a run whose steps, those of all this machine's `workers`, do not fit into its memory."""
-        if find_device(runtime.device).type == "cpu" and step_limit(self.spec.train) != 0:
-            check_memory(self.spec, workers)
+        spec, graph = self.spec, self.spec.graph
+        if find_device(runtime.device).type != "cpu" or step_limit(spec.train) == 0:
+            return
+        batch, size = spec.train.batch * workers, patch_size(spec)
+        needed = training_memory(graph, graph.shapes(graph.patches.input_sizes(size)), batch)
+        if needed > usable_memory():
+            raise InputError(
+                f"{spec.where('train', 'patch')}: A step on {batch} patches of {format_shape(size)} needs "
+                f"about {format_bytes(needed)}, and this machine has {format_bytes(usable_memory())}. Use a "
+                f"smaller patch or batch{', or fewer workers' * (workers > 1)}."
+            )
 
     def load(self, progress: Progress, *, workers: int = 1, repair: bool = True) -> LoadedData:
         """`workers` share this machine's memory."""
         spec = self.spec
-        layout = lay_out(spec, self.objectives)
         given = {node: spec.data.normalization(node) for node in spec.graph.inputs}
         normalizations = resolve_normalizations(given, self.stacks[0].images, repair=repair)
         memory = int(_SHARE_FOR_VOLUMES * usable_memory()) // workers
@@ -66,8 +75,7 @@ class Dataset:
         voxel_size = next((stack.voxel_size for stack in stacks if stack.voxel_size), None)
         if voxel_size is None:
             log.info(_NO_VOXEL_SIZE)
-        sampler = Sampler(spec.train, layout, self.objectives, training)
-        return LoadedData(sampler, validation, normalizations, voxel_size)
+        return LoadedData(Sampler(spec, self.objectives, training), validation, normalizations, voxel_size)
 
 
 @contextlib.contextmanager
@@ -75,6 +83,13 @@ def open_dataset(spec: Spec) -> Iterator[Dataset]:
     """The dataset's own spec states the patch size."""
     spec = dataclasses.replace(spec, train=spec.train.model_copy(update={"patch": patch_size(spec)}))
     objectives = plan_objectives(spec)
+    for node in spec.graph.inputs:
+        if set(spec.graph.patches.scale(node)) != {1}:
+            raise InputError(
+                f'{spec.where("network")}: Input "{node}" has another voxel size than '
+                f'"{spec.graph.inputs[0]}", and training takes inputs of one size. Give it the same grid, '
+                "and pool it in the net."
+            )
     with contextlib.ExitStack() as closer:
         yield Dataset(spec, objectives, open_stacks(spec, objectives, closer))
 

@@ -1,23 +1,38 @@
-"""Rank 0's way through a run: claim the model's folder, bring the workers to its state, and train."""
+"""A run. Rank 0 claims the model's folder and broadcasts all that the others need, so they never open it."""
 
 import contextlib
+import hashlib
+import json
 import logging
+import os
+import sys
+import threading
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
-from volnet.progress import Progress
-from volnet.spec.load import Spec
-from volnet.training.checkpoint import first_checkpoint, load_checkpoint, untrained_model
-from volnet.training.dataset import open_dataset
+from volnet.errors import InputError, Interrupted, VolnetError
+from volnet.jobs.tiling import Tiling
+from volnet.network.manifest import SPEC
+from volnet.network.model import pack_tensors, unpack_tensors
+from volnet.network.runtime import Runtime
+from volnet.progress import Progress, silent
+from volnet.spec.dump import dump_spec
+from volnet.spec.load import Spec, parse_spec
+from volnet.training.checkpoint import State, first_checkpoint, load_checkpoint, untrained_model
+from volnet.training.dataset import Dataset, open_dataset
 from volnet.training.distributed.group import ProcessGroup
-from volnet.training.distributed.launch import local_group
-from volnet.training.distributed.worker import broadcast_run
+from volnet.training.distributed.launch import launched_group, local_group
 from volnet.training.distributed.world import find_world
-from volnet.training.loop import MainTrainer
+from volnet.training.loop import MainTrainer, Trainer
 from volnet.training.options import RunOptions
 from volnet.training.output import RunOutput, write_untrained
 from volnet.training.overrides import Origin
 from volnet.training.record import Record
 from volnet.training.schedule import share_done
+from volnet.volumes import Volume
+
+_DIGESTED_BLOCK = (64, 512, 512)
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +40,7 @@ log = logging.getLogger(__name__)
 def train_model(
     spec: Spec, origin: Origin, folder: Path, options: RunOptions, launched: ProcessGroup, progress: Progress
 ) -> Record:
-    """`launched` has the workers that a launcher started, which wait in `worker.run_worker`."""
+    """`launched` has the workers that a launcher started, which wait in `run_worker`."""
     if not spec.data.train:
         write_untrained(folder, untrained_model(spec, origin), origin, overwrite=options.overwrite)
         return Record()
@@ -51,10 +66,76 @@ def train_model(
             # Local workers start only now, so that a refusal or a finished run does not wait for them.
             all_there = launched.size == world.size
             with contextlib.nullcontext(launched) if all_there else local_group(world, runtime) as group:
-                broadcast_run(group, place, dataset, record, state)
+                _broadcast_run(group, place, dataset, record, state)
                 trainer = MainTrainer(place, dataset, record, group, runtime, progress, model)
                 output.check()
                 trainer.train(state, model.engines)
         if place != folder:
             output.commit()
     return record
+
+
+def _broadcast_run(group: ProcessGroup, folder: Path, dataset: Dataset, record: Record, state: State) -> None:
+    """As rank 0, have the others join in a run."""
+    if group.size > 1:
+        run = {"spec": dump_spec(dataset.spec), "folder": str(folder), "record": record.model_dump_json()}
+        group.broadcast(run | {"state": pack_tensors(state)})
+        _check_same_data(group, dataset.volumes)
+
+
+def run_worker(group: ProcessGroup, runtime: Runtime) -> dict[str, Any]:
+    """Take part in the run, if rank 0 has steps to take, and return its result."""
+    logger = logging.getLogger("volnet")
+    with contextlib.ExitStack() as undoing:
+        undoing.callback(logger.setLevel, logger.level)
+        logger.setLevel(max(logger.level, logging.WARNING))  # rank 0 gives the same notices
+        while "result" not in (message := group.broadcast()):
+            _train(group, runtime, message)
+    return message["result"]
+
+
+def _train(group: ProcessGroup, runtime: Runtime, run: dict[str, Any]) -> None:
+    folder, record = Path(run["folder"]), Record.model_validate_json(run["record"])
+    with open_dataset(parse_spec(run["spec"], folder / SPEC)) as dataset:
+        dataset.check_machine(runtime, group.world.local_size)
+        _check_same_data(group, dataset.volumes)
+        engines = record.engines[group.rank - 1] if group.rank <= len(record.engines) else {}
+        trainer = Trainer(folder, dataset, record, group, runtime, silent)
+        trainer.train(unpack_tensors(run.pop("state"), folder), engines)
+
+
+def _check_same_data(group: ProcessGroup, volumes: Sequence[Volume]) -> None:
+    """All workers call this. Copies of a large file have other identities, so then the voxels decide."""
+    if any(group.all_gather(os.environ.get("VOLNET_DIFFERENT_DATA") == "1")):
+        return
+    if len(set(group.all_gather("".join(each.identity() for each in volumes)))) == 1:
+        return
+    for volume in volumes:
+        for rank, digest in enumerate(group.gather(own := _digest(volume)), 1):
+            if digest != own:
+                raise InputError(
+                    f"{volume.name} is not the same for {group.name(rank)} as for the first worker. "
+                    "Copy it again, or set VOLNET_DIFFERENT_DATA=1 if each is meant to have data of its own."
+                )
+
+
+def _digest(volume: Volume) -> bytes:
+    digest = hashlib.sha256(repr((volume.info.shape, volume.info.voxel_size)).encode())
+    for box in Tiling(volume.info.box, _DIGESTED_BLOCK):
+        digest.update(volume.read(box).tobytes())
+    return digest.digest()
+
+
+def local_worker() -> None:
+    """A process that `launch.local_group` started. Rank 0 reports for it."""
+    runtime = Runtime(**json.loads(sys.argv[1]))
+    logging.disable()
+    threading.Thread(target=_end_with_stdin, daemon=True).start()
+    reported = contextlib.suppress(VolnetError, OSError, MemoryError, Interrupted)
+    with reported, launched_group(find_world(None), runtime) as group:
+        _train(group, runtime, group.broadcast())
+
+
+def _end_with_stdin() -> None:
+    os.read(sys.stdin.fileno(), 1)
+    os._exit(0)

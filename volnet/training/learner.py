@@ -15,7 +15,7 @@ from volnet.spec.training import Train
 from volnet.training.data.sampling import Batch
 from volnet.training.distributed.exchange import RESIDUAL, choose_exchange
 from volnet.training.distributed.group import ALONE, ProcessGroup
-from volnet.training.objectives.losses import to_device, weighted_losses
+from volnet.training.objectives.losses import Losses, to_device
 from volnet.training.objectives.objective import Objective
 from volnet.training.optimizers import build_optimizer, optimizer_state, restore_optimizer
 
@@ -72,7 +72,7 @@ class Learner:
         losses, zalis = dict[str, Tensor](), step >= self.settings.zalis.start
         for node, objective in self.objectives.items():
             prefix, truth = f"{node}/" if len(self.objectives) > 1 else "", batch.truths[node]
-            own = weighted_losses(logits[node], truth, objective, self.settings, pool, with_zalis=zalis)
+            own = Losses(logits[node], truth, objective, self.settings, pool).weighted(with_zalis=zalis)
             losses |= {prefix + name: loss for name, loss in own.items()}
         return losses
 

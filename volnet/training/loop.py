@@ -19,8 +19,9 @@ from volnet.network.build import build_network
 from volnet.network.model import Model, pack_tensors, write_model
 from volnet.network.runtime import Runtime
 from volnet.progress import Progress, Update
+from volnet.segmentation.methods.agglomerate import Agglomerate
 from volnet.training.checkpoint import State, gather_state, split_state
-from volnet.training.data.images import summarise_images
+from volnet.training.data.loading import summarise_images
 from volnet.training.dataset import Dataset
 from volnet.training.distributed.group import ProcessGroup
 from volnet.training.distributed.rendezvous import WorkerLost
@@ -29,7 +30,7 @@ from volnet.training.record import RECORD, STATE, Log, Record
 from volnet.training.reporting.reporter import Reporter
 from volnet.training.schedule import rate_factor, share_done, step_limit, validation_due
 from volnet.training.signals import signals_held
-from volnet.training.validation import METHOD, Validator, stamp_of
+from volnet.training.validation import Validator
 
 SECONDS_BETWEEN_SAVES = 60
 _MOST_PATCH_THREADS = 8
@@ -165,16 +166,11 @@ class MainTrainer(Trainer):
     def __post_init__(self) -> None:
         super().__post_init__()
         spec, data, objectives = self.dataset.spec, self.data, self.dataset.objectives
-        images = summarise_images([(each.stack.images, each.stack.scalings) for each in data.sampler.data])
+        images = summarise_images([each.stack for each in data.sampler.data])
         self.model = dataclasses.replace(
             self.model, normalization=data.normalizations, voxel_size=data.voxel_size, images=images
         )
-        self._stamps = {
-            node: stamp_of(spec.graph, node, objective, data.sampler.data)
-            for node, objective in objectives.items()
-            if objective.reading
-        }
-        self._validator = Validator(data.validation, objectives, spec.train, self._stamps)
+        self._validator = Validator(spec, objectives, data)
         self._reporter = Reporter(self.folder, spec, self.learner, data.sampler, self.record)
 
     def _take_steps(self) -> None:
@@ -194,12 +190,11 @@ class MainTrainer(Trainer):
         with self.learner.averaged() as network:
             result = self._validator.validate(network, self._reporter.watch)
         validation = {"loss": result.loss, "outputs": result.outputs}
-        earlier = record.validation.get("outputs", {})
-        if any(self._stamps[node]["background"] and "background" not in earlier[node] for node in earlier):
-            record.best_score = None  # that of version 1 ignored the background, so the two do not compare
-        record.best_score = (
-            result.score if record.best_score is None else min(result.score, record.best_score)
-        )
+        earlier, stamps = record.validation.get("outputs", {}), self._validator.stamps
+        # The score of version 1 ignored the background, so the two do not compare.
+        stale = any(stamps[node]["background"] and "background" not in earlier[node] for node in earlier)
+        if stale or record.best_score is None or result.score < record.best_score:
+            record.best_score = result.score
         if kept := result.score <= record.best_score + _NOISE * abs(record.best_score):
             record.validation = validation
             self._take_weights()
@@ -222,10 +217,10 @@ class MainTrainer(Trainer):
 
     def _take_weights(self) -> None:
         outputs = {node: each.target.stamp(each.channels) for node, each in self.learner.objectives.items()}
-        for node, stamp in self._stamps.items():
+        for node, stamp in self._validator.stamps.items():
             outputs[node] |= stamp
         for node, scores in self.record.validation.get("outputs", {}).items():
             levels = {key: scores[key] for key in ("threshold", "background") if key in scores}
-            outputs[node] |= {"method": METHOD, **levels}
+            outputs[node] |= {"method": Agglomerate.name, **levels}
         self.model = dataclasses.replace(self.model, weights=clone(self.learner.average), outputs=outputs)
         self.record.best_step = self.record.step

@@ -10,22 +10,25 @@ from volnet.errors import InputError
 from volnet.files.atomic import saving
 from volnet.files.output_file import holds
 from volnet.files.paths import is_within
-from volnet.files.recipe import Stamp
+from volnet.files.recipe import Recipe, Stamp, fingerprint
 from volnet.jobs.output import FOREIGN
 from volnet.network.folder import INCOMING, READY, read_file
 from volnet.network.manifest import MANIFEST, SPEC, WEIGHTS, is_model, read_manifest
 from volnet.network.model import Model, read_extra, read_model, write_model
 from volnet.network.output import ModelOutput, holds_only, model_files
 from volnet.report.files import drawn_by_volnet
+from volnet.spec.dump import dump_spec, network_section
 from volnet.spec.load import Spec
 from volnet.training.dataset import Dataset, volume_names
 from volnet.training.overrides import Origin
-from volnet.training.recipe import stored_stamp, training_recipe, untrained_recipe
 from volnet.training.record import FORMAT, LOG, RECORD, STATE, Record, read_record
 from volnet.training.reporting.reporter import REPORT
 from volnet.volumes import Name
+from volnet.volumes.freshness import sample_digest
 from volnet.volumes.partial import Partial
 
+REVISION = 1
+_ORIGIN = "starting model"
 # With --overwrite, a run grows here, inside the model that it replaces once it is whole.
 REPLACEMENT = ".replacement"
 # In there, this says which model was given up, so that the run can be resumed without --overwrite.
@@ -35,9 +38,9 @@ _RUN_FILES = (MANIFEST, SPEC, WEIGHTS, INCOMING, READY, RECORD, STATE, LOG, REPO
 
 def write_untrained(folder: Path, model: Model, origin: Origin, *, overwrite: bool) -> None:
     """Write a model that has seen no data, and so has no run to resume."""
-    recipe, files = untrained_recipe(model), _files_at_stake(folder, model.spec, origin, overwrite)
+    recipe, files = _untrained_recipe(model), _files_at_stake(folder, model.spec, origin, overwrite)
     output = ModelOutput(
-        folder, recipe, lambda path: untrained_recipe(read_model(path)).stamp, overwrite=overwrite, **files
+        folder, recipe, lambda path: _untrained_recipe(read_model(path)).stamp, overwrite=overwrite, **files
     )
     with output.hold():
         if not output.finished:
@@ -56,7 +59,7 @@ class RunOutput(ModelOutput):
         self._dataset, self._in_place = dataset, origin.is_model_in(folder)
         saved = read_record(folder) if self._in_place else None
         self._origin = saved.origin if saved else origin.model.digest() if origin.model else None
-        recipe = training_recipe(dataset, self._origin)
+        recipe = _training_recipe(dataset, self._origin)
         super().__init__(folder, recipe, self._stamp, overwrite=overwrite, **files)
         self.remedy = (
             f"Choose another --out{'' if self._in_place else ', or replace it with --overwrite'}. "
@@ -75,7 +78,7 @@ class RunOutput(ModelOutput):
 
     def _stamp(self, folder: Path) -> Stamp | None:
         if record := read_record(folder):
-            return stored_stamp(record, self.recipe, self._dataset)
+            return _stored_stamp(record, self.recipe, self._dataset)
         return None if self._in_place and not _has_run(folder) else FOREIGN
 
     @property
@@ -134,3 +137,45 @@ def _has_run(folder: Path) -> bool:
     with contextlib.suppress(InputError):
         return is_model(folder) and RECORD in read_manifest(folder).files
     return True
+
+
+def _training_recipe(dataset: Dataset, origin: str | None) -> Recipe:
+    """What shapes the weights, without the keys that have their defaults. `origin` is as in the record.
+
+    The budget does not count, nor do the engine, device and threads.
+    """
+    # The stored volumes, since labels are slow to read as codes.
+    sampled = sample_digest(stored for each in dataset.volumes for stored in each.sources())
+    values = _values(dataset.spec, exclude_defaults=True)
+    values["data"] = values["data"], [each.identity() for each in dataset.volumes]
+    return Recipe("train", REVISION, {"content of the data": sampled or None, _ORIGIN: origin}, values)
+
+
+def _untrained_recipe(model: Model) -> Recipe:
+    return Recipe("train", REVISION, values={"set of weights": model.digest(), "spec": dump_spec(model.spec)})
+
+
+def _stored_stamp(record: Record, recipe: Recipe, dataset: Dataset) -> Stamp:
+    """A record's stamp. Of version 1's digests, those that fit this dataset become the recipe's own."""
+    if record.volnet_training > 1:
+        return record.recipe
+    values, stored = _values(dataset.spec), record.recipe.parts
+    volumes = [(*stack.images.values(), *stack.codes.values()) for stack in dataset.stacks]
+    digests = {name: fingerprint(value) for name, value in values.items()}
+    digests["data"] = fingerprint(values["data"], [[each.identity() for each in some] for some in volumes])
+    changed = {name: "other" for name in (*stored, *recipe.values) if stored.get(name) != digests.get(name)}
+    return Recipe("train", 1, {**recipe.inputs, _ORIGIN: record.origin}, {**recipe.values, **changed}).stamp
+
+
+def _values(spec: Spec, *, exclude_defaults: bool = False) -> dict[str, Any]:
+    def dump(section: Any, exclude: Any = None) -> dict[str, Any]:
+        return section.model_dump(mode="json", exclude=exclude, exclude_defaults=exclude_defaults)
+
+    # Neither the volumes' names nor insisting shapes anything.
+    insisting = {"__all__": {"trust_labels"}}
+    data = dump(
+        spec.data.renamed(lambda name: ""),
+        {"train": insisting, "validation": insisting, "mixed_voxel_sizes": True},
+    )
+    values = {"net": network_section(spec.graph), "data": data, "target": dump(spec.target)}
+    return values | {f"train.{key}": value for key, value in dump(spec.train, {"steps", "minutes"}).items()}

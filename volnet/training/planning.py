@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy import ndimage
 
 from volnet.errors import InputError
 from volnet.geometry import Box, Spacing, Triple, format_shape, triple
@@ -17,15 +18,18 @@ from volnet.progress import silent
 from volnet.spec.costs import training_memory
 from volnet.spec.load import parse_spec
 from volnet.spec.normalization import Normalization
-from volnet.training.data.images import measure_images, resolve_normalizations
-from volnet.training.data.inspection import Findings, inspect_pair
+from volnet.spec.training import Source
+from volnet.training.data.loading import measure_images, resolve_normalizations
+from volnet.training.data.stacks import Stack, encode
+from volnet.training.data.voxel_index import ASK_FOR_ZERO, MOST_ZEROS, index_painted, part_around
 from volnet.training.options import SourceOptions
 from volnet.volumes import Volume, align, as_image, crop, open_volume, relative_name, resolve_region
-from volnet.volumes.labels import read_labels
+from volnet.volumes.labels import Labels, read_labels, signs
 
 _WIDTHS = (16, 32, 64, 96)
 # Finer voxels than this get a fourth level, or the net would not see across a neurite. In nm.
 _FINE = 7
+_LIGHT = 150  # nm: no section for electron microscopy is this thick
 _LONG_RANGE = 30
 _PATCH_VOXELS = 64_000
 _BATCH = 2
@@ -72,7 +76,7 @@ def _plan_offsets(size: Spacing, per_section: bool) -> list[list[int]]:
 
 
 def _spec_text(
-    plan: _Plan, source: dict[str, Any], channels: int, found: Findings, patch: Triple, serial: bool
+    plan: _Plan, source: dict[str, Any], channels: int, patch: Triple, per_section: bool, serial: bool
 ) -> str:
     flow = json.JSONEncoder(ensure_ascii=False).encode
     entries = [f"{key}: {flow(value)}" for key, value in source.items()]
@@ -101,7 +105,7 @@ data:
   normalize: {"section  # brightness differs between sections" if serial else "volume"}
 target:
   type: affinities  # between neighbours, and further apart, which helps the net to learn shapes
-  offsets: {flow(_plan_offsets(plan.size, found.per_section))}{"  # the labels are 2D" * found.per_section}
+  offsets: {flow(_plan_offsets(plan.size, per_section))}{"  # the labels are 2D" * per_section}
 train:
   minutes: 15  # or `steps:`, with which a run repeats exactly
   patch: {flow(patch)}  # the output's size in each step
@@ -115,8 +119,12 @@ train:
 """
 
 
-def _assumed_size(name: str, found: Findings, depth: int) -> Spacing:
-    thickness = 10 if found.per_section and depth > 1 else max(round(found.thickness), 1)
+def _assumed_size(name: str, labels: Labels, depth: int, per_section: bool) -> Spacing:
+    """A section is worth as many voxels along y or x as the labels change faster across it."""
+    thickness = 10 if depth > 1 else 1
+    if not per_section:
+        blocks = [block for _, block in labels.sample]
+        thickness = max(round(signs.change(blocks, (0,)) / max(signs.change(blocks), 1e-6)), 1)
     log.info(
         "%s states no voxel size. From the labels, the plan assumes voxels in the ratio %s. "
         "Give --voxel-size for a better one.",
@@ -132,6 +140,41 @@ def _check_image(image: Volume, part: Box) -> None:
     measure_images(images, resolve_normalizations({"": Normalization()}, images, repair=True), silent)
 
 
+def _is_per_section(labels: Labels) -> bool:
+    """Whether the labels say nothing about which voxels of two sections belong together."""
+    name, painted = labels.volume.name, [signs.painted_sections(block) for _, block in labels.sample]
+    if not any(map(len, painted)):
+        raise InputError(
+            f"{name} has no object where it was sampled. Give --region around the labelled part."
+        )
+    return labels.per_section or not any((np.diff(sections) == 1).any() for sections in painted)
+
+
+def _brightness(image: Volume, labels: Labels) -> tuple[bool, bool]:
+    """Whether the objects are all that is bright, unlike painted neurites, and whether little is bright."""
+    parts, blocks = zip(*labels.sample, strict=True)
+    grey = np.concatenate([image.read(part).reshape(-1, part.size).mean(axis=0)[::7] for part in parts])
+    inside = np.concatenate([block.ravel()[::7] != 0 for block in blocks])
+    low, middle, high = np.nanpercentile(grey, (2, 50, 98))
+    alone = 0 < inside.mean() < 0.6 and np.sum(grey[~inside] > np.median(grey[inside])) < 0.2 * inside.sum()
+    return bool(alone), bool(high - middle > 2.5 * (middle - low))
+
+
+def _meaning_of_zero(image: Volume, labels: Labels, box: Box, source: Source, apart: bool) -> str | None:
+    """It is background if it is common and the objects stand `apart`. Otherwise, ask where training would."""
+    sampled = labels.sample[0][0]
+    part = part_around(np.add(sampled.start, sampled.stop) // 2, box)
+    codes = labels.values.map(lambda ids: encode(ids, source, unknown=labels.unknown), dtype=np.int32)
+    share = index_painted(Stack(source, {"": image}, {"": codes}, part, {"": 0})).zeros[""]
+    if share <= 0.25:
+        return None
+    several = labels.foreground and sum(ndimage.label(block)[1] for _, block in labels.sample) >= 3
+    if share > MOST_ZEROS and not (apart or several):
+        raise InputError(ASK_FOR_ZERO.format(labels.volume.name, share))
+    log.info("The spec takes label 0 for background. If it marks what was not painted, give --zero.")
+    return "background"
+
+
 def plan_spec(raw: str, labels: str, folder: Path, options: SourceOptions) -> str:
     """The text of a spec that is to lie in `folder`."""
     reading = options.reading
@@ -143,21 +186,23 @@ def plan_spec(raw: str, labels: str, folder: Path, options: SourceOptions) -> st
             raise InputError(f"{labels} covers {covered}, which is outside --region. Choose another region.")
         true = read_labels(stored_labels, options.meaning, grid=image, box=box, image=image)
         _check_image(image, true.sample[0][0])
-        found = inspect_pair(image, true, box, options.zero)
-    stated = image.info.voxel_size or ids.info.voxel_size
-    plan = _plan_net(stated or _assumed_size(raw, found, box.shape[0]), box.shape)
-    serial = not found.light and plan.size[0] >= 2 * min(plan.size[1:])
+        per_section, stated = _is_per_section(true), image.info.voxel_size or ids.info.voxel_size
+        # Light microscopy is known by its voxel size, or else by bright things on a dark ground.
+        alone, sparse = _brightness(image, true)
+        light = stated[0] >= _LIGHT if stated else alone or sparse
+        given = Source(raw=raw, labels=labels, trust_labels=options.meaning.trust_labels)
+        zero = options.zero or _meaning_of_zero(image, true, box, given, light or alone)
+    plan = _plan_net(stated or _assumed_size(raw, true, box.shape[0], per_section), box.shape)
+    serial = not light and plan.size[0] >= 2 * min(plan.size[1:])
     back = os.path.relpath(Path.cwd(), folder.resolve())
     if back != ".":
         raw, labels = relative_name(raw, back), relative_name(labels, back)
-    source = {"raw": raw, "labels": labels} | dataclasses.replace(options, zero=found.zero).spec_keys()
-    if found.zero and not options.zero:
-        log.info("The spec takes label 0 for background. If it marks what was not painted, give --zero.")
+    source = {"raw": raw, "labels": labels} | dataclasses.replace(options, zero=zero).spec_keys()
 
     voxels = _PATCH_VOXELS
     while True:
         patch = _plan_patch(plan, box.shape, voxels)
-        text = _spec_text(plan, source, image.info.channels or 1, found, patch, serial)
+        text = _spec_text(plan, source, image.info.channels or 1, patch, per_section, serial)
         graph = parse_spec(text).graph
         needed = training_memory(graph, graph.shapes(graph.patches.input_sizes(patch)), _BATCH)
         if needed <= usable_memory() / 4 or voxels < 1000:

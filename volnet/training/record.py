@@ -16,7 +16,7 @@ RECORD, STATE, LOG = "training.json", "training.safetensors", "log.jsonl"
 
 
 def _from_version_1(fields: Fields) -> Fields:
-    """Its recipe has other digests, which `recipe.stored_stamp` translates."""
+    """Its recipe has other digests, which the run's output translates."""
     names = {"judged": "validated_step", "kept": "best_step", "rank": "best_score"}
     renamed = {names.get(name, name): value for name, value in fields.items()}
     return {"repairs": False, "recipe": Stamp("", fields["fingerprints"]), **renamed}

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from scipy import ndimage
 
-from volnet.affinities.edges import Affinities, from_array
+from volnet.affinities.edges import Affinities
 from volnet.affinities.ids import renumber
 from volnet.geometry import Box, Spacing
 from volnet.inference.predict import predict
@@ -20,16 +20,15 @@ from volnet.segmentation.background import USUAL_BACKGROUND, has_edge
 from volnet.segmentation.cuts import cuts_in_memory
 from volnet.segmentation.methods.agglomerate import Agglomerate, favoured_size
 from volnet.spec.graph import Graph
-from volnet.spec.training import Train
+from volnet.spec.load import Spec
 from volnet.targets.codes import OTHER
 from volnet.training.data.stacks import Stack
 from volnet.training.data.voxel_index import VoxelIndex
+from volnet.training.dataset import LoadedData
 from volnet.training.learner import Diverged
-from volnet.training.objectives.losses import weighted_losses
+from volnet.training.objectives.losses import Losses
 from volnet.training.objectives.objective import Objective
-from volnet.training.objectives.truth import gather_truth
 
-METHOD = Agglomerate.name
 THRESHOLDS = tuple(step / 40 for step in range(1, 40))
 _BACKGROUNDS = tuple(step / 20 for step in range(1, 20))
 _SCORES = ("voi", "voi_split", "voi_merge", "adapted_rand_error")
@@ -38,7 +37,6 @@ _SMOOTHING = 0.05
 # A merge joins more of a large volume than of a small one, so of two close scores the higher cut is safer.
 _ABOUT_EQUAL = 1.02
 _MOST_RAISES = 4
-_MOST_VOXELS = 1 << 24
 _MOST_STAMPED = 8  # volumes
 
 Stamp = dict[str, Any]
@@ -59,30 +57,29 @@ class Validation:
 class Validator:
     """`stamps` has the `stamp_of` each segmented output."""
 
-    def __init__(
-        self,
-        data: Sequence[VoxelIndex],
-        objectives: Mapping[str, Objective],
-        settings: Train,
-        stamps: Mapping[str, Stamp],
-    ) -> None:
-        self.objectives, self.settings, self.stamps = objectives, settings, stamps
-        self.parts = [(voxels.stack, _middle_part(voxels)) for voxels in data]
-        for stack, part in self.parts:
+    def __init__(self, spec: Spec, objectives: Mapping[str, Objective], data: LoadedData) -> None:
+        self.objectives, self.settings = objectives, spec.train
+        self.stamps = {
+            node: stamp_of(spec.graph, node, objective, data.sampler.data)
+            for node, objective in objectives.items()
+            if objective.reading
+        }
+        total = sum(voxels.total for voxels in data.validation)
+        self.parts = [(each.stack, each.middle_part(), each.total / total) for each in data.validation]
+        for stack, part, _ in self.parts:
             if part != stack.box:
                 log.info("Validation uses the part %s of %s.", part, stack.name)
-        self.shares = np.array([voxels.total for voxels in data]) / sum(voxels.total for voxels in data)
 
-    def validate(self, network: Network, watch: Watch | None = None) -> Validation:
+    def validate(self, network: Network, watch: Watch) -> Validation:
         """The score is the first segmented output's VOI, or the loss where there is none.
 
         `watch` is shown the prediction for the first volume.
         """
         graph, loss = network.graph, 0.0
         curves: dict[str, list[tuple[float, float, np.ndarray]]] = {}
-        for (stack, region), share in zip(self.parts, self.shares, strict=True):
+        for stack, region, share in self.parts:
             predicted = predict(network, stack.images, stack.scalings, region=region)
-            if watch and stack is self.parts[0][0]:
+            if stack is self.parts[0][0]:
                 watch(stack, region, predicted)
             for node, objective in self.objectives.items():
                 if not np.isfinite(output := predicted[node]).all():
@@ -91,7 +88,7 @@ class Validator:
                 loss += share * self._loss(output, codes, objective)
                 if objective.reading and (codes > 0).any():
                     stamp = self.stamps[node]
-                    level = stamp["background"] and choose_background(_edges(output, objective), codes)
+                    level = stamp["background"] and choose_background(objective.affinities(output), codes)
                     rows = score_cuts(output, codes, objective, size, **stamp | {"background": level})
                     curves.setdefault(node, []).append((share, level, rows))
         chosen = {}
@@ -106,25 +103,9 @@ class Validator:
         values = torch.from_numpy(output)[None]
         if objective.squashing:
             values = values.logit(1e-7) if objective.squashing == "sigmoid" else values.clamp_min(1e-30).log()
-        truth = gather_truth(objective, [objective.derive(codes)])
+        truth = objective.truth([objective.derive(codes)])
         alone = list(objective.losses) == ["zalis"]  # its weight depends on the volume's size
-        return float(sum(weighted_losses(values, truth, objective, self.settings, with_zalis=alone).values()))
-
-
-def _middle_part(voxels: VoxelIndex) -> Box:
-    """The stack's box, or as much around the middle of its labels as validation has time and memory for."""
-    box = voxels.stack.box
-    if box.size <= _MOST_VOXELS:
-        return box
-    size = np.array(box.shape)
-    while size.prod() > _MOST_VOXELS:
-        size[size.argmax()] = size.max() * 7 // 8
-    middle = np.array([voxels.quantile(axis, 0.5) for axis in range(3)])
-    part = Box.of(size, np.clip(middle - size // 2, box.start, box.stop - size))
-    if not any((voxels.stack.read_codes(node, part) >= 0).any() for node in voxels.stack.codes):
-        middle = np.array(voxels.draw(np.random.default_rng(0)))  # the labels lie in islands
-        part = Box.of(size, np.clip(middle - size // 2, box.start, box.stop - size))
-    return part
+        return float(sum(Losses(values, truth, objective, self.settings).weighted(with_zalis=alone).values()))
 
 
 def stamp_of(graph: Graph, node: str, objective: Objective, data: Sequence[VoxelIndex]) -> Stamp:
@@ -134,7 +115,7 @@ def stamp_of(graph: Graph, node: str, objective: Objective, data: Sequence[Voxel
     """
     sizes, counts = [], np.zeros(3)
     for voxels in data[:: len(data) // _MOST_STAMPED + 1]:
-        _, codes, _ = voxels.stack.codes_on_grid(graph, node, _middle_part(voxels))
+        _, codes, _ = voxels.stack.codes_on_grid(graph, node, voxels.middle_part())
         wide = ndimage.minimum_filter(codes[:: len(codes) // 8 + 1] == 0, (1, 9, 9))
         counts += np.count_nonzero(codes >= 0), np.count_nonzero(codes == 0), wide.mean() * codes.size
         if (codes > 0).any():
@@ -145,12 +126,6 @@ def stamp_of(graph: Graph, node: str, objective: Objective, data: Sequence[Voxel
     on_background = zeros > 0.4 * known or wide_zeros > 0.1 * known
     stamp: Stamp = {"background": USUAL_BACKGROUND if on_background else 0.0}
     return stamp | ({"favour_small": favoured_size(np.concatenate(sizes))} if sizes else {})
-
-
-def _edges(output: np.ndarray, objective: Objective) -> Affinities:
-    assert objective.reading
-    channels, layout, offsets = objective.reading
-    return from_array(output[channels].clip(0, 1), layout, offsets)
 
 
 def choose_background(affinities: Affinities, codes: np.ndarray) -> float:
@@ -174,7 +149,7 @@ def score_cuts(
         truth = np.where(codes == 0, truth.max() + 1, truth)
     rows, overlap = [], None
     with using_threads(torch.get_num_threads()):
-        for cut in cuts_in_memory(_edges(output, objective), method, THRESHOLDS):
+        for cut in cuts_in_memory(objective.affinities(output), method, THRESHOLDS):
             if unpainted.any():
                 # What a segment takes of unpainted tissue counts as an object of its own. So leaking into
                 # that tissue is a merge, and cutting it up is no split.

@@ -2,33 +2,49 @@
 
 import contextlib
 import dataclasses
-import logging
 import operator
-import threading
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
+from fractions import Fraction
 
 import numpy as np
 
 from volnet.errors import InputError, did_you_mean
-from volnet.geometry import Box, Spacing, format_shape, spacing
+from volnet.geometry import Box, Spacing, Triple, format_shape, spacing
 from volnet.inference.images.scaling import Scaling, read_normalized
 from volnet.inference.layout import regrid
-from volnet.machine import format_bytes
-from volnet.progress import Progress
 from volnet.spec.graph import Graph
 from volnet.spec.load import Spec
-from volnet.spec.normalization import Normalization
 from volnet.spec.training import Names, Source
 from volnet.targets import Target
 from volnet.targets.codes import OTHER, UNKNOWN
-from volnet.training.data.images import measure_images, without_blank
-from volnet.training.data.layout import Grid
 from volnet.volumes import ReadOptions, View, Volume, align, as_image, as_mask, open_volume, resolve_region
 from volnet.volumes.labels import LabelOptions, Labels, read_labels
 from volnet.volumes.labels.values import among
 
-log = logging.getLogger(__name__)
+
+@dataclass(frozen=True)
+class Grid:
+    """A box of an output's own voxels, each of which is `scale` voxels of the input."""
+
+    box: Box
+    scale: Sequence[Fraction]
+
+    @property
+    def extent(self) -> Box:
+        """The input's voxels that it touches."""
+        return self.box.scaled(self.scale)
+
+    def grow(self, margin: Triple) -> "Grid":
+        return Grid(self.box.grow(margin), self.scale)
+
+    def pick(self, labels: np.ndarray) -> np.ndarray:
+        """The label in the middle of each voxel, from the labels of `extent`."""
+        for axis, scale in enumerate(self.scale):
+            if scale != 1:
+                middles = (np.arange(self.box.start[axis], self.box.stop[axis]) + 0.5) * float(scale)
+                labels = labels.take(np.floor(middles).astype(int) - self.extent.start[axis], axis)
+        return labels
 
 
 @dataclass(frozen=True)
@@ -70,6 +86,14 @@ class Stack:
         if inside.size:
             codes[inside.relative_to(box).slices] = self.codes[node].read(inside)
         return codes
+
+    def without(self, unknown: Callable[[Box], np.ndarray]) -> "Stack":
+        """With no labels where a mask, which is given box by box, is true."""
+
+        def masked(codes: Volume) -> Volume:
+            return View(codes, codes.info, lambda box: np.where(unknown(box), UNKNOWN, codes.read(box)))
+
+        return dataclasses.replace(self, codes={node: masked(codes) for node, codes in self.codes.items()})
 
 
 def open_stacks(spec: Spec, outputs: Collection[str], closer: contextlib.ExitStack) -> list[Stack]:
@@ -197,46 +221,3 @@ def encode(
         codes[zero] = UNKNOWN if source.zero == "unlabelled" else OTHER
     codes[among(labels, source.ignore_ids if unknown is None else unknown)] = UNKNOWN
     return codes
-
-
-def load_stacks(
-    stacks: Sequence[Stack], normalizations: Mapping[str, Normalization], memory: int, progress: Progress
-) -> list[Stack]:
-    """Measure each image's scaling, and hold volumes in memory until `memory` bytes are spent."""
-    lock, held = threading.Lock(), dict[int, Volume]()
-
-    def hold(volume: Volume, box: Box) -> Volume:
-        nonlocal memory
-        if id(volume) not in held:
-            size = volume.info.cropped(box).nbytes
-            if size <= memory:
-                memory -= size
-                held[id(volume)] = _in_memory(volume, box)
-            else:
-                log.info("%s (%s) is read from disk patch by patch.", volume.name, format_bytes(size))
-                held[id(volume)] = _locked(volume, lock)
-        return held[id(volume)]
-
-    loaded = []
-    for stack in stacks:
-        codes = {node: hold(volume, stack.box) for node, volume in stack.codes.items()}
-        images = {node: hold(volume, volume.info.box) for node, volume in stack.images.items()}
-        scalings = measure_images(images, normalizations, progress)
-        codes = {node: without_blank(volume, images, scalings) for node, volume in codes.items()}
-        loaded.append(dataclasses.replace(stack, images=images, codes=codes, scalings=scalings))
-    return loaded
-
-
-def _in_memory(volume: Volume, whole: Box) -> Volume:
-    array = volume.read(whole)
-    return View(volume, volume.info, lambda box: array[..., *box.relative_to(whole).slices].copy())
-
-
-def _locked(volume: Volume, lock: threading.Lock) -> Volume:
-    """Patches are prepared in other threads, and few readers are safe for that."""
-
-    def read(box: Box) -> np.ndarray:
-        with lock:
-            return volume.read(box)
-
-    return View(volume, volume.info, read)

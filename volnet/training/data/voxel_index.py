@@ -1,21 +1,26 @@
-"""Where a stack's labelled voxels lie: to draw them evenly, and to hold some out for validation."""
+"""Where a stack's labelled voxels lie: to draw them evenly, find unpainted planes, and hold some out."""
 
 import dataclasses
 import logging
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from volnet.errors import InputError
 from volnet.geometry import Box, Triple, triple
 from volnet.jobs.tiling import Tiling
 from volnet.spec.load import Spec
 from volnet.training.data.stacks import Stack
-from volnet.training.data.unpainted import without_unpainted
 
 _MOST_CELLS = 1 << 20
 _TILE = (64, 256, 256)
+_MOST_VOXELS = 1 << 24  # in a part that is examined whole
+_THINNEST = (1, 4, 4)  # fewer empty planes along y or x are a gap between objects
+_WIDEST = 1024
+MOST_ZEROS = 0.5  # with a greater share of label 0, its meaning must be known
 ASK_FOR_ZERO = (
     '{}: {:.0%} of the labels are 0. Say what that means, with --zero or "zero:" beside "labels:". It is '
     '"background" (no object is there), "other" (objects that were not painted) or "unlabelled" (nothing '
@@ -50,12 +55,24 @@ class VoxelIndex:
         labelled = np.any([self.stack.read_codes(node, cell) >= 0 for node in self.stack.codes], axis=0)
         return triple(np.argwhere(labelled)[rank - self.running_total[index]] + cell.start)
 
-    def quantile(self, axis: int, share: float) -> int:
-        """The plane before which about `share` of the labelled voxels lie."""
-        return self.stack.box.start[axis] + _quantile(self.profiles[axis], share)
+    def middle_part(self) -> Box:
+        """The stack's box, or as much around the middle of its labels as there is time and memory for."""
+        stack, middle = self.stack, [_quantile(profile, 0.5) for profile in self.profiles]
+        part = part_around(np.add(stack.box.start, middle), stack.box)
+        if part == stack.box or any((stack.read_codes(node, part) >= 0).any() for node in stack.codes):
+            return part
+        return part_around(self.draw(np.random.default_rng(0)), stack.box)  # the labels lie in islands
+
+
+def part_around(voxel: ArrayLike, box: Box) -> Box:
+    size = np.array(box.shape)
+    while size.prod() > _MOST_VOXELS:
+        size[size.argmax()] = size.max() * 7 // 8
+    return Box.of(size, np.clip(np.subtract(voxel, size // 2), box.start, box.stop - size))
 
 
 def _quantile(counts: np.ndarray, share: float) -> int:
+    """The plane before which about `share` of the counted voxels lie."""
     before = np.concatenate([[0], np.cumsum(counts)])
     return int(np.abs(before - share * before[-1]).argmin())
 
@@ -88,6 +105,64 @@ def index_voxels(stack: Stack) -> VoxelIndex:
     return VoxelIndex(stack, Tiling(box, triple(side)), np.cumsum(counts), profiles, objects, zeros)
 
 
+def index_painted(stack: Stack) -> VoxelIndex:
+    """The index without planes of 0 that nobody painted, as opposed to those in which there is no object."""
+    voxels = index_voxels(stack)
+    if stack.source.trust_labels:
+        return voxels
+    unpainted = [_unpainted_planes(voxels, axis) for axis in range(3)]
+    if not any(found.any() for found in unpainted):
+        return voxels
+
+    def unknown(box: Box) -> np.ndarray:
+        z, y, x = map(operator.getitem, unpainted, box.relative_to(stack.box).slices)
+        return z[:, None, None] | y[:, None] | x
+
+    first, last = np.array([np.flatnonzero(~found)[[0, -1]] for found in unpainted]).T
+    painted = Box(triple(first), triple(last + 1)).shift(stack.box.start)
+    return index_voxels(dataclasses.replace(stack.without(unknown), box=painted))
+
+
+def _unpainted_planes(voxels: VoxelIndex, axis: int) -> np.ndarray:
+    """Real objects taper off. Empty planes are unpainted if they follow one that objects fill, or a section
+    whose objects the image still shows in the next."""
+    stack, counts, known = voxels.stack, voxels.objects[axis], voxels.profiles[axis]
+    found = np.zeros(len(counts), bool)
+    runs = np.flatnonzero(np.diff((counts == 0) & (known > 0), prepend=False, append=False)).reshape(-1, 2)
+    usual = np.median(counts[counts > 0]) if counts.any() else np.inf
+    for start, stop in runs[runs[:, 1] - runs[:, 0] >= _THINNEST[axis]]:
+        found[start:stop] = any(
+            0 <= last < len(counts)
+            and counts[last] >= usual / 2
+            and _ends_abruptly(stack, axis, last, step, counts[last] >= known[last] / 2)
+            for last, step in ((start - 1, 1), (stop, -1))
+        )
+    if found.any():
+        planes = f"{found.sum()} of the {len(found)} planes along {'zyx'[axis]}"
+        log.info("In %s, %s were not painted. They are left out.", stack.name, planes)
+    return found
+
+
+def _ends_abruptly(stack: Stack, axis: int, last: int, step: int, filled: bool) -> bool:
+    shape = np.minimum(stack.box.shape, _WIDEST)
+    start = (stack.box.shape - shape) // 2
+    start[axis], shape[axis] = last, 1
+    plane = Box.of(shape, triple(start)).shift(stack.box.start)
+    node = next(iter(stack.codes))
+    codes = stack.read_codes(node, plane)
+    if filled or axis:
+        return filled and len(np.unique(codes[codes >= 0])) > 1
+    inside, outside = (codes > 0) & (codes != stack.zeros[node]), codes == stack.zeros[node]
+    if not (inside.any() and outside.any()):
+        return False
+    image = next(iter(stack.images.values()))
+    here, beyond = (
+        image.read(box).reshape(-1, *box.shape).mean(axis=0) for box in (plane, plane.shift((step, 0, 0)))
+    )
+    contrast = [each[inside].mean() - each[outside].mean() for each in (here, beyond)]
+    return bool(abs(contrast[0]) > 0.3 * here.std() and contrast[1] / contrast[0] > 0.7)
+
+
 def check_labels(spec: Spec, voxels: VoxelIndex) -> None:
     """Refuse a source that has nothing to learn from, or whose zeros might be unpainted tissue."""
     stack = voxels.stack
@@ -106,7 +181,7 @@ def check_labels(spec: Spec, voxels: VoxelIndex) -> None:
             "Add --per-section, which leaves them out, or --trust-labels."
         )
     for node, share in voxels.zeros.items():
-        if share > 0.5 and stack.source.zero is None and not spec.target.of(node).classes:
+        if share > MOST_ZEROS and stack.source.zero is None and not spec.target.of(node).classes:
             raise InputError(ASK_FOR_ZERO.format(stack.codes[node].name, share))
 
 
@@ -129,19 +204,11 @@ def hold_out(voxels: VoxelIndex, share: float) -> tuple[VoxelIndex, VoxelIndex] 
     return (kept, held) if kept.total and held.total else None
 
 
-def _index_painted(spec: Spec, stack: Stack) -> VoxelIndex:
-    voxels = index_voxels(stack)
-    if not stack.source.trust_labels and (
-        painted := without_unpainted(stack, voxels.objects, voxels.profiles)
-    ):
-        voxels = index_voxels(painted)
-    check_labels(spec, voxels)
-    return voxels
-
-
 def split_data(spec: Spec, stacks: Sequence[Stack]) -> tuple[list[VoxelIndex], list[VoxelIndex]]:
     """What to train on and what to validate on, from the stacks of `data.train` and `data.validation`."""
-    indexes = [_index_painted(spec, stack) for stack in stacks]
+    indexes = [index_painted(stack) for stack in stacks]
+    for voxels in indexes:
+        check_labels(spec, voxels)
     training, validation = indexes[: len(spec.data.train)], indexes[len(spec.data.train) :]
     if validation or not spec.data.holdout:
         return training, validation

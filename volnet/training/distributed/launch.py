@@ -27,7 +27,7 @@ _HAS_STORE, _POSTED_PORT = "TORCHELASTIC_USE_AGENT_STORE", "volnet/port"
 # Ctrl-C reaches every process of the terminal's group, and it is for rank 0 to answer.
 _WORKER = (
     "import signal; signal.signal(signal.SIGINT, signal.SIG_IGN); "
-    "from volnet.training.distributed.worker import main; main()"
+    "from volnet.training.job import local_worker; local_worker()"
 )
 
 

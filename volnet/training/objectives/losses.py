@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from volnet.affinities.zalis import zalis
+from volnet.kernels.graph.running import run, using_threads
 from volnet.spec.training import Train
+from volnet.targets.codes import UNKNOWN
 from volnet.training.distributed.group import ALONE, ProcessGroup
-from volnet.training.objectives.objective import Objective
-from volnet.training.objectives.truth import Truth
-from volnet.training.objectives.zalis import bottlenecks
+from volnet.training.objectives.objective import Objective, Truth
 
 
 def to_device(array: np.ndarray, device: torch.device) -> Tensor:
@@ -19,7 +20,7 @@ def to_device(array: np.ndarray, device: torch.device) -> Tensor:
     return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
 
 
-class Comparison:
+class Losses:
     """An output's `(n, c, z, y, x)` logits beside its truth. Each loss is the method of its name.
 
     The mean of a loss over the `group`, and of its gradient, is that of all their patches in one batch.
@@ -44,6 +45,14 @@ class Comparison:
         if self.objective.squashing == "softmax":
             return self.logits.softmax(1)
         return self.logits.sigmoid() if self.objective.squashing else self.logits
+
+    def weighted(self, *, with_zalis: bool) -> dict[str, Tensor]:
+        """Each of the output's losses, times its weight and the output's."""
+        return {
+            name: getattr(self, name)() * (weight * self.objective.target.weight)
+            for name, weight in self.objective.losses.items()
+            if with_zalis or name != "zalis"
+        }
 
     def bce(self) -> Tensor:
         entropy = functional.binary_cross_entropy_with_logits
@@ -77,8 +86,10 @@ class Comparison:
         values = self.output.detach().cpu().numpy()
         if not np.isfinite(values).all():
             return self.output.sum()
-        listed = bottlenecks(values, self.truth.codes, self.objective, self.settings.zalis)
-        places, joined, pairs = (to_device(each, self.logits.device) for each in listed)
+        with using_threads(torch.get_num_threads()):
+            patches = run(self._bottlenecks, list(enumerate(values)))
+        columns = (np.concatenate(column) for column in zip(*patches, strict=True))
+        places, joined, pairs = (to_device(column, self.logits.device) for column in columns)
         if self.objective.reading and self.objective.reading.layout == "boundary":
             joined = 1 - joined
         logits = self.logits
@@ -91,26 +102,42 @@ class Comparison:
             errors = self._squares(chosen.sigmoid(), joined, forgiving=loss == "square_square")
         return (errors * pairs).sum() / (len(values) if self.settings.zalis.norm == "mean" else self.count)
 
+    def _bottlenecks(self, patch: int, values: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The edges that count: their flat places in the batch, whether to join (1) or part (0), and weights.
+
+        They lie on a spanning tree at most, so they are kept as a list.
+        """
+        codes, settings, reading = self.truth.codes[patch], self.settings.zalis, self.objective.reading
+        assert reading
+        offsets, depth, parts = None, len(codes), []
+        if reading.offsets:  # paths use only the edges between neighbours
+            channels = np.flatnonzero(np.abs(reading.offsets).sum(axis=1) == 1)
+            offsets = [reading.offsets[channel] for channel in channels]
+        else:
+            channels = np.array([reading.channels])
+            depth = 1 if self.objective.target.per_section else depth  # a map's edges along z must not count
+        for first in range(0, len(codes), depth):
+            part = codes[first : first + depth]
+            found = zalis(
+                values[channels if offsets else reading.channels, first : first + depth],
+                np.maximum(part, 0),
+                settings.constrained,
+                mask=part != UNKNOWN,
+                normalization="none" if settings.norm == "mean" else settings.norm,
+                layout=reading.layout,
+                offsets=offsets,
+            )
+            for joined, counts in enumerate((found.merger.ravel(), found.splitter.ravel())):
+                counted = np.flatnonzero(counts != 0)
+                channel, voxel = np.divmod(counted, part.size)
+                places = channels[channel] * codes.size + first * codes[0].size + voxel
+                parts.append((places, np.full(len(places), joined, np.float32), counts[counted]))
+        places, joins, pairs = map(np.concatenate, zip(*parts, strict=True))
+        total = max(pairs.sum(), 1) if settings.norm == "mean" else 1
+        return places + patch * values.size, joins, (pairs / total).astype(np.float32)
+
     def _squares(self, values: Tensor, target: Tensor, *, forgiving: bool) -> Tensor:
         if not forgiving:
             return (values - target) ** 2
         # How far a value falls short of the margin on its target's side (Turaga et al., 2009).
         return functional.relu((target - values) * (2 * target - 1) - self.settings.margin) ** 2
-
-
-def weighted_losses(
-    logits: Tensor,
-    truth: Truth,
-    objective: Objective,
-    settings: Train,
-    group: ProcessGroup = ALONE,
-    *,
-    with_zalis: bool,
-) -> dict[str, Tensor]:
-    """Each of an output's losses, times its weight and the output's."""
-    comparison = Comparison(logits, truth, objective, settings, group)
-    return {
-        name: getattr(comparison, name)() * (weight * objective.target.weight)
-        for name, weight in objective.losses.items()
-        if with_zalis or name != "zalis"
-    }

@@ -48,12 +48,11 @@ def _column(
     sampler: Sampler, batch: Batch, index: int, limits: Mapping[str, tuple[float, float]]
 ) -> Iterator[Panel]:
     """Each input with its context, also from the side, and then each output's labels and target."""
-    layout = sampler.layout
     sections = {node: fullest_section(truth.codes[index] >= 0) for node, truth in batch.truths.items()}
-    output, grid = next(iter(layout.outputs.items()))
+    output, grid = next(iter(sampler.outputs.items()))
     z = math.floor((grid.box.start[0] + sections[output] + 0.5) * grid.scale[0])
     size = sampler.data[0].stack.voxel_size or (1, 1, 1)
-    for node, box in layout.inputs.items():
+    for node, box in sampler.inputs.items():
         patch = batch.inputs[node][index]
         if box.shape[0] > 1:
             yield Panel(f"{node}, xz", shade(patch[:, :, box.shape[1] // 2], limits[node]), size[0] / size[2])
@@ -63,9 +62,9 @@ def _column(
         picture[ndimage.binary_dilation(predicted, iterations=len(picture) // 100 + 1) & ~predicted] = _FRAME
         yield Panel(node, picture)
 
-    first, box = next(iter(layout.inputs.items()))
+    first, box = next(iter(sampler.inputs.items()))
     image = ArrayVolume(batch.inputs[first][index, 0])
-    for node, grid in layout.outputs.items():
+    for node, grid in sampler.outputs.items():
         truth, at = batch.truths[node], sections[node]
         under = grid.pick(read_padded(image, grid.extent.relative_to(box), "constant"))
         yield Panel(f"{node}: labels", paint_codes(shade(under[at], limits[first]), truth.codes[index, at]))

@@ -5,18 +5,15 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from volnet.affinities.edges import from_array
 from volnet.geometry import Box, Spacing
 from volnet.kernels.graph.running import using_threads
 from volnet.report.colours import matched, overlay, paint_codes, paint_output, shade
 from volnet.report.sections import Panel, box_around, fullest_section
 from volnet.segmentation.cuts import cuts_in_memory
-from volnet.segmentation.methods import METHODS
+from volnet.segmentation.methods.agglomerate import Agglomerate
 from volnet.spec.graph import Graph
-from volnet.training.data.layout import Grid
-from volnet.training.data.stacks import Stack
+from volnet.training.data.stacks import Grid, Stack
 from volnet.training.objectives.objective import Objective
-from volnet.training.validation import METHOD
 
 _SIDE, _DEPTH = 256, 24
 _MOST_ASPECT = 1.5
@@ -48,9 +45,8 @@ class Sample:
             "Prediction": paint_output(objective.target, self._cut(self.output)),
         }
         objects = np.searchsorted(np.unique(codes[codes > 0]), codes, side="right")  # from 1, without gaps
-        if reading := objective.reading:
-            edges = from_array(self.output[reading.channels].clip(0, 1), reading.layout, reading.offsets)
-            method = METHODS[METHOD](self.voxel_size)
+        if objective.reading:
+            edges, method = objective.affinities(self.output), Agglomerate(self.voxel_size)
             level = method.threshold if threshold is None else threshold
             with using_threads(torch.get_num_threads()):
                 segments = next(cuts_in_memory(edges, method, [level])).labels()
