@@ -123,7 +123,7 @@ def test_the_page_follows_a_run_through_an_interruption_and_a_replacement(cli, w
     assert "<td>77</td>" in read_page(run)
 
 
-@pytest.mark.parametrize("broken", ["cut_sample", "render", "write_page"])
+@pytest.mark.parametrize("broken", ["Sample", "render", "write_page"])
 def test_a_failing_report_costs_one_warning_and_changes_no_weight(
     cli, write_spec, tmp_path, monkeypatch, broken
 ):

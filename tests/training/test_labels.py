@@ -278,7 +278,7 @@ def test_init_refuses_what_train_would(cli, tmp_path, monkeypatch):
     cli("init", "em.npy", "few.npy", "--zero", "other")
 
 
-@pytest.mark.parametrize("painted, code", [(np.s_[2:14, 8:40, 8:40], 2), (np.s_[:, :14], 0)])
+@pytest.mark.parametrize("painted, code", [(np.s_[2:14, 14:34, 14:34], 2), (np.s_[:, :14], 0)])
 def test_init_and_train_agree_on_partly_painted_tissue(cli, write_spec, tmp_path, monkeypatch, painted, code):
     monkeypatch.chdir(tmp_path)
     labels = np.zeros_like(CELLS)

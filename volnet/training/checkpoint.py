@@ -73,7 +73,6 @@ def first_checkpoint(spec: Spec, origin: Origin) -> tuple[Model, State]:
     """An imported ZNN checkpoint also brings its momenta."""
     model = dataclasses.replace(untrained_model(spec, origin), engines={})
     state = {f"weights/{key}": value for key, value in model.weights.items()}
-    state |= {f"average/{key}": value.clone() for key, value in model.weights.items()}
     if origin.model and (content := read_extra(origin.path, MOMENTA)):
         if spec.train.optimizer.type == "znn":
             momenta = unpack_tensors(content, origin.path / MOMENTA)

@@ -135,7 +135,7 @@ class Learner:
             parts[part][key] = value
         self.network.load_state_dict(parts["weights"])
         restore_optimizer(self.optimizer, self.network, parts["optimizer"])
-        for key, value in parts["average"].items():
+        for key, value in (parts["average"] or parts["weights"]).items():  # it starts as the weights
             self.average[key].copy_(value)
         if RESIDUAL in self.exchange.private:
             self.exchange.residuals = {

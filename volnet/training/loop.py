@@ -165,12 +165,12 @@ class MainTrainer(Trainer):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        spec, data, objectives = self.dataset.spec, self.data, self.dataset.objectives
+        spec, data = self.dataset.spec, self.data
         images = summarise_images([each.stack for each in data.sampler.data])
         self.model = dataclasses.replace(
             self.model, normalization=data.normalizations, voxel_size=data.voxel_size, images=images
         )
-        self._validator = Validator(spec, objectives, data)
+        self._validator = Validator(spec, data)
         self._reporter = Reporter(self.folder, spec, self.learner, data.sampler, self.record)
 
     def _take_steps(self) -> None:

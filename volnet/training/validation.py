@@ -57,11 +57,11 @@ class Validation:
 class Validator:
     """`stamps` has the `stamp_of` each segmented output."""
 
-    def __init__(self, spec: Spec, objectives: Mapping[str, Objective], data: LoadedData) -> None:
-        self.objectives, self.settings = objectives, spec.train
+    def __init__(self, spec: Spec, data: LoadedData) -> None:
+        self.objectives, self.settings = data.sampler.objectives, spec.train
         self.stamps = {
             node: stamp_of(spec.graph, node, objective, data.sampler.data)
-            for node, objective in objectives.items()
+            for node, objective in self.objectives.items()
             if objective.reading
         }
         total = sum(voxels.total for voxels in data.validation)
