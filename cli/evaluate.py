@@ -7,9 +7,9 @@ from typing import Any
 
 import click
 
-from volnet.commands.evaluate import EvaluateOptions, Report, evaluate
+from volnet.commands.evaluate import EvaluateOptions, evaluate
 from volnet.metrics import titles
-from volnet.metrics.titles import SCORE_TITLES, format_options, format_score
+from volnet.metrics.titles import SCORE_TITLES, Report, format_options, format_score
 
 from . import options
 from .console import print_json, print_table, progress_bar
@@ -25,17 +25,12 @@ def _print_rows(heading: str, columns: Mapping[str, str], rows: Mapping[str, Rep
 def _print_errors(heading: str, errors: list[Report], whole: str, part: str) -> None:
     rows = [[heading, "Bits", "Share", "Look at z,y,x", f"Its {part}s (voxels)"]]
     for error in errors:
-        shown = [
-            f"{name} ({size})" for name, size in zip(error[f"{part}s"][:3], error["voxels"], strict=False)
-        ]
+        parts = zip(error[f"{part}s"][:3], error["voxels"], strict=False)
+        shown = [f"{name} ({size})" for name, size in parts]
         if error["parts"] > len(shown):
             shown.append(f"{error['parts'] - len(shown)} more")
-        bits, share, place = (
-            format_score(error["bits"]),
-            error["share"],
-            ",".join(map(str, error["position"])),
-        )
-        rows.append([f"{whole} {error[whole]}", bits, f"{share:.0%}", place, ", ".join(shown)])
+        bits, place = format_score(error["bits"]), ",".join(map(str, error["position"]))
+        rows.append([f"{whole} {error[whole]}", bits, f"{error['share']:.0%}", place, ", ".join(shown)])
     click.echo()
     print_table(rows)
 

@@ -7,7 +7,7 @@ import pytest
 from affinity_samples import NEAREST, blurred, cells
 
 from volnet import affinities_from_labels, evaluate, read_volume, zalis
-from volnet.metrics import worst
+from volnet.metrics import segments as scoring
 from volnet.volumes import open_volume
 
 INNER = np.s_[2:10, 3:25, 4:30]
@@ -135,7 +135,7 @@ def test_bad_usage_is_refused(cli, data, arguments, message):
 @pytest.mark.parametrize("options", ["", "--tolerance 9 --mask d.h5:/mask", "--per-section --tolerance 4"])
 @pytest.mark.parametrize("prediction", ["d.h5:/labels", "d.h5:/affinities"])
 def test_the_report_is_the_same_for_any_blocks(cli, data, tmp_path, monkeypatch, prediction, options):
-    monkeypatch.setattr(worst, "_SAMPLE", 20)
+    monkeypatch.setattr(scoring, "_SAMPLE", 20)
     command = prediction, "d.h5:/truth", *options.split()
     whole = scores(cli, *command)
     assert whole["worst_splits"] or whole["worst_merges"]

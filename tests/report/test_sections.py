@@ -13,7 +13,7 @@ from scipy import ndimage
 import volnet
 from volnet import write_volume
 from volnet.geometry import Box
-from volnet.report import planes
+from volnet.report import sections
 from volnet.report.colours import label_colours, matched, shade
 from volnet.report.files import check_drawing
 from volnet.report.layers import Layer, Scene, make_layer, make_scene
@@ -80,7 +80,7 @@ def test_three_sections_show_an_object_in_proportion_beside_a_true_scale_bar(cli
     ],
 )
 def test_scale_bars_are_round(room, size, bar):
-    assert planes.scale_bar(room, size) == bar
+    assert sections.scale_bar(room, size) == bar
 
 
 @given(
@@ -137,13 +137,13 @@ def test_a_region_keeps_every_layer_in_place(scene_of):
 
 
 def test_only_three_bounded_sections_of_a_vast_volume_are_read(tmp_path, monkeypatch):
-    monkeypatch.setattr(planes, "MOST_SIDE", 32)
+    monkeypatch.setattr(sections, "MOST_SIDE", 32)
     read, small = [], ArrayVolume(np.zeros((1, 1, 1), np.uint8))
     vast = View(
         small, small.info.replace(shape=(10_000,) * 3), lambda box: read.append(box) or np.ones(box.shape)
     )
     scene = Scene([make_layer(vast, vast, "labels")], (8, 4, 4), (0, 0, 0), vast.info.box, (0, 5000, 9999))
-    planes.draw_planes(scene, check_drawing(tmp_path / "vast.png"))
+    sections.draw_planes(scene, check_drawing(tmp_path / "vast.png"))
     assert list(map(str, read)) == [
         "0:1,4984:5016,9968:10000",
         "0:16,5000:5001,9968:10000",
@@ -226,8 +226,8 @@ def test_labels_lie_over_a_fluorescence_image(shared, scene_of, monkeypatch, tmp
     unit = np.float32(raw / raw.max())
     image = {"as stored": raw, "from 0 to 1": unit, "saturated": np.where(unit > 0.2, 0.99, unit / 9)}[form]
     drawn = []
-    monkeypatch.setattr(planes, "_draw_plane", lambda axes, pixels, *place: drawn.append(pixels))
-    planes.draw_planes(scene_of((".h5", image, {}), (".h5", labels, {})), check_drawing(tmp_path / "a.png"))
+    monkeypatch.setattr(sections, "_draw_plane", lambda axes, pixels, *place: drawn.append(pixels))
+    sections.draw_planes(scene_of((".h5", image, {}), (".h5", labels, {})), check_drawing(tmp_path / "a.png"))
     xy, inside = drawn[-3], labels[50] > 0
     np.testing.assert_array_equal(np.ptp(xy, axis=-1) > 0, inside)
     assert np.corrcoef(xy[~inside][:, 0], image[50][~inside])[0, 1] > 0.95

@@ -13,7 +13,7 @@ from scipy import ndimage
 
 from volnet import InputError, affinities_from_labels, evaluate, read_volume, segment, write_volume
 from volnet.geometry import Box
-from volnet.segmentation.budget import fit_block, with_libraries
+from volnet.segmentation.budget import LIBRARY_BYTES, fit_block
 from volnet.segmentation.joining import Joined
 from volnet.segmentation.source import Source
 
@@ -227,7 +227,7 @@ def test_a_saved_graph_beyond_the_memory_is_foreseen_and_refused_with_what_it_ta
     command = "segment", "--fragments", "f.h5", "--graph", "g.csv", "r.h5"
     foreseen = json.loads(cli(*command, "--dry-run", "--json").stdout)["stages"][1]["memory"]
     said = cli(*command, "--memory", "3M", code=2).stderr
-    assert foreseen > with_libraries(100 * int(re.search(r"(\d+) contacts in g.csv", said)[1]))
+    assert foreseen > LIBRARY_BYTES + 100 * int(re.search(r"(\d+) contacts in g.csv", said)[1])
     assert json.loads(cli(*command, "--dry-run", "--json").stdout)["next_stage"] == "graph"
     cli(*command, *re.search(r"--memory \w+", said)[0].split())
     np.testing.assert_array_equal(read_volume("r.h5"), read_volume("l.h5"))

@@ -8,15 +8,15 @@ import pytest
 from affinity_samples import NEAREST, blurred, cells
 
 from volnet import affinities_from_labels
-from volnet.affinities.edges import Affinities
+from volnet.affinities.layouts import Layout
 from volnet.segmentation import recipes
 from volnet.segmentation.methods import METHODS
 from volnet.segmentation.source import Source
+from volnet.volumes import ArrayVolume
 
 
 def is_current(levels, method, **given):
-    source = Source.of(Affinities(levels, tuple(map(tuple, NEAREST))), METHODS[method](**given))
-    source = source.cropped(source.box)
+    source = Source(ArrayVolume(levels), Layout(tuple(map(tuple, NEAREST))), METHODS[method](**given))
     return recipes.Recipes(source, given, None, None, np.dtype("u4")).labels(0.5).version_1_is_current()
 
 

@@ -26,9 +26,8 @@ def sample_boxes(shape: Triple, sample: Triple = (8, 40, 40)) -> list[Box]:
 
 def _sample(read: Callable[[Box], np.ndarray], shape: Triple) -> np.ndarray | None:
     """`(channel, box, z, y, x)` bytes of the boxes that vary, if they hold probabilities."""
-    boxes = [
-        box for box in map(read, sample_boxes(shape)) if box.dtype.kind in "buif" and box.min() < box.max()
-    ]
+    samples = map(read, sample_boxes(shape))
+    boxes = [box for box in samples if box.dtype.kind in "buif" and box.min() < box.max()]
     if not boxes:
         return None
     values = np.stack(boxes, axis=1)
@@ -98,9 +97,8 @@ def _is_inverted(sample: np.ndarray, offsets: Offsets, axes: Sequence[int], squa
     # Noise in high values opens squares too, but as many in either direction.
     plain, inverted = _open_squares(sample, offsets, squares)
     _, turned = _open_squares(sample, tuple(triple(-step for step in offset) for offset in offsets), squares)
-    return _clearly_fewer(inverted, plain, 0.3 if high.mean() < 0.5 else 0.15) and _clearly_fewer(
-        inverted, turned, 0.5
-    )
+    share = 0.3 if high.mean() < 0.5 else 0.15
+    return _clearly_fewer(inverted, plain, share) and _clearly_fewer(inverted, turned, 0.5)
 
 
 def _readings(sample: np.ndarray, axes: Sequence[int]) -> list[Offsets]:

@@ -71,10 +71,6 @@ class Affinities:
     def crop(self, box: Box) -> "Affinities":
         return Affinities(np.ascontiguousarray(self.values[:, *box.slices]), self.offsets)
 
-    def in_levels(self) -> "Affinities":
-        """The same edges as bytes, for several steps that would each round them."""
-        return Affinities(as_levels(self.values), self.offsets)
-
     def without_long_range(self) -> "Affinities":
         """Only the channels between neighbours, if there are any."""
         if self.offsets[:3] == DEFAULT_OFFSETS:
@@ -179,19 +175,17 @@ def weaker_voxels(interior: np.ndarray, offsets: Offsets) -> np.ndarray:
 
 
 def is_binary(parts: Iterable[np.ndarray], name: str) -> bool:
-    """Whether the parts of a volume hold uint8 or uint16 up to exactly 1. The first high value settles it."""
+    """Whether the parts of a volume hold uint8 or uint16 up to exactly 1. The first high value decides."""
     highest = 0
     for part in parts:
         high = {"u1": 2, "u2": 2**14}.get(part.dtype.str[1:])
         if high is None or (highest := max(highest, int(part.max()))) >= high:
             return False
     if highest > 1:
-        fix = (
-            "They look like bytes: store them as uint8"
-            if highest < 256
-            else "Store them as floats from 0 to 1"
-        )
-        raise InputError(f"{name} holds uint16 up to only {highest}, where 65535 would be certainty. {fix}.")
+        found = f"{name} holds uint16 up to only {highest}, where 65535 would be certainty."
+        if highest < 256:
+            raise InputError(f"{found} They look like bytes: store them as uint8.")
+        raise InputError(f"{found} Store them as floats from 0 to 1.")
     return bool(highest)
 
 

@@ -1,14 +1,12 @@
 """Volumes of affinities: the layout that one is in, and views of it in another."""
 
-import dataclasses
-import itertools
 import logging
 from typing import Any
 
 import numpy as np
 
 from volnet.affinities.checks import check_layout
-from volnet.affinities.edges import check_values, full_scale, is_binary
+from volnet.affinities.edges import check_values, full_scale
 from volnet.affinities.layouts import (
     DEFAULT_OFFSETS,
     EDGE_LAYOUTS,
@@ -20,7 +18,7 @@ from volnet.affinities.layouts import (
 )
 from volnet.errors import InputError
 from volnet.geometry import Box, triple
-from volnet.volumes import View, Volume, as_image, pieces, read_padded, samples
+from volnet.volumes import View, Volume, as_image, read_padded
 
 log = logging.getLogger(__name__)
 
@@ -51,17 +49,6 @@ def without_colour(volume: Volume, layout: str | None) -> Volume:
 
         return View(volume, info.replace(shape=(*shape, 1), channels=count, chunks=None), read, "thin")
     return as_image(volume) if info.colour and layout not in (None, *EDGE_LAYOUTS) else volume
-
-
-def surveyed(volume: Volume, layout: Layout, *, thorough: bool = True) -> Layout:
-    """With `Layout.binary`, which no block can tell, so that every block is read alike.
-
-    Where samples hold no byte above 1, a `thorough` survey reads on until it finds one.
-    """
-    cuttings = (samples, pieces) if thorough or volume.info.dtype.itemsize > 1 else (samples,)
-    boxes = itertools.chain.from_iterable(cutting(volume.info) for cutting in cuttings)
-    binary = volume.info.dtype.kind == "u" and is_binary(map(volume.read, boxes), volume.name)
-    return dataclasses.replace(layout, binary=binary)
 
 
 def translated(
@@ -126,6 +113,5 @@ def translated(
 
     attrs = {key: value for key, value in info.attrs.items() if key != "layout"}
     attrs |= {"offsets": target} | ({"layout": "elf"} if to_layout == "elf" else {})
-    return View(
-        volume, info.replace(channels=len(target), attrs=attrs, colour=False), read, "layout", source, invert
-    )
+    described = info.replace(channels=len(target), attrs=attrs, colour=False)
+    return View(volume, described, read, "layout", source, invert)

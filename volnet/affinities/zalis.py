@@ -95,7 +95,7 @@ def weigh(
     normalization: str = "none",
 ) -> Zalis:
     """`zalis` of checked inputs, with the counts in the default layout."""
-    objects, _ = renumber(labels if mask is None else labels * mask)
+    objects, _ = renumber(labels, mask)
     present = edges_within(np.ones(labels.shape, bool) if mask is None else mask, DEFAULT_OFFSETS)
     present[~affinities.axes()] = False
     if edge_mask is not None:
@@ -104,11 +104,9 @@ def weigh(
     voxels = int(np.count_nonzero(labelled))
     if voxels >= 2**32:
         raise InputError("ZALIS counts the pairs of at most 4 billion voxels. Use a smaller --region.")
-    mass = (
-        labelled / np.bincount(objects.reshape(-1))[objects]
-        if normalization == "frac"
-        else labelled.astype(np.int64)
-    )
+    mass = labelled.astype(np.int64)
+    if normalization == "frac":
+        mass = mass / np.bincount(objects.reshape(-1))[objects]
     nearest = affinities.nearest()
     merger, splitter = _count(nearest, present, objects, mass, constrained)
 
@@ -154,9 +152,9 @@ def zalis(
     if np.ndim(labels) == 2 and array.ndim == (2 if layout in MAP_LAYOUTS else 3):
         array = array[..., None, :, :]
         if shape[0] == 2 and offsets is None and layout not in MAP_LAYOUTS:
-            offsets, layout = (
-                (DEFAULT_OFFSETS[:0:-1], None) if layout == "znn" else (DEFAULT_OFFSETS[1:], layout)
-            )
+            offsets = DEFAULT_OFFSETS[1:]
+            if layout == "znn":
+                offsets, layout = offsets[::-1], None
     found = resolve_layout(name, array.shape, layout=layout, offsets=offsets)
     values = probabilities(array, found, name)
     check_layout(found, lambda box: array[..., *box.slices], triple(values.shape[1:]), name)

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import math
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -143,7 +144,7 @@ def segment(
 
 
 def _segment_arrays(affinities: Any, options: SegmentOptions) -> np.ndarray | dict[float, np.ndarray]:
-    from volnet.segmentation.cuts import open_cuts
+    from volnet.segmentation.cuts import cuts_in_memory
 
     edges = from_array(affinities, options.layout, options.offsets)
     volume = ArrayVolume(edges.values, voxel_size=options.reading.voxel_size)
@@ -151,9 +152,10 @@ def _segment_arrays(affinities: Any, options: SegmentOptions) -> np.ndarray | di
     fragments = options.fragments
     if fragments is not None:
         fragments = as_labels(as_volume(fragments, edges.shape, "the fragments"))
-    source = Source.of(edges, options.method_for(volume), mask, fragments)
-    with open_cuts(source, options.thresholds_for(volume, source.method)) as cuts:
-        labels = {cut.threshold: cut.labels() for cut in cuts}
+    method = options.method_for(volume)
+    thresholds = options.thresholds_for(volume, method)
+    cuts = cuts_in_memory(edges, method, thresholds, mask=mask, fragments=fragments)
+    labels = {cut.threshold: cut.labels() for cut in cuts}
     return labels if options.threshold and isinstance(options.threshold, tuple) else labels.popitem()[1]
 
 
@@ -233,17 +235,18 @@ def _plan(source: Source, options: SegmentOptions, job: Job) -> dict[str, Any]:
     if job.cluster.stage is None and not job.dry_run:  # or another machine may take the graph
         budget.check_fragments(source, options.memory, saved=bool(options.save_graph))
     block = budget.plan_block(source, options.block, options.memory, default, job.grain, job.workers)
+    # Labels are written in whole chunks, if the memory allows.
+    rounded = triple(np.minimum(-(-np.array(block) // job.grain) * job.grain, source.box.shape))
     source = source.surveyed(thorough=not job.dry_run)
     return {
         "block": block,
-        "written": budget.written_block(block, job.grain, source.box.shape, default),
+        "written": rounded if math.prod(rounded) * budget.WRITTEN_BYTES <= budget.spare(default) else block,
         "binary": bool(source.layout and source.layout.binary),
         "background": source.method.background,
     }
 
 
 def _open_job(affinities: Any, output: Name, options: SegmentOptions, job: Job) -> list[Stage]:
-    from volnet.segmentation.costs import with_costs
     from volnet.segmentation.recipes import by_version_1
     from volnet.segmentation.stages import Segmentation
 
@@ -254,7 +257,7 @@ def _open_job(affinities: Any, output: Name, options: SegmentOptions, job: Job) 
         return []
     plan = job.plan(lambda: _plan(source, options, job))
     if "background" in plan:
-        source = source.settled(plan["binary"], plan["background"])
+        source = source.with_survey(plan["binary"], plan["background"])
     else:  # the job is finished by the rules that made its first blocks
         source = by_version_1(source, options.segmenting.of_methods.given(), plan["binary"])
     tiling, written = (Tiling(source.box, triple(plan[key])) for key in ("block", "written"))
@@ -262,5 +265,4 @@ def _open_job(affinities: Any, output: Name, options: SegmentOptions, job: Job) 
         blocks = f", in {len(tiling)} blocks of {format_shape(tiling.block)}" * (len(tiling) > 1)
         log.info("Segmenting by %s at threshold %s%s.", source.method.name, levels, blocks)
     saved = Path(options.graph) if options.graph else None
-    work = Segmentation(job, source, tiling, written, outputs, graph, saved, options.memory)
-    return with_costs(work) if job.dry_run else work.stages()
+    return Segmentation(job, source, tiling, written, outputs, graph, saved, options.memory).stages()

@@ -73,7 +73,7 @@ def view(*volumes: Name, options: ViewOptions, announce: Callable[[str], None] =
         box = resolve_region(opened[0], options.region, options.region_of, reading)
         scene = make_scene(opened, kinds, box, options.at)
         if options.png:
-            from volnet.report.planes import draw_planes
+            from volnet.report.sections import draw_planes
 
             draw_planes(scene, target)
             return target.path

@@ -2,9 +2,11 @@
 
 from dataclasses import dataclass
 
+from volnet.affinities.layouts import LAYOUT, OFFSETS, Offsets
 from volnet.errors import InputError
 from volnet.geometry import Triple
 from volnet.options import BLOCK, MEMORY, OVERWRITE, Options, number, option, text
+from volnet.segmentation.options import THRESHOLDS, SegmentingOptions
 
 
 @dataclass(frozen=True)
@@ -21,7 +23,11 @@ class ScoringOptions(Options):
 
 
 @dataclass(frozen=True)
-class ZalisOptions(Options):
+class AffinityOptions(Options):
+    segmenting: SegmentingOptions = SegmentingOptions()
+    thresholds: tuple[float, ...] = THRESHOLDS.field()
+    layout: str | None = LAYOUT.field()
+    offsets: Offsets | None = OFFSETS.field()
     zalis: bool | None = option(
         None,
         "Whether affinities get ZALIS errors, which need the whole volume at once.  [default: if it fits]",

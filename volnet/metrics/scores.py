@@ -95,10 +95,8 @@ def score(overlap: Overlap) -> dict[str, float]:
         _pairs(np.bincount(groups, overlap.voxels)) for groups in (objects, segments, overlap.section)
     )
     adapted = _lost(2 * both, true + predicted)
-    sizes, blank = (
-        np.bincount(objects, overlap.voxels),
-        np.bincount(objects, overlap.voxels * (overlap.prediction == 0)),
-    )
+    sizes = np.bincount(objects, overlap.voxels)
+    blank = np.bincount(objects, overlap.voxels * (overlap.prediction == 0))
     return {
         "voi_split": split,
         "voi_merge": merge,

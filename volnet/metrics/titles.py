@@ -1,7 +1,8 @@
 """What tables and pages call each score, by its key in a report, and how they write it."""
 
-from collections.abc import Mapping
 from typing import Any
+
+Report = dict[str, Any]
 
 SCORE_TITLES = {
     "voi_split": "VOI split",
@@ -44,7 +45,7 @@ ZALIS_TITLES = {"rand_error": "Rand error", "fp": "Pairs wrongly joined", "fn": 
 ERROR_SIDES = {"worst_splits": ("object", "segment"), "worst_merges": ("segment", "object")}
 
 
-def format_options(options: Mapping[str, Any]) -> str:
+def format_options(options: Report) -> str:
     """The options that shaped a report, on one line."""
     shown = {key: value for key, value in options.items() if value is not False}
     return "; ".join(key if value is True else f"{key}={value}" for key, value in shown.items())

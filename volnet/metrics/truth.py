@@ -72,12 +72,12 @@ class Truth:
         self._spacing = dict(list(enumerate(self.voxel_size or ()))[int(per_section) :])
         self._context = triple(_steps(options.tolerance, self._spacing.get(at, math.inf)) for at in range(3))
         self.limit = MemoryLimit(options.memory, "Or take a part with --region.")
+        self._most_entries = max(spare(options.memory or usable_memory()) // _ENTRY_BYTES, _FEW_ENTRIES)
         self.tiling = Tiling(self.box, options.block or self._plan_block(prediction))
 
     def _plan_block(self, prediction: VolumeInfo) -> Triple:
-        stored = prediction.voxel_bytes + sum(
-            each.info.voxel_bytes for each in (self.labels, self.mask) if each
-        )
+        stored = prediction.voxel_bytes + self.labels.info.voxel_bytes
+        stored += self.mask.info.voxel_bytes if self.mask else 0
 
         def needs(block: Triple) -> int:
             voxels = math.prod(map(min, Box.of(block).grow(self._context).shape, self.box.shape))
@@ -131,12 +131,8 @@ class Truth:
             tables.append(summed(parts) if parts[1:] else parts[0])
             entries += len(tables[-1].voxels) - sum(len(part.voxels) for part in parts)
         if not entries:
-            raise self._nothing_to_score()
+            self.check_any()
         return tables
-
-    @functools.cached_property
-    def _most_entries(self) -> int:
-        return max(spare(self.options.memory or usable_memory()) // _ENTRY_BYTES, _FEW_ENTRIES)
 
     def _check_memory(self, prediction: Reader) -> None:
         """Refuse from samples, before any work, ids that are about as many as the voxels and do not fit."""
@@ -155,12 +151,10 @@ class Truth:
     def check_any(self) -> None:
         """Refuse before any long work a truth with too many ids, or without a scored voxel."""
         self._check_memory(self.scored)
-        if not any(self.scored(box).any() for box in self.tiling):
-            raise self._nothing_to_score()
-
-    def _nothing_to_score(self) -> InputError:
+        if any(self.scored(box).any() for box in self.tiling):
+            return
         where = " inside the mask" * bool(self.mask) + " beyond the tolerance" * bool(self.options.tolerance)
-        return InputError(
+        raise InputError(
             f"The truth has no voxel with a label{where}, so there is nothing to score. "
             "Label 0 is ignored: check the volume and the region."
         )

@@ -75,14 +75,6 @@ def paint_output(target: Target, values: np.ndarray, known: np.ndarray | None = 
     return _hatch(picture.clip(0, 1), known.sum(axis=0) == 0)
 
 
-def borders(labels: np.ndarray) -> np.ndarray:
-    """The pixels whose label differs from the one above or to the left."""
-    differ = np.zeros(labels.shape, bool)
-    differ[1:] = labels[1:] != labels[:-1]
-    differ[:, 1:] |= labels[:, 1:] != labels[:, :-1]
-    return differ
-
-
 def matched(segments: np.ndarray, truth: np.ndarray) -> np.ndarray:
     """`segments` with new ids, so that each has the colour of the true object that it fits best.
 
@@ -91,9 +83,8 @@ def matched(segments: np.ndarray, truth: np.ndarray) -> np.ndarray:
     renamed = np.arange(int(segments.max()) + 1) + int(truth.max())
     renamed[0] = 0
     both = (segments > 0) & (truth > 0)
-    pairs, sizes = np.unique(
-        np.stack([segments[both], truth[both]], dtype=np.int64), axis=1, return_counts=True
-    )
+    overlapping = np.stack([segments[both], truth[both]], dtype=np.int64)
+    pairs, sizes = np.unique(overlapping, axis=1, return_counts=True)
     segments_taken, objects_taken = set(), set()
     for segment, true in pairs.T[np.argsort(-sizes, kind="stable")].tolist():
         if segment not in segments_taken and true not in objects_taken:

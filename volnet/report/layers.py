@@ -1,10 +1,9 @@
 """Volumes to look at together: what each seems to be, and where it lies on the first."""
 
 import contextlib
-import dataclasses
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -64,9 +63,7 @@ class Layer:
     def cropped(self, box: Box) -> "Layer":
         start, stop = (np.subtract(end, self.shift) / self.scale for end in (box.start, box.stop))
         own = _covering(start, stop).intersect(self.volume.info.box)
-        return dataclasses.replace(
-            self, volume=crop(self.volume, own), shift=self.shift + self.scale * own.start
-        )
+        return replace(self, volume=crop(self.volume, own), shift=self.shift + self.scale * own.start)
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from matplotlib.colors import to_rgb
 
 from volnet.geometry import Box
 from volnet.metrics.truth import Reader, Truth
-from volnet.report.colours import borders, tint
+from volnet.report.colours import tint
 from volnet.report.files import check_target
 from volnet.report.layers import make_layer, paint
 from volnet.report.page import write_page
@@ -30,10 +30,8 @@ class ScorePage:
         self.target = check_target(name, (".html", ".htm"), overwrite=overwrite, inputs=inputs)
         if image:
             align(prediction, image, resample=True)
-        self.prediction, self.image = (
-            prediction.name,
-            make_layer(prediction, image, "image") if image else None,
-        )
+        self.prediction = prediction.name
+        self.image = make_layer(prediction, image, "image") if image else None
 
     def write(self, scores: Mapping[str, Any], segments: Reader | None, truth: Truth, box: Box) -> None:
         """`segments` and `truth` cover `box` of the prediction, in whose voxels all positions count."""
@@ -41,18 +39,14 @@ class ScorePage:
         def panels(error: Mapping[str, Any], whole: str, part: str) -> Iterator[Panel]:
             assert segments  # without them there are no errors
             sides = {"object": ("Truth", truth.labels.read), "segment": ("Prediction", segments)}
-            colours = {
-                whole: {error[whole]: _WHOLE},
-                part: dict(zip(error[f"{part}s"], _PARTS, strict=False)),
-            }
+            parts = dict(zip(error[f"{part}s"], _PARTS, strict=False))
             voxel, size = error["position"], truth.voxel_size or (1, 1, 1)
-            for across, section in enumerate(
-                sections_through(voxel, _SIDE, size, box, flat=truth.per_section)
-            ):
+            sections = sections_through(voxel, _SIDE, size, box, flat=truth.per_section)
+            for across, section in enumerate(sections):
                 under = paint([self.image], section, across) if self.image else 0.8
                 zoom = np.delete(size, across) * _ZOOM / min(size)
                 ring = np.delete(np.subtract(voxel, section.start), across)
-                for side, filled in colours.items():
+                for side, filled in ((whole, {error[whole]: _WHOLE}), (part, parts)):
                     name, read = sides[side]
                     labels = read(section.relative_to(box)).squeeze(across)
                     yield Panel(f"{name}, {_PLANES[across]}", _marked(under, labels, filled, zoom, ring))
@@ -81,7 +75,10 @@ def _marked(
     labels = labels[np.ix_(rows, columns)]
     for label, colour in colours.items():
         picture = tint(picture, np.array(to_rgb(colour)), labels == label)
-    picture[borders(labels)] *= 0.45
+    borders = np.zeros(labels.shape, bool)
+    borders[1:] = labels[1:] != labels[:-1]
+    borders[:, 1:] |= labels[:, 1:] != labels[:, :-1]
+    picture[borders] *= 0.45
     y, x = (ring + 0.5) * zoom
     distance = np.hypot(np.arange(len(rows))[:, None] - y, np.arange(len(columns)) - x)
     picture[abs(distance - 9) < 1.8] = 0

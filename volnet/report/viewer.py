@@ -139,9 +139,8 @@ def _arrange(neuroglancer: ModuleType, state: Any, scene: Scene) -> None:
         names.append(name)
         shown = _layer(neuroglancer, scene, layer, lowest=depth == 0)
         # Affinities would hide the image from labels that lie over both. A click on the tab shows them.
-        hidden = (
-            depth > 0 and layer.kind in ("affinities", "probabilities") and scene.layers[-1].limits is None
-        )
+        under_labels = depth > 0 and scene.layers[-1].limits is None
+        hidden = under_labels and layer.kind in ("affinities", "probabilities")
         unique = name if names.count(name) == 1 else f"{name} ({names.count(name)})"
         state.layers.append(name=unique, layer=shown, visible=not hidden)
 
@@ -166,8 +165,8 @@ def _layer(neuroglancer: ModuleType, scene: Scene, layer: Layer, *, lowest: bool
             source.enable_default_subsources = False
             source.subsources = {"default": True, "bounds": True}
         return neuroglancer.SegmentationLayer(source=source, selected_alpha=1 if lowest else 0.35)
-    low, high = (
-        layer.limits if info.dtype.kind == "f" else (math.floor(layer.limits[0]), math.ceil(layer.limits[1]))
-    )
+    low, high = layer.limits
+    if info.dtype.kind != "f":
+        low, high = math.floor(low), math.ceil(high)
     shader = (_COLOURS if info.channels else _GREY).format(low, high, (info.channels or 1) - 1)
     return neuroglancer.ImageLayer(source=source, shader=shader, opacity=1 if lowest else 0.6)

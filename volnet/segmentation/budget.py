@@ -16,7 +16,7 @@ from volnet.segmentation.source import Source
 
 log = logging.getLogger(__name__)
 
-_LIBRARIES = 300 << 20  # what the process holds before any voxel
+LIBRARY_BYTES = 300 << 20  # what the process holds before any voxel
 _LARGEST_BLOCK = 2**26  # voxels. Larger ones save little context, and a kill loses more
 _SMALLEST_SHARE = 2**18  # voxels that are worth a worker
 _SMALLEST_SIDE = 8
@@ -35,22 +35,18 @@ def default_memory() -> int:
 
 def spare(memory: int) -> int:
     """What the libraries leave of so much memory. A limit that they alone would break is for the rest."""
-    return max(memory - _LIBRARIES, memory // 2)
-
-
-def with_libraries(needed: int) -> int:
-    return needed + _LIBRARIES
+    return max(memory - LIBRARY_BYTES, memory // 2)
 
 
 def _suggested(needed: int) -> str:
     """A value of --memory that leaves `needed` bytes to spare."""
-    memory = min(with_libraries(needed), 2 * needed)
+    memory = min(needed + LIBRARY_BYTES, 2 * needed)
     return f"{math.ceil(memory / 2**30)}G" if memory > 2**30 else f"{math.ceil(memory / 2**20)}M"
 
 
 def block_bytes(source: Source, block: Triple) -> int:
     """The memory that labelling a block takes, while the next is read."""
-    info, contacts = source.first.info, source.crowding[1]
+    info, contacts = source.first.info, source.fragment_density[1]
     voxels = math.prod(np.minimum(block + source.margin, info.shape).tolist())
     stored = sum(volume.info.voxel_bytes for volume in source.volumes.values())
     work = source.method.voxel_bytes(len(source.layout.offsets) if source.layout else 0)
@@ -128,12 +124,6 @@ def plan_block(
     return block
 
 
-def written_block(block: Triple, grain: Triple, shape: Triple, memory: int) -> Triple:
-    """The boxes in which to write: the blocks, rounded up to whole chunks if the memory allows."""
-    rounded = triple(np.minimum(-(-np.array(block) // grain) * grain, shape))
-    return rounded if math.prod(rounded) * WRITTEN_BYTES <= spare(memory) else block
-
-
 @dataclass(frozen=True)
 class MemoryLimit:
     """What the user gave, or else all there is."""
@@ -155,7 +145,7 @@ class MemoryLimit:
 
 def check_fragments(source: Source, memory: int | None, *, saved: bool) -> None:
     """Refuse given fragments whose graph cannot fit, before any block is read."""
-    count, contacts = (int(each * source.box.size) for each in source.crowding)
+    count, contacts = (int(each * source.box.size) for each in source.fragment_density)
     each = contact_bytes(source.method, narrow=True, saved=saved)
     MemoryLimit(memory, "Or give fewer, larger fragments.").require(
         int(1.1 * graph_bytes(count, count, contacts, each)),

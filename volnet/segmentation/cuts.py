@@ -14,19 +14,20 @@ from volnet.affinities.edges import Affinities
 from volnet.affinities.layouts import Layout
 from volnet.geometry import Box, Triple
 from volnet.jobs.executors.local import run_stage
-from volnet.jobs.job import Job, TemporaryJob
+from volnet.jobs.job import Job
 from volnet.jobs.stages import Stage
 from volnet.jobs.tiling import Tiling
 from volnet.kernels.graph.links import look_up
+from volnet.kernels.graph.merging import Rule, merge_regions
+from volnet.kernels.graph.pairs import MARK, combine
 from volnet.kernels.graph.running import using_threads
-from volnet.progress import Progress, silent
 from volnet.segmentation.budget import MemoryLimit, default_memory, plan_block
-from volnet.segmentation.joining import Records, join
+from volnet.segmentation.joining import Joined, Records
 from volnet.segmentation.methods.base import Method
 from volnet.segmentation.pieces import Pieces, Record, make_record
-from volnet.segmentation.regions import Fragments, RegionGraph, absorb_small, merged_ids
+from volnet.segmentation.regions import Fragments, RegionGraph, in_parts, merged_ids, renamed
 from volnet.segmentation.source import Block, Source
-from volnet.volumes import ArrayVolume, Name, Volume
+from volnet.volumes import ArrayVolume, Volume
 
 FRAGMENTS = 1.0  # the threshold of the labels that merging starts from: no edge is taken on trust
 
@@ -79,7 +80,13 @@ def _tidied(
     if method.singletons == "background":
         stays = sizes > 1
         ids, sizes = (np.cumsum(stays) * stays)[ids], np.concatenate([[0], sizes[stays]])
-    return absorb_small(ids, sizes, rows(), method.min_size) if method.min_size > 1 else ids
+    if method.min_size <= 1:
+        return ids
+    # Small segments join their best neighbours. The strongest contact on average goes first.
+    touching = (part.compress(part[:, MARK] > 0, axis=0) for part in in_parts(rows()))
+    pooled = combine(np.concatenate([combine(renamed(part, ids)[0]) for part in touching]))
+    merges, _ = merge_regions(pooled, sizes, Rule(), floor=-1.0, small=min(method.min_size, 2**62))
+    return merged_ids(len(sizes) - 1, merges)[ids]
 
 
 def cut(
@@ -111,33 +118,24 @@ def cuts_in_memory(
 ) -> Iterator[Cut]:
     """Those of an array, as one block. `beside` are the `mask` and `fragments` of a `Source`."""
     first, layout = ArrayVolume(affinities.values), Layout(affinities.offsets)
-    return cuts_of_one_block(
-        Source(first, layout, method, **beside, in_memory=affinities).surveyed(), thresholds
-    )
+    source = Source(first, layout, method, **beside, in_memory=affinities)
+    return cuts_of_one_block(source.surveyed(), thresholds)
+
+
+def cuts_of_volume(
+    job: Job, source: Source, thresholds: Sequence[float], block: Triple | None, memory: int | None
+) -> Iterator[Cut]:
+    """Those of a surveyed source of any size, for this process alone. They can be read until the job ends."""
+    block = plan_block(source, block, memory, default_memory(), source.first.info.chunks or (1, 1, 1))
+    if len(tiling := Tiling(source.box, block)) == 1:
+        yield from cuts_of_one_block(source, thresholds)
+        return
+    limit = MemoryLimit(memory, "Or take a part with --region.")
+    for level, served in labellings(source.method, thresholds).items():
+        run_stage(labelling(job, source, tiling, [level]), job.progress)
+        yield from cut(Joined(source, Records(job, tiling, level), limit), served, source.method)
 
 
 @contextlib.contextmanager
-def open_cuts(
-    source: Source,
-    thresholds: Sequence[float],
-    block: Triple | None = None,
-    memory: int | None = None,
-    scratch: Name | None = None,
-    progress: Progress = silent,
-) -> Iterator[Iterator[Cut]]:
-    """The cuts of affinities of any size, for this process alone. They can be read until the context ends."""
-    source, grain = source.surveyed(), source.first.info.chunks or (1, 1, 1)
-    if block or not source.in_memory:
-        block = plan_block(source, block, memory, default_memory(), grain)
-    if len(tiling := Tiling(source.box, block or source.box.shape)) == 1:
-        yield cuts_of_one_block(source, thresholds)
-        return
-
-    def in_blocks(job: Job) -> Iterator[Cut]:
-        limit = MemoryLimit(memory, "Or take a part with --region.")
-        for level, served in labellings(source.method, thresholds).items():
-            run_stage(labelling(job, source, tiling, [level]), progress)
-            yield from cut(join(source, Records(job, tiling, level), limit), served, source.method)
-
-    with TemporaryJob(scratch, progress) as job:
-        yield in_blocks(job)
+def open_cuts(source: Source, thresholds: Sequence[float]) -> Iterator[Iterator[Cut]]:
+    yield cuts_of_one_block(source.surveyed(), thresholds)

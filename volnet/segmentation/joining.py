@@ -20,7 +20,6 @@ from volnet.kernels.graph.sets import join_pairs, new_sets, number_sets
 from volnet.machine import release_memory
 from volnet.progress import Update
 from volnet.segmentation.budget import PIECE_BYTES, MemoryLimit, contact_bytes, graph_bytes
-from volnet.segmentation.methods.base import Method
 from volnet.segmentation.pieces import NOWHERE, Record
 from volnet.segmentation.regions import renamed
 from volnet.segmentation.source import Source
@@ -66,33 +65,49 @@ class Records:
         return labels
 
 
-@dataclass(frozen=True)
 class Joined:
-    """The `Fragments` of all blocks. The piece `p` of block `b` lies in the fragment `ids[starts[b] + p]`.
+    """The `Fragments` that the pieces form. The piece `p` of block `b` lies in `ids[starts[b] + p]`."""
 
-    For each fragment from 0, `sizes` has its voxels, and `given_names` its id if the user gave them.
-    """
+    def __init__(self, source: Source, records: Records, limit: MemoryLimit) -> None:
+        self.records, self.box, self.method, self.limit = records, source.box, source.method, limit
+        sizes = [record["sizes"] for _, record in records.each("Reading fragments")]
+        self.starts = np.cumsum([0, *map(len, sizes)])
+        pieces = int(self.starts[-1])
+        limit.require(pieces * PIECE_BYTES, f"joining of {pieces - len(sizes)} pieces of fragments")
+        if source.fragments:
+            zero = np.zeros(1, source.fragments.info.dtype)
+            named = [record.get("names", zero) for _, record in records.each("Joining blocks")]
+            names, sets = np.unique(np.concatenate(named), return_inverse=True)
+        else:
+            names, sets = None, self._sets_by_faces()
+        totals = np.bincount(sets, np.concatenate(sizes, dtype=np.float64))
+        firsts = np.full(len(totals), NOWHERE)
+        of_blocks = (record["firsts"] for _, record in records.each("Joining blocks"))
+        np.minimum.at(firsts, sets, np.concatenate(list(of_blocks)))
+        self.count = int(np.count_nonzero(totals))
+        order = np.argsort(firsts, kind="stable")[: self.count]  # quick on runs that are in order
+        numbers = np.zeros(len(totals), index_type(len(totals)))
+        numbers[order] = np.arange(1, self.count + 1)
+        self._given_names = None if names is None else np.insert(names[order], 0, 0)
+        self.sizes, self.ids = np.insert(totals[order].astype(np.int64), 0, 0), numbers[sets]
 
-    records: Records
-    starts: np.ndarray
-    ids: np.ndarray
-    sizes: np.ndarray
-    given_names: np.ndarray | None
-    method: Method
-    limit: MemoryLimit
-
-    @property
-    def box(self) -> Box:
-        return self.records.tiling.box
-
-    @property
-    def count(self) -> int:
-        return len(self.sizes) - 1
+    def _sets_by_faces(self) -> np.ndarray:
+        """Each piece's set, after joining those that two blocks have put on the same voxels."""
+        parent = new_sets(int(self.starts[-1]))
+        for index, record in self.records.each("Joining blocks"):
+            for name in (name for name in record if name.startswith("halo_")):
+                other = int(name.removeprefix("halo_"))
+                with self.records.open(other) as theirs:
+                    if "values" not in theirs:
+                        continue
+                    rows = overlaps(record[name].astype(np.int64), theirs[f"rim_{index}"].astype(np.int64))
+                join_pairs(parent, self.method.joined(rows)[:, :2] + self.starts[[index, other]])
+        return number_sets(parent)
 
     @property
     def names(self) -> np.ndarray:
         """The id by which the user knows each fragment."""
-        return np.arange(len(self.sizes)) if self.given_names is None else self.given_names
+        return np.arange(len(self.sizes)) if self._given_names is None else self._given_names
 
     def read(self, box: Box) -> np.ndarray:
         return self.records.read(box, self.starts, self.ids, self.ids.dtype)
@@ -112,18 +127,14 @@ class Joined:
     def _renamed(self, task: str) -> Iterator[tuple[Record, np.ndarray, np.ndarray]]:
         for index, record in self.records.each(task):
             if "contacts_0" in record:
-                rows = np.stack(
-                    [record[f"contacts_{column}"].astype(np.int64) for column in range(5)], axis=1
-                )
+                rows = np.stack([record[f"contacts_{column}"] for column in range(5)], axis=1, dtype=np.int64)
                 yield record, *renamed(rows, self.ids[self.starts[index] :])
 
     def contacts(self, *, saved: bool = False, wide: bool = False) -> np.ndarray:
         """In 32 bits where those can hold them, or a refusal if they do not fit into the memory."""
         narrow = not (saved or wide)
-        dtype, each = (
-            np.uint32 if narrow else np.int64,
-            contact_bytes(self.method, narrow=narrow, saved=saved),
-        )
+        dtype = np.uint32 if narrow else np.int64
+        each = contact_bytes(self.method, narrow=narrow, saved=saved)
         table, count, edges, needed = bytearray(), 0, 0, graph_bytes(self.count, len(self.ids), 0, each)
         for _, rows, _ in self._renamed("Gathering contacts"):
             rows = combine(rows)
@@ -156,41 +167,3 @@ class Joined:
 
     def _keys(self, rows: np.ndarray) -> np.ndarray:
         return rows[:, A].astype(np.uint64) * np.uint64(len(self.sizes)) + rows[:, B].astype(np.uint64)
-
-
-def _sets_by_faces(records: Records, starts: np.ndarray, method: Method) -> np.ndarray:
-    """Each piece's set, after joining those that two blocks have put on the same voxels."""
-    parent = new_sets(int(starts[-1]))
-    for index, record in records.each("Joining blocks"):
-        for name in (name for name in record if name.startswith("halo_")):
-            other = int(name.removeprefix("halo_"))
-            with records.open(other) as theirs:
-                if "values" not in theirs:
-                    continue
-                rows = overlaps(record[name].astype(np.int64), theirs[f"rim_{index}"].astype(np.int64))
-            join_pairs(parent, method.joined(rows)[:, :2] + starts[[index, other]])
-    return number_sets(parent)
-
-
-def join(source: Source, records: Records, limit: MemoryLimit) -> Joined:
-    """The fragments that the pieces form."""
-    sizes = [record["sizes"] for _, record in records.each("Reading fragments")]
-    starts = np.cumsum([0, *map(len, sizes)])
-    limit.require(int(starts[-1]) * PIECE_BYTES, f"joining of {starts[-1] - len(sizes)} pieces of fragments")
-    if source.fragments:
-        zero = np.zeros(1, source.fragments.info.dtype)
-        named = [record.get("names", zero) for _, record in records.each("Joining blocks")]
-        names, sets = np.unique(np.concatenate(named), return_inverse=True)
-    else:
-        names, sets = None, _sets_by_faces(records, starts, source.method)
-    totals = np.bincount(sets, np.concatenate(sizes, dtype=np.float64))
-    firsts = np.full(len(totals), NOWHERE)
-    np.minimum.at(
-        firsts, sets, np.concatenate([each["firsts"] for _, each in records.each("Joining blocks")])
-    )
-    order = np.argsort(firsts, kind="stable")[: np.count_nonzero(totals)]  # quick on runs that are in order
-    numbers = np.zeros(len(totals), index_type(len(totals)))
-    numbers[order] = np.arange(1, len(order) + 1)
-    given_names = None if names is None else np.insert(names[order], 0, 0)
-    voxels = np.insert(totals[order].astype(np.int64), 0, 0)
-    return Joined(records, starts, numbers[sets], voxels, given_names, source.method, limit)

@@ -37,7 +37,7 @@ class Pieces:
     """The labels of a block and its halo. Those of a volume in one block are its `Fragments`."""
 
     def __init__(self, source: Source, block: Box, data: Block, threshold: float) -> None:
-        self.source, self.data, self.box = source, data, source.labelled(block)
+        self.source, self.data, self.block, self.box = source, data, block, source.labelled(block)
         self.own, self._part = block.relative_to(self.box), self.box.relative_to(source.needed(block))
         if data.fragments is not None:
             self.labels, self.names = renumber(data.fragments, data.mask)
@@ -81,14 +81,12 @@ def narrowed(numbers: np.ndarray) -> np.ndarray:
 
 def _in_volume(positions: np.ndarray, box: Box, volume: Box) -> np.ndarray:
     """Flat indices into a box, as flat indices into the volume. Their order is the same."""
-    at = np.unravel_index(positions, box.shape)
-    return np.ravel_multi_index(
-        [each + start for each, start in zip(at, box.start, strict=True)], volume.shape
-    )
+    at = map(np.add, np.unravel_index(positions, box.shape), box.start)
+    return np.ravel_multi_index(tuple(at), volume.shape)
 
 
-def _runs(own: np.ndarray, count: int, block: Box, volume: Box) -> dict[str, np.ndarray]:
-    flat = own.reshape(-1)
+def _runs(pieces: Pieces) -> dict[str, np.ndarray]:
+    flat, count = pieces.labels[pieces.own.slices].reshape(-1), int(pieces.labels.max())
     starts = np.ones(flat.size, bool)
     np.not_equal(flat[1:], flat[:-1], out=starts[1:])
     places = np.flatnonzero(starts)
@@ -98,13 +96,9 @@ def _runs(own: np.ndarray, count: int, block: Box, volume: Box) -> dict[str, np.
     np.add.at(sizes, values, lengths)
     np.minimum.at(firsts, values, places)
     sizes[0], firsts[0] = 0, NOWHERE
-    firsts[sizes > 0] = _in_volume(firsts[sizes > 0], block, volume)
-    return {
-        "values": narrowed(values),
-        "lengths": narrowed(lengths),
-        "sizes": narrowed(sizes),
-        "firsts": firsts,
-    }
+    firsts[sizes > 0] = _in_volume(firsts[sizes > 0], pieces.block, pieces.source.box)
+    record = {"values": values, "lengths": lengths, "sizes": sizes}
+    return {name: narrowed(numbers) for name, numbers in record.items()} | {"firsts": firsts}
 
 
 def _drop_singletons(labels: np.ndarray, inside: Box) -> None:
@@ -127,11 +121,11 @@ def _faces(pieces: Pieces, tiling: Tiling, index: int) -> dict[str, np.ndarray]:
     return {name: narrowed(pieces.read(zone)) for name, zone in zones.items()}
 
 
-def _contacts(pieces: Pieces, volume: Box) -> dict[str, np.ndarray]:
+def _contacts(pieces: Pieces) -> dict[str, np.ndarray]:
     rows = pieces.contacts()
     bins, marks = pieces.histograms(rows), rows[:, MARK]
     positions = np.where(marks > 0, pairs.marked_position(marks), 0)
-    rows[:, MARK] = pairs.remarked(marks, _in_volume(positions, pieces.box, volume))
+    rows[:, MARK] = pairs.remarked(marks, _in_volume(positions, pieces.box, pieces.source.box))
     places = np.flatnonzero(bins)
     record = {"bins": places, "counts": bins.reshape(-1)[places]}
     record |= {f"contacts_{column}": numbers for column, numbers in enumerate(rows.T)}
@@ -147,7 +141,5 @@ def make_record(source: Source, tiling: Tiling, index: int, data: Block | None, 
         _drop_singletons(pieces.labels, pieces.own.grow(-np.max(source.halo)).intersect(pieces.own))
     record = {"names": pieces.names} if source.fragments else _faces(pieces, tiling, index)
     if data.affinities and (method.merges or method.min_size > 1):
-        record |= _contacts(pieces, source.box)
-    return record | _runs(
-        pieces.labels[pieces.own.slices], int(pieces.labels.max()), tiling[index], source.box
-    )
+        record |= _contacts(pieces)
+    return record | _runs(pieces)

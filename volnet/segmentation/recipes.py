@@ -89,4 +89,4 @@ class Recipes:
 def by_version_1(source: Source, given: Mapping[str, Any], binary: bool | None) -> Source:
     if isinstance(source.method, Agglomerate) and "favour_small" not in given:
         source = replace(source, method=replace(source.method, favour_small=FAVOUR_SMALL))
-    return source.settled(binary or source.first.info.dtype == np.uint16, NO_BACKGROUND)
+    return source.with_survey(binary or source.first.info.dtype == np.uint16, NO_BACKGROUND)

@@ -20,12 +20,8 @@ class Scoring(NamedTuple):
 class Fragments(Protocol):
     """Labels that are numbered from 1 in scan order, in memory or on disk."""
 
-    @property
-    def box(self) -> Box: ...
-
-    @property
-    def sizes(self) -> np.ndarray:
-        """The voxels of each, from 0, which has none."""
+    box: Box
+    sizes: np.ndarray  # the voxels of each, from 0, which has none
 
     def read(self, box: Box) -> np.ndarray: ...
 
@@ -80,15 +76,3 @@ def renamed(rows: np.ndarray, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     rows = rows.compress(remain, axis=0).astype(np.int64, copy=False)
     rows[:, 0], rows[:, 1] = np.minimum(a, b)[remain], np.maximum(a, b)[remain]
     return rows, remain
-
-
-def absorb_small(ids: np.ndarray, sizes: np.ndarray, rows: np.ndarray, min_size: int) -> np.ndarray:
-    """New `ids`, where segments with `sizes` under `min_size` have joined their best neighbours.
-
-    `rows` are the contacts of the regions that index `ids`. The strongest contact on average goes first.
-    """
-    pairs, merging = kernels.pairs, kernels.merging
-    touching = (part.compress(part[:, pairs.MARK] > 0, axis=0) for part in in_parts(rows))
-    pooled = pairs.combine(np.concatenate([pairs.combine(renamed(part, ids)[0]) for part in touching]))
-    merges, _ = merging.merge_regions(pooled, sizes, merging.Rule(), floor=-1.0, small=min(min_size, 2**62))
-    return merged_ids(len(sizes) - 1, merges)[ids]

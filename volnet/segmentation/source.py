@@ -13,15 +13,14 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from volnet.affinities.checks import sample_boxes
-from volnet.affinities.edges import Affinities, interpret
+from volnet.affinities.edges import Affinities, interpret, is_binary
 from volnet.affinities.ids import renumber
 from volnet.affinities.layouts import DEFAULT_OFFSETS, Layout
-from volnet.affinities.stored import surveyed
 from volnet.geometry import Box, Triple
 from volnet.kernels import graph as kernels
 from volnet.segmentation.background import USUAL_BACKGROUND, shows_background
 from volnet.segmentation.methods.base import Method
-from volnet.volumes import ArrayVolume, Volume, crop
+from volnet.volumes import ArrayVolume, Volume, crop, pieces, samples
 
 
 @dataclass(frozen=True)
@@ -83,27 +82,31 @@ class Source:
         mask, fragments = (each and crop(each, box) for each in (self.mask, self.fragments))
         return Source(crop(self.first, box), self.layout, self.method, mask, fragments)
 
-    def settled(self, binary: bool | None, background: float | None) -> "Source":
+    def with_survey(self, binary: bool | None, background: float | None) -> "Source":
         """With what no block can tell: `Layout.binary`, and the level of the background."""
         layout = self.layout and replace(self.layout, binary=binary)
         return replace(self, layout=layout, method=replace(self.method, background=background))
 
     def surveyed(self, *, thorough: bool = True) -> "Source":
-        """`settled` by samples of the volume. A `thorough` survey is that of `stored.surveyed`."""
+        """With what samples of the volume say, so that every block is read alike.
+
+        Where they hold no byte above 1, a `thorough` survey reads on until it finds one.
+        """
         if self.layout is None:
             return self
-        known = self.in_memory or self.layout.binary is not None
-        binary = (self.layout if known else surveyed(self.first, self.layout, thorough=thorough)).binary
-        info, level = self.first.info, self.method.background
+        first, info, level = self.first, self.first.info, self.method.background
+        cuttings = (samples, pieces) if thorough or info.dtype.itemsize > 1 else (samples,)
+        parts = (first.read(box) for cutting in cuttings for box in cutting(info))
+        binary = not self.in_memory and info.dtype.kind == "u" and is_binary(parts, first.name)
         if level is None and not self.fragments:
-            if shows_background(self.settled(binary, level).affinities, self.mask, info.shape):
+            if shows_background(self.with_survey(binary, level).affinities, self.mask, info.shape):
                 level = USUAL_BACKGROUND
             elif "method" in info.attrs and info.dtype == np.float32:
                 level = 0.0  # a trained net's float is 0 only where a mask was
-        return self.settled(binary, level)
+        return self.with_survey(binary, level)
 
     @functools.cached_property
-    def crowding(self) -> tuple[float, float]:
+    def fragment_density(self) -> tuple[float, float]:
         """For each voxel, the given fragments that fit into a sample, and their contacts."""
         if not self.fragments:
             return 0.0, 0.0
@@ -113,9 +116,8 @@ class Source:
             inner = Box.of(box.shape).grow(-np.less(box.shape, self.box.shape).astype(int))
             sizes = np.bincount(labels.ravel())
             small = sizes == np.bincount(labels[inner.slices].ravel(), minlength=len(sizes))
-            rows = kernels.pairs.contacts(
-                labels, np.zeros((3, *box.shape), np.uint8), np.array(DEFAULT_OFFSETS)
-            )
+            levels = np.zeros((3, *box.shape), np.uint8)
+            rows = kernels.pairs.contacts(labels, levels, np.array(DEFAULT_OFFSETS))
             found += small[1:].sum(), small[rows[:, 0]].sum(), inner.size
         return found[0] / found[2], found[1] / found[2]
 

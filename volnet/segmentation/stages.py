@@ -1,4 +1,4 @@
-"""The three stages of `volnet segment`, and the files that each hands to the next.
+"""The three stages of `volnet segment`, what they cost, and the files that each hands to the next.
 
     fragments   each block is labelled on its own      pieces-<level>/<index // 1000>/<index>.npz
     graph       one task joins and merges them all     starts-<level>.npy, ids-<output>.npy, graph.csv
@@ -9,26 +9,32 @@ A job of one block stores its record too, so that it can be done by stages like 
 
 import contextlib
 import logging
+import math
+import time
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
 from volnet.errors import InputError
 from volnet.geometry import Box
+from volnet.jobs.copying import write_volume
+from volnet.jobs.executors.local import run_stage
 from volnet.jobs.file_output import FileOutput
-from volnet.jobs.job import Job
-from volnet.jobs.stages import Stage
+from volnet.jobs.job import Job, TemporaryJob
+from volnet.jobs.stages import Cost, Stage
 from volnet.jobs.tiling import Tiling
 from volnet.jobs.volume_output import VolumeOutput
-from volnet.segmentation import graph_file
-from volnet.segmentation.budget import MemoryLimit, saved_graph_bytes
+from volnet.segmentation import budget, graph_file
+from volnet.segmentation.budget import LIBRARY_BYTES, MemoryLimit
 from volnet.segmentation.cuts import FRAGMENTS, cut, labelling, labellings
-from volnet.segmentation.joining import Joined, Records, join
+from volnet.segmentation.joining import Joined, Records
 from volnet.segmentation.pieces import narrowed
 from volnet.segmentation.regions import RegionGraph
 from volnet.segmentation.source import Source
+
+_SAMPLE = (64, 128, 128)
 
 log = logging.getLogger(__name__)
 
@@ -52,11 +58,15 @@ class Segmentation:
 
     def stages(self) -> list[Stage]:
         count, box = len(self.written) if self.outputs else 0, self.written.__getitem__
-        return [
+        stages = [
             labelling(self.job, self.source, self.tiling, list(self.levels)),
             Stage("graph", "Merging", 1, compute=lambda *_: self._merge(), after=self._report),
             Stage("labels", "Writing labels", count, lambda index, _: self._paint(box(index)), box=box),
         ]
+        if not self.job.dry_run:
+            return stages
+        costed = zip(stages, _costs(self), strict=True)
+        return [replace(stage, cost=lambda cost=cost: cost) for stage, cost in costed]  # type: ignore[misc]
 
     @property
     def levels(self) -> dict[float, list[float]]:
@@ -82,7 +92,7 @@ class Segmentation:
     def _merge(self) -> None:
         method, limit = self.source.method, MemoryLimit(self.memory, "The finished blocks are kept.")
         for level, served in self.levels.items():
-            fragments = join(self.source, Records(self.job, self.tiling, level), limit)
+            fragments = Joined(self.source, Records(self.job, self.tiling, level), limit)
             self._save(f"starts-{level}", fragments.starts)
             if "fragments" in self.outputs:
                 self._save_ids("fragments", fragments.ids)
@@ -98,7 +108,7 @@ class Segmentation:
         with self._abandoning():
             rows = graph_file.count_rows(path)
         fragments.limit.require(  # more memory makes no other job, so this refusal keeps the blocks
-            saved_graph_bytes(fragments.count, len(fragments.ids), rows),
+            budget.saved_graph_bytes(fragments.count, len(fragments.ids), rows),
             f"graph of {fragments.count} fragments and {rows} contacts in {path}",
         )
         with self._abandoning():
@@ -129,3 +139,67 @@ class Segmentation:
 
 def _counted(count: int, key: float | str) -> str:
     return f"{count} {'fragment' if key == 'fragments' else 'segment'}{'s' * (count != 1)}"
+
+
+def _sampled(planned: Segmentation, box: Box) -> np.ndarray:
+    """For each voxel, unmasked: the seconds of each stage, and the stored bytes, fragments and contacts."""
+    part, levels = replace(planned.source, mask=None).cropped(box), planned.levels
+    tiling, method, times = Tiling(part.box, box.shape), part.method, [time.perf_counter()]
+    with TemporaryJob() as job:
+        run_stage(labelling(job, part, tiling, list(levels)))
+        times.append(time.perf_counter())
+        for level, served in levels.items():
+            joined = Joined(part, Records(job, tiling, level), MemoryLimit(None))
+            cuts = list(cut(joined, served, method, method.merge(joined, None) if planned.graph else None))
+        times.append(time.perf_counter())
+        painting = 0.0
+        for index, output in enumerate(planned.outputs.values()):
+            started = time.perf_counter()
+            labels = (cuts[0].labels() if cuts else joined.read(part.box)).astype(output.info.dtype)
+            painting += time.perf_counter() - started
+            painting += _seconds_to_write(labels, output, job.folder / str(index))
+        records = [dict(record) for level in levels for _, record in Records(job, tiling, level).each("")]
+    stored = sum(array.nbytes for record in records for array in record.values())
+    counts = (max(len(record.get(name, ())) for record in records) for name in ("sizes", "contacts_0"))
+    return np.array([*np.diff(times), painting, stored, *counts]) / part.box.size
+
+
+def _seconds_to_write(labels: np.ndarray, like: VolumeOutput, stem: Path) -> float:
+    """In the format of an output, without the time that any file takes, however small."""
+    seconds: list[float] = []
+    for array in (labels[:1, :1, :1], labels):
+        started = time.perf_counter()
+        write_volume(f"{stem}-{len(seconds)}{(like.format.suffixes or ('.tif',))[0]}", array)
+        seconds.append(time.perf_counter() - started)
+    return max(seconds[1] - seconds[0], 0)
+
+
+def _costs(planned: Segmentation) -> tuple[Cost, Cost, Cost]:
+    """Those of its stages for a dry run, scaled up from a few small samples of the volume."""
+    source, tiling, whole, saves = planned.source, planned.tiling, planned.source.box, bool(planned.graph)
+    shape = np.minimum(_SAMPLE, whole.shape)
+    boxes = [Box.of(shape, (np.subtract(whole.shape, shape) * at).astype(int)) for at in (0.5, 0.25, 0.75)]
+    # The first loads or compiles the kernels, and does not count.
+    samples = [_sampled(planned, box) for box in (boxes[0], *dict.fromkeys(boxes))]
+    seconds, merging, painting, stored, fragments, contacts = np.mean(samples[1:], axis=0) * whole.size
+    # Sorting and the queue of merges take n log n.
+    merging *= math.log(contacts + 2) / math.log(contacts * boxes[0].size / whole.size + 2)
+
+    cuts = np.subtract(tiling.counts, 1) / whole.shape  # the faces along each axis, for each voxel
+    read = math.prod(1 + cuts * source.margin)
+    pieces = fragments + 2 * cuts.sum() * whole.size * source.method.split_faces * (not source.fragments)
+    narrow = whole.size < 2**32  # about where the edges of all contacts outgrow 32 bits
+    each = budget.contact_bytes(source.method, narrow=narrow, saved=saves)
+    graph = budget.graph_bytes(fragments, pieces, contacts, each)
+    if planned.saved:
+        contacts = graph_file.count_rows(planned.saved)
+        graph = budget.saved_graph_bytes(fragments, pieces, contacts)
+    levels, outputs = len(planned.levels), len(planned.outputs)
+    labelling_bytes = LIBRARY_BYTES + budget.block_bytes(source, tiling.block)
+    merging_bytes = LIBRARY_BYTES + int(max(pieces * budget.PIECE_BYTES, graph))
+    ids_and_graph = int(4 * pieces * outputs + 80 * contacts * saves)
+    return (
+        Cost(seconds * read, labelling_bytes, int(stored * pieces / fragments), len(tiling) * levels),
+        Cost(merging, merging_bytes, ids_and_graph, levels + outputs + saves),
+        Cost(painting, LIBRARY_BYTES + math.prod(planned.written.block) * budget.WRITTEN_BYTES),
+    )

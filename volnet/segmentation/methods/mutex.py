@@ -98,14 +98,14 @@ def _bytes_if_exact(values: np.ndarray) -> np.ndarray:
     return as_levels(values)
 
 
-def _drop_loners(used: np.ndarray, attracts: np.ndarray, offsets: Offsets) -> None:
+def _drop_isolated(used: np.ndarray, attracts: np.ndarray, offsets: Offsets) -> None:
     """A voxel that nothing attracts stays alone whatever repels it, so its edges need no visit."""
     ends = [edge_ends(used.shape[1:], offset) for offset in offsets]
-    social = np.logical_or.reduce(attracts)
+    attracted = np.logical_or.reduce(attracts)
     for channel, (near, far) in zip(attracts, ends, strict=True):
-        social[far] |= channel[near]
+        attracted[far] |= channel[near]
     for channel, (near, far) in zip(used, ends, strict=True):
-        channel[near] &= social[near] & social[far]
+        channel[near] &= attracted[near] & attracted[far]
 
 
 def _sorted_edges(affinities: Affinities, used: np.ndarray, zeros: np.ndarray, kind_bits: int) -> np.ndarray:
@@ -116,10 +116,9 @@ def _sorted_edges(affinities: Affinities, used: np.ndarray, zeros: np.ndarray, k
     # Bytes have few weights, so their ranks make keys that one pass sorts.
     ranks = np.unique(-abs(weights), return_inverse=True)[1].reshape(weights.shape).astype(np.uint32)
     precision = np.result_type(values, np.float32)
-    cuts = (
-        (np.count_nonzero(weights <= 0, axis=1) - 1).astype(np.int16) if is_bytes else zeros.astype(precision)
-    )
-    _drop_loners(used, used & (values > cuts[:, None, None, None]), affinities.offsets)
+    last_repulsive = (np.count_nonzero(weights <= 0, axis=1) - 1).astype(np.int16)
+    cuts = last_repulsive if is_bytes else zeros.astype(precision)
+    _drop_isolated(used, used & (values > cuts[:, None, None, None]), affinities.offsets)
     ends = np.cumsum([0, *map(np.count_nonzero, used)])
     edges = np.empty(ends[-1], kernels.running.index_type(used[0].size << kind_bits))
     keys = np.empty(ends[-1], np.uint32 if is_bytes else precision)

@@ -46,7 +46,8 @@ class Watershed(Method):
         return mask if self.background is None else super().foreground(affinities, mask)
 
     def prepare(self, affinities: Affinities) -> Affinities:
-        return (affinities if self.scoring.long_range else affinities.without_long_range()).in_levels()
+        used = affinities if self.scoring.long_range else affinities.without_long_range()
+        return Affinities(as_levels(used.values), used.offsets)  # once, for the steps that would each round
 
     def label_part(
         self, affinities: Affinities, threshold: float, mask: np.ndarray | None, part: Box
@@ -65,9 +66,8 @@ class Watershed(Method):
         kept = part.relative_to(near)
         labels = kernels.ascent.basins(nearest, level, axes, spacing, mask, kept)
         if threshold < 1:
-            pairs = _sure_pairs(
-                labels, nearest, axes, Affinities(nearest, DEFAULT_OFFSETS).cut(threshold), kept
-            )
+            cut = Affinities(nearest, DEFAULT_OFFSETS).cut(threshold)
+            pairs = _sure_pairs(labels, nearest, axes, cut, kept)
             kernels.links.look_up(merged_ids(int(labels.max()), pairs), labels, in_place=True)
         if mask is None and kept.shape == labels.shape:
             return labels

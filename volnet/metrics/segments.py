@@ -1,0 +1,114 @@
+"""Score segments, and list the splits and merges that cost most, each with a place to look."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from volnet.geometry import Box
+from volnet.metrics.scores import Overlap, score, summed, surprise
+from volnet.metrics.titles import ERROR_SIDES, Report
+from volnet.metrics.truth import Reader, Truth
+from volnet.volumes import VolumeInfo
+
+_PARTS_SHOWN = 5
+_SAMPLE = 4096  # voxels
+_SHUFFLE = np.uint64(0x9E3779B97F4A7C15)
+
+
+def _thinned(positions: np.ndarray) -> np.ndarray:
+    """A sample of flat indices, which is the same in whatever groups they are offered."""
+    if len(positions) <= _SAMPLE:
+        return positions
+    return positions[np.argpartition(positions.astype(np.uint64) * _SHUFFLE, _SAMPLE)[:_SAMPLE]]
+
+
+def _are(ids: tuple[int, int], prediction: np.ndarray, truth: np.ndarray) -> np.ndarray:
+    return (prediction == ids[0]) & (truth == ids[1])
+
+
+class _Search:
+    """Looks for a voxel of an error's second part: amid those that touch the largest, or else amid all."""
+
+    def __init__(self, overlap: Overlap, entries: np.ndarray, truth: Truth) -> None:
+        self.larger, self.smaller = ((overlap.prediction[each], overlap.truth[each]) for each in entries[:2])
+        self.section, self.truth = int(overlap.section[entries[1]]), truth
+        self.found = dict.fromkeys((True, False), np.zeros(0, int))  # by whether they touch
+
+    def concerns(self, table: Overlap) -> bool:
+        return self.section in table.section[_are(self.smaller, table.prediction, table.truth)]
+
+    def visit(self, block: Box, around: Box, prediction: np.ndarray, truth: np.ndarray) -> None:
+        """Look in a block. The arrays hold the box `around` it."""
+        if self.truth.per_section:
+            block = Box((self.section, *block.start[1:]), (self.section + 1, *block.stop[1:]))
+        own = block.relative_to(around)
+        here = _are(self.smaller, prediction[own.slices], truth[own.slices])
+        for z in np.flatnonzero(here.any(axis=(1, 2))).tolist():  # by section, since indices are large
+            y, x = np.nonzero(here[z])
+            at = [np.full(len(y), z + own.start[0]), y + own.start[1], x + own.start[2]]
+            flat = np.ravel_multi_index(at, around.shape)
+            touching = np.zeros(len(flat), bool)
+            for axis in range(int(self.truth.per_section), 3):
+                for step in (-1, 1):
+                    inside = at[axis] != (0 if step < 0 else around.shape[axis] - 1)
+                    other = flat + inside * (step * prediction.strides[axis] // prediction.itemsize)
+                    touching |= _are(self.larger, prediction.take(other), truth.take(other))
+            positions = np.ravel_multi_index([*map(np.add, at, around.start)], self.truth.box.shape)
+            for kind, kept in self.found.items():
+                self.found[kind] = _thinned(np.concatenate([kept, positions[touching == kind]]))
+
+    def position(self) -> list[int]:
+        flat = np.sort(self.found[len(self.found[True]) > 0])
+        voxels = np.stack(np.unravel_index(flat, self.truth.box.shape), axis=1)
+        return voxels[np.square(voxels - np.median(voxels, axis=0)).sum(axis=1).argmin()].tolist()
+
+
+def _listed(overlap: Overlap, truth: Truth, kind: str, most: int) -> Iterator[tuple[Report, _Search]]:
+    """The worst errors of one kind, each with its parts, the largest first."""
+    whole, part = ERROR_SIDES[kind]
+    ids = {"object": overlap.truth, "segment": overlap.prediction}
+    groups = overlap.groups(ids[whole])
+    bits = np.bincount(groups, surprise(overlap, groups))
+    for group in np.argsort(-bits, kind="stable")[: min(most, np.count_nonzero(bits))]:
+        entries = np.flatnonzero(groups == group)
+        entries = entries[np.argsort(-overlap.voxels[entries], kind="stable")]
+        error = {
+            whole: ids[whole][entries[0]].item(),
+            f"{part}s": ids[part][entries[:_PARTS_SHOWN]].tolist(),
+            "voxels": overlap.voxels[entries[:_PARTS_SHOWN]].tolist(),
+            "parts": len(entries),
+            "bits": float(bits[group]),
+            "share": float(bits[group] / bits.sum()),
+        }
+        yield error, _Search(overlap, entries, truth)
+
+
+def score_segments(segments: Reader, truth: Truth, worst: int) -> Report:
+    """The scores, with the `worst` true objects by their shares of VOI split, and segments by VOI merge.
+
+    Only blocks with an error are read again.
+    """
+    tables = truth.overlaps(segments)
+    overlap = summed(tables)
+    if not worst:
+        return score(overlap)
+    listed = {kind: list(_listed(overlap, truth, kind, worst)) for kind in ERROR_SIDES}
+    searches = [search for errors in listed.values() for _, search in errors]
+    for block, table in zip(truth.blocks("Locating errors"), tables, strict=True):
+        if concerned := [search for search in searches if search.concerns(table)]:
+            around = block.grow(1).intersect(truth.box)
+            arrays = segments(around), truth.scored(around)
+            for search in concerned:
+                search.visit(block, around, *arrays)
+    return score(overlap) | {
+        kind: [error | {"position": search.position()} for error, search in errors]
+        for kind, errors in listed.items()
+    }
+
+
+def place_errors(report: Report, box: Box, info: VolumeInfo) -> None:
+    """Count positions from the prediction's first voxel, and give them in nm too where that is known."""
+    for error in (error for kind in ERROR_SIDES for error in report.get(kind, ())):
+        at = np.add(error["position"], box.start)
+        error["position"] = at.tolist()
+        error["position_nm"] = info.voxel_size and (at * info.voxel_size + (info.offset or 0)).tolist()
