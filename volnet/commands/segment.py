@@ -218,7 +218,8 @@ def _open_outputs(
         outputs["fragments"] = add(options.save_fragments, chosen, recipe=recipes.fragments())
     graph = None
     if options.save_graph:
-        graph = job.file(
+        graph = FileOutput(
+            job,
             Path(options.save_graph),
             recipe=recipes.graph(),
             saved_as=graph_file.SAVED_AS,
@@ -226,6 +227,7 @@ def _open_outputs(
             protected=[affinities, options.fragments, options.mask, *protected],
             overwrite=options.writing.overwrite,
         )
+        job.add(graph)
     pending = {key: each for key, each in outputs.items() if not each.finished}
     return pending, graph if graph and not graph.finished else None
 

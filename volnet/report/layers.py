@@ -12,10 +12,9 @@ from volnet.errors import InputError
 from volnet.geometry import Box, Spacing, Triple, format_shape, spacing, triple
 from volnet.report.colours import overlay, shade, value_range
 from volnet.volumes import View, Volume, as_image, as_labels, crop
-from volnet.volumes.alignment import placement
+from volnet.volumes.alignment import covered_by, placement, read_nearest
 from volnet.volumes.cutting import read_samples
 from volnet.volumes.kinds import likely_kind
-from volnet.volumes.views import gather
 
 # From the bottom layer to the top.
 _KINDS = ("image", "probabilities", "affinities", "mask", "labels")
@@ -47,18 +46,9 @@ class Layer:
 
     def read(self, box: Box) -> tuple[np.ndarray, np.ndarray]:
         """Its values at the middles of those voxels of the first volume, and where it has any."""
-        info = self.volume.info
-        own = [
-            ((np.arange(start, stop) + 0.5 - shift) // scale).astype(int)
-            for start, stop, shift, scale in zip(box.start, box.stop, self.shift, self.scale, strict=True)
-        ]
-        within = [(at >= 0) & (at < size) for at, size in zip(own, info.shape, strict=True)]
-        values, covered = np.zeros(info.shape_of(box), info.dtype), np.zeros(box.shape, bool)
-        if all(each.any() for each in within):
-            inside = np.ix_(*within)
-            values[..., *inside] = gather(self.volume, [at[ok] for at, ok in zip(own, within, strict=True)])
-            covered[inside] = True
-        return values, covered
+        covered, inside = np.zeros(box.shape, bool), covered_by(self.volume, self.scale, self.shift)
+        covered[inside.intersect(box).relative_to(box).slices] = True
+        return read_nearest(self.volume, self.scale, self.shift, box), covered
 
     def cropped(self, box: Box) -> "Layer":
         start, stop = (np.subtract(end, self.shift) / self.scale for end in (box.start, box.stop))

@@ -3,7 +3,6 @@
 A volume of one block needs no records and no joining, since its `Pieces` are its fragments.
 """
 
-import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -134,8 +133,3 @@ def cuts_of_volume(
     for level, served in labellings(source.method, thresholds).items():
         run_stage(labelling(job, source, tiling, [level]), job.progress)
         yield from cut(Joined(source, Records(job, tiling, level), limit), served, source.method)
-
-
-@contextlib.contextmanager
-def open_cuts(source: Source, thresholds: Sequence[float]) -> Iterator[Iterator[Cut]]:
-    yield cuts_of_one_block(source.surveyed(), thresholds)

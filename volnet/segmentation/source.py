@@ -20,7 +20,7 @@ from volnet.geometry import Box, Triple
 from volnet.kernels import graph as kernels
 from volnet.segmentation.background import USUAL_BACKGROUND, shows_background
 from volnet.segmentation.methods.base import Method
-from volnet.volumes import ArrayVolume, Volume, crop, pieces, samples
+from volnet.volumes import Volume, crop, pieces, samples
 
 
 @dataclass(frozen=True)
@@ -42,17 +42,6 @@ class Source:
     mask: Volume | None = None
     fragments: Volume | None = None
     in_memory: Affinities | None = None  # those of `first`, which need no second check and no copy
-
-    @classmethod
-    def of(
-        cls,
-        affinities: Affinities,
-        method: Method,
-        mask: Volume | None = None,
-        fragments: Volume | None = None,
-    ) -> "Source":
-        first = ArrayVolume(affinities.values)
-        return cls(first, Layout(affinities.offsets), method, mask, fragments, affinities)
 
     @property
     def box(self) -> Box:

@@ -1,3 +1,0 @@
-from volnet.report.page import Curve
-
-__all__ = ["Curve"]
