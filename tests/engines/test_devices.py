@@ -15,12 +15,12 @@ from torch.utils._pytree import tree_leaves
 
 from volnet import InputError, machine
 from volnet.geometry import Box
-from volnet.inference import costs
-from volnet.inference.footprint import footprint
+from volnet.inference import memory
 from volnet.inference.layout import Layout
+from volnet.inference.memory import footprint
 from volnet.inference.plan import best_plan, given_plan
 from volnet.jobs.cluster import Cluster
-from volnet.network import spectral
+from volnet.network import accelerated
 from volnet.network.accelerated import AcceleratedNetwork
 from volnet.network.build import find_device
 from volnet.training.muon import orthogonalised
@@ -74,23 +74,23 @@ def test_workers_take_the_gpus_in_turn_unless_one_is_named(two_gpus, monkeypatch
 )
 def test_a_worker_plans_for_half_its_share_of_a_gpu(two_gpus, monkeypatch, who, device, gigabytes):
     network = SimpleNamespace(device=torch.device("cuda"))
-    monkeypatch.setattr(costs, "usable_memory", lambda: 1000 * GB)
-    assert costs.default_memory(network, Cluster(**who), device) == gigabytes * GB
+    monkeypatch.setattr(memory, "usable_memory", lambda: 1000 * GB)
+    assert memory.default_memory(network, Cluster(**who), device) == gigabytes * GB
 
 
 @pytest.mark.parametrize("fft", [False, True])
 def test_a_vast_gpu_gets_no_tensor_past_32_bits(monkeypatch, fft):
-    monkeypatch.setattr(spectral, "_GROUP", 1 << 29)  # or the meta device would take long over the groups
+    monkeypatch.setattr(accelerated, "_GROUP", 1 << 29)  # or the meta device would take long over the groups
     graph, box = spec_of(UNET).graph, Box.of((4000,) * 3)
     network, layout = AcceleratedNetwork(graph, fft=fft).to("meta").eval(), Layout(graph, {"input": box}, box)
-    plan = best_plan(layout, 1 << 50, lambda plan: costs.plan_memory(network, layout, graph.outputs, plan))
+    plan = best_plan(layout, 1 << 50, lambda plan: memory.plan_memory(network, layout, graph.outputs, plan))
     with torch.no_grad(), Tensors() as seen:
         network(torch.empty(1, 1, *graph.patches.input_sizes(plan.patch)["input"], device="meta"))
     assert 1 << 29 < seen.largest < 1 << 31
-    costs.check_tensors(network, plan)
+    memory.check_tensors(network, plan)
     with pytest.raises(InputError, match="smaller --block or none, or --device cpu"):
-        costs.check_tensors(network, vast := given_plan(layout, (2000,) * 3))
-    costs.check_tensors(AcceleratedNetwork(graph), vast)
+        memory.check_tensors(network, vast := given_plan(layout, (2000,) * 3))
+    memory.check_tensors(AcceleratedNetwork(graph), vast)
 
 
 @pytest.mark.parametrize(
@@ -109,10 +109,10 @@ def test_the_fft_engine_stays_within_its_estimate(net, size):
         torch.empty(1, 1, *size, device="meta"),
     )
     # The meta device keeps no spectra, where a GPU does.
-    spectra, kept = spectral.SpectralConvolution._spectra, []
+    spectra, kept = accelerated.SpectralConvolution._spectra, []
     with pytest.MonkeyPatch.context() as patch, torch.no_grad(), Tensors() as seen:
         patch.setattr(
-            spectral.SpectralConvolution, "_spectra", lambda *args: kept.append(spectra(*args)) or kept[-1]
+            accelerated.SpectralConvolution, "_spectra", lambda *args: kept.append(spectra(*args)) or kept[-1]
         )
         network(x)
     # The estimate also leaves room for cuFFT's copies, which no tensor shows.
@@ -120,13 +120,16 @@ def test_the_fft_engine_stays_within_its_estimate(net, size):
 
 
 def test_tiles_in_groups_give_the_convolution_and_its_gradient(monkeypatch):
-    monkeypatch.setattr(spectral, "_GROUP", 3000)
+    monkeypatch.setattr(accelerated, "_GROUP", 3000)
     random = torch.Generator().manual_seed(0)
     x, weight = (
         torch.randn(shape, generator=random, dtype=torch.float64, requires_grad=True)
         for shape in [(2, 3, 11, 23, 17), (4, 3, 2, 3, 3)]
     )
-    both = spectral.SpectralConvolution()(x, weight, (1, 2, 1)), torch.conv3d(x, weight, dilation=(1, 2, 1))
+    both = (
+        accelerated.SpectralConvolution()(x, weight, (1, 2, 1)),
+        torch.conv3d(x, weight, dilation=(1, 2, 1)),
+    )
     torch.testing.assert_close(*((y, torch.autograd.grad(y.square().sum(), (x, weight))) for y in both))
 
 

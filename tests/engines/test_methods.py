@@ -14,11 +14,11 @@ from volnet.kernels.compiler import set_threads
 from volnet.kernels.net.activations import FUNCTIONS
 from volnet.kernels.net.algorithms import fourier_algorithms, real_algorithms
 from volnet.kernels.net.transforms import multiply_by
-from volnet.network.operations import activate
-from volnet.network.spectral import SpectralConvolution
+from volnet.network.accelerated import SpectralConvolution
+from volnet.network.module import apply_activation
 from volnet.network.tuned.layer import Ending, Function, Layer
 from volnet.network.tuned.memory import Arena
-from volnet.network.tuned.plans import method_of, plans
+from volnet.network.tuned.tuning import methods, plans
 from volnet.network.tuned.voxelwise import scale
 from volnet.spec.functions import Activation
 
@@ -37,7 +37,8 @@ def dirty_arena():
 
 
 def check_layer(plan, layer, tolerance=1e-5):
-    random, arena, method = torch.Generator().manual_seed(1), dirty_arena(), method_of(plan, layer)
+    random, arena = torch.Generator().manual_seed(1), dirty_arena()
+    method = methods(layer.kernel, layer.stride)[plan]
     size = [max(extent - 2 * pad, 1) for extent, pad in zip(layer.extent, layer.pad, strict=True)]
     x = torch.randn(layer.batch, layer.inputs, *size, generator=random)
     weight = torch.randn(layer.outputs, layer.inputs, *layer.kernel, generator=random)
@@ -141,7 +142,7 @@ def test_activations_at_every_scale(name):
     y = scale(x, None, torch.ones(3), None, Function(name, *activation.args), Arena())
     floor = {"gelu": 5e-7, "linear": 1e-7}.get(name, 1e-30)
     torch.testing.assert_close(
-        y.double(), activate(activation, x.double()), rtol=1e-5, atol=floor, equal_nan=True
+        y.double(), apply_activation(activation, x.double()), rtol=1e-5, atol=floor, equal_nan=True
     )
 
 

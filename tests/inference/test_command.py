@@ -11,7 +11,7 @@ from inference_samples import NEAREST, chain, conv, in_one_pass, ramp, run, save
 from PIL import Image
 
 import volnet
-from volnet.inference.predictor import Predictor
+from volnet.inference.predict import Predictor
 from volnet.network.model import read_model, write_model
 from volnet.volumes import open_volume
 

@@ -9,12 +9,11 @@ from inference_samples import chain, conv, in_one_pass, ramp, spec_of, standard
 
 from volnet import InputError
 from volnet.geometry import Box
-from volnet.inference.costs import plan_memory
 from volnet.inference.images.scaling import measure_scaling
 from volnet.inference.layout import Layout
+from volnet.inference.memory import plan_memory
 from volnet.inference.plan import best_plan, given_plan
-from volnet.inference.predict import predict
-from volnet.inference.predictor import Predictor
+from volnet.inference.predict import Predictor, predict
 from volnet.inference.turns import all_turns
 from volnet.inference.unpadded import unpadded
 from volnet.network.build import build_network
@@ -78,7 +77,7 @@ def test_a_small_machine_does_not_underrate_the_blocks_of_large_workers(monkeypa
     layout, needs = planning(unet("same"), (96, 96, 96), engine)
     plan = given_plan(layout, (96, 96, 96))
     needed = needs(plan)
-    monkeypatch.setattr("volnet.inference.footprint.usable_memory", lambda: 1 << 20)
+    monkeypatch.setattr("volnet.inference.memory.usable_memory", lambda: 1 << 20)
     assert needs(plan) >= needed
 
 
@@ -106,7 +105,7 @@ def test_a_block_is_rounded_up_to_the_pooling_grid_and_one_that_spans_the_volume
 
 
 def test_the_tuned_engine_touches_no_more_of_its_arena_than_planned(monkeypatch):
-    from volnet.inference.footprint import footprint
+    from volnet.inference.memory import footprint
     from volnet.network.tuned.memory import Arena
 
     graph = unet("same", (16, 32))

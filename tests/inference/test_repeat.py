@@ -12,7 +12,7 @@ from inference_samples import NEAREST, chain, conv, ramp, save_model
 
 import volnet
 from volnet.errors import Interrupted
-from volnet.inference.predictor import Predictor
+from volnet.inference.predict import Predictor
 from volnet.network.model import read_model, write_model
 
 NETWORK = chain(conv(3), conv(1))
@@ -23,7 +23,7 @@ EIGHT_BLOCKS = ("--block", "3,5,6")
 SIGNALLED = """
 import os, sys
 from volnet.cli.main import main
-from volnet.inference.predictor import Predictor
+from volnet.inference.predict import Predictor
 number, compute, calls = int(sys.argv.pop()), Predictor.compute, []
 def counted(*args):
     calls.append(1)

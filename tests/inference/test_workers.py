@@ -11,7 +11,7 @@ import zarr
 from inference_samples import NEAREST, chain, conv, ramp, save_model
 
 import volnet
-from volnet.inference.predictor import Predictor
+from volnet.inference.predict import Predictor
 
 POOLING = chain(
     conv(3),

@@ -2,8 +2,8 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -12,20 +12,19 @@ import torch
 from volnet.errors import InputError, VolnetError
 from volnet.files.recipe import Recipe, fingerprint
 from volnet.geometry import Box
-from volnet.inference.costs import estimate_seconds, plan_memory
 from volnet.inference.images.gate import is_repaired
-from volnet.inference.images.scaling import Scaling
+from volnet.inference.memory import plan_memory
 from volnet.inference.options import PredictionOptions
 from volnet.inference.plan import given_plan
-from volnet.inference.predictor import Context, Predictor
+from volnet.inference.predict import Computed, Context, Predictor
 from volnet.inference.prepare import prepare
 from volnet.inference.results import Result
-from volnet.inference.sources import Mask, Sources, arrange
+from volnet.inference.sources import Sources
 from volnet.jobs.job import Job
 from volnet.jobs.stages import Cost, Stage, block_stage
 from volnet.jobs.volume_output import VolumeOutput
 from volnet.network.build import find_device
-from volnet.network.model import Model, read_model
+from volnet.network.model import read_model
 from volnet.network.output import model_files
 from volnet.spec.graph import Graph
 from volnet.volumes import (
@@ -45,7 +44,6 @@ from volnet.volumes.partial import job_folder
 
 Names = Name | Mapping[str, Name]
 """A volume's name, or one for each node."""
-Computed = Mapping[str, Callable[[], np.ndarray]]
 Wanted = Mapping[Result, np.ndarray]
 
 REVISION = 1
@@ -74,26 +72,26 @@ def open_job(
     }
     mask = None if options.mask is None else as_mask(opened(options.mask, reading.secondary()))
     region = resolve_region(images[graph.inputs[0]], options.region, options.region_of, reading)
-    sources = arrange(model, images, region, mask, options)
-    if options.tta and not options.tta_as_images:
-        _check_turns(model, list(output_names))
+    sources = Sources(model, images, region, mask, options)
+    if options.tta and not options.tta_as_images:  # a turn swaps and shifts the channels of affinities
+        for node in output_names:
+            if model.target(node) is None and graph.nodes[node].channels > 2:
+                raise InputError(
+                    f'Nothing says what the channels of "{node}" are, and --tta would mix them up if they '
+                    "are affinities. Leave it out, or add --tta-as-images if each channel is a map of voxels."
+                )
 
     block = options.block and given_plan(sources.layout, options.block).tiling.block
     pending, protected = {}, [*model_files(Path(model_path)), options.region_of]
     for node, name in output_names.items():
-        result = Result(model, sources, node, options.dtype, raw=output_format(name).znn_layout)
-        recipe = _recipe(model, images, mask, result, options)
+        result = Result(sources, node, raw=output_format(name).znn_layout)
+        recipe = _recipe(sources, images, mask, result)
         output = job.output(
             name, result.info, recipe=recipe, options=options.writing, block=block, protected=protected
         )
         if not output.finished:
             pending[result] = output
-    if not pending:
-        return []
-    predictor = prepare(model, sources, list(pending), options, job)
-    if options.tta:  # a block then takes minutes
-        predictor.passed = job.partway
-    return [_stage(predictor, sources, pending, _AgreedEngines(predictor, runtime.engine, job))]
+    return [_stage(sources, pending, job)] if pending else []
 
 
 def _by_node(graph: Graph, names: Names, role: str) -> dict[str, Name]:
@@ -110,14 +108,9 @@ def _by_node(graph: Graph, names: Names, role: str) -> dict[str, Name]:
     return {node: named[node] for node in nodes if node in named}
 
 
-def _recipe(
-    model: Model,
-    images: Mapping[str, Volume],
-    mask: Volume | None,
-    result: Result,
-    options: PredictionOptions,
-) -> Recipe:
+def _recipe(sources: Sources, images: Mapping[str, Volume], mask: Volume | None, result: Result) -> Recipe:
     """What shapes an output's values by more than rounding."""
+    model, options = sources.model, sources.options
     scaled = {node: each.model_dump() for node, each in model.normalization.items()}
     repaired = [node for node, image in images.items() if is_repaired(model, node, image, options)]
     values = {
@@ -137,42 +130,21 @@ def _recipe(
     return Recipe("infer", REVISION, inputs, values | output | since_version_1, known)
 
 
-def _check_turns(model: Model, outputs: Sequence[str]) -> None:
-    """A turn swaps and shifts the channels of affinities, so --tta has to know them from others."""
-    for node in outputs:
-        if model.target(node) is None and model.spec.graph.nodes[node].channels > 2:
-            raise InputError(
-                f'Nothing says what the channels of "{node}" are, and --tta would mix them up if they are '
-                "affinities. Leave it out, or add --tta-as-images if each channel is a map of voxels."
-            )
-
-
-@dataclass
-class _AgreedEngines:
-    """Keeps every process of a job to the engines of its first block, so that the job repeats bit for bit.
+def _compute_first(predictor: Predictor, box: Box, context: Context, engine: str, job: Job) -> Computed:
+    """A process's first block, on the engines of the job's first, so that the job repeats bit for bit.
 
     A net chooses each layer's engine by timing, during its first pass. The ledger keeps one choice.
     """
-
-    predictor: Predictor
-    engine: str
-    job: Job
-    agreed: bool = False
-
-    def compute(self, box: Box, context: Context) -> Computed:
-        if self.agreed:
-            return self.predictor.compute(box, context)
-        choices = self.predictor.network.choices
-        choices.update(known := self.job.notes().get(self.engine, {}))
-        computed = self.predictor.compute(box, context)
-        self.agreed = True
-        theirs = self.job.notes({self.engine: choices}).get(self.engine, choices)
-        # Where the choice was known and still not followed, this machine lacks one of its engines.
-        if known or theirs.items() <= choices.items():
-            return computed
-        del computed  # another process was quicker, and timed the layers differently
-        choices.update(theirs)
-        return self.predictor.compute(box, context)
+    choices = predictor.network.choices
+    choices.update(known := job.notes().get(engine, {}))
+    computed = predictor.compute(box, context)
+    theirs = job.notes({engine: choices}).get(engine, choices)
+    # Where the choice was known and still not followed, this machine lacks one of its engines.
+    if known or theirs.items() <= choices.items():
+        return computed
+    del computed  # another process was quicker, and timed the layers differently
+    choices.update(theirs)
+    return predictor.compute(box, context)
 
 
 @contextlib.contextmanager
@@ -186,55 +158,64 @@ def _noticing_a_full_gpu() -> Iterator[None]:
         ) from None
 
 
-def _stage(
-    predictor: Predictor, sources: Sources, outputs: Mapping[Result, VolumeOutput], engines: _AgreedEngines
-) -> Stage:
-    layout, plan = predictor.layout, predictor.plan
-    mask = _without_blank(sources, predictor.scalings.get(layout.graph.inputs[0]))
+def _stage(sources: Sources, outputs: Mapping[Result, VolumeOutput], job: Job) -> Stage:
+    predictor = prepare(sources, list(outputs), job)
+    layout, plan, agreed = predictor.layout, predictor.plan, False
+    mask = _without_blank(sources, predictor)
+    if sources.options.tta:  # a block then takes minutes
+        predictor.passed = job.partway
 
     @_noticing_a_full_gpu()
     def read(box: Box) -> tuple[Context | None, Wanted]:
         if not predictor.wants(box, sources.mask) or not predictor.wants(box, mask):
             return None, {}
-        shares = {result: share for result in outputs if (share := layout.share(box, result.node)).size}
+        shares = predictor.shares(box)
         return predictor.read(box), {
-            result: mask.read(result.node, result.around(share)) for result, share in shares.items() if mask
+            result: layout.read_mask(mask, result.node, result.around(shares[result.node]))
+            for result in outputs
+            if mask and shares[result.node].size
         }
 
     @_noticing_a_full_gpu()
     def compute(box: Box, data: tuple[Context | None, Wanted]) -> tuple[Computed, Wanted]:
-        return {} if data[0] is None else engines.compute(box, data[0]), data[1]
+        nonlocal agreed
+        context, wanted = data
+        if context is None:
+            return {}, wanted
+        if agreed:
+            return predictor.compute(box, context), wanted
+        computed = _compute_first(predictor, box, context, sources.options.runtime.engine, job)
+        agreed = True
+        return computed, wanted
 
     def write(box: Box, data: tuple[Computed, Wanted]) -> None:
         computed, wanted = data
         for result, output in outputs.items():
             share = layout.share(box, result.node)
-            if share.size and (computed or result.nothing.any()):
-                values = (
-                    result.finish(share, computed[result.node](), wanted.get(result))
-                    if computed
-                    else result.empty(share)
-                )
+            if share.size and computed:
+                values = result.finish(share, computed[result.node](), wanted.get(result))
                 output.write(share.relative_to(result.box), values)
+            elif share.size and result.nothing.any():
+                output.write(share.relative_to(result.box), result.empty(share))
 
     @_noticing_a_full_gpu()
     def cost() -> Cost:
         memory = plan_memory(predictor.network, layout, predictor.outputs, plan)
-        return Cost(estimate_seconds(predictor, sources.mask), memory)
+        return Cost(predictor.estimate_seconds(sources.mask), memory)
 
     return block_stage(
         "predict", "Predicting", plan.tiling, read=read, write=write, compute=compute, cost=cost
     )
 
 
-def _without_blank(sources: Sources, scaling: Scaling | None) -> Mask | None:
+def _without_blank(sources: Sources, predictor: Predictor) -> Volume | None:
     """The job's mask, less the blank parts of the first input."""
+    scaling = predictor.scalings.get(sources.layout.graph.inputs[0])
     if not (scaling and (repairs := scaling.repairs) and repairs.any_blank):
         return sources.mask
 
     def read(box: Box) -> np.ndarray:
         inside = ~repairs.outside(sources.first, box)
-        return inside & sources.mask.volume.read(box) if sources.mask else inside
+        return inside & sources.mask.read(box) if sources.mask else inside
 
-    info = VolumeInfo(sources.first.info.shape, np.dtype(bool))
-    return Mask(sources.layout, View(sources.first, info, read))
+    return View(sources.first, VolumeInfo(sources.first.info.shape, np.dtype(bool)), read)

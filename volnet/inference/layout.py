@@ -10,22 +10,45 @@ pooling grid starting at position 0. A block is a window on that, so no block si
 import bisect
 import functools
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+
+import numpy as np
 
 from volnet.geometry import Box, Triple, triple
 from volnet.inference.turns import Turn, common_unit
 from volnet.spec.graph import Graph
+from volnet.volumes import Volume
+from volnet.volumes.views import gather
 
 
 @dataclass(frozen=True)
 class Layout:
-    """`volumes` is where each input's volume lies, and `region` the wanted voxels of the first output."""
+    """`volumes` is where each input's volume lies, and `region` the wanted voxels of the first output.
+
+    Blocks keep to any `grain`, counted from the region's start.
+    """
 
     graph: Graph
     volumes: Mapping[str, Box]
     region: Box
     turns: Sequence[Turn] = (Turn(),)
+    grain: Triple | None = None
+
+    @property
+    def step(self) -> Triple:
+        """What a block's size is a multiple of."""
+        return triple(map(math.lcm, self.graph.patches.step, self.grain or (1, 1, 1)))
+
+    def read_mask(self, mask: Volume, node: str, box: Box) -> np.ndarray:
+        """A mask of the first input, at the centres of a node's voxels. Beyond it, it is as at its edge."""
+        first = self.volumes[self.graph.inputs[0]]
+        axes = zip(box.start, box.stop, self.graph.patches.scale(node), first.start, first.shape, strict=True)
+        centres = [
+            ((2 * np.arange(a, b) + 1) * scale.numerator // (2 * scale.denominator) - at).clip(0, size - 1)
+            for a, b, scale, at, size in axes
+        ]
+        return gather(mask, centres)
 
     def whole(self, output: str) -> Box:
         """The voxels of an output that the first input's volume covers."""
@@ -53,6 +76,11 @@ class Layout:
         for turn in self.turns:
             patch = Box.of(turn.symmetry.move_shape(size), self.patch(block, turn).start)
             yield turn, self.place(patch, turn)
+
+    def context(self, block: Box, size: Triple) -> dict[str, Box]:
+        """The voxels of each input that all those passes read."""
+        passes = [placed for _, placed in self.passes(block, size)]
+        return {node: hull(placed[node] for placed in passes) for node in self.graph.inputs}
 
     def share(self, block: Box, output: str) -> Box:
         """The voxels of an output that a block writes. One that two blocks touch belongs to the later."""
@@ -82,13 +110,9 @@ class Layout:
 
         if start >= stop or min(spare(start, stop)) >= 0:
             return start, stop
-        start = _first(range(start, stop), lambda first: spare(first, stop)[0] >= 0)
-        return start, _first(range(start, stop), lambda last: spare(start, last + 1)[1] < 0)
-
-
-def _first(candidates: range, holds: Callable[[int], bool]) -> int:
-    """The first for which a condition holds that then stays true, or the range's stop."""
-    return candidates.start + bisect.bisect_left(candidates, True, key=holds)
+        start += bisect.bisect_left(range(start, stop), True, key=lambda first: spare(first, stop)[0] >= 0)
+        kept = bisect.bisect_left(range(start, stop), True, key=lambda last: spare(start, last + 1)[1] < 0)
+        return start, start + kept
 
 
 def valid_shift(graph: Graph) -> Triple:

@@ -53,37 +53,21 @@ class Plan:
         return cls(Tiling(Box(start, stop), block), patch)
 
 
-@dataclass(frozen=True)
-class Sharing:
-    """How many `workers` need blocks, and any `grain`, from the region's start, that blocks must keep to."""
-
-    workers: int = 1
-    grain: Triple | None = None
-
-
-UNSHARED = Sharing()
-
-
-def given_plan(layout: Layout, block: Triple, sharing: Sharing = UNSHARED) -> Plan:
+def given_plan(layout: Layout, block: Triple) -> Plan:
     """Blocks of a given size, rounded up to the pooling grid and the grain."""
-    box = _tiled_box(layout, sharing)
-    sizes = [-(-size // step) * step for size, step in zip(block, _steps(layout, sharing), strict=True)]
+    box = _tiled_box(layout)
+    sizes = [-(-size // step) * step for size, step in zip(block, layout.step, strict=True)]
     # The box may start a little before the region, which must not add a block to one that spans it.
     spans = [size >= wanted for size, wanted in zip(sizes, layout.region.shape, strict=True)]
     return _plan(layout, box, triple(box.shape[axis] if spans[axis] else sizes[axis] for axis in range(3)))
 
 
 def best_plan(
-    layout: Layout,
-    memory: int,
-    needs: Callable[[Plan], int],
-    sharing: Sharing = UNSHARED,
-    *,
-    or_least: bool = False,
+    layout: Layout, memory: int, needs: Callable[[Plan], int], workers: int = 1, *, or_least: bool = False
 ) -> Plan:
     """The quickest plan among those whose `needs`, in bytes, are within `memory`."""
-    box = _tiled_box(layout, sharing)
-    blocks, work = _worthwhile_blocks(layout, box, sharing)
+    box = _tiled_box(layout)
+    blocks, work = _worthwhile_blocks(layout, box, workers)
 
     def plan(index: int) -> Plan:
         return _plan(layout, box, triple(blocks[index]))
@@ -93,15 +77,14 @@ def best_plan(
             return plan(0)
         raise InputError(
             f"{format_bytes(memory)} of memory is too little for this net: its smallest block"
-            f"{' of whole chunks' if sharing.grain else ''}, {format_shape(blocks[0].tolist())}, needs "
+            f"{' of whole chunks' if layout.grain else ''}, {format_shape(blocks[0].tolist())}, needs "
             f"{format_bytes(least)}. Give a larger --memory"
-            f"{', or smaller --chunks or --zarr-shards' if sharing.grain else ''}."
+            f"{', or smaller --chunks or --zarr-shards' if layout.grain else ''}."
         )
 
     def too_large(index: int) -> bool:
-        return (
-            2 * largest_tensor(layout.graph, plan(index).patch) > MOST_VALUES or needs(plan(index)) > memory
-        )
+        tried = plan(index)
+        return 2 * largest_tensor(layout.graph, tried.patch) > MOST_VALUES or needs(tried) > memory
 
     # Bisection ends just past a plan that it saw fit, even where needs do not quite rise with size.
     largest = bisect.bisect_left(range(len(blocks)), True, lo=1, key=too_large) - 1
@@ -121,18 +104,14 @@ def block_work(graph: Graph, patch: Triple) -> float:
     )
 
 
-def _steps(layout: Layout, sharing: Sharing) -> Triple:
-    return triple(map(math.lcm, layout.graph.patches.step, sharing.grain or (1, 1, 1)))
-
-
 def _plan(layout: Layout, box: Box, block: Triple) -> Plan:
     return Plan(Tiling(box, block), layout.patch_size(Box.of(block, box.start)))
 
 
-def _tiled_box(layout: Layout, sharing: Sharing) -> Box:
+def _tiled_box(layout: Layout) -> Box:
     """The region, from the first voxel that its first patch gives anyway. Then no patch starts with waste."""
     region, patches = layout.region, layout.graph.patches
-    if sharing.grain:  # whole chunks matter more
+    if layout.grain:  # whole chunks matter more
         return region
     start, anchor = list(region.start), patches.cover(region).start
     for back in range(1, max(patches.step)):
@@ -143,22 +122,22 @@ def _tiled_box(layout: Layout, sharing: Sharing) -> Box:
     return Box(triple(start), region.stop)
 
 
-def _worthwhile_blocks(layout: Layout, box: Box, sharing: Sharing) -> tuple[np.ndarray, np.ndarray]:
+def _worthwhile_blocks(layout: Layout, box: Box, workers: int) -> tuple[np.ndarray, np.ndarray]:
     """Block shapes from small to large, each less work for a worker than all before it, and that work."""
     graph = layout.graph
-    sizes = [
-        _even_sizes(length, step) for length, step in zip(box.shape, _steps(layout, sharing), strict=True)
-    ]
+    sizes = [_even_sizes(length, step) for length, step in zip(box.shape, layout.step, strict=True)]
     firsts = [_input_lengths(layout, box, axis, sizes[axis]) for axis in range(3)]
     grid = [len(each) for each in sizes]
     bulk, work = np.zeros(grid), np.full(grid, len(graph.nodes) * _WORK_PER_NODE)
     for name, node in graph.nodes.items():
         lengths = zip(graph.fit.lengths[name], firsts, strict=True)
-        voxels = _outer([float(length.slope) * first + float(length.extra) for length, first in lengths])
+        voxels = math.prod(
+            np.ix_(*(float(each.slope) * first + float(each.extra) for each, first in lengths))
+        )
         bulk += node.channels * voxels
         work += _work_per_voxel(graph, name) * voxels
-    counts = _outer([-(-length // each) for length, each in zip(box.shape, sizes, strict=True)])
-    work *= np.ceil(counts / sharing.workers)
+    counts = math.prod(np.ix_(*(-(-length // each) for length, each in zip(box.shape, sizes, strict=True))))
+    work *= np.ceil(counts / workers)
     order = np.lexsort((work.ravel(), bulk.ravel()))
     ranked = work.ravel()[order]
     better = np.r_[True, ranked[1:] < np.minimum.accumulate(ranked)[:-1]]
@@ -182,16 +161,10 @@ def _input_lengths(layout: Layout, box: Box, axis: int, sizes: np.ndarray) -> np
     return layout.graph.fit.smallest[axis] + beyond * float(patches.scale(layout.graph.outputs[0])[axis])
 
 
-def _outer(vectors: list[np.ndarray]) -> np.ndarray:
-    return np.einsum("z,y,x->zyx", *vectors)
-
-
 def _work_per_voxel(graph: Graph, node: str) -> float:
     work = float(_WORK_PER_VALUE * graph.nodes[node].channels)
     for name in graph.into(node):
         if isinstance(edge := graph.edges[name], Weighted):
-            spread = (
-                1 if isinstance(edge, Conv) else math.prod(window.stride for window in graph.windows[name])
-            )
-            work += math.prod(graph.weight_shape(name)) / spread
+            strides = math.prod(window.stride for window in graph.windows[name])
+            work += math.prod(graph.weight_shape(name)) / (1 if isinstance(edge, Conv) else strides)
     return work

@@ -6,7 +6,6 @@ from volnet.affinities.layouts import stored_order
 from volnet.errors import InputError, VolnetError
 from volnet.geometry import Box
 from volnet.inference.sources import Sources
-from volnet.network.model import Model
 from volnet.volumes import VolumeInfo
 from volnet.volumes.views import position
 
@@ -14,8 +13,8 @@ from volnet.volumes.views import position
 class Result:
     """A `raw` tensor gets affinities in ZNN's order. `nothing` is each channel's value for no object."""
 
-    def __init__(self, model: Model, sources: Sources, node: str, dtype: str, *, raw: bool) -> None:
-        layout = sources.layout
+    def __init__(self, sources: Sources, node: str, *, raw: bool) -> None:
+        model, layout, dtype = sources.model, sources.layout, sources.options.dtype
         self.node, self._offsets = node, model.offsets.get(node, ())
         attrs, channels = model.outputs.get(node, {}), layout.graph.nodes[node].channels
         target = model.target(node)
@@ -44,8 +43,9 @@ class Result:
         `wanted` marks the voxels `around` it that are neither masked nor blank, if there are any others.
         """
         if not np.isfinite([values.min(), values.max()]).all():
+            where = position(box.relative_to(self.box), ~np.isfinite(values))
             raise VolnetError(
-                f'The net\'s output "{self.node}" is not finite at {self._where(box, ~np.isfinite(values))}. '
+                f'The net\'s output "{self.node}" is not finite at {where}. '
                 "Check the input's values there, and that it is normalised as in training."
             )
         if self._least:
@@ -74,17 +74,14 @@ class Result:
             if values.min() <= low - rounding or values.max() >= high + rounding:
                 wrong = (values <= low - rounding) | (values >= high + rounding)
                 raise InputError(
-                    f"--dtype {dtype} holds predictions from {low} to {high}, but "
-                    f'output "{self.node}" is {values[wrong][0]:.4g} at {self._where(box, wrong)}. '
+                    f'--dtype {dtype} holds predictions from {low} to {high}, but output "{self.node}" is '
+                    f"{values[wrong][0]:.4g} at {position(box.relative_to(self.box), wrong)}. "
                     "Use --dtype float32."
                 )
         if dtype == np.uint8:
             values *= 255
             np.rint(values, out=values)
         return values.astype(dtype, copy=False)
-
-    def _where(self, box: Box, wrong: np.ndarray) -> str:
-        return position(box.relative_to(self.box), wrong)
 
 
 def _describe(sources: Sources, node: str, box: Box) -> VolumeInfo:

@@ -2,21 +2,18 @@
 
 import logging
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
 from volnet.errors import InputError
-from volnet.geometry import Box, format_shape, triple
-from volnet.inference.layout import Layout, hull, regrid, valid_shift
+from volnet.geometry import Box, format_shape
+from volnet.inference.layout import Layout, regrid, valid_shift
 from volnet.inference.options import PredictionOptions
 from volnet.inference.turns import all_turns, context_sizes
-from volnet.jobs.tiling import Tiling
 from volnet.network.model import Model
 from volnet.spec.graph import Graph
 from volnet.volumes import View, Volume, VolumeInfo, align, crop
-from volnet.volumes.cutting import piece_shape
-from volnet.volumes.views import gather
 
 # A net's kernels are learnt in voxels, so it fails without a sign on structures of another size.
 LARGEST_VOXEL_RATIO = 1.25
@@ -24,92 +21,60 @@ LARGEST_VOXEL_RATIO = 1.25
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Mask:
-    """A mask as any input or output sees it. `volume` is boolean, on the first input's own grid."""
+class Sources:
+    """A job over `region` of the first input: each input's volume, and where it lies in `layout`.
 
-    layout: Layout
-    volume: Volume
+    Any `mask` is boolean, on the first input's own grid.
+    """
 
-    def read(self, node: str, box: Box) -> np.ndarray:
-        """The mask at the centre of each voxel of a box. Beyond the volume, it is as at the edge."""
-        graph = self.layout.graph
-        first = self.layout.volumes[graph.inputs[0]]
-        axes = zip(box.start, box.stop, graph.patches.scale(node), first.start, first.shape, strict=True)
-        centres = [
-            ((2 * np.arange(a, b) + 1) * scale.numerator // (2 * scale.denominator) - at).clip(0, size - 1)
-            for a, b, scale, at, size in axes
-        ]
-        return gather(self.volume, centres)
+    def __init__(
+        self,
+        model: Model,
+        images: Mapping[str, Volume],
+        region: Box,
+        mask: Volume | None,
+        options: PredictionOptions,
+    ) -> None:
+        self.model, self.options, graph = model, options, model.spec.graph
+        name = graph.inputs[0]
+        first = images[name]
+        for node, image in images.items():
+            _check_channels(graph, node, image)
+        if not options.ignore_voxel_size:
+            _check_voxel_size(model, first)
 
-    def of_input(self, node: str) -> Volume:
+        shift = valid_shift(graph) if options.edge == "valid" else (0, 0, 0)
+        origin = Box.of((0, 0, 0), (-by for by in shift))
+        self.volumes, boxes, covered = {}, {}, region
+        for node in graph.inputs:
+            aligned, own = align(_on_grid(graph, first, node), images[node])
+            self.volumes[node] = crop(aligned, own)
+            boxes[node] = own.shift(regrid(graph, origin, name, node).start)
+            covered = covered.intersect(regrid(graph, own, node, name))
+            if covered.size == 0 or (covered != region and (options.region or options.region_of)):
+                raise InputError(
+                    f"{images[node].name} covers only {regrid(graph, own, node, name)} of {first.name}. "
+                    "Choose a --region that lies within every input."
+                )
+        self.first = self.volumes[name]
+        if covered != region:
+            log.info(f"Predicting the voxels {covered} of {first.name}, which every input covers.")
+
+        layout = Layout(graph, boxes, regrid(graph, covered.shift(origin.start), name, graph.outputs[0]))
+        if options.tta:
+            voxel_size = model.voxel_size or first.info.voxel_size
+            targets = {node: target for node in graph.outputs if (target := model.target(node))}
+            layout = replace(layout, turns=all_turns(graph, boxes[name], voxel_size, targets))
+        self.layout = _valid_only(layout, first) if options.edge == "valid" else layout
+        self.mask = mask and align(first, mask, resample=True)[0]
+
+    def mask_of(self, node: str) -> Volume | None:
         """The mask on the grid of an input's volume."""
+        if (mask := self.mask) is None:
+            return None
         lies = self.layout.volumes[node]
         info = VolumeInfo(lies.shape, np.dtype(bool))
-        return View(self.volume, info, lambda box: self.read(node, box.shift(lies.start)), node)
-
-    def bounds(self) -> Box | None:
-        """The least box of the first output that holds every wanted voxel of any output."""
-        layout, found = self.layout, []
-        graph = layout.graph
-        for piece in Tiling(layout.region, piece_shape(layout.region.shape, 4, (1, 1, 1))):
-            for node in graph.outputs:
-                box = graph.patches.on_grid(piece, node)
-                if (inside := self.read(node, box)).any():
-                    hits = [np.flatnonzero(inside.any(axis=others)) for others in ((1, 2), (0, 2), (0, 1))]
-                    marked = Box(triple(at[0] for at in hits), triple(at[-1] + 1 for at in hits))
-                    found.append(regrid(graph, marked.shift(box.start), node, graph.outputs[0]))
-        return hull(found).intersect(layout.region) if found else None
-
-
-@dataclass(frozen=True)
-class Sources:
-    """Each input's volume, where it lies in `layout`, and the mask if there is one."""
-
-    layout: Layout
-    volumes: Mapping[str, Volume]
-    mask: Mask | None
-
-    @property
-    def first(self) -> Volume:
-        return self.volumes[self.layout.graph.inputs[0]]
-
-
-def arrange(
-    model: Model, images: Mapping[str, Volume], region: Box, mask: Volume | None, options: PredictionOptions
-) -> Sources:
-    """Lay out a job over `region` of the first input."""
-    graph = model.spec.graph
-    name = graph.inputs[0]
-    first = images[name]
-    for node, image in images.items():
-        _check_channels(graph, node, image)
-    if not options.ignore_voxel_size:
-        _check_voxel_size(model, first)
-
-    shift = valid_shift(graph) if options.edge == "valid" else (0, 0, 0)
-    origin = Box.of((0, 0, 0), (-by for by in shift))
-    volumes, boxes, covered = {}, {}, region
-    for node in graph.inputs:
-        aligned, own = align(_on_grid(graph, first, node), images[node])
-        volumes[node], boxes[node] = crop(aligned, own), own.shift(regrid(graph, origin, name, node).start)
-        covered = covered.intersect(regrid(graph, own, node, name))
-        if covered.size == 0 or (covered != region and (options.region or options.region_of)):
-            raise InputError(
-                f"{images[node].name} covers only {regrid(graph, own, node, name)} of {first.name}. "
-                "Choose a --region that lies within every input."
-            )
-    if covered != region:
-        log.info(f"Predicting the voxels {covered} of {first.name}, which every input covers.")
-
-    layout = Layout(graph, boxes, regrid(graph, covered.shift(origin.start), name, graph.outputs[0]))
-    if options.tta:
-        voxel_size = model.voxel_size or first.info.voxel_size
-        targets = {node: target for node in graph.outputs if (target := model.target(node))}
-        layout = replace(layout, turns=all_turns(graph, boxes[name], voxel_size, targets))
-    if options.edge == "valid":
-        layout = _valid_only(layout, first)
-    return Sources(layout, volumes, Mask(layout, align(first, mask, resample=True)[0]) if mask else None)
+        return View(mask, info, lambda box: self.layout.read_mask(mask, node, box.shift(lies.start)), node)
 
 
 def _on_grid(graph: Graph, first: Volume, node: str) -> Volume:

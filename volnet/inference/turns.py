@@ -31,22 +31,13 @@ class Turn:
 
     def move(self, box: Box, scale: Sequence[Fraction]) -> Box:
         """Where a box of voxels of this `scale` lies in the turned volume."""
-        return _transposed(self._flipped(box, scale), self.symmetry)
+        return self.symmetry.move_box(box, self._mirror(scale))
 
     def move_back(self, box: Box, scale: Sequence[Fraction]) -> Box:
-        return self._flipped(_transposed(box, self.symmetry.inverse), scale)
+        return self.symmetry.inverse.move_box(box, self.symmetry.move_shape(self._mirror(scale)))
 
-    def _flipped(self, box: Box, scale: Sequence[Fraction]) -> Box:
-        start, stop = list(box.start), list(box.stop)
-        for axis, flip in zip(self.symmetry.order, self.symmetry.flips, strict=True):
-            if flip:
-                mirror = self.mirror[axis] // scale[axis]
-                start[axis], stop[axis] = mirror - stop[axis], mirror - start[axis]
-        return Box(triple(start), triple(stop))
-
-
-def _transposed(box: Box, symmetry: Symmetry) -> Box:
-    return Box(symmetry.move_shape(box.start), symmetry.move_shape(box.stop))
+    def _mirror(self, scale: Sequence[Fraction]) -> Triple:
+        return triple(at // by for at, by in zip(self.mirror, scale, strict=True))
 
 
 def common_unit(graph: Graph, nodes: Sequence[str]) -> Triple:
@@ -65,15 +56,14 @@ def all_turns(
             node: each.moved(symmetry, graph.nodes[node].channels) or [] for node, each in targets.items()
         }
 
-    unit = common_unit(graph, [*graph.inputs, *graph.outputs])
+    patches, ends, context = graph.patches, [*graph.inputs, *graph.outputs], context_sizes(graph)
+    unit = common_unit(graph, ends)
     mirror = triple(-(-(a + b) // by) * by for a, b, by in zip(volume.start, volume.stop, unit, strict=True))
-    traits = _axis_traits(graph)
+    # Two axes may change places only if the net pools, scales and sees as far along both.
+    traits = list(zip(context, patches.step, patches.smallest, *map(patches.scale, ends), strict=True))
     # A net that treats the positions along an axis one by one cannot tell a flip of it.
     flips = [Symmetry(flips=(axis == 0, axis == 1, axis == 2)) for axis in range(3)]
-    blind = [
-        n == 1 and moved(flip) == moved(Symmetry())
-        for n, flip in zip(context_sizes(graph), flips, strict=True)
-    ]
+    blind = [n == 1 and moved(flip) == moved(Symmetry()) for n, flip in zip(context, flips, strict=True)]
     turns = []
     for symmetry in symmetries(voxel_size):
         channels = moved(symmetry)
@@ -90,12 +80,6 @@ def context_sizes(graph: Graph) -> list[int]:
     """Along each axis, the most voxels of an input that go into one voxel of output."""
     sizes = graph.patches.input_sizes(graph.patches.cover(Box.of((1, 1, 1))).shape)
     return [max(along) for along in zip(*sizes.values(), strict=True)]
-
-
-def _axis_traits(graph: Graph) -> list[tuple[object, ...]]:
-    """Two axes may change places only if the net pools, scales and sees as far along both."""
-    scales = [graph.patches.scale(node) for node in (*graph.inputs, *graph.outputs)]
-    return list(zip(context_sizes(graph), graph.patches.step, graph.patches.smallest, *scales, strict=True))
 
 
 def _reach(graph: Graph, channels: Mapping[str, list[Shifted]]) -> tuple[Triple, Triple]:

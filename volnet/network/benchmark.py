@@ -13,8 +13,7 @@ from torch import Tensor, nn
 from volnet.geometry import Triple
 from volnet.kernels.compiler import set_threads
 from volnet.kernels.net.peak import spin
-from volnet.network import operations
-from volnet.network.module import Network
+from volnet.network.module import Network, apply_activation
 from volnet.spec import costs, edges
 from volnet.spec.load import SHIPPED, Spec, load_spec
 
@@ -77,7 +76,7 @@ class PlainNetwork(nn.Module):
             x += self._edge(edge, values, None)
         if name in self.norms:
             x = self.norms[name](x)
-        return operations.activate(self.graph.nodes[name].activation, x, in_place=first in self.kernels)
+        return apply_activation(self.graph.nodes[name].activation, x, in_place=first in self.kernels)
 
     def _edge(self, name: str, values: dict[str, Tensor], bias: Tensor | None) -> Tensor:
         edge, windows, dilation = self.graph.edges[name], self.graph.windows[name], self.graph.dilation(name)

@@ -1,16 +1,17 @@
 """A graph as a plain PyTorch module. Faster engines override its steps, and keep its parameters."""
 
+import functools
 import math
 from collections.abc import Mapping
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from volnet.errors import InputError
-from volnet.geometry import format_shape
-from volnet.network import operations
-from volnet.network.initialise import block_means, initial_values
+from volnet.geometry import Triple, format_shape
 from volnet.spec.edges import Context, Conv, ConvTranspose, Weighted
+from volnet.spec.functions import Activation, Initialiser
 from volnet.spec.graph import Graph
 from volnet.spec.nodes import Node
 
@@ -37,12 +38,10 @@ class Network(nn.Module):
             for edge_name in graph.into(name):
                 if isinstance(edge := graph.edges[edge_name], Weighted) and edge.share is None:
                     weight = _initial_weight(edge, graph.weight_shape(edge_name), random)
-                    self.register_parameter(
-                        state_key(edge_name, "weight"), nn.Parameter(weight, not edge.frozen)
-                    )
+                    setattr(self, state_key(edge_name, "weight"), nn.Parameter(weight, not edge.frozen))
             if node.bias:
-                bias = initial_values(node.init, (node.channels,), node.channels, random)
-                self.register_parameter(state_key(name, "bias"), nn.Parameter(bias, not node.frozen))
+                bias = _initial_values(node.init, (node.channels,), node.channels, random)
+                setattr(self, state_key(name, "bias"), nn.Parameter(bias, not node.frozen))
             if node.norm:
                 self.add_module(state_key(name, "norm"), _make_norm(node).requires_grad_(not node.frozen))
         self.train()
@@ -108,7 +107,7 @@ class Network(nn.Module):
         """A node's value, from those of the nodes that its edges read."""
         graph = self.graph
         parts = [self.apply_edge(edge, values[graph.edges[edge].source]) for edge in graph.into(name)]
-        combined = operations.combine(graph.nodes[name], parts)
+        combined = _combine(graph.nodes[name], parts)
         del parts
         return self.finish_node(name, combined, activate=activate)
 
@@ -130,7 +129,7 @@ class Network(nn.Module):
             x = norm(x)
         if not activate:
             return x
-        return operations.activate(self.graph.nodes[name].activation, x, in_place=x is not combined)
+        return apply_activation(self.graph.nodes[name].activation, x, in_place=x is not combined)
 
     def _check_enough_to_normalise(self, name: str, x: Tensor, norm: nn.Module) -> None:
         node = self.graph.nodes[name]
@@ -145,15 +144,82 @@ class Network(nn.Module):
             )
 
 
+def _combine(node: Node, parts: list[Tensor]) -> Tensor:
+    """Join what the edges deliver into a node's `(c, z, y, x)`, broadcasting axes of size 1."""
+    if len(parts) == 1:
+        return parts[0]
+    if node.combine == "concat":
+        axis = node.axis + 1
+        across = torch.broadcast_shapes(*(part.narrow(axis, 0, 1).shape for part in parts))
+        return torch.cat([part.expand(*across[:axis], -1, *across[axis + 1 :]) for part in parts], axis)
+    pair = {"product": torch.mul, "max": torch.maximum}.get(node.combine, torch.add)
+    total = functools.reduce(pair, parts)
+    return total / len(parts) if node.combine == "mean" else total
+
+
+def apply_activation(activation: Activation, x: Tensor, *, in_place: bool = False) -> Tensor:
+    """With `in_place`, `x` may be overwritten."""
+    match activation.type, activation.args:
+        case "linear", (a, b):
+            return x if activation.is_identity else a * x + b
+        case "relu", _:
+            return F.relu(x, in_place)
+        case "leaky_relu", (slope,):
+            return F.leaky_relu(x, slope, in_place and slope > 0)
+        case "elu", (alpha,):
+            return F.elu(x, alpha, in_place and alpha > 0)
+        case "gelu", _:
+            return F.gelu(x)
+        case "tanh", (a, b):
+            return x.tanh() if (a, b) == (1, 1) else a * (b * x).tanh()
+        case "soft_sign", _:
+            return F.softsign(x)
+        case "sigmoid", _:
+            return x.sigmoid()
+        case "forward_sigmoid", _:
+            return x.detach().sigmoid() + (x - x.detach()) if x.requires_grad else x.sigmoid()
+        case _:
+            assert activation.type == "softmax"
+            return x.softmax(1)
+
+
+def _initial_values(
+    init: Initialiser, shape: tuple[int, ...], fan_in: float, random: torch.Generator
+) -> Tensor:
+    """`fan_in` is the number of values that each output voxel sums."""
+    values = torch.zeros(shape, device="cpu")
+    match init.type, init.args:
+        case "constant", (value,):
+            values.fill_(value)
+        case "uniform", (low, high):
+            values.uniform_(low, high, generator=random)
+        case "gaussian", (mean, deviation):
+            values.normal_(mean, deviation, generator=random)
+        case "bernoulli", (chance,):
+            values.bernoulli_(chance, generator=random)
+        case "xavier", _:
+            values.uniform_(-math.sqrt(3 / fan_in), math.sqrt(3 / fan_in), generator=random)
+        case "msra", _:
+            values.normal_(0, math.sqrt(2 / fan_in), generator=random)
+    return values
+
+
+def block_means(weight: Tensor, block: Triple) -> Tensor:
+    """A kernel with each block replaced by its mean, which is what `repeat` asks for."""
+    if max(block) == 1:
+        return weight
+    split = [n for size, by in zip(weight.shape[2:], block, strict=True) for n in (size // by, by)]
+    blocks = weight.reshape(*weight.shape[:2], *split)
+    return blocks.mean((3, 5, 7), keepdim=True).expand_as(blocks).reshape(weight.shape)
+
+
 def _initial_weight(edge: Weighted, shape: tuple[int, ...], random: torch.Generator) -> Tensor:
     if isinstance(edge, ConvTranspose):
-        return initial_values(
-            edge.init, shape, shape[0] * math.prod(edge.size) / math.prod(edge.stride), random
-        )
+        fan_in = shape[0] * math.prod(edge.size) / math.prod(edge.stride)
+        return _initial_values(edge.init, shape, fan_in, random)
     assert isinstance(edge, Conv)
-    return block_means(
-        initial_values(edge.init, shape, math.prod(shape[1:]), random), edge.repeat
-    ).contiguous()
+    values = _initial_values(edge.init, shape, math.prod(shape[1:]), random)
+    return block_means(values, edge.repeat).contiguous()
 
 
 def _make_norm(node: Node) -> nn.Module:

@@ -67,12 +67,6 @@ def neighbours(image: np.ndarray, *at: np.ndarray) -> np.ndarray:
     return np.sort(image[index], -2)
 
 
-def stands_out(values: np.ndarray, around: np.ndarray, step: np.ndarray, but: int) -> np.ndarray:
-    """Whether values lie a `step` above or below all `but` a few of their `neighbours`."""
-    step = step + (around[..., 5, :] - around[..., 2, :])  # bright objects are noisy
-    return (values > around[..., -1 - but, :] + step) | (values < around[..., but, :] - step)
-
-
 def despike(image: np.ndarray, limits: np.ndarray) -> None:
     """Give the hot and dead pixels of a `(z, y, x)` image their neighbours' median, in place.
 
@@ -86,8 +80,9 @@ def despike(image: np.ndarray, limits: np.ndarray) -> None:
     at = np.unravel_index(np.flatnonzero(suspect), image.shape)
     values, around = image[at], neighbours(image, *at)
     step, low, high = (each[at[0], 0, 0] for each in (step, low, high))
+    step = step + (around[5] - around[2])  # bright objects are noisy
     # One like neighbour is allowed. A thin membrane has two.
-    wrong = stands_out(values, around, step, 1) | (values < low) | (values > high)
+    wrong = (values > around[-2] + step) | (values < around[1] - step) | (values < low) | (values > high)
     image[at] = np.where(wrong, (around[3] + around[4]) / 2, values).clip(low, high)
 
 

@@ -13,6 +13,7 @@ from volnet.inference.images.scaling import Scaling, can_repair, measure_scaling
 from volnet.inference.images.statistics import read_mask
 from volnet.inference.images.survey import Survey, survey
 from volnet.inference.options import PredictionOptions
+from volnet.inference.sources import Sources
 from volnet.inference.turns import context_sizes
 from volnet.network.model import Model
 from volnet.progress import Progress
@@ -22,16 +23,14 @@ from volnet.volumes import ArrayVolume, ReadOptions, Volume, as_image, open_volu
 _SAMPLE_SIDE, _SAMPLE_VOXELS = 384, 1 << 23
 
 
-def scale_input(
-    model: Model,
-    node: str,
-    volume: Volume,
-    options: PredictionOptions,
-    mask: Volume | None,
-    needed: Box,
-    progress: Progress,
-) -> Scaling:
+def scale_input(sources: Sources, node: str, needed: Box, progress: Progress) -> Scaling:
     """How a job reads one input. `needed` bounds the boxes that it will read."""
+    model, options, volume, mask = (
+        sources.model,
+        sources.options,
+        sources.volumes[node],
+        sources.mask_of(node),
+    )
     if options.normalize == "none":
         return measure_scaling(volume, Normalization(method="none"))
     normalization, first = model.normalization[node], node == model.spec.graph.inputs[0]
@@ -127,9 +126,8 @@ def _refuse_defects(model: Model, node: str, sample: Volume, mask: Volume | None
 def _drifts(found: Survey, voxel_size: Spacing | None) -> bool:
     """Levels are in deviations. Serial sections always flicker a little, so a net for them has seen that."""
     whole = found.statistics.pooled()
-    level = ((found.gain - 1) * whole.mean + found.shift) / np.where(
-        whole.deviation > 0, whole.deviation, np.inf
-    )
+    deviation = np.where(whole.deviation > 0, whole.deviation, np.inf)
+    level = ((found.gain - 1) * whole.mean + found.shift) / deviation
     sustained, gain = (ndimage.median_filter(each, (1, 9), mode="nearest") for each in (level, found.gain))
     serial = voxel_size is None or voxel_size[0] > 1.5 * voxel_size[1]
     jumps = np.abs(level - sustained).max() > (2 if serial else 0.8)

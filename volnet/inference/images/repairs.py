@@ -91,9 +91,8 @@ class Repairs:
             defects.fill_across(image, blank[kept])
         for z in np.flatnonzero((self.lost | self.bridged)[box.slices[0]]) + box.start[0] - near.start[0]:
             source = self.sources[sections][z]
-            np.copyto(
-                image[:, z], image[:, source - near.start[0]] if source >= 0 else 0, where=blank[kept][z]
-            )
+            other = image[:, source - near.start[0]] if source >= 0 else 0
+            np.copyto(image[:, z], other, where=blank[kept][z])
         return np.ascontiguousarray(image[:, *box.relative_to(near).slices], np.float32)
 
     def _around(self, volume: Volume, box: Box, halo: int) -> Box:

@@ -96,9 +96,8 @@ def _spread_over(marked: np.ndarray, count: int) -> tuple[np.ndarray, ...]:
 def _sample(section: Section, values: np.ndarray, imaged: np.ndarray, rate: float) -> None:
     if count := int(np.count_nonzero(imaged)):
         sparse = count < imaged.size  # within a small mask or a wide margin
-        y, x = _spread_over(
-            imaged, max(math.ceil(count * rate), _LEAST_SAMPLES * (sparse and not section.samples))
-        )
+        least = _LEAST_SAMPLES if sparse and not section.samples else 0
+        y, x = _spread_over(imaged, max(math.ceil(count * rate), least))
         around = defects.neighbours(values, y, x)
         beside = values[:, np.abs(y - 1) % len(imaged), np.abs(x - 1) % imaged.shape[1]]
         section.samples.append(np.stack([values[:, y, x], beside, around[:, 3], around[:, 4]], 1))

@@ -6,13 +6,15 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import ndimage
 
-from volnet.inference.images.drift import PERCENTILES, find_drift, is_tissue
 from volnet.inference.images.repairs import Repairs
 from volnet.inference.images.sections import Section, Value, sample_sections
 from volnet.inference.images.statistics import Statistics
 from volnet.progress import Progress, silent
 from volnet.volumes import Volume
 
+_PERCENTILES = (0.002, 0.05, 0.5, 0.95, 0.998)
+# How far the logarithm of contrast varies by content alone: in tissue, and among objects on a background.
+_TISSUE, _OBJECTS = 0.15, 0.5
 _LEAST_SAMPLES = 400
 _NEARBY = 19
 
@@ -55,7 +57,7 @@ def survey(volume: Volume, mask: Volume | None = None, progress: Progress = sile
     # The few voxels that rise above a flat background say nothing of a section's brightness.
     if known.sum() > 1 and np.mean(imaged[~lost] >= 0.8 * shown[~lost]) > 0.6:
         for channel in range(channels):
-            found = find_drift(traits[:5, channel, known], traits[5, channel, known])
+            found = _drift(traits[:5, channel, known], traits[5, channel, known])
             gain[channel], shift[channel] = (np.interp(range(depth), np.flatnonzero(known), f) for f in found)
 
     def levelled(array: np.ndarray, z: int) -> np.ndarray:
@@ -71,9 +73,8 @@ def survey(volume: Volume, mask: Volume | None = None, progress: Progress = sile
         own = levelled(np.concatenate([values[z], flats[z]], 1), z)
         specks = (np.abs(own - bounds.mean(1)[:, None]) > 2 * np.diff(bounds)).any(0)
         own = own.clip(bounds[:, :1], bounds[:, 1:])
-        weights = np.r_[
-            np.full(n := values[z].shape[1], imaged[z] / max(n, 1)), list(backgrounds[z].values())
-        ]
+        sampled = values[z].shape[1]
+        weights = np.r_[np.full(sampled, imaged[z] / max(sampled, 1)), list(backgrounds[z].values())]
         weights *= ~specks | specks.all()
         count[:, z], mean[:, z] = shown[z], np.average(own, 1, weights)
         variance[:, z] = np.average((own - mean[:, z, None]) ** 2, 1, weights) * (np.ptp(own, 1) > 0)
@@ -96,7 +97,7 @@ def survey(volume: Volume, mask: Volume | None = None, progress: Progress = sile
 def _describe(samples: np.ndarray) -> tuple[np.ndarray, np.ndarray, float]:
     """A section's values without spikes, its traits, and the share of spikes.
 
-    The traits are the `PERCENTILES`, the noise of dark voxels, and a spike's least step.
+    The traits are the `_PERCENTILES`, the noise of dark voxels, and a spike's least step.
     """
     values, beside, below, above = samples.swapaxes(0, 1)
     differences, median = np.abs(values - beside), values.clip(below, above)
@@ -106,7 +107,7 @@ def _describe(samples: np.ndarray) -> tuple[np.ndarray, np.ndarray, float]:
     values = np.where(spikes, median, values)
     dark = (below + above <= _quantiles(below + above, 0.5).T) & (differences <= step[:, None])
     noise = (differences * dark).sum(1) / np.maximum(dark.sum(1), 1)
-    return values, np.vstack([_quantiles(values, *PERCENTILES), noise, step]), float(spikes.any(0).mean())
+    return values, np.vstack([_quantiles(values, *_PERCENTILES), noise, step]), float(spikes.any(0).mean())
 
 
 def _quantiles(values: np.ndarray, *shares: float) -> np.ndarray:
@@ -136,7 +137,7 @@ def _lost(
         (low, usual, high), (own_low, middle, own_high) = nearby[..., nearest], levels[..., seen]
         slack = 0.1 * (high - low)
         beyond = (middle < low - slack) | (middle > high + slack)
-        within = (middle > low + slack) & (middle < high - slack) & is_tissue(low, usual, high)
+        within = (middle > low + slack) & (middle < high - slack) & _is_tissue(low, usual, high)
         faint = (own_high - own_low < 1.5 * slack) & (beyond | within)
         lost[seen] = faint.all(0)
     return lost
@@ -158,3 +159,56 @@ def _bounds(values: np.ndarray, flat: np.ndarray) -> tuple[float, float]:
     low, high = ordered[len(ordered) // 1000], ordered[-1 - len(ordered) // 1000]
     low, high = (ordered[0], ordered[-1]) if low == high else (low, high)
     return flat.min(initial=2 * low - high), flat.max(initial=2 * high - low)
+
+
+def _is_tissue(low: np.ndarray, middle: np.ndarray, high: np.ndarray) -> np.ndarray:
+    """Whether these percentiles are of tissue. Among objects, most voxels are at one end."""
+    return (middle - low > 0.38 * (high - low)) & (middle - low < 0.9 * (high - low))
+
+
+def _drift(percentiles: np.ndarray, noise: np.ndarray) -> tuple[np.ndarray, ...]:
+    """The gain and shift of each section, from its `_PERCENTILES` and its noise.
+
+    A change of brightness scales contrast and noise alike, and moves dark and bright voxels together. A
+    change of content does not, so only what both measures agree on is corrected.
+    """
+    least, low, middle, high, most = percentiles
+    usual_low, usual_middle, usual_high, usual_noise = np.median([low, middle, high, noise], 1)
+    if (spread := usual_high - usual_low) <= 0 or usual_noise <= 0:
+        return np.ones_like(low), np.zeros_like(low)
+
+    # Where a section is so bright or dark that a percentile is clipped, the other tells where it would lie.
+    below, above = np.median([middle - low, high - middle], 1)
+    if min(below, above) > 0.1 * spread:
+        high = np.where(high == most, np.maximum(high, middle + (middle - low) * above / below), high)
+        low = np.where(low == least, np.minimum(low, middle - (high - middle) * below / above), low)
+
+    def log_ratio(values: np.ndarray) -> np.ndarray:
+        return np.log(np.maximum(values / np.median(values), 0.02))
+
+    def between(wanted: np.ndarray | float, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        return np.clip(wanted, np.minimum(a, b), np.maximum(a, b))
+
+    contrast, grain = log_ratio(high - low), log_ratio(noise)
+    if _is_tissue(low, middle, high).mean() > 0.8:
+        log_gain = between(0, contrast, 1.5 * grain)
+    else:
+        # The level of the background is the best measure, where it rises and falls with the noise.
+        level = log_ratio(low) if usual_low > 2 * usual_noise else np.zeros_like(low)
+        level *= level @ grain > 0.5 * level @ level
+        # Without one, the noise is believed once it changes by more than content can, unless it is clipped.
+        believed = np.ptp(between(0, contrast, grain)) > 1.6 * _OBJECTS and np.mean(low == least) < 0.7
+        beyond = 0 if believed and not level.any() else _OBJECTS
+        log_gain = between(level, between(level, grain - beyond, grain + beyond), contrast)
+    gain = np.exp(_smoothed(log_gain, 0.07))
+    shift = between(usual_middle * (1 - gain), low - gain * usual_low, high - gain * usual_high)
+    moved = _smoothed((shift - usual_middle * (1 - gain)) / spread, 0.03)
+    if max(np.abs(np.log(gain)).max(), np.abs(moved).max()) < _TISSUE:
+        return np.ones_like(low), np.zeros_like(low)
+    return gain, moved * spread + usual_middle * (1 - gain)
+
+
+def _smoothed(values: np.ndarray, jump: float) -> np.ndarray:
+    """A running median, which keeps steps, and any single value that is a `jump` away from it."""
+    smooth = ndimage.median_filter(values, 5, mode="nearest")
+    return np.where(np.abs(values - smooth) > jump, values, smooth)

@@ -9,11 +9,10 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from volnet.geometry import Box, triple
+from volnet.network.tuned.direct import Taps
 from volnet.network.tuned.layer import Ending, Function, Layer, Method
 from volnet.network.tuned.memory import Arena
-from volnet.network.tuned.plans import Pass, can_compute, method_of
-from volnet.network.tuned.taps import Taps
-from volnet.network.tuned.tuning import choose
+from volnet.network.tuned.tuning import Pass, choose, methods
 from volnet.network.tuned.voxelwise import activation_gradient, channel_sums
 
 
@@ -30,7 +29,7 @@ class Convolver:
     def __call__(self, layer: Layer, x: Tensor, weight: Tensor, ending: Ending) -> Tensor:
         tensors = (x, weight, ending.bias, ending.addend)
         if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors):
-            return _Convolution.apply(*tensors, ending.function, layer, self)
+            return _Convolution.apply(layer, self, ending.function, *tensors)
         return self.forward(layer, x.detach(), weight.detach(), ending, "infer")
 
     def forward(self, layer: Layer, x: Tensor, weight: Tensor, ending: Ending, purpose: Pass) -> Tensor:
@@ -62,25 +61,23 @@ class Convolver:
 
     def _method(self, layer: Layer, purpose: Pass, x: Tensor, other: Tensor) -> Method:
         """`other` is the weight or, for the weights' gradient, the output's gradient."""
+        known, arena = methods(layer.kernel, layer.stride), self.arena
 
         def trial(plan: str, part: Layer) -> Callable[[], object]:
-            method = method_of(plan, part)
-            some = x[: part.batch, :, *Box.of(part.extent).slices]
+            method, some = known[plan], x[: part.batch, :, *Box.of(part.extent).slices]
             if purpose == "weights":
                 gradient = other[: part.batch, :, *Box.of(part.size).slices]
-                return lambda: method.weight_gradient(part, some, gradient, self.arena)
+                return lambda: method.weight_gradient(part, some, gradient, arena)
             if purpose == "infer":
-                filters = method.filters(other, self.arena)
-                return lambda: method.convolve(part, some, filters, Ending(), self.arena)
-            return lambda: method.convolve(
-                part, some, method.filters(other, self.arena), Ending(), self.arena
-            )
+                filters = method.filters(other, arena)
+                return lambda: method.convolve(part, some, filters, Ending(), arena)
+            return lambda: method.convolve(part, some, method.filters(other, arena), Ending(), arena)
 
         key = f"{self.edge} {purpose} {'x'.join(map(str, (layer.batch, *layer.size)))}"
-        plan = self.choices.get(key, "")
-        if self.engine != "auto" or not can_compute(plan, layer):
-            plan = self.choices[key] = choose(self.engine, layer, purpose, trial)
-        return method_of(plan, layer)
+        # A stored plan may be unknown, since it can come from another version.
+        if self.engine != "auto" or self.choices.get(key) not in known:
+            self.choices[key] = choose(self.engine, layer, purpose, trial)
+        return known[self.choices[key]]
 
 
 class Spreader(Convolver):
@@ -106,16 +103,8 @@ def _gathering(layer: Layer, gradient: Tensor) -> Layer:
 
 class _Convolution(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any,
-        x: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        addend: Tensor | None,
-        function: Function,
-        layer: Layer,
-        convolver: Convolver,
-    ) -> Tensor:
+    def forward(ctx: Any, layer: Layer, convolver: Convolver, function: Function, *tensors: Any) -> Tensor:
+        x, weight, bias, addend = tensors
         y = convolver.forward(layer, x, weight, Ending(bias, addend, function), "forward")
         ctx.save_for_backward(x, weight, None if function.name == "identity" else y)
         ctx.function, ctx.layer, ctx.convolver = function, layer, convolver
@@ -125,7 +114,7 @@ class _Convolution(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         (x, weight, y), layer, convolver = ctx.saved_tensors, ctx.layer, ctx.convolver
-        needs_x, needs_weight, needs_bias, needs_addend = ctx.needs_input_grad[:4]
+        needs_x, needs_weight, needs_bias, needs_addend = ctx.needs_input_grad[3:]
         gradient, for_bias = convolver.arena.readable(gradient), None
         if y is not None:
             gradient, for_bias = activation_gradient(gradient, y, ctx.function, convolver.arena)
@@ -133,12 +122,5 @@ class _Convolution(torch.autograd.Function):
             for_bias = channel_sums(gradient, convolver.arena)
         for_weight = convolver.weight_gradient(layer, x, gradient) if needs_weight else None
         for_x = convolver.input_gradient(layer, x, weight, gradient) if needs_x else None
-        return (
-            for_x,
-            for_weight,
-            for_bias if needs_bias else None,
-            gradient if needs_addend else None,
-            None,
-            None,
-            None,
-        )
+        for_addend = gradient if needs_addend else None
+        return None, None, None, for_x, for_weight, for_bias if needs_bias else None, for_addend

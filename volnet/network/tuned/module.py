@@ -9,8 +9,7 @@ from torch import Tensor, nn
 from volnet.geometry import Box, triple
 from volnet.kernels.compiler import set_threads
 from volnet.kernels.net.activations import FUNCTIONS, GRADIENTS
-from volnet.network import operations
-from volnet.network.module import Network
+from volnet.network.module import Network, apply_activation
 from volnet.network.tuned import has_tuned_convolution, has_tuned_maximum, selection, voxelwise
 from volnet.network.tuned.convolution import Convolver, Spreader
 from volnet.network.tuned.layer import Ending, Function, Layer
@@ -23,13 +22,9 @@ from volnet.spec.graph import Graph
 def _suits_kernels(x: Tensor) -> bool:
     """Whether `x` is plain float32 data on the CPU, and not a stand-in that a tracer follows."""
     traced = torch.compiler.is_compiling() or torch.jit.is_tracing() or type(x) not in (Tensor, nn.Parameter)
-    return (
-        not traced
-        and x.is_cpu
-        and x.dtype == torch.float32
-        and x.numel() > 0
-        and not torch.is_autocast_enabled("cpu")
-    )
+    if traced or torch.is_autocast_enabled("cpu"):
+        return False
+    return x.is_cpu and x.dtype == torch.float32 and x.numel() > 0
 
 
 def _fusable(activation: Activation) -> Function | None:
@@ -92,18 +87,16 @@ class TunedNetwork(Network):
         return self._normalise(name, self._convolve(last, x, kernel, Ending(bias, addend)), norm, activate)
 
     def apply_edge(self, edge_name: str, x: Tensor) -> Tensor:
-        edge, windows = self.graph.edges[edge_name], self.graph.windows[edge_name]
+        edge, context = self.graph.edges[edge_name], self.context(edge_name)
         if self._tuned(edge_name, x):
             return self._convolve(edge_name, x, self.kernel(edge_name), Ending())
         size = self.graph.edge_shape(edge_name, x.shape)[1:]
         if has_tuned_maximum(edge) and _suits_kernels(x):
-            window = selection.Window(
-                edge.size, self.graph.dilation(edge_name), triple(w.stride for w in windows)
-            )
-            return selection.maximum(self.context(edge_name).pad(x, -math.inf), window, size, self._arena)
+            window = selection.Window(edge.size, context.dilation, triple(w.stride for w in context.windows))
+            return selection.Maximum.apply(context.pad(x, -math.inf), window, size, self._arena)
         if type(edge) is edges.Crop and _suits_kernels(x) and x.requires_grad:
-            box = Box.of(size, (-window.before for window in windows))
-            return selection.crop(x, box, self._arena)
+            box = Box.of(size, (-window.before for window in context.windows))
+            return selection.Crop.apply(x, box, self._arena)
         return super().apply_edge(edge_name, x)
 
     def _tuned(self, edge_name: str, x: Tensor) -> bool:
@@ -113,13 +106,8 @@ class TunedNetwork(Network):
         edge, windows = self.graph.edges[edge_name], self.graph.windows[edge_name]
         outputs, *size = self.graph.edge_shape(edge_name, x.shape)
         if isinstance(edge, edges.Conv):
-            geometry = (
-                edge.size,
-                self.graph.dilation(edge_name),
-                edge.stride,
-                triple(w.before for w in windows),
-            )
-            layer = Layer(len(x), x.shape[1], outputs, triple(size), *geometry)
+            dilation, pad = self.graph.dilation(edge_name), triple(w.before for w in windows)
+            layer = Layer(len(x), x.shape[1], outputs, triple(size), edge.size, dilation, edge.stride, pad)
         else:
             layer = Layer(len(x), x.shape[1], outputs, triple(x.shape[2:]), (1, 1, 1))
         return self._convolvers[edge_name](layer, x, kernel, ending)
@@ -131,12 +119,14 @@ class TunedNetwork(Network):
         if norm is not None:
             self._check_enough_to_normalise(name, x, norm)
         if isinstance(norm, nn.BatchNorm3d) and norm.training:
-            x = voxelwise.batch_norm(x, norm, function or Function(), self._arena)
+            x = voxelwise.BatchNorm.apply(
+                x, norm.weight, norm.bias, norm, function or Function(), self._arena
+            )
         elif isinstance(norm, nn.BatchNorm3d) and not torch.is_grad_enabled():
             x = voxelwise.scale(x, None, *_folded(norm, None), function or Function(), self._arena)
         else:
             x, function = x if norm is None else norm(x), None
-        return operations.activate(activation, x) if activate and not function else x
+        return apply_activation(activation, x) if activate and not function else x
 
 
 def _folded(norm: nn.BatchNorm3d, bias: Tensor | None) -> tuple[Tensor, Tensor]:

@@ -48,7 +48,9 @@ def _run(
         maxima.run_bands(job._replace(first=first, band=band, period=2 * band))
 
 
-class _Maximum(torch.autograd.Function):
+class Maximum(torch.autograd.Function):
+    """The maxima of `size` windows."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, window: Window, size: Triple, arena: Arena) -> Tensor:
         x, y = arena.readable(x), arena.volume((*x.shape[:2], *size))
@@ -68,12 +70,9 @@ class _Maximum(torch.autograd.Function):
         return sums, None, None, None
 
 
-def maximum(x: Tensor, window: Window, size: Triple, arena: Arena) -> Tensor:
-    """The maxima of `size` windows."""
-    return _Maximum.apply(x, window, size, arena)
+class Crop(torch.autograd.Function):
+    """A view of a box. Slicing would give its gradient three fresh buffers, none of them channels-last."""
 
-
-class _Crop(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, box: Box, arena: Arena) -> Tensor:
         ctx.shape, ctx.box, ctx.arena = x.shape, box, arena
@@ -85,8 +84,3 @@ class _Crop(torch.autograd.Function):
         whole = ctx.arena.zeros(ctx.shape)
         whole[..., *ctx.box.slices] = gradient
         return whole, None, None
-
-
-def crop(x: Tensor, box: Box, arena: Arena) -> Tensor:
-    """A view of a box. Slicing would give its gradient three fresh buffers, none of them channels-last."""
-    return _Crop.apply(x, box, arena)

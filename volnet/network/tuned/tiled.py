@@ -41,11 +41,8 @@ def _axis(a: Algorithm, size: int, gap: int, pad: int) -> Axis:
 def plan_tiling(layer: Layer, along: tuple[Algorithm, ...], threads: int, group: int) -> Tiling:
     """Cut a layer into pieces of work that keep every thread busy."""
     depth = layer.size[0]
-    gaps = (
-        layer.dilation[0] if layer.kernel[0] > 1 else depth,
-        *layer.dilation[1:],
-    )  # 2D: a column per slice
-    z, y, x = map(_axis, along, layer.size, gaps, layer.pad)
+    z_gap = layer.dilation[0] if layer.kernel[0] > 1 else depth  # 2D: a column per slice
+    z, y, x = map(_axis, along, layer.size, (z_gap, *layer.dilation[1:]), layer.pad)
     z = z._replace(tiles=min(z.gap, depth))
     columns, steps = layer.batch * z.tiles * y.tiles * x.tiles, _divide_up(depth, z.gap * z.outputs)
 
@@ -126,22 +123,9 @@ class Tiled:
         half = stack + tiling.z.points * point_step
         tile = half + staggered(tiling.y.points * x * floats)
         distant = ("target", "none", "source") if role == "output" else ("source", "source", "target")
-        routines = triple(
-            transform(a, role, prefetch) for a, prefetch in zip(self.along, distant, strict=True)
-        )
-        side = Side(
-            volume,
-            floats,
-            *routines,
-            point_step,
-            slice_step,
-            start,
-            stack,
-            half,
-            tile,
-            copy_rectangle(),
-            clear(),
-        )
+        routines = triple(map(transform, self.along, [role] * 3, distant))
+        offsets = start, stack, half, tile
+        side = Side(volume, floats, *routines, point_step, slice_step, *offsets, copy_rectangle(), clear())
         return side, tile + staggered(y * x * floats)
 
     def _transform_filters(self, role: str, source: Tensor, target: Tensor, floats: int) -> None:

@@ -1,7 +1,12 @@
-"""Choose each layer's plan: by estimate within one engine, and by timing between engines."""
+"""Choose each layer's plan: by estimate within one engine, and by timing between engines.
+
+A plan is text, so that models and ledgers can store it: "direct" (PyTorch), "taps", or an engine with its
+tile size along z, y and x, as in "winograd 6,6,8" or "fft 1,16,16".
+"""
 
 import contextlib
 import functools
+import itertools
 import json
 import logging
 import math
@@ -9,23 +14,91 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+from typing import Literal
 
 import numba
 
-from volnet.geometry import triple
+from volnet.geometry import Triple, triple
 from volnet.kernels import net
 from volnet.kernels.compiler import family_folder
-from volnet.network.tuned.layer import Layer
-from volnet.network.tuned.plans import Pass, cycles, plans
+from volnet.kernels.net.algorithms import fourier_algorithms, real_algorithms
+from volnet.kernels.net.vectors import LANES, LINE, padded
+from volnet.network.tuned.direct import Direct, Taps
+from volnet.network.tuned.layer import Layer, Method
+from volnet.network.tuned.tiled import GROUP, GROUP_FOR_GRADIENT, Tiled, tiles_along
 
-log = logging.getLogger(__name__)
-
+# "infer" keeps its transformed filters. The three passes of training transform them every time.
+Pass = Literal["infer", "forward", "backward", "weights"]
 Trial = Callable[[str, Layer], Callable[[], object]]  # prepares a plan on a part of the layer, for timing
 
+# A layer's largest error is about 1e-7 of its largest output per unit of growth. This keeps it under 1e-5,
+# which leaves room for a deep net within 1e-4.
+MOST_GROWTH = 65
+MOST_FILTER_BYTES = 2**25
+MOST_SCRATCH_BYTES = 2**26  # per thread
+_CACHED_BYTES = 2**23
 _WORTH_TIMING = 3e6  # cycles; a smaller layer goes by its estimate
 _LONGEST_TRIAL = 1.5e8  # cycles per thread; a larger layer is timed on a part
 _MARGIN = 1.5  # a plan estimated to be this much slower than the best is not tried
 _RUNS = 3
+
+log = logging.getLogger(__name__)
+
+
+@functools.lru_cache(maxsize=1024)
+def methods(kernel: Triple, stride: Triple) -> dict[str, Method]:
+    """Every plan that can compute such a layer and is accurate enough."""
+    found: dict[str, Method] = {"direct": Direct(), "taps": Taps()}
+    if stride != (1, 1, 1):
+        return found
+    for along in itertools.product(*map(real_algorithms, kernel)):
+        if any(a.family == "winograd" for a in along) and math.prod(a.growth for a in along) <= MOST_GROWTH:
+            found[f"winograd {','.join(str(a.inputs) for a in along)}"] = Tiled(along)
+    for along in itertools.product(*map(fourier_algorithms, kernel, "zyx")) if max(kernel) > 1 else ():
+        found[f"fft {','.join(str(a.inputs) for a in along)}"] = Tiled(along)
+    return found
+
+
+def plans(layer: Layer) -> list[str]:
+    """The plans that can compute a layer in a modest amount of memory."""
+
+    def fits(method: Method) -> bool:
+        if not isinstance(method, Tiled):
+            return True
+        filters = 4 * method.points * layer.inputs * padded(layer.outputs)
+        scratch = 4 * method.points * GROUP * (padded(layer.inputs) + padded(layer.outputs))
+        return filters <= MOST_FILTER_BYTES and scratch <= MOST_SCRATCH_BYTES
+
+    return [plan for plan, method in methods(layer.kernel, layer.stride).items() if fits(method)]
+
+
+def cycles(plan: str, layer: Layer, purpose: Pass, threads: int) -> float:
+    """An estimate of the processor cycles of all threads together. Timing corrects it for a machine."""
+    method = methods(layer.kernel, layer.stride)[plan]
+    if isinstance(method, Tiled):
+        return _tiled_cycles(method, layer, purpose, threads)
+    vectors, depth = padded(layer.outputs) // LANES, layer.inputs * math.prod(layer.kernel)
+    per_vector = 0.55 * depth + 10 if plan == "taps" else 0.6 * depth + 60
+    return layer.batch * math.prod(layer.size) * vectors * per_vector
+
+
+def _tiled_cycles(method: Tiled, layer: Layer, purpose: Pass, threads: int) -> float:
+    z, points = method.along[0], method.points
+    tiles = layer.batch * math.prod(map(tiles_along, method.along, layer.size, layer.dilation))
+    steps = 1 if z.taps == 1 else -(-layer.size[0] // (layer.dilation[0] * z.outputs))
+    inputs, outputs = padded(layer.inputs) // LANES, padded(layer.outputs) // LANES
+    products = tiles * points * layer.inputs * outputs * 0.55
+    in_slices = points / z.points * z.parts * z.outputs
+    per_tile = in_slices * (8 + 3 * (z.parts - 1)) + points * 4 * (z.points > 1)
+    transforms = tiles * (inputs + outputs) * per_tile
+    # Every group of tiles reads all the filters, or reads and writes all the sums.
+    floats = points * layer.inputs * padded(layer.outputs)
+    group = GROUP_FOR_GRADIENT if purpose == "weights" else GROUP
+    readings = max(-(-tiles // (steps * group)) * steps, threads)
+    per_line = 2 if 4 * floats < _CACHED_BYTES else 8
+    traffic = readings * floats / LINE * per_line * (1 + (purpose == "weights"))
+    renewal = {"infer": 0, "weights": threads}.get(purpose, 1) * floats / LANES * 14
+    return products + transforms + traffic + renewal
 
 
 def choose(engine: str, layer: Layer, purpose: Pass, trial: Trial) -> str:
@@ -52,10 +125,9 @@ def choose(engine: str, layer: Layer, purpose: Pass, trial: Trial) -> str:
     if least < _WORTH_TIMING or len(contenders) == 1:
         return ranked[0]
     # Layers of one kind within a factor of four in size share their timings, so a new block size needs none.
-    kind = (
-        f"{purpose} {layer.inputs} {layer.outputs} {layer.kernel} {layer.dilation} {layer.stride} {threads}"
-    )
-    kind += f" {int(math.log(layer.batch * math.prod(layer.size), 4))}"
+    size = int(math.log(layer.batch * math.prod(layer.size), 4))
+    form = f"{layer.inputs} {layer.outputs} {layer.kernel} {layer.dilation} {layer.stride}"
+    kind = f"{purpose} {form} {threads} {size}"
     known = _timings()
     if untimed := [plan for plan in contenders if f"{kind} {plan}" not in known]:
         part = _part(layer, _LONGEST_TRIAL * threads / least)

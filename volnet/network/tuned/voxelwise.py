@@ -75,7 +75,9 @@ def _mean_and_variance(x: Tensor, arena: Arena) -> tuple[Tensor, Tensor]:
     return (guess + first).float(), (second - first**2).clamp_(min=0).float()
 
 
-class _BatchNorm(torch.autograd.Function):
+class BatchNorm(torch.autograd.Function):
+    """`function(norm(x))` for a norm in training, whose running statistics it updates."""
+
     @staticmethod
     def forward(
         ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, norm: Any, function: Function, arena: Arena
@@ -102,8 +104,3 @@ class _BatchNorm(torch.autograd.Function):
         constants = [mean, factor, factor * narrowing * for_weight / -count, factor * for_bias / -count]
         _run("norm_gradient", ctx.function, volumes, constants, ctx.arena, for_x)
         return for_x, for_weight, for_bias, None, None, None
-
-
-def batch_norm(x: Tensor, norm: torch.nn.BatchNorm3d, function: Function, arena: Arena) -> Tensor:
-    """`function(norm(x))` for a norm in training, whose running statistics it updates."""
-    return _BatchNorm.apply(x, norm.weight, norm.bias, norm, function, arena)

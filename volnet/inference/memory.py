@@ -1,23 +1,70 @@
-"""The memory of one forward pass, found by going through its allocations without computing anything."""
+"""The memory of a plan, beyond the fixed cost of the libraries and the weights.
+
+That of a forward pass is found by going through its allocations without computing anything.
+"""
 
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
+from volnet.errors import InputError
+from volnet.geometry import Box, format_shape
+from volnet.inference.layout import Layout
+from volnet.inference.plan import MOST_VALUES, Plan, largest_tensor
+from volnet.jobs.cluster import ALONE, Cluster
 from volnet.machine import usable_memory
-from volnet.network.accelerated import AcceleratedNetwork
+from volnet.network.accelerated import AcceleratedNetwork, spectral_floats
 from volnet.network.module import Network
-from volnet.network.spectral import spectral_floats
 from volnet.network.tuned import has_tuned_convolution, has_tuned_maximum
 from volnet.spec import edges
 from volnet.spec.costs import FLOAT
 from volnet.spec.graph import Graph, Shapes
 
+# One in use and one being read, as stored, scaled and mirrored.
+_INPUT_COPIES = 4
+# One being summed and one being written, as it came, converted and in the format's own buffer.
+_OUTPUT_COPIES = 4
 _VIEWS = (edges.Crop, edges.Identity, edges.Dropout)
 # Up to this many rows, PyTorch convolves with a small kernel by copying out every window.
 _UNFOLDED_ROWS = 20480
+
+
+def default_memory(network: Network, cluster: Cluster = ALONE, device_name: str = "auto") -> int:
+    """Half of a worker's share of the net's device. On a CPU, blocks over 4 GB gain little.
+
+    That is also the limit for a scheduler's workers, whose GPUs cannot be seen from here.
+    """
+    device = network.device
+    if device.type != "cuda":
+        return min(usable_memory() // 2, 4 << 30)
+    gpus = 1 if ":" in device_name else torch.cuda.device_count()
+    share = torch.cuda.get_device_properties(device).total_memory // math.ceil((cluster.workers or 1) / gpus)
+    return min(share, 8 << 30 if cluster.scheduler else share, usable_memory()) // 2
+
+
+def check_tensors(network: Network, plan: Plan) -> None:
+    """Refuse a block that a GPU cannot index."""
+    if network.device.type != "cpu" and largest_tensor(network.graph, plan.patch) >= MOST_VALUES:
+        raise InputError(
+            f"A block of {format_shape(plan.tiling.block)} has a layer of 2^31 values or more, which is too "
+            "many for a GPU. Give a smaller --block or none, or --device cpu."
+        )
+
+
+def plan_memory(network: Network, layout: Layout, outputs: Sequence[str], plan: Plan) -> int:
+    """The most bytes in use at once."""
+    graph = layout.graph
+    block = Box.of(plan.tiling.block, plan.tiling.box.start)
+    read = sum(
+        graph.nodes[node].channels * box.size for node, box in layout.context(block, plan.patch).items()
+    )
+    written = sum(graph.nodes[node].channels * graph.patches.on_grid(block, node).size for node in outputs)
+    shapes = graph.shapes(graph.patches.input_sizes(plan.patch))
+    returned = sum(math.prod(shapes[node]) for node in graph.outputs) * min(len(layout.turns), 2)
+    return FLOAT * (_INPUT_COPIES * read + returned + _OUTPUT_COPIES * written) + footprint(network, shapes)
 
 
 def footprint(network: Network, shapes: Shapes) -> int:
@@ -83,7 +130,9 @@ class _Pass:
         elif isinstance(edge, edges.Weighted):
             passing += _blocked(source) + _blocked(shape)
             if math.prod(source[:3]) <= _UNFOLDED_ROWS and min(edge.size[1:]) <= 3:
-                passing = max(passing, _unfolded(edge, source, shape))
+                channels, positions = (source, shape) if isinstance(edge, edges.Conv) else (shape, source)
+                unfolded = math.prod((*edge.size, channels[0], *positions[1:]))
+                passing = max(passing, unfolded + math.prod(source))
         return self.allocate(shape, passing)
 
     def node(self, name: str) -> _Buffer:
@@ -95,11 +144,6 @@ class _Pass:
 def _blocked(shape: Sequence[int]) -> int:
     """oneDNN fills channels up to 16, but for a net's first layer."""
     return math.prod(shape[1:]) * (shape[0] if shape[0] < 4 else -(-shape[0] // 16) * 16)
-
-
-def _unfolded(edge: edges.Weighted, source: Sequence[int], shape: Sequence[int]) -> int:
-    channels, positions = (source, shape) if isinstance(edge, edges.Conv) else (shape, source)
-    return math.prod((*edge.size, channels[0], *positions[1:])) + math.prod(source)
 
 
 class _TunedPass(_Pass):
@@ -131,20 +175,16 @@ class _TunedPass(_Pass):
         if padded != tuple(source) and isinstance(edge, edges.MaxFilter):
             self.allocate(padded)
         # Some methods work on a padded copy, and all on a copy of what PyTorch made.
-        copy = (
-            self.lease(padded) if padded != tuple(source) or self.values[edge.source].lease is None else None
-        )
+        copied = padded != tuple(source) or self.values[edge.source].lease is None
+        copy = self.lease(padded) if copied else None
         result = self.lease(self.graph.edge_shape(name, source))
         del copy
         return result
 
     def node(self, name: str) -> _Buffer:
         node, into = self.graph.nodes[name], self.graph.into(name)
-        fusing = [
-            part
-            for e, part in zip(into, self.parts, strict=True)
-            if has_tuned_convolution(self.graph.edges[e])
-        ]
+        parts = zip(into, self.parts, strict=True)
+        fusing = [part for edge, part in parts if has_tuned_convolution(self.graph.edges[edge])]
         if not fusing or (len(into) > 1 and node.combine != "sum"):
             return super().node(name)
         if len(into) > 2:
