@@ -223,6 +223,13 @@ def test_labels_that_lie_elsewhere_are_refused(commands, labels, cause):
     commands(EM, labels, "--trust-labels", names=["init"])
 
 
+def test_labels_that_are_given_as_their_image_too_are_refused(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    np.save("a.npy", CELLS)
+    assert "both the image and its labels" in cli("init", "a.npy", "a.npy", code=2).stderr
+    cli("init", "a.npy", "a.npy", "--trust-labels")
+
+
 def test_labels_of_another_image_are_refused(shared):
     image, labels = (f"{shared}/data/fib25.h5:/{name}" for name in ("train/raw", "test/labels"))
     image = ArrayVolume(volnet.read_volume(image)[:80])

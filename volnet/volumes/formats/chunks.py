@@ -50,19 +50,27 @@ def numbers_in(key: str) -> Cell:
     return tuple(map(int, re.findall("[0-9]+", key)))
 
 
-@dataclass(frozen=True)
+@dataclass
 class Chunks:
-    """The files of an array in `store`, which form a grid of the shape `grid`.
+    """An open `array`, whose axes are in stored order and start at 0, and its files in `store`.
 
     `keys` gives the key that the metadata states for a cell, and then any others under which it is read.
-    `cell_of` gives the cell that a file's name suggests.
+    `cell_of` gives the cell that a file's name suggests. `prefix` is what tensorstore puts before a key.
+    `shards` is the number of files, where a hash assigns the chunks to them.
     """
 
+    array: Any
     store: Store
-    grid: Cell
     keys: Callable[[Cell], Sequence[str]]
     cell_of: Callable[[str], Cell] = numbers_in
+    prefix: str = ""
+    shards: int = 0
     _extended: dict[str, dict[str, str]] = field(default_factory=dict)
+
+    @functools.cached_property
+    def grid(self) -> Cell:
+        sizes = zip(self.array.shape, self.array.chunk_layout.write_chunk.shape, strict=True)
+        return (self.shards,) if self.shards else tuple(-(-size // step) for size, step in sizes)
 
     def found(self, cells: Sequence[Cell], which: slice = slice(None)) -> dict[Cell, str]:
         """The first of `which` keys that each cell is stored under, for those that are."""
@@ -136,20 +144,10 @@ def _files(folder: str, below: str = "") -> Iterator[str]:
 
 
 def source_of(
-    name: VolumeName,
-    array: Any,
-    chunks: Chunks,
-    *,
-    levels: Iterable[Chunks],
-    may_be_empty: bool = True,
-    prefix: str = "",
-    **details: Any,
+    name: VolumeName, chunks: Chunks, *, levels: Iterable[Chunks], may_be_empty: bool = True, **details: Any
 ) -> Source:
-    """The source for an open array, whose axes are in stored order and start at 0.
-
-    `levels` are those of its pyramid. `prefix` is what tensorstore puts before a chunk's key.
-    """
-    store = chunks.store
+    """The source for an open array. `levels` are those of its pyramid."""
+    store, array = chunks.store, chunks.array
     details.setdefault("dataset", store.location.removeprefix(Store.named(name).location))
     empty = not (name.sparse or chunks.any_stored(name))
     if empty and not details.get("record"):
@@ -163,7 +161,7 @@ def source_of(
     return Source(
         tuple(array.shape),
         array.dtype.numpy_dtype,
-        functools.partial(_read, name, array, chunks, prefix),
+        functools.partial(_read, name, chunks),
         stamp=lambda: store.stamp(array),
         chunks=array.chunk_layout.read_chunk.shape,
         empty=empty,
@@ -171,13 +169,8 @@ def source_of(
     )
 
 
-def grid_of(array: Any) -> Cell:
-    steps = array.chunk_layout.write_chunk.shape
-    return tuple(-(-size // step) for size, step in zip(array.shape, steps, strict=True))
-
-
-def _read(name: VolumeName, array: Any, chunks: Chunks, prefix: str, index: Index) -> np.ndarray:
-    store, region = chunks.store, array[index].translate_to[0]
+def _read(name: VolumeName, chunks: Chunks, index: Index) -> np.ndarray:
+    store, array, region = chunks.store, chunks.array, chunks.array[index].translate_to[0]
     fill = np.zeros((), array.dtype.numpy_dtype) if array.fill_value is None else array.fill_value
     parts = {cell: part for cell, part, _ in chunks_in(index, array.chunk_layout.write_chunk.shape)}
     try:
@@ -189,7 +182,7 @@ def _read(name: VolumeName, array: Any, chunks: Chunks, prefix: str, index: Inde
         for part, reading in [(part, region[part].read()) for part in parts.values()]:
             if not is_denied(reading.exception()):
                 block[part] = reading.result()
-    if len(chunks.grid) != array.rank:  # shards that a hash assigns
+    if chunks.shards:
         return block
     is_fill = np.isnan if fill != fill else fill.__eq__
     likely = [cell for cell, part in parts.items() if is_fill(block[tuple(r.start for r in part)])]
@@ -205,6 +198,6 @@ def _read(name: VolumeName, array: Any, chunks: Chunks, prefix: str, index: Inde
         copy, files = tensorstore().open(spec, open=True, assume_metadata=True).result(), store.keys()
         for cell, key, reading in [(cell, key, files.read(key)) for cell, key in renamed.items()]:
             unpack = UNPACK.get("." + key.rpartition(".")[2], bytes)
-            copy.kvstore.write(prefix + chunks.keys(cell)[0], unpack(reading.result().value)).result()
+            copy.kvstore.write(chunks.prefix + chunks.keys(cell)[0], unpack(reading.result().value)).result()
             block[parts[cell]] = copy[parts[cell]].read().result()
     return block

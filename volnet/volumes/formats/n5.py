@@ -9,7 +9,7 @@ import numpy as np
 
 from volnet.errors import InputError
 from volnet.volumes import Format, Source, VolumeName, metadata
-from volnet.volumes.formats.chunks import Chunks, grid_of, numbers_in, source_of
+from volnet.volumes.formats.chunks import Chunks, numbers_in, source_of
 from volnet.volumes.formats.store import Node, Store, find_volume
 from volnet.volumes.formats.store_writer import StoreWriter
 from volnet.volumes.metadata import axis_letters, bigdataviewer_scale, lengths, shared_attrs, stored_axes
@@ -49,23 +49,22 @@ def read(name: VolumeName, options: ReadOptions) -> Source:
         if "downsamplingFactors" not in own:
             known = "pixelResolution" in own or int(level[1]) < len(listed)
             factors = dict(enumerate(listed)).get(int(level[1]), 1) if known else None
-    array, chunks = _open(store)
-    layout = _layout(attrs, array.rank, 1 if "resolution" in own else factors)
+    chunks = _open(store)
+    layout = _layout(attrs, chunks.array.rank, 1 if "resolution" in own else factors)
     if view := re.search(r"(.*)[/\\]setup([0-9]+)[/\\]timepoint[0-9]+[/\\]s[0-9]+$", store.location):
         # BigDataViewer's resolution is in the unit that only its XML file states.
         size = None if store.remote else bigdataviewer_scale(Path(view[1]), int(view[2]), factors)
         layout["scale"] = size or (layout["scale"] if "units" in attrs or "unit" in attrs else None)
-    layout |= metadata.imagej_layout(attrs, array.shape) | metadata.own_fields(attrs, name)
+    layout |= metadata.imagej_layout(attrs, chunks.array.shape) | metadata.own_fields(attrs, name)
     folders = [pyramid / f"s{index}" for index in range(12)] if pyramid else []
-    levels = (_open(folder)[1] for folder in folders if _is_array(folder))
-    return source_of(name, array, chunks, levels=levels, **layout)
+    levels = (_open(folder) for folder in folders if _is_array(folder))
+    return source_of(name, chunks, levels=levels, **layout)
 
 
-def _open(store: Store) -> tuple[Any, Chunks]:
-    array = store.open("n5", open=True).T
-    return array, Chunks(
+def _open(store: Store) -> Chunks:
+    return Chunks(
+        store.open("n5", open=True).T,
         store,
-        grid_of(array),
         lambda cell: ["/".join(map(str, cell[::-1])) + ending for ending in ("", ".gz")],
         lambda key: numbers_in(key)[::-1],
     )

@@ -41,15 +41,16 @@ def is_scale(name: VolumeName) -> bool:
     return False
 
 
-def _chunks(volume: Store, scale: dict[str, Any]) -> Chunks:
-    store = volume / scale["key"]
+def _chunks(volume: Store, index: int, scale: dict[str, Any]) -> Chunks:
+    array, store = _open(volume, index), volume / scale["key"]
     if sharding := scale.get("sharding"):
         bits = sharding["shard_bits"]
         return Chunks(
+            array,
             store,
-            (1 << bits,),
             lambda cell: [f"{cell[0]:0{-(-bits // 4)}x}.shard"],
             lambda key: tuple(int(number, 16) for number in re.findall(r"^([0-9a-f]+)\.", key)),
+            shards=1 << bits,
         )
     offset = scale.get("voxel_offset", (0, 0, 0))
     axes = list(zip(offset, scale["chunk_sizes"][0], scale["size"], strict=True))
@@ -68,7 +69,7 @@ def _chunks(volume: Store, scale: dict[str, Any]) -> Chunks:
         cell = [(int(at) - start) // step for at, (start, step, _) in zip(corner.groups(), axes, strict=True)]
         return 0, *cell[::-1]
 
-    return Chunks(store, (1, *(-(-size // step) for _, step, size in axes[::-1])), keys, cell_of)
+    return Chunks(array, store, keys, cell_of, prefix=scale["key"] + "/")
 
 
 def read(name: VolumeName, options: ReadOptions) -> Source:
@@ -84,11 +85,9 @@ def read(name: VolumeName, options: ReadOptions) -> Source:
     size, start = scale["resolution"][::-1], scale.get("voxel_offset", [0, 0, 0])[::-1]
     return source_of(
         name,
-        _open(store, index),
-        _chunks(store, scale),
-        levels=(_chunks(store, each) for each in scales),
+        _chunks(store, index, scale),
+        levels=(_chunks(store, *each) for each in enumerate(scales)),
         may_be_empty=False,
-        prefix=scale["key"] + "/",
         axes="czyx",
         scale=size,
         origin=np.multiply(start, size).tolist() if any(start) else None,

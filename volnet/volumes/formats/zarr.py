@@ -13,7 +13,7 @@ from volnet.progress import Progress, Update
 from volnet.volumes import ReadOptions, Source, VolumeInfo, VolumeName
 from volnet.volumes.cutting import chunks_within, pieces, read_samples
 from volnet.volumes.formats import Format, ome
-from volnet.volumes.formats.chunks import Chunks, grid_of, source_of
+from volnet.volumes.formats.chunks import Chunks, source_of
 from volnet.volumes.formats.store import Node, Store, find_volume, tensorstore
 from volnet.volumes.formats.store_writer import StoreWriter, wait
 from volnet.volumes.kinds import likely_kind
@@ -54,18 +54,18 @@ def read(name: VolumeName, options: ReadOptions) -> Source:
             )
     else:
         group, image, level = _image_above(store) or (store, node, 0)
-    array, chunks = _open(store, node)
-    attrs = image.attrs | node.attrs
+    chunks = _open(store, node)
+    array, attrs = chunks.array, image.attrs | node.attrs
     layout = usual_layout(attrs, attrs.get("_ARRAY_DIMENSIONS") or array.domain.labels, array.rank)
     layout |= imagej_layout(attrs, array.shape) | own_fields(attrs, name)
     if image.multiscale:
         layout["axes"] = ome.read_axes(image.multiscale, array.rank) or layout["axes"]
         layout |= ome.read_geometry(image.multiscale, level, array.rank, layout["record"])
-    levels = (_open(group / path, found)[1] for path in image.levels if (found := node_at(group / path)))
-    return source_of(name, array, chunks, levels=levels, **layout)
+    levels = (_open(group / path, found) for path in image.levels if (found := node_at(group / path)))
+    return source_of(name, chunks, levels=levels, **layout)
 
 
-def _open(store: Store, node: Node) -> tuple[Any, Chunks]:
+def _open(store: Store, node: Node) -> Chunks:
     stated, spec = node.metadata, {}
     if "checksum" in (codec := stated.get("compressor") or {}):  # zstd finds that in the stream itself
         codec = {key: value for key, value in codec.items() if key != "checksum"}
@@ -77,9 +77,7 @@ def _open(store: Store, node: Node) -> tuple[Any, Chunks]:
     separator = separator or ("/" if start else ".")
     # Before zarr-python 2.8, nothing stated that a store's chunks were nested.
     forms = ((separator, ""), ("/" if separator == "." else ".", ""), (separator, ".gz"))
-    return array, Chunks(
-        store, grid_of(array), lambda cell: [by.join([*start, *map(str, cell)]) + end for by, end in forms]
-    )
+    return Chunks(array, store, lambda cell: [by.join([*start, *map(str, cell)]) + end for by, end in forms])
 
 
 def _image_above(store: Store) -> tuple[Store, Node, int] | None:

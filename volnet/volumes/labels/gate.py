@@ -153,6 +153,10 @@ def read_labels(
     insist = " ".join(["--trust-labels", *(f"{key}={_listed(ids, ',')}" for key, ids in said.items() if ids)])
     unknown = (UNKNOWN,) if foreground else unknown
     if checked and image:
+        if image.name == stored.name and np.array_equal(image.read(parts[0]), blocks[0]):
+            raise InputError(
+                f"{image.name} is both the image and its labels. Name the image, or add {insist}."
+            )
         objects = zeroed(reading, unknown).read
         if misfit := find_misfit(image.read, objects, box, parts[0], must_follow=not classes):
             raise InputError(f"Against {image.name}, {whole.name} {misfit}. If it is right, add {insist}.")
