@@ -59,7 +59,7 @@ def test_a_recipe_holds_only_what_shapes_the_result_and_is_no_default():
     assert example("a", count=1, block=8, mode="exact").shaping() == {"mode": "exact"}
 
 
-@pytest.mark.parametrize("name", sorted(set(COMMANDS) - {"bench"}))
+@pytest.mark.parametrize("name", sorted(set(COMMANDS)))
 def test_python_has_every_option_of_the_command(name):
     flags = {each.name for each in group.get_command(None, name).params if isinstance(each, click.Option)}
     printing, by_node = {"quiet", "verbose", "as_json", "as_csv", "dot"}, {"inputs", "outputs"}

@@ -21,7 +21,10 @@ class Fragments(Protocol):
     """Labels that are numbered from 1 in scan order, in memory or on disk."""
 
     box: Box
-    sizes: np.ndarray  # the voxels of each, from 0, which has none
+
+    @property
+    def sizes(self) -> np.ndarray:
+        """The voxels of each, from 0, which has none."""
 
     def read(self, box: Box) -> np.ndarray: ...
 

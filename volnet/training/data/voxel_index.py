@@ -2,7 +2,6 @@
 
 import dataclasses
 import logging
-import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -115,7 +114,7 @@ def index_painted(stack: Stack) -> VoxelIndex:
         return voxels
 
     def unknown(box: Box) -> np.ndarray:
-        z, y, x = map(operator.getitem, unpainted, box.relative_to(stack.box).slices)
+        z, y, x = (found[at] for found, at in zip(unpainted, box.relative_to(stack.box).slices, strict=True))
         return z[:, None, None] | y[:, None] | x
 
     first, last = np.array([np.flatnonzero(~found)[[0, -1]] for found in unpainted]).T
