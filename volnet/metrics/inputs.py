@@ -111,7 +111,7 @@ def predicted_ids(prediction: Volume, truth: Labels, options: LabelOptions) -> V
 
 def _distance(prediction: np.ndarray, truth: np.ndarray, per_section: bool) -> float:
     """VOI over the joint entropy: 0 for equal labels, 1 for unrelated ones, and NaN for too few objects."""
-    overlap = count_overlap(prediction, np.ascontiguousarray(truth), per_section=per_section)
+    overlap = count_overlap(prediction, np.ascontiguousarray(truth), per_section=per_section).labelled()
     if overlap.voxels.sum() < _FEWEST_VOXELS or len(np.unique(overlap.truth)) < _FEWEST_IDS:
         return np.nan
     return score(overlap)["voi"] / max(surprise(overlap, overlap.section).sum(), 1e-9)

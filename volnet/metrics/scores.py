@@ -15,7 +15,7 @@ from volnet.kernels.graph.pairs import COUNT, MARK, A, B, combine, overlaps
 
 @dataclass(frozen=True)
 class Overlap:
-    """An entry for each true id, other than 0, and predicted id that share voxels.
+    """An entry for each true id and predicted id that share voxels. That of two 0s may be left out.
 
     Where sections are scored apart, there is an entry for each section too. Otherwise `section` is 0.
     """
@@ -24,6 +24,13 @@ class Overlap:
     truth: np.ndarray
     prediction: np.ndarray
     voxels: np.ndarray
+
+    def take(self, entries: np.ndarray) -> "Overlap":
+        return Overlap(*(getattr(self, field.name)[entries] for field in dataclasses.fields(self)))
+
+    def labelled(self) -> "Overlap":
+        """The table of the voxels where the truth is not 0."""
+        return self if self.truth.all() else self.take(self.truth != 0)
 
     def merged(self, ids: np.ndarray) -> "Overlap":
         """The table after each predicted id has become `ids[id]`."""
@@ -52,12 +59,28 @@ def _as_words(labels: np.ndarray) -> np.ndarray:
     return labels.view(f"i{labels.itemsize}") if labels.itemsize >= 4 else labels.astype(np.int32)
 
 
+def _pair_rows(truth: np.ndarray, prediction: np.ndarray) -> np.ndarray:
+    rows = overlaps(truth, prediction)
+    if rows[:, COUNT].sum() == truth.size or not len(outside := prediction[truth == 0]):
+        return rows
+    others = overlaps(outside, np.zeros(len(outside), truth.dtype))
+    others[:, [A, B]] = others[:, [B, A]]
+    return np.concatenate([others, rows])
+
+
 def count_overlap(
-    prediction: np.ndarray, truth: np.ndarray, *, per_section: bool = False, first: int = 0
+    prediction: np.ndarray,
+    truth: np.ndarray,
+    *,
+    known: np.ndarray | None = None,
+    per_section: bool = False,
+    first: int = 0,
 ) -> Overlap:
-    """The table of two arrays. Their sections are numbered from `first`, if they are scored apart."""
+    """The table of two arrays, where `known` is true. Sections that are scored apart count from `first`."""
+    if known is not None:
+        prediction, truth = prediction * known, truth * known
     words = _as_words(truth), _as_words(prediction)
-    tables = [overlaps(*pair) for pair in (zip(*words, strict=True) if per_section else [words])]
+    tables = [_pair_rows(*pair) for pair in (zip(*words, strict=True) if per_section else [words])]
     rows = np.concatenate(tables)
     section = np.repeat(np.arange(len(tables)) + first * per_section, [len(table) for table in tables])
     return Overlap(
@@ -87,7 +110,8 @@ def _lost(kept: float, of: float) -> float:
 
 
 def score(overlap: Overlap) -> dict[str, float]:
-    """The scores of a table that has entries. All are errors: 0 is perfect."""
+    """The scores where the truth is not 0, which it must be somewhere. All are errors: 0 is perfect."""
+    overlap = overlap.labelled()
     objects, segments = overlap.groups(overlap.truth), overlap.groups(overlap.prediction)
     split, merge = (float(surprise(overlap, groups).sum()) for groups in (objects, segments))
     both = _pairs(overlap.voxels)

@@ -89,7 +89,7 @@ def score_segments(segments: Reader, truth: Truth, worst: int) -> Report:
     Only blocks with an error are read again.
     """
     tables = truth.overlaps(segments)
-    overlap = summed(tables)
+    overlap = summed(tables).labelled()
     if not worst:
         return score(overlap)
     listed = {kind: list(_listed(overlap, truth, kind, worst)) for kind in ERROR_SIDES}

@@ -130,7 +130,7 @@ class Truth:
                     self._require(entries / done * voxels)
             tables.append(summed(parts) if parts[1:] else parts[0])
             entries += len(tables[-1].voxels) - sum(len(part.voxels) for part in parts)
-        if not entries:
+        if not any(table.truth.any() for table in tables):
             self.check_any()
         return tables
 
