@@ -58,18 +58,21 @@ def linked_axes(offsets: Offsets, shape: Triple) -> np.ndarray:
 class Affinities:
     """`values[c, v]` is the edge from `v` to `v + offsets[c]`: a float from 0 to 1, or a byte up to 255.
 
-    The values of edges that leave the volume are never used.
+    The values of edges that leave the volume are never used. Any `foreground` is the probability of an object
+    at each voxel, on the same scale.
     """
 
     values: np.ndarray
     offsets: Offsets
+    foreground: np.ndarray | None = None
 
     @property
     def shape(self) -> Triple:
         return triple(self.values.shape[1:])
 
     def crop(self, box: Box) -> "Affinities":
-        return Affinities(np.ascontiguousarray(self.values[:, *box.slices]), self.offsets)
+        foreground = None if self.foreground is None else self.foreground[box.slices]
+        return Affinities(np.ascontiguousarray(self.values[:, *box.slices]), self.offsets, foreground)
 
     def without_long_range(self) -> "Affinities":
         """Only the channels between neighbours, if there are any."""
@@ -200,7 +203,7 @@ def interpret(array: np.ndarray, layout: Layout, name: str, origin: Triple = (0,
     """The affinities that an array holds in a layout."""
     values, offsets = probabilities(array, layout, name, origin), layout.offsets
     if layout.is_map:
-        return Affinities(weaker_voxels(values[0], offsets), offsets)
+        return Affinities(weaker_voxels(values[-1], offsets), offsets, values[0] if layout.has_foreground else None)
     if offsets != DEFAULT_OFFSETS and set(offsets) == set(DEFAULT_OFFSETS):  # so that ties fall alike
         values, offsets = values[[offsets.index(offset) for offset in DEFAULT_OFFSETS]], DEFAULT_OFFSETS
     return Affinities(values, offsets)

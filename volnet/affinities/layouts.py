@@ -20,7 +20,8 @@ DEFAULT_OFFSETS: Offsets = ((-1, 0, 0), (0, -1, 0), (0, 0, -1))
 ZNN_OFFSETS: Offsets = DEFAULT_OFFSETS[::-1]
 EDGE_LAYOUTS = ("volnet", "waterz", "znn", "elf")
 MAP_LAYOUTS = ("boundary", "interior")
-LAYOUTS = EDGE_LAYOUTS + MAP_LAYOUTS
+OBJECTS = "objects"  # two channels: the foreground, and an interior map that parts the objects in it
+LAYOUTS = (*EDGE_LAYOUTS, *MAP_LAYOUTS, OBJECTS)
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class Layout:
     offsets: Offsets  # of the stored channels, or of the edges to derive from a map
     inverted: bool = False  # 1 means boundary
     is_map: bool = False  # one probability for each voxel
+    has_foreground: bool = False  # a channel before the map says where the objects are
     assumed: str | None = None  # the layout's name, where nothing stated it
     declared: bool = True  # whether anything said what the values mean
     binary: bool | None = None  # integers that are only 0 and 1. None leaves it to the data at hand
@@ -58,7 +60,8 @@ def check_offsets(rows: Any, where: str = "offsets") -> Offsets:
 LAYOUT = Option(
     None,
     "What the channels mean. volnet and waterz: edges along z, y, x. znn: along x, y, z. "
-    "elf: 1 means boundary. boundary and interior: one probability for each voxel.  "
+    "elf: 1 means boundary. boundary and interior: one probability for each voxel. "
+    "objects: the foreground, and then an interior map.  "
     "[default: as the file states, else znn for a raw tensor and volnet for others]",
     choices=LAYOUTS,
 )
@@ -119,6 +122,14 @@ def resolve_layout(
         )
     channels = shape[0] if len(shape) == 4 else 1
     meaning = layout or attrs.get("layout")
+    if meaning == OBJECTS:
+        if channels != 2:
+            raise InputError(
+                f"{name} has {channels} channel{'s' * (channels > 1)}, and the layout {OBJECTS} has two. "
+                "Name both, or for one of them give --layout interior."
+            )
+        usual = DEFAULT_OFFSETS[bool(attrs.get("per_section")) :]
+        return Layout(usual if offsets is None else check_offsets(offsets), is_map=True, has_foreground=True)
     if meaning in MAP_LAYOUTS:
         if channels != 1:
             raise InputError(

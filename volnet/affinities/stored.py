@@ -10,6 +10,7 @@ from volnet.affinities.edges import check_values, full_scale
 from volnet.affinities.layouts import (
     DEFAULT_OFFSETS,
     EDGE_LAYOUTS,
+    MAP_LAYOUTS,
     ZNN_OFFSETS,
     Layout,
     format_offsets,
@@ -48,7 +49,7 @@ def without_colour(volume: Volume, layout: str | None) -> Volume:
             return volume.read(Box((0, *box.start[:2]), (count, *box.stop[:2])))[..., None]
 
         return View(volume, info.replace(shape=(*shape, 1), channels=count, chunks=None), read, "thin")
-    return as_image(volume) if info.colour and layout not in (None, *EDGE_LAYOUTS) else volume
+    return as_image(volume) if info.colour and layout in MAP_LAYOUTS else volume
 
 
 def translated(

@@ -156,6 +156,8 @@ def zalis(
             if layout == "znn":
                 offsets, layout = offsets[::-1], None
     found = resolve_layout(name, array.shape, layout=layout, offsets=offsets)
+    if found.has_foreground:
+        raise InputError('ZALIS takes no foreground. Pass the second channel, with layout="interior".')
     values = probabilities(array, found, name)
     check_layout(found, lambda box: array[..., *box.slices], triple(values.shape[1:]), name)
     edges = Affinities(weaker_voxels(values[0], found.offsets) if found.is_map else values, found.offsets)

@@ -123,7 +123,7 @@ def segment(
 
     For an array, returns `(z, y, x)` labels, numbered from 1 in scan order, as `uint32`, or as `uint64` from
     2**31 voxels on. For a sequence as `threshold`, it returns a dictionary of them by threshold. Label 0 is
-    no object: outside `mask`, and where no edge is above `background`. The labels do not depend on `threads`.
+    no object: outside `mask`, at or below `background`, and in specks under `min_size`.
 
     With an `output`, every volume is a name and may be of any size. The same labels are written, and what
     comes back is the object that `--json` prints. To cut a saved `graph` again, leave out `affinities`.
@@ -212,9 +212,9 @@ def _open_outputs(
     outputs: dict[float | str, VolumeOutput] = {
         threshold: add(name, info, recipe=recipes.labels(threshold)) for threshold, name in names.items()
     }
-    if options.save_fragments:  # they keep the method and threshold that training chose, for cutting again
-        keys = {"method", "threshold"} & set(first.attrs) if method.knows_threshold(source.first) else ()
-        chosen = info.replace(attrs={key: first.attrs[key] for key in sorted(keys)})
+    if options.save_fragments:  # they keep what training chose, for cutting again
+        keys = ["method", "threshold"] * method.knows_threshold(source.first) + ["min_size"]
+        chosen = info.replace(attrs={key: first.attrs[key] for key in keys if key in first.attrs})
         outputs["fragments"] = add(options.save_fragments, chosen, recipe=recipes.fragments())
     graph = None
     if options.save_graph:

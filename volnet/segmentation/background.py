@@ -35,6 +35,13 @@ def has_edge(affinities: Affinities, level: float) -> np.ndarray | None:
     return found if tried else None
 
 
+def in_objects(affinities: Affinities, level: float) -> np.ndarray | None:
+    """The voxels whose foreground is above `level` or, where none was predicted, those of `has_edge`."""
+    if affinities.foreground is None:
+        return has_edge(affinities, level)
+    return affinities.foreground > affinities.cut(level)
+
+
 def _grown(flags: np.ndarray, reach: Sequence[int]) -> np.ndarray:
     for axis, steps in enumerate(reach):
         before, flags = flags.swapaxes(0, axis), flags.copy()
@@ -82,6 +89,8 @@ def shows_background(read: Callable[[Box], Affinities], mask: Volume | None, sha
             sample = read(box)
         except InputError:  # which is for the block that holds it to raise, if the mask leaves that
             continue
+        if sample.foreground is not None:
+            return True
         some, more = (has_edge(sample, level) for level in (0, 0.25))
         counted = (mask.read(box) if mask else np.ones(box.shape, bool)) & (True if some is None else some)
         predicted += int(counted.sum())

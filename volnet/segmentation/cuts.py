@@ -77,15 +77,22 @@ def _tidied(
     ids = np.arange(len(sizes)) if ids is None else ids
     sizes = np.bincount(ids, sizes).astype(np.int64)
     if method.singletons == "background":
-        stays = sizes > 1
-        ids, sizes = (np.cumsum(stays) * stays)[ids], np.concatenate([[0], sizes[stays]])
-    if method.min_size <= 1:
+        ids, sizes = _without_small(ids, sizes, 2)
+    if not method.absorbs:
         return ids
     # Small segments join their best neighbours. The strongest contact on average goes first.
     touching = (part.compress(part[:, MARK] > 0, axis=0) for part in in_parts(rows()))
     pooled = combine(np.concatenate([combine(renamed(part, ids)[0]) for part in touching]))
-    merges, _ = merge_regions(pooled, sizes, Rule(), floor=-1.0, small=min(method.min_size, 2**62))
-    return merged_ids(len(sizes) - 1, merges)[ids]
+    merges, _ = merge_regions(pooled, sizes, Rule(), floor=-1.0, small=min(method.min_size or 0, 2**62))
+    joined = merged_ids(len(sizes) - 1, merges)
+    return _without_small(joined[ids], np.bincount(joined, sizes), method.least_size)[0]
+
+
+def _without_small(ids: np.ndarray, sizes: np.ndarray, least: int) -> tuple[np.ndarray, np.ndarray]:
+    """The ids and sizes, numbered anew, once the segments of fewer than `least` voxels are 0."""
+    stays = sizes >= least
+    stays[0] = False
+    return (np.cumsum(stays) * stays)[ids], np.concatenate([[0], sizes[stays]])
 
 
 def cut(
@@ -100,7 +107,7 @@ def cut(
     graph = saved or (method.merge(fragments, min(thresholds)) if method.merges and thresholds else None)
     for threshold in thresholds:
         ids = merged_ids(len(fragments.sizes) - 1, graph.merges[graph.levels > threshold]) if graph else None
-        if method.singletons != "keep" or method.min_size > 1:
+        if method.singletons != "keep" or method.absorbs:
             ids = _tidied(ids, fragments.sizes, contacts, method)
         yield Cut(threshold, fragments, ids)
 

@@ -140,6 +140,6 @@ def make_record(source: Source, tiling: Tiling, index: int, data: Block | None, 
     if method.singletons == "background" and method.exact and not method.merges:
         _drop_singletons(pieces.labels, pieces.own.grow(-np.max(source.halo)).intersect(pieces.own))
     record = {"names": pieces.names} if source.fragments else _faces(pieces, tiling, index)
-    if data.affinities and (method.merges or method.min_size > 1):
+    if data.affinities and (method.merges or method.absorbs):
         record |= _contacts(pieces)
     return record | _runs(pieces)

@@ -12,6 +12,7 @@ from volnet.spec.normalization import Normalization
 Share = Annotated[float, Field(ge=0, le=1)]
 Positive = Annotated[float, Field(gt=0)]
 VoxelSize = Annotated[tuple[Positive, Positive, Positive], BeforeValidator(parse_voxel_size)]
+Factor = Annotated[float, Field(ge=1, le=8)]
 Steps = Annotated[int, Field(ge=0)]
 
 
@@ -142,6 +143,10 @@ class Augment(Section):
     """The chance of a turn about z, by any angle."""
     elastic: Share = 0.0
     """The chance of a smooth warp."""
+    zoom: Factor = written_if_set(1.0)
+    """The largest factor by which a turned patch is also enlarged or shrunk."""
+    gain: Factor = written_if_set(1.0)
+    """The largest factor by which the signal above a dark ground changes, smoothly across a patch."""
     intensity: Share = 0.1
     """The largest change of contrast and brightness, in standard deviations of the image."""
     noise: Amount = 0.0
@@ -169,6 +174,8 @@ class Train(Section):
     """The size of the output. By default about 40 voxels a side, or 200 for a 2D net."""
     batch: Annotated[int, Field(ge=1, le=4096)] = 1
     """The patches of one step, on each worker."""
+    on_objects: Share = written_if_set(0.0)
+    """The share of patches that are placed on an object. The others lie anywhere in the labels."""
     loss: Loss | None = None
     """Losses and their weights. By default cross-entropy after a sigmoid or softmax, and else `square`."""
     balance: Balance = "patch"

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, model_validator
 
 from volnet.fields import Count, Section, Size, Split, Word
-from volnet.geometry import Triple
+from volnet.geometry import Triple, triple
 from volnet.spec.edges import Padding
 from volnet.spec.functions import Activation
 from volnet.spec.nodes import Norm
@@ -24,6 +24,8 @@ class UNet(Section):
     pool: Size = (2, 2, 2)
     pools: tuple[Size, ...] | None = None
     """A size for each step down, instead of `pool`."""
+    stride: Size = (1, 1, 1)
+    """The working resolution: a strided convolution comes first, and the output is interpolated back."""
     convs: Annotated[Count, Field(le=16)] = 2
     """Convolutions in each level, on each way."""
     residual: bool = False
@@ -72,7 +74,11 @@ class UNet(Section):
                 link(f"residual_{prefix}", "crop", f"{prefix}_1", source)
             return source
 
-        ends, top = [], "input"
+        ends, top, coarse = [], "input", max(self.stride) > 1
+        if coarse:
+            nodes[top := "strided"] = {"channels": self.widths[0], "activation": self.activation}
+            size = triple(2 * step if step > 1 else 1 for step in self.stride)
+            link("conv_strided", "conv", "input", top, size=size, stride=self.stride, padding=self.padding)
         for level, (width, size) in enumerate(zip(self.widths, kernels, strict=True)):
             if level:
                 nodes[f"down{level}"] = {}
@@ -88,5 +94,8 @@ class UNet(Section):
             top = block(joined, joined, width, kernels[level])
         nodes["output"] = {"activation": self.output_activation}
         nodes["output"] |= {"channels": self.output_channels} if self.output_channels else {}
-        link("head", "conv", top, "output", size=1, init="xavier")
+        link("head", "conv", top, "logits" if coarse else "output", size=1, init="xavier")
+        if coarse:
+            nodes["logits"] = {}
+            link("interpolate", "upsample", "logits", "output", size=self.stride, mode="linear")
         return nodes, edges

@@ -12,7 +12,7 @@ from volnet.errors import InputError
 from volnet.geometry import Box, Spacing, Triple
 from volnet.kernels import graph as kernels
 from volnet.options import Options, number, option
-from volnet.segmentation.background import has_edge
+from volnet.segmentation.background import NO_BACKGROUND, in_objects
 from volnet.segmentation.regions import Fragments, RegionGraph, Scoring
 from volnet.volumes import Volume
 
@@ -43,8 +43,13 @@ class Method(Options):
     split_faces: ClassVar[float] = 0.0  # the share of a block's face voxels that become pieces of their own
 
     voxel_size: Spacing | None = None
-    min_size: int = option(
-        0, "Smaller segments join their best neighbour.", number(int), "VOXELS", shapes=True
+    min_size: int | None = option(
+        None,
+        "Smaller segments join their best neighbour, or with none get label 0.  "
+        "[default: as the file states, else 0]",
+        number(int),
+        "VOXELS",
+        shapes=True,
     )
     singletons: str = option(
         "keep",
@@ -54,7 +59,7 @@ class Method(Options):
     )
     background: float | None = option(
         None,
-        "Voxels with no edge above this get label 0. With -1, none do.  "
+        "Voxels with no foreground, or else no edge, above this get label 0. With -1, none do.  "
         "[default: as the file states, else 0.5 for objects on a background and 0 for dense ones]",
         number(float, -1, 1),
         "LEVEL",
@@ -65,6 +70,16 @@ class Method(Options):
         if self.background == 1:
             raise InputError("--background is 1. Give an affinity below 1, or -1 for none.")
 
+    @property
+    def absorbs(self) -> bool:
+        """Whether small segments join their neighbours."""
+        return (self.min_size or 0) > 1
+
+    @property
+    def least_size(self) -> int:
+        """The size below which a segment gets label 0, once it has no neighbour to join."""
+        return 0 if self.background == NO_BACKGROUND else self.min_size or 0
+
     def values(self) -> dict[str, Any]:
         """Its name and the options that are set, for a report."""
         return {"method": self.name} | {key: value for key, value in vars(self).items() if value is not None}
@@ -73,7 +88,9 @@ class Method(Options):
 
     def as_trained(self, volume: Volume, thresholds: Sequence[float]) -> Self:
         """With the values that the volume states, where the user gave none."""
-        return replace(self, background=stated(volume, "background")) if self.background is None else self
+        background = stated(volume, "background") if self.background is None else self.background
+        least = stated(volume, "min_size", 2**62) if self.min_size is None else self.min_size
+        return replace(self, background=background, min_size=int(least or 0))
 
     def is_trained(self, attrs: Mapping[str, Any]) -> bool:
         """Whether this is the score that the stated threshold was chosen for."""
@@ -110,9 +127,9 @@ class Method(Options):
     # Labelling and joining.
 
     def foreground(self, affinities: Affinities, mask: np.ndarray | None) -> np.ndarray | None:
-        """The mask, less the voxels that have no edge above the background's level."""
+        """The mask, less the voxels at or below the background's level."""
         level = self.background or 0.0
-        found = None if level < 0 else has_edge(affinities, level)
+        found = None if level < 0 else in_objects(affinities, level)
         return mask if found is None else found if mask is None else found & mask
 
     def prepare(self, affinities: Affinities) -> Affinities:

@@ -21,6 +21,8 @@ _WARP_SPACING = 16
 _WARP_JITTER = 1.5
 _LARGEST_SHIFT = 8
 _LARGEST_BLUR = 3.0
+_THICK = 5  # sections that are this many voxels thick are not interpolated to zoom
+_DARK = 10  # the percentile of a patch that stands for its ground
 
 
 @dataclass(frozen=True)
@@ -72,6 +74,9 @@ def draw_warp(
         angle, aspect = rng.uniform(0, 2 * math.pi), float(size[2] / size[1])
         cos, sin, (_, y, x) = math.cos(angle), math.sin(angle), points
         points[1], points[2] = cos * y - sin * aspect * x, sin / aspect * y + cos * x
+        if settings.zoom > 1:
+            factors = settings.zoom ** (rng.uniform(-0.7, 0.7) + rng.uniform(-0.3, 0.3, 3))
+            points *= np.where(size < _THICK, factors, 1).astype(np.float32)[:, None, None, None]
     if elastic:
         for axis in range(3):
             if size[axis] < 2 and frame.shape[axis] > 1:  # nothing lies between two thick sections
@@ -96,9 +101,28 @@ def _smooth_noise(frame: Box, size: np.ndarray, rng: np.random.Generator) -> np.
     return values
 
 
+def _amplify(image: np.ndarray, most: float, rng: np.random.Generator) -> None:
+    """Scale what rises above the ground, as staining and depth do, and move the ground, in place.
+
+    A volume's mean and deviation follow how many objects it holds, so normalising leaves both unsettled.
+    """
+    for channel in image:
+        ground = np.percentile(channel[:, ::4, ::4], _DARK)
+        z, y, x = (
+            most ** np.interp(np.linspace(0, 2, size), range(3), rng.uniform(-0.3, 0.3, 3))
+            for size in channel.shape
+        )
+        channel -= ground
+        channel *= (most ** rng.uniform(-0.7, 0.7) * z[:, None, None] * y[:, None]).astype(np.float32)
+        channel *= x.astype(np.float32)
+        channel += ground + rng.uniform(-0.3, 0.3)
+
+
 def degrade(settings: Augment, image: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """A copy of a `(c, z, y, x)` image with other contrast, brightness and noise, and faulty sections."""
     image = np.array(image, order="C")
+    if settings.gain > 1:
+        _amplify(image, settings.gain, rng)
     mean, spread = (statistic(image, axis=(1, 2, 3), keepdims=True) for statistic in (np.mean, np.std))
     if settings.intensity:
         contrast, brightness = rng.uniform(-settings.intensity, settings.intensity, 2).tolist()

@@ -115,7 +115,8 @@ class Sampler:
         patch = symmetry.inverse.move_box(self._patch.relative_to(frame), frame.shape)
         size = np.array(patch.shape)
         # Off the middle by chance, or a small labelled island would always lie at one place in the patch.
-        start = voxels.draw(rng) - rng.integers(size // 4, size - size // 4)
+        on_object = bool(self.settings.on_objects and rng.random() < self.settings.on_objects)
+        start = voxels.draw(rng, on_object) - rng.integers(size // 4, size - size // 4)
         flush = np.array([box.start, box.stop - size])  # a patch larger than the stack holds all of it
         start = np.clip(start, flush.min(axis=0), flush.max(axis=0))
         return Box.of(symmetry.inverse.move_shape(frame.shape), start - patch.start)

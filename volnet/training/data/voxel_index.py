@@ -2,7 +2,7 @@
 
 import dataclasses
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -35,7 +35,8 @@ class VoxelIndex:
 
     stack: Stack
     cells: Tiling
-    running_total: np.ndarray
+    running_totals: np.ndarray
+    """`(2, cell)`: of the labelled voxels, and of those in objects."""
     profiles: Sequence[np.ndarray]
     objects: Sequence[np.ndarray]
     """Like `profiles`, for the voxels of objects."""
@@ -44,15 +45,17 @@ class VoxelIndex:
 
     @property
     def total(self) -> int:
-        return int(self.running_total[-1])
+        return int(self.running_totals[0, -1])
 
-    def draw(self, rng: np.random.Generator) -> Triple:
+    def draw(self, rng: np.random.Generator, on_object: bool = False) -> Triple:
         """A labelled voxel, each with the same chance. It takes one small read, however few they are."""
-        rank = rng.integers(self.total)
-        index = int(np.searchsorted(self.running_total, rank, side="right"))
+        row = int(on_object and self.running_totals[1, -1] > 0)
+        totals = self.running_totals[row]
+        rank = rng.integers(int(totals[-1]))
+        index = int(np.searchsorted(totals, rank, side="right"))
         cell = self.cells[index]
-        labelled = np.any([self.stack.read_codes(node, cell) >= 0 for node in self.stack.codes], axis=0)
-        return triple(np.argwhere(labelled)[rank - self.running_total[index]] + cell.start)
+        codes = {node: self.stack.read_codes(node, cell) for node in self.stack.codes}
+        return triple(np.argwhere(_marked(self.stack, codes)[row])[rank - totals[index]] + cell.start)
 
     def middle_part(self) -> Box:
         """The stack's box, or as much around the middle of its labels as there is time and memory for."""
@@ -76,32 +79,34 @@ def _quantile(counts: np.ndarray, share: float) -> int:
     return int(np.abs(before - share * before[-1]).argmin())
 
 
+def _marked(stack: Stack, codes: Mapping[str, np.ndarray]) -> np.ndarray:
+    """`(2, z, y, x)`: the voxels that any output has a label for, and those that are in an object."""
+    both = [(each >= 0, (each > 0) & (each != stack.zeros[node])) for node, each in codes.items()]
+    return np.any(both, axis=0)
+
+
 def index_voxels(stack: Stack) -> VoxelIndex:
     box, side = stack.box, 8
     while np.prod(grid := [-(-size // side) for size in box.shape]) > _MOST_CELLS:
         side *= 2
-    counts = np.zeros(grid, np.int64)
+    counts = np.zeros((2, *grid), np.int64)
     profiles, objects = ([np.zeros(size, np.int64) for size in box.shape] for _ in range(2))
     zero_counts = {node: np.zeros(2, np.int64) for node in stack.codes}
     for tile in Tiling(box, triple(max(size, side) for size in _TILE)):
-        labelled, painted = np.zeros((2, *tile.shape), bool)
+        codes = {node: stack.read_codes(node, tile) for node in stack.codes}
         for node, count in zero_counts.items():
-            codes = stack.read_codes(node, tile)
-            known = codes >= 0
-            count += np.count_nonzero(codes == 0), np.count_nonzero(known)
-            labelled |= known
-            painted |= (codes > 0) & (codes != stack.zeros[node])
-        own = tile.relative_to(box)
-        for totals, which in ((profiles, labelled), (objects, painted)):
+            count += np.count_nonzero(codes[node] == 0), np.count_nonzero(codes[node] >= 0)
+        own, marked = tile.relative_to(box), _marked(stack, codes)
+        for totals, which in zip((profiles, objects), marked, strict=True):
             rows = which.sum(axis=2, dtype=np.int32)
             sums = rows.sum(axis=1), rows.sum(axis=0), which.sum(axis=(0, 1), dtype=np.int32)
             for total, span, part in zip(totals, own.slices, sums, strict=True):
                 total[span] += part
         for axis in (2, 1, 0):
-            labelled = np.add.reduceat(labelled, range(0, tile.shape[axis], side), axis, np.int64)
-        counts[Box.of(labelled.shape, (start // side for start in own.start)).slices] = labelled
+            marked = np.add.reduceat(marked, range(0, tile.shape[axis], side), axis + 1, np.int64)
+        counts[:, *Box.of(marked.shape[1:], (start // side for start in own.start)).slices] = marked
     zeros = {node: int(zero) / max(int(known), 1) for node, (zero, known) in zero_counts.items()}
-    return VoxelIndex(stack, Tiling(box, triple(side)), np.cumsum(counts), profiles, objects, zeros)
+    return VoxelIndex(stack, Tiling(box, triple(side)), counts.reshape(2, -1).cumsum(1), profiles, objects, zeros)
 
 
 def index_painted(stack: Stack) -> VoxelIndex:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from volnet.affinities.edges import Affinities, from_array
+from volnet.affinities.layouts import OBJECTS
 from volnet.errors import InputError
 from volnet.geometry import Triple, triple
 from volnet.spec.load import Spec
@@ -145,7 +146,7 @@ def _loss_fault(name: str, objective: Objective, zalis: Zalis) -> str | None:
     for loss in ("dice", "zalis"):
         if loss in losses and squashing is None:
             return f'The loss "{loss}" needs values from 0 to 1. Give output "{name}" "activation: sigmoid".'
-    if "zalis" in losses and not objective.reading:
+    if "zalis" in losses and (not objective.reading or objective.reading.layout == OBJECTS):
         return (
             f'The loss "zalis" needs output "{name}" to be affinities between neighbours, or a boundary map.'
         )
