@@ -48,7 +48,7 @@ def test_init_shrinks_the_patch_on_a_small_machine(cli, fib, tmp_path, monkeypat
     for name, array in zip(("r.h5", "l.h5"), fib, strict=True):
         volnet.write_volume(name, array, voxel_size=10)
     assert "Warning" not in cli("init", "r.h5", "l.h5", "--out", "large.yaml").stderr
-    monkeypatch.setattr("volnet.training.planning.usable_memory", lambda: 200 << 20)
+    monkeypatch.setattr("volnet.training.planning.text.usable_memory", lambda: 200 << 20)
     cli("init", "r.h5", "l.h5", "--out", "small.yaml")
     assert np.prod(load_spec("small.yaml").train.patch) < np.prod(load_spec("large.yaml").train.patch) / 2
 

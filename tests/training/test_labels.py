@@ -329,7 +329,7 @@ def test_masks_are_read_as_meant_or_refused():
     ],
 )
 def test_real_volumes_pass_and_get_a_plan_that_fits(cli, shared, tmp_path, monkeypatch, name, kind):
-    monkeypatch.setattr("volnet.training.planning._CHECKED_VOXELS", 0)
+    monkeypatch.setattr("volnet.training.planning.survey._CHECKED_VOXELS", 0)
     labels = f"{shared}/data/{name}"
     result = cli("init", labels.rpartition("/")[0] + "/raw", labels, "--out", tmp_path / "spec.yaml")
     spec = load_spec(tmp_path / "spec.yaml")

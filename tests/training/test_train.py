@@ -11,7 +11,7 @@ from volnet.network.runtime import Runtime
 from volnet.spec.load import load_spec
 from volnet.targets.affinities import AffinityTarget
 from volnet.targets.codes import OTHER
-from volnet.training import validation
+from volnet.training import thresholds, validation
 from volnet.training.learner import Learner
 from volnet.training.objectives.objective import Objective
 
@@ -90,15 +90,15 @@ def test_validation_scores_are_those_of_the_commands(write_spec, train, tissue, 
 
 
 def test_a_lucky_threshold_beside_a_cliff_is_passed_over():
-    voi = np.full(len(validation.THRESHOLDS), 3.0)
+    voi = np.full(len(thresholds.THRESHOLDS), 3.0)
     voi[10], voi[22:32] = 0.8, 1.0
-    assert 0.63 < validation.choose_threshold(np.stack([voi] * 4, 1))[1]["threshold"] < 0.72
+    assert 0.63 < thresholds.choose_threshold({"voi": voi}, 1)[1]["threshold"] < 0.72
 
 
 @pytest.mark.parametrize(("slope", "threshold"), [(0, 0.6), (0.1, 0.4), (40, 0.3)])
 def test_of_thresholds_that_score_about_alike_a_higher_one_is_chosen(slope, threshold):
-    voi = 1 + slope * np.abs(np.subtract(validation.THRESHOLDS, 0.3))
-    assert validation.choose_threshold(np.stack([voi] * 4, 1))[1]["threshold"] == threshold
+    voi = 1 + slope * np.abs(np.subtract(thresholds.THRESHOLDS, 0.3))
+    assert thresholds.choose_threshold({"voi": voi}, 1)[1]["threshold"] == threshold
 
 
 def test_leaks_into_unpainted_tissue_count_in_validation():
@@ -106,8 +106,9 @@ def test_leaks_into_unpainted_tissue_count_in_validation():
     codes, objective = np.where(whole == 1, 1, OTHER), Objective(AffinityTarget(), 3, "sigmoid", {}, "none")
 
     def voi(predicted):
-        rows = validation.score_cuts(volnet.affinities_from_labels(predicted), codes, objective, None)
-        return rows[validation.THRESHOLDS.index(0.5), 1:3].tolist()
+        edges = objective.affinities(volnet.affinities_from_labels(predicted))
+        curves = thresholds.score_cuts(edges, codes, thresholds.chosen_method(None, {}), False)
+        return [curves[key][thresholds.THRESHOLDS.index(0.5)] for key in ("voi_split", "voi_merge")]
 
     assert voi(whole) == voi(np.minimum(whole, 2)) == [0, 0]
     assert voi(np.maximum(whole, 2)) == [0, 0.5]

@@ -203,7 +203,9 @@ def interpret(array: np.ndarray, layout: Layout, name: str, origin: Triple = (0,
     """The affinities that an array holds in a layout."""
     values, offsets = probabilities(array, layout, name, origin), layout.offsets
     if layout.is_map:
-        return Affinities(weaker_voxels(values[-1], offsets), offsets, values[0] if layout.has_foreground else None)
+        return Affinities(
+            weaker_voxels(values[-1], offsets), offsets, values[0] if layout.has_foreground else None
+        )
     if offsets != DEFAULT_OFFSETS and set(offsets) == set(DEFAULT_OFFSETS):  # so that ties fall alike
         values, offsets = values[[offsets.index(offset) for offset in DEFAULT_OFFSETS]], DEFAULT_OFFSETS
     return Affinities(values, offsets)

@@ -25,10 +25,11 @@ class TrainOptions(Options):
 
 
 @takes(TrainOptions)
-def train(spec: Name, *, options: TrainOptions, progress: Progress = silent) -> dict[str, Any]:
+def train(spec: Name | None = None, *, options: TrainOptions, progress: Progress = silent) -> dict[str, Any]:
     """Train a net into the model folder `out`, or resume its training.
 
-    `spec` is a file, a shipped spec, or a model to train on from. `raw`, `labels` and `mask` may be dicts of
+    `spec` is a file, a shipped spec, or a model to train on from. Without one, a spec is planned from the
+    data and the `minutes`. `raw`, `labels` and `mask` may be lists with a name for each stack, or dicts of
     names by node. Under torchrun every process calls this function, and all return the result of rank 0.
 
     Returns "model" (the folder), "steps" and "minutes" so far, "kept_step" (whose weights the model has),
@@ -38,7 +39,7 @@ def train(spec: Name, *, options: TrainOptions, progress: Progress = silent) -> 
     from volnet.training.distributed.launch import launched_group
     from volnet.training.distributed.world import find_world
     from volnet.training.job import run_worker, train_model
-    from volnet.training.overrides import resolve_spec
+    from volnet.training.overrides import default_folder, resolve_spec
     from volnet.training.record import read_record
     from volnet.training.reporting.preview import draw_preview
 
@@ -46,9 +47,9 @@ def train(spec: Name, *, options: TrainOptions, progress: Progress = silent) -> 
     with launched_group(find_world(run.workers), run.runtime) as group:
         if group.rank:
             return run_worker(group, run.runtime)
-        resolved, origin = resolve_spec(spec, run.out, options.spec)
+        resolved, origin = resolve_spec(spec, run, options.spec)
         continued = not run.out and origin.model and read_record(origin.path)
-        folder = origin.path if continued else Path(run.out or Path("runs", resolved.name))
+        folder = origin.path if continued else Path(run.out or default_folder(resolved.name))
         if options.preview:
             result: dict[str, Any] = {"preview": str(draw_preview(resolved, folder, progress=progress))}
         else:

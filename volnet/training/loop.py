@@ -34,8 +34,6 @@ from volnet.training.validation import Validator
 
 SECONDS_BETWEEN_SAVES = 60
 _MOST_PATCH_THREADS = 8
-# A small volume's score is noisy, so later weights win unless they are worse than the best by this share.
-_NOISE = 0.05
 
 log = logging.getLogger(__name__)
 
@@ -156,6 +154,11 @@ class Trainer:
         """Only rank 0 writes."""
 
 
+def _headline(scores: Mapping[str, float]) -> str:
+    title, key = ("panoptic quality", "panoptic_quality") if "f1" in scores else ("VOI", "voi")
+    return f"{title} {scores[key]:.3f} at threshold {scores['threshold']:g}"
+
+
 @dataclasses.dataclass
 class MainTrainer(Trainer):
     """Rank 0, which also logs, validates and saves."""
@@ -195,13 +198,11 @@ class MainTrainer(Trainer):
         stale = any(stamps[node]["background"] and "background" not in earlier[node] for node in earlier)
         if stale or record.best_score is None or result.score < record.best_score:
             record.best_score = result.score
-        if kept := result.score <= record.best_score + _NOISE * abs(record.best_score):
+        if kept := result.is_near(record.best_score):
             record.validation = validation
             self._take_weights()
         self._write_log(validation=validation, kept=kept)
-        scores = "".join(
-            f", VOI {each['voi']:.3f} at threshold {each['threshold']:g}" for each in result.outputs.values()
-        )
+        scores = "".join(f", {_headline(each)}" for each in result.outputs.values())
         log.info("Step %d: validation loss %.4f%s%s", record.step, result.loss, scores, " (kept)" * kept)
 
     def _write_checkpoint(self, state: State) -> None:

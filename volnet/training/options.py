@@ -10,8 +10,10 @@ from volnet.options import OVERWRITE, REGION, Option, Options, number, option, t
 from volnet.volumes.labels import LabelOptions
 from volnet.volumes.options import ReadOptions
 
+USUAL_MINUTES = 15.0  # of a planned spec
+
 Volumes = tuple[str, ...] | dict[str, str]
-"""A volume, texts of the form `NODE=VOLUME`, or a volume for each node."""
+"""A volume for each stack, texts of the form `NODE=VOLUME`, or a volume for each node."""
 
 
 def _texts(given: Any) -> tuple[str, ...]:
@@ -50,8 +52,8 @@ class SourceOptions(Options):
 class SpecOptions(Options):
     """What replaces values of the spec."""
 
-    raw: Volumes = _VOLUMES.field(help="The image, instead of the spec's data.")
-    labels: Volumes = _VOLUMES.field(help="Its true labels.")
+    raw: Volumes = _VOLUMES.field(help="The image, instead of the spec's data. Repeat it for more stacks.")
+    labels: Volumes = _VOLUMES.field(help="Its true labels, once for each --raw.")
     mask: Volumes = _VOLUMES.field(help="Use labels only where this is not 0.")
     source: SourceOptions = SourceOptions()
     steps: int | None = option(None, "Steps in all, over every resumption.", number(int), "N")
@@ -66,7 +68,9 @@ class SpecOptions(Options):
 class RunOptions(Options):
     """Where and on what a spec is trained."""
 
-    out: str | None = option(None, "The model's folder.  [default: runs/<spec name>]", text, "MODEL")
+    out: str | None = option(
+        None, "The model's folder.  [default: runs/<spec name>, or runs/model]", text, "MODEL"
+    )
     workers: int | None = option(
         None, "Train in N processes on this machine, each on its own batch.", number(int, 1), "N"
     )

@@ -57,6 +57,7 @@ class RunOutput(ModelOutput):
     def __init__(self, folder: Path, dataset: Dataset, origin: Origin, *, overwrite: bool) -> None:
         files = _files_at_stake(folder, dataset.spec, origin, overwrite)
         self._dataset, self._in_place = dataset, origin.is_model_in(folder)
+        self._planned_minutes = origin.planned_minutes
         saved = read_record(folder) if self._in_place else None
         self._origin = saved.origin if saved else origin.model.digest() if origin.model else None
         recipe = _training_recipe(dataset, self._origin)
@@ -94,7 +95,7 @@ class RunOutput(ModelOutput):
             shutil.rmtree(self.place, ignore_errors=True)
             with saving(self.place / _REPLACES) as file:
                 file.write(self.replaces.encode())
-        return Record(recipe=self.recipe.stamp, origin=self._origin)
+        return Record(recipe=self.recipe.stamp, origin=self._origin, planned_minutes=self._planned_minutes)
 
     def commit(self) -> None:
         """Put a finished run in the place of the model that `--overwrite` gives up."""
@@ -114,7 +115,7 @@ def _files_at_stake(folder: Path, spec: Spec, origin: Origin, overwrite: bool) -
     """What a run reads and writes, as the arguments of `ModelOutput`."""
     inputs: list[Name] = [*volume_names(spec)]
     if not origin.is_model_in(folder):
-        inputs += model_files(origin.path) if origin.model else [origin.path]
+        inputs += model_files(origin.path) if origin.model else [origin.path] * (not origin.is_planned)
         if overwrite and spec.train.start_from:
             inputs += model_files(spec.train.start_from)
     elif overwrite:

@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from pydantic import ValidationError
 
@@ -10,27 +11,41 @@ from volnet.errors import InputError
 from volnet.files.paths import is_same
 from volnet.network.manifest import SPEC, is_model
 from volnet.network.model import Model, read_model
-from volnet.spec.load import Spec, load_spec
+from volnet.spec.load import Spec, load_spec, parse_spec
 from volnet.spec.training import Names, Source
-from volnet.training.options import SpecOptions, Volumes
+from volnet.training.options import USUAL_MINUTES, RunOptions, SpecOptions, Volumes
+from volnet.training.planning.text import plan_spec
+from volnet.training.record import read_record
 from volnet.volumes import Name, relative_name
+
+_PLANNED = Path("model")  # the name of a planned spec
 
 
 @dataclasses.dataclass(frozen=True)
 class Origin:
-    """What was named as the spec: a file, a shipped spec, or the folder of a `model` to train on from."""
+    """What was named as the spec: a file, a shipped spec, or the folder of a `model` to train on from.
+
+    Where nothing was, the spec was planned for `planned_minutes`.
+    """
 
     path: Path
     model: Model | None = None
+    planned_minutes: float | None = None
+
+    @property
+    def is_planned(self) -> bool:
+        return self.planned_minutes is not None
 
     def is_model_in(self, folder: Path) -> bool:
         return self.model is not None and is_same(self.path, folder)
 
 
-def resolve_spec(name: Name, out: Name | None, options: SpecOptions) -> tuple[Spec, Origin]:
+def resolve_spec(name: Name | None, run: RunOptions, options: SpecOptions) -> tuple[Spec, Origin]:
     if bool(options.raw) != bool(options.labels):
         raise InputError("--raw and --labels go together. Give both, or list the volumes in the spec.")
-    path = Path(name)
+    if name is None:
+        return _planned(run, options)
+    path, out = Path(name), run.out
     if out and path.name == SPEC and is_model(out) and path.parent.resolve() == Path(out).resolve():
         name = path = path.parent
 
@@ -38,7 +53,9 @@ def resolve_spec(name: Name, out: Name | None, options: SpecOptions) -> tuple[Sp
         model = read_model(path, overrides) if is_model(path) else None
         return model.spec if model else load_spec(name, overrides), model
 
-    spec, model = read(overrides := _overrides(options))
+    # The volumes are put in once the nodes' names are known. Their entry is made first, for `--set`.
+    overrides = ["data.train=[{raw: _, labels: _}]", "data.validation=[]"] if options.raw else []
+    spec, model = read(overrides := overrides + _overrides(options))
     if options.source.meaning.per_section and (flat := _within_sections(spec)):
         spec, model = read(overrides + flat)
         graph = spec.graph
@@ -57,10 +74,31 @@ def resolve_spec(name: Name, out: Name | None, options: SpecOptions) -> tuple[Sp
     return _with_sources(spec, options), Origin(path, model)
 
 
+def _planned(run: RunOptions, options: SpecOptions) -> tuple[Spec, Origin]:
+    if not options.raw:
+        raise InputError("Give a SPEC, or else an image and its labels with --raw and --labels.")
+    stacks = _stacks(options, ["input"], ["output"])
+    named = [{key: _only(names, key) for key, names in each.items()} for each in stacks]
+    begun = None if run.overwrite else read_record(Path(run.out or default_folder(_PLANNED.stem)))
+    minutes = (begun and begun.planned_minutes) or options.minutes or USUAL_MINUTES
+    spec = parse_spec(plan_spec(named, Path(), options.source, minutes), _PLANNED, _overrides(options))
+    return spec, Origin(_PLANNED, planned_minutes=minutes)
+
+
+def _only(names: Names, key: str) -> str:
+    if not isinstance(names, str) and len(names) > 1:
+        raise InputError(
+            f"A planned net has one input and one output. Give --{key} no node's name, or a SPEC."
+        )
+    return names if isinstance(names, str) else next(iter(names.values()))
+
+
+def default_folder(spec_name: str) -> Path:
+    return Path("runs", spec_name)
+
+
 def _overrides(options: SpecOptions) -> list[str]:
-    # The volumes are put in once the nodes' names are known. Their entry is made first, for `--set`.
-    overrides = ["data.train=[{raw: _, labels: _}]", "data.validation=[]"] if options.raw else []
-    overrides += options.overrides
+    overrides = list(options.overrides)
     if options.steps is not None or options.minutes is not None:  # either replaces the spec's whole budget
         overrides += ["train.steps=null", "train.minutes=null"]
     given = options.given()
@@ -81,15 +119,16 @@ def _within_sections(spec: Spec) -> list[str]:
 
 def _with_sources(spec: Spec, options: SpecOptions) -> Spec:
     """The options describe the training volumes. What the labels mean holds for validation too."""
-    keys, graph = options.source.spec_keys(), spec.graph
-    for key, nodes in (("raw", graph.inputs), ("labels", graph.outputs), ("mask", graph.outputs)):
-        if given := getattr(options, key):
-            keys[key] = _names(given, nodes, f"--{key}")
+    keys, stacks = options.source.spec_keys(), _stacks(options, spec.graph.inputs, spec.graph.outputs)
     meaning = {key: value for key, value in keys.items() if key in options.source.meaning.declared()}
+
+    def updated(source: Source, new: dict[str, Any]) -> Source:
+        return Source.model_validate(source.model_dump() | new)
+
     try:
         sources = {
-            part: tuple(Source.model_validate(each.model_dump() | new) for each in getattr(spec.data, part))
-            for part, new in (("train", keys), ("validation", meaning))
+            "train": tuple(updated(each, keys | names) for names in stacks for each in spec.data.train),
+            "validation": tuple(updated(each, meaning) for each in spec.data.validation),
         }
     except ValidationError as error:
         first = error.errors()[0]
@@ -97,15 +136,33 @@ def _with_sources(spec: Spec, options: SpecOptions) -> Spec:
     return dataclasses.replace(spec, data=spec.data.model_copy(update=sources))
 
 
-def _names(given: Volumes, nodes: Sequence[str], flag: str) -> Names:
+def _stacks(options: SpecOptions, inputs: Sequence[str], outputs: Sequence[str]) -> list[dict[str, Names]]:
+    """For each stack, its "raw", "labels" and "mask", as far as they were given."""
+    listed = {
+        key: _names(given, nodes, f"--{key}")
+        for key, nodes in (("raw", inputs), ("labels", outputs), ("mask", outputs))
+        if (given := getattr(options, key))
+    }
+    count = len(listed.get("raw", [None]))
+    for key, names in listed.items():
+        if len(names) != count:
+            raise InputError(
+                f"--raw names {count} stack{'s' * (count > 1)}, and --{key} {len(names)}. "
+                f"Give --{key} once for each, in the same order."
+            )
+    return [{key: names[index] for key, names in listed.items()} for index in range(count)]
+
+
+def _names(given: Volumes, nodes: Sequence[str], flag: str) -> list[Names]:
+    """Those of each stack."""
     if isinstance(given, tuple):
         pairs = [text.partition("=") for text in given]
-        if len(given) == 1 and not (pairs[0][1] and pairs[0][0] in nodes):  # a path may hold "=" too
-            return relative_name(given[0], Path.cwd())
+        if not any(equals and node in nodes for node, equals, _ in pairs):  # a path may hold "=" too
+            return [relative_name(name, Path.cwd()) for name in given]
         given = {node: name for node, equals, name in pairs if equals}
         if len(given) < len(pairs):
             raise InputError(
                 f"{flag} is given {len(pairs)} times. Write it as NODE=VOLUME, once for each of: "
-                f'{", ".join(nodes)}. To train on several volumes, list them under "data" in a spec.'
+                f'{", ".join(nodes)}. For several stacks of such a net, list them under "data" in a spec.'
             )
-    return {node: relative_name(name, Path.cwd()) for node, name in given.items()}
+    return [{node: relative_name(name, Path.cwd()) for node, name in given.items()}]

@@ -32,6 +32,8 @@ class Record(BaseModel):
     recipe: Stamp = Stamp("")
     origin: str | None = None
     """The digest of the model that the run began from, if it was given in place of a spec."""
+    planned_minutes: float | None = None
+    """Those that its spec was planned for, if it was. More of them later do not change the net."""
     repairs: bool = True
     """Whether images are repaired. A run that version 1 began goes on without."""
     step: int = 0

@@ -3,41 +3,31 @@
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from scipy import ndimage
 
-from volnet.affinities.edges import Affinities
-from volnet.affinities.ids import renumber
+from volnet.affinities.layouts import OBJECTS
 from volnet.geometry import Box, Spacing
 from volnet.inference.predict import predict
-from volnet.kernels.graph.running import using_threads
-from volnet.metrics.scores import count_overlap, score
+from volnet.metrics.background import lie_on_background
 from volnet.network.module import Network
-from volnet.segmentation.background import USUAL_BACKGROUND, has_edge
-from volnet.segmentation.cuts import cuts_in_memory
-from volnet.segmentation.methods.agglomerate import Agglomerate, favoured_size
+from volnet.segmentation.background import USUAL_BACKGROUND
+from volnet.segmentation.methods.agglomerate import favoured_size
 from volnet.spec.graph import Graph
 from volnet.spec.load import Spec
-from volnet.targets.codes import OTHER
+from volnet.training.data.objects import least_size, object_sizes
 from volnet.training.data.stacks import Stack
 from volnet.training.data.voxel_index import VoxelIndex
 from volnet.training.dataset import LoadedData
 from volnet.training.learner import Diverged
 from volnet.training.objectives.losses import Losses
 from volnet.training.objectives.objective import Objective
+from volnet.training.thresholds import Curves, choose_background, choose_threshold, chosen_method, score_cuts
 
-THRESHOLDS = tuple(step / 40 for step in range(1, 40))
-_BACKGROUNDS = tuple(step / 20 for step in range(1, 20))
-_SCORES = ("voi", "voi_split", "voi_merge", "adapted_rand_error")
-# One merge can decide a small volume's score, so a threshold is scored with its neighbours within about this.
-_SMOOTHING = 0.05
-# A merge joins more of a large volume than of a small one, so of two close scores the higher cut is safer.
-_ABOUT_EQUAL = 1.02
-_MOST_RAISES = 4
 _MOST_STAMPED = 8  # volumes
+_NOISE = 0.05  # of a score. Panoptic quality also moves by one object's share
 
 Stamp = dict[str, Any]
 Watch = Callable[[Stack, Box, Mapping[str, np.ndarray]], None]
@@ -52,6 +42,20 @@ class Validation:
     score: float
     loss: float
     outputs: dict[str, dict[str, float]]
+    one_object: float = 0
+
+    def is_near(self, best: float) -> bool:
+        """Whether the score is above `best` by no more than a small volume's scores vary."""
+        return self.score <= best + max(_NOISE * abs(best), self.one_object)
+
+
+class _Scored(NamedTuple):
+    """One output on one volume, which has this `share` of the validation data and `count` objects."""
+
+    share: float
+    count: int
+    background: float
+    curves: Curves
 
 
 class Validator:
@@ -71,12 +75,12 @@ class Validator:
                 log.info("Validation uses the part %s of %s.", part, stack.name)
 
     def validate(self, network: Network, watch: Watch) -> Validation:
-        """The score is the first segmented output's VOI, or the loss where there is none.
+        """The score is the first segmented output's error, or the loss where there is none.
 
         `watch` is shown the prediction for the first volume.
         """
         graph, loss = network.graph, 0.0
-        curves: dict[str, list[tuple[float, float, np.ndarray]]] = {}
+        scored: dict[str, list[_Scored]] = {}
         for stack, region, share in self.parts:
             predicted = predict(network, stack.images, stack.scalings, region=region)
             if stack is self.parts[0][0]:
@@ -87,17 +91,34 @@ class Validator:
                 _, codes, size = stack.codes_on_grid(graph, node, region)
                 loss += share * self._loss(output, codes, objective)
                 if objective.reading and (codes > 0).any():
-                    stamp = self.stamps[node]
-                    level = stamp["background"] and choose_background(objective.affinities(output), codes)
-                    rows = score_cuts(output, codes, objective, size, **stamp | {"background": level})
-                    curves.setdefault(node, []).append((share, level, rows))
-        chosen = {}
-        for node, parts in curves.items():
-            shares, levels, rows = zip(*parts, strict=True)
-            least_voi, scores = choose_threshold(np.average(rows, 0, shares))
-            chosen[node] = least_voi, scores | {"background": round(float(np.average(levels, 0, shares)), 3)}
-        overall = next((least_voi for least_voi, _ in chosen.values()), loss)
-        return Validation(float(overall), float(loss), {node: scores for node, (_, scores) in chosen.items()})
+                    scored.setdefault(node, []).append(self._score(node, output, codes, size, share))
+        results = {node: self._choose(node, parts) for node, parts in scored.items()}
+        error, one_object, _ = next(iter(results.values()), (loss, 0, {}))
+        return Validation(
+            float(error), float(loss), {node: each[2] for node, each in results.items()}, one_object
+        )
+
+    def _score(
+        self, node: str, output: np.ndarray, codes: np.ndarray, size: Spacing | None, share: float
+    ) -> _Scored:
+        objective, stamp = self.objectives[node], self.stamps[node]
+        affinities, per_section = objective.affinities(output), objective.target.per_section
+        count, level = 1, 0.0
+        if stamp["background"]:
+            count = len(object_sizes(codes, per_section)[0])
+            level = choose_background(affinities, codes, count)
+        method = chosen_method(size, stamp | {"background": level})
+        return _Scored(share, count, level, score_cuts(affinities, codes, method, per_section))
+
+    def _choose(self, node: str, parts: Sequence[_Scored]) -> tuple[float, float, dict[str, float]]:
+        """Over all volumes: the error, one object's share of that, and the chosen levels and scores."""
+        shares, counts, levels, curves = zip(*parts, strict=True)
+        mean = {name: np.average([each[name] for each in curves], 0, shares) for name in curves[0]}
+        error, chosen = choose_threshold(mean, sum(counts))
+        chosen["background"] = round(float(np.average(levels, 0, shares)), 3)
+        if not self.stamps[node]["background"]:
+            return error, 0, chosen
+        return error, 1 / sum(counts), chosen | {"min_size": self.stamps[node].get("min_size", 0)}
 
     def _loss(self, output: np.ndarray, codes: np.ndarray, objective: Objective) -> float:
         values = torch.from_numpy(output)[None]
@@ -109,76 +130,14 @@ class Validator:
 
 
 def stamp_of(graph: Graph, node: str, objective: Objective, data: Sequence[VoxelIndex]) -> Stamp:
-    """The settings for segmenting an output that follow from the objects which it is trained on.
-
-    They lie on a background if 0 is more than the gaps between them: if it is common, or often wide.
-    """
-    sizes, counts = [], np.zeros(3)
-    for voxels in data[:: len(data) // _MOST_STAMPED + 1]:
-        _, codes, _ = voxels.stack.codes_on_grid(graph, node, voxels.middle_part())
-        wide = ndimage.minimum_filter(codes[:: len(codes) // 8 + 1] == 0, (1, 9, 9))
-        counts += np.count_nonzero(codes >= 0), np.count_nonzero(codes == 0), wide.mean() * codes.size
-        if (codes > 0).any():
-            objects = _objects(codes, objective.target.per_section)
-            for part in objects if objective.target.per_section else [objects]:
-                sizes.append(np.bincount(renumber(part)[0].ravel())[1:])
-    known, zeros, wide_zeros = counts
-    on_background = zeros > 0.4 * known or wide_zeros > 0.1 * known
-    stamp: Stamp = {"background": USUAL_BACKGROUND if on_background else 0.0}
-    return stamp | ({"favour_small": favoured_size(np.concatenate(sizes))} if sizes else {})
-
-
-def choose_background(affinities: Affinities, codes: np.ndarray) -> float:
-    """The level at which the voxels with an edge above it have the best IoU with the coded objects."""
-    objects, known = codes > 0, codes >= 0
-
-    def merit(level: float) -> tuple[float, float]:
-        found = known if (above := has_edge(affinities, level)) is None else above & known
-        return np.count_nonzero(found & objects) / np.count_nonzero(found | objects), -abs(level - 0.5)
-
-    return max(_BACKGROUNDS, key=merit)
-
-
-def score_cuts(
-    output: np.ndarray, codes: np.ndarray, objective: Objective, voxel_size: Spacing | None, **stamp: Any
-) -> np.ndarray:
-    """A row of scores for each of the `THRESHOLDS`. A background counts as one more object."""
-    method, per_section = Agglomerate(voxel_size=voxel_size, **stamp), objective.target.per_section
-    truth, unpainted = _objects(codes, per_section), codes == OTHER
-    if method.background:
-        truth = np.where(codes == 0, truth.max() + 1, truth)
-    rows, overlap = [], None
-    with using_threads(torch.get_num_threads()):
-        for cut in cuts_in_memory(objective.affinities(output), method, THRESHOLDS):
-            if unpainted.any():
-                # What a segment takes of unpainted tissue counts as an object of its own. So leaking into
-                # that tissue is a merge, and cutting it up is no split.
-                labels = cut.labels()
-                completed = np.where(unpainted, labels.astype(np.int64) + truth.max(), truth)
-                rows.append(score(count_overlap(labels, completed, per_section=per_section)))
-                continue
-            if overlap is None:
-                overlap = count_overlap(cut.fragments.read(cut.fragments.box), truth, per_section=per_section)
-            assert cut.ids is not None
-            rows.append(score(overlap.merged(cut.ids)))
-    return np.array([[row[name] for name in _SCORES] for row in rows])
-
-
-def _objects(codes: np.ndarray, per_section: bool) -> np.ndarray:
-    """The painted objects. Where all have one id, as in a membrane map, they are its connected pieces."""
-    objects = np.maximum(codes, 0)
-    if objects[objects > 0].min() < objects.max():
-        return objects
-    neighbours = ndimage.generate_binary_structure(3, 1)
-    neighbours[[0, 2]] &= not per_section
-    return ndimage.label(objects, neighbours)[0]
-
-
-def choose_threshold(rows: np.ndarray) -> tuple[float, dict[str, float]]:
-    """The least smoothed VOI, and the highest threshold near it that has about as little, with its scores."""
-    smoothed = ndimage.gaussian_filter1d(rows[:, 0], _SMOOTHING / THRESHOLDS[0], mode="nearest")
-    best = np.lexsort((np.abs(np.subtract(THRESHOLDS, 0.5)), smoothed.round(9)))[0]
-    above = smoothed[best : best + 1 + _MOST_RAISES]
-    safe = best + np.flatnonzero(above <= _ABOUT_EQUAL * smoothed[best])[-1]
-    scores = dict(zip(_SCORES, rows[safe].tolist(), strict=True))
-    return smoothed[best], {"threshold": THRESHOLDS[safe], **scores}
+    """The settings for segmenting an output that follow from the objects which it is trained on."""
+    stamped = data[:: len(data) // _MOST_STAMPED + 1]
+    blocks = [each.stack.codes_on_grid(graph, node, each.middle_part())[1] for each in stamped]
+    has_foreground = objective.reading and objective.reading.layout == OBJECTS
+    stamp: Stamp = {"background": USUAL_BACKGROUND if has_foreground or lie_on_background(blocks) else 0.0}
+    found = [object_sizes(codes, objective.target.per_section) for codes in blocks if (codes > 0).any()]
+    if not found:
+        return stamp
+    sizes, whole = map(np.concatenate, zip(*found, strict=True))
+    stamp["favour_small"] = favoured_size(sizes)
+    return stamp | ({"min_size": least_size(sizes, whole)} if stamp["background"] else {})

@@ -109,13 +109,13 @@ def remarked(marks: np.ndarray, positions: np.ndarray) -> np.ndarray:
 
 @loop
 def _count_overlaps(
-    a: np.ndarray, b: np.ndarray, table: np.ndarray, capacity: int, start: int, stop: int
+    a: np.ndarray, b: np.ndarray, outside: bool, table: np.ndarray, capacity: int, start: int, stop: int
 ) -> int:
     while start < stop and capacity >= 0:
         end = start + 1
         while end < stop and a[np.uint64(end)] == a[start] and b[np.uint64(end)] == b[start]:
             end += 1
-        if a[start] != 0:
+        if a[start] != 0 or (outside and b[start] != 0):
             capacity -= _add(
                 table, np.int64(a[start]), np.int64(b[start]), end - start, _LAST_POSITION - start, 0
             )
@@ -123,9 +123,12 @@ def _count_overlaps(
     return start
 
 
-def overlaps(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """For each pair of ids at one voxel, but where `a` is 0: the voxels' COUNT, and a MARK of the first."""
-    arguments = a.reshape(-1), b.reshape(-1)
+def overlaps(a: np.ndarray, b: np.ndarray, *, outside: bool = False) -> np.ndarray:
+    """For each pair of ids at one voxel, but where `a` is 0: the voxels' COUNT, and a MARK of the first.
+
+    With `outside`, only the voxels where both are 0 are left out.
+    """
+    arguments = a.reshape(-1), b.reshape(-1), outside
     return combine(np.concatenate(run(_fill, parts(a.size), _count_overlaps, arguments, 1)))
 
 

@@ -157,7 +157,7 @@ def _open_stack(
             aligned(stored := opened(name))
             mask = aligned(as_mask(opened(mask_name)), True) if mask_name else None
             labels = _true_labels(stored, reference, box, source, target)
-            views[key] = _coded(labels, mask, source, target)
+            views[key] = coded(labels, mask, source, target.classes)
         codes[node] = views[key]
         zeros[node] = target.classes.index(0) + 1 if 0 in target.classes else 0
     return Stack(source, images, codes, box, zeros)
@@ -192,9 +192,9 @@ def _by_node(names: Names, valid: Sequence[str], needed: Collection[str], what: 
     return {node: names[node] for node in valid if node in names}
 
 
-def _coded(labels: Labels, mask: Volume | None, source: Source, target: Target) -> Volume:
+def coded(labels: Labels, mask: Volume | None, source: Source, classes: Sequence[int] = ()) -> Volume:
     def read(box: Box) -> np.ndarray:
-        codes = encode(labels.volume.read(box), source, target.classes, labels.unknown)
+        codes = encode(labels.volume.read(box), source, classes, labels.unknown)
         if mask is not None:
             codes[mask.read(box) == 0] = UNKNOWN
         return codes

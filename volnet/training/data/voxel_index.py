@@ -20,11 +20,6 @@ _MOST_VOXELS = 1 << 24  # in a part that is examined whole
 _THINNEST = (1, 4, 4)  # fewer empty planes along y or x are a gap between objects
 _WIDEST = 1024
 MOST_ZEROS = 0.5  # with a greater share of label 0, its meaning must be known
-ASK_FOR_ZERO = (
-    '{}: {:.0%} of the labels are 0. Say what that means, with --zero or "zero:" beside "labels:". It is '
-    '"background" (no object is there), "other" (objects that were not painted) or "unlabelled" (nothing '
-    "is known)."
-)
 
 log = logging.getLogger(__name__)
 
@@ -106,7 +101,9 @@ def index_voxels(stack: Stack) -> VoxelIndex:
             marked = np.add.reduceat(marked, range(0, tile.shape[axis], side), axis + 1, np.int64)
         counts[:, *Box.of(marked.shape[1:], (start // side for start in own.start)).slices] = marked
     zeros = {node: int(zero) / max(int(known), 1) for node, (zero, known) in zero_counts.items()}
-    return VoxelIndex(stack, Tiling(box, triple(side)), counts.reshape(2, -1).cumsum(1), profiles, objects, zeros)
+    return VoxelIndex(
+        stack, Tiling(box, triple(side)), counts.reshape(2, -1).cumsum(1), profiles, objects, zeros
+    )
 
 
 def index_painted(stack: Stack) -> VoxelIndex:
@@ -167,6 +164,16 @@ def _ends_abruptly(stack: Stack, axis: int, last: int, step: int, filled: bool) 
     return bool(abs(contrast[0]) > 0.3 * here.std() and contrast[1] / contrast[0] > 0.7)
 
 
+def ask_for_zero(name: str, share: float) -> InputError:
+    return InputError(
+        f"{name}: {share:.0%} of the labels are 0, and only you know what lies there. If you painted every "
+        "nucleus, cell or organelle of the kind that you want, add --zero background. If you painted some "
+        "neurons or cells whole, in tissue that is full of others, add --zero other. If you painted only a "
+        'part of the stack, give that as --region, or add --zero unlabelled. In a spec, write "zero:" beside '
+        '"labels:".'
+    )
+
+
 def check_labels(spec: Spec, voxels: VoxelIndex) -> None:
     """Refuse a source that has nothing to learn from, or whose zeros might be unpainted tissue."""
     stack = voxels.stack
@@ -186,7 +193,7 @@ def check_labels(spec: Spec, voxels: VoxelIndex) -> None:
         )
     for node, share in voxels.zeros.items():
         if share > MOST_ZEROS and stack.source.zero is None and not spec.target.of(node).classes:
-            raise InputError(ASK_FOR_ZERO.format(stack.codes[node].name, share))
+            raise ask_for_zero(stack.codes[node].name, share)
 
 
 def hold_out(voxels: VoxelIndex, share: float) -> tuple[VoxelIndex, VoxelIndex] | None:

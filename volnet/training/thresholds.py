@@ -1,0 +1,94 @@
+"""Choose how a prediction is segmented, by its scores against coded labels.
+
+Dense objects are scored by VOI. Objects on a background are scored by panoptic quality, which counts it.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from scipy import ndimage
+
+from volnet.affinities.edges import Affinities
+from volnet.geometry import Spacing
+from volnet.kernels.graph.running import using_threads
+from volnet.metrics.objects import object_scores
+from volnet.metrics.scores import count_overlap, score
+from volnet.segmentation.background import USUAL_BACKGROUND, in_objects
+from volnet.segmentation.cuts import cuts_in_memory
+from volnet.segmentation.methods.agglomerate import Agglomerate
+from volnet.targets.codes import OTHER, UNKNOWN
+from volnet.training.data.objects import painted_objects
+
+THRESHOLDS = tuple(step / 40 for step in range(1, 40))
+_BACKGROUNDS = tuple(step / 20 for step in range(1, 20))
+_DENSE_SCORES = ("voi", "voi_split", "voi_merge", "adapted_rand_error")
+# One merge can decide a small volume's score, so a threshold is scored with its neighbours within about this.
+_SMOOTHING = 0.05
+# A merge joins more of a large volume than of a small one, so of two close scores the higher cut is safer.
+_ABOUT_EQUAL = 1.02
+_MOST_RAISES = 4
+
+Curves = dict[str, np.ndarray]
+"""Each score at each of the `THRESHOLDS`."""
+
+
+def chosen_method(voxel_size: Spacing | None, chosen: Mapping[str, Any]) -> Agglomerate:
+    """The method with those of its options that are among the `chosen` values."""
+    return Agglomerate(voxel_size, **{key: chosen[key] for key in chosen.keys() & Agglomerate.declared()})
+
+
+def _doubt(levels: Sequence[float], usual: float, objects: int) -> np.ndarray:
+    """What a level must gain over the usual one: up to one object's share, which chance can give or take."""
+    return (np.subtract(levels, usual) / 0.5) ** 2 / objects
+
+
+def choose_background(affinities: Affinities, codes: np.ndarray, count: int) -> float:
+    """The level at which the foreground has the best IoU with the `count` coded objects."""
+    objects, known = codes > 0, codes >= 0
+
+    def iou(level: float) -> float:
+        found = known if (above := in_objects(affinities, level)) is None else above & known
+        return np.count_nonzero(found & objects) / np.count_nonzero(found | objects)
+
+    merits = list(map(iou, _BACKGROUNDS)) - _doubt(_BACKGROUNDS, USUAL_BACKGROUND, count)
+    return _BACKGROUNDS[merits.argmax()]
+
+
+def score_cuts(affinities: Affinities, codes: np.ndarray, method: Agglomerate, per_section: bool) -> Curves:
+    truth, unpainted = painted_objects(codes, per_section), codes == OTHER
+    known = codes != UNKNOWN if method.background else None
+    rows, overlap = [], None
+    with using_threads(torch.get_num_threads()):
+        for cut in cuts_in_memory(affinities, method, THRESHOLDS):
+            if unpainted.any():
+                # What a segment takes of unpainted tissue counts as an object of its own. So leaking into
+                # that tissue is a merge, and cutting it up is no split.
+                labels = cut.labels()
+                completed = np.where(unpainted, labels.astype(np.int64) + truth.max(), truth)
+                table = count_overlap(labels, completed, known=known, per_section=per_section)
+            else:
+                if overlap is None:
+                    fragments = cut.fragments.read(cut.fragments.box)
+                    overlap = count_overlap(fragments, truth, known=known, per_section=per_section)
+                assert cut.ids is not None
+                table = overlap.merged(cut.ids)
+            dense = {name: value for name, value in score(table).items() if name in _DENSE_SCORES}
+            rows.append((object_scores(table) if method.background else {}) | dense)
+    return {name: np.array([row[name] for row in rows]) for name in rows[0]}
+
+
+def choose_threshold(curves: Curves, count: int) -> tuple[float, dict[str, float]]:
+    """The least smoothed error, and the threshold to use with its scores, for a volume of `count` objects."""
+    on_background = "panoptic_quality" in curves
+    errors = 1 - curves["panoptic_quality"] if on_background else curves["voi"]
+    smoothed = ndimage.gaussian_filter1d(errors, _SMOOTHING / THRESHOLDS[0], mode="nearest")
+    if on_background:
+        best = chosen = np.argmin(smoothed + _doubt(THRESHOLDS, Agglomerate.threshold, count))
+    else:
+        best = np.lexsort((np.abs(np.subtract(THRESHOLDS, 0.5)), smoothed.round(9)))[0]
+        above = smoothed[best : best + 1 + _MOST_RAISES]
+        chosen = best + np.flatnonzero(above <= _ABOUT_EQUAL * smoothed[best])[-1]
+    scores = {name: float(curve[chosen]) for name, curve in curves.items()}
+    return float(smoothed[best]), {"threshold": THRESHOLDS[chosen], **scores}
