@@ -9,7 +9,7 @@ import click
 
 from volnet.commands.evaluate import EvaluateOptions, evaluate
 from volnet.metrics import titles
-from volnet.metrics.titles import SCORE_TITLES, Report, format_options, format_score
+from volnet.metrics.titles import OBJECT_TITLES, SEGMENT_TITLES, Report, format_options, format_score
 
 from . import options
 from .console import print_json, print_table, progress_bar
@@ -22,15 +22,17 @@ def _print_rows(heading: str, columns: Mapping[str, str], rows: Mapping[str, Rep
         click.echo()
 
 
-def _print_errors(heading: str, errors: list[Report], whole: str, part: str) -> None:
-    rows = [[heading, "Bits", "Share", "Look at z,y,x", f"Its {part}s (voxels)"]]
+def _print_errors(kind: str, errors: list[Report]) -> None:
+    (whole, part), by_voi = titles.ERROR_SIDES[kind], kind in titles.VOI_ERRORS
+    costs = ("Bits", "Share") if by_voi else ("Voxels", "Best IoU")
+    rows = [[kind.replace("_", " ").capitalize(), *costs, "Look at z,y,x", f"Its {part}s (voxels)"]]
     for error in errors:
-        parts = zip(error[f"{part}s"][:3], error["voxels"], strict=False)
-        shown = [f"{name} ({size})" for name, size in parts]
-        if error["parts"] > len(shown):
-            shown.append(f"{error['parts'] - len(shown)} more")
-        bits, place = format_score(error["bits"]), ",".join(map(str, error["position"]))
-        rows.append([f"{whole} {error[whole]}", bits, f"{error['share']:.0%}", place, ", ".join(shown)])
+        if by_voi:
+            costs = format_score(error["bits"]), f"{error['share']:.0%}"
+        else:
+            costs = str(error["size"]), f"{error['iou']:.2f}"
+        place = ",".join(map(str, error["position"]))
+        rows.append([f"{whole} {error[whole]}", *costs, place, titles.format_parts(error, part)])
     click.echo()
     print_table(rows)
 
@@ -40,29 +42,37 @@ def _marked(row: Report) -> str:
 
 
 def _print_report(report: Report) -> None:
-    if "sweep" in report:
+    background = titles.on_background(report)
+    if "sweep" in report and not background:
         edges = {",".join(map(str, row["offset"])): row for row in report["edges"]}
         _print_rows("Edges at offset", titles.EDGE_TITLES, edges)
         _print_rows("ZALIS", titles.ZALIS_TITLES, report.get("zalis", {}))
-        _print_rows("Threshold", titles.SWEEP_TITLES, {_marked(row): row for row in report["sweep"]})
+    if "sweep" in report:
+        columns = titles.OBJECT_SWEEP_TITLES if background else titles.SWEEP_TITLES
+        _print_rows("Threshold", columns, {_marked(row): row for row in report["sweep"]})
         if report["threshold"] is None:
             click.echo("With these options, segment needs a --threshold.")
         else:
             click.echo(f"* What segment gives, by {report['method']} at threshold {report['threshold']:g}:")
     if report["voi"] is not None:
-        print_table([[title, format_score(report[key])] for key, title in SCORE_TITLES.items()])
+        dense = titles.SCORE_TITLES if "iou" in report["options"] else SEGMENT_TITLES
+        shown = OBJECT_TITLES | titles.COUNT_TITLES if background else dense
+        print_table([[title, format_score(report[key])] for key, title in shown.items()])
+    if background:
+        click.echo("The truth's 0 counts as background. For VOI, which ignores it, give --zero unlabelled.")
     click.echo(f"Options: {format_options(report['options'])}")
-    for kind, sides in titles.ERROR_SIDES.items():
+    for kind in titles.OBJECT_ERRORS if background else titles.VOI_ERRORS:
         if report.get(kind):
-            _print_errors(kind.replace("_", " ").capitalize(), report[kind], *sides)
+            _print_errors(kind, report[kind])
 
 
 def _print_csv(report: Report) -> None:
-    columns = list(SCORE_TITLES)
+    columns = list(SEGMENT_TITLES)
     if "sweep" in report:
         columns = ["threshold", *columns[:-2], "best", *columns[-2:], "headline"]
     shaped = {"options": format_options(report["options"])}
-    writer = csv.DictWriter(sys.stdout, [*columns, *shaped], extrasaction="ignore", lineterminator="\n")
+    columns += [*OBJECT_TITLES, *shaped]
+    writer = csv.DictWriter(sys.stdout, columns, extrasaction="ignore", lineterminator="\n")
     writer.writeheader()
     writer.writerows(row | shaped for row in report.get("sweep", [report]))
 
@@ -78,14 +88,16 @@ def _print_csv(report: Report) -> None:
 def command(prediction: str, truth: str, as_json: bool, as_csv: bool, **given: Any) -> None:
     """Score labels or affinities against true labels.
 
-    The scores of segments are errors, so 0 is perfect. VOI is in bits. Voxels where the truth is 0 are
-    ignored. Affinities get the scores of what `volnet segment` would give, a sweep over thresholds, and
-    scores of single edges.
+    Objects on a background, such as nuclei, get F1, panoptic quality, SEG and foreground IoU, where 1 is
+    perfect. Dense tissue gets VOI in bits and Rand errors, where 0 is perfect and the truth's 0 is ignored.
+    --json and --csv have them all. Affinities get the scores of what `volnet segment` would give, a sweep
+    over thresholds, and scores of single edges.
     Volumes of any size are read in blocks, which change no score, except for mutex with --block.
 
     \b
     Examples:
       volnet evaluate labels.h5 truth.h5
+      volnet evaluate nuclei.tif truth.tif --iou 0.75
       volnet evaluate labels.h5 cremi.hdf:/volumes/labels/neuron_ids --tolerance 25 --json
       volnet evaluate affinities.h5 truth.h5 --save-zalis weights.h5
       volnet evaluate labels.zarr truth.zarr --memory 2G --report scores.html --raw em.zarr

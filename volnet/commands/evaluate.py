@@ -7,11 +7,11 @@ import numpy as np
 
 from volnet.errors import InputError
 from volnet.files.recipe import plain
-from volnet.metrics.options import AffinityOptions, ScoringOptions
+from volnet.metrics.options import USUAL_IOU, AffinityOptions, ScoringOptions
 from volnet.metrics.titles import SCORE_TITLES, Report
 from volnet.options import MASK, OVERWRITE, REGION, REGION_OF, THREADS, Options, number, option, takes, text
 from volnet.progress import Progress, silent
-from volnet.volumes import Name, ReadOptions, align, crop, resolve_region
+from volnet.volumes import Name, ReadOptions, crop, resolve_region
 from volnet.volumes.labels import LabelOptions, as_mask, read_labels
 
 
@@ -22,7 +22,7 @@ class EvaluateOptions(Options):
     scoring: ScoringOptions = ScoringOptions()
     worst: int | None = option(
         None,
-        "List the N worst splits and merges.  [default: 5, but none for an array without a report]",
+        "List the N worst errors of each kind.  [default: 5, but none for an array without a report]",
         number(int),
         "N",
     )
@@ -54,7 +54,11 @@ def evaluate(
 ) -> Report:
     """Score `(z, y, x)` labels against true ones, as arrays or names. Returns what `--json` prints.
 
-    Voxels where the truth or `mask` is 0 are ignored, and a predicted 0 is an id like any other.
+    Voxels where `mask` is 0 are ignored. "f1", "precision", "recall", "panoptic_quality", "seg" and
+    "foreground_iou" take 0 for the background on both sides, and 1 is perfect. They are the scores for
+    nuclei, cells and organelles.
+
+    The others are errors, for dense tissue. They ignore truth 0, and a predicted 0 is an id like any other.
     "voi_split" is H(prediction | truth) and "voi_merge" is H(truth | prediction), in bits.
     "adapted_rand_error" is 1 minus the F-score on pairs of distinct voxels (Arganda-Carreras et al., 2015).
     All three equal scikit-image's.
@@ -67,7 +71,7 @@ def evaluate(
     from volnet.kernels.graph.running import using_threads
     from volnet.metrics import inputs
     from volnet.metrics.segments import place_errors, score_segments
-    from volnet.metrics.truth import Truth, reader
+    from volnet.metrics.truth import reader
 
     given = {"prediction": prediction, "truth": truth, "mask": options.mask, "image": options.raw}
     names = [each for each in (*given.values(), options.region_of) if isinstance(each, str | PathLike)]
@@ -84,15 +88,13 @@ def evaluate(
         if not (partial := options.region or options.region_of):
             inputs.check_cover(whole, opened["truth"], mask, options.labels.ignore_ids)
         labels = read_labels(opened["truth"], options.labels, grid=whole, box=box)
-        part, inside = crop(whole, box), mask and crop(align(whole, mask, resample=True)[0], box)
-        ids = crop(inputs.true_ids(labels), box)
-        true = Truth(part.info, ids, inside, labels.per_section, options.scoring, progress)
+        true = inputs.truth_in(box, labels, whole, mask, options.scoring, progress)
 
         sweep: Report = {}
         if affinities.layout or affinities.offsets or inputs.holds_affinities(whole):
             from volnet.metrics.affinities import score_affinities
 
-            sweep, segments = score_affinities(job, part, true, affinities, names)
+            sweep, segments = score_affinities(job, crop(whole, box), true, affinities, names)
         elif affinities.segmenting.given() or affinities.thresholds or affinities.save_zalis:
             raise InputError(
                 f"{whole.name} holds labels, and the options for segmenting are for affinities. "
@@ -116,6 +118,7 @@ def evaluate(
         tolerance = options.scoring.tolerance
         masked = mask and (mask.name if isinstance(options.mask, str | PathLike) else True)
         others = {"voxel_size": true.voxel_size if tolerance else None} | options.labels.given()
+        others |= {"zero": true.options.zero, "iou": true.options.iou or (true.on_background and USUAL_IOU)}
         others |= sweep.get("options", {}) | {"mask": masked, "region": partial and str(box)}
         in_use = {key: value for key, value in others.items() if value is not None and value is not False}
         report["options"] = plain({"tolerance": tolerance, "per_section": true.per_section} | in_use)

@@ -16,7 +16,8 @@ from volnet.jobs.job import Job, TemporaryJob
 from volnet.jobs.volume_output import VolumeOutput
 from volnet.machine import format_bytes
 from volnet.metrics.options import AffinityOptions
-from volnet.metrics.scores import score, summed
+from volnet.metrics.scores import summed
+from volnet.metrics.segments import score_table
 from volnet.metrics.titles import Report
 from volnet.metrics.truth import Reader, Truth
 from volnet.progress import Update
@@ -71,8 +72,8 @@ def _score_sweep(
 ) -> tuple[Report, Reader | None]:
     """A row of scores for each of `count` cuts, and the segments at the `headline` threshold.
 
-    The best has the lowest VOI. Of equal ones it is the nearest to 0.5, which is the least likely to be
-    on the edge of the range that works.
+    The best has the lowest VOI or, on a background, the highest panoptic quality. Of equal ones it is the
+    nearest to 0.5, which is the least likely to be on the edge of the range that works.
     """
     truth.check_any()
     rows: list[Report] = []
@@ -81,12 +82,13 @@ def _score_sweep(
         if cut.fragments is not fragments:
             fragments = cut.fragments
             overlap = summed(truth.overlaps(fragments.read))
-        scores = score(overlap if cut.ids is None else overlap.merged(cut.ids))
+        scores = score_table(overlap if cut.ids is None else overlap.merged(cut.ids), truth)
         rows.append({"threshold": cut.threshold, **scores})
         if cut.threshold == headline:
             segments = cut.labels
         truth.progress(Update("Sweeping", len(rows), count, "thresholds"))
-    best = min(rows, key=lambda row: (round(row["voi"], 12), abs(row["threshold"] - 0.5)))
+    key, sign = ("panoptic_quality", -1) if truth.on_background else ("voi", 1)
+    best = min(rows, key=lambda row: (round(sign * row[key], 12), abs(row["threshold"] - 0.5)))
     sweep = [row | {"best": row is best, "headline": row["threshold"] == headline} for row in rows]
     return {"threshold": headline, "best_threshold": best["threshold"], "sweep": sweep}, segments
 

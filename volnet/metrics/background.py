@@ -16,7 +16,9 @@ def lie_on_background(blocks: Iterable[np.ndarray]) -> bool:
     """
     counts = np.zeros(3)
     for codes in blocks:
-        wide = scipy.ndimage.minimum_filter(codes[:: len(codes) // 8 + 1] == 0, _WIDE)
-        counts += np.count_nonzero(codes >= 0), np.count_nonzero(codes == 0), wide.mean() * codes.size
+        zero = codes == 0
+        sections = zero[:: len(codes) // 8 + 1]
+        wide = scipy.ndimage.minimum_filter(sections, _WIDE).mean() if sections.any() else 0
+        counts += np.count_nonzero(codes >= 0), np.count_nonzero(zero), wide * codes.size
     known, zeros, wide_zeros = counts
     return bool(zeros > _COMMON * known or wide_zeros > _OFTEN_WIDE * known)

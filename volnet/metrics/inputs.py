@@ -1,8 +1,9 @@
 """What a prediction and a truth hold, where the two can be compared, and whether they lie the same way."""
 
 import logging
+import math
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from os import PathLike
@@ -15,9 +16,12 @@ from volnet.affinities.stored import without_colour
 from volnet.errors import InputError
 from volnet.geometry import Box, triple
 from volnet.jobs.tiling import Tiling
+from volnet.metrics.background import lie_on_background
+from volnet.metrics.options import ScoringOptions
 from volnet.metrics.scores import count_overlap, score, surprise
 from volnet.metrics.truth import Reader, Truth
-from volnet.volumes import ArrayVolume, Name, ReadOptions, Volume, align, open_volume
+from volnet.progress import Progress
+from volnet.volumes import ArrayVolume, Name, ReadOptions, Volume, align, crop, open_volume
 from volnet.volumes.labels import LabelOptions, Labels, as_labels, read_segments
 from volnet.volumes.labels.fit import turned
 from volnet.volumes.labels.values import among
@@ -26,6 +30,8 @@ _COVER_BLOCK, _MOST_UNCOVERED = (32, 256, 256), 2**26  # voxels of the truth to 
 _ORIENTED_SHAPE = (12, 160, 160)
 _FEWEST_VOXELS, _FEWEST_IDS = 4096, 6
 _POOR, _FAR_BETTER = 0.4, 0.5
+# Sections of this shape, at so many places, show what 0 is. They are fewer if their chunks hold more voxels.
+_SAMPLED_SHAPE, _PLACES, _MOST_DECODED = (1, 128, 128), 32, 2**25
 
 log = logging.getLogger(__name__)
 
@@ -91,10 +97,37 @@ def scored_box(prediction: Volume, truth: Volume, region: Box) -> Box:
     return box
 
 
-def true_ids(labels: Labels) -> Volume:
-    """`labels.ids`. An array that has no unknown voxel stays itself, so that a `reader` need not copy it."""
+def truth_in(
+    box: Box,
+    labels: Labels,
+    prediction: Volume,
+    mask: Volume | None,
+    options: ScoringOptions,
+    progress: Progress,
+) -> Truth:
+    """That of a box of the prediction."""
+    mask = mask and crop(align(prediction, mask, resample=True)[0], box)
+    if options.zero is None and lie_on_background(
+        _coded_samples(crop(labels.values, box), labels.unknown, mask)
+    ):
+        options = replace(options, zero="background")
+    # An array that has no unknown voxel stays itself, so that a `reader` need not copy it.
     plain = isinstance(labels.volume, ArrayVolume) and not among(labels.volume.array, labels.unknown).any()
-    return labels.volume if plain else labels.ids
+    ids = crop(labels.volume if plain else labels.ids, box)
+    marked = None if plain else (crop(labels.volume, box), labels.unknown)
+    return Truth(crop(prediction, box).info, ids, mask, labels.per_section, options, progress, marked)
+
+
+def _coded_samples(values: Volume, unknown: Sequence[int], mask: Volume | None) -> Iterator[np.ndarray]:
+    """Parts from all over the labels, with 1 for an object, 0 for none, and -1 where nothing is scored."""
+    whole = values.info.box
+    shape = np.minimum(whole.shape, _SAMPLED_SHAPE)
+    count = np.clip(_MOST_DECODED // math.prod(values.info.chunks or shape), 4, _PLACES)
+    # Multiples of these three spread evenly over a cube.
+    places = (0.5 + np.arange(count)[:, None] * [0.8192, 0.6710, 0.5497]) % 1
+    for start in np.unique((places * (whole.shape - shape + 1)).astype(int), axis=0):
+        ids = values.read(box := Box.of(shape, triple(start)))
+        yield np.where(~among(ids, unknown) & (mask.read(box) if mask else True), ids != 0, np.int8(-1))
 
 
 def predicted_ids(prediction: Volume, truth: Labels, options: LabelOptions) -> Volume:

@@ -8,10 +8,24 @@ from volnet.geometry import Triple
 from volnet.options import BLOCK, MEMORY, OVERWRITE, Options, number, option, text
 from volnet.segmentation.options import THRESHOLDS, SegmentingOptions
 
+USUAL_IOU = 0.5
+
 
 @dataclass(frozen=True)
 class ScoringOptions(Options):
     tolerance: float = option(0.0, "Ignore voxels this near to another true id.", number(float), "NM")
+    iou: float | None = option(
+        None,
+        f"The least IoU at which a segment matches a true object.  [default: {USUAL_IOU}]",
+        number(float, 0, 1),
+        "X",
+    )
+    zero: str | None = option(
+        None,
+        "What 0 is in the truth. background: no object is there, and F1 and panoptic quality lead. "
+        "unlabelled: no score counts it, and VOI leads.  [default: they lead where 0 is common or wide]",
+        choices=("background", "unlabelled"),
+    )
     memory: int | None = MEMORY.field()
     block: Triple | None = BLOCK.field()
     scratch: str | None = option(
@@ -20,6 +34,10 @@ class ScoringOptions(Options):
         text,
         "FOLDER",
     )
+
+    def check(self) -> None:
+        if self.iou == 0:
+            raise InputError("--iou 0 would match objects that do not even touch. Give a number above 0.")
 
 
 @dataclass(frozen=True)

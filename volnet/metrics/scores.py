@@ -4,6 +4,7 @@ They are the variation of information (Meila, 2007), Rand errors and the CREMI s
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -38,16 +39,22 @@ class Overlap:
 
     def pooled(self) -> "Overlap":
         """The table with equal entries summed, in an order that does not depend on how they came."""
-        objects = self.groups(self.truth)
-        rows = np.zeros((len(objects), 5), np.int64)
-        rows[:, A], rows[:, B], rows[:, COUNT] = objects, self.prediction, self.voxels
+        rows = np.zeros((len(self.voxels), 5), np.int64)
+        rows[:, A], rows[:, B], rows[:, COUNT] = self.objects, self.prediction, self.voxels
         rows[:, MARK] = np.arange(len(rows))  # any one of the pooled entries names them all
         rows = combine(rows)
-        kept = rows[:, MARK]
-        return Overlap(self.section[kept], self.truth[kept], self.prediction[kept], rows[:, COUNT])
+        return dataclasses.replace(self.take(rows[:, MARK]), voxels=rows[:, COUNT])
 
-    def groups(self, ids: np.ndarray) -> np.ndarray:
-        """For each entry, the number of its object or segment, given `truth` or `prediction`."""
+    @functools.cached_property
+    def objects(self) -> np.ndarray:
+        """For each entry, the number of its true id, counted from 0 and across sections."""
+        return self._numbered(self.truth)
+
+    @functools.cached_property
+    def segments(self) -> np.ndarray:
+        return self._numbered(self.prediction)
+
+    def _numbered(self, ids: np.ndarray) -> np.ndarray:
         numbers = np.unique(ids, return_inverse=True)[1]
         if not self.section.any():
             return numbers
@@ -100,6 +107,12 @@ def surprise(overlap: Overlap, groups: np.ndarray) -> np.ndarray:
     return overlap.voxels / overlap.voxels.sum() * np.log2(totals[groups] / overlap.voxels)
 
 
+def missed(overlap: Overlap) -> np.ndarray:
+    """For each true object that is mostly 0 in the prediction, the entry of that part."""
+    sizes = np.bincount(overlap.objects, overlap.voxels)[overlap.objects]
+    return np.flatnonzero((overlap.truth != 0) & (overlap.prediction == 0) & (2 * overlap.voxels > sizes))
+
+
 def _pairs(sizes: np.ndarray) -> float:
     """The pairs of distinct voxels within groups of these sizes."""
     return float((sizes * (sizes - 1.0)).sum() / 2)
@@ -112,15 +125,13 @@ def _lost(kept: float, of: float) -> float:
 def score(overlap: Overlap) -> dict[str, float]:
     """The scores where the truth is not 0, which it must be somewhere. All are errors: 0 is perfect."""
     overlap = overlap.labelled()
-    objects, segments = overlap.groups(overlap.truth), overlap.groups(overlap.prediction)
+    objects, segments = overlap.objects, overlap.segments
     split, merge = (float(surprise(overlap, groups).sum()) for groups in (objects, segments))
     both = _pairs(overlap.voxels)
     true, predicted, possible = (
         _pairs(np.bincount(groups, overlap.voxels)) for groups in (objects, segments, overlap.section)
     )
     adapted = _lost(2 * both, true + predicted)
-    sizes = np.bincount(objects, overlap.voxels)
-    blank = np.bincount(objects, overlap.voxels * (overlap.prediction == 0))
     return {
         "voi_split": split,
         "voi_merge": merge,
@@ -133,6 +144,6 @@ def score(overlap: Overlap) -> dict[str, float]:
         "voxels": int(overlap.voxels.sum()),
         "objects": int(objects.max()) + 1,
         "segments": int(segments.max()) + 1,
-        "unlabelled": float(blank.sum() / sizes.sum()),
-        "missed": int(np.count_nonzero(2 * blank > sizes)),
+        "unlabelled": float(overlap.voxels[overlap.prediction == 0].sum() / overlap.voxels.sum()),
+        "missed": len(missed(overlap)),
     }

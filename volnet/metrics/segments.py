@@ -1,12 +1,14 @@
-"""Score segments, and list the splits and merges that cost most, each with a place to look."""
+"""Score segments, and list the errors that cost most, each with a place to look."""
 
 from collections.abc import Iterator
 
 import numpy as np
 
 from volnet.geometry import Box
+from volnet.metrics.objects import Matching
+from volnet.metrics.options import USUAL_IOU
 from volnet.metrics.scores import Overlap, score, summed, surprise
-from volnet.metrics.titles import ERROR_SIDES, Report
+from volnet.metrics.titles import ERROR_SIDES, VOI_ERRORS, Report
 from volnet.metrics.truth import Reader, Truth
 from volnet.volumes import VolumeInfo
 
@@ -27,7 +29,10 @@ def _are(ids: tuple[int, int], prediction: np.ndarray, truth: np.ndarray) -> np.
 
 
 class _Search:
-    """Looks for a voxel of an error's second part: amid those that touch the largest, or else amid all."""
+    """Looks for a voxel of an error's second part: amid those that touch the largest, or else amid all.
+
+    An error of one part gives it twice.
+    """
 
     def __init__(self, overlap: Overlap, entries: np.ndarray, truth: Truth) -> None:
         self.larger, self.smaller = ((overlap.prediction[each], overlap.truth[each]) for each in entries[:2])
@@ -48,7 +53,7 @@ class _Search:
             at = [np.full(len(y), z + own.start[0]), y + own.start[1], x + own.start[2]]
             flat = np.ravel_multi_index(at, around.shape)
             touching = np.zeros(len(flat), bool)
-            for axis in range(int(self.truth.per_section), 3):
+            for axis in range(int(self.truth.per_section), 3) if self.larger != self.smaller else ():
                 for step in (-1, 1):
                     inside = at[axis] != (0 if step < 0 else around.shape[axis] - 1)
                     other = flat + inside * (step * prediction.strides[axis] // prediction.itemsize)
@@ -63,44 +68,72 @@ class _Search:
         return voxels[np.square(voxels - np.median(voxels, axis=0)).sum(axis=1).argmin()].tolist()
 
 
-def _listed(overlap: Overlap, truth: Truth, kind: str, most: int) -> Iterator[tuple[Report, _Search]]:
-    """The worst errors of one kind, each with its parts, the largest first."""
+def _described(overlap: Overlap, kind: str, entries: np.ndarray) -> Report:
+    """An error's whole and its parts, from their entries with the largest first."""
     whole, part = ERROR_SIDES[kind]
     ids = {"object": overlap.truth, "segment": overlap.prediction}
-    groups = overlap.groups(ids[whole])
+    return {
+        whole: ids[whole][entries[0]].item(),
+        f"{part}s": ids[part][entries[:_PARTS_SHOWN]].tolist(),
+        "voxels": overlap.voxels[entries[:_PARTS_SHOWN]].tolist(),
+        "parts": len(entries),
+    }
+
+
+def _groups(overlap: Overlap, kind: str) -> np.ndarray:
+    return overlap.objects if ERROR_SIDES[kind][0] == "object" else overlap.segments
+
+
+def _parts(overlap: Overlap, kind: str, group: int) -> np.ndarray:
+    entries = np.flatnonzero(_groups(overlap, kind) == group)
+    return entries[np.argsort(-overlap.voxels[entries], kind="stable")]
+
+
+def _worst_by_voi(overlap: Overlap, truth: Truth, kind: str, most: int) -> Iterator[tuple[Report, _Search]]:
+    groups = _groups(overlap, kind)
     bits = np.bincount(groups, surprise(overlap, groups))
     for group in np.argsort(-bits, kind="stable")[: min(most, np.count_nonzero(bits))]:
-        entries = np.flatnonzero(groups == group)
-        entries = entries[np.argsort(-overlap.voxels[entries], kind="stable")]
-        error = {
-            whole: ids[whole][entries[0]].item(),
-            f"{part}s": ids[part][entries[:_PARTS_SHOWN]].tolist(),
-            "voxels": overlap.voxels[entries[:_PARTS_SHOWN]].tolist(),
-            "parts": len(entries),
-            "bits": float(bits[group]),
-            "share": float(bits[group] / bits.sum()),
-        }
-        yield error, _Search(overlap, entries, truth)
+        entries = _parts(overlap, kind, group)
+        cost = {"bits": float(bits[group]), "share": float(bits[group] / bits.sum())}
+        yield _described(overlap, kind, entries) | cost, _Search(overlap, entries, truth)
+
+
+def _wrong_objects(
+    matching: Matching, truth: Truth, kind: str, cases: np.ndarray
+) -> Iterator[tuple[Report, _Search]]:
+    overlap = matching.overlap
+    for case in cases:
+        entries = _parts(overlap, kind, _groups(overlap, kind)[case[0]])
+        fit = {"size": int(overlap.voxels[entries].sum()), "iou": float(matching.iou[entries].max())}
+        yield _described(overlap, kind, entries) | fit, _Search(overlap, case, truth)
+
+
+def score_table(overlap: Overlap, truth: Truth) -> Report:
+    """Every score. Objects on a background are also counted by their errors."""
+    matching = Matching(overlap, truth.options.iou or USUAL_IOU)
+    return score(overlap) | matching.scores() | (matching.counts() if truth.on_background else {})
 
 
 def score_segments(segments: Reader, truth: Truth, worst: int) -> Report:
-    """The scores, with the `worst` true objects by their shares of VOI split, and segments by VOI merge.
-
-    Only blocks with an error are read again.
-    """
+    """The scores, with the `worst` errors of each kind. Only blocks with an error are read again."""
     tables = truth.overlaps(segments)
-    overlap = summed(tables).labelled()
+    overlap = summed(tables)
     if not worst:
-        return score(overlap)
-    listed = {kind: list(_listed(overlap, truth, kind, worst)) for kind in ERROR_SIDES}
+        return score_table(overlap, truth)
+    listed = {kind: list(_worst_by_voi(overlap.labelled(), truth, kind, worst)) for kind in VOI_ERRORS}
+    if truth.on_background:
+        matching = Matching(overlap, truth.options.iou or USUAL_IOU)
+        for name, cases in matching.errors().items():
+            kind = f"{name}_objects"
+            listed[kind] = list(_wrong_objects(matching, truth, kind, cases[:worst]))
     searches = [search for errors in listed.values() for _, search in errors]
     for block, table in zip(truth.blocks("Locating errors"), tables, strict=True):
         if concerned := [search for search in searches if search.concerns(table)]:
             around = block.grow(1).intersect(truth.box)
-            arrays = segments(around), truth.scored(around)
+            arrays = truth.beside(segments, around)
             for search in concerned:
                 search.visit(block, around, *arrays)
-    return score(overlap) | {
+    return score_table(overlap, truth) | {
         kind: [error | {"position": search.position()} for error, search in errors]
         for kind, errors in listed.items()
     }

@@ -4,7 +4,7 @@ from typing import Any
 
 Report = dict[str, Any]
 
-SCORE_TITLES = {
+SEGMENT_TITLES = {
     "voi_split": "VOI split",
     "voi_merge": "VOI merge",
     "voi": "VOI",
@@ -18,6 +18,40 @@ SCORE_TITLES = {
     "segments": "Segments",
     "unlabelled": "Unlabelled",
     "missed": "Missed objects",
+}
+OBJECT_TITLES = {
+    "f1": "F1",
+    "precision": "Precision",
+    "recall": "Recall",
+    "panoptic_quality": "Panoptic quality",
+    "seg": "SEG",
+    "foreground_iou": "Foreground IoU",
+}
+COUNT_TITLES = {
+    "objects": "True objects",
+    "predicted": "Predicted objects",
+    "matched": "Matched",
+    "missed": "Missed objects",
+    "false": "False objects",
+    "split": "Split objects",
+    "merged": "Merged objects",
+    "misshapen": "Misshapen objects",
+}
+SCORE_TITLES = SEGMENT_TITLES | OBJECT_TITLES
+OBJECT_MEANINGS = {
+    "f1": "The harmonic mean of precision and recall.",
+    "precision": "The share of the predicted objects that match a true one.",
+    "recall": "The share of the true objects that a predicted one matches.",
+    "panoptic_quality": "F1 times the mean IoU of the matches.",
+    "seg": "The true objects' mean IoU with the segment that holds more than half of each, or 0.",
+    "foreground_iou": "The IoU of all predicted objects with all true ones, whatever their ids.",
+}
+ERROR_MEANINGS = {
+    "missed": "True objects that are mostly background in the prediction",
+    "false": "Segments that lie on the background, and stand for no true object",
+    "split": "True objects that came out in pieces",
+    "merged": "Segments that stand for several true objects",
+    "misshapen": "True objects whose one segment fits too poorly to match",
 }
 MEANINGS = {
     "voi_split": "In bits: how much true objects are cut up.",
@@ -33,6 +67,7 @@ MEANINGS = {
 }
 MAIN_TITLES = {key: SCORE_TITLES[key] for key in ("voi_split", "voi_merge", "voi", "adapted_rand_error")}
 SWEEP_TITLES = {key: SCORE_TITLES[key] for key in (*MAIN_TITLES, "segments")}
+OBJECT_SWEEP_TITLES = OBJECT_TITLES | {"predicted": "Objects"}
 EDGE_TITLES = {
     "accuracy": "Accuracy",
     "boundary_precision": "Boundary precision",
@@ -42,7 +77,24 @@ EDGE_TITLES = {
 }
 ZALIS_TITLES = {"rand_error": "Rand error", "fp": "Pairs wrongly joined", "fn": "Pairs wrongly parted"}
 # What is whole in each kind of error, and what its parts are.
-ERROR_SIDES = {"worst_splits": ("object", "segment"), "worst_merges": ("segment", "object")}
+_OF_OBJECT, _OF_SEGMENT = ("object", "segment"), ("segment", "object")
+VOI_ERRORS = {"worst_splits": _OF_OBJECT, "worst_merges": _OF_SEGMENT}
+OBJECT_ERRORS = {
+    f"{kind}_objects": _OF_SEGMENT if kind in ("false", "merged") else _OF_OBJECT for kind in ERROR_MEANINGS
+}
+ERROR_SIDES = VOI_ERRORS | OBJECT_ERRORS
+
+
+def on_background(report: Report) -> bool:
+    """Whether the scores that count the background lead in a report of `evaluate`."""
+    return bool(report["options"].get("zero") == "background")
+
+
+def format_parts(error: Report, part: str, most: int = 3) -> str:
+    """The largest parts of an error with their voxels. Among objects on a background, 0 has that name."""
+    names = [each if each or "bits" in error else "background" for each in error[f"{part}s"][:most]]
+    shown = [f"{name} ({size})" for name, size in zip(names, error["voxels"], strict=False)]
+    return ", ".join(shown + [f"{error['parts'] - len(shown)} more"] * (error["parts"] > len(shown)))
 
 
 def format_options(options: Report) -> str:

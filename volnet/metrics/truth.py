@@ -1,8 +1,8 @@
-"""Which voxels of the truth are scored: those with a label, inside the mask and away from borders."""
+"""Which voxels of the truth are scored: those that are known, inside the mask and away from borders."""
 
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
@@ -16,8 +16,10 @@ from volnet.progress import Progress, Update, silent
 from volnet.segmentation.budget import MemoryLimit, default_memory, fit_block, spare
 from volnet.volumes import ArrayVolume, Volume, VolumeInfo, samples
 from volnet.volumes.cutting import cut, piece_shape
+from volnet.volumes.labels.values import among
 
 Reader = Callable[[Box], np.ndarray]
+_Block = tuple[np.ndarray, np.ndarray | None, np.ndarray | None]  # labels, where they count and are known
 
 _VOXEL_BYTES = 32  # what scoring adds to the inputs
 _ENTRY_BYTES = 300  # at the peak, for each pair of ids that overlap
@@ -52,7 +54,10 @@ def _near_other_id(truth: np.ndarray, reach: float, spacing: dict[int, float]) -
 
 
 class Truth:
-    """True labels and a mask on a prediction's grid, read block by block. No score depends on the blocks."""
+    """True labels and a mask on a prediction's grid, read block by block. No score depends on the blocks.
+
+    `labels` are 0 where nothing is known. `marked` are the same labels with other values there, and those.
+    """
 
     def __init__(
         self,
@@ -62,9 +67,11 @@ class Truth:
         per_section: bool,
         options: ScoringOptions,
         progress: Progress = silent,
+        marked: tuple[Volume, Sequence[int]] | None = None,
     ) -> None:
         self.labels, self.mask, self.per_section = labels, mask, per_section
-        self.options, self.progress = options, progress
+        self.options, self.progress, self._marked = options, progress, marked
+        self.on_background = options.zero == "background"
         self.box, self.voxel_size = prediction.box, prediction.voxel_size or labels.info.voxel_size
         if options.tolerance and self.voxel_size is None:
             raise InputError("--tolerance is in nm, and no voxel size is stated. Give --voxel-size z,y,x.")
@@ -94,26 +101,42 @@ class Truth:
 
     def read(self, box: Box) -> tuple[np.ndarray, np.ndarray | None]:
         """The labels in a box, and where they count: inside the mask and away from borders. None is all."""
-        return self._whole if box == self.box else self._read(box)
-
-    @functools.cached_property
-    def _whole(self) -> tuple[np.ndarray, np.ndarray | None]:
-        """A truth of one block is read and eroded once, however many passes follow."""
-        return self._read(self.box)
-
-    def _read(self, box: Box) -> tuple[np.ndarray, np.ndarray | None]:
-        counted = self.mask.read(box) if self.mask else None
-        if not self.options.tolerance:
-            return reader(self.labels)(box), counted
-        around = box.grow(self._context).intersect(self.box)
-        labels, inner = self.labels.read(around), box.relative_to(around).slices
-        clear = ~_near_other_id(labels, self.options.tolerance, self._spacing)[inner]
-        return np.ascontiguousarray(labels[inner]), clear if counted is None else clear & counted
+        return self._cached(box)[:2]
 
     def scored(self, box: Box) -> np.ndarray:
         """The labels in a box, with 0 wherever a voxel is not scored."""
         labels, counted = self.read(box)
         return labels if counted is None else labels * counted
+
+    def beside(self, prediction: Reader, box: Box) -> tuple[np.ndarray, np.ndarray]:
+        """A prediction and the labels in a box, with 0 in both wherever a voxel is not scored."""
+        (labels, counted, known), found = self._cached(box), prediction(box)
+        if counted is not None:
+            labels, found = labels * counted, found * counted
+        known = labels != 0 if self.options.zero == "unlabelled" else known
+        return found if known is None else found * known, labels
+
+    def _cached(self, box: Box) -> _Block:
+        return self._whole if box == self.box else self._read(box)
+
+    @functools.cached_property
+    def _whole(self) -> _Block:
+        """A truth of one block is read and eroded once, however many passes follow."""
+        return self._read(self.box)
+
+    def _read(self, box: Box) -> _Block:
+        counted, around = (
+            self.mask.read(box) if self.mask else None,
+            box.grow(self._context).intersect(self.box),
+        )
+        labels, known = reader(self._marked[0] if self._marked else self.labels)(around), None
+        inner = box.relative_to(around).slices
+        if self._marked and (unknown := among(labels, self._marked[1])).any():
+            labels, known = labels * ~unknown, ~unknown[inner]
+        if self.options.tolerance:
+            clear = ~_near_other_id(labels, self.options.tolerance, self._spacing)[inner]
+            counted = clear if counted is None else clear & counted
+        return np.ascontiguousarray(labels[inner]), counted, known
 
     def overlaps(self, prediction: Reader) -> list[Overlap]:
         """The table of each block."""
@@ -121,7 +144,7 @@ class Truth:
         most, voxels = self._most_entries, self.box.size
         tables, entries, done = [], 0, 0
         for box in self.blocks("Scoring"):
-            arrays, parts = (prediction(box), self.scored(box)), []
+            arrays, parts = self.beside(prediction, box), []
             for part in cut(box, piece_shape(box.shape, 1, (1, 1, 1), most // 4)):  # a voxel may be an entry
                 own = (array[part.relative_to(box).slices] for array in arrays)
                 parts.append(count_overlap(*own, per_section=self.per_section, first=part.start[0]))
@@ -138,7 +161,7 @@ class Truth:
         """Refuse from samples, before any work, ids that are about as many as the voxels and do not fit."""
         if (whole := self.box).size > self._most_entries:
             boxes = samples(VolumeInfo(whole.shape, np.dtype(int)), voxels=2**14)
-            sizes = np.concatenate([count_overlap(prediction(box), self.scored(box)).voxels for box in boxes])
+            sizes = np.concatenate([count_overlap(*self.beside(prediction, box)).voxels for box in boxes])
             if (sampled := sum(box.size for box in boxes)) < 10 * np.count_nonzero(sizes == 1):
                 self._require(len(sizes) / sampled * whole.size)
 
@@ -156,5 +179,5 @@ class Truth:
         where = " inside the mask" * bool(self.mask) + " beyond the tolerance" * bool(self.options.tolerance)
         raise InputError(
             f"The truth has no voxel with a label{where}, so there is nothing to score. "
-            "Label 0 is ignored: check the volume and the region."
+            "Label 0 is no object: check the volume and the region."
         )

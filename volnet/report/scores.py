@@ -1,21 +1,25 @@
 """The page of `volnet evaluate --report`. It draws an error as its whole, beside its parts."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from matplotlib.colors import to_rgb
 
 from volnet.geometry import Box
+from volnet.metrics.titles import ERROR_SIDES
 from volnet.metrics.truth import Reader, Truth
 from volnet.report.colours import tint
 from volnet.report.files import check_target
-from volnet.report.layers import make_layer, paint
+from volnet.report.layers import Layer, make_layer, paint
 from volnet.report.page import write_page
 from volnet.report.sections import Panel, sections_through
 from volnet.volumes import Name, Volume, align
 
-_SIDE, _ZOOM = 96, 2
+_SIDE, _PIXELS = 96, 192
+_OBJECT_SIDES = (48, 384)  # the least and the most, for a picture that follows the size of its object
+_DARK = 0.3  # on an image that is mostly darker, as in fluorescence, borders are light
 _PLANES = ("xy", "xz", "yz")
 _WHOLE = "#f0e442"
 _PARTS = ("#56b4e9", "#d55e00", "#009e73", "#cc79a7", "#7a52e0")
@@ -34,27 +38,43 @@ class ScorePage:
         self.image = make_layer(prediction, image, "image") if image else None
 
     def write(self, scores: Mapping[str, Any], segments: Reader | None, truth: Truth, box: Box) -> None:
-        """`segments` and `truth` cover `box` of the prediction, in whose voxels all positions count."""
-
-        def panels(error: Mapping[str, Any], whole: str, part: str) -> Iterator[Panel]:
-            assert segments  # without them there are no errors
-            sides = {"object": ("Truth", truth.labels.read), "segment": ("Prediction", segments)}
-            parts = dict(zip(error[f"{part}s"], _PARTS, strict=False))
-            voxel, size = error["position"], truth.voxel_size or (1, 1, 1)
-            sections = sections_through(voxel, _SIDE, size, box, flat=truth.per_section)
-            for across, section in enumerate(sections):
-                under = paint([self.image], section, across) if self.image else 0.8
-                zoom = np.delete(size, across) * _ZOOM / min(size)
-                ring = np.delete(np.subtract(voxel, section.start), across)
-                for side, filled in ((whole, {error[whole]: _WHOLE}), (part, parts)):
-                    name, read = sides[side]
-                    labels = read(section.relative_to(box)).squeeze(across)
-                    yield Panel(f"{name}, {_PLANES[across]}", _marked(under, labels, filled, zoom, ring))
-
         named = {"prediction": self.prediction, "truth": truth.labels.name, "box": box, "image": self.image}
-        write_page(
-            self.target, "scores.html", scores=scores, panels=panels, WHOLE=_WHOLE, PARTS=_PARTS, **named
-        )
+        pictures = segments and ErrorPictures(segments, truth, box, self.image)
+        write_page(self.target, "scores.html", scores=scores, pictures=pictures, **named)
+
+
+@dataclass(frozen=True)
+class ErrorPictures:
+    """`segments` and `truth` cover `box` of the prediction, in whose voxels all positions count."""
+
+    segments: Reader
+    truth: Truth
+    box: Box
+    image: Layer | None
+
+    def colours(self, error: Mapping[str, Any], kind: str) -> dict[str, dict[int, str]]:
+        """Those of the ids on each side, with the whole first. A background gets none."""
+        whole, part = ERROR_SIDES[kind]
+        ids = [each for each in error[f"{part}s"] if each or not self.truth.on_background]
+        return {whole: {error[whole]: _WHOLE}, part: dict(zip(ids, _PARTS, strict=False))}
+
+    def panels(self, error: Mapping[str, Any], kind: str) -> Iterator[Panel]:
+        truth, voxel = self.truth, error["position"]
+        sides = {"object": ("Truth", truth.labels.read), "segment": ("Prediction", self.segments)}
+        size, side = truth.voxel_size or (1, 1, 1), _SIDE
+        if "size" in error:
+            steps = np.divide(size, min(size))[int(truth.per_section or self.box.shape[0] == 1) :]
+            side = int(np.clip(3 * (error["size"] * steps.prod()) ** (1 / len(steps)), *_OBJECT_SIDES))
+        for across, section in enumerate(
+            sections_through(voxel, side, size, self.box, flat=truth.per_section)
+        ):
+            under = paint([self.image], section, across) if self.image else 0.8
+            zoom = np.delete(size, across) * max(_PIXELS / side, 1) / min(size)
+            ring = np.delete(np.subtract(voxel, section.start), across)
+            for each, filled in self.colours(error, kind).items():
+                name, read = sides[each]
+                labels = read(section.relative_to(self.box)).squeeze(across)
+                yield Panel(f"{name}, {_PLANES[across]}", _marked(under, labels, filled, zoom, ring))
 
 
 def _marked(
@@ -78,7 +98,7 @@ def _marked(
     borders = np.zeros(labels.shape, bool)
     borders[1:] = labels[1:] != labels[:-1]
     borders[:, 1:] |= labels[:, 1:] != labels[:, :-1]
-    picture[borders] *= 0.45
+    picture[borders] = 0.45 * picture[borders] + 0.55 * (np.median(under) < _DARK)
     y, x = (ring + 0.5) * zoom
     distance = np.hypot(np.arange(len(rows))[:, None] - y, np.arange(len(columns)) - x)
     picture[abs(distance - 9) < 1.8] = 0
