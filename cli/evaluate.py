@@ -41,12 +41,15 @@ def _marked(row: Report) -> str:
     return f"{row['threshold']:g}" + " *" * row["headline"] + " best on this truth" * row["best"]
 
 
+def _print_edges(report: Report) -> None:
+    edges = {",".join(map(str, row["offset"])): row for row in report.get("edges", ())}
+    _print_rows("Edges at offset", titles.EDGE_TITLES, edges)
+    _print_rows("ZALIS", titles.ZALIS_TITLES, report.get("zalis", {}))
+
+
 def _print_report(report: Report) -> None:
-    background = titles.on_background(report)
-    if "sweep" in report and not background:
-        edges = {",".join(map(str, row["offset"])): row for row in report["edges"]}
-        _print_rows("Edges at offset", titles.EDGE_TITLES, edges)
-        _print_rows("ZALIS", titles.ZALIS_TITLES, report.get("zalis", {}))
+    if not (background := titles.on_background(report)):
+        _print_edges(report)
     if "sweep" in report:
         columns = titles.OBJECT_SWEEP_TITLES if background else titles.SWEEP_TITLES
         _print_rows("Threshold", columns, {_marked(row): row for row in report["sweep"]})
@@ -64,6 +67,9 @@ def _print_report(report: Report) -> None:
     for kind in titles.OBJECT_ERRORS if background else titles.VOI_ERRORS:
         if report.get(kind):
             _print_errors(kind, report[kind])
+    if background and report.get("edges"):
+        click.echo()
+        _print_edges(report)
 
 
 def _print_csv(report: Report) -> None:

@@ -37,7 +37,7 @@ def score_affinities(
 ) -> tuple[Report, Reader | None]:
     """Their scores and "options", and what `segment` makes of them, which can be read until the job ends."""
     layout, scoring = layout_of(volume, options.layout, options.offsets), truth.options
-    with_zalis = _wants_zalis(volume, truth, options)
+    with_zalis = _wants_zalis(volume, layout, truth, options)
     output = _weights_output(job, volume, layout, truth, options, inputs)
     method = options.segmenting.method_for(volume, options.thresholds)
     thresholds, headline = _plan_sweep(method, volume, options.thresholds)
@@ -45,7 +45,11 @@ def score_affinities(
     temporary = job.enter_context(TemporaryJob(scoring.scratch, truth.progress))
     cuts = cuts_of_volume(temporary, source, thresholds, scoring.block, scoring.memory)
     sweep, segments = _score_sweep(cuts, len(thresholds), headline, truth)
-    report = {"method": method.name, **sweep, "edges": _score_edges(source, truth)}
+    report = {
+        "method": method.name,
+        **sweep,
+        "edges": [] if layout.has_foreground else _score_edges(source, truth),
+    }
     if with_zalis:
         report |= _score_zalis(source.affinities(truth.box), truth, output, options.zalis_form)
     shaping = {"layout": options.layout, "offsets": layout.offsets}
@@ -136,8 +140,15 @@ def _score_edges(source: Source, truth: Truth) -> list[Report]:
     return [{"offset": list(offsets[channel]), **_classify(*histograms[channel])} for channel in channels]
 
 
-def _wants_zalis(volume: Volume, truth: Truth, options: AffinityOptions) -> bool:
+def _wants_zalis(volume: Volume, layout: Layout, truth: Truth, options: AffinityOptions) -> bool:
     """Whether to find the ZALIS errors, which need the whole volume at once. Unasked, they must fit."""
+    if layout.has_foreground:
+        if options.zalis or options.save_zalis:
+            raise InputError(
+                f"{volume.name} holds a foreground and a depth, and ZALIS is for affinities. "
+                "Leave out --zalis and --save-zalis."
+            )
+        return False
     needed = volume.info.nbytes + truth.box.size * _ZALIS_BYTES
     if options.zalis or options.save_zalis:
         truth.limit.require(needed, f"ZALIS errors of {volume.name}")

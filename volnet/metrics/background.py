@@ -14,11 +14,12 @@ def lie_on_background(blocks: Iterable[np.ndarray]) -> bool:
 
     The blocks are `(z, y, x)`, with positive values for objects and negative ones where nothing is known.
     """
-    counts = np.zeros(3)
-    for codes in blocks:
-        zero = codes == 0
-        sections = zero[:: len(codes) // 8 + 1]
-        wide = scipy.ndimage.minimum_filter(sections, _WIDE).mean() if sections.any() else 0
-        counts += np.count_nonzero(codes >= 0), np.count_nonzero(zero), wide * codes.size
-    known, zeros, wide_zeros = counts
-    return bool(zeros > _COMMON * known or wide_zeros > _OFTEN_WIDE * known)
+    counts = [(codes == 0, np.count_nonzero(codes >= 0)) for codes in blocks]
+    zeros, known = sum(np.count_nonzero(zero) for zero, _ in counts), sum(count for _, count in counts)
+    if not _OFTEN_WIDE * known < zeros <= _COMMON * known:
+        return bool(zeros > _COMMON * known)
+    wide = (
+        scipy.ndimage.minimum_filter(zero[:: len(zero) // 8 + 1], _WIDE).mean() * zero.size
+        for zero, _ in counts
+    )
+    return bool(sum(wide) > _OFTEN_WIDE * known)

@@ -66,15 +66,6 @@ def _as_words(labels: np.ndarray) -> np.ndarray:
     return labels.view(f"i{labels.itemsize}") if labels.itemsize >= 4 else labels.astype(np.int32)
 
 
-def _pair_rows(truth: np.ndarray, prediction: np.ndarray) -> np.ndarray:
-    rows = overlaps(truth, prediction)
-    if rows[:, COUNT].sum() == truth.size or not len(outside := prediction[truth == 0]):
-        return rows
-    others = overlaps(outside, np.zeros(len(outside), truth.dtype))
-    others[:, [A, B]] = others[:, [B, A]]
-    return np.concatenate([others, rows])
-
-
 def count_overlap(
     prediction: np.ndarray,
     truth: np.ndarray,
@@ -87,7 +78,8 @@ def count_overlap(
     if known is not None:
         prediction, truth = prediction * known, truth * known
     words = _as_words(truth), _as_words(prediction)
-    tables = [_pair_rows(*pair) for pair in (zip(*words, strict=True) if per_section else [words])]
+    pairs = zip(*words, strict=True) if per_section else [words]
+    tables = [overlaps(*pair, outside=True) for pair in pairs]
     rows = np.concatenate(tables)
     section = np.repeat(np.arange(len(tables)) + first * per_section, [len(table) for table in tables])
     return Overlap(

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from volnet.affinities.layouts import DEFAULT_OFFSETS, MAP_LAYOUTS, resolve_layout
+from volnet.affinities.layouts import DEFAULT_OFFSETS, MAP_LAYOUTS, OBJECTS, resolve_layout
 from volnet.errors import InputError
 from volnet.geometry import Box, Spacing, Triple, format_shape, spacing, triple
 from volnet.report.colours import overlay, shade, value_range
@@ -84,7 +84,7 @@ def make_layer(first: Volume, opened: Volume, kind: str | None = None) -> Layer:
     """It reads a few small samples, to guess the `kind` if none is given and to choose the contrast."""
     volume = as_image(opened)
     blocks = [] if kind == "labels" else read_samples(volume)
-    is_map = volume.info.attrs.get("layout") in MAP_LAYOUTS
+    is_map = volume.info.attrs.get("layout") in (*MAP_LAYOUTS, OBJECTS)
     kind = kind or ("probabilities" if is_map else likely_kind(volume.info, blocks))
     limits = None if kind in ("mask", "labels") else _limits(kind, blocks)
     if limits is None:

@@ -18,6 +18,7 @@ from volnet import __version__
 from volnet.files.output_file import OutputFile
 from volnet.geometry import format_shape
 from volnet.metrics import titles
+from volnet.metrics.options import USUAL_IOU
 from volnet.report.files import MARK, drawable
 
 Curve = tuple[Sequence[float] | np.ndarray, Sequence[float] | np.ndarray]
@@ -34,8 +35,12 @@ _STYLE: Any = [
 
 
 def score_curves(rows: Sequence[Mapping[str, float]], along: str, scores: Iterable[str]) -> dict[str, Curve]:
-    xs = [row[along] for row in rows]
-    return {titles.SCORE_TITLES[key]: (xs, [row[key] for row in rows]) for key in scores}
+    """The early rows of a resumed run may lack a score."""
+    having = {key: [row for row in rows if key in row] for key in scores}
+    return {
+        titles.SCORE_TITLES[key]: ([row[along] for row in each], [row[key] for row in each])
+        for key, each in having.items()
+    }
 
 
 @matplotlib.style.context(_STYLE)
@@ -83,7 +88,7 @@ _TEMPLATES = jinja2.Environment(
     trim_blocks=True,
 )
 _TEMPLATES.filters |= {"png": _png, "number": _number, "shape": format_shape}
-_TEMPLATES.globals.update(MARK=MARK, version=__version__, titles=titles)
+_TEMPLATES.globals.update(MARK=MARK, USUAL_IOU=USUAL_IOU, version=__version__, titles=titles)
 _TEMPLATES.globals.update(plot=plot, score_curves=score_curves, zip=zip)
 
 

@@ -7,99 +7,49 @@ import re
 import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from types import MappingProxyType
 
 import numpy as np
-import torch
 from markupsafe import Markup
 
 from volnet.geometry import Box
 from volnet.inference.predict import predict
-from volnet.kernels.graph.running import using_threads
-from volnet.report.colours import matched, overlay, paint_codes, paint_output, shade
 from volnet.report.files import check_drawing
 from volnet.report.net import lay_out_net
 from volnet.report.page import render, write_page
-from volnet.report.sections import Panel, box_around, fullest_section
-from volnet.segmentation.cuts import cuts_in_memory
-from volnet.segmentation.methods.agglomerate import Agglomerate
-from volnet.spec.graph import Graph
+from volnet.report.sections import box_around
 from volnet.spec.load import Spec
-from volnet.targets.codes import UNKNOWN
 from volnet.training.data.sampling import Sampler
-from volnet.training.data.stacks import Grid, Stack
+from volnet.training.data.stacks import Stack
 from volnet.training.learner import Learner
-from volnet.training.objectives.objective import Objective
 from volnet.training.record import LOG, Record
 from volnet.training.reporting.history import History
+from volnet.training.reporting.sample import Sample
 from volnet.training.schedule import share_done
+from volnet.training.validation import Stamp
 
 REPORT = "report.html"
 # Before the run's end, pictures and charts each wait for so many times what the last ones took to draw.
 _PATIENCE = 200
 _UNVALIDATED_SHAPE = (8, 128, 128)
-_SIDE, _DEPTH = 256, 24  # of a sample
-_MOST_ASPECT = 1.5
 
 log = logging.getLogger(__name__)
-
-
-class Sample:
-    """A slab of a prediction that is rich in labels, with its image and labels, on the output's grid.
-
-    The section that is drawn is `index` along the axis `across`.
-    """
-
-    def __init__(
-        self, graph: Graph, node: str, objective: Objective, stack: Stack, region: Box, output: np.ndarray
-    ) -> None:
-        grid, codes, size = stack.codes_on_grid(graph, node, region)
-        self.objective, self.voxel_size = objective, size
-        self.legend = objective.target.legend(objective.channels)
-
-        # Held-out data is often a thin slab. Where voxels are about cubes, show its broad side.
-        turnable = size and max(size) <= _MOST_ASPECT * min(size) and not objective.target.per_section
-        self.across = across = int(np.argmin(np.minimum(codes.shape, _SIDE // 2))) if turnable else 0
-        labelled = np.moveaxis(codes > 0 if (codes > 0).any() else codes <= 0, across, 0)
-        index = fullest_section(labelled)
-        middle = np.insert(np.median(np.argwhere(labelled[index]), axis=0).astype(int), across, index)
-        slab = box_around(middle, np.insert([_SIDE, _SIDE], across, _DEPTH), Box.of(codes.shape))
-
-        part = Grid(slab.shift(grid.box.start), grid.scale)
-        self.image = part.pick(stack.read_image(graph.inputs[0], part.extent)[0])
-        self.codes, self.output = codes[slab.slices].copy(), output[:, *slab.slices].copy()
-        self.index = index - slab.start[across]
-        self.place = f"{'zyx'[across]} = {int((grid.box.start[across] + index + 0.5) * grid.scale[across])}"
-
-    def panels(self, threshold: float | None) -> list[Panel]:
-        objective, image, codes = self.objective, shade(self._cut(self.image)), self._cut(self.codes)
-        target, known, _ = objective.derive(self.codes)
-        pictures = {
-            "Image": image,
-            "Target": paint_output(objective.target, self._cut(target), self._cut(known)),
-            "Prediction": paint_output(objective.target, self._cut(self.output)),
-        }
-        objects = np.searchsorted(np.unique(codes[codes > 0]), codes, side="right")  # from 1, without gaps
-        if objective.reading:
-            edges, method = objective.affinities(self.output), Agglomerate(self.voxel_size)
-            level = method.threshold if threshold is None else threshold
-            with using_threads(torch.get_num_threads()):
-                segments = next(cuts_in_memory(edges, method, [level])).labels()
-            pictures["Segments"] = overlay(image, matched(self._cut(segments), objects))
-            codes = np.where(codes > 0, objects, codes)
-        pictures["True labels"] = paint_codes(image, codes)
-        down, along = np.delete(self.voxel_size or (1, 1, 1), self.across)
-        return [Panel(title, pixels, down / along) for title, pixels in pictures.items()]
-
-    def _cut(self, array: np.ndarray) -> np.ndarray:
-        return array.take(self.index, self.across - 3)
 
 
 class Reporter:
     """The pictures show the kept weights. They come from validation's own prediction, where there is one."""
 
-    def __init__(self, folder: Path, spec: Spec, learner: Learner, sampler: Sampler, record: Record) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        spec: Spec,
+        learner: Learner,
+        sampler: Sampler,
+        record: Record,
+        stamps: Mapping[str, Stamp] = MappingProxyType({}),
+    ) -> None:
         self.path, self.spec, self.learner, self.sampler = folder / REPORT, spec, learner, sampler
-        self._history = History(folder / LOG)
+        self._history, self._stamps = History(folder / LOG), stamps
         self._seen: dict[str, Sample] = {}
         self._waiting: dict[str, Sample] = {}
         self._sections = {"sample": Markup(), "curves": Markup()}
@@ -111,7 +61,7 @@ class Reporter:
                 self._sections["sample"] = Markup(found[0])
 
     def watch(self, stack: Stack, region: Box, predicted: Mapping[str, np.ndarray]) -> None:
-        """Note a piece of a prediction, in case its weights are kept."""
+        """Note a prediction, in case its weights are kept."""
         self._seen = {}
         with self._harmless():
             self._seen = {
@@ -160,17 +110,11 @@ class Reporter:
         if not due or not (samples := self._waiting):
             return None
         self._waiting, scores = {}, record.validation.get("outputs", {})
-        rows = {node: each.panels(scores.get(node, {}).get("threshold")) for node, each in samples.items()}
-        shown = list(samples.values())
-        striped = any((each.codes == UNKNOWN).any() for each in shown)
-        return render(
-            "sample.html",
-            rows=rows,
-            samples=shown,
-            kept=record.best_step,
-            validated=validated,
-            striped=striped,
-        )
+        drawn = {
+            node: each.draw(self._stamps.get(node, {}) | scores.get(node, {}))
+            for node, each in samples.items()
+        }
+        return render("sample.html", drawn=drawn, samples=samples, kept=record.best_step, validated=validated)
 
     def _predict_training_data(self) -> None:
         index = self.sampler.data[0]
