@@ -29,10 +29,13 @@ def _named(role: str, help: str) -> options.Decorator:
     )
 
 
+inputs_by_node = _named("input", "An input by name, in place of INPUT. Repeat it for each.")
+
+
 @click.command("infer")
 @click.argument("model")
 @click.argument("volumes", nargs=-1, metavar="INPUT OUTPUT")
-@_named("input", "An input by name, in place of INPUT. Repeat it for each.")
+@inputs_by_node
 @_named("output", "An output by name, in place of OUTPUT. Those left out are not stored.")
 @options.declared(InferOptions)
 @options.as_json

@@ -20,6 +20,7 @@ COMMANDS = {
     "demo": "Run the whole pipeline on a generated sample.",
     "init": "Write a spec planned from the data and the machine.",
     "train": "Train a net, or resume its training.",
+    "predict": "Turn an image, or a folder of them, into labels.",
     "infer": "Predict over a volume of any size.",
     "segment": "Turn affinities into labels.",
     "evaluate": "Score labels or affinities against true labels.",
@@ -98,8 +99,8 @@ def volnet() -> None:
     \b
     Examples:
       volnet train unet --raw em.h5:/raw --labels em.h5:/labels --minutes 10 --out run
-      volnet infer run new.h5 affinities.h5
-      volnet segment affinities.h5 labels.h5
+      volnet predict run new.h5 labels.h5
+      volnet predict run 'stacks/*.tif' 'out/{name}.tif'
 
     \b
     For completion with Tab, add this to ~/.bashrc (zsh_source for zsh):

@@ -19,6 +19,7 @@ _COMMANDS = (
     "import_znn",
     "infer",
     "init",
+    "predict",
     "segment",
     "train",
     "view",

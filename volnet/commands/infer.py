@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from volnet.inference.options import PredictionOptions
+from volnet.inference.options import PREDICTION_DTYPE, PredictionOptions
 from volnet.jobs.cluster import Cluster
 from volnet.jobs.runner import run_job
 from volnet.options import takes
@@ -16,6 +16,7 @@ from volnet.volumes import Name
 
 @dataclass(frozen=True)
 class InferOptions(PredictionOptions):
+    dtype: str = PREDICTION_DTYPE.field()
     cluster: Cluster = Cluster()
 
 
@@ -36,12 +37,9 @@ def infer(
 
     `workers` are spawned, so a script that asks for them must do so under `if __name__ == "__main__":`.
     """
-    import torch
-
     from volnet.inference.job import open_job
+    from volnet.inference.loaded import LoadedModel, keeping_threads
 
-    callers_threads = torch.get_num_threads()
-    try:
-        return run_job(functools.partial(open_job, model, input, output, options), options.cluster, progress)
-    finally:
-        torch.set_num_threads(callers_threads)  # or all that follows would run on one worker's share
+    opener = functools.partial(open_job, LoadedModel(model), input, output, options, options.dtype)
+    with keeping_threads():
+        return run_job(opener, options.cluster, progress)

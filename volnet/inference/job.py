@@ -1,10 +1,9 @@
 """Inference from disk to disk: open and check everything, then run the blocks that are still missing."""
 
 import contextlib
-import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -13,19 +12,19 @@ from volnet.errors import InputError, VolnetError
 from volnet.files.recipe import Recipe, fingerprint
 from volnet.geometry import Box
 from volnet.inference.images.gate import is_repaired
+from volnet.inference.loaded import LoadedModel
 from volnet.inference.memory import plan_memory
 from volnet.inference.options import PredictionOptions
 from volnet.inference.plan import given_plan
 from volnet.inference.predict import Computed, Context, Predictor
-from volnet.inference.prepare import prepare
+from volnet.inference.prepare import Planner
 from volnet.inference.results import Result
-from volnet.inference.sources import Sources
+from volnet.inference.sources import Inputs, Sources
 from volnet.jobs.job import Job
 from volnet.jobs.stages import Cost, Stage, block_stage
 from volnet.jobs.volume_output import VolumeOutput
 from volnet.network.build import find_device
-from volnet.network.model import read_model
-from volnet.network.output import model_files
+from volnet.network.model import Model
 from volnet.spec.graph import Graph
 from volnet.volumes import (
     Name,
@@ -45,56 +44,71 @@ from volnet.volumes.partial import job_folder
 Names = Name | Mapping[str, Name]
 """A volume's name, or one for each node."""
 Wanted = Mapping[Result, np.ndarray]
+Write = Callable[[Box, np.ndarray], None]
+AnyOptions = TypeVar("AnyOptions", bound=PredictionOptions)
 
 REVISION = 1
 """Raise it when a model comes to predict something else for the same input, as with better repairs."""
 
 
 def open_job(
-    model_path: str | os.PathLike[str], inputs: Names, outputs: Names, options: PredictionOptions, job: Job
+    loaded: LoadedModel, inputs: Names, outputs: Names, options: PredictionOptions, dtype: str, job: Job
 ) -> list[Stage]:
     """The stage that writes a model's predictions. Outputs that are not named are not stored."""
-    model = read_model(model_path)
-    graph, reading = model.spec.graph, options.reading
-    input_names, output_names = _by_node(graph, inputs, "input"), _by_node(graph, outputs, "output")
+    graph = loaded.model.spec.graph
+    input_names, output_names = by_node(graph, inputs, "input"), by_node(graph, outputs, "output")
+    options = completed(options, loaded.model, job)
+    opened = open_inputs(input_names, next(iter(output_names.values())), options, job)
+    sources, pending = Sources(loaded.model, *opened, options), {}
+    for node, name in output_names.items():
+        result = Result(sources, node, dtype, raw=output_format(name).znn_layout)
+        output = add_output(name, result, recipe_of(loaded, sources, opened, result), loaded, sources, job)
+        if not output.finished:
+            pending[result] = output
+    if not pending:
+        return []
+    planner = Planner(loaded, sources, list(pending), job)
+    predictor = planner.following(job.plan(lambda: planner.decide(pending)))
+    return [predict_stage(sources, predictor, {each: [pending[each].write] for each in pending}, job)]
+
+
+def completed(options: AnyOptions, model: Model, job: Job) -> AnyOptions:
+    """The options, with what the model and this process decide."""
     runtime = replace(options.runtime, threads=job.threads(options.runtime.threads))
     if job.cluster.scheduler and not job.is_worker and not torch.cuda.is_available():
         runtime = replace(runtime, device="cpu")  # this process only plans, and may lack the workers' GPU
     find_device(runtime.device)
-    options = replace(options, runtime=runtime, edge=options.edge or model.edge)
+    return replace(options, runtime=runtime, edge=options.edge or model.edge)
+
+
+def open_inputs(
+    names: Mapping[str, Name], output: Name, options: PredictionOptions, job: Job, first: Volume | None = None
+) -> Inputs:
+    """`names` are in the graph's order. `first` is the first one's volume, if that is open already."""
+    (node, name), *others = names.items()
+    reading = options.reading
 
     def opened(name: Name, reading: ReadOptions) -> Volume:
-        return job.enter(open_volume(name, reading, output=next(iter(output_names.values()))))
+        return job.enter(open_volume(name, reading, output=output))
 
-    images = {
-        node: as_image(opened(name, reading if node == graph.inputs[0] else reading.secondary()))
-        for node, name in input_names.items()
-    }
+    images = {node: as_image(first or opened(name, reading))}
+    images |= {other: as_image(opened(name, reading.secondary())) for other, name in others}
     mask = None if options.mask is None else as_mask(opened(options.mask, reading.secondary()))
-    region = resolve_region(images[graph.inputs[0]], options.region, options.region_of, reading)
-    sources = Sources(model, images, region, mask, options)
-    if options.tta and not options.tta_as_images:  # a turn swaps and shifts the channels of affinities
-        for node in output_names:
-            if model.target(node) is None and graph.nodes[node].channels > 2:
-                raise InputError(
-                    f'Nothing says what the channels of "{node}" are, and --tta would mix them up if they '
-                    "are affinities. Leave it out, or add --tta-as-images if each channel is a map of voxels."
-                )
+    return Inputs(images, resolve_region(images[node], options.region, options.region_of, reading), mask)
 
+
+def add_output(
+    name: Name, result: Result, recipe: Recipe, loaded: LoadedModel, sources: Sources, job: Job
+) -> VolumeOutput:
+    options = sources.options
     block = options.block and given_plan(sources.layout, options.block).tiling.block
-    pending, protected = {}, [*model_files(Path(model_path)), options.region_of]
-    for node, name in output_names.items():
-        result = Result(sources, node, raw=output_format(name).znn_layout)
-        recipe = _recipe(sources, images, mask, result)
-        output = job.output(
-            name, result.info, recipe=recipe, options=options.writing, block=block, protected=protected
-        )
-        if not output.finished:
-            pending[result] = output
-    return [_stage(sources, pending, job)] if pending else []
+    protected = [*loaded.files, options.region_of]
+    return job.output(
+        name, result.info, recipe=recipe, options=options.writing, block=block, protected=protected
+    )
 
 
-def _by_node(graph: Graph, names: Names, role: str) -> dict[str, Name]:
+def by_node(graph: Graph, names: Names, role: str) -> dict[str, Name]:
     """The names by node, in the graph's order."""
     nodes = graph.inputs if role == "input" else graph.outputs
     named = names if isinstance(names, Mapping) else {nodes[0]: names} if len(nodes) == 1 else {}
@@ -108,13 +122,13 @@ def _by_node(graph: Graph, names: Names, role: str) -> dict[str, Name]:
     return {node: named[node] for node in nodes if node in named}
 
 
-def _recipe(sources: Sources, images: Mapping[str, Volume], mask: Volume | None, result: Result) -> Recipe:
+def recipe_of(loaded: LoadedModel, sources: Sources, opened: Inputs, result: Result) -> Recipe:
     """What shapes an output's values by more than rounding."""
-    model, options = sources.model, sources.options
+    model, options, (images, _, mask) = sources.model, sources.options, opened
     scaled = {node: each.model_dump() for node, each in model.normalization.items()}
     repaired = [node for node, image in images.items() if is_repaired(model, node, image, options)]
     values = {
-        "model": model.digest(),
+        "model": loaded.digest,
         "--normalize": scaled if options.normalize == "model" else None,
         "--edge": options.edge,
         "--tta": (model.voxel_size, model.offsets) if options.tta else None,
@@ -158,9 +172,16 @@ def _noticing_a_full_gpu() -> Iterator[None]:
         ) from None
 
 
-def _stage(sources: Sources, outputs: Mapping[Result, VolumeOutput], job: Job) -> Stage:
-    predictor = prepare(sources, list(outputs), job)
-    layout, plan, agreed = predictor.layout, predictor.plan, False
+def predict_stage(
+    sources: Sources,
+    predictor: Predictor,
+    outputs: Mapping[Result, Sequence[Write]],
+    job: Job,
+    skip: Callable[[Box], None] | None = None,
+) -> Stage:
+    """Each block of a result goes to all its `outputs`, or to `skip` if it is all 0 and was not predicted."""
+    layout, plan = predictor.layout, predictor.plan
+    agreed = not job.outputs  # a temporary job has no other process to agree with
     mask = _without_blank(sources, predictor)
     if sources.options.tta:  # a block then takes minutes
         predictor.passed = job.partway
@@ -190,13 +211,18 @@ def _stage(sources: Sources, outputs: Mapping[Result, VolumeOutput], job: Job) -
 
     def write(box: Box, data: tuple[Computed, Wanted]) -> None:
         computed, wanted = data
-        for result, output in outputs.items():
+        for result, writes in outputs.items():
             share = layout.share(box, result.node)
-            if share.size and computed:
+            if not (share.size and (computed or result.nothing.any())):
+                if share.size and skip:
+                    skip(share.relative_to(result.box))
+                continue
+            if computed:
                 values = result.finish(share, computed[result.node](), wanted.get(result))
-                output.write(share.relative_to(result.box), values)
-            elif share.size and result.nothing.any():
-                output.write(share.relative_to(result.box), result.empty(share))
+            else:
+                values = result.empty(share)
+            for store in writes:
+                store(share.relative_to(result.box), values)
 
     @_noticing_a_full_gpu()
     def cost() -> Cost:

@@ -5,9 +5,16 @@ from dataclasses import dataclass
 from volnet.errors import InputError
 from volnet.geometry import Triple
 from volnet.network.runtime import Runtime
-from volnet.options import BLOCK, MASK, MEMORY, REGION, REGION_OF, Options, option
+from volnet.options import BLOCK, MASK, MEMORY, REGION, REGION_OF, Option, Options, option
 from volnet.volumes import Name, ReadOptions, WriteOptions
 from volnet.volumes.options import parse_dtype
+
+PREDICTION_DTYPE = Option(
+    "float32",
+    "The output's type. uint8 stores 0 to 1 as 0 to 255.",
+    parse_dtype,
+    choices=("float32", "float64", "float16", "uint8"),
+)
 
 
 @dataclass(frozen=True)
@@ -37,12 +44,6 @@ class PredictionOptions(Options):
     )
     tta: bool = option(False, "Average over flips and transposes, at up to 48 times the work.")
     tta_as_images: bool = option(False, "Let --tta turn channels of unknown meaning as images.")
-    dtype: str = option(
-        "float32",
-        "The output's type. uint8 stores 0 to 1 as 0 to 255.",
-        parse_dtype,
-        choices=("float32", "float64", "float16", "uint8"),
-    )
     ignore_voxel_size: bool = option(False, "Accept a voxel size unlike that of the training data.")
     memory: int | None = MEMORY.field()
     block: Triple | None = BLOCK.field(help="Output voxels per block.  [default: planned from --memory]")

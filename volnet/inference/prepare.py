@@ -1,9 +1,8 @@
 """Decide a job's blocks and scalings: as the ledger has them, or afresh."""
 
-import functools
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -15,16 +14,18 @@ from volnet.inference.images.gate import is_repaired, scale_input
 from volnet.inference.images.scaling import Scaling
 from volnet.inference.images.statistics import seconds_to_measure
 from volnet.inference.layout import Layout, hull, regrid
+from volnet.inference.loaded import LoadedModel
 from volnet.inference.memory import check_tensors, default_memory, plan_memory
 from volnet.inference.plan import Plan, best_plan, given_plan
 from volnet.inference.predict import Predictor
 from volnet.inference.results import Result
 from volnet.inference.sources import Sources
-from volnet.inference.unpadded import unpadded
 from volnet.jobs.job import Job
 from volnet.jobs.tiling import Tiling
+from volnet.jobs.volume_output import VolumeOutput
 from volnet.machine import format_bytes
 from volnet.network.model import Model
+from volnet.progress import Progress
 from volnet.spec.graph import Graph
 from volnet.volumes import Volume
 from volnet.volumes.cutting import piece_shape
@@ -36,58 +37,83 @@ _FIXED_BLOCK = (128, 256, 256)
 log = logging.getLogger(__name__)
 
 
-def prepare(sources: Sources, results: Sequence[Result], job: Job) -> Predictor:
-    """A predictor that computes each block exactly as any other run of this job would."""
-    model, options, outputs = sources.model, sources.options, [result.node for result in results]
-    layout = replace(sources.layout, graph=unpadded(model.spec.graph))
-    network = replace(model, spec=replace(model.spec, graph=layout.graph)).network(options.runtime)
-    needs = functools.partial(plan_memory, network, layout, outputs)
-    limit = job.memory_limit(options.memory)
-    default = default_memory(network, job.cluster, options.runtime.device)
-    memory = min(job.memory(options.memory, default), limit)
+class Planner:
+    """Plans the `results` of a job, and makes a predictor that computes as any other run of it would."""
 
-    def new_plan() -> Plan:
-        if layout.graph.block_dependent:
-            return _fixed_plan(model, layout, options.block)
-        tiled = replace(layout, grain=_grain(layout.graph, outputs, job))
-        # Voxels that no block writes stay 0, which in a boundary map is an object.
-        if sources.mask and not any(each.nothing.any() for each in results):
-            tiled = _within_mask(tiled, sources.mask)
-        if options.block:
-            return given_plan(tiled, options.block)
-        return best_plan(tiled, memory, needs, job.workers)
+    def __init__(self, loaded: LoadedModel, sources: Sources, results: Sequence[Result], job: Job) -> None:
+        self.loaded, self.sources, self.results, self.job = loaded, sources, results, job
+        self.options, self.outputs = sources.options, [result.node for result in results]
+        self.network = loaded.network(self.options.runtime)
+        self.layout = replace(sources.layout, graph=self.network.graph)
+        self.limit = job.memory_limit(self.options.memory)
+        default = default_memory(self.network, job.cluster, self.options.runtime.device)
+        self.memory = min(job.memory(self.options.memory, default), self.limit)
 
-    def decide() -> dict[str, Any]:
-        plan, scalings = new_plan(), {}
-        if (needed := needs(plan)) > limit:
+    def needs(self, plan: Plan) -> int:
+        return self.loaded.once(
+            ("needs", self.layout.turns, self.outputs, plan),
+            lambda: plan_memory(self.network, self.layout, self.outputs, plan),
+        )
+
+    def blocks(self, grain: Triple | None = None, workers: int = 1) -> Plan:
+        """A new plan, or a refusal if it does not fit."""
+        plan = self._blocks(replace(self.layout, grain=grain), workers)
+        if (needed := self.needs(plan)) > self.limit:
             raise InputError(
                 f"A block of {format_shape(plan.tiling.block)} needs {format_bytes(needed)} of memory, and "
-                f"there is {format_bytes(limit)}. Give a smaller --block, or more --memory."
+                f"there is {format_bytes(self.limit)}. Give a smaller --block, or more --memory."
             )
-        check_tensors(network, plan)
+        check_tensors(self.network, plan)
+        return plan
+
+    def _blocks(self, layout: Layout, workers: int) -> Plan:
+        if layout.graph.block_dependent:
+            return _fixed_plan(self.sources.model, self.layout, self.options.block)
+        # Voxels that no block writes stay 0, which in a boundary map is an object.
+        if self.sources.mask and not any(each.nothing.any() for each in self.results):
+            layout = _within_mask(layout, self.sources.mask)
+        if self.options.block:
+            return given_plan(layout, self.options.block)
+        return self.loaded.once(
+            ("plan", layout.region, layout.turns, layout.grain, self.outputs, self.memory, workers),
+            lambda: best_plan(layout, self.memory, self.needs, workers),
+        )
+
+    def scalings(self, plan: Plan, progress: Progress) -> dict[str, Scaling]:
+        """Each input's. A dry run measures none, and notes how long that would take."""
+        model, options, layout, scalings = self.sources.model, self.options, self.layout, {}
         corners = [Box.of(plan.tiling.block, plan.tiling[index].start) for index in (0, len(plan.tiling) - 1)]
-        for node, volume in sources.volumes.items():
+        for node, volume in self.sources.volumes.items():
             measured = options.normalize == "model" and model.normalization[node].measured
-            if not job.dry_run:
+            if not self.job.dry_run:
                 read = hull(layout.context(block, plan.patch)[node] for block in corners)
                 read = read.relative_to(layout.volumes[node])
-                scalings[node] = scale_input(sources, node, read, job.progress)
+                scalings[node] = scale_input(self.sources, node, read, progress)
             elif measured or is_repaired(model, node, volume, options):
-                job.seconds_to_plan += seconds_to_measure(volume)
-        return {"blocks": plan.to_json(), "scalings": scalings}
+                self.job.seconds_to_plan += seconds_to_measure(volume)
+        return scalings
 
-    stored = job.plan(decide)
-    plan = Plan.from_json(stored["blocks"])
-    if not job.planned_here and needs(plan) > memory and not options.block:
-        log.warning(
-            f"The unfinished output keeps its blocks, which need {format_bytes(needs(plan))}. "
-            f"To start again with smaller ones, delete {job.pending[0].folder}."
-        )
-    if not job.dry_run:
-        _log_plan(layout, plan, needs(plan))
-    planned = replace(layout, region=layout.region.intersect(plan.tiling.box))
-    scalings = {node: Scaling.from_json(each) for node, each in stored["scalings"].items()}
-    return Predictor(network, planned, sources.volumes, scalings, outputs, plan)
+    def decide(self, outputs: Mapping[Result, VolumeOutput]) -> dict[str, Any]:
+        """What the job's ledger is to store. `outputs` are the volumes that the blocks are written into."""
+        plan = self.blocks(_grain(self.layout.graph, outputs, self.job), self.job.workers)
+        return {"blocks": plan.to_json(), "scalings": self.scalings(plan, self.job.progress)}
+
+    def following(self, stored: Mapping[str, Any]) -> Predictor:
+        """The predictor for what `decide` gave, now or in an earlier run."""
+        plan = Plan.from_json(stored["blocks"])
+        if not self.job.planned_here and self.needs(plan) > self.memory and not self.options.block:
+            log.warning(
+                f"The unfinished output keeps its blocks, which need {format_bytes(self.needs(plan))}. "
+                f"To start again with smaller ones, delete {self.job.pending[0].folder}."
+            )
+        if not self.job.dry_run:
+            _log_plan(self.layout, plan, self.needs(plan))
+        scalings = {node: Scaling.from_json(each) for node, each in stored["scalings"].items()}
+        return self.predictor(plan, scalings)
+
+    def predictor(self, plan: Plan, scalings: Mapping[str, Scaling]) -> Predictor:
+        planned = replace(self.layout, region=self.layout.region.intersect(plan.tiling.box))
+        return Predictor(self.network, planned, self.sources.volumes, scalings, self.outputs, plan)
 
 
 def _fixed_plan(model: Model, layout: Layout, block: Triple | None) -> Plan:
@@ -101,13 +127,13 @@ def _fixed_plan(model: Model, layout: Layout, block: Triple | None) -> Plan:
     return replace(plan, tiling=replace(plan.tiling, box=layout.region.grow(before, 0)))
 
 
-def _grain(graph: Graph, outputs: Sequence[str], job: Job) -> Triple | None:
+def _grain(graph: Graph, outputs: Mapping[Result, VolumeOutput], job: Job) -> Triple | None:
     """Blocks keep to the outputs' files where several processes write them, or where those are large."""
-    if not (job.parallel or any(output.options.zarr_shards for output in job.pending)):
+    if not (job.parallel or any(output.options.zarr_shards for output in outputs.values())):
         return None
     grain, scale = (1, 1, 1), graph.patches.scale
-    for node, output in zip(outputs, job.pending, strict=True):
-        axes = zip(output.chunks, scale(node), scale(graph.outputs[0]), strict=True)
+    for result, output in outputs.items():
+        axes = zip(output.chunks, scale(result.node), scale(graph.outputs[0]), strict=True)
         grain = triple(map(math.lcm, grain, ((size * own / first).numerator for size, own, first in axes)))
     return None if grain == (1, 1, 1) else grain
 

@@ -13,8 +13,15 @@ from volnet.volumes.views import position
 class Result:
     """A `raw` tensor gets affinities in ZNN's order. `nothing` is each channel's value for no object."""
 
-    def __init__(self, sources: Sources, node: str, *, raw: bool) -> None:
-        model, layout, dtype = sources.model, sources.layout, sources.options.dtype
+    def __init__(self, sources: Sources, node: str, dtype: str, *, raw: bool) -> None:
+        model, layout = sources.model, sources.layout
+        options, is_known = sources.options, model.target(node) is not None
+        # A turn swaps and shifts the channels of affinities.
+        if options.tta and not (options.tta_as_images or is_known) and layout.graph.nodes[node].channels > 2:
+            raise InputError(
+                f'Nothing says what the channels of "{node}" are, and --tta would mix them up if they '
+                "are affinities. Leave it out, or add --tta-as-images if each channel is a map of voxels."
+            )
         self.node, self._offsets = node, model.offsets.get(node, ())
         attrs, channels = model.outputs.get(node, {}), layout.graph.nodes[node].channels
         target = model.target(node)
@@ -51,7 +58,11 @@ class Result:
         if self._least:
             np.copyto(values, self._least, where=(values >= 0) & (values < self._least))
         self._clear_outside(box, values, wanted)
-        return self._converted(box, values if self._order is None else values[self._order])
+        return self._converted(box, self.ordered(values))
+
+    def ordered(self, values: np.ndarray) -> np.ndarray:
+        """The net's channels in the order in which they are stored."""
+        return values if self._order is None else values[self._order]
 
     def _clear_outside(self, box: Box, values: np.ndarray, wanted: np.ndarray | None) -> None:
         """Clear the voxels that are not wanted, and edges that lead to them or leave the volume."""

@@ -3,11 +3,12 @@
 import logging
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
 from volnet.errors import InputError
-from volnet.geometry import Box, format_shape
+from volnet.geometry import Box, Spacing, format_shape, spacing
 from volnet.inference.layout import Layout, regrid, valid_shift
 from volnet.inference.options import PredictionOptions
 from volnet.inference.turns import all_turns, context_sizes
@@ -19,6 +20,14 @@ from volnet.volumes import View, Volume, VolumeInfo, align, crop
 LARGEST_VOXEL_RATIO = 1.25
 
 log = logging.getLogger(__name__)
+
+
+class Inputs(NamedTuple):
+    """What a job was given: the images by node, the wanted voxels of the first, and any mask."""
+
+    images: Mapping[str, Volume]
+    region: Box
+    mask: Volume | None
 
 
 class Sources:
@@ -114,16 +123,27 @@ def _check_channels(graph: Graph, node: str, image: Volume) -> None:
     )
 
 
-def _check_voxel_size(model: Model, image: Volume) -> None:
+def needed_voxel_size(model: Model, image: Volume) -> Spacing | None:
+    """The voxel size that an image must be resampled to, or None if the model takes it as it is."""
     trained, given = model.voxel_size, image.info.voxel_size
     if trained is None or given is None:
-        return
+        return None
     # The spacing along an axis means nothing to a net that looks at one position of it at a time.
-    seen = [size > 1 for size in context_sizes(model.spec.graph)]
-    ratios = [max(a / b, b / a) for a, b, counts in zip(trained, given, seen, strict=True) if counts]
-    if max(ratios, default=1) > LARGEST_VOXEL_RATIO:
+    seen = np.greater(context_sizes(model.spec.graph), 1) & np.greater(image.info.shape, 1)
+    needed = np.where(seen, trained, given)
+    return spacing(needed) if np.maximum(needed / given, given / needed).max() > LARGEST_VOXEL_RATIO else None
+
+
+def describe_voxel_sizes(model: Model, image: Volume) -> str:
+    given, trained = (format_shape(size or ()) for size in (image.info.voxel_size, model.voxel_size))
+    return f"{image.name} has voxels of {given} nm, but the model was trained on {trained} nm."
+
+
+def _check_voxel_size(model: Model, image: Volume) -> None:
+    if needed := needed_voxel_size(model, image):
         raise InputError(
-            f"{image.name} has voxels of {format_shape(given)} nm, but the model was trained on "
-            f"{format_shape(trained)} nm. Resample the volume, or give --voxel-size if the file is wrong, "
+            f"{describe_voxel_sizes(model, image)} Use `volnet predict`, which resamples by itself, or first "
+            f"`volnet convert --resample {','.join(f'{size:.10g}' for size in needed)}`. "
+            "Give --voxel-size if the file is wrong, "
             "or --ignore-voxel-size to run it as it is."
         )

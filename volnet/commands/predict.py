@@ -1,0 +1,143 @@
+"""`volnet predict`: from an image, or from many, to labels."""
+
+import contextlib
+import functools
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+from volnet.commands.segment import SegmentOptions
+from volnet.errors import InputError
+from volnet.inference.labels.options import LabellingOptions
+from volnet.jobs.batch import run_batch
+from volnet.jobs.batch_names import Item, items_of, refuse_clashes
+from volnet.jobs.cluster import Cluster
+from volnet.jobs.job import Job
+from volnet.jobs.runner import run_job
+from volnet.jobs.stages import Stage
+from volnet.jobs.templates import Template
+from volnet.machine import usable_cores
+from volnet.options import takes
+from volnet.progress import Progress, silent
+from volnet.segmentation.methods.base import Method
+from volnet.volumes import Name, Volume, parse_name
+
+if TYPE_CHECKING:
+    from volnet.inference.loaded import LoadedModel
+
+_MAY_HAVE_FIELDS = ("save_affinities", "mask", "region_of")
+
+
+@dataclass(frozen=True)
+class PredictOptions(LabellingOptions):
+    cluster: Cluster = Cluster()
+
+    def choose(self, predicted: Volume) -> tuple[Method, list[float]]:
+        options = SegmentOptions(threshold=self.threshold, segmenting=self.segmenting)
+        method = options.method_for(predicted)
+        return method, options.thresholds_for(predicted, method)
+
+    def templates(self) -> dict[str, Template]:
+        """The names that may differ from input to input."""
+        return {
+            key: Template(name) for key in _MAY_HAVE_FIELDS if isinstance(name := getattr(self, key), str)
+        }
+
+
+@takes(PredictOptions)
+def predict(
+    model: str | os.PathLike[str],
+    input: Name | Sequence[Name] | Mapping[str, Name],
+    output: Name,
+    *,
+    options: PredictOptions,
+    progress: Progress = silent,
+) -> dict[str, Any]:
+    """Write the labels that `infer` and then `segment` give for the volume named `input`.
+
+    An image of another voxel size is resampled to the model's, and its labels back. Where a net has several
+    inputs, give a dict of names by node. What comes back is the object that `--json` prints.
+
+    With `{name}`, `{folder}` or `{t}` in `output`, it is a batch, and `input` may be a pattern or a list.
+    That goes on past an input that fails, and then raises an error whose `report` is that object.
+
+    `workers` are spawned, so a script that asks for them must do so under `if __name__ == "__main__":`.
+    """
+    template = Template(parse_name(output).text)
+    names = [input] if isinstance(input, str | os.PathLike | Mapping) else list(input)
+    is_batch = bool(template.fields - {"threshold"})
+    if not names or (len(names) > 1 and not template.fields & {"name", "folder"}):
+        raise InputError(
+            f"There are {len(names)} inputs and one output, {output}. For a batch, put {{name}} in the "
+            "output's name, as in 'out/{name}.tif'. For the slices of one volume, quote their pattern."
+        )
+    if is_batch and isinstance(input, Mapping):
+        raise InputError(f"{output} names a batch, which takes INPUT and no inputs by node.")
+
+    from volnet.inference.labels.job import check, open_job
+    from volnet.inference.loaded import LoadedModel, keeping_threads
+
+    loaded, cluster = LoadedModel(model), options.cluster
+    with keeping_threads():
+        if not is_batch:
+            return run_job(
+                functools.partial(open_job, loaded, names[0], template, options), cluster, progress
+            )
+        items = _items(loaded, names, template, options, check(loaded, template, options))  # type: ignore[arg-type]
+        if (workers := min(cluster.workers or 1, len(items))) > 1 and not options.runtime.threads:
+            threads = max(usable_cores() // workers, 1)
+            options = replace(options, runtime=replace(options.runtime, threads=threads))
+        return run_batch(functools.partial(_open_item, loaded, template, options), items, cluster, progress)
+
+
+def _items(
+    loaded: "LoadedModel",
+    names: Sequence[Name],
+    output: Template,
+    options: PredictOptions,
+    thresholds: list[float],
+) -> list[Item]:
+    """The batch's jobs, or a refusal if two would share an output."""
+    others = options.templates()
+    saved = others.pop("save_affinities", None)
+    if output.fields & {"name", "folder"}:
+        items = items_of(names, {"predict": output} | ({"infer": saved} if saved else {}))
+    else:
+        items = [Item(os.fspath(names[0]), {})]
+    if not items:
+        raise InputError(f"Only outputs of volnet match {names[0]}. Check the pattern.")
+    if "t" in output.fields:
+        items = [each for item in items for each in _by_time(loaded, item, options)]
+    written = [
+        (item.input, name)
+        for item in items
+        for name in [
+            *output.given(item.fields).by_threshold(thresholds).values(),
+            saved and saved.filled(**item.fields),
+        ]
+        if name
+    ]
+    read = [each.filled(**item.fields) for item in items for each in others.values()]
+    refuse_clashes([*(item.input for item in items), *read], written)
+    return items
+
+
+def _by_time(loaded: "LoadedModel", item: Item, options: PredictOptions) -> list[Item]:
+    from volnet.inference.labels.job import time_points
+
+    picked = parse_name(item.input).time
+    # An input that cannot be opened fails in its turn.
+    with contextlib.suppress(InputError), contextlib.ExitStack() as stack:
+        if len(frames := time_points(loaded, item.input, options, None, stack)) > 1:
+            return [Item(frame.name, {**item.fields, "t": time}) for time, frame in enumerate(frames)]
+    return [Item(item.input, {**item.fields, "t": picked or 0})]
+
+
+def _open_item(
+    loaded: "LoadedModel", output: Template, options: PredictOptions, item: Item, job: Job
+) -> list[Stage]:
+    from volnet.inference.labels.job import open_job
+
+    names: dict[str, Any] = {key: each.filled(**item.fields) for key, each in options.templates().items()}
+    return open_job(loaded, item.input, output.given(item.fields), replace(options, **names), job)

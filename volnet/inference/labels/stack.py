@@ -1,0 +1,142 @@
+"""One stack or time point on its way to labels: what is read, what is predicted, and how that is cut."""
+
+import functools
+from dataclasses import replace
+
+import numpy as np
+
+from volnet.affinities.layouts import resolve_layout
+from volnet.affinities.stored import layout_of
+from volnet.errors import InputError
+from volnet.files.recipe import Recipe
+from volnet.geometry import Box
+from volnet.inference.job import recipe_of
+from volnet.inference.labels.grids import Resampling
+from volnet.inference.labels.options import LabellingOptions
+from volnet.inference.labels.stores import InFiles
+from volnet.inference.layout import regrid
+from volnet.inference.loaded import LoadedModel
+from volnet.inference.plan import Plan
+from volnet.inference.results import Result
+from volnet.inference.sources import Inputs, Sources
+from volnet.jobs.job import Job
+from volnet.kernels.graph.running import index_type
+from volnet.network.model import Model
+from volnet.segmentation.recipes import Recipes
+from volnet.segmentation.source import Source
+from volnet.volumes import View, Volume, VolumeInfo, crop, resampling, samples
+from volnet.volumes.cutting import cut, piece_shape
+
+
+class Stack:
+    """Making one refuses what the descriptions show to be wrong. Images up to `held` bytes are read once."""
+
+    def __init__(self, loaded: LoadedModel, given: Inputs, options: LabellingOptions, held: int = 0) -> None:
+        model = loaded.model
+        self.loaded, self.given, self.options = loaded, given, options
+        self.image = given.images[model.spec.graph.inputs[0]]
+        self.resampling = None if options.ignore_voxel_size else Resampling.if_needed(model, given)
+        self.inputs = images, region, mask = self.resampling.inputs if self.resampling else given
+        images = {
+            node: _read_once(each) if each.info.nbytes <= held else each for node, each in images.items()
+        }
+        self.sources = Sources(model, images, region, mask, options)
+        self.result = Result(
+            self.sources, segmented_node(model, options.node), options.affinity_dtype, raw=False
+        )
+        info, self.name = self.result.info, f"The prediction for {self.image.name}"
+        self.layout = resolve_layout(
+            self.name, info.array_shape, layout=options.layout, offsets=options.offsets, attrs=info.attrs
+        )
+        self.unpredicted = View(self.image, info, _not_yet)
+        self.unpredicted.name = loaded.name
+        self.method, self.thresholds = options.choose(self.unpredicted)
+        wide = np.dtype(f"u{np.dtype(index_type(info.box.size)).itemsize}")
+        self.segmented = VolumeInfo(
+            info.shape, options.dtype or wide, voxel_size=info.voxel_size, offset=info.offset
+        )
+        """The labels on the prediction's grid."""
+        written = self.returned(View(self.image, self.segmented, _not_yet)).info
+        self.info = VolumeInfo(written.shape, written.dtype, None, written.voxel_size, written.offset)
+
+    def returned(self, labels: Volume) -> Volume:
+        """Labels as they are written."""
+        return self.resampling.back(labels) if self.resampling else labels
+
+    def recipe(self, threshold: float) -> Recipe:
+        """That of `infer` and that of `segment` in one, so the labels are known without the prediction."""
+        options, predicting = self.options, recipe_of(self.loaded, self.sources, self.given, self.result)
+        given, source = options.segmenting.of_methods.given(), self.source(self.unpredicted)
+        cutting = Recipes(source, given, None, options.block, self.info.dtype).labels(threshold)
+        own = {
+            "revision of segmenting": cutting.revision,
+            "resampling": self.resampling and (self.resampling.voxel_size, resampling.REVISION),
+            "labels' description": self.info,
+        }
+        values = {**predicting.values, **cutting.values, **own}
+        return Recipe("predict", predicting.revision, predicting.inputs, values)
+
+    def source(self, predicted: Volume) -> Source:
+        """What is segmented, before any look at its values."""
+        mask, layout, box = self.sources.mask, self.sources.layout, self.result.box
+
+        def read_mask(part: Box) -> np.ndarray:
+            assert mask
+            return layout.read_mask(mask, self.result.node, part.shift(box.start))
+
+        on_grid = mask and View(mask, VolumeInfo(box.shape, np.dtype(bool)), read_mask)
+        return Source(predicted, self.layout, self.method, on_grid)
+
+    def surveyed(self, predicted: Volume) -> Source:
+        """With what only the finished prediction tells, and checked as `segment` checks a file."""
+        layout_of(predicted, self.options.layout, self.options.offsets)
+        return self.source(predicted).surveyed()
+
+    def files(self, plan: Plan, job: Job) -> InFiles:
+        """A place for the prediction in the job's folder."""
+        node, whole = self.result.node, self.result.box
+        layout = replace(self.sources.layout, region=self.sources.layout.region.intersect(plan.tiling.box))
+
+        def blocks(box: Box) -> list[Box]:
+            near = regrid(layout.graph, box.shift(whole.start).grow(1), node, layout.graph.outputs[0])
+            shares = (layout.share(plan.tiling[index], node) for index in plan.tiling.touching(near))
+            return [share.relative_to(whole) for share in shares]
+
+        return InFiles(self.name, self.result.info, job, blocks)
+
+    def is_blank(self) -> bool:
+        """Whether every voxel of the region is alike. Nearly always, a few of them say that they are not."""
+        image = (
+            self.sources.first
+            if self.given.region == self.image.info.box
+            else crop(self.image, self.given.region)
+        )
+        info = image.info
+        corner = image.read(Box.of((1, 1, 1)))
+        pieces = cut(info.box, piece_shape(info.shape, info.voxel_bytes, info.chunks or (1, 1, 1)))
+        return all((image.read(box) == corner).all() for boxes in (samples(info), pieces) for box in boxes)
+
+
+def segmented_node(model: Model, named: str | None) -> str:
+    """The output that the user named, or else the first that training segmented or that says what it is."""
+    graph = model.spec.graph
+    if named:
+        graph.check_names([named], "output")
+        return named
+    for key in ("threshold", "offsets", "layout"):
+        if found := [node for node in graph.outputs if key in model.outputs.get(node, {})]:
+            return found[0]
+    if len(graph.outputs) > 1:
+        raise InputError(
+            f"The net has the outputs {', '.join(graph.outputs)}. Give --node to name the one to segment."
+        )
+    return graph.outputs[0]
+
+
+def _read_once(volume: Volume) -> Volume:
+    whole = functools.cache(volume.read)
+    return View(volume, volume.info, lambda box: whole()[..., *box.slices].copy())
+
+
+def _not_yet(box: Box) -> np.ndarray:
+    raise RuntimeError("only the description of this volume is known")

@@ -1,0 +1,51 @@
+"""Where a prediction waits to be segmented: in memory, or in a file for each block in the job's folder."""
+
+from collections.abc import Callable, Iterable
+
+import numpy as np
+
+from volnet.geometry import Box
+from volnet.jobs.job import Job
+from volnet.volumes import ArrayVolume, Volume, VolumeInfo
+
+
+class InMemory(ArrayVolume):
+    def __init__(self, name: str, info: VolumeInfo) -> None:
+        super().__init__(np.zeros(info.array_shape, info.dtype), name=name)
+        self.info = info
+
+    def write(self, box: Box, array: np.ndarray) -> None:
+        self.array[..., *box.slices] = array.reshape(self.info.shape_of(box))
+
+
+class InFiles(Volume):
+    """No two machines write one file. `blocks` gives those that may touch a box."""
+
+    def __init__(self, name: str, info: VolumeInfo, job: Job, blocks: Callable[[Box], Iterable[Box]]) -> None:
+        self.name, self.info, self._job, self._blocks = name, info, job, blocks
+
+    def _file(self, block: Box) -> str:
+        return "prediction/{}/{}_{}.npy".format(*block.start)
+
+    def write(self, block: Box, array: np.ndarray) -> None:
+        with self._job.saving(self._file(block)) as file:
+            np.save(file, array.reshape(self.info.shape_of(block)))
+
+    def write_zeros(self, block: Box) -> None:
+        """As one number, so that a file that is missing is never taken for a block without objects."""
+        with self._job.saving(self._file(block)) as file:
+            np.save(file, np.zeros((), self.info.dtype))
+
+    def _read(self, box: Box) -> np.ndarray:
+        array = np.zeros(self.info.shape_of(box), self.info.dtype)
+        for block in self._blocks(box):
+            if (shared := block.intersect(box)).size:
+                stored = np.load(self._job.folder / self._file(block), mmap_mode="r")
+                if stored.ndim:
+                    array[..., *shared.relative_to(box).slices] = stored[
+                        ..., *shared.relative_to(block).slices
+                    ]
+        return array
+
+    def identity(self) -> str:
+        raise NotImplementedError("a job knows its prediction by the image and the model")

@@ -1,0 +1,67 @@
+"""A model that serves many jobs, and is read, hashed, built and planned for only once."""
+
+import contextlib
+import functools
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+
+from volnet.inference.unpadded import unpadded
+from volnet.network.model import Model, read_model
+from volnet.network.module import Network
+from volnet.network.output import model_files
+from volnet.network.runtime import Runtime
+
+T = TypeVar("T")
+
+
+class LoadedModel:
+    """It reaches a worker as its path, and is read again there. It serves one `Runtime` in a process."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path, self.name = path, f"The model {path}"
+        self._known: dict[str, Any] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return LoadedModel, (self.path,)
+
+    @functools.cached_property
+    def model(self) -> Model:
+        return read_model(self.path)
+
+    @functools.cached_property
+    def digest(self) -> str:
+        return self.model.digest()
+
+    @functools.cached_property
+    def files(self) -> list[Path]:
+        return model_files(Path(self.path))
+
+    def network(self, runtime: Runtime) -> Network:
+        """The net, without the padding that would make its result depend on the block."""
+
+        def build() -> Network:
+            spec = self.model.spec
+            return replace(self.model, spec=replace(spec, graph=unpadded(spec.graph))).network(runtime)
+
+        return self.once(runtime, build)
+
+    def once(self, key: object, compute: Callable[[], T]) -> T:
+        """What `compute` gave when it was first asked with a key of this `repr`."""
+        if (text := repr(key)) not in self._known:
+            self._known[text] = compute()
+        return self._known[text]
+
+
+@contextlib.contextmanager
+def keeping_threads() -> Iterator[None]:
+    """Give PyTorch its threads back, or all that follows would run on one worker's share."""
+    threads = torch.get_num_threads()
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)

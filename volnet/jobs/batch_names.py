@@ -1,0 +1,80 @@
+"""What each job of a batch reads and writes. No output is another's, or any input."""
+
+import collections
+import contextlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from volnet.errors import InputError
+from volnet.files.recipe import Recipe
+from volnet.jobs.patterns import expand, fields_of
+from volnet.jobs.templates import Template
+from volnet.volumes import AS_STATED, Name, open_volume, output_format, parse_name
+from volnet.volumes.partial import DEFAULT_DATASET, place_of, root_of
+from volnet.volumes.source import StoredVolume
+
+
+@dataclass(frozen=True)
+class Item:
+    """An input, with the values that it gives the fields of the outputs' names."""
+
+    input: str
+    fields: Mapping[str, object]
+
+
+def items_of(names: Sequence[Name], outputs: Mapping[str, Template]) -> list[Item]:
+    """The inputs among `names`, less what earlier runs wrote. `outputs` are by their recipe's command."""
+    items = [Item(name, fields_of(name)) for name in expand(names)]
+    if len(items) < 2:
+        return items
+    folders: dict[Path, set[str]] = collections.defaultdict(set)
+    for item in items:
+        for template in outputs.values():
+            if not (name := parse_name(template.filled(**item.fields))).remote:
+                for folder in Path(place_of(name)).parents:
+                    folders[folder].add(item.input)
+
+    def is_output(item: Item) -> bool:
+        if (name := parse_name(item.input)).remote:
+            return False
+        if folders.get(Path(place_of(name)), set()) - {item.input}:
+            return True  # the folder or the store that holds them
+        return root_of(name).parent in folders and _made_by(item.input, list(outputs))
+
+    return [item for item in items if not is_output(item)]
+
+
+def _made_by(name: str, commands: Sequence[str]) -> bool:
+    """A pattern may name a dataset that an output lacks, so the file alone is tried too."""
+    stamps = [Recipe(command, 0).stamp.parts["command"] for command in commands]
+    for each in dict.fromkeys([name, parse_name(name).location]):
+        with contextlib.suppress(InputError), open_volume(f"{each}@t=0", AS_STATED.secondary()) as volume:
+            assert isinstance(volume, StoredVolume)
+            record = volume.source.record
+            return "fingerprint" in record and record.get("recipe", {}).get("command", stamps[0]) in stamps
+    return False
+
+
+def refuse_clashes(inputs: Sequence[Name], outputs: Sequence[tuple[str, str]]) -> None:
+    """`outputs` has each output's name after that of its input."""
+    read = {_place(name): name for name in inputs}
+    written: dict[tuple[str, str], str] = {}
+    for source, name in outputs:
+        place = _place(name)
+        # A job can tell for itself whether it adds to its input's HDF5 file, or would replace the input.
+        is_own_file = output_format(name).has_datasets and place[0] == _place(source)[0]
+        if place in read and not is_own_file:
+            raise InputError(
+                f"{name}, the output for {source}, is also an input. Write the outputs to another folder."
+            )
+        if written.setdefault(place, source) != source:
+            raise InputError(
+                f"{written[place]} and {source} would both be written to {name}. Put {{name}} in the "
+                "output's name, and {folder} for inputs of one name in several folders, or rename one."
+            )
+
+
+def _place(name: Name) -> tuple[str, str]:
+    parsed = parse_name(name)
+    return place_of(parsed), parsed.dataset or DEFAULT_DATASET

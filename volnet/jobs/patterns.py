@@ -1,0 +1,69 @@
+"""The volumes that a pattern such as `stacks/*.tif` or `a/*.h5:/raw@c=1` names, and what each is called."""
+
+import glob
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from volnet.errors import InputError
+from volnet.volumes import Name, parse_name
+from volnet.volumes.names import enclosing_store, format_of_suffix
+
+# What the system and volnet leave beside people's files. Hidden ones are left out too.
+_CLUTTER = re.compile(r"thumbs\.db|desktop\.ini|volnet\.json|.*\.(volnet-)?partial", re.IGNORECASE)
+_SIDE_FILE = re.compile(r"(.+?)(\.volnet\.json|\.json|\.size)")
+
+
+def is_pattern(name: Name) -> bool:
+    """Square brackets alone make no pattern, and a file of that very name is meant, whatever it holds."""
+    parsed = parse_name(name)
+    return not parsed.remote and bool(re.search("[*?]", parsed.location)) and not os.path.lexists(parsed.path)
+
+
+def expand(names: Sequence[Name]) -> list[str]:
+    """Each volume once, in the order given, and those of a pattern sorted."""
+    found = [each for name in names for each in (_matches(name) if is_pattern(name) else [os.fspath(name)])]
+    if len(found) > 1:  # a shell's own expansion brings the same clutter
+        places = {parse_name(each).path for each in found}
+        found = [each for each in found if not _is_clutter(parse_name(each).path, places)]
+    return list(dict.fromkeys(found))
+
+
+def _matches(pattern: Name) -> list[str]:
+    name = parse_name(pattern)
+    prefix = re.match(r"\w\w+://", name.text) if name.format else None
+    picks = re.search(r"(@([ct]=[^/\\.@]*|sparse))*\Z", name.text)
+    inside = f":{name.dataset}" if name.dataset else ""
+    # As for slices: square brackets stand for themselves if they can, and .TIF is .tif.
+    for location in (name.location.replace("[", "[[]"), name.location):
+        any_case = re.sub(
+            r"\.\w+\Z", lambda end: "".join(f"[{c.lower()}{c.upper()}]" for c in end[0]), location
+        )
+        if paths := glob.glob(any_case, recursive=True):  # noqa: PTH207 - pathlib's takes no absolute pattern
+            return [
+                f"{prefix[0] if prefix else ''}{path}{inside}{picks[0] if picks else ''}"
+                for path in sorted(paths)
+            ]
+    raise InputError(f"{name} matches no file. Check the pattern, and the folder that the command runs in.")
+
+
+def _is_clutter(path: Path, beside: set[Path]) -> bool:
+    if path.name.startswith("._") or _CLUTTER.fullmatch(path.name):
+        return True
+    return bool(side := _SIDE_FILE.fullmatch(path.name)) and path.with_name(side[1]) in beside
+
+
+def fields_of(name: Name) -> dict[str, object]:
+    """`name` is the file's or the store's, without the endings of its format, and `folder` its folder's."""
+    parsed = parse_name(name)
+    store = enclosing_store(parsed.location)
+    path = Path(store[1] if store else parsed.location)
+    path = path if parsed.remote else Path(os.path.abspath(path))  # noqa: PTH100 - a link keeps its own name
+    stem = path.name
+    if format := format_of_suffix(stem):
+        stem = stem[: -max(len(end) for end in format.suffixes if stem.lower().endswith(end))]
+        stem = re.sub(r"(?i)\.ome\Z", "", stem)
+    elif path.is_file():
+        stem = path.stem
+    return {"name": stem or path.name, "folder": path.parent.name}
