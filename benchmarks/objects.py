@@ -102,8 +102,8 @@ def run_watershed(task: Task, folder: Path, run: Path) -> None:
     truth = ndimage.label(truth)[0] if task.labels == "mask" else truth
     sign = 1 if image[truth > 0].mean() > image.mean() else -1
     voxels = float(np.median(np.unique(truth[truth > 0], return_counts=True)[1]))
-    merits = {}
-    for chosen, labels in classical(sign * image, size, voxels, SIGMAS, REACHES, LEAST_SIZES):
+    merits, reaches = {}, REACHES if task.score == "f1" else [1]  # seeds hardly change the foreground
+    for chosen, labels in classical(sign * image, size, voxels, SIGMAS, reaches, LEAST_SIZES):
         scores = volnet.evaluate(labels, truth, trust_labels=True)
         merits[chosen] = scores[task.score], scores["panoptic_quality"]
     best = max(merits, key=merits.__getitem__)

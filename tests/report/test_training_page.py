@@ -232,3 +232,22 @@ def test_two_outputs_on_different_grids_are_drawn(cli, write_spec, tmp_path, tis
     )
     assert (fine.shape, coarse.shape) == ((36, 44), (18, 22))
     assert np.corrcoef(fine[1::2, 1::2].ravel(), coarse.ravel())[0, 1] > 0.999
+
+
+def test_objects_on_a_background_lead_with_their_scores_and_errors(cli, write_spec, tmp_path, tissue):
+    labels = tissue[1] * (tissue[1] % 3 == 0)
+    spec = write_spec(labels=labels, target={"type": "objects"}, channels=2, source={"zero": "background"})
+    result = cli("train", spec, "--out", run := tmp_path / "run", "--json", *PLAIN)
+    assert "Warning" not in result.stderr
+    html, validated = read_page(run), json.loads(result.stdout)["validation"]["outputs"]["output"]
+    assert html.split("<dt>")[1].startswith(f"F1</dt><dd>{validated['f1']:.3f}") and "VOI" not in html
+    assert f"Foreground IoU: {validated['foreground_iou']:.4g} at" in html
+
+    cli("infer", run, tmp_path / "raw.npy", tmp_path / "depth.h5", *PLAIN)
+    scores = volnet.evaluate(tmp_path / "depth.h5", tmp_path / "labels.npy", zero="background")
+    assert f"{scores['matched']} of {scores['objects']} true objects" in html
+    kinds = ("missed", "false", "split", "merged", "misshapen")
+    assert all(f"{kind.capitalize()} objects</dt><dd>{scores[kind]}<" in html for kind in kinds)
+    places = [error["position"] for kind in kinds for error in scores[f"{kind}_objects"]]
+    assert places and all("<td>{},{},{}</td>".format(*place) in html for place in places)
+    assert html.count('alt="Truth, xz"') == sum(min(scores[kind], 2) for kind in kinds)

@@ -19,9 +19,9 @@ from volnet.volumes import Name, Volume, align
 
 _SIDE, _PIXELS = 96, 192
 _OBJECT_SIDES = (48, 384)  # the least and the most, for a picture that follows the size of its object
-_DARK = 0.3  # on an image that is mostly darker, as in fluorescence, borders are light
 _PLANES = ("xy", "xz", "yz")
 _WHOLE = "#f0e442"
+_OUTLINE = "#ff5ce1"  # of objects on a background, which is often too dark for a dark line
 _PARTS = ("#56b4e9", "#d55e00", "#009e73", "#cc79a7", "#7a52e0")
 
 
@@ -74,7 +74,8 @@ class ErrorPictures:
             for each, filled in self.colours(error, kind).items():
                 name, read = sides[each]
                 labels = read(section.relative_to(self.box)).squeeze(across)
-                yield Panel(f"{name}, {_PLANES[across]}", _marked(under, labels, filled, zoom, ring))
+                pixels = _marked(under, labels, filled, zoom, ring, _OUTLINE if truth.on_background else None)
+                yield Panel(f"{name}, {_PLANES[across]}", pixels)
 
 
 def _marked(
@@ -83,6 +84,7 @@ def _marked(
     colours: Mapping[int, str],
     zoom: np.ndarray,
     ring: np.ndarray,
+    outline: str | None,
 ) -> np.ndarray:
     """A picture with the borders of all labels, those in `colours` filled, and a ring around a voxel.
 
@@ -98,7 +100,7 @@ def _marked(
     borders = np.zeros(labels.shape, bool)
     borders[1:] = labels[1:] != labels[:-1]
     borders[:, 1:] |= labels[:, 1:] != labels[:, :-1]
-    picture[borders] = 0.45 * picture[borders] + 0.55 * (np.median(under) < _DARK)
+    picture[borders] = to_rgb(outline) if outline else 0.45 * picture[borders]
     y, x = (ring + 0.5) * zoom
     distance = np.hypot(np.arange(len(rows))[:, None] - y, np.arange(len(columns)) - x)
     picture[abs(distance - 9) < 1.8] = 0

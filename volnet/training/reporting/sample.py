@@ -26,7 +26,7 @@ from volnet.training.thresholds import chosen_method
 from volnet.volumes import ArrayVolume
 
 _SIDE, _DEPTH = 256, 24  # of the slab around the section
-_MOST_ASPECT = 1.5
+_MOST_ASPECT = 2.5
 _LISTED = 5  # errors of each kind
 
 
@@ -44,9 +44,10 @@ class Sample:
         self.codes, self.output, self._input = codes, output, graph.inputs[0]
         self.legend = objective.target.legend(objective.channels)
 
-        # Held-out data is often a thin slab. Where voxels are about cubes, show its broad side.
-        turnable = size and max(size) <= _MOST_ASPECT * min(size) and not objective.target.per_section
-        self.across = across = int(np.argmin(np.minimum(codes.shape, _SIDE // 2))) if turnable else 0
+        # Held-out data is often a thin slab. Unless voxels are far from cubes, show its broad side.
+        steps = np.divide(size, min(size)) if size else np.ones(3)
+        turnable = steps.max() <= _MOST_ASPECT and not objective.target.per_section
+        self.across = across = int(np.minimum(steps * codes.shape, _SIDE // 2).argmin()) if turnable else 0
         labelled = np.moveaxis(codes > 0 if (codes > 0).any() else codes <= 0, across, 0)
         index = fullest_section(labelled)
         middle = np.insert(np.median(np.argwhere(labelled[index]), axis=0).astype(int), across, index)
