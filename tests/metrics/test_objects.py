@@ -3,6 +3,7 @@
 import csv
 import json
 
+import h5py
 import numpy as np
 import pytest
 from affinity_samples import blurred, cells, seeds
@@ -186,7 +187,9 @@ def test_a_sweep_scores_each_cut_and_chooses_by_panoptic_quality(cli, pair, layo
     levels = blurred(affinities_from_labels(truth), noise=0.3)
     if layout == "objects":
         levels = np.stack([np.uint8(255) * (truth > 0), levels[0]])
-    write_volume("levels.h5", levels, attrs={"layout": layout})
+    with h5py.File("levels.h5", "w") as file:
+        stamp = {"version": 1, "attrs": {"layout": layout}}
+        file.create_dataset("main", data=levels).attrs["volnet"] = json.dumps(stamp)
     given = "levels.h5", "truth.h5", "--background", 0.4, "--threshold", "0.02,0.5,0.95"
     report = json.loads(cli("evaluate", *given, "--json", "--report", "a.html").stdout)
     for row in report["sweep"]:

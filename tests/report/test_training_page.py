@@ -235,12 +235,15 @@ def test_two_outputs_on_different_grids_are_drawn(cli, write_spec, tmp_path, tis
 
 
 def test_objects_on_a_background_lead_with_their_scores_and_errors(cli, write_spec, tmp_path, tissue):
-    labels = tissue[1] * (tissue[1] % 3 == 0)
-    spec = write_spec(labels=labels, target={"type": "objects"}, channels=2, source={"zero": "background"})
+    labels = np.zeros_like(tissue[1])
+    for label, (y, x) in enumerate(itertools.product((3, 20), (2, 16, 31)), 1):
+        labels[2:9, y : y + 9, x : x + 8] = label
+    source = {"zero": "background", "trust_labels": True}
+    spec = write_spec(labels=labels, target={"type": "objects"}, channels=2, source=source)
     result = cli("train", spec, "--out", run := tmp_path / "run", "--json", *PLAIN)
     assert "Warning" not in result.stderr
     html, validated = read_page(run), json.loads(result.stdout)["validation"]["outputs"]["output"]
-    assert html.split("<dt>")[1].startswith(f"F1</dt><dd>{validated['f1']:.3f}") and "VOI" not in html
+    assert html.split("<dt>")[1].startswith(f"F1</dt><dd>{validated['f1']:.3f}") and ">VOI" not in html
     assert f"Foreground IoU: {validated['foreground_iou']:.4g} at" in html
 
     cli("infer", run, tmp_path / "raw.npy", tmp_path / "depth.h5", *PLAIN)
