@@ -178,13 +178,19 @@ def test_a_mask_is_scored_by_its_pieces_and_sections_apart(pair):
     sections = np.arange(7)[:, None, None] * 100
     expected = by_definition((found + sections) * (found > 0), (truth + sections) * (truth > 0), 0.5)
     assert {key: evaluate(*pair, per_section=True)[key] for key in KEYS} == pytest.approx(expected)
-    assert [evaluate(0 * found, truth)[key] for key in KEYS] == [0] * 6
+
+
+def test_an_empty_prediction_and_one_beside_the_only_object_score_0(pair):
+    found, truth = pair
+    for report in (evaluate(0 * found, truth), evaluate(found, truth * (truth == 1))):
+        assert [report[key] for key in KEYS] == [0] * 6
 
 
 @pytest.mark.parametrize("layout", ["volnet", "objects"])
 def test_a_sweep_scores_each_cut_and_chooses_by_panoptic_quality(cli, pair, layout):
     truth = pair[1]
     levels = blurred(affinities_from_labels(truth), noise=0.3)
+    levels[..., 52] //= 3  # a valley, which parts the last object at high thresholds
     if layout == "objects":
         levels = np.stack([np.uint8(255) * (truth > 0), levels[0]])
     with h5py.File("levels.h5", "w") as file:

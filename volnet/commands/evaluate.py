@@ -107,7 +107,7 @@ def evaluate(
         usual = 5 if options.report or isinstance(prediction, str | PathLike) else 0
         worst = usual if options.worst is None else options.worst
         report = (score_segments(segments, true, worst) if segments else dict.fromkeys(SCORE_TITLES)) | sweep
-        if not sweep and report["unlabelled"] == 1 and report["voi"] == 0:
+        if not sweep and report["unlabelled"] == 1 and report["voi"] == 0 and not report.get("predicted"):
             raise InputError(
                 "The prediction is 0 all over the truth's one object, which would count as a perfect match. "
                 "Check that it is the right volume, and that it covers the truth."

@@ -84,7 +84,7 @@ def _first_two(entries: np.ndarray, groups: np.ndarray) -> np.ndarray:
     """For each group that has several of these entries, a row of its first two."""
     entries = entries[np.argsort(groups[entries], kind="stable")]
     _, starts, counts = np.unique(groups[entries], return_index=True, return_counts=True)
-    return entries[starts[counts > 1, None] + [0, 1]]
+    return entries[starts[counts > 1, None] + np.arange(2)]
 
 
 def _one_to_one(objects: np.ndarray, segments: np.ndarray, iou: np.ndarray) -> np.ndarray:
