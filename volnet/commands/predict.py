@@ -124,12 +124,12 @@ def _items(
 
 
 def _by_time(loaded: "LoadedModel", item: Item, options: PredictOptions) -> list[Item]:
-    from volnet.inference.labels.job import time_points
+    from volnet.inference.labels.opened import time_points
 
     picked = parse_name(item.input).time
     # An input that cannot be opened fails in its turn.
-    with contextlib.suppress(InputError), contextlib.ExitStack() as stack:
-        if len(frames := time_points(loaded, item.input, options, None, stack)) > 1:
+    with contextlib.suppress(InputError), time_points(loaded, item.input, options) as frames:
+        if len(frames) > 1:
             return [Item(frame.name, {**item.fields, "t": time}) for time, frame in enumerate(frames)]
     return [Item(item.input, {**item.fields, "t": picked or 0})]
 

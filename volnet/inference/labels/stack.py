@@ -17,6 +17,7 @@ from volnet.inference.labels.stores import InFiles
 from volnet.inference.layout import regrid
 from volnet.inference.loaded import LoadedModel
 from volnet.inference.plan import Plan
+from volnet.inference.prepare import Planner
 from volnet.inference.results import Result
 from volnet.inference.sources import Inputs, Sources
 from volnet.jobs.job import Job
@@ -58,6 +59,9 @@ class Stack:
         """The labels on the prediction's grid."""
         written = self.returned(View(self.image, self.segmented, _not_yet)).info
         self.info = VolumeInfo(written.shape, written.dtype, None, written.voxel_size, written.offset)
+
+    def planner(self, job: Job) -> Planner:
+        return Planner(self.loaded, self.sources, [self.result], job)
 
     def returned(self, labels: Volume) -> Volume:
         """Labels as they are written."""
@@ -106,11 +110,8 @@ class Stack:
 
     def is_blank(self) -> bool:
         """Whether every voxel of the region is alike. Nearly always, a few of them say that they are not."""
-        image = (
-            self.sources.first
-            if self.given.region == self.image.info.box
-            else crop(self.image, self.given.region)
-        )
+        region = self.given.region
+        image = self.sources.first if region == self.image.info.box else crop(self.image, region)
         info = image.info
         corner = image.read(Box.of((1, 1, 1)))
         pieces = cut(info.box, piece_shape(info.shape, info.voxel_bytes, info.chunks or (1, 1, 1)))

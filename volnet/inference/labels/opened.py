@@ -1,0 +1,136 @@
+"""A job's inputs and outputs, opened and checked."""
+
+import contextlib
+import functools
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from volnet.errors import InputError
+from volnet.files.recipe import Recipe
+from volnet.geometry import Box
+from volnet.inference.job import Write, add_output, open_inputs, predict_stage, recipe_of
+from volnet.inference.labels.options import LabellingOptions
+from volnet.inference.labels.stack import Stack
+from volnet.inference.labels.stores import InFiles, InMemory
+from volnet.inference.loaded import LoadedModel
+from volnet.inference.plan import Plan
+from volnet.inference.predict import Predictor
+from volnet.inference.prepare import Planner
+from volnet.inference.results import Result
+from volnet.inference.turns import context_sizes
+from volnet.jobs.job import Job
+from volnet.jobs.stages import Stage
+from volnet.jobs.templates import Template
+from volnet.jobs.volume_output import VolumeOutput
+from volnet.segmentation import budget
+from volnet.volumes import Name, Volume, as_image, open_volume, output_format, parse_name
+from volnet.volumes.partial import job_folder
+from volnet.volumes.source import DIGESTED_BYTES, StoredVolume, file_stamps
+from volnet.volumes.time_series import open_series, series_info
+
+_HELD_SHARE = 1 / 32  # of the memory, for an image that is read only once
+
+
+@contextlib.contextmanager
+def time_points(
+    loaded: LoadedModel, name: Name, options: LabellingOptions, output: Name | None = None
+) -> Iterator[list[Volume]]:
+    with open_series(name, options.reading, output=output) as frames:
+        is_flat = frames[0].info.shape[0] == 1 < context_sizes(loaded.model.spec.graph)[0]
+        if len(frames) > 1 and is_flat and not options.reading.axes:
+            open_volume(name, options.reading, output=output)  # refuses: ImageJ often calls sections frames
+        yield frames
+
+
+class Labelling:
+    """`stack` is the first time point. `labels` and `saved` are the outputs that are not finished yet."""
+
+    def __init__(
+        self,
+        loaded: LoadedModel,
+        names: Mapping[str, Name],
+        output: Template,
+        options: LabellingOptions,
+        job: Job,
+    ) -> None:
+        self.loaded, self.options, self.job = loaded, options, job
+        self.node, beside = next(iter(names)), output.filled(threshold=0)
+        self.frames = job.enter(time_points(loaded, names[self.node], options, beside))
+        self.is_series = len(self.frames) > 1
+        self.given = open_inputs(names, beside, options, job, first=self.frames[0])
+        self.memory = job.memory(options.memory, budget.default_memory())
+        self._held = 0 if job.parallel and not self.is_series else int(self.memory * _HELD_SHARE)
+        self.stack = Stack(loaded, self.given, options, self._held)
+        self.labels = self._add_labels(output)
+        self.saved = self._add_prediction(options.save_affinities) if options.save_affinities else {}
+
+    def _add_labels(self, output: Template) -> dict[float, VolumeOutput]:
+        options, named = self.options, output.by_threshold(self.stack.thresholds)
+        if saved := options.save_affinities:
+            if job_folder(parse_name(saved)) in {job_folder(parse_name(name)) for name in named.values()}:
+                raise InputError(f"{output} and --save-affinities each need a name of their own.")
+            if self.is_series:
+                raise InputError(
+                    f"The input has {len(self.frames)} time points, and {saved} can hold the prediction for "
+                    "one. Put {t} in the names of the output and of --save-affinities."
+                )
+        add = functools.partial(
+            self.job.output,
+            info=series_info(self.stack.info, len(self.frames)),
+            options=options.writing,
+            block=None if self.stack.resampling else options.block,
+            protected=[*self.loaded.files, options.region_of],
+        )
+        outputs = {threshold: add(name, recipe=self._recipe(threshold)) for threshold, name in named.items()}
+        return {threshold: each for threshold, each in outputs.items() if not each.finished}
+
+    def _add_prediction(self, name: Name) -> dict[Result, VolumeOutput]:
+        """It has the recipe of `infer`, which then finds it finished."""
+        stack, raw = self.stack, output_format(name).znn_layout
+        result = Result(stack.sources, stack.result.node, self.options.affinity_dtype, raw=raw)
+        recipe = recipe_of(self.loaded, stack.sources, stack.inputs, result)
+        output = add_output(name, result, recipe, self.loaded, stack.sources, self.job)
+        return {} if output.finished else {result: output}
+
+    def _recipe(self, threshold: float) -> Recipe:
+        """A large series is known as a large volume is: by its file's size and time, and by samples."""
+        recipe, first, count = self.stack.recipe(threshold), self.frames[0], len(self.frames)
+        if not self.is_series:
+            return recipe
+        assert isinstance(first, StoredVolume)
+        stamp, times = None, list(range(1, count))
+        if count * first.info.nbytes > DIGESTED_BYTES:
+            stamp = first.source.stamp() if first.source.stamp else file_stamps([first.stored_as.path])
+            times = [count // 2, count - 1]
+        later = {f"time point {time}": self.frames[time] for time in times}
+        values = {**recipe.values, "time points": count, "file of the input": stamp}
+        return replace(recipe, inputs={**recipe.inputs, **later}, values=values)
+
+    def stack_at(self, time: int) -> Stack:
+        if not self.is_series:
+            return self.stack
+        images = {**self.given.images, self.node: as_image(self.frames[time])}
+        return Stack(self.loaded, self.given._replace(images=images), self.options, self._held)
+
+    @functools.cached_property
+    def planner(self) -> Planner:
+        return self.stack.planner(self.job)
+
+    def fits(self, plan: Plan) -> bool:
+        """Whether a prediction can stay in memory. The default leaves as much again for the net."""
+        info = self.stack.result.info
+        needed = info.nbytes + budget.block_bytes(self.stack.source(self.stack.unpredicted), info.shape)
+        return needed + (self.planner.needs(plan) if self.options.memory else 0) <= budget.spare(self.memory)
+
+    def predicting(self, stack: Stack, predictor: Predictor, store: InMemory | InFiles, job: Job) -> Stage:
+        """The stage that fills `store`, if any labels are wanted, and the saved prediction."""
+        writes: list[Write] = [store.write] if self.labels else []
+        writes += [functools.partial(_write_ordered, *each) for each in self.saved.items()]
+        skip = store.write_zeros if self.labels and isinstance(store, InFiles) else None
+        return predict_stage(stack.sources, predictor, {stack.result: writes}, job, skip)
+
+
+def _write_ordered(result: Result, output: VolumeOutput, box: Box, values: np.ndarray) -> None:
+    output.write(box, result.ordered(values))

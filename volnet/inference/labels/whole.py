@@ -1,0 +1,91 @@
+"""The one stage of a job whose tasks each take a whole stack, or time point, from its image to its labels."""
+
+import logging
+
+import numpy as np
+
+from volnet.errors import InputError
+from volnet.geometry import Box
+from volnet.inference.labels.blocks import block_stages, plan_blocks
+from volnet.inference.labels.opened import Labelling
+from volnet.inference.labels.stack import Stack
+from volnet.inference.labels.stores import InMemory
+from volnet.inference.plan import Plan
+from volnet.jobs.executors.local import run_stage
+from volnet.jobs.job import Job, TemporaryJob
+from volnet.jobs.stages import Cost, Stage
+from volnet.progress import Update
+from volnet.segmentation import budget
+from volnet.segmentation.cuts import cuts_of_volume
+from volnet.volumes import View, Volume, pieces
+from volnet.volumes.time_series import frame_box
+
+log = logging.getLogger(__name__)
+
+
+def whole_stage(work: Labelling) -> Stage:
+    info = work.stack.info
+
+    def box(time: int) -> Box:
+        return frame_box(info, time, info.box)
+
+    def cost() -> Cost:  # the stacks of a batch are mostly alike
+        return work.loaded.once(("cost", info, len(work.frames), work.memory), lambda: _cost(work))
+
+    def label(time: int, _: None) -> None:
+        _label(work, time)
+
+    return Stage(
+        "predict", "Predicting", len(work.frames), label, box=box if work.is_series else None, cost=cost
+    )
+
+
+def _label(work: Labelling, time: int) -> None:
+    def partway(update: Update) -> None:
+        if update.task == "Predicting":
+            work.job.partway(0.9 * update.done / update.total)
+
+    if (stack := work.stack_at(time)).is_blank():
+        log.info("%s is blank, and has no objects.", stack.image.name)
+        for result, output in work.saved.items():
+            for box in pieces(result.info):
+                output.write(box, result.empty(box))
+        return
+    with TemporaryJob(work.job.folder, partway if work.is_series else work.job.progress) as job:
+        planner = stack.planner(work.job)
+        plan = planner.blocks()
+        store = InMemory(stack.name, stack.result.info) if work.fits(plan) else stack.files(plan, job)
+        predictor = planner.predictor(plan, planner.scalings(plan, job.progress))
+        run_stage(work.predicting(stack, predictor, store, job), job.progress)
+        if work.labels:
+            _segment(work, stack, store, time, job)
+
+
+def _segment(work: Labelling, stack: Stack, predicted: Volume, time: int, job: Job) -> None:
+    source, options, dtype = stack.surveyed(predicted), work.options, stack.info.dtype
+    block = budget.plan_block(source, options.block, options.memory, work.memory, (1, 1, 1))
+    for cut in cuts_of_volume(job, source, list(work.labels), block, options.memory):
+        output = work.labels[cut.threshold]
+        count = len(cut.fragments.sizes) - 1 if cut.ids is None else int(cut.ids.max())
+        if count > (2 ** (np.finfo(dtype).nmant + 1) if dtype.kind == "f" else np.iinfo(dtype).max):
+            raise InputError(
+                f"{output.name} would have {count} segments, more than {dtype} can number. "
+                "Give a wider --dtype."
+            )
+        labels = stack.returned(View(predicted, stack.segmented, cut.labels))
+        for box in pieces(labels.info, output.chunks):
+            output.write(frame_box(stack.info, time, box), labels.read(box))
+        if not work.is_series:
+            log.info("%s has %d segment%s.", output.name, count, "s" * (count != 1))
+
+
+def _cost(work: Labelling) -> Cost:
+    """That of the same work in blocks, for each time point."""
+    job, plan, count = work.job, plan_blocks(work), len(work.frames)
+    costs = [stage.cost() for stage in block_stages(work, plan)]
+    seconds = count * (job.seconds_to_plan + sum(each.seconds for each in costs))
+    job.seconds_to_plan, memory = 0, max(each.memory for each in costs)
+    if work.fits(Plan.from_json(plan["blocks"])):
+        return Cost(seconds, memory + work.stack.result.info.nbytes)
+    disk, files = np.sum([(each.disk, each.files) for each in costs], axis=0) * min(job.workers, count)
+    return Cost(seconds, memory, disk, files)
