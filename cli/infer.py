@@ -47,7 +47,7 @@ def command(
     as_json: bool,
     **given: Any,
 ) -> None:
-    """Predict over a volume of any size, block by block from disk to disk.
+    """Run the net over a volume of any size, block by block from disk to disk.
 
     MODEL is a folder that train or import-znn wrote. The result is the same for any blocks and workers, to
     rounding. Repeat an interrupted command to finish it.

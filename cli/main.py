@@ -21,7 +21,7 @@ COMMANDS = {
     "init": "Write a spec planned from the data and the machine.",
     "train": "Train a net, or resume its training.",
     "predict": "Turn an image, or a folder of them, into labels.",
-    "infer": "Predict over a volume of any size.",
+    "infer": "Run the net over a volume of any size.",
     "segment": "Turn affinities into labels.",
     "evaluate": "Score labels or affinities against true labels.",
     "view": "Look at volumes in Neuroglancer, or draw their sections.",

@@ -50,6 +50,16 @@ def save_model(
     return net
 
 
+def save_membrane_finder(path, threshold=0.7, seed=0, **more):
+    """A model whose affinities are low on the dark sheets of `tissue`, so that it finds many segments."""
+    (key, weight), _ = sorted(
+        Network(spec_of(net := chain(conv())).graph, seed).state_dict().items(),
+        key=lambda each: -each[1].ndim,
+    )
+    stamp = {"offsets": NEAREST, "threshold": threshold, "favour_small": 0}
+    save_model(path, net, weights={key: 0.1 + weight / 10}, outputs={"output": stamp}, **more)
+
+
 def ramp(shape, seed=0):
     """Noise that brightens along every axis, so that statistics of a block differ from the volume's."""
     slope = sum(axis / size for axis, size in zip(np.indices(shape), shape, strict=True))

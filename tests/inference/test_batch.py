@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from inference_samples import NEAREST, chain, conv, save_model, tissue
+from inference_samples import save_membrane_finder, tissue
 
 import volnet
 from volnet.inference import loaded
@@ -19,7 +19,7 @@ NAMES = {"a b.tif": "a b", "c.1.ome.tif": "c.1", "{t} [2].TIF": "{t} [2]"}
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    save_model("model", chain(conv(), conv(1)), offsets=NEAREST)
+    save_membrane_finder("model", threshold=0.85)
     for seed, name in enumerate(NAMES):
         volnet.write_volume(f"in/{name}", tissue((5 + seed, 14, 17), seed))
 
@@ -42,7 +42,8 @@ def check_outputs():
     assert listed("out") == sorted(f"{stem}.h5" for stem in NAMES.values())
     for name, stem in NAMES.items():
         volnet.predict("model", f"in/{name}", "alone.h5", engine="direct", overwrite=True)
-        np.testing.assert_array_equal(*map(volnet.read_volume, [f"out/{stem}.h5", "alone.h5"]))
+        assert (alone := volnet.read_volume("alone.h5")).max() > 2
+        np.testing.assert_array_equal(volnet.read_volume(f"out/{stem}.h5"), alone)
 
 
 @pytest.mark.parametrize("by_shell", [False, True])

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tifffile
-from inference_samples import NEAREST, chain, conv, save_model, tissue
+from inference_samples import chain, conv, save_membrane_finder, save_model, tissue
 
 import volnet
 from volnet.inference.labels.stores import InFiles
@@ -21,7 +21,7 @@ SHAPE, SIZE = (11, 23, 30), (20, 10, 10)
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    save_model("model", chain(conv(), conv(1)), offsets=NEAREST, voxel_size=SIZE)
+    save_membrane_finder("model", voxel_size=SIZE)
     volnet.write_volume("in.h5", tissue(SHAPE), voxel_size=SIZE, offset=(40, 30, 20))
 
 
@@ -50,8 +50,8 @@ def made():
     ("inferring", "segmenting"),
     [
         ({}, {}),
-        ({"region": "2:9,3:20,:", "edge": "valid"}, {"threshold": 0.5, "min_size": 9, "dtype": "uint16"}),
-        ({}, {"method": "components", "threshold": 0.55}),
+        ({"region": "2:9,3:20,:", "edge": "valid"}, {"threshold": 0.8, "min_size": 9, "dtype": "uint16"}),
+        ({}, {"method": "components", "threshold": 0.85}),
     ],
 )
 def test_the_labels_are_those_of_infer_and_segment(block, inferring, segmenting):
@@ -77,7 +77,7 @@ def test_a_stack_that_fits_goes_through_no_file_and_one_that_does_not_does(monke
     monkeypatch.setattr(InFiles, "write", lambda *args: written.append(args[1]) or write(*args))
     whole = predict()
     assert written == []
-    np.testing.assert_array_equal(predict(output="small.h5", memory="600K"), whole)
+    np.testing.assert_array_equal(predict(output="small.h5", memory="1200K"), whole)
     assert len(written) > 1
 
 
@@ -92,15 +92,15 @@ def test_saved_affinities_are_those_of_infer_which_finds_them_finished(block):
 def test_affinities_and_another_threshold_can_be_added_to_finished_labels():
     volnet.predict("model", "in.h5", "{threshold}.h5", engine="direct")
     volnet.predict("model", "in.h5", "{threshold}.h5", engine="direct", save_affinities="saved.h5")
-    volnet.predict("model", "in.h5", "{threshold}.h5", engine="direct", threshold=[0.4, 0.6])
-    assert made() == ["0.4.h5", "0.6.h5", "saved.h5"]
+    volnet.predict("model", "in.h5", "{threshold}.h5", engine="direct", threshold=[0.7, 0.6])
+    assert made() == ["0.6.h5", "0.7.h5", "saved.h5"]
     np.testing.assert_array_equal(volnet.read_volume("0.6.h5"), in_two_steps(threshold=0.6))
 
 
 def test_a_finished_output_is_kept_and_a_stale_one_refused(monkeypatch):
     predict()
     monkeypatch.delattr(Predictor, "compute")
-    predict(block=8, memory="1G", threshold=0.4)
+    predict(block=8, memory="1G", threshold=0.7)
     for options, named in [
         ({"threshold": 0.6}, "threshold"),
         ({"min_size": 5}, "min_size"),
@@ -111,7 +111,7 @@ def test_a_finished_output_is_kept_and_a_stale_one_refused(monkeypatch):
     volnet.write_volume("in.h5", tissue(SHAPE, 1), voxel_size=SIZE, offset=(40, 30, 20), overwrite=True)
     with pytest.raises(volnet.InputError, match="another input"):
         predict()
-    save_model("model", chain(conv(), conv(1)), offsets=NEAREST, voxel_size=SIZE, seed=1)
+    save_membrane_finder("model", voxel_size=SIZE, seed=1)
     with pytest.raises(volnet.InputError, match="model"):
         predict()
 
@@ -258,4 +258,6 @@ def test_a_time_series_gives_a_file_each_or_the_one_that_is_picked(movie):
 def test_sections_that_a_file_calls_frames_are_not_segmented_one_by_one(cli):
     tifffile.imwrite("frames.tif", tissue(SHAPE), imagej=True, metadata={"axes": "TYX"})
     axes = re.search(r"--axes (\w+)\.", cli("predict", "model", "frames.tif", "out.h5", code=2).stderr)[1]
-    np.testing.assert_array_equal(predict("frames.tif", axes=axes), in_two_steps())
+    np.testing.assert_array_equal(
+        predict("frames.tif", axes=axes), in_two_steps("frames.tif", {"axes": axes})
+    )

@@ -81,6 +81,8 @@ class Predictor:
     scalings: Mapping[str, Scaling]
     outputs: Sequence[str]
     plan: Plan
+    is_empty: bool = False
+    """Whether the image shows nothing, so that no block is wanted."""
     passed: Callable[[float], None] = lambda share: None
     """Told the share of a block that is done, between its passes."""
 
@@ -92,7 +94,7 @@ class Predictor:
 
     def wants(self, box: Box, mask: Volume | None) -> bool:
         """Whether a block has a voxel to write. Those outside the mask stay 0."""
-        return any(
+        return not self.is_empty and any(
             share.size and (not mask or self.layout.read_mask(mask, node, share).any())
             for node, share in self.shares(box).items()
         )

@@ -8,8 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from volnet.affinities.layouts import OBJECTS
 from volnet.errors import InputError
 from volnet.geometry import Box, Triple, format_shape, triple
+from volnet.inference.empty import is_noise
 from volnet.inference.images.gate import is_repaired, scale_input
 from volnet.inference.images.scaling import Scaling
 from volnet.inference.images.statistics import seconds_to_measure
@@ -79,8 +81,11 @@ class Planner:
             lambda: best_plan(layout, self.memory, self.needs, workers),
         )
 
-    def scalings(self, plan: Plan, progress: Progress) -> dict[str, Scaling]:
-        """Each input's. A dry run measures none, and notes how long that would take."""
+    def scalings(self, plan: Plan, progress: Progress) -> dict[str, Scaling] | None:
+        """Each input's, or None if they show nothing. A dry run only notes how long measuring would take."""
+        if not self.job.dry_run and self._shows_nothing():
+            log.info(f"{self.sources.first.name} shows only noise, and has no objects.")
+            return None
         model, options, layout, scalings = self.sources.model, self.options, self.layout, {}
         corners = [Box.of(plan.tiling.block, plan.tiling[index].start) for index in (0, len(plan.tiling) - 1)]
         for node, volume in self.sources.volumes.items():
@@ -92,6 +97,17 @@ class Planner:
             elif measured or is_repaired(model, node, volume, options):
                 self.job.seconds_to_plan += seconds_to_measure(volume)
         return scalings
+
+    def _shows_nothing(self) -> bool:
+        """Only an image of objects on a background can be empty."""
+        model, options = self.sources.model, self.options
+        finds_objects = all(model.outputs.get(node, {}).get("layout") == OBJECTS for node in self.outputs)
+        is_scaled = options.normalize == "model" and all(
+            each.measured for each in model.normalization.values()
+        )
+        if not (finds_objects and is_scaled) or options.defects == "keep":
+            return False
+        return all(map(is_noise, self.sources.as_stored))
 
     def decide(self, outputs: Mapping[Result, VolumeOutput]) -> dict[str, Any]:
         """What the job's ledger is to store. `outputs` are the volumes that the blocks are written into."""
@@ -108,12 +124,14 @@ class Planner:
             )
         if not self.job.dry_run:
             _log_plan(self.layout, plan, self.needs(plan))
-        scalings = {node: Scaling.from_json(each) for node, each in stored["scalings"].items()}
+        if scalings := stored["scalings"]:
+            scalings = {node: Scaling.from_json(each) for node, each in scalings.items()}
         return self.predictor(plan, scalings)
 
-    def predictor(self, plan: Plan, scalings: Mapping[str, Scaling]) -> Predictor:
+    def predictor(self, plan: Plan, scalings: Mapping[str, Scaling] | None) -> Predictor:
         planned = replace(self.layout, region=self.layout.region.intersect(plan.tiling.box))
-        return Predictor(self.network, planned, self.sources.volumes, scalings, self.outputs, plan)
+        volumes, is_empty = self.sources.volumes, scalings is None
+        return Predictor(self.network, planned, volumes, scalings or {}, self.outputs, plan, is_empty)
 
 
 def _fixed_plan(model: Model, layout: Layout, block: Triple | None) -> Plan:

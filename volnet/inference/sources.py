@@ -33,7 +33,7 @@ class Inputs(NamedTuple):
 class Sources:
     """A job over `region` of the first input: each input's volume, and where it lies in `layout`.
 
-    Any `mask` is boolean, on the first input's own grid.
+    Any `mask` is boolean, on the first input's own grid. `as_stored` are the images before any resampling.
     """
 
     def __init__(
@@ -45,7 +45,7 @@ class Sources:
         options: PredictionOptions,
     ) -> None:
         self.model, self.options, graph = model, options, model.spec.graph
-        name = graph.inputs[0]
+        name, self.as_stored = graph.inputs[0], list(images.values())
         first = images[name]
         for node, image in images.items():
             _check_channels(graph, node, image)

@@ -5,12 +5,14 @@ import contextlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from volnet.errors import InputError
 from volnet.files.recipe import Recipe
 from volnet.jobs.patterns import expand, fields_of
 from volnet.jobs.templates import Template
 from volnet.volumes import AS_STATED, Name, open_volume, output_format, parse_name
+from volnet.volumes.names import format_of_suffix
 from volnet.volumes.partial import DEFAULT_DATASET, place_of, root_of
 from volnet.volumes.source import StoredVolume
 
@@ -28,32 +30,39 @@ def items_of(names: Sequence[Name], outputs: Mapping[str, Template]) -> list[Ite
     items = [Item(name, fields_of(name)) for name in expand(names)]
     if len(items) < 2:
         return items
-    folders: dict[Path, set[str]] = collections.defaultdict(set)
+    holders: dict[Path, set[str]] = collections.defaultdict(
+        set
+    )  # each with the inputs whose outputs it holds
     for item in items:
         for template in outputs.values():
             if not (name := parse_name(template.filled(**item.fields))).remote:
-                for folder in Path(place_of(name)).parents:
-                    folders[folder].add(item.input)
+                place = Path(place_of(name))
+                for holder in [*place.parents, *[place] * bool(name.dataset)]:
+                    holders[holder].add(item.input)
+    stamps = [Recipe(command, 0).stamp.parts["command"] for command in outputs]
 
     def is_output(item: Item) -> bool:
         if (name := parse_name(item.input)).remote:
             return False
-        if folders.get(Path(place_of(name)), set()) - {item.input}:
-            return True  # the folder or the store that holds them
-        return root_of(name).parent in folders and _made_by(item.input, list(outputs))
+        holds_others = bool(holders.get(Path(place_of(name)), set()) - {item.input})
+        if holds_others and not format_of_suffix(name.path.name):
+            return True
+        if not (holds_others or root_of(name).parent in holders):
+            return False
+        # A pattern may name a dataset that an output lacks, so the file alone is tried too.
+        if (record := _record(item.input)) is None and (record := _record(name.location)) is None:
+            return holds_others
+        return "fingerprint" in record and record.get("recipe", {}).get("command", stamps[0]) in stamps
 
     return [item for item in items if not is_output(item)]
 
 
-def _made_by(name: str, commands: Sequence[str]) -> bool:
-    """A pattern may name a dataset that an output lacks, so the file alone is tried too."""
-    stamps = [Recipe(command, 0).stamp.parts["command"] for command in commands]
-    for each in dict.fromkeys([name, parse_name(name).location]):
-        with contextlib.suppress(InputError), open_volume(f"{each}@t=0", AS_STATED.secondary()) as volume:
-            assert isinstance(volume, StoredVolume)
-            record = volume.source.record
-            return "fingerprint" in record and record.get("recipe", {}).get("command", stamps[0]) in stamps
-    return False
+def _record(name: str) -> Mapping[str, Any] | None:
+    """What volnet noted in a volume, or None if the name leads to none."""
+    with contextlib.suppress(InputError), open_volume(f"{name}@t=0", AS_STATED.secondary()) as volume:
+        assert isinstance(volume, StoredVolume)
+        return volume.source.record
+    return None
 
 
 def refuse_clashes(inputs: Sequence[Name], outputs: Sequence[tuple[str, str]]) -> None:

@@ -10,6 +10,7 @@ from volnet.affinities.stored import layout_of
 from volnet.errors import InputError
 from volnet.files.recipe import Recipe
 from volnet.geometry import Box
+from volnet.inference.empty import is_blank
 from volnet.inference.job import recipe_of
 from volnet.inference.labels.grids import Resampling
 from volnet.inference.labels.options import LabellingOptions
@@ -25,8 +26,7 @@ from volnet.kernels.graph.running import index_type
 from volnet.network.model import Model
 from volnet.segmentation.recipes import Recipes
 from volnet.segmentation.source import Source
-from volnet.volumes import View, Volume, VolumeInfo, crop, resampling, samples
-from volnet.volumes.cutting import cut, piece_shape
+from volnet.volumes import View, Volume, VolumeInfo, crop, resampling
 
 
 class Stack:
@@ -42,6 +42,8 @@ class Stack:
             node: _read_once(each) if each.info.nbytes <= held else each for node, each in images.items()
         }
         self.sources = Sources(model, images, region, mask, options)
+        if self.resampling:  # which smooths the noise
+            self.sources.as_stored = list(given.images.values())
         self.result = Result(
             self.sources, segmented_node(model, options.node), options.affinity_dtype, raw=False
         )
@@ -109,13 +111,8 @@ class Stack:
         return InFiles(self.name, self.result.info, job, blocks)
 
     def is_blank(self) -> bool:
-        """Whether every voxel of the region is alike. Nearly always, a few of them say that they are not."""
         region = self.given.region
-        image = self.sources.first if region == self.image.info.box else crop(self.image, region)
-        info = image.info
-        corner = image.read(Box.of((1, 1, 1)))
-        pieces = cut(info.box, piece_shape(info.shape, info.voxel_bytes, info.chunks or (1, 1, 1)))
-        return all((image.read(box) == corner).all() for boxes in (samples(info), pieces) for box in boxes)
+        return is_blank(self.sources.first if region == self.image.info.box else crop(self.image, region))
 
 
 def segmented_node(model: Model, named: str | None) -> str:
