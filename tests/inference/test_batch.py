@@ -42,7 +42,8 @@ def check_outputs():
     assert listed("out") == sorted(f"{stem}.h5" for stem in NAMES.values())
     for name, stem in NAMES.items():
         volnet.predict("model", f"in/{name}", "alone.h5", engine="direct", overwrite=True)
-        assert (alone := volnet.read_volume("alone.h5")).max() > 2
+        alone = volnet.read_volume("alone.h5")
+        assert alone.max() > 2
         np.testing.assert_array_equal(volnet.read_volume(f"out/{stem}.h5"), alone)
 
 

@@ -46,7 +46,7 @@ def test_one_voxel_is_enough_not_to_be_blank():
     "name", ["nuclei.h5:/plant_a", "nuclei.h5:/embryo_8", "nuclei.h5:/lightsheet", "mitochondria.h5:/train"]
 )
 def test_real_images_are_not_noise_even_under_much_of_it(shared, name):
-    image = volnet.read_volume(f"{shared}/data/{name}/raw", region=":48,:100,:100")
+    image = volnet.read_volume(f"{shared}/data/{name}/raw", region=":20,:100,:100")
     assert not is_noise(ArrayVolume(image + np.random.default_rng(0).normal(0, 3 * image.std(), image.shape)))
 
 

@@ -1,22 +1,22 @@
 """Tell an image that shows nothing, which scaling would blow up until a net saw objects in its noise.
 
-A detector's noise is independent from voxel to voxel, so in bins of n voxels it falls by the root of n, and
-no bin stands out. Any specimen breaks one of the two rules: a crowded one the first, and a sparse one the
-second. Each bin is compared with its neighbours in the section, so uneven light does not count.
+A detector's noise is independent from voxel to voxel, so the mean of n voxels varies less by the root of n.
+An image is noise if no cube of any size stands out further than that allows from the section's smooth light.
 """
 
 import itertools
-import math
 from collections.abc import Iterator
 
 import numpy as np
+from scipy import ndimage
 
 from volnet.geometry import Box
 from volnet.volumes import Volume
 
-_TILE = (32, 256, 256)
-_PEAKS = (10, 6.5, 5.5, 5)  # deviations that noise does not reach, in bins of 2, 4, 8 and 16 voxels a side
-_LEAST_BINS = 16
+_FIRST_TILE, _TILE = (4, 64, 64), (32, 256, 256)
+# By a cube's side in bins, the deviations that noise does not reach. Few photons make for long tails.
+_PEAKS = {1: 11, 2: 8, 4: 6.5, 8: 6}
+_LEAST_SIDE = 24  # voxels. A smaller image may be the inside of one object
 
 
 def is_blank(volume: Volume) -> bool:
@@ -32,38 +32,41 @@ def is_noise(volume: Volume) -> bool:
 
 
 def _tiles(volume: Volume) -> Iterator[Box]:
-    """Boxes of one size that cover a volume. The middle comes first, and nearly always settles it."""
-    shape = np.minimum(_TILE, volume.info.shape)
+    """Boxes that cover a volume, after a small one in its middle, which nearly always settles it."""
+    first, shape = (np.minimum(each, volume.info.shape) for each in (_FIRST_TILE, _TILE))
+    yield Box.of(first, (volume.info.shape - first) // 2)
     spare = volume.info.shape - shape
-    if spare.any():
-        yield Box.of(shape, spare // 2)
     starts = ([*range(0, last, step), last] for last, step in zip(spare, shape, strict=True))
     yield from (Box.of(shape, start) for start in itertools.product(*starts))
 
 
-def _bins(values: np.ndarray) -> np.ndarray:
-    """The voxels of each bin of 2 x 2 x 2, or of 2 x 2 in a lone section, along a new first axis."""
+def _binned(values: np.ndarray) -> np.ndarray:
+    """Bins of 2 x 2 x 2, each without its extreme quarters, since a hot pixel is in every section."""
     steps = np.minimum(values.shape, 2)
     z, y, x = values.shape // steps * steps
     corners = itertools.product(*map(range, steps))
-    return np.stack([values[a : z : steps[0], b : y : steps[1], c : x : steps[2]] for a, b, c in corners])
+    ranked = np.sort([values[a:z:2, b:y:2, c:x:2] for a, b, c in corners], 0)
+    return ranked[len(ranked) // 4 : -len(ranked) // 4].mean(0, dtype=float)
+
+
+def _levelled(values: np.ndarray) -> np.ndarray:
+    """Each section less the quadratic surface that fits it best."""
+    y, x = (each.ravel() for each in np.indices(values.shape[1:], float))
+    surfaces, _ = np.linalg.qr(np.stack([np.ones_like(y), y, x, y * y, y * x, x * x], 1))
+    rows = values.reshape(len(values), -1)
+    rows = rows - rows[:, :1]  # which leaves a flat section exactly 0
+    return (rows - rows @ surfaces @ surfaces.T).reshape(values.shape)
 
 
 def _is_noise(values: np.ndarray) -> bool:
-    bins = _bins(values)
-    # A hot pixel is in every section, and so is a quarter of its bin.
-    bins = np.sort(bins, 0)[len(bins) // 4 : len(bins) - len(bins) // 4].astype(float)
-    expected = 0.0
-    for level, peak in enumerate(_PEAKS):
-        means = bins.mean(0)
-        around = means[:, 2:, 1:-1] + means[:, :-2, 1:-1] + means[:, 1:-1, 2:] + means[:, 1:-1, :-2]
-        if around.size < _LEAST_BINS:
-            return level > 1
-        excess = np.abs(means[:, 1:-1, 1:-1] - around / 4)
-        deviation = math.sqrt(np.mean(excess**2))
-        expected = expected / math.sqrt(len(bins)) if level else deviation
-        by_chance = 1.05 + 4 / math.sqrt(excess.size)
-        if not (deviation <= by_chance * expected and excess.max() <= peak * expected):
+    if min(values.shape[1:]) < _LEAST_SIDE or not np.isfinite(values).all():
+        return False
+    bins = _levelled(_binned(values))
+    for side, peak in _PEAKS.items():
+        # Each pixel may have an offset of its own, so the noise is measured after averaging along z.
+        slab = ndimage.uniform_filter1d(bins, min(side, len(bins)), 0, mode="constant")
+        crossed = np.diff(np.diff(slab, axis=1), axis=2)
+        deviation = np.sqrt(np.mean(crossed**2, axis=(1, 2)).max()) / 2 / side
+        if np.abs(ndimage.uniform_filter(slab, side, axes=(1, 2), mode="constant")).max() > peak * deviation:
             return False
-        bins = _bins(means)
     return True
