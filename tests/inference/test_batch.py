@@ -1,6 +1,9 @@
 """A batch: which files it takes, what it calls their outputs, and how it goes on past a bad one."""
 
+import functools
 import json
+import operator
+import os
 import shutil
 from pathlib import Path
 
@@ -11,6 +14,7 @@ from inference_samples import save_membrane_finder, tissue
 import volnet
 from volnet.inference import loaded
 from volnet.inference.predict import Predictor
+from volnet.jobs.batch_workers import on_workers
 from volnet.jobs.patterns import expand, fields_of
 
 NAMES = {"a b.tif": "a b", "c.1.ome.tif": "c.1", "{t} [2].TIF": "{t} [2]"}
@@ -83,6 +87,11 @@ def test_workers_divide_the_files_and_report_a_bad_one(predict):
     statuses, _ = predict("in/*.tif", "out/{name}.h5", "--workers", 2, code=2)
     assert statuses == dict.fromkeys(NAMES, "done") | {"b.tif": "failed"}
     check_outputs()
+
+
+def test_a_worker_that_dies_costs_only_its_own_task():
+    tasks = [functools.partial(abs, -1), functools.partial(os._exit, 1), functools.partial(abs, -2)]
+    assert dict(on_workers(operator.call, tasks, 1)) == {0: 1, 1: None, 2: 2}
 
 
 def test_a_dry_run_counts_what_is_left(cli, predict):

@@ -89,6 +89,17 @@ def test_saved_affinities_are_those_of_infer_which_finds_them_finished(block):
     assert volnet.infer("model", "in.h5", "saved.h5")["stages"] == []
 
 
+def test_saved_fragments_and_their_graph_are_cut_again_and_fragments_can_be_given():
+    labels = predict(save_fragments="fragments.h5", save_graph="graph.csv")
+    np.testing.assert_array_equal(labels, in_two_steps())
+    volnet.segment(None, "again.h5", fragments="fragments.h5", graph="graph.csv", threshold=0.8)
+    np.testing.assert_array_equal(volnet.read_volume("again.h5"), in_two_steps(threshold=0.8))
+    np.save("cubes.npy", np.ravel_multi_index(np.indices(SHAPE) // 3, SHAPE) + 1)
+    for region in (None, "2:9,3:20,:"):
+        expected = in_two_steps(fragments="cubes.npy", region=region)
+        np.testing.assert_array_equal(predict(fragments="cubes.npy", region=region, overwrite=True), expected)
+
+
 def test_affinities_and_another_threshold_can_be_added_to_finished_labels():
     volnet.predict("model", "in.h5", "{threshold}.h5", engine="direct")
     volnet.predict("model", "in.h5", "{threshold}.h5", engine="direct", save_affinities="saved.h5")
@@ -176,6 +187,8 @@ def test_a_blank_stack_has_no_objects(value, block):
         ("in.h5 out.h5 --voxel-size 352778", "times apart"),
         ("in.h5 out.h5 --dtype uint8 --threshold 1 --method components --background -1", "wider --dtype"),
         ("in.h5 out.h5 --dtype uint8 --threshold 1 --method components --background -1 --block 9", "wider"),
+        ("in.h5 out.h5 --voxel-size 5 --save-graph g.csv", "--resample"),
+        ("in.h5 out.h5 --save-graph in.h5 --overwrite", "in.h5"),
         ("in.h5 in.h5 out.h5", "{name}"),
         ("in.h5", "INPUT and OUTPUT"),
     ],

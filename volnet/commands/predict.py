@@ -7,7 +7,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
-from volnet.commands.segment import SegmentOptions
 from volnet.errors import InputError
 from volnet.inference.labels.options import LabellingOptions
 from volnet.jobs.batch import run_batch
@@ -20,29 +19,21 @@ from volnet.jobs.templates import Template
 from volnet.machine import usable_cores
 from volnet.options import takes
 from volnet.progress import Progress, silent
-from volnet.segmentation.methods.base import Method
-from volnet.volumes import Name, Volume, parse_name
+from volnet.volumes import Name, output_format, parse_name
 
 if TYPE_CHECKING:
     from volnet.inference.loaded import LoadedModel
 
-_MAY_HAVE_FIELDS = ("save_affinities", "mask", "region_of")
+_READ, _WRITTEN = ("mask", "region_of", "fragments"), ("save_affinities", "save_fragments", "save_graph")
 
 
 @dataclass(frozen=True)
 class PredictOptions(LabellingOptions):
     cluster: Cluster = Cluster()
 
-    def choose(self, predicted: Volume) -> tuple[Method, list[float]]:
-        options = SegmentOptions(threshold=self.threshold, segmenting=self.segmenting)
-        method = options.method_for(predicted)
-        return method, options.thresholds_for(predicted, method)
-
-    def templates(self) -> dict[str, Template]:
-        """The names that may differ from input to input."""
-        return {
-            key: Template(name) for key in _MAY_HAVE_FIELDS if isinstance(name := getattr(self, key), str)
-        }
+    def templates(self, keys: Sequence[str]) -> dict[str, Template]:
+        """Those of these names that are given. They may differ from input to input."""
+        return {key: Template(name) for key in keys if isinstance(name := getattr(self, key), str)}
 
 
 @takes(PredictOptions)
@@ -99,26 +90,24 @@ def _items(
     thresholds: list[float],
 ) -> list[Item]:
     """The batch's jobs, or a refusal if two would share an output."""
-    others = options.templates()
-    saved = others.pop("save_affinities", None)
+    saved = list(options.templates(_WRITTEN).values())
     if output.fields & {"name", "folder"}:
-        items = items_of(names, {"predict": output} | ({"infer": saved} if saved else {}))
+        commands = ["predict", "infer"] if options.save_affinities else ["predict"]
+        items = items_of(names, [output, *saved], commands)
     else:
         items = [Item(os.fspath(names[0]), {})]
     if not items:
         raise InputError(f"Only outputs of volnet match {names[0]}. Check the pattern.")
     if "t" in output.fields:
         items = [each for item in items for each in _by_time(loaded, item, options)]
-    written = [
-        (item.input, name)
-        for item in items
-        for name in [
-            *output.given(item.fields).by_threshold(thresholds).values(),
-            saved and saved.filled(**item.fields),
+    written = []
+    for item in items:
+        written += [
+            (item.input, name) for name in output.given(item.fields).by_threshold(thresholds).values()
         ]
-        if name
-    ]
-    read = [each.filled(**item.fields) for item in items for each in others.values()]
+        written += [(item.input, each.filled(**item.fields)) for each in saved]
+    output_format(written[0][1])  # or refuse it once, and not for each input
+    read = [each.filled(**item.fields) for item in items for each in options.templates(_READ).values()]
     refuse_clashes([*(item.input for item in items), *read], written)
     return items
 
@@ -139,5 +128,7 @@ def _open_item(
 ) -> list[Stage]:
     from volnet.inference.labels.job import open_job
 
-    names: dict[str, Any] = {key: each.filled(**item.fields) for key, each in options.templates().items()}
+    names: dict[str, Any] = {
+        key: each.filled(**item.fields) for key, each in options.templates(_READ + _WRITTEN).items()
+    }
     return open_job(loaded, item.input, output.given(item.fields), replace(options, **names), job)

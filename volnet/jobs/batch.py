@@ -3,17 +3,14 @@
 import contextlib
 import functools
 import logging
-import multiprocessing
-import os
 import signal
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from multiprocessing.connection import Connection, wait
-from multiprocessing.process import BaseProcess
 from typing import Any
 
 from volnet.errors import InputError, Interrupted, VolnetError, cause_of
 from volnet.jobs.batch_names import Item
+from volnet.jobs.batch_workers import on_workers
 from volnet.jobs.cluster import Cluster
 from volnet.jobs.job import Job
 from volnet.jobs.runner import run_job
@@ -56,12 +53,14 @@ def run_batch(opener: ItemOpener, items: Sequence[Item], cluster: Cluster, progr
             show(0.9 * update.done / update.total)
 
     here = ((index, run(item, partway)) for index, item in enumerate(items))
-    results = here if workers == 1 or cluster.dry_run else _on_workers(run, items, workers)
+    results = here if workers == 1 or cluster.dry_run else on_workers(run, items, workers)
     try:
         with contextlib.closing(results), _without_notices():
             show()
             for index, report in results:
-                reports[index] = report
+                reports[index] = report or _failed(
+                    items[index], "Its worker died, perhaps for lack of memory."
+                )
                 show()
     except KeyboardInterrupt as stop:
         finished = sum(report["status"] != "failed" for report in reports.values())
@@ -73,7 +72,9 @@ def run_batch(opener: ItemOpener, items: Sequence[Item], cluster: Cluster, progr
     return _summed([reports[index] for index in sorted(reports)], workers, cluster)
 
 
-def _run_item(opener: ItemOpener, cluster: Cluster, workers: int, item: Item, progress: Progress) -> Report:
+def _run_item(
+    opener: ItemOpener, cluster: Cluster, workers: int, item: Item, progress: Progress = silent
+) -> Report:
     try:
         report = run_job(functools.partial(_open_share, opener, item, workers), cluster, progress)
     except VolnetError as error:
@@ -150,79 +151,3 @@ def _summed(reports: list[Report], workers: int, cluster: Cluster) -> Report:
 def _named(failure: Report) -> str:
     name, message = failure["input"], failure["error"]
     return message if message.startswith(name) else f"{name}: {message}"
-
-
-def _on_workers(
-    run: Callable[[Item, Progress], Report], items: Sequence[Item], workers: int
-) -> Generator[tuple[int, Report]]:
-    """Each worker takes the next item when it is free. One that dies costs its item alone."""
-    context, level = multiprocessing.get_context("spawn"), logging.getLogger("volnet").getEffectiveLevel()
-    waiting = iter(enumerate(items))
-    running: dict[Any, tuple[int, int]] = {}  # each worker's rank and item
-    processes: list[BaseProcess] = []
-
-    def feed(rank: int, pipe: Any = None) -> None:
-        if (entry := next(waiting, None)) is None:
-            return pipe and pipe.close()
-        if pipe is None:
-            pipe, theirs = context.Pipe()
-            process = context.Process(target=_work, args=(run, theirs, rank, level))
-            process.start()
-            processes.append(process)
-            theirs.close()
-        running[pipe] = rank, entry[0]
-        with contextlib.suppress(ConnectionError):  # reading will show that it has died
-            pipe.send(entry[1])
-
-    try:
-        for rank in range(workers):
-            feed(rank)
-        started = False
-        while running:
-            for pipe in wait(list(running)):
-                rank, index = running[pipe]
-                try:
-                    message = pipe.recv()
-                except (EOFError, ConnectionError):
-                    if not started:
-                        raise VolnetError(
-                            "The workers did not start. A Python script must ask for them under "
-                            '`if __name__ == "__main__":`.'
-                        ) from None
-                    message = _failed(items[index], "Its worker died, perhaps for lack of memory.")
-                    pipe.close()
-                started = True
-                if isinstance(message, tuple):
-                    log.log(*message)
-                elif message:
-                    del running[pipe]
-                    feed(rank, None if pipe.closed else pipe)
-                    yield index, message
-    finally:
-        for each in processes if running else ():
-            each.terminate()
-        for each in processes:
-            each.join()
-
-
-class _Forwarding(logging.Handler):
-    def __init__(self, pipe: Connection) -> None:
-        super().__init__()
-        self.pipe = pipe
-
-    def emit(self, record: logging.LogRecord) -> None:
-        self.pipe.send((record.levelno, "%s", record.getMessage()))
-
-
-def _work(run: Callable[[Item, Progress], Report], pipe: Connection, rank: int, level: int) -> None:
-    """A worker's life. It ends with the command, and clears away an output that it has only begun."""
-    os.environ["LOCAL_RANK"] = str(rank)
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    everything = logging.getLogger("volnet")
-    everything.handlers, everything.propagate = [_Forwarding(pipe)], False
-    everything.setLevel(level)
-    with contextlib.suppress(EOFError, ConnectionError, KeyboardInterrupt):
-        pipe.send(None)  # it has started
-        while True:
-            pipe.send(run(pipe.recv(), silent))

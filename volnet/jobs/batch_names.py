@@ -11,7 +11,8 @@ from volnet.errors import InputError
 from volnet.files.recipe import Recipe
 from volnet.jobs.patterns import expand, fields_of
 from volnet.jobs.templates import Template
-from volnet.volumes import AS_STATED, Name, open_volume, output_format, parse_name
+from volnet.volumes import AS_STATED, Name, open_volume, parse_name
+from volnet.volumes.formats import NO_FORMAT
 from volnet.volumes.names import format_of_suffix
 from volnet.volumes.partial import DEFAULT_DATASET, place_of, root_of
 from volnet.volumes.source import StoredVolume
@@ -25,8 +26,8 @@ class Item:
     fields: Mapping[str, object]
 
 
-def items_of(names: Sequence[Name], outputs: Mapping[str, Template]) -> list[Item]:
-    """The inputs among `names`, less what earlier runs wrote. `outputs` are by their recipe's command."""
+def items_of(names: Sequence[Name], outputs: Sequence[Template], commands: Sequence[str]) -> list[Item]:
+    """The inputs among `names`, less what these `commands` wrote in the places of the `outputs`."""
     items = [Item(name, fields_of(name)) for name in expand(names)]
     if len(items) < 2:
         return items
@@ -34,12 +35,12 @@ def items_of(names: Sequence[Name], outputs: Mapping[str, Template]) -> list[Ite
         set
     )  # each with the inputs whose outputs it holds
     for item in items:
-        for template in outputs.values():
+        for template in outputs:
             if not (name := parse_name(template.filled(**item.fields))).remote:
                 place = Path(place_of(name))
                 for holder in [*place.parents, *[place] * bool(name.dataset)]:
                     holders[holder].add(item.input)
-    stamps = [Recipe(command, 0).stamp.parts["command"] for command in outputs]
+    stamps = [Recipe(command, 0).stamp.parts["command"] for command in commands]
 
     def is_output(item: Item) -> bool:
         if (name := parse_name(item.input)).remote:
@@ -72,7 +73,7 @@ def refuse_clashes(inputs: Sequence[Name], outputs: Sequence[tuple[str, str]]) -
     for source, name in outputs:
         place = _place(name)
         # A job can tell for itself whether it adds to its input's HDF5 file, or would replace the input.
-        is_own_file = output_format(name).has_datasets and place[0] == _place(source)[0]
+        is_own_file = place[0] == _place(source)[0] and (format_of_suffix(place[0]) or NO_FORMAT).has_datasets
         if place in read and not is_own_file:
             raise InputError(
                 f"{name}, the output for {source}, is also an input. Write the outputs to another folder."

@@ -32,19 +32,16 @@ def expand(names: Sequence[Name]) -> list[str]:
 
 def _matches(pattern: Name) -> list[str]:
     name = parse_name(pattern)
-    prefix = re.match(r"\w\w+://", name.text) if name.format else None
-    picks = re.search(r"(@([ct]=[^/\\.@]*|sparse))*\Z", name.text)
-    inside = f":{name.dataset}" if name.dataset else ""
+    before = name.text[: name.text.index("://") + 3] if name.format else ""
+    picks = "".join(re.findall(r"(?:@(?:[ct]=[^/\\.@]*|sparse))+\Z", name.text))
+    after = (f":{name.dataset}" if name.dataset else "") + picks
     # As for slices: square brackets stand for themselves if they can, and .TIF is .tif.
     for location in (name.location.replace("[", "[[]"), name.location):
         any_case = re.sub(
             r"\.\w+\Z", lambda end: "".join(f"[{c.lower()}{c.upper()}]" for c in end[0]), location
         )
         if paths := glob.glob(any_case, recursive=True):  # noqa: PTH207 - pathlib's takes no absolute pattern
-            return [
-                f"{prefix[0] if prefix else ''}{path}{inside}{picks[0] if picks else ''}"
-                for path in sorted(paths)
-            ]
+            return [f"{before}{path}{after}" for path in sorted(paths)]
     raise InputError(f"{name} matches no file. Check the pattern, and the folder that the command runs in.")
 
 

@@ -53,14 +53,16 @@ def block_stages(work: Labelling, plan: Mapping[str, Any]) -> list[Stage]:
     job, stack, predictor = work.job, work.stack, work.planner.following(plan)
     store = stack.files(predictor.plan, job)
     predicting = work.predicting(stack, predictor, store, job)
-    if not work.labels:
+    if not work.segments:
         return [predicting]
     tiling = Tiling(store.info.box, triple(plan["block"]))
     written = Tiling(stack.info.box, triple(plan["written"]))
 
     def segmenting(source: Source) -> list[Stage]:
         memory = work.options.memory
-        return _Segmentation(job, source, tiling, written, work.labels, None, None, memory, stack).stages()
+        return _Segmentation(
+            job, source, tiling, written, work.labels, work.graph, None, memory, stack
+        ).stages()
 
     if job.dry_run:
         cost = replace(predicting.cost(), disk=store.info.nbytes, files=predicting.count)

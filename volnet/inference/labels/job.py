@@ -3,7 +3,8 @@
     whole       a task for each time point goes all the way, in memory if it can
     in blocks   the stage of `infer` and then those of `segment`, with the prediction in the job's folder
 
-A stack goes in blocks if it does not fit in memory, takes long, or is shared among processes.
+A stack goes in blocks if it does not fit in memory, takes long, is shared among processes, or if
+its fragments are given or kept.
 """
 
 import logging
@@ -42,7 +43,7 @@ def open_job(
     plan = job.plan(lambda: _plan(work))
     if work.stack.resampling:
         work.stack.resampling.announce()
-    if levels := ", ".join(f"{threshold:g}" for threshold in work.labels):
+    if levels := ", ".join(f"{threshold:g}" for threshold in work.labels if threshold != "fragments"):
         log.info("Segmenting by %s at threshold %s.", work.stack.method.name, levels)
     return block_stages(work, plan) if plan else [whole_stage(work)]
 
@@ -53,6 +54,8 @@ def _plan(work: Labelling) -> dict[str, Any]:
     if work.is_series:
         planner.blocks()  # to refuse now what does not fit
         return {}
+    if work.options.about_fragments:
+        return plan_blocks(work)
     if not (job.parallel or job.cluster.stage):
         plan = planner.blocks()
         passes = len(plan.tiling) * len(planner.layout.turns)
@@ -69,5 +72,6 @@ def check(loaded: LoadedModel, output: Template, options: LabellingOptions) -> l
     model = loaded.model
     find_device(options.runtime.device)
     attrs = model.outputs.get(segmented_node(model, options.node), {})
-    _, thresholds = options.choose(ArrayVolume(np.zeros((1, 1)), name=loaded.name, attrs=attrs))
+    stamped = ArrayVolume(np.zeros((1, 1)), name=loaded.name, attrs=attrs)
+    thresholds = options.thresholds_for(stamped, options.method_for(stamped))
     return list(output.by_threshold(thresholds))

@@ -25,8 +25,9 @@ from volnet.jobs.stages import Stage
 from volnet.jobs.templates import Template
 from volnet.jobs.volume_output import VolumeOutput
 from volnet.segmentation import budget
-from volnet.volumes import Name, Volume, as_image, open_volume, output_format, parse_name
-from volnet.volumes.partial import job_folder
+from volnet.segmentation.outputs import add_outputs, label_names
+from volnet.segmentation.recipes import Recipes
+from volnet.volumes import Name, Volume, as_image, open_volume, output_format
 from volnet.volumes.source import DIGESTED_BYTES, StoredVolume, file_stamps
 from volnet.volumes.time_series import open_series, series_info
 
@@ -45,7 +46,7 @@ def time_points(
 
 
 class Labelling:
-    """`stack` is the first time point. `labels` and `saved` are the outputs that are not finished yet."""
+    """`stack` is the first time point. `labels`, `graph` and `saved` are the unfinished outputs."""
 
     def __init__(
         self,
@@ -62,29 +63,32 @@ class Labelling:
         self.given = open_inputs(names, beside, options, job, first=self.frames[0])
         self.memory = job.memory(options.memory, budget.default_memory())
         self._held = 0 if job.parallel and not self.is_series else int(self.memory * _HELD_SHARE)
-        self.stack = Stack(loaded, self.given, options, self._held)
-        self.labels = self._add_labels(output)
-        self.saved = self._add_prediction(options.save_affinities) if options.save_affinities else {}
-
-    def _add_labels(self, output: Template) -> dict[float, VolumeOutput]:
-        options, named = self.options, output.by_threshold(self.stack.thresholds)
-        if saved := options.save_affinities:
-            if job_folder(parse_name(saved)) in {job_folder(parse_name(name)) for name in named.values()}:
-                raise InputError(f"{output} and --save-affinities each need a name of their own.")
-            if self.is_series:
-                raise InputError(
-                    f"The input has {len(self.frames)} time points, and {saved} can hold the prediction for "
-                    "one. Put {t} in the names of the output and of --save-affinities."
-                )
-        add = functools.partial(
-            self.job.output,
-            info=series_info(self.stack.info, len(self.frames)),
-            options=options.writing,
-            block=None if self.stack.resampling else options.block,
-            protected=[*self.loaded.files, options.region_of],
+        if self.is_series and (options.saved or options.fragments):
+            raise InputError(
+                f"The input has {len(self.frames)} time points, and {options.fragments or options.saved[0]} "
+                "can hold only one. Put {t} in its name and in the output's."
+            )
+        fragments = options.fragments and open_volume(
+            options.fragments, options.reading.secondary(), output=beside
         )
-        outputs = {threshold: add(name, recipe=self._recipe(threshold)) for threshold, name in named.items()}
-        return {threshold: each for threshold, each in outputs.items() if not each.finished}
+        self.stack = stack = Stack(
+            loaded, self.given, options, self._held, fragments and job.enter(fragments)
+        )
+        source, given = stack.source(stack.unpredicted), options.segmenting.of_methods.given()
+        read = [*names.values(), options.mask, options.fragments] if options.save_graph else []
+        self.labels, self.graph = add_outputs(
+            job,
+            label_names(output, stack.thresholds, options.saved),
+            series_info(stack.info, len(self.frames)),
+            Recipes(source, given, None, options.block, stack.info.dtype),
+            options,
+            writing=options.writing,
+            block=None if stack.resampling else options.block,
+            protected=[*loaded.files, options.region_of, *read],
+            extend=self._extended,
+        )
+        self.segments = bool(self.labels or self.graph)
+        self.saved = self._add_prediction(options.save_affinities) if options.save_affinities else {}
 
     def _add_prediction(self, name: Name) -> dict[Result, VolumeOutput]:
         """It has the recipe of `infer`, which then finds it finished."""
@@ -94,9 +98,9 @@ class Labelling:
         output = add_output(name, result, recipe, self.loaded, stack.sources, self.job)
         return {} if output.finished else {result: output}
 
-    def _recipe(self, threshold: float) -> Recipe:
+    def _extended(self, cutting: Recipe) -> Recipe:
         """A large series is known as a large volume is: by its file's size and time, and by samples."""
-        recipe, first, count = self.stack.recipe(threshold), self.frames[0], len(self.frames)
+        recipe, first, count = self.stack.extended(cutting), self.frames[0], len(self.frames)
         if not self.is_series:
             return recipe
         assert isinstance(first, StoredVolume)
@@ -126,9 +130,9 @@ class Labelling:
 
     def predicting(self, stack: Stack, predictor: Predictor, store: InMemory | InFiles, job: Job) -> Stage:
         """The stage that fills `store`, if any labels are wanted, and the saved prediction."""
-        writes: list[Write] = [store.write] if self.labels else []
+        writes: list[Write] = [store.write] if self.segments else []
         writes += [functools.partial(_write_ordered, *each) for each in self.saved.items()]
-        skip = store.write_zeros if self.labels and isinstance(store, InFiles) else None
+        skip = store.write_zeros if self.segments and isinstance(store, InFiles) else None
         return predict_stage(stack.sources, predictor, {stack.result: writes}, job, skip)
 
 

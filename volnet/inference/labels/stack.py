@@ -20,23 +20,34 @@ from volnet.inference.loaded import LoadedModel
 from volnet.inference.plan import Plan
 from volnet.inference.prepare import Planner
 from volnet.inference.results import Result
-from volnet.inference.sources import Inputs, Sources
+from volnet.inference.sources import Inputs, Sources, describe_voxel_sizes
 from volnet.jobs.job import Job
-from volnet.kernels.graph.running import index_type
 from volnet.network.model import Model
-from volnet.segmentation.recipes import Recipes
+from volnet.segmentation.outputs import labels_info
 from volnet.segmentation.source import Source
-from volnet.volumes import View, Volume, VolumeInfo, crop, resampling
+from volnet.volumes import View, Volume, VolumeInfo, align, as_labels, crop, resampling
 
 
 class Stack:
     """Making one refuses what the descriptions show to be wrong. Images up to `held` bytes are read once."""
 
-    def __init__(self, loaded: LoadedModel, given: Inputs, options: LabellingOptions, held: int = 0) -> None:
+    def __init__(
+        self,
+        loaded: LoadedModel,
+        given: Inputs,
+        options: LabellingOptions,
+        held: int = 0,
+        fragments: Volume | None = None,
+    ) -> None:
         model = loaded.model
         self.loaded, self.given, self.options = loaded, given, options
         self.image = given.images[model.spec.graph.inputs[0]]
         self.resampling = None if options.ignore_voxel_size else Resampling.if_needed(model, given)
+        if self.resampling and options.about_fragments:
+            raise InputError(
+                f"--{options.about_fragments[0].replace('_', '-')} needs the image on the model's grid. "
+                f"{describe_voxel_sizes(model, self.image)} Use `volnet convert --resample`."
+            )
         self.inputs = images, region, mask = self.resampling.inputs if self.resampling else given
         images = {
             node: _read_once(each) if each.info.nbytes <= held else each for node, each in images.items()
@@ -53,14 +64,21 @@ class Stack:
         )
         self.unpredicted = View(self.image, info, _not_yet)
         self.unpredicted.name = loaded.name
-        self.method, self.thresholds = options.choose(self.unpredicted)
-        wide = np.dtype(f"u{np.dtype(index_type(info.box.size)).itemsize}")
-        self.segmented = VolumeInfo(
-            info.shape, options.dtype or wide, voxel_size=info.voxel_size, offset=info.offset
-        )
+        self.method = options.method_for(self.unpredicted)
+        self.thresholds = options.thresholds_for(self.unpredicted, self.method)
+        self.fragments = fragments and self._placed(as_labels(fragments))
+        self.segmented = labels_info(info, options.dtype)
         """The labels on the prediction's grid."""
         written = self.returned(View(self.image, self.segmented, _not_yet)).info
         self.info = VolumeInfo(written.shape, written.dtype, None, written.voxel_size, written.offset)
+
+    def _placed(self, fragments: Volume) -> Volume:
+        """As with `segment --region`, fragments that state no place are those of the whole image."""
+        image = self.image.info
+        if not fragments.info.offset and fragments.info.shape == image.shape:
+            place = fragments.info.replace(voxel_size=image.voxel_size, offset=image.offset or (0, 0, 0))
+            fragments = View(fragments, place, fragments.read)
+        return align(self.unpredicted, fragments)[0]
 
     def planner(self, job: Job) -> Planner:
         return Planner(self.loaded, self.sources, [self.result], job)
@@ -69,18 +87,16 @@ class Stack:
         """Labels as they are written."""
         return self.resampling.back(labels) if self.resampling else labels
 
-    def recipe(self, threshold: float) -> Recipe:
-        """That of `infer` and that of `segment` in one, so the labels are known without the prediction."""
-        options, predicting = self.options, recipe_of(self.loaded, self.sources, self.given, self.result)
-        given, source = options.segmenting.of_methods.given(), self.source(self.unpredicted)
-        cutting = Recipes(source, given, None, options.block, self.info.dtype).labels(threshold)
+    def extended(self, cutting: Recipe) -> Recipe:
+        """A recipe of `segment` with that of `infer` in the place of its input, which need not exist."""
+        predicting = recipe_of(self.loaded, self.sources, self.given, self.result)
         own = {
             "revision of segmenting": cutting.revision,
             "resampling": self.resampling and (self.resampling.voxel_size, resampling.REVISION),
             "labels' description": self.info,
         }
-        values = {**predicting.values, **cutting.values, **own}
-        return Recipe("predict", predicting.revision, predicting.inputs, values)
+        inputs = {**predicting.inputs, "--fragments": self.fragments}
+        return Recipe("predict", predicting.revision, inputs, {**predicting.values, **cutting.values, **own})
 
     def source(self, predicted: Volume) -> Source:
         """What is segmented, before any look at its values."""
@@ -91,7 +107,7 @@ class Stack:
             return layout.read_mask(mask, self.result.node, part.shift(box.start))
 
         on_grid = mask and View(mask, VolumeInfo(box.shape, np.dtype(bool)), read_mask)
-        return Source(predicted, self.layout, self.method, on_grid)
+        return Source(predicted, self.layout, self.method, on_grid, self.fragments)
 
     def surveyed(self, predicted: Volume) -> Source:
         """With what only the finished prediction tells, and checked as `segment` checks a file."""
@@ -119,7 +135,7 @@ def segmented_node(model: Model, named: str | None) -> str:
     """The output that the user named, or else the first that training segmented or that says what it is."""
     graph = model.spec.graph
     if named:
-        graph.check_names([named], "output")
+        graph.check_names({named: None}, "output")
         return named
     for key in ("threshold", "offsets", "layout"):
         if found := [node for node in graph.outputs if key in model.outputs.get(node, {})]:

@@ -64,7 +64,7 @@ def _label(work: Labelling, time: int) -> None:
 def _segment(work: Labelling, stack: Stack, predicted: Volume, time: int, job: Job) -> None:
     source, options, dtype = stack.surveyed(predicted), work.options, stack.info.dtype
     block = budget.plan_block(source, options.block, options.memory, work.memory, (1, 1, 1))
-    for cut in cuts_of_volume(job, source, list(work.labels), block, options.memory):
+    for cut in cuts_of_volume(job, source, list(map(float, work.labels)), block, options.memory):
         output = work.labels[cut.threshold]
         count = len(cut.fragments.sizes) - 1 if cut.ids is None else int(cut.ids.max())
         if count > (2 ** (np.finfo(dtype).nmant + 1) if dtype.kind == "f" else np.iinfo(dtype).max):

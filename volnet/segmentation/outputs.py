@@ -1,0 +1,79 @@
+"""What a segmentation writes: labels for each threshold, and perhaps its fragments and their graph."""
+
+import functools
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from volnet.errors import InputError
+from volnet.files.recipe import Recipe
+from volnet.geometry import Triple
+from volnet.jobs.file_output import FileOutput
+from volnet.jobs.job import Job
+from volnet.jobs.templates import Template
+from volnet.jobs.volume_output import VolumeOutput
+from volnet.kernels.graph.running import index_type
+from volnet.segmentation import graph_file
+from volnet.segmentation.job_options import LabelOptions
+from volnet.segmentation.recipes import Recipes
+from volnet.volumes import Name, VolumeInfo, WriteOptions, parse_name
+from volnet.volumes.partial import DEFAULT_DATASET, place_of
+
+
+def labels_info(segmented: VolumeInfo, dtype: np.dtype | None) -> VolumeInfo:
+    """Unless a type is given, it is the narrowest that is sure to number them."""
+    wide = np.dtype(f"u{np.dtype(index_type(segmented.box.size)).itemsize}")
+    return VolumeInfo(
+        segmented.shape, dtype or wide, voxel_size=segmented.voxel_size, offset=segmented.offset
+    )
+
+
+def label_names(
+    output: Template, thresholds: Sequence[float], others: Sequence[Name | None]
+) -> dict[float, str]:
+    """Each threshold's. `others` are the job's further outputs."""
+    names = output.by_threshold(thresholds)
+    parsed = [parse_name(each) for each in (*names.values(), *others) if each]
+    if len({(place_of(each), each.dataset or DEFAULT_DATASET) for each in parsed}) < len(parsed):
+        raise InputError(f"{output} and the outputs of the --save options each need a name of their own.")
+    return names
+
+
+def add_outputs(
+    job: Job,
+    names: dict[float, str],
+    info: VolumeInfo,
+    recipes: Recipes,
+    options: LabelOptions,
+    *,
+    writing: WriteOptions,
+    block: Triple | None,
+    protected: Sequence[Name | None],
+    extend: Callable[[Recipe], Recipe] = lambda recipe: recipe,
+) -> tuple[dict[float | str, VolumeOutput], FileOutput | None]:
+    """Those that are not finished yet, as `Segmentation` takes them. `protected` names all that is read."""
+    first, method = recipes.source.first, recipes.source.method
+    add = functools.partial(job.output, protected=protected, options=writing, block=block)
+    outputs: dict[float | str, VolumeOutput] = {
+        threshold: add(name, info, recipe=extend(recipes.labels(threshold)))
+        for threshold, name in names.items()
+    }
+    if options.save_fragments:  # they keep what training chose, for cutting again
+        keys, attrs = ["method", "threshold"] * method.knows_threshold(first) + ["min_size"], first.info.attrs
+        chosen = info.replace(attrs={key: attrs[key] for key in keys if key in attrs})
+        outputs["fragments"] = add(options.save_fragments, chosen, recipe=extend(recipes.fragments()))
+    graph = None
+    if options.save_graph:
+        graph = FileOutput(
+            job,
+            Path(options.save_graph),
+            recipe=extend(recipes.graph()),
+            saved_as=graph_file.SAVED_AS,
+            stamp_of=graph_file.stamp_of,
+            protected=protected,
+            overwrite=writing.overwrite,
+        )
+        job.add(graph)
+    pending = {key: each for key, each in outputs.items() if not each.finished}
+    return pending, graph if graph and not graph.finished else None
