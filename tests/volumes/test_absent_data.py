@@ -128,6 +128,39 @@ def test_a_chunk_that_the_sample_missed(monkeypatch, kind, ending):
         read_volume("v")
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_local_store_that_has_no_chunk(kind):
+    for path in store(kind):
+        path.unlink()
+    with pytest.raises(InputError, match=r"no chunk is found.*@sparse"):
+        read_volume("v")
+    np.testing.assert_array_equal(read_volume("v@sparse"), 0 * DATA)
+
+
+def evict(path):
+    move(path, path.with_name(f".{path.name}.icloud"), lambda content: b"bplist00")
+
+
+@pytest.mark.parametrize(("kind", "sampled"), [*((kind, True) for kind in KINDS), ("zarr2", 0), ("n5", 0)])
+def test_a_chunk_that_icloud_has_evicted(monkeypatch, kind, sampled):
+    if not sampled:
+        monkeypatch.setattr("volnet.volumes.formats.chunks.Chunks.any_stored", lambda *_: True)
+    chunks = store(kind)
+    Path("v/.notes.txt.icloud").touch()
+    np.testing.assert_array_equal(read_volume("v"), DATA)
+    evict(chunks[-1])
+    with pytest.raises(InputError, match=f"{chunks[-1].name} is still to be downloaded from iCloud"):
+        read_volume("v")
+
+
+@pytest.mark.parametrize("z", [0, 2, 4])
+def test_a_slice_that_icloud_has_evicted(z):
+    write_volume("slices/", DATA)
+    evict(Path(f"slices/000{z}.tif"))
+    with pytest.raises(InputError, match=f"000{z}.tif is .* only in iCloud"):
+        read_volume("slices")
+
+
 def test_a_store_whose_one_array_is_a_link():
     store("zarr3")
     zarr.open_group("s.zarr")
@@ -198,7 +231,10 @@ def test_a_pyramid_without_its_finest_level_names_another(cli, serve, kind, remo
 def test_an_empty_volume_reads_where_that_can_be_told(serve):
     store("zarr3", 0 * DATA)
     write_volume("own.precomputed", 0 * DATA)
-    for name in ("v", "own.precomputed", serve() + "own.precomputed", serve() + "v@sparse"):
+    write_volume("own.zarr", 0 * DATA)
+    write_volume("own.n5", 0 * DATA)
+    own = ("own.precomputed", "own.zarr", "own.zarr/0", "own.n5", serve() + "own.precomputed")
+    for name in (*own, "v@sparse", serve() + "v@sparse"):
         np.testing.assert_array_equal(read_volume(name), 0 * DATA)
 
 
@@ -220,7 +256,8 @@ def test_a_shape_past_the_limit(cli, refused, name, side, stored):
         if stored:
             array[0, 0, 0] = 1
     for command in (["segment", name, "o.h5"], ["evaluate", name, name], ["convert", name, "o.h5"]):
-        assert f"is 10^{16 if stored else 13} voxels" in refused(*command)
+        limit = f"is 10^{16 if stored else 13} voxels"
+        assert (limit if stored or name == "v.h5" else "no chunk is found") in refused(*command)
     cli("convert", f"{name}@sparse", "o.h5", "--region", "0:2,0:3,0:4")
     assert read_volume("o.h5").sum() == stored
 

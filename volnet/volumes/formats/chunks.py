@@ -13,10 +13,10 @@ import itertools
 import lzma
 import math
 import os
-import random
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -30,6 +30,8 @@ Cell = tuple[int, ...]  # a chunk's place in the grid
 
 LISTED_FILES, LISTED_PER_FOLDER, SEARCHED_PER_FOLDER = 4000, 1000, 200_000
 PROBED_CHUNKS, PROBED_AT_ONCE = 512, 64
+STATED, OTHERS = slice(1), slice(1, None)  # among the keys of a cell
+_EVICTED = re.compile(r"\.((?:c\.|-?[0-9]|[0-9a-f]+\.shard).*)\.icloud")  # what iCloud leaves of a chunk
 
 
 def _decode(codec: str, packed: bytes) -> bytes:
@@ -72,132 +74,123 @@ class Chunks:
         sizes = zip(self.array.shape, self.array.chunk_layout.write_chunk.shape, strict=True)
         return (self.shards,) if self.shards else tuple(-(-size // step) for size, step in sizes)
 
-    def found(self, cells: Sequence[Cell], which: slice = slice(None)) -> dict[Cell, str]:
+    def found(self, cells: Iterable[Cell], which: slice) -> dict[Cell, str]:
         """The first of `which` keys that each cell is stored under, for those that are."""
         pairs = [(cell, key) for cell in cells for key in self.keys(cell)[which]][::-1]
         return dict(itertools.compress(pairs, self.store.has([key for _, key in pairs])))
 
-    def check_absent(self, name: VolumeName, cell: Cell) -> None:
+    def misplaced(self, cause: str) -> InputError:
+        return InputError(
+            f"{self.store.location}: some of its data cannot be found: {cause}. Put the files right, or add "
+            "@sparse to the name to take absent chunks as empty."
+        )
+
+    def entries(self, folder: str, count: int) -> Iterator[os.DirEntry[str]]:
+        path = Path(self.store.location, folder)
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError), os.scandir(path) as found:
+            for entry in itertools.islice(found, count):
+                if evicted := _EVICTED.fullmatch(entry.name):
+                    raise self.misplaced(f"{folder}{evicted[1]} is still to be downloaded from iCloud")
+                yield entry
+
+    def files(self, folder: str = "") -> Iterator[str]:
+        """The keys of some of its files, but for hidden ones."""
+        for entry in self.entries(folder, LISTED_PER_FOLDER):
+            if entry.is_dir():
+                yield from self.files(f"{folder}{entry.name}/") if folder.count("/") < 8 else ()
+            elif not entry.name.startswith("."):
+                yield folder + entry.name
+
+    def check_absent(self, key: str) -> None:
         """Refuse a local chunk that is a broken link, or whose file has some ending."""
-        key = self.keys(cell)[0]
-        folder, _, file = (path := f"{self.store.location}/{key}").rpartition("/")
-        if os.path.islink(path):  # noqa: PTH114
-            raise _misplaced(name, f"{key} is a broken link")
-        if folder not in self._extended:
-            names = (entry.name for entry in _entries(folder, SEARCHED_PER_FOLDER))
+        if os.path.islink(f"{self.store.location}/{key}"):  # noqa: PTH114
+            raise self.misplaced(f"{key} is a broken link")
+        file = key.rpartition("/")[2]
+        if (folder := key.removesuffix(file)) not in self._extended:
+            names = (entry.name for entry in self.entries(folder, SEARCHED_PER_FOLDER))
             stems = filter(None, map(re.compile("c?([-_.]*[0-9]++(?![a-z]))++(?=.)").match, names))
             self._extended[folder] = {stem[0]: stem.string for stem in stems}
         if other := self._extended[folder].get(file):
-            raise _misplaced(name, f"{other} seems to be its chunk {key}")
+            raise self.misplaced(f"{other} seems to be its chunk {key}")
 
-    def any_stored(self, name: VolumeName) -> bool:
+    def any_stored(self) -> bool:
         """Whether a sample shows a chunk. A file that seems to be one, but would not be read, is refused."""
-        if self.store.remote:  # a server need not list its keys
-            count, draw = math.prod(self.grid), random.Random(0)
-            cells = [tuple(size // 2 for size in self.grid)]
-            if count <= PROBED_CHUNKS:
-                cells += np.ndindex(self.grid)
-            else:
-                cells += [(0,) * len(self.grid)]
-                cells += [tuple(map(draw.randrange, self.grid)) for _ in range(PROBED_CHUNKS)]
-            starts = [0, *range(1, len(cells), PROBED_AT_ONCE), len(cells)]
-            return any(
-                self.found(cells[a:b], which)
-                for a, b in itertools.pairwise(starts)
-                for which in (slice(1), slice(1, None))
-            )
+        if self.store.remote:
+            return any(self.found(cells, which) for cells in self.probes() for which in (STATED, OTHERS))
         stored, outside = False, None
-        for key in itertools.islice(_files(self.store.location), LISTED_FILES):
+        for key in itertools.islice(self.files(), LISTED_FILES):
             cell = self.cell_of(key)[: len(self.grid)]
             if len(cell) == len(self.grid) and all(0 <= a < n for a, n in zip(cell, self.grid, strict=True)):
-                if not any(os.path.isfile(f"{self.store.location}/{each}") for each in self.keys(cell)):  # noqa: PTH113
-                    raise _misplaced(name, f"{key} seems to be its chunk {self.keys(cell)[0]}")
+                if not (self.found([cell], STATED) or self.found([cell], OTHERS)):
+                    raise self.misplaced(f"{key} seems to be its chunk {self.keys(cell)[0]}")
                 stored = True
-            elif not os.path.exists(f"{self.store.location}/{key}"):  # noqa: PTH110
-                raise _misplaced(name, f"{key} is a broken link")
+            elif not Path(self.store.location, key).exists():
+                raise self.misplaced(f"{key} is a broken link")
             elif re.match("c?[./]?-?[0-9]", key):
                 outside = key
         if outside and not stored:
-            raise _misplaced(name, f"its files, such as {outside}, do not fit its metadata")
+            raise self.misplaced(f"its files, such as {outside}, do not fit its metadata")
         return stored
 
+    def probes(self) -> list[list[Cell]]:
+        """Batches of cells to ask a server for, since it need not list its keys. The middle comes first."""
+        drawn = np.random.default_rng(0).integers(self.grid, size=(PROBED_CHUNKS, len(self.grid)))
+        few = math.prod(self.grid) <= PROBED_CHUNKS
+        cells = list(np.ndindex(self.grid)) if few else [(0,) * len(self.grid), *map(tuple, drawn.tolist())]
+        batches = [cells[at : at + PROBED_AT_ONCE] for at in range(0, len(cells), PROBED_AT_ONCE)]
+        return [[tuple(size // 2 for size in self.grid)], *batches]
 
-def _misplaced(name: VolumeName, cause: str) -> InputError:
-    return InputError(
-        f"{name}: some of its data cannot be found: {cause}. Put the files right, or add @sparse to the name "
-        "to take absent chunks as empty."
-    )
-
-
-def _entries(folder: str, count: int) -> Iterator[os.DirEntry[str]]:
-    with contextlib.suppress(FileNotFoundError, NotADirectoryError), os.scandir(folder) as found:
-        yield from itertools.islice(found, count)
-
-
-def _files(folder: str, below: str = "") -> Iterator[str]:
-    """Some of the files under a folder, but for hidden ones."""
-    for entry in _entries(folder, LISTED_PER_FOLDER):
-        if entry.is_dir():
-            yield from _files(entry.path, f"{below}{entry.name}/") if below.count("/") < 8 else ()
-        elif not entry.name.startswith("."):
-            yield below + entry.name
-
-
-def source_of(
-    name: VolumeName, chunks: Chunks, *, levels: Iterable[Chunks], may_be_empty: bool = True, **details: Any
-) -> Source:
-    """The source for an open array. `levels` are those of its pyramid."""
-    store, array = chunks.store, chunks.array
-    details.setdefault("dataset", store.location.removeprefix(Store.named(name).location))
-    empty = not (name.sparse or chunks.any_stored(name))
-    if empty and not details.get("record"):
-        if others := [each.store for each in levels if each.store != store and each.any_stored(name)]:
+    def source(self, name: VolumeName, levels: Iterable["Chunks"], **details: Any) -> Source:
+        """`levels` are those of its pyramid. Only volnet's record can show that no chunk was ever stored."""
+        store, array, record = self.store, self.array, details["record"]
+        details.setdefault("dataset", store.location.removeprefix(Store.named(name).location))
+        empty = not (name.sparse or self.any_stored())
+        may_be_missed = store.remote and math.prod(self.grid) > PROBED_CHUNKS
+        if empty and (not record or (record.get("chunk_files") and not may_be_missed)):
+            other = next((each.store.location for each in levels if each.any_stored()), None)
+            remedy = f"Name a level that has some, such as {other}" if other else "Copy or write it again"
             raise InputError(
-                f"{name}: no chunk is found in {store.location}. Name a level that has some, such as "
-                f"{others[0].location}, or add @sparse to the name if this one is empty."
+                f"{name}: no chunk is found in {store.location}. {remedy}, or add @sparse to the name if it "
+                "is meant to be empty."
             )
-        if store.remote or not may_be_empty:
-            raise _misplaced(name, f"no chunk is found in {store.location}")
-    return Source(
-        tuple(array.shape),
-        array.dtype.numpy_dtype,
-        functools.partial(_read, name, chunks),
-        stamp=lambda: store.stamp(array),
-        chunks=array.chunk_layout.read_chunk.shape,
-        empty=empty,
-        **details,
-    )
+        return Source(
+            tuple(array.shape),
+            array.dtype.numpy_dtype,
+            functools.partial(self.read, sparse=name.sparse),
+            stamp=lambda: store.stamp(array),
+            chunks=array.chunk_layout.read_chunk.shape,
+            empty=empty,
+            **details,
+        )
 
-
-def _read(name: VolumeName, chunks: Chunks, index: Index) -> np.ndarray:
-    store, array, region = chunks.store, chunks.array, chunks.array[index].translate_to[0]
-    fill = np.zeros((), array.dtype.numpy_dtype) if array.fill_value is None else array.fill_value
-    parts = {cell: part for cell, part, _ in chunks_in(index, array.chunk_layout.write_chunk.shape)}
-    try:
-        block = region.read(order="C").result()
-    except ValueError as error:
-        if not (is_denied(error) and store.denies_absent_keys()):
-            raise
-        block = np.full(region.shape, fill)
-        for part, reading in [(part, region[part].read()) for part in parts.values()]:
-            if not is_denied(reading.exception()):
-                block[part] = reading.result()
-    if chunks.shards:
+    def read(self, index: Index, *, sparse: bool) -> np.ndarray:
+        store, array, region = self.store, self.array, self.array[index].translate_to[0]
+        fill = np.zeros((), array.dtype.numpy_dtype) if array.fill_value is None else array.fill_value
+        parts = {cell: part for cell, part, _ in chunks_in(index, array.chunk_layout.write_chunk.shape)}
+        try:
+            block = region.read(order="C").result()
+        except ValueError as error:
+            if not (is_denied(error) and store.denies_absent_keys()):
+                raise
+            block = np.full(region.shape, fill)
+            for part, reading in [(part, region[part].read()) for part in parts.values()]:
+                if not is_denied(reading.exception()):
+                    block[part] = reading.result()
+        if self.shards:
+            return block
+        is_fill = np.isnan if fill != fill else fill.__eq__
+        likely = [cell for cell, part in parts.items() if is_fill(block[tuple(r.start for r in part)])]
+        blank = {cell for cell in likely if is_fill(block[parts[cell]]).all()}
+        absent = blank - self.found(blank, STATED).keys()
+        renamed = self.found(absent, OTHERS)
+        for cell in () if store.remote or sparse else absent - renamed.keys():
+            self.check_absent(self.keys(cell)[0])
+        if renamed:
+            # tensorstore decodes them from a store in memory, where they have the keys that it expects.
+            spec = region.spec().to_json() | {"kvstore": "memory://"}
+            copy, files = tensorstore().open(spec, open=True, assume_metadata=True).result(), store.keys()
+            for cell, key, reading in [(cell, key, files.read(key)) for cell, key in renamed.items()]:
+                content = UNPACK.get(Path(key).suffix, bytes)(reading.result().value)
+                copy.kvstore.write(self.prefix + self.keys(cell)[0], content).result()
+                block[parts[cell]] = copy[parts[cell]].read().result()
         return block
-    is_fill = np.isnan if fill != fill else fill.__eq__
-    likely = [cell for cell, part in parts.items() if is_fill(block[tuple(r.start for r in part)])]
-    blank = [cell for cell in likely if is_fill(block[parts[cell]]).all()]
-    present = chunks.found(blank, slice(1))
-    absent = [cell for cell in blank if cell not in present]
-    renamed = chunks.found(absent, slice(1, None))
-    for cell in () if store.remote or name.sparse else set(absent) - set(renamed):
-        chunks.check_absent(name, cell)
-    if renamed:
-        # tensorstore decodes them from a store in memory, where they have the keys that it expects.
-        spec = region.spec().to_json() | {"kvstore": "memory://"}
-        copy, files = tensorstore().open(spec, open=True, assume_metadata=True).result(), store.keys()
-        for cell, key, reading in [(cell, key, files.read(key)) for cell, key in renamed.items()]:
-            unpack = UNPACK.get("." + key.rpartition(".")[2], bytes)
-            copy.kvstore.write(chunks.prefix + chunks.keys(cell)[0], unpack(reading.result().value)).result()
-            block[parts[cell]] = copy[parts[cell]].read().result()
-    return block

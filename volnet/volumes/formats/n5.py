@@ -9,7 +9,7 @@ import numpy as np
 
 from volnet.errors import InputError
 from volnet.volumes import Format, Source, VolumeName, metadata
-from volnet.volumes.formats.chunks import Chunks, numbers_in, source_of
+from volnet.volumes.formats.chunks import Chunks, numbers_in
 from volnet.volumes.formats.store import Node, Store, find_volume
 from volnet.volumes.formats.store_writer import StoreWriter
 from volnet.volumes.metadata import axis_letters, bigdataviewer_scale, lengths, shared_attrs, stored_axes
@@ -58,7 +58,7 @@ def read(name: VolumeName, options: ReadOptions) -> Source:
     layout |= metadata.imagej_layout(attrs, chunks.array.shape) | metadata.own_fields(attrs, name)
     folders = [pyramid / f"s{index}" for index in range(12)] if pyramid else []
     levels = (_open(folder) for folder in folders if _is_array(folder))
-    return source_of(name, chunks, levels=levels, **layout)
+    return chunks.source(name, levels, **layout)
 
 
 def _open(store: Store) -> Chunks:

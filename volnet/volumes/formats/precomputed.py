@@ -9,7 +9,7 @@ import numpy as np
 from volnet.errors import InputError
 from volnet.files.atomic import write_json
 from volnet.volumes import Format, ReadOptions, Source, VolumeName
-from volnet.volumes.formats.chunks import UNPACK, Cell, Chunks, source_of
+from volnet.volumes.formats.chunks import UNPACK, Cell, Chunks
 from volnet.volumes.formats.store import Node, Store, find_volume, tensorstore
 from volnet.volumes.formats.store_writer import StoreWriter
 from volnet.volumes.metadata import read_record
@@ -83,11 +83,9 @@ def read(name: VolumeName, options: ReadOptions) -> Source:
         index = int(np.argmin([np.prod(scale["resolution"]) for scale in scales]))
     scale = scales[index]
     size, start = scale["resolution"][::-1], scale.get("voxel_offset", [0, 0, 0])[::-1]
-    return source_of(
+    return _chunks(store, index, scale).source(
         name,
-        _chunks(store, index, scale),
-        levels=(_chunks(store, *each) for each in enumerate(scales)),
-        may_be_empty=False,
+        (_chunks(store, *each) for each in enumerate(scales)),
         axes="czyx",
         scale=size,
         origin=np.multiply(start, size).tolist() if any(start) else None,

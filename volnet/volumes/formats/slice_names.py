@@ -24,8 +24,10 @@ def pictures_of(name: VolumeName) -> list[Path]:
     """The pictures in a folder, or that match a glob, in natural order. Hidden files do not count."""
     folder, pattern = (name.path, "*") if name.path.is_dir() else (name.path.parent, name.path.name.lower())
     suffixes = tuple(end for format in known().values() if format.may_be_slice for end in format.suffixes)
-    files = [path for path in folder.iterdir() if not path.name.startswith(".")] if folder.is_dir() else []
-    pictures = [path for path in files if path.name.lower().endswith(suffixes)]
+    files = folder.iterdir() if folder.is_dir() else ()
+    # iCloud leaves .name.icloud in place of a file that it has evicted.
+    names = {re.sub(r"^\.(.+)\.icloud$", r"\1", path.name) for path in files}
+    pictures = [folder / each for each in names if each[0] != "." and each.lower().endswith(suffixes)]
     for each in (pattern.replace("[", "[[]"), pattern):  # square brackets stand for themselves, if they can
         if found := [path for path in pictures if fnmatch.fnmatchcase(path.name.lower(), each)]:
             break

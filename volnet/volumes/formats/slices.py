@@ -61,6 +61,8 @@ def _describe(info: VolumeInfo) -> str:
 
 def read(name: VolumeName, options: ReadOptions) -> Source:
     paths, infos = slices_of(name), []
+    if absent := next((path for path in paths if not path.exists()), None):
+        raise InputError(f"{absent} is a broken link, or only in iCloud. Put it back, or download it.")
     in_colour = picture.palettes_conflict(paths)
     for path in paths:
         with _open_slice(path, in_colour) as volume:

@@ -13,7 +13,7 @@ from volnet.progress import Progress, Update
 from volnet.volumes import ReadOptions, Source, VolumeInfo, VolumeName
 from volnet.volumes.cutting import chunks_within, pieces, read_samples
 from volnet.volumes.formats import Format, ome
-from volnet.volumes.formats.chunks import Chunks, source_of
+from volnet.volumes.formats.chunks import Chunks
 from volnet.volumes.formats.store import Node, Store, find_volume, tensorstore
 from volnet.volumes.formats.store_writer import StoreWriter, wait
 from volnet.volumes.kinds import likely_kind
@@ -61,8 +61,10 @@ def read(name: VolumeName, options: ReadOptions) -> Source:
     if image.multiscale:
         layout["axes"] = ome.read_axes(image.multiscale, array.rank) or layout["axes"]
         layout |= ome.read_geometry(image.multiscale, level, array.rank, layout["record"])
+    if level:  # a coarse level of sparse labels may well be empty
+        layout["record"].pop("chunk_files", None)
     levels = (_open(group / path, found) for path in image.levels if (found := node_at(group / path)))
-    return source_of(name, chunks, levels=levels, **layout)
+    return chunks.source(name, levels, **layout)
 
 
 def _open(store: Store, node: Node) -> Chunks:
