@@ -303,3 +303,42 @@ def test_newer_formats_are_refused_by_name(refused, ramp):
     for name, path in (("v.raw", Path("v.raw.json")), ("o.h5", Path("o.h5.partial/job.json"))):
         path.write_text(json.dumps(json.loads(path.read_text()) | {"version": 9}))
         assert "version 9" in refused("describe", name)
+
+
+@pytest.mark.parametrize("lost", [1, 3])
+@pytest.mark.parametrize("name", ["o.zarr", "o.zarr --zarr-format 2", "o.n5", "o.precomputed"])
+def test_a_store_that_has_lost_chunks_is_not_finished(cli, refused, ramp, name, lost):
+    np.save("in.npy", ramp())
+    command = ("convert", "in.npy", *name.split(), "--chunks", "2,6,7")
+    cli(*command)
+    chunks = sorted(path for path in stamps() if path.name[0].isdigit())
+    assert len(chunks) == 3
+    for path in chunks[:lost]:
+        path.unlink()
+    assert "--overwrite" in refused(*command)
+    cli(*command, "--overwrite")
+    assert "already finished" in cli(*command).stderr
+    np.testing.assert_array_equal(read_volume(command[2]), ramp())
+
+
+def test_a_store_of_zeros_has_lost_nothing(cli):
+    np.save("in.npy", np.zeros((2, 3, 4), np.uint8))
+    cli("convert", "in.npy", "o.zarr")
+    assert "already finished" in cli("convert", "in.npy", "o.zarr").stderr
+
+
+def test_naming_a_dataset_never_replaces_a_whole_file(refused, ramp):
+    np.save("in.npy", ramp())
+    Path("notes.h5").write_text("mine")
+    for dataset in ("x", "main"):
+        assert "not an HDF5 file" in refused("convert", "in.npy", f"notes.h5:/{dataset}", "--overwrite")
+    assert Path("notes.h5").read_text() == "mine"
+
+
+def test_affinities_keep_their_meaning_in_a_format_without_uint8(cli, ramp):
+    affinities = ramp((3, 5, 6, 7), "uint8")
+    write_volume("a.h5", affinities, offsets=-np.eye(3, dtype=int))
+    cli("convert", "a.h5", "a.mrc")
+    np.testing.assert_array_equal(read_volume("a.mrc"), affinities / np.float32(255))
+    cli("convert", "a.mrc", "back.h5", "--dtype", "uint8")
+    np.testing.assert_array_equal(read_volume("back.h5"), affinities)

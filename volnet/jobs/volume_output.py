@@ -5,7 +5,6 @@ the other's bytes. That rules out a flat file, and a chunk that two blocks share
 of their own, until one process gathers them.
 """
 
-import logging
 import os
 from collections.abc import Sequence
 from dataclasses import replace
@@ -30,8 +29,6 @@ from volnet.volumes.partial import DEFAULT_DATASET, Partial
 
 BLOCK_FILES = "parcels"  # as version 1 named their folder
 _BYTES_BETWEEN_FLUSHES = 1 << 30
-
-log = logging.getLogger(__name__)
 
 
 class VolumeOutput(StagedOutput):
@@ -84,6 +81,9 @@ class VolumeOutput(StagedOutput):
         except InputError:
             return FOREIGN
         source.close()
+        if self.writer.has_lost_files(source.record):
+            self.foreign = "has lost some of its chunks"
+            return FOREIGN
         return Stamp(source.record.get("fingerprint", ""), source.record.get("recipe", {}))
 
     def check(self) -> None:
@@ -115,19 +115,13 @@ class VolumeOutput(StagedOutput):
         self.writer.info = partial.info.replace(ome_origin=self._ome_origin)
         self.writer.chunks = partial.chunks
 
-    def _open(self, *, fresh: bool) -> None:
-        if fresh and self._stored.dtype != self.info.dtype:
-            log.info(
-                f"{self.name}: {self.writer.title} has no {self.info.dtype}, "
-                f"so the values are stored as {self._stored.dtype}."
-            )
-        super()._open(fresh=fresh)
-
     def write(self, box: Box, array: np.ndarray) -> None:
         """Store `array` at `box`. Threads may write boxes that do not overlap."""
         shape = self._stored.shape_of(box)
         if not self.info.box.contains(box) or array.shape not in (shape, (1, *shape)):
             raise ValueError(f"an array of {array.shape} does not fit {box} in {self.info.array_shape}")
+        if self.info.dtype == np.uint8 and self._stored.dtype.kind == "f":
+            array = array / np.float32(255)
         if box.size:
             array = array.reshape(shape).astype(self._stored.dtype, casting="safe", copy=False)
             with self.guard(), naming(self._staging):

@@ -1,8 +1,10 @@
 """What each format does to write an output: stage its blocks, make it whole, and put it in place."""
 
+import logging
 import os
 import shutil
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +23,8 @@ from volnet.volumes.names import VolumeName
 from volnet.volumes.options import WriteOptions
 from volnet.volumes.source import Index
 from volnet.volumes.volume import VolumeInfo
+
+log = logging.getLogger(__name__)
 
 
 class Writer(ABC):
@@ -77,12 +81,19 @@ class Writer(ABC):
                     f"{self.name}: {self.title} cannot hold {dtype.name}. Choose one of "
                     f"{', '.join(self.dtypes)} with --dtype, or write .h5 or .zarr."
                 )
-            dtype = wider[0]
+            # Affinities and probabilities run to 255 only in uint8, and as floats to 1.
+            is_scaled = dtype == np.uint8 and {"offsets", "layout"} & set(info.attrs)
+            dtype = np.dtype(np.float32) if is_scaled else wider[0]
+            log.info(f"{self.name}: {self.title} has no {info.dtype}, so the values are stored as {dtype}.")
         stored = info.replace(
             dtype=dtype, channels=None if info.channels == 1 else info.channels, chunks=None
         )
         self.check(stored)
         return stored
+
+    def has_lost_files(self, record: Mapping[str, Any]) -> bool:
+        """Whether the finished output that bears `record` has lost a part, and would open all the same."""
+        return False
 
     def choose_chunks(self, info: VolumeInfo, block: Triple | None) -> Triple:
         """The least that can be staged without rewriting more. It should divide `block`, if one is given."""

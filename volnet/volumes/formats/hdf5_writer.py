@@ -49,7 +49,9 @@ class Writer(FlatWriter):
         if not super().exists():
             return False
         if not h5py.is_hdf5(self.path):
-            return self.path.stat().st_size > 0
+            if (is_taken := self.path.stat().st_size > 0) and self.name.dataset:
+                raise InputError(f"{self.path} is not an HDF5 file. Move it, or choose another name.")
+            return is_taken
         with blamed_on(self.path, "it cannot be read, so nothing can be added"), open_file(self.path) as file:
             parts = self.dataset.split("/")
             for parent in ("/".join(parts[:count]) for count in range(2, len(parts))):

@@ -4,7 +4,7 @@ import json
 import os
 import re
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -51,6 +51,28 @@ def _foreign(store: Store, keys: Iterable[str]) -> Iterator[str]:
             yield f'the attribute "{key}"'
 
 
+def _is_chunk(key: str) -> bool:
+    return key.rpartition("/")[2] not in metadata_files() and not key.endswith(_LITTER)
+
+
+def _note_chunk_files(staged: Path) -> None:
+    """Add their number to volnet's record, since an absent chunk reads as zeros, and nothing else tells."""
+    count = sum(map(_is_chunk, _files(staged)))
+    for path in filter(Path.is_file, map(staged.joinpath, metadata_files())):
+        metadata = json.loads(path.read_bytes())
+        if record := metadata.get("attributes", metadata).get("volnet"):
+            record["chunk_files"] = count
+            write_json(path, metadata)
+
+
+def _files(root: Path) -> Iterator[str]:
+    """Every file under a folder, as a key. A link to a folder counts as a file."""
+    for folder, children, files in os.walk(root):
+        links = [child for child in children if Path(folder, child).is_symlink()]
+        above = "".join(f"{part}/" for part in Path(folder).relative_to(root).parts)
+        yield from (above + name for name in (*files, *links))
+
+
 def wait(future: Any, doing: str) -> Any:
     """The result of tensorstore's work, which reports a full disk or a lost server as a ValueError."""
     try:
@@ -92,14 +114,9 @@ class StoreWriter(Writer):
         return any(self._keys())
 
     def _keys(self) -> Iterator[str]:
-        """Every file under the output's name. A link to a folder counts as a file."""
         if self.store.remote:
-            yield from (key.decode() for key in wait(self.store.keys().list(), f"list {self.name}"))
-            return
-        for folder, children, files in os.walk(self.path):
-            links = [child for child in children if Path(folder, child).is_symlink()]
-            above = "".join(f"{part}/" for part in Path(folder).relative_to(self.path).parts)
-            yield from (above + name for name in (*files, *links))
+            return map(bytes.decode, wait(self.store.keys().list(), f"list {self.name}"))
+        return _files(self.path)
 
     def refuse_losses(self) -> None:
         if other := next(_foreign(self.store, self._keys()), None):
@@ -108,6 +125,9 @@ class StoreWriter(Writer):
                 f"{self.name} holds other data, such as {other}, which would be lost. Move that, or choose "
                 f"another name{'' if node_at(self.store).is_array else inside}."
             )
+
+    def has_lost_files(self, record: Mapping[str, Any]) -> bool:
+        return sum(map(_is_chunk, self._keys())) < record.get("chunk_files", 0)
 
     def is_half_published(self) -> bool:
         return (self.folder / "replaced").exists() if self.store.remote else not self.staged.exists()
@@ -143,6 +163,7 @@ class StoreWriter(Writer):
             stale.unlink()
 
     def publish(self, progress: Progress) -> None:
+        _note_chunk_files(self.staged)
         for group in self.groups:
             for key, content in self.group_files(group).items():
                 if group.json(key) is None:
@@ -162,21 +183,19 @@ class StoreWriter(Writer):
         keys, doing = self.store.keys(), f"upload to {self.name}"
         if not (listed := self.folder / "replaced").exists():  # a repeat deletes no more than was checked
             write_json(listed, list(self._keys()))
-        old = json.loads(listed.read_bytes())
-        new = [path.relative_to(self.staged).as_posix() for path in self.staged.rglob("*") if path.is_file()]
-        files = metadata_files()
-
-        def batches(names: list[str], *, metadata: bool) -> list[list[str]]:
-            chosen = [name for name in names if (name.rpartition("/")[2] in files) == metadata]
-            size = 1 if metadata else 32
-            chosen.sort(key=lambda name: -name.count("/"))
-            return [chosen[at : at + size] for at in range(0, len(chosen), size)]
-
-        for batch in batches(old, metadata=True) + batches(old, metadata=False):
+        chunks, metadata = _batches(json.loads(listed.read_bytes()))
+        for batch in metadata + chunks:
             for future in [keys.write(key, None) for key in batch]:
                 wait(future, doing)
-        uploads = batches(new, metadata=False) + batches(new, metadata=True)
-        for done, batch in enumerate(uploads, 1):
+        chunks, metadata = _batches(list(_files(self.staged)))
+        for done, batch in enumerate(uploads := chunks + metadata, 1):
             for future in [keys.write(key, (self.staged / key).read_bytes()) for key in batch]:
                 wait(future, doing)
             progress(Update("Uploading", done, len(uploads), "batches"))
+
+
+def _batches(keys: list[str]) -> tuple[list[list[str]], list[list[str]]]:
+    """The chunks 32 at a time, and the metadata files one by one, the deepest first."""
+    chunks = list(filter(_is_chunk, keys))
+    metadata = sorted((key for key in keys if not _is_chunk(key)), key=lambda key: -key.count("/"))
+    return [chunks[at : at + 32] for at in range(0, len(chunks), 32)], [[key] for key in metadata]
