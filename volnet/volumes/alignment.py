@@ -71,9 +71,8 @@ def _unequal_shapes(reference: Volume, other: Volume) -> str:
     message = f"{reference.name} is {format_shape(ours)}, but {other.name} is {format_shape(theirs)}."
     if sorted(ours) != sorted(theirs):
         return f"{message} Crop them to one shape, or store the smaller one's offset and voxel size with it."
-    order = next(
-        o for o in ("xyz", "zxy", "yxz", "yzx", "xzy") if theirs == tuple(ours["zyx".index(a)] for a in o)
-    )
+    orders = ("xyz", "zxy", "yxz", "yzx", "xzy")
+    order = next(each for each in orders if theirs == tuple(ours["zyx".index(axis)] for axis in each))
     return f"{message} They look transposed: put the second right with volnet convert --axes {order}."
 
 
@@ -103,9 +102,9 @@ def align(reference: Volume, other: Volume, *, resample: bool = False) -> tuple[
             f"{covered_by(other, scale, shift)} of the first. Check their offsets, in nm as z,y,x."
         )
     ours = reference.info
-    info = other.info.replace(shape=ours.shape, voxel_size=ours.voxel_size or other.info.voxel_size)
-    info = info.replace(offset=ours.offset if ours.voxel_size or not info.voxel_size else other.info.offset)
-    info = info.replace(ome_origin=ours.ome_origin)
+    size = ours.voxel_size or other.info.voxel_size
+    offset = ours.offset if size == ours.voxel_size else other.info.offset
+    info = other.info.replace(shape=ours.shape, voxel_size=size, offset=offset, ome_origin=ours.ome_origin)
     if exact:
         back = triple(-np.round(shift).astype(int))
         if not any(back) and ours.shape == other.info.shape:

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from volnet.volumes.labels import signs
 from volnet.volumes.volume import VolumeInfo
 
 # In labels nearly every voxel equals the next, and in a noisy image almost none does.
@@ -29,11 +30,8 @@ def likely_kind(info: VolumeInfo, blocks: Iterable[np.ndarray]) -> str:
         return "image"
     if info.dtype.itemsize == 1 and len(np.unique(values[values != 0])) <= 1:
         return "mask"
-    # Pairs of zeros say nothing, since an image is padded with them too.
-    flat = sum(int(((block[..., 1:] == block[..., :-1]) & (block[..., 1:] != 0)).sum()) for block in blocks)
-    pairs = sum(int((block[..., 1:] != 0).sum()) for block in blocks)
     wide = info.dtype.kind != "f" and info.dtype.itemsize >= 4
-    if wide or flat >= FLAT_SHARE * pairs:
+    if wide or signs.change(blocks, (-1,)) <= 1 - FLAT_SHARE:  # zeros do not count: images are padded too
         return "labels"
     return "probabilities" if polar else "image"
 

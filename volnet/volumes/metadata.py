@@ -1,7 +1,7 @@
 """Metadata that several formats share: units of length, names of axes, and volnet's own record."""
 
 import contextlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
@@ -11,6 +11,7 @@ import numpy as np
 from volnet.files.recipe import plain
 from volnet.files.records import RecordFormat
 from volnet.geometry import spacing
+from volnet.volumes.source import Source
 from volnet.volumes.volume import VolumeInfo
 
 RECORD = RecordFormat(version=1, remedy="Remove it, or write the array again.")
@@ -52,35 +53,34 @@ def lengths(values: Any, units: Any = "nm") -> list[float | None] | None:
     return None
 
 
-def usual_layout(attrs: Mapping[str, Any], names: Any, rank: int) -> dict[str, Any]:
-    """The axes, and the geometry in the attributes that CREMI and funlib use: in nm, unless `units` says."""
+def apply_usual(source: Source, attrs: Mapping[str, Any], names: Any) -> None:
+    """Take the axes, and the geometry as CREMI and funlib state it: in nm, unless `units` says."""
     units, offset = attrs.get("units", attrs.get("unit", "nm")), attrs.get("offset")
-    return {
-        "axes": axis_letters(attrs.get("axis_names") or names, rank),
-        "scale": lengths(attrs.get("voxel_size", attrs.get("resolution")), units),
-        "origin": lengths(offset, units) if isinstance(offset, list) else None,
-    }
+    source.axes = axis_letters(attrs.get("axis_names") or names, len(source.shape))
+    source.scale = lengths(attrs.get("voxel_size", attrs.get("resolution")), units)
+    source.origin = lengths(offset, units) if isinstance(offset, list) else None
 
 
-def own_fields(attrs: Mapping[str, Any], name: object) -> dict[str, Any]:
-    """The fields of a `Source` that volnet keeps among an array's attributes."""
-    return {"attrs": shared_attrs(attrs), "record": read_record(attrs.get("volnet"), name)}
-
-
-def imagej_layout(attrs: Mapping[str, Any], shape: Sequence[int]) -> dict[str, Any]:
-    """The axes, scale and origin of an array that Fiji exported with ImageJ's metadata, if it is one."""
+def apply_imagej(source: Source, attrs: Mapping[str, Any]) -> None:
+    """Take the axes and geometry of an array that Fiji exported with ImageJ's metadata, if it is one."""
     if "pixelWidth" not in attrs:
-        return {}
+        return
     # Fiji stores t, z, c, y, x, and leaves out those of the first three that have size 1.
     counts = {"t": "numFrames", "z": "numSlices", "c": "numChannels"}
-    axes = "".join(axis for axis, key in counts.items() if attrs.get(key, 1) > 1) + "yx"
-    if len(axes) != len(shape):
-        axes = ("tzcyx" if len(shape) > 3 else "zyx")[-len(shape) :]
+    source.axes = "".join(axis for axis, key in counts.items() if attrs.get(key, 1) > 1) + "yx"
+    if len(source.axes) != (rank := len(source.shape)):
+        source.axes = ("tzcyx" if rank > 3 else "zyx")[-rank:]
     steps = {"z": "pixelDepth", "y": "pixelHeight", "x": "pixelWidth"}
-    scale = [nanometres(attrs.get(steps.get(axis, "")), attrs.get("pixelUnit")) for axis in axes]
-    # ImageJ's origin is the pixel at which coordinates are 0.
-    origin = [-attrs.get(f"{axis}Origin", 0) * (step or 1) for axis, step in zip(axes, scale, strict=True)]
-    return {"axes": axes, "scale": scale, "origin": origin if any(origin) else None}
+    sizes = {axis: nanometres(attrs.get(key), attrs.get("pixelUnit")) for axis, key in steps.items()}
+    calibrate(source, sizes, {axis: attrs.get(f"{axis}Origin", 0) for axis in "zyx"})
+
+
+def calibrate(source: Source, sizes: Mapping[str, float | None], zero: Mapping[str, float]) -> None:
+    """Take the voxel size in nm, and ImageJ's origin, which is the pixel at which coordinates are 0."""
+    axes = source.axes or "zyx"
+    source.scale = [sizes.get(axis) for axis in axes]
+    origin = [-zero.get(axis, 0) * (sizes.get(axis) or 1) for axis in axes]
+    source.origin = origin if any(origin) else None
 
 
 def bigdataviewer_scale(container: Path, setup: int, factors: Any) -> list[float | None] | None:

@@ -74,11 +74,9 @@ def read_volume(
 def _open(name: VolumeName, options: ReadOptions, output: VolumeName | None) -> StoredVolume:
     with blamed_on(name, "it cannot be read"):
         format = _input_format(name)
-    if output and place_of(output) == place_of(name):
-        name = dataclasses.replace(name, besides=output.dataset or DEFAULT_DATASET)
-    elif output and format.is_store:
-        inside = place_of(output).removeprefix(place_of(name))
-        name = dataclasses.replace(name, besides=inside.replace(os.sep, "/"))
+    if output and (format.is_store or place_of(output) == place_of(name)):
+        inside = place_of(output).removeprefix(place_of(name)).replace(os.sep, "/")
+        name = dataclasses.replace(name, besides=inside or output.dataset or DEFAULT_DATASET)
     source = format.open(name, options)
     try:
         return StoredVolume(name, format, source, options)

@@ -37,7 +37,7 @@ class ChannelsLastError(InputError):
 
 @dataclass
 class Source:
-    """An array as it is stored, slowest axis first.
+    """An array as it is stored, slowest axis first. What `read` gives is cast to `dtype`.
 
     `axes` has a letter of "tczyx" for each axis, if the file says. `scale` and `origin` are in nm, for every
     axis or for the spatial ones, in stored order. `record` is what volnet noted when it wrote the array.

@@ -1,12 +1,12 @@
 """What every volume offers, wherever it is stored: its description, and its voxels by region."""
 
-import dataclasses
 import hashlib
 import math
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
-from typing import Any, Self
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
@@ -71,7 +71,7 @@ class VolumeInfo:
         return box.shape if self.channels is None else (self.channels, *box.shape)
 
     def replace(self, **changes: Any) -> "VolumeInfo":
-        return dataclasses.replace(self, **changes)
+        return replace(self, **changes)
 
     def cropped(self, box: Box) -> "VolumeInfo":
         """The description of a part, whose offset keeps it where it was."""
@@ -81,7 +81,7 @@ class VolumeInfo:
         return self.replace(shape=box.shape, offset=offset)
 
 
-class Volume(ABC):
+class Volume(AbstractContextManager["Volume"]):
     """Voxels that are read by region."""
 
     name: str
@@ -112,11 +112,8 @@ class Volume(ABC):
         """The volumes in files or in memory that this one's voxels come from."""
         return [self]
 
-    def close(self) -> None:  # noqa: B027 (a volume in memory has nothing to close)
+    def close(self) -> None:
         """Let go of any open file."""
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *error: object) -> None:
         self.close()

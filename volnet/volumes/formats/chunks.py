@@ -14,7 +14,7 @@ import lzma
 import math
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -25,6 +25,7 @@ from volnet.errors import InputError, import_extra
 from volnet.volumes import Index, Source, VolumeName
 from volnet.volumes.cutting import chunks_in
 from volnet.volumes.formats.store import Store, is_denied, tensorstore
+from volnet.volumes.metadata import read_record, shared_attrs
 
 Cell = tuple[int, ...]  # a chunk's place in the grid
 
@@ -140,10 +141,9 @@ class Chunks:
         batches = [cells[at : at + PROBED_AT_ONCE] for at in range(0, len(cells), PROBED_AT_ONCE)]
         return [[tuple(size // 2 for size in self.grid)], *batches]
 
-    def source(self, name: VolumeName, levels: Iterable["Chunks"], **details: Any) -> Source:
+    def source(self, name: VolumeName, attrs: Mapping[str, Any], levels: Iterable["Chunks"]) -> Source:
         """`levels` are those of its pyramid. Only volnet's record can show that no chunk was ever stored."""
-        store, array, record = self.store, self.array, details["record"]
-        details.setdefault("dataset", store.location.removeprefix(Store.named(name).location))
+        store, array, record = self.store, self.array, read_record(attrs.get("volnet"), name)
         empty = not (name.sparse or self.any_stored())
         may_be_missed = store.remote and math.prod(self.grid) > PROBED_CHUNKS
         if empty and (not record or (record.get("chunk_files") and not may_be_missed)):
@@ -160,7 +160,9 @@ class Chunks:
             stamp=lambda: store.stamp(array),
             chunks=array.chunk_layout.read_chunk.shape,
             empty=empty,
-            **details,
+            attrs=shared_attrs(attrs),
+            record=record,
+            dataset=store.location.removeprefix(Store.named(name).location),
         )
 
     def read(self, index: Index, *, sparse: bool) -> np.ndarray:

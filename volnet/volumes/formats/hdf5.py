@@ -13,10 +13,10 @@ from volnet.errors import InputError, did_you_mean
 from volnet.files.recipe import plain
 from volnet.geometry import format_shape
 from volnet.volumes import Format, ReadOptions, VolumeName, metadata
-from volnet.volumes.formats.hdf5_file import Handle, check_parts, file_stamp, open_file
+from volnet.volumes.formats.hdf5_file import open_file, source_of
 from volnet.volumes.formats.hdf5_writer import Writer
-from volnet.volumes.metadata import axis_letters, lengths
-from volnet.volumes.source import Index, Source, ambiguous
+from volnet.volumes.metadata import axis_letters, lengths, read_record, shared_attrs
+from volnet.volumes.source import Source, ambiguous
 
 _BDV = re.compile("/t[0-9]{5}/(s([0-9]+))/([0-9]+)/cells")
 _IMARIS = re.compile("/DataSet/ResolutionLevel ([0-9]+)/TimePoint [0-9]+/Channel [0-9]+/Data")
@@ -90,67 +90,38 @@ def _text(item: Any, key: str) -> str:
     return "".join(each.decode("latin-1") if isinstance(each, bytes) else str(each) for each in value).strip()
 
 
-def _imaris(file: h5py.File, path: str) -> dict[str, Any]:
+def _apply_imaris(source: Source, channel: h5py.Group, image: h5py.Group | None) -> None:
     """Imaris pads an image to whole chunks, and states the box that all its levels fill."""
-    channel, image = file[path].parent, file.get("DataSetInfo/Image")
-    padded = zip("ZYX", file[path].shape, strict=True)
-    shape = tuple(min(int(_text(channel, f"ImageSize{axis}") or size), size) for axis, size in padded)
+    padded = zip("ZYX", source.shape, strict=True)
+    source.shape = tuple(min(int(_text(channel, f"ImageSize{axis}") or size), size) for axis, size in padded)
     ends = [[_text(image, f"Ext{end}{axis}") for axis in (2, 1, 0)] for end in ("Min", "Max")]
-    if not all(ends[0] + ends[1]):
-        return {"shape": shape}
-    (low, high), unit = np.array(ends, float), (_text(image, "Unit") or "um").removeprefix("\xc2")
-    scale = lengths(((high - low) / shape).tolist(), unit)
-    return {"shape": shape, "scale": scale, "origin": lengths(low.tolist(), unit) if low.any() else None}
-
-
-def _layout(file: h5py.File, path: str, name: VolumeName, options: ReadOptions) -> dict[str, Any]:
-    """The fields of a `Source` that each program states in its own way."""
-    dataset = file[path]
-    attrs, shape = _attributes(dataset), dataset.shape or ()
-    layout = metadata.usual_layout(attrs, attrs.get("DIMENSION_LABELS") or attrs.get("axes"), dataset.ndim)
-    layout |= {"shape": shape, "dtype": dataset.dtype, **metadata.own_fields(attrs, name)}
-    layout["scale"] = layout["scale"] or lengths(attrs.get("element_size_um"), "um")
-    if "axistags" in attrs:  # in the order of the stored array, and with no unit to their resolution
-        names = [axis["key"] for axis in json.loads(attrs["axistags"])["axes"]]
-        layout["axes"] = axis_letters(names, dataset.ndim)
-    if _IMARIS.fullmatch(path):
-        return layout | _imaris(file, path)
-    if view := _BDV.fullmatch(path):
-        # Java has no unsigned types, and so a setup that states no type keeps uint16 as int16.
-        if dataset.dtype.name == "int16" and _text(file.get(view[1]), "dataType") != "int16":
-            layout["dtype"] = options.stated_dtype(np.dtype("int16"), np.dtype("uint16"))
-        levels = file.get(f"{view[1]}/resolutions")
-        factors = None if levels is None else dict(enumerate(levels[()].tolist())).get(int(view[3]))
-        layout["scale"] = metadata.bigdataviewer_scale(name.path, int(view[2]), factors) or layout["scale"]
-    return layout | metadata.imagej_layout(attrs, shape)
+    if all(ends[0] + ends[1]):
+        (low, high), unit = np.array(ends, float), (_text(image, "Unit") or "um").removeprefix("\xc2")
+        source.scale = lengths(((high - low) / source.shape).tolist(), unit)
+        source.origin = lengths(low.tolist(), unit) if low.any() else None
 
 
 def read(name: VolumeName, options: ReadOptions) -> Source:
     with open_file(name.path) as file:
-        path = _find(file, name)
-        dataset, layout, handle = file[path], _layout(file, path, name, options), Handle(name.path, path)
-        check = check_parts(dataset, name)
-        # A dataset that only points at other files changes when they do.
-        plist = dataset.id.get_create_plist()
-        count = plist.get_virtual_count() if dataset.is_virtual else 0
-        others = [name.path.parent / plist.get_virtual_filename(number) for number in range(count)]
-        others += [name.path.parent / part[0] for part in dataset.external or ()]
-        times = [other.stat().st_mtime_ns for other in others if other.is_file()]
-        stamp = [dataset.name, file_stamp(dataset.file), times]
-
-        def read_region(index: Index) -> np.ndarray:
-            check(index)
-            return handle.read(index).astype(layout["dtype"], copy=False)
-
-        return Source(
-            read=read_region,
-            stamp=lambda: stamp,
-            chunks=dataset.chunks,
-            dataset=path,
-            close=handle.close,
-            empty=not others and dataset.id.get_space_status() == h5py.h5d.SPACE_STATUS_NOT_ALLOCATED,
-            **layout,
-        )
+        dataset = file[path := _find(file, name)]
+        source, attrs = source_of(dataset, path, name), _attributes(dataset)
+        source.attrs, source.record = shared_attrs(attrs), read_record(attrs.get("volnet"), name)
+        metadata.apply_usual(source, attrs, attrs.get("DIMENSION_LABELS") or attrs.get("axes"))
+        source.scale = source.scale or lengths(attrs.get("element_size_um"), "um")
+        if "axistags" in attrs:  # in the order of the stored array, and with no unit to their resolution
+            names = [axis["key"] for axis in json.loads(attrs["axistags"])["axes"]]
+            source.axes = axis_letters(names, dataset.ndim)
+        if _IMARIS.fullmatch(path):
+            _apply_imaris(source, dataset.parent, file.get("DataSetInfo/Image"))
+        if view := _BDV.fullmatch(path):
+            # Java has no unsigned types, and so a setup that states no type keeps uint16 as int16.
+            if dataset.dtype.name == "int16" and _text(file.get(view[1]), "dataType") != "int16":
+                source.dtype = options.stated_dtype(np.dtype("int16"), np.dtype("uint16"))
+            levels = file.get(f"{view[1]}/resolutions")
+            factors = None if levels is None else dict(enumerate(levels[()].tolist())).get(int(view[3]))
+            source.scale = metadata.bigdataviewer_scale(name.path, int(view[2]), factors) or source.scale
+        metadata.apply_imagej(source, attrs)
+        return source
 
 
 FORMAT = Format(

@@ -17,7 +17,7 @@ import numpy as np
 from volnet.errors import InputError, import_extra
 from volnet.files.locks import NO_LOCKS
 from volnet.volumes import VolumeName
-from volnet.volumes.source import Index, truncated
+from volnet.volumes.source import Index, Source, truncated
 
 STAMP_ATTR = "volnet_stamp"
 CHECKED_AT_ONCE = 50  # sources of a virtual dataset. The others are checked when they are first read.
@@ -51,7 +51,7 @@ def _missing(name: VolumeName, part: object, fault: str = "is missing") -> Input
     )
 
 
-def check_parts(dataset: h5py.Dataset, name: VolumeName, depth: int = 0) -> Callable[[Index], None]:
+def _check_parts(dataset: h5py.Dataset, name: VolumeName, depth: int = 0) -> Callable[[Index], None]:
     """Refuse a dataset whose voxels lie in a file that is missing, for which HDF5 would give the fill value.
 
     What is returned does so for a region, before it is read.
@@ -79,7 +79,7 @@ def check_parts(dataset: h5py.Dataset, name: VolumeName, depth: int = 0) -> Call
                 raise _missing(name, f"{text}:{inside}")
             if len(reach) == source.ndim and np.greater(reach, source.shape).any():
                 raise _missing(name, f"{text}:{inside}", "is too small")
-            check_region_of_source = check_parts(source, name, depth + 1)
+            check_region_of_source = _check_parts(source, name, depth + 1)
             check_region_of_source(tuple(slice(0, size) for size in source.shape))
         pending.discard(number)
 
@@ -144,20 +144,21 @@ def _open_dataset(file: h5py.File, path: str) -> h5py.Dataset:
     return h5py.Dataset(h5py.h5d.open(file.id, path.encode(), access), readonly=True)
 
 
-class Handle:
+class _Handle:
     """A dataset that is opened again on demand, so that a writer can have the file closed."""
 
-    def __init__(self, path: Path, dataset: str) -> None:
-        self.path, self.dataset_name = path.resolve(), dataset
+    def __init__(self, path: Path, inside: str, check: Callable[[Index], None]) -> None:
+        self.path, self._inside, self._check = path.resolve(), inside, check
         self._dataset: h5py.Dataset | None = None
         self._lock = threading.RLock()
         _handles.add(self)
 
     def read(self, index: Index) -> np.ndarray:
+        self._check(index)
         with self._lock:
             if self._dataset is None:
                 self._file = open_file(self.path)
-                self._dataset = _open_dataset(self._file, self.dataset_name)
+                self._dataset = _open_dataset(self._file, self._inside)
             return self._dataset[index]
 
     def close(self) -> None:
@@ -167,7 +168,21 @@ class Handle:
                 self._file.close()
 
 
-_handles: weakref.WeakSet[Handle] = weakref.WeakSet()
+_handles: weakref.WeakSet[_Handle] = weakref.WeakSet()
+
+
+def source_of(dataset: h5py.Dataset, inside: str, name: VolumeName) -> Source:
+    """The voxels of a dataset that the named file has under the path `inside`."""
+    handle = _Handle(name.path, inside, _check_parts(dataset, name))
+    source = Source(dataset.shape or (), dataset.dtype, handle.read, dataset=inside, close=handle.close)
+    # A dataset that only points at other files changes when they do.
+    plist = dataset.id.get_create_plist()
+    parts = map(plist.get_virtual_filename, range(plist.get_virtual_count() if dataset.is_virtual else 0))
+    others = [name.path.parent / each for each in (*parts, *(part[0] for part in dataset.external or ()))]
+    stamp = [dataset.name, file_stamp(dataset.file), [at.stat().st_mtime_ns for at in others if at.is_file()]]
+    source.chunks, source.stamp = dataset.chunks, lambda: stamp
+    source.empty = not others and dataset.id.get_space_status() == h5py.h5d.SPACE_STATUS_NOT_ALLOCATED
+    return source
 
 
 def close_readers(path: Path) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 
 from volnet.errors import InputError
 from volnet.volumes import Format, Source, VolumeName, metadata
-from volnet.volumes.formats.chunks import Chunks, numbers_in
+from volnet.volumes.formats.chunks import Cell, Chunks, numbers_in
 from volnet.volumes.formats.store import Node, Store, find_volume
 from volnet.volumes.formats.store_writer import StoreWriter
 from volnet.volumes.metadata import axis_letters, bigdataviewer_scale, lengths, shared_attrs, stored_axes
@@ -25,64 +25,63 @@ def node_at(store: Store) -> Node | None:
     return None if attrs is None else Node([ATTRIBUTES], attrs, is_array="dimensions" in attrs)
 
 
+def _attrs(store: Store) -> dict[str, Any]:
+    return store.json(ATTRIBUTES) or {}
+
+
 def _is_array(store: Store) -> bool:
-    return "dimensions" in (store.json(ATTRIBUTES) or {})
+    return "dimensions" in _attrs(store)
 
 
 def read(name: VolumeName, options: ReadOptions) -> Source:
     store = find_volume(name, lambda store: _is_array(store) or _is_array(store / "s0"))
     if not _is_array(store):
         store /= "s0"
-    attrs = own = store.json(ATTRIBUTES) or {}
-    if own.get("isLabelMultiset"):
+    if (own := _attrs(store)).get("isLabelMultiset"):
         raise InputError(f"{name} holds Paintera's label multisets. Export the labels from Paintera first.")
-    factors, pyramid = own.get("downsamplingFactors", 1), None
+    attrs, factors, folders = own, own.get("downsamplingFactors", 1), []
     if level := re.search(r"[/\\]s([0-9]+)$", store.location):  # the groups above may state the geometry
-        groups = [group for group, _ in store.ancestors(2)]
-        pyramid, shared = groups[0], dict[str, Any]()
+        groups, shared = [group for group, _ in store.ancestors(2)], {}
         with contextlib.suppress(InputError, OSError):  # access may end at the array
-            shared = pyramid.json(ATTRIBUTES) or {}
-            if re.search(r"[/\\](c|timepoint)[0-9]+$", pyramid.location):  # of n5-viewer or BigDataViewer
-                shared = (groups[1].json(ATTRIBUTES) or {}) | shared
-        attrs = shared | own
-        listed = shared.get("downsamplingFactors") or shared.get("scales") or [1]
+            shared = _attrs(groups[0])
+            if re.search(r"[/\\](c|timepoint)[0-9]+$", groups[0].location):  # of n5-viewer or BigDataViewer
+                shared = _attrs(groups[1]) | shared
+        attrs, folders = shared | own, [groups[0] / f"s{index}" for index in range(12)]
         if "downsamplingFactors" not in own:
-            known = "pixelResolution" in own or int(level[1]) < len(listed)
-            factors = dict(enumerate(listed)).get(int(level[1]), 1) if known else None
-    chunks = _open(store)
-    layout = _layout(attrs, chunks.array.rank, 1 if "resolution" in own else factors)
+            listed = dict(enumerate(shared.get("downsamplingFactors") or shared.get("scales") or [1]))
+            factors = listed.get(int(level[1]), 1 if "pixelResolution" in own else None)
+    source = _open(store).source(name, attrs, map(_open, filter(_is_array, folders)))
+    if "scale" in attrs.get("transform", {}):
+        _apply_cosem(source, attrs["transform"])
+    else:
+        _apply_resolution(source, attrs, 1 if "resolution" in own else factors)
     if view := re.search(r"(.*)[/\\]setup([0-9]+)[/\\]timepoint[0-9]+[/\\]s[0-9]+$", store.location):
         # BigDataViewer's resolution is in the unit that only its XML file states.
         size = None if store.remote else bigdataviewer_scale(Path(view[1]), int(view[2]), factors)
-        layout["scale"] = size or (layout["scale"] if "units" in attrs or "unit" in attrs else None)
-    layout |= metadata.imagej_layout(attrs, chunks.array.shape) | metadata.own_fields(attrs, name)
-    folders = [pyramid / f"s{index}" for index in range(12)] if pyramid else []
-    levels = (_open(folder) for folder in folders if _is_array(folder))
-    return chunks.source(name, levels, **layout)
+        source.scale = size or (source.scale if "units" in attrs or "unit" in attrs else None)
+    metadata.apply_imagej(source, attrs)
+    return source
 
 
 def _open(store: Store) -> Chunks:
-    return Chunks(
-        store.open("n5", open=True).T,
-        store,
-        lambda cell: ["/".join(map(str, cell[::-1])) + ending for ending in ("", ".gz")],
-        lambda key: numbers_in(key)[::-1],
-    )
+    def keys(cell: Cell) -> list[str]:
+        return ["/".join(map(str, cell[::-1])) + ending for ending in ("", ".gz")]
+
+    return Chunks(store.open("n5", open=True).T, store, keys, lambda key: numbers_in(key)[::-1])
 
 
-def _layout(attrs: dict[str, Any], rank: int, factors: Any) -> dict[str, Any]:
-    """The axes and geometry, z first, as COSEM, Neuroglancer, funlib or n5-viewer state them."""
-    if "scale" in (cosem := attrs.get("transform", {})):  # it lists z first, and places centres as OME does
-        # Its schema calls the key "order", and some of its writers "ordering".
-        order = slice(None, None, -1 if cosem.get("order", cosem.get("ordering")) == "F" else 1)
-        units, shift = cosem.get("units", "nm"), cosem.get("translate", ())
-        scale, origin = lengths(cosem["scale"], units), lengths(shift, units) if any(shift) else None
-        return {
-            "axes": axis_letters(cosem.get("axes", [])[order], rank),
-            "scale": scale and scale[order],
-            "origin": origin and origin[order],
-            "ome_origin": scale and [(size or 0) / 2 for size in scale[order]],
-        }
+def _apply_cosem(source: Source, transform: dict[str, Any]) -> None:
+    """It lists z first, and places centres as OME does. Its "order" is "ordering" to some of its writers."""
+    order = slice(None, None, -1 if transform.get("order", transform.get("ordering")) == "F" else 1)
+    units, shift = transform.get("units", "nm"), transform.get("translate", ())
+    scale, origin = lengths(transform["scale"], units), lengths(shift, units) if any(shift) else None
+    source.axes = axis_letters(transform.get("axes", [])[order], len(source.shape))
+    source.scale, source.origin = scale and scale[order], origin and origin[order]
+    source.ome_origin = scale and [(size or 0) / 2 for size in scale[order]]
+
+
+def _apply_resolution(source: Source, attrs: dict[str, Any], factors: Any) -> None:
+    """Take the axes and geometry as Neuroglancer, funlib or n5-viewer state them."""
     sizes = attrs.get("resolution", attrs.get("voxel_size"))
     units = attrs.get("units", attrs.get("unit", "nm"))
     if sizes is None and isinstance(viewer := attrs.get("pixelResolution"), dict):
@@ -91,8 +90,8 @@ def _layout(attrs: dict[str, Any], rank: int, factors: Any) -> dict[str, Any]:
         sizes = viewer
     scale = lengths(np.multiply(sizes, factors).tolist(), units) if sizes and factors else None
     origin = lengths(attrs["offset"], units) if isinstance(attrs.get("offset"), list) else None
-    axes = axis_letters(attrs.get("axes", [])[::-1], rank)
-    return {"axes": axes, "scale": scale and scale[::-1], "origin": origin and origin[::-1]}
+    source.axes = axis_letters(attrs.get("axes", [])[::-1], len(source.shape))
+    source.scale, source.origin = scale and scale[::-1], origin and origin[::-1]
 
 
 class Writer(StoreWriter):

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 from numpy.lib import format as npy
 
-from volnet.volumes import FlatArray, Format, Index, ReadOptions, Source, VolumeName
+from volnet.volumes import FlatArray, Format, ReadOptions, Source, VolumeName
 from volnet.volumes.formats.sidecar import SidecarWriter, read_sidecar
 
 
@@ -22,12 +22,10 @@ def read(name: VolumeName, options: ReadOptions) -> Source:
         raise ValueError("it holds Python objects and not numbers")
     record = read_sidecar(name.path)
     array = FlatArray(name.path, shape[::-1] if fortran else shape, dtype, offset)
-
-    def read_region(index: Index) -> np.ndarray:
-        return array.read(index[::-1]).T if fortran else array.read(index)
-
-    axes = "czyx"[-len(shape) :] if record else None
-    return Source(shape, dtype, read_region, axes, record=record, close=array.close)
+    source = array.source("czyx"[-len(shape) :] if record else None, record=record)
+    if fortran:
+        source.shape, source.read = shape, lambda index: array.read(index[::-1]).T
+    return source
 
 
 class Writer(SidecarWriter):

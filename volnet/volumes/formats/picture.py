@@ -76,15 +76,10 @@ def read(name: VolumeName, options: ReadOptions, *, in_colour: bool = False) -> 
                 values[clear] = 0
             return values
 
-    return Source(
-        (height, width, samples)[: 2 + (samples > 1)],
-        dtype,
-        lambda index: decode()[index].copy(),
-        "yxc"[: 2 + (samples > 1)],
-        colour=samples > 1,
-        record=read_record(notes, name),
-        close=decode.cache_clear,
-    )
+    shape, axes = ((height, width, samples), "yxc") if samples > 1 else ((height, width), "yx")
+    source = Source(shape, dtype, lambda index: decode()[index].copy(), axes, close=decode.cache_clear)
+    source.colour, source.record = samples > 1, read_record(notes, name)
+    return source
 
 
 def check_png(name: VolumeName, info: VolumeInfo) -> None:

@@ -12,7 +12,6 @@ from volnet.volumes import Format, ReadOptions, Source, VolumeName
 from volnet.volumes.formats.chunks import UNPACK, Cell, Chunks
 from volnet.volumes.formats.store import Node, Store, find_volume, tensorstore
 from volnet.volumes.formats.store_writer import StoreWriter
-from volnet.volumes.metadata import read_record
 
 
 def node_at(store: Store) -> Node | None:
@@ -73,25 +72,18 @@ def _chunks(volume: Store, index: int, scale: dict[str, Any]) -> Chunks:
 
 
 def read(name: VolumeName, options: ReadOptions) -> Source:
-    store = root = Store.named(name)
-    index = None
-    if not node_at(store):
-        store, index = scale_at(store) or (find_volume(name, node_at), None)
-    info = store.json("info") or {}
-    scales, inside = info["scales"], store.location.removeprefix(root.location) if index is None else ""
-    if index is None:
-        index = int(np.argmin([np.prod(scale["resolution"]) for scale in scales]))
-    scale = scales[index]
-    size, start = scale["resolution"][::-1], scale.get("voxel_offset", [0, 0, 0])[::-1]
-    return _chunks(store, index, scale).source(
-        name,
-        (_chunks(store, *each) for each in enumerate(scales)),
-        axes="czyx",
-        scale=size,
-        origin=np.multiply(start, size).tolist() if any(start) else None,
-        record=read_record(info.get("volnet") if index == 0 else None, name),
-        dataset=inside,
-    )
+    root = Store.named(name)
+    store, named = (None if node_at(root) else scale_at(root)) or (find_volume(name, node_at), None)
+    scales = (info := store.json("info") or {})["scales"]
+    index = int(np.argmin([np.prod(scale["resolution"]) for scale in scales])) if named is None else named
+    levels = (_chunks(store, *each) for each in enumerate(scales))
+    source = _chunks(store, index, scales[index]).source(name, info if index == 0 else {}, levels)
+    source.axes, source.scale = "czyx", scales[index]["resolution"][::-1]
+    if any(start := scales[index].get("voxel_offset", ())):
+        source.origin = np.multiply(start[::-1], source.scale).tolist()
+    if named is None:
+        source.dataset = store.location.removeprefix(root.location)
+    return source
 
 
 class Writer(StoreWriter):

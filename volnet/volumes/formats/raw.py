@@ -59,23 +59,23 @@ def read(name: VolumeName, options: ReadOptions) -> Source:
     if record and tuple(record["shape"]) not in (shape, shape[1:] if shape[0] == 1 else None):
         log.warning(f"{path}.json is stale, and is ignored: {size_file.name} has changed since. Delete it.")
         record = {}
-    given = options.input_dtype
-    if given is not None and not options.overrule and (record or given.itemsize * count != length):
-        given = None
-    if length % count or length // count not in _USUAL_TYPES:
+    itemsize, given = length // count, options.input_dtype
+    if length % count or itemsize not in _USUAL_TYPES:
         raise InputError(
             f"{name} has {length} bytes, but {size_file.name} says {format_shape(shape)}, "
             f"which needs 1, 2, 4 or 8 times {count}. "
             "The file is truncated, or the .size is another file's: copy both again."
         )
-    if given is not None and given.itemsize * count != length:
+    dtype = np.dtype(record["dtype"]) if record else None
+    if given is not None and given.itemsize == itemsize and (options.overrule or not record):
+        dtype = given
+    elif given is not None and options.overrule:
         raise InputError(
-            f"{name} has {length // count} bytes a voxel, but {given.name} takes {given.itemsize}. "
-            f"Give another --input-dtype, such as {_USUAL_TYPES[length // count]}."
+            f"{name} has {itemsize} bytes a voxel, but {given.name} takes {given.itemsize}. "
+            f"Give another --input-dtype, such as {_USUAL_TYPES[itemsize]}."
         )
-    dtype = np.dtype(record["dtype"]) if given is None and record else given
     if dtype is None:
-        dtype = _likely_type(path, count, length // count)
+        dtype = _likely_type(path, count, itemsize)
         log.info(f"{name} does not state its type. Reading it as {dtype}; give --input-dtype if it is not.")
     return FlatArray(path, shape, dtype.newbyteorder("<")).source("czyx"[-len(shape) :], record=record)
 

@@ -97,17 +97,11 @@ def read(name: VolumeName, options: ReadOptions) -> Source:
         return array
 
     shape = (first.channels or 1, len(paths), *first.shape[1:])
-    chunks = first.chunks or (first.shape if volume.format.decodes_sections else None)
-    return Source(
-        shape,
-        first.dtype,
-        read_region,
-        "czyx",
-        chunks=chunks and (shape[0], *chunks),
-        colour=first.colour,
-        record=record,
-        stamp=lambda: file_stamps(paths),
-    )
+    source = Source(shape, first.dtype, read_region, "czyx", colour=first.colour, record=record)
+    if chunks := first.chunks or (first.shape if volume.format.decodes_sections else None):
+        source.chunks = (shape[0], *chunks)
+    source.stamp = lambda: file_stamps(paths)
+    return source
 
 
 def _mark(path: Path) -> str:
@@ -192,12 +186,9 @@ class Writer(FlatWriter):
     def finish(self, progress: Progress) -> None:
         (self.folder / "slices").mkdir(exist_ok=True)
         paths = [self.folder / "slices" / name for name in self._names()]
-        pool = ThreadPoolExecutor(usable_cores())
-        try:
+        with ThreadPoolExecutor(usable_cores()) as pool:  # leaving the loop cancels those not yet begun
             for done, _ in enumerate(pool.map(self._save, range(len(paths)), paths), 1):
                 progress(Update("Writing slices", done, len(paths), "slices"))
-        finally:
-            pool.shutdown(cancel_futures=True)
 
     def publish(self, progress: Progress) -> None:
         names = self._names()

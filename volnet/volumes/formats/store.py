@@ -87,8 +87,7 @@ class Store:
         if not self.remote:
             return {"driver": "file", "path": self.location + "/"}
         scheme, _, rest = self.location.partition("://")
-        host, _, path = rest.partition("/")
-        path = path + "/" if path else ""
+        host, _, path = f"{rest}/".partition("/")
         if scheme in ("http", "https"):
             return {"driver": "http", "base_url": f"{scheme}://{host}", "path": f"/{unquote(path)}"}
         spec = {"driver": "gcs" if scheme == "gs" else "s3", "bucket": host, "path": path}

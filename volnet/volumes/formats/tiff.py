@@ -24,7 +24,7 @@ from volnet.geometry import format_shape
 from volnet.progress import Progress, Update
 from volnet.volumes import FlatArray, Format, VolumeName
 from volnet.volumes.cutting import chunks_in
-from volnet.volumes.metadata import nanometres, read_record
+from volnet.volumes.metadata import calibrate, nanometres, read_record
 from volnet.volumes.options import DTYPES, ReadOptions
 from volnet.volumes.source import Index, Source, truncated
 from volnet.volumes.writer import FlatWriter
@@ -49,42 +49,31 @@ def read(name: VolumeName, options: ReadOptions) -> Source:
         first, offset = series[0].keyframe, series[0].dataoffset if len(series) == 1 else None
         if first.dtype is None:
             raise ValueError(f"samples of {first.bitspersample} bits are not supported")
-        chunks = None
         if offset is not None and first.is_final and first.parent is file:
-            flat = FlatArray(name.path, shape, first.dtype.newbyteorder(file.byteorder), offset)
-            read_region, close = flat.read, flat.close
+            source = FlatArray(name.path, shape, first.dtype.newbyteorder(file.byteorder), offset).source()
         else:
             pages = _Pages([page for each in series for page in each.pages], shape, name)
-            read_region, close, chunks = pages.read, file.close, pages.chunks
-        dtype, imagej = first.dtype, file.imagej_metadata or {}
-        if dtype == np.uint16 and [imagej.get(key) for key in ("cf", "c0", "c1")] == [0, -32768, 1]:
-            dtype = options.stated_dtype(dtype, np.dtype(np.int16))  # ImageJ adds 32768 to signed values
-        colour = "S" in letters and first.photometric in (2, 6)  # RGB, or JPEG's YCbCr, which decodes to it
-        axes = _axes(letters, shape)
-        if colour and letters == "SYX" and file.is_shaped and not options.axes:
+            source = Source(shape, first.dtype, pages.read, chunks=pages.chunks, close=file.close)
+        imagej, stored = file.imagej_metadata or {}, source.read
+        # ImageJ adds 32768 to signed values.
+        is_signed = first.dtype == np.uint16 and [*map(imagej.get, ("cf", "c0", "c1"))] == [0, -32768, 1]
+        if is_signed and options.stated_dtype(first.dtype, np.dtype(np.int16)) == np.int16:
+            source.dtype, source.read = np.dtype(np.int16), lambda index: stored(index) ^ 32768
+        source.axes = _axes(letters, shape)
+        source.colour = "S" in letters and first.photometric in (2, 6)  # RGB, or JPEG's YCbCr, read as RGB
+        if source.colour and letters == "SYX" and file.is_shaped and not options.axes:
             log.info(
                 f"{name} is read as {shape[0]} sections, though marked as colour. Give --axes cyx if it is."
             )
-            axes, colour = "zyx", False
+            source.axes, source.colour = "zyx", False
         elif letters == "CYX" and shape[0] > 4 and not options.axes and RECORD_TAG not in first.tags:
             log.info(
                 f"{name} says that its {shape[0]} images are channels. Give --axes zyx if they are sections."
             )
-        sizes, origin = _geometry(file, first)
-        record = str(first.tags.valueof(RECORD_TAG))
-        source = Source(
-            shape,
-            dtype,
-            read_region if dtype == first.dtype else lambda index: (read_region(index) ^ 32768).astype(dtype),
-            axes,
-            [sizes.get(axis) for axis in axes or "zyx"],
-            [origin.get(axis) for axis in axes or "zyx"] if any(origin.values()) else None,
-            chunks,
-            colour,
-            record=read_record(record if "fingerprint" in record else None, name),
-            close=close,
-        )
-        if chunks:
+        calibrate(source, _voxel_size(file, first), {a: float(imagej.get(f"{a}origin", 0)) for a in "zyx"})
+        if "fingerprint" in (record := str(first.tags.valueof(RECORD_TAG))):
+            source.record = read_record(record, name)
+        if source.chunks:  # its pages are read through the file
             on_failure.pop_all()
         return source
 
@@ -147,24 +136,19 @@ def _axes(letters: str, shape: tuple[int, ...]) -> str | None:
     return axes
 
 
-def _geometry(file: tifffile.TiffFile, page: Any) -> tuple[dict[str, float | None], dict[str, float | None]]:
-    """The voxel size and offset in nm, by axis. Plain TIFF's dots per inch are for printers, and ignored."""
+def _voxel_size(file: tifffile.TiffFile, page: Any) -> dict[str, float | None]:
+    """In nm, by axis. Plain TIFF's dots per inch are for printers, and ignored."""
     if file.is_ome:
         pixels = ElementTree.fromstring(file.ome_metadata or "").find(".//{*}Pixels")
         stated = {} if pixels is None else pixels.attrib
-        lengths = [stated.get(f"PhysicalSize{axis}") for axis in "ZYX"]
-        units = [stated.get(f"PhysicalSize{axis}Unit", "µm") for axis in "ZYX"]
-        return dict(zip("zyx", map(nanometres, lengths, units), strict=True)), {}
+        keys = {axis: f"PhysicalSize{axis.upper()}" for axis in "zyx"}
+        return {axis: nanometres(stated.get(at), stated.get(f"{at}Unit", "µm")) for axis, at in keys.items()}
     imagej = file.imagej_metadata or {}
     steps = {"z": imagej.get("spacing", 1)}
     for axis in "yx":
         pixels, length = page.tags.valueof(f"{axis.upper()}Resolution", (0, 1))
         steps[axis] = float(f"{length / pixels:.6g}") if pixels else None  # ImageJ keeps six digits
-    sizes = {
-        axis: nanometres(step, imagej.get(f"{axis}unit", imagej.get("unit"))) for axis, step in steps.items()
-    }
-    # ImageJ's origin is the pixel at which coordinates are 0.
-    return sizes, {axis: -float(imagej.get(f"{axis}origin", 0)) * (size or 1) for axis, size in sizes.items()}
+    return {axis: nanometres(steps[axis], imagej.get(f"{axis}unit", imagej.get("unit"))) for axis in "zyx"}
 
 
 class _Pages:
@@ -295,16 +279,14 @@ class Writer(FlatWriter):
         return self.packed if self.options.compression == "gzip" else self.staged
 
     def finish(self, progress: Progress) -> None:
-        def pages(array: FlatArray) -> Iterator[np.ndarray]:
-            outer, inner = array.shape[: self.axes.index("y")], array.shape[self.axes.index("y") :]
-            for done, at in enumerate(np.ndindex(outer), 1):
-                index = (*(slice(k, k + 1) for k in at), *(slice(0, size) for size in inner))
-                yield array.read(index).reshape(inner)
-                progress(Update("Packing", done, math.prod(outer), "pages"))
+        def pages() -> Iterator[np.ndarray]:
+            with tifffile.TiffFile(self.staged) as file:
+                for done, page in enumerate(file.pages, 1):
+                    yield page.asarray()
+                    progress(Update("Packing", done, len(file.pages), "pages"))
 
         if self.options.compression == "gzip":
-            assert self.array
-            self._save(self.packed, pages(self.array), compression="zlib", compressionargs={"level": 1})
+            self._save(self.packed, pages(), compression="zlib", compressionargs={"level": 1})
             sync(self.packed)
 
 

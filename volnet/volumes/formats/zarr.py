@@ -10,17 +10,17 @@ from volnet.errors import InputError
 from volnet.files.atomic import write_json
 from volnet.geometry import Triple, triple
 from volnet.progress import Progress, Update
-from volnet.volumes import ReadOptions, Source, VolumeInfo, VolumeName
+from volnet.volumes import Format, ReadOptions, Source, VolumeInfo, VolumeName
 from volnet.volumes.cutting import chunks_within, pieces, read_samples
-from volnet.volumes.formats import Format, ome
 from volnet.volumes.formats.chunks import Chunks
 from volnet.volumes.formats.store import Node, Store, find_volume, tensorstore
 from volnet.volumes.formats.store_writer import StoreWriter, wait
 from volnet.volumes.kinds import likely_kind
-from volnet.volumes.metadata import imagej_layout, own_fields, shared_attrs, stored_axes, usual_layout
+from volnet.volumes.metadata import apply_imagej, apply_usual, axis_letters, nanometres, shared_attrs
 
 DRIVERS = {2: "zarr", 3: "zarr3"}
 GROUP = {"zarr_format": 3, "node_type": "group", "attributes": {}}
+GROUP_2 = {"zarr_format": 2}
 NO_MEMBERS = {"kind": "inline", "must_understand": False, "metadata": {}}
 VERSION_2_FILES = (".zgroup", ".zarray", ".zattrs")
 
@@ -45,26 +45,23 @@ def _is_volume(store: Store) -> bool:
 def read(name: VolumeName, options: ReadOptions) -> Source:
     node = node_at(store := find_volume(name, _is_volume))
     assert node
-    group, image, level = store, node, 0
+    group, image, level = (node.is_array and _image_above(store)) or (store, node, 0)
     if multiscale := node.multiscale:  # its levels are listed from the finest down
         store /= multiscale["datasets"][0]["path"]
         if not (node := node_at(store)) or not node.is_array:
             raise InputError(
                 f"{name} lacks its finest level, {store.location}. Copy it again, hidden files too."
             )
-    else:
-        group, image, level = _image_above(store) or (store, node, 0)
-    chunks = _open(store, node)
-    array, attrs = chunks.array, image.attrs | node.attrs
-    layout = usual_layout(attrs, attrs.get("_ARRAY_DIMENSIONS") or array.domain.labels, array.rank)
-    layout |= imagej_layout(attrs, array.shape) | own_fields(attrs, name)
-    if image.multiscale:
-        layout["axes"] = ome.read_axes(image.multiscale, array.rank) or layout["axes"]
-        layout |= ome.read_geometry(image.multiscale, level, array.rank, layout["record"])
-    if level:  # a coarse level of sparse labels may well be empty
-        layout["record"].pop("chunk_files", None)
+    chunks, attrs = _open(store, node), image.attrs | node.attrs
+    if level and isinstance(attrs.get("volnet"), dict):  # a coarse level of sparse labels may well be empty
+        attrs["volnet"].pop("chunk_files", None)
     levels = (_open(group / path, found) for path in image.levels if (found := node_at(group / path)))
-    return chunks.source(name, levels, **layout)
+    source = chunks.source(name, attrs, levels)
+    apply_usual(source, attrs, attrs.get("_ARRAY_DIMENSIONS") or chunks.array.domain.labels)
+    apply_imagej(source, attrs)
+    if image.multiscale:
+        _apply_multiscale(source, image.multiscale, level)
+    return source
 
 
 def _open(store: Store, node: Node) -> Chunks:
@@ -92,6 +89,76 @@ def _image_above(store: Store) -> tuple[Store, Node, int] | None:
         if node and path in node.levels:
             return group, node, node.levels.index(path)
     return None
+
+
+def _transform(multiscale: dict[str, Any], level: int, rank: int) -> tuple[np.ndarray, np.ndarray]:
+    """A level's scale and translation."""
+    scale, shift = np.ones(rank), np.zeros(rank)
+    for owner in (multiscale["datasets"][level], multiscale):
+        for step in owner.get("coordinateTransformations") or ():
+            scale = scale * step.get("scale", 1)
+            shift = shift * step.get("scale", 1) + step.get("translation", 0)
+    return scale, shift
+
+
+def _apply_multiscale(source: Source, multiscale: dict[str, Any], level: int) -> None:
+    """Take the axes and a level's geometry, as far as OME's metadata state them."""
+    # Before 0.3 there were always five axes, and 0.3 gave only their names.
+    axes = [{"name": axis} if isinstance(axis, str) else axis for axis in multiscale.get("axes", "tczyx")]
+    names = [axis["type"] if axis.get("type") in ("channel", "time") else axis["name"] for axis in axes]
+    units, rank, record = [axis.get("unit") for axis in axes], len(source.shape), source.record
+    source.axes = axis_letters(names, rank) or source.axes
+    scale, shift = _transform(multiscale, level, rank)
+    finest_scale, finest_shift = _transform(multiscale, 0, rank)
+    # OME places a voxel's centre, and volnet its corner. The finest level's offset is its translation, and so
+    # OME's 0 lies half a voxel further on than volnet's:
+    #   level 0  | 0 | 1 | 2 | 3 |     translation 0
+    #   level 1  |   0   |   1   |     translation 0.5, and the same corner
+    #            0 ^ ome_origin
+    origin = (scale if np.array_equal(shift, finest_shift) and not record else finest_scale) / 2
+    if record.get("ome_origin"):
+        origin[-3:] = record["ome_origin"]
+    corner = shift - (scale / 2 - origin)
+    corner[np.abs(corner) < 1e-9 * np.abs(scale)] = 0
+    if any(sizes := list(map(nanometres, scale, units))):
+        places = zip(corner, units, sizes, scale, strict=True)
+        in_nm = [nanometres(at, unit) if size else at / step for at, unit, size, step in places]
+        source.scale, source.origin = sizes, in_nm if corner.any() else None
+        owners = (multiscale, *multiscale["datasets"])
+        steps = [step for owner in owners for step in owner.get("coordinateTransformations") or ()]
+        if not record and any("translation" in step for step in steps):
+            source.ome_origin = list(map(nanometres, origin, units))
+    elif corner.any():
+        source.scale, source.origin = None, (corner / scale).tolist()
+
+
+def _multiscale(info: VolumeInfo, factors: np.ndarray) -> dict[str, Any]:
+    """The axes and levels of an image whose levels are coarser by `factors`."""
+    channel = bool(info.channels)
+    unit = {"unit": "nanometer"} if info.voxel_size else {}
+    size = np.array(info.voxel_size or (1.0, 1.0, 1.0))
+    levels = []
+    for index, factor in enumerate(factors):
+        centre = np.add(info.offset or 0, size * factor / 2) - (info.ome_origin or size / 2)
+        steps = [
+            {"type": "scale", "scale": [1.0] * channel + (size * factor).tolist()},
+            {"type": "translation", "translation": [0.0] * channel + centre.tolist()},
+        ]
+        levels.append({"path": str(index), "coordinateTransformations": steps})
+    axes = [{"name": "c", "type": "channel"}] * channel
+    axes += [{"name": axis, "type": "space", **unit} for axis in "zyx"]
+    return {"axes": axes, "datasets": levels}
+
+
+def _pyramid_steps(info: VolumeInfo, chunks: Triple) -> Iterator[Triple]:
+    """The factors from each level to the next, until one chunk holds it. Fine axes are halved first."""
+    shape, size = np.array(info.shape), np.array(info.voxel_size or (1.0, 1.0, 1.0))
+    while (long := shape > 1).any():
+        step = np.where(long & (size < 2 * size[long].min()), 2, 1)
+        yield triple(step)
+        shape, size = -(-shape // step), size * step
+        if (shape <= chunks).all():
+            return
 
 
 def _consolidate(group: Store, between: Sequence[Store], image: Store) -> None:
@@ -136,9 +203,7 @@ class Writer(StoreWriter):
             _consolidate(group, self.groups[at + 1 :], self.store)
 
     def group_files(self, group: Store) -> dict[str, Any]:
-        if self.version == 2:
-            return {".zgroup": {"zarr_format": 2}}
-        return {"zarr.json": GROUP}
+        return {".zgroup": GROUP_2} if self.version == 2 else {"zarr.json": GROUP}
 
     def check(self, info: VolumeInfo) -> None:
         if self.options.zarr_shards and self.version == 2:
@@ -178,7 +243,7 @@ class Writer(StoreWriter):
             if shards:
                 within = {"chunk_shape": [*channel, *chunks], "codecs": codecs}
                 codecs = [{"name": "sharding_indexed", "configuration": within}]
-            metadata = {"codecs": codecs, "dimension_names": list(stored_axes(info))}
+            metadata = {"codecs": codecs, "dimension_names": ["c"] * len(channel) + [*"zyx"]}
         store = Store(str(self.staged / str(index)))
         return store.open(DRIVERS[self._version], schema=schema, metadata=metadata, create=True, open=True)
 
@@ -187,7 +252,7 @@ class Writer(StoreWriter):
         finer, info = self.array, self.info
         # The mean of labels would be another id.
         method = "stride" if likely_kind(info, read_samples(self)) in ("labels", "mask") else "mean"
-        for index, step in enumerate(ome.pyramid_steps(info, self.chunks), 1):
+        for index, step in enumerate(_pyramid_steps(info, self.chunks), 1):
             view = tensorstore().downsample(finer, [1] * bool(info.channels) + [*step], method)
             info = info.replace(shape=view.shape[-3:])
             finer = self._level(index, info)
@@ -202,10 +267,10 @@ class Writer(StoreWriter):
         steps = self._write_pyramid(progress) if self.options.pyramid else ()
         factors = np.cumprod([(1, 1, 1), *steps], axis=0)
         super().finish(progress)
-        multiscale = {"name": self.path.stem, **ome.describe(self.info, factors)}
+        multiscale = {"name": self.path.stem, **_multiscale(self.info, factors)}
         attrs = {**shared_attrs(self.info.attrs), "volnet": self.record()}
         if self._version == 2:
-            write_json(self.staged / ".zgroup", {"zarr_format": 2})
+            write_json(self.staged / ".zgroup", GROUP_2)
             write_json(self.staged / ".zattrs", {"multiscales": [{"version": "0.4", **multiscale}], **attrs})
         else:
             attrs["ome"] = {"version": "0.5", "multiscales": [multiscale]}

@@ -100,23 +100,19 @@ def read_labels(
     box = box or covered
     parts, blocks = zip(*sample_blocks(placed, box), strict=True)
     seen = [value for value in signs.distinct(blocks) if value not in (_NAN, *options.ignore_ids)]
-    marked = () if options.trust_labels else signs.markers(seen, whole.info.dtype)
-    marked = tuple(value for value in marked if value not in (*classes, *options.foreground))
     checked = not options.trust_labels and sum(block.size for block in blocks) >= _FEWEST_VOXELS
     top = signs.blurred_mask_top(blocks) if len(seen) > 4 and stored.info.dtype.itemsize <= 2 else None
-    if top:
-        marked = ()
+    marked = () if options.trust_labels or top else signs.markers(seen, whole.info.dtype)
+    marked = tuple(value for value in marked if value not in (*classes, *options.foreground))
     unknown = (_NAN, *options.ignore_ids, *marked)
     values, shown = [v for v in seen if v not in marked], [v for v in seen if v in marked]
     cleaned = [without(block.copy(), unknown) for block in blocks]
     reading = placed
     if shown and checked and 0 not in values and signs.stand_apart(cleaned):
-        log.info(
-            "In %s, %s lies all around the objects, so it counts as label 0.", whole.name, _listed(shown)
-        )
+        log.info(f"In {whole.name}, {_listed(shown)} lies all around the objects, so it counts as label 0.")
         whole, reading, values, shown = zeroed(whole, shown), zeroed(placed, shown), [0, *values], []
     elif shown:
-        log.info("In %s, %s marks where nothing is known.", whole.name, _listed(shown))
+        log.info(f"In {whole.name}, {_listed(shown)} marks where nothing is known.")
 
     foreground = () if classes else options.foreground
     guessed = not (foreground or classes or options.trust_labels) and len(values) == 2 and 0 in values
@@ -137,17 +133,15 @@ def read_labels(
         cleaned = [number(block, others=False).clip(0) for block in blocks]
         if options.foreground and parts[0] == box and not cleaned[0].any():
             raise InputError(f"{whole.name} has no voxel of --foreground. It holds {_listed(values)}.")
-        per_section |= checked and any(
-            signs.leaks_across_sections([block == each for block in cleaned])
-            for each in range(1, len(foreground) + 1)
-        )
+        masks = ([block == each for block in cleaned] for each in range(1, len(foreground) + 1))
+        per_section |= checked and any(map(signs.leaks_across_sections, masks))
         if as_pieces:
             instead = whole.map(functools.partial(with_marker, unknown), dtype=np.int64) if guessed else None
             volume = connected_pieces(volume, per_section, instead)
     elif checked and not classes and signs.change(cleaned) < 0.5:
         per_section |= _are_per_section(whole.name, cleaned, values)
     if per_section and not options.per_section:
-        log.info("%s looks 2D, so its objects count within one section only.", whole.name)
+        log.info(f"{whole.name} looks 2D, so its objects count within one section only.")
 
     said = {"--foreground": foreground, "--ignore-ids": (*options.ignore_ids, *shown) if shown else ()}
     insist = " ".join(["--trust-labels", *(f"{key}={_listed(ids, ',')}" for key, ids in said.items() if ids)])
@@ -233,7 +227,7 @@ def _is_inverted(name: str, blocks: signs.Blocks, value: int) -> bool:
             f"{name} is a mask whose {value}s lie all around many islands of 0. Say which are the objects: "
             f"--foreground 0 for the islands, or --foreground {value}."
         )
-    log.info("%s is a map of membranes. The objects are the pieces of 0 between them.", name)
+    log.info(f"{name} is a map of membranes. The objects are the pieces of 0 between them.")
     return True
 
 

@@ -1,7 +1,7 @@
 """What blocks of values show: an image, blending, a mask's polarity, classes, and ids that are 2D."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import scipy  # which loads its parts on first use, so that --help stays quick
@@ -9,10 +9,11 @@ import scipy  # which loads its parts on first use, so that --help stays quick
 Blocks = Sequence[np.ndarray]
 
 _FEWEST_CHANGES = 200  # less says nothing
+_LOW_MIDDLE_HIGH = (0, 32, 224, 256)  # the bins of values near 0, between, and near 255
 
 
-def _rows(blocks: Blocks, axes: Sequence[int] = (1, 2)) -> Iterator[np.ndarray]:
-    return (np.moveaxis(block, axis, 0) for block in blocks for axis in axes)
+def _rows(blocks: Blocks, axes: Sequence[int] = (1, 2)) -> list[np.ndarray]:
+    return [np.moveaxis(block, axis, 0) for block in blocks for axis in axes]
 
 
 def _sections(blocks: Blocks) -> list[np.ndarray]:
@@ -41,12 +42,9 @@ def distinct(blocks: Blocks) -> list[int]:
 
 def change(blocks: Blocks, axes: Sequence[int] = (1, 2)) -> float:
     """The share of labelled voxels whose next voxel has another value."""
-    changed = labelled = 0
-    for row in _rows(blocks, axes):
-        inside = row[:-1] != 0
-        changed += int(np.count_nonzero((row[:-1] != row[1:]) & inside))
-        labelled += int(np.count_nonzero(inside))
-    return changed / max(labelled, 1)
+    rows = _rows(blocks, axes)
+    changed = sum(np.count_nonzero((row[:-1] != row[1:]) & (row[:-1] != 0)) for row in rows)
+    return float(changed / max(sum(np.count_nonzero(row[:-1] != 0) for row in rows), 1))
 
 
 def markers(values: Sequence[int], dtype: np.dtype) -> tuple[int, ...]:
@@ -109,15 +107,10 @@ def blurred_mask_top(blocks: Blocks) -> float | None:
     levels = [np.rint(block.clip(0) * np.float32(255 / top)) for block in blocks] if top > 0 else []
     if not levels or blending(levels, distinct(levels)) < 0.2:
         return None
-    low, middle, high = _low_middle_high(levels)
     flat = [row[1:-1][(row[1:-1] == row[2:]) & (row[1:-1] == row[:-2])] for row in _rows(levels, (2,))]
-    _, flat_middle, flat_high = _low_middle_high(flat)
+    low, middle, high = np.histogram(np.concatenate(levels, axis=None), _LOW_MIDDLE_HIGH)[0]
+    _, flat_middle, flat_high = np.histogram(np.concatenate(flat), _LOW_MIDDLE_HIGH)[0]
     return top if middle < min(low + high, 3 * high) and flat_middle < 0.3 * flat_high else None
-
-
-def _low_middle_high(levels: Blocks) -> np.ndarray:
-    """How many values from 0 to 255 are near 0, between, and near 255."""
-    return np.sum([np.histogram(each, (0, 32, 224, 256))[0] for each in levels], axis=0)
 
 
 def encloses(inside: Blocks) -> bool:
