@@ -21,7 +21,6 @@ from staged_job import CENTRED, VOLUME, centre, computed, die, die_once, fail, p
 from volnet import read_volume, write_volume
 from volnet.errors import InputError, VolnetError
 from volnet.files.keys import ensure_key
-from volnet.jobs.cluster import Cluster
 from volnet.jobs.executors import dask
 from volnet.machine import local_rank
 
@@ -151,8 +150,8 @@ def test_a_worker_that_sees_other_files_does_nothing(address):
 
     centre("o.zarr", stage="sum")
     with pytest.MonkeyPatch.context() as patch, pytest.raises(VolnetError, match="see the same files"):
-        run = dask.Pool.run
-        patch.setattr(dask.Pool, "run", lambda *args: (rewrite(), run(*args)))
+        run = dask.DaskJob.run_tasks
+        patch.setattr(dask.DaskJob, "run_tasks", lambda *args: (rewrite(), run(*args)))
         centre("o.zarr", scheduler=address)
     assert not computed("subtract")
 
@@ -217,8 +216,7 @@ def test_local_workers_admit_nobody_and_end_quietly_on_ctrl_c():
 
 
 def test_local_workers_know_their_rank():
-    with dask.Pool(Cluster(workers=2), None) as pool:
-        client = pool.start_workers()
+    with dask.local_workers(2) as client:
         client.wait_for_workers(2)
         assert sorted(client.run(local_rank).values()) == [0, 1]
 

@@ -6,7 +6,7 @@ import pytest
 from volnet.errors import InputError, Interrupted, VolnetError
 from volnet.geometry import Box
 from volnet.jobs import runner
-from volnet.jobs.executors.local import run_stage, run_tasks
+from volnet.jobs.executors.local import run_stage
 from volnet.jobs.job import Job
 from volnet.jobs.ledger import Ledger
 from volnet.jobs.stages import block_stage
@@ -45,7 +45,7 @@ class Disk:
         )
         job = Job(progress=progress)
         job.outputs, job.ledger = [self], ledger_of(folder)
-        runner.run_share(job, stage, run_tasks)
+        runner.run_share(job, stage)
 
 
 def ledger_of(folder):

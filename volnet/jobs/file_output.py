@@ -8,7 +8,7 @@ from volnet.files.atomic import saving
 from volnet.files.output_file import check_file
 from volnet.files.recipe import Recipe, Stamp
 from volnet.jobs.job import Job
-from volnet.jobs.staged_output import StagedOutput
+from volnet.jobs.output import StagedOutput
 from volnet.progress import Progress
 from volnet.volumes import Name, VolumeName, WriteOptions
 from volnet.volumes.freshness import sampled
@@ -64,6 +64,8 @@ class FileOutput(StagedOutput):
 
     def decide(self, partial: Partial | None) -> Partial | None:
         # Version 1 noted a volume of one voxel for a file, and not what --overwrite had given up.
-        if partial and partial.info and partial.begun and self.path.is_file():
-            partial.replaces = partial.replaces or self.signature()
+        if partial and partial.info:
+            partial.info = None
+            if partial.begun and self.path.is_file():
+                partial.replaces = partial.replaces or self.signature()
         return super().decide(partial)

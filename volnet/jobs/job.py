@@ -20,13 +20,15 @@ from volnet.files.recipe import Recipe, plain
 from volnet.geometry import Triple, triple
 from volnet.jobs import writers
 from volnet.jobs.cluster import ALONE, Cluster
+from volnet.jobs.executors.local import Tell, run_tasks
 from volnet.jobs.ledger import Ledger
-from volnet.jobs.staged_output import StagedOutput
+from volnet.jobs.output import StagedOutput
 from volnet.jobs.stages import Stage
 from volnet.jobs.volume_output import BLOCK_FILES, VolumeOutput
 from volnet.machine import usable_cores, usable_memory
 from volnet.progress import Progress, Update, silent
 from volnet.volumes import AS_USUAL, Name, VolumeInfo, WriteOptions
+from volnet.volumes.partial import read_partial
 
 T = TypeVar("T")
 Staged = TypeVar("Staged", bound=StagedOutput)
@@ -34,7 +36,10 @@ Opener = Callable[["Job"], Sequence[Stage]]
 
 
 class Job(contextlib.ExitStack):
-    """The job of a command that has its outputs to itself. `workers` is how many share the tasks."""
+    """The job of a command that has its outputs to itself. `workers` is how many share the tasks.
+
+    In a `dry_run` it decides and plans as ever, and writes nothing.
+    """
 
     is_worker = False
     worker_memory: int | None = None
@@ -42,14 +47,16 @@ class Job(contextlib.ExitStack):
     seconds_to_plan = 0.0
     """For a dry run to set, where it leaves out slow work that the plan needs."""
 
-    def __init__(self, cluster: Cluster = ALONE, progress: Progress = silent, workers: int = 1) -> None:
+    def __init__(self, cluster: Cluster = ALONE, progress: Progress = silent) -> None:
         super().__init__()
-        self.cluster, self.workers, self.dry_run = cluster, workers, cluster.dry_run
+        self.cluster, self.dry_run = cluster, cluster.dry_run
+        self.workers = cluster.workers or cluster.share[1]
         self.parallel = cluster.on_dask or cluster.distant
         self.outputs: list[StagedOutput] = []
         self._inputs = self.enter_context(contextlib.ExitStack())
         self._show, self._shown = progress, Update("", 0, 0, "")
         self._new_plan: dict[str, Any] | None = None
+        self._may_follow = True
 
     # What an opener calls.
 
@@ -82,14 +89,12 @@ class Job(contextlib.ExitStack):
         # The stages of one run may all carry --overwrite. Only the first starts again.
         if output.anew and self.cluster.stage in list(Ledger(output.state_folder).counts)[1:]:
             output.anew = False
-        self._open(output)
+        if not self.dry_run:
+            self._open(output)
+        elif not output.decide(read_partial(output.folder)) and not output.finished:
+            self._may_follow = False  # a real run would delete the plan
         self.outputs.append(output)
         return output
-
-    def file(self, path: Path, **arguments: Any) -> Any:
-        from volnet.jobs.file_output import FileOutput
-
-        return self.add(FileOutput(self, path, **arguments))
 
     @property
     def pending(self) -> list[StagedOutput]:
@@ -106,7 +111,7 @@ class Job(contextlib.ExitStack):
 
     def plan(self, decide: Callable[[], dict[str, Any]]) -> dict[str, Any]:
         """The stored plan, or else that of `decide`. Either way it has been through JSON."""
-        if self.ledger.plan is not None and self._follows():
+        if self.ledger.plan is not None and self._may_follow and self._follows():
             return self.ledger.plan
         self._new_plan = plan = plain(decide())
         return plan
@@ -161,6 +166,16 @@ class Job(contextlib.ExitStack):
         ledger = Ledger(*(output.state_folder for output in self.pending))
         return ledger if self.is_worker else ledger.read_done()
 
+    def open(self, opener: Opener) -> Sequence[Stage]:
+        return opener(self)
+
+    def working(self) -> contextlib.AbstractContextManager[None]:
+        """Entered while tasks run."""
+        return contextlib.nullcontext()
+
+    def run_tasks(self, stage: Stage, todo: Sequence[int], computed: Tell, written: Tell) -> None:
+        run_tasks(stage, todo, computed, written)
+
     def adopt(self, stages: Sequence[Stage]) -> None:
         """Store the plan, if it is new, now that its stages are known."""
         if self._new_plan is None and self.ledger.plan is not None:
@@ -172,11 +187,11 @@ class Job(contextlib.ExitStack):
                 shutil.rmtree(output.writer.scratch / name, ignore_errors=True)
         self.folder.mkdir()
 
-    def bind(self) -> None:
-        """Have later runs follow the plan, though no task is done."""
+    def record(self, stage: str, tasks: Sequence[int]) -> None:
+        """Make what is written durable, and mark `tasks` as done. Even none binds later runs to the plan."""
         for output in self.pending:
-            output.flush(self.ledger.share_done)
-        self.ledger.record(next(iter(self.ledger.counts)), [])
+            output.flush(self.ledger.share_done(len(tasks)))
+        self.ledger.record(stage, tasks)
 
     def finish(self, stages: Sequence[Stage]) -> None:
         """Put the outputs in place, if every task is done."""
@@ -191,7 +206,13 @@ class Job(contextlib.ExitStack):
             output.commit(self._show)
 
     def _open(self, output: StagedOutput) -> None:
-        self.enter_context(output.hold())
+        if output.make_folders():
+            self._lock(output)
+            self.callback(output.leave)
+            output.start()
+
+    def _lock(self, output: StagedOutput) -> None:
+        self.enter_context(output.lock())
 
     def _follows(self) -> bool:
         # A plan that finished nothing binds nobody: perhaps it was killed for taking too much memory.

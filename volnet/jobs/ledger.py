@@ -85,9 +85,14 @@ class Ledger:
     def next_stage(self) -> str | None:
         return next((stage for stage, count in self.counts.items() if len(self.done[stage]) < count), None)
 
-    @property
-    def share_done(self) -> float:
-        return sum(map(len, self.done.values())) / max(sum(self.counts.values()), 1)
+    def share_done(self, more: int = 0) -> float:
+        """From 0 to 1, once so many `more` tasks are done."""
+        return (sum(map(len, self.done.values())) + more) / max(sum(self.counts.values()), 1)
+
+    def lacking(self) -> str:
+        stage = self.next_stage or ""
+        count, done = self.counts[stage], len(self.done[stage])
+        return f'the stage "{stage}" lacks {count - done} of its {count} task{"s" * (count > 1)}'
 
     def summary(self) -> dict[str, Any]:
         stages = [

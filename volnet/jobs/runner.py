@@ -5,61 +5,52 @@ import logging
 import math
 import signal
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from volnet.errors import InputError, Interrupted, did_you_mean, import_extra
 from volnet.jobs.cluster import ALONE, PLAN, Cluster
-from volnet.jobs.executors.local import run_tasks
 from volnet.jobs.executors.shard import ShardJob
 from volnet.jobs.job import Job, Opener
-from volnet.jobs.staged_output import StagedOutput
 from volnet.jobs.stages import Stage
 from volnet.progress import Progress, silent
 
 # Making data durable can take longer than a small block does, and a kill loses only this much work.
 SECONDS_BETWEEN_RECORDS = 2.0
 
-Executor = Callable[[Stage, Sequence[int], Callable[[int], None], Callable[[int], None]], None]
-"""What does tasks, as `run_tasks` does."""
-
 log = logging.getLogger(__name__)
 
 
 def run_job(opener: Opener, cluster: Cluster = ALONE, progress: Progress = silent) -> dict[str, Any]:
     """Do the tasks that are missing, commit the outputs if none is left, and say how far the job is."""
-    with contextlib.ExitStack() as stack:
-        pool = None
-        if cluster.on_dask:
-            import_extra("distributed", "cluster", "--workers" if cluster.workers else "--scheduler")
-            from volnet.jobs.executors.dask import Pool
+    kind: type[Job] = Job if cluster.shard is None or cluster.dry_run else ShardJob
+    if cluster.on_dask:
+        import_extra("distributed", "cluster", "--workers" if cluster.workers else "--scheduler")
+        from volnet.jobs.executors.dask import DaskJob
 
-            pool = stack.enter_context(Pool(cluster, opener))
-            pool.connect()
-        kind = DryRun if cluster.dry_run else Job if cluster.shard is None else ShardJob
-        job = stack.enter_context(kind(cluster, progress, pool.size if pool else cluster.share[1]))
-        job.worker_memory = pool.memory if pool else None
-        stages = opener(job)
+        kind = DaskJob
+    with kind(cluster, progress) as job:
+        stages = job.open(opener)
         names = [PLAN, *(stage.name for stage in stages)]
         if not job.finished and cluster.stage and cluster.stage not in names:
             raise InputError(f'This job has no stage "{cluster.stage}". {did_you_mean(cluster.stage, names)}')
         report: dict[str, Any] = {"next_stage": None, "stages": []}
-        if isinstance(job, DryRun):
-            report = job.forecast(stages)
+        if job.dry_run:
+            report = _forecast(job, stages)
         elif not job.finished:
             job.adopt(stages)
             if cluster.stage == PLAN:
-                job.bind()
-            with pool.working(job) if pool else contextlib.nullcontext():
+                job.record(stages[0].name, [])
+            with job.working():
                 for stage in _chosen(job, stages):
-                    run_share(job, stage, pool.run if pool and not stage.is_reduce else run_tasks)
+                    run_share(job, stage)
             job.finish(stages)
             report = job.ledger.summary()
             _say_what_is_left(job)
         return {"outputs": [output.name for output in job.outputs], "finished": job.finished, **report}
 
 
-def run_share(job: Job, stage: Stage, execute: Executor) -> None:
+def run_share(job: Job, stage: Stage) -> None:
     """Do the missing tasks of this job's share. However that ends, those written are recorded."""
     ledger, (shard, shards) = job.ledger, job.cluster.share
     own = range(stage.count)[shard::shards]  # neighbours go to different shards, which spreads empty parts
@@ -72,9 +63,7 @@ def run_share(job: Job, stage: Stage, execute: Executor) -> None:
         nonlocal written, recorded_at
         # A flush that failed may have dropped data that a second one would not miss, so never retry.
         tasks, written = written, []
-        for output in job.pending:
-            output.flush(ledger.share_done + len(tasks) / max(sum(ledger.counts.values()), 1))
-        ledger.record(stage.name, tasks)
+        job.record(stage.name, tasks)
         recorded_at = time.monotonic()
 
     def add(index: int) -> None:
@@ -85,7 +74,7 @@ def run_share(job: Job, stage: Stage, execute: Executor) -> None:
     if todo and skipped:
         log.info("Resuming: %d of %d blocks are finished already.", skipped, len(own))
     try:
-        execute(stage, todo, lambda computed: stage.show(job.progress, skipped + computed, len(own)), add)
+        job.run_tasks(stage, todo, lambda count: stage.show(job.progress, skipped + count, len(own)), add)
         # Even an empty share is recorded, since it would not be empty under every plan.
         if written or not ledger.begun:
             record()
@@ -111,19 +100,10 @@ def _chosen(job: Job, stages: Sequence[Stage]) -> Sequence[Stage]:
         return left if cluster.shard is None else left[:1]
     if cluster.stage in [stage.name for stage in left[1:]]:
         raise InputError(
-            f'The stage "{cluster.stage}" cannot start, because {_lacking(job)}. '
+            f'The stage "{cluster.stage}" cannot start, because {job.ledger.lacking()}. '
             f"Run --stage {first} first{', with every shard' if cluster.shard is not None else ''}."
         )
     return [stage for stage in left if stage.name == cluster.stage]
-
-
-def _lacking(job: Job) -> str:
-    ledger, stage = job.ledger, job.ledger.next_stage
-    assert stage
-    count = ledger.counts[stage]
-    return (
-        f'the stage "{stage}" lacks {count - len(ledger.done[stage])} of its {count} task{"s" * (count > 1)}'
-    )
 
 
 def _say_what_is_left(job: Job) -> None:
@@ -132,50 +112,31 @@ def _say_what_is_left(job: Job) -> None:
             log.info("Every share is done, and the output is finished.")
     elif job.ledger.next_stage:
         done = "The plan is stored" if job.cluster.stage == PLAN else "This part is done"
-        log.info("%s. %s is unfinished: %s.", done, job.pending[0].name, _lacking(job))
+        log.info("%s. %s is unfinished: %s.", done, job.pending[0].name, job.ledger.lacking())
     else:
         log.info("Every share is done. The last shard that is still running will finish the output.")
 
 
-class DryRun(Job):
-    """Says what a job would take, and writes nothing."""
-
-    _resumes = True
-
-    def _open(self, output: StagedOutput) -> None:
-        if output.preview():
-            self._resumes = False
-
-    def _follows(self) -> bool:
-        return self._resumes and super()._follows()
-
-    def forecast(self, stages: Sequence[Stage]) -> dict[str, Any]:
-        """Sizes are in bytes, before compression. `hours` is for the tasks that are left, on `workers`."""
-        rows: list[dict[str, Any]] = []
-        disk, files = 0, 0
-        for stage in stages:
-            cost = stage.cost()
-            done = 0 if self.planned_here else len(self.ledger.done.get(stage.name, ()))
-            rounds = math.ceil((stage.count - done) / self.workers)
-            rows.append(
-                {
-                    "name": stage.name,
-                    "tasks": stage.count,
-                    "done": done,
-                    "block": list(stage.box(0).shape) if stage.box and stage.count else None,
-                    "memory": int(cost.memory),
-                    "hours": float(cost.seconds) * rounds / max(stage.count, 1) / 3600,
-                }
-            )
-            disk, files = disk + cost.disk, files + cost.files
-        sizes = [output.size(stages[-1].count) for output in self.pending]
-        return {
-            "next_stage": next((row["name"] for row in rows if row["done"] < row["tasks"]), None),
-            "stages": rows,
-            "workers": self.workers,
-            "memory": max((row["memory"] for row in rows), default=0),
-            "hours": self.seconds_to_plan / 3600 + sum(row["hours"] for row in rows),
-            "hours_to_plan": self.seconds_to_plan / 3600,
-            "disk": int(disk + sum(size for size, _ in sizes)),
-            "files": int(files + sum(count for _, count in sizes)),
-        }
+def _forecast(job: Job, stages: Sequence[Stage]) -> dict[str, Any]:
+    """Sizes are in bytes, before compression. `hours` is for the tasks that are left, on `workers`."""
+    rows: list[dict[str, Any]] = []
+    sizes = [output.size(stages[-1].count) for output in job.pending]
+    for stage in stages:
+        cost = stage.cost()
+        done = 0 if job.planned_here else len(job.ledger.done.get(stage.name, ()))
+        rounds = math.ceil((stage.count - done) / job.workers)
+        block = list(stage.box(0).shape) if stage.box and stage.count else None
+        hours = float(cost.seconds) * rounds / max(stage.count, 1) / 3600
+        progress = {"name": stage.name, "tasks": stage.count, "done": done}
+        rows.append(progress | {"block": block, "memory": int(cost.memory), "hours": hours})
+        sizes.append((cost.disk, cost.files))
+    return {
+        "next_stage": next((row["name"] for row in rows if row["done"] < row["tasks"]), None),
+        "stages": rows,
+        "workers": job.workers,
+        "memory": max((row["memory"] for row in rows), default=0),
+        "hours": job.seconds_to_plan / 3600 + sum(row["hours"] for row in rows),
+        "hours_to_plan": job.seconds_to_plan / 3600,
+        "disk": int(sum(size for size, _ in sizes)),
+        "files": int(sum(count for _, count in sizes)),
+    }

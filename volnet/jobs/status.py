@@ -9,15 +9,12 @@ import numpy as np
 from volnet.files.recipe import plain
 from volnet.jobs.ledger import Ledger
 from volnet.progress import Progress, Update, silent
+from volnet.volumes import Name, ReadOptions, Volume, VolumeInfo, open_volume
 from volnet.volumes.cutting import pieces, read_samples, samples
 from volnet.volumes.kinds import likely_kind
-from volnet.volumes.names import Name, parse_name
-from volnet.volumes.opening import open_volume
-from volnet.volumes.options import ReadOptions
-from volnet.volumes.partial import Partial, UnfinishedError, find_job_folder
+from volnet.volumes.partial import UnfinishedError
 from volnet.volumes.source import ChannelsLastError
 from volnet.volumes.views import as_image, seems_grey
-from volnet.volumes.volume import Volume, VolumeInfo
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +32,11 @@ def volume_status(name: Name, options: ReadOptions, progress: Progress = silent)
         log.warning(doubt)
         return volume_status(name, dataclasses.replace(options, axes="czyx"), progress)
     except UnfinishedError as unfinished:
-        return _unfinished(name, unfinished.job)
+        job = unfinished.job
+        assert job.info
+        ledger = Ledger(job.folder / "state").read_done()
+        done = ledger.share_done() if ledger.counts else job.share_done
+        return {"name": str(name), **_layout(job.info), "finished": False, "done": done, **ledger.summary()}
     with volume:
         image = as_image(volume) if seems_grey(volume) else volume
         return {
@@ -47,15 +48,6 @@ def volume_status(name: Name, options: ReadOptions, progress: Progress = silent)
             **_values(volume, progress),
             "next_stage": None,
         }
-
-
-def _unfinished(name: Name, job: Partial) -> dict[str, Any]:
-    assert job.info
-    status = {"name": str(name), **_layout(job.info), "finished": False}
-    folder = find_job_folder(parse_name(name))
-    if folder and (ledger := Ledger(folder / "state").read_done()).counts:
-        return status | {"done": ledger.share_done, **ledger.summary()}
-    return status | {"done": job.share_done, "next_stage": None}
 
 
 def _layout(info: VolumeInfo) -> dict[str, Any]:

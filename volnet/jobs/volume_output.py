@@ -18,14 +18,13 @@ from volnet.files.paths import is_within
 from volnet.files.recipe import Recipe, Stamp, fingerprint
 from volnet.geometry import Box, Triple, triple
 from volnet.jobs.cluster import Cluster
-from volnet.jobs.output import FOREIGN
-from volnet.jobs.staged_output import StagedOutput
+from volnet.jobs.output import FOREIGN, StagedOutput
 from volnet.jobs.tiling import Tiling
 from volnet.progress import Progress, Update, silent
 from volnet.volumes import AS_STATED, Name, VolumeInfo, WriteOptions, output_format, parse_name
 from volnet.volumes.freshness import sampled, volumes_of
 from volnet.volumes.inputs import inputs_named, inputs_of, refuse_inputs
-from volnet.volumes.partial import DEFAULT_DATASET, Partial
+from volnet.volumes.partial import DEFAULT_DATASET
 
 BLOCK_FILES = "parcels"  # as version 1 named their folder
 _BYTES_BETWEEN_FLUSHES = 1 << 30
@@ -48,7 +47,7 @@ class VolumeOutput(StagedOutput):
         block: Triple | None,
         cluster: Cluster,
     ) -> None:
-        self.info, self.format, self._block = info, output_format(name), block
+        self.info, self.format = info, output_format(name)
         target, volumes = parse_name(name), volumes_of(recipe)
         writer = self.format.writer(target, options)
         self._inputs = [*inputs_of(volumes), *inputs_named(protected, name)]
@@ -66,9 +65,11 @@ class VolumeOutput(StagedOutput):
                     f"{target}: --{key.replace('_', '-')} does not apply to {writer.title}. Leave it out, "
                     "or write .zarr."
                 )
-        self._stored = writer.storable(info)
-        self._ome_origin = next((each.info.ome_origin for each in volumes if each.info.ome_origin), None)
+        ome_origin = next((each.info.ome_origin for each in volumes if each.info.ome_origin), None)
+        self._stored = writer.storable(info).replace(ome_origin=ome_origin)
         super().__init__(writer, _with_storage(sampled(recipe), options), cluster)
+        self.planned.info, self.planned.dataset = self._stored, target.dataset
+        self.planned.chunks = writer.choose_chunks(self._stored, block)
 
     def published(self) -> Stamp | None:
         if not self.writer.exists():
@@ -93,10 +94,6 @@ class VolumeOutput(StagedOutput):
         if not self.target.remote and writer.path.exists() and not os.access(writer.path, os.W_OK):
             raise InputError(f"{self.name} is read-only. Allow writing to it, or choose another name.")
 
-    def decide(self, partial: Partial | None) -> Partial | None:
-        resumed = super().decide(partial)
-        return resumed if resumed and resumed.info == self._stored else None
-
     def size(self, blocks: int) -> tuple[int, int]:
         info = self.info
         if self.format.is_store:
@@ -104,16 +101,6 @@ class VolumeOutput(StagedOutput):
             return info.nbytes, channels * len(Tiling(info.box, self.chunks))
         files = info.shape[0] if self.format.file_per_section else 1
         return info.nbytes, files + blocks * self.cluster.distant
-
-    def _new_partial(self) -> Partial:
-        chunks = self.writer.choose_chunks(self._stored, self._block)
-        return replace(super()._new_partial(), info=self._stored, chunks=chunks, dataset=self.target.dataset)
-
-    def _use(self, partial: Partial) -> None:
-        assert partial.info
-        super()._use(partial)
-        self.writer.info = partial.info.replace(ome_origin=self._ome_origin)
-        self.writer.chunks = partial.chunks
 
     def write(self, box: Box, array: np.ndarray) -> None:
         """Store `array` at `box`. Threads may write boxes that do not overlap."""
@@ -124,7 +111,7 @@ class VolumeOutput(StagedOutput):
             array = array / np.float32(255)
         if box.size:
             array = array.reshape(shape).astype(self._stored.dtype, casting="safe", copy=False)
-            with self.guard(), naming(self._staging):
+            with self.guard(), naming(self._staged_name):
                 if self.cluster.distant and not self._has_own_files(box):
                     z, y, x = box.start
                     with saving(self.writer.scratch / BLOCK_FILES / str(z) / f"{y}_{x}.npy") as file:
@@ -140,7 +127,7 @@ class VolumeOutput(StagedOutput):
 
     def commit(self, progress: Progress = silent) -> None:
         if not self.finished:
-            with naming(self._staging):
+            with naming(self._staged_name):
                 self._gather(progress)
             super().commit(progress)
 

@@ -6,7 +6,7 @@ import json
 import math
 import os
 import shutil
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from volnet.errors import InputError
@@ -39,7 +39,7 @@ class Partial:
     """`job.json`. Work that is `begun` is kept, and a `whole` output has only to be put in place.
 
     `replaces` stands for what `--overwrite` gave up when the job began, so that it can be finished without.
-    Only a volume has `info`, `chunks` and `dataset`.
+    Only a volume has `info`, `chunks` and `dataset`. `folder` is where it lies, and is not stored.
     """
 
     stamp: Stamp
@@ -51,12 +51,15 @@ class Partial:
     info: VolumeInfo | None = None
     chunks: Triple = (1, 1, 1)
     dataset: str | None = None
+    folder: Path = field(default=Path(), compare=False)
 
-    def scratch_in(self, folder: Path) -> Path:
-        return Path(self.scratch) if self.scratch else scratch_folder(folder, None)
+    @property
+    def staging(self) -> Path:
+        """Where its bulky files are."""
+        return Path(self.scratch) if self.scratch else self.folder / "staged"
 
-    def save(self, folder: Path) -> None:
-        write_json(folder / "job.json", {"version": _FORMAT.version, **plain(self)})
+    def save(self) -> None:
+        write_json(self.folder / "job.json", {"version": _FORMAT.version, **plain(self)})
 
 
 class UnfinishedError(InputError):
@@ -89,14 +92,14 @@ def job_folder(name: VolumeName, scratch: Path | str | None = None) -> Path:
         if pointer.is_file() and (last := Path(os.fsdecode(pointer.read_bytes()))).is_dir():
             return last
         return pointer.with_suffix(".partial")
-    root = root_of(name)  # outside the store, whose readers would list a stray folder
+    root = _root(name)  # outside the store, whose readers would list a stray folder
     inside = place.removeprefix(str(root)) + ("" if name.dataset == DEFAULT_DATASET else name.dataset or "")
     usual = root.parent / f"{_stem(root)}{'.' + fingerprint(inside)[:8] if inside else ''}.partial"
     other = usual.with_suffix(".volnet-partial")
     return other if other.exists() or _is_the_users(usual) else usual
 
 
-def root_of(name: VolumeName) -> Path:
+def _root(name: VolumeName) -> Path:
     """The file, the folder of slices or the whole store that holds a local volume."""
     store = enclosing_store(place := place_of(name))
     return Path(store[1] if store else place)
@@ -104,7 +107,7 @@ def root_of(name: VolumeName) -> Path:
 
 def publishing_lock(name: VolumeName, folder: Path) -> Path:
     """Held while anything is put into one file or store. `folder` is the job's."""
-    return lock_beside(folder if name.remote else folder.with_name(_stem(root_of(name))), "publish")
+    return lock_beside(folder if name.remote else folder.with_name(_stem(_root(name))), "publish")
 
 
 def _is_the_users(folder: Path) -> bool:
@@ -144,50 +147,41 @@ def _stem(path: Path) -> str:
 
 
 def read_partial(folder: Path) -> Partial | None:
+    def parse(fields: Fields) -> Partial:
+        del fields["version"]
+        stamp, info = Stamp(**fields.pop("stamp")), fields.pop("info")
+        chunks = triple(fields.pop("chunks", 1))
+        return Partial(stamp, info=info and VolumeInfo(**info), chunks=chunks, folder=folder, **fields)
+
     try:
-        return _FORMAT.read((folder / "job.json").read_bytes(), folder / "job.json", _parse)
+        return _FORMAT.read((folder / "job.json").read_bytes(), folder / "job.json", parse)
     except (FileNotFoundError, NotADirectoryError):
         return None
 
 
-def _parse(fields: Fields) -> Partial:
-    del fields["version"]
-    fields["stamp"] = Stamp(**fields["stamp"])
-    if fields.get("info"):
-        fields["info"] = VolumeInfo(**fields["info"])
-    return Partial(**fields | {"chunks": triple(fields.get("chunks", 1))})
-
-
-def find_job_folder(name: VolumeName) -> Path | None:
-    """The folder of the unfinished output of this name. Without a dataset, any in the same file counts."""
+def find_job(name: VolumeName) -> Partial | None:
+    """The unfinished volume of this name. Without a dataset, any in the same file counts."""
     folders = [job_folder(name)]
     if not (name.remote or name.dataset or name.path.exists()):
         beside = folders[0].parent.glob(f"{glob.escape(folders[0].stem)}.{'[0-9a-f]' * 8}.*partial")
         folders += [path for path in beside if not _is_the_users(path)]
-    return next(filter(read_partial, folders), None)
+    return next((partial for partial in map(read_partial, folders) if partial and partial.info), None)
 
 
-def find_job(name: VolumeName) -> Partial | None:
-    partial = read_partial(folder) if (folder := find_job_folder(name)) else None
-    return partial if partial and partial.info else None
-
-
-def scratch_folder(folder: Path, scratch: Path | str | None) -> Path:
-    """Where the job in `folder` stages its blocks."""
-    if scratch is None:
-        return folder / "staged"
+def scratch_folder(folder: Path, scratch: Path | str) -> Path:
+    """Where under --scratch the job in `folder` stages its blocks."""
     return Path(scratch).expanduser().resolve() / f"volnet-{fingerprint(str(folder))[:16]}"
 
 
-def discard(folder: Path, scratch: str | None = None, partial: Partial | None = None) -> None:
-    """Delete a job, with its blocks under `scratch` or where `partial` says, but nothing of the user's.
+def discard(folder: Path, scratch: str | None) -> None:
+    """Delete a job, with its blocks under `scratch` or where its note says, but nothing of the user's.
 
     Its note goes first, so that a kill leaves no job that lacks its blocks.
     """
-    if (note := folder / "job.json").exists():
+    if partial := read_partial(folder):
         (folder / _MARK).touch()
-        note.unlink()
-    earlier = str(Path(partial.scratch).parent) if partial and partial.scratch else None
+        (folder / "job.json").unlink()
+    earlier = Path(partial.scratch).parent if partial and partial.scratch else None
     for place in filter(None, (scratch, earlier)):
         shutil.rmtree(scratch_folder(folder, place), ignore_errors=True)
     for path in [*(folder / name for name in _ENTRIES), *folder.glob(f".*{DRAFT}"), *folder.glob(".*.draft")]:

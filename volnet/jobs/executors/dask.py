@@ -6,16 +6,17 @@ write the volumes themselves, and the command alone writes the ledger.
 
 import asyncio
 import contextlib
-import itertools
 import logging
 import os
 import pickle
 import queue
+import shutil
 import signal
 import tempfile
 import time
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections import deque
+from collections.abc import Iterator, Sequence
 from concurrent.futures import CancelledError
 from multiprocessing import resource_tracker
 from pathlib import Path
@@ -28,8 +29,8 @@ from volnet import __version__
 from volnet.errors import InputError, VolnetError
 from volnet.files.keys import ensure_key, key_path
 from volnet.jobs import writers
-from volnet.jobs.cluster import Cluster
-from volnet.jobs.executors.dask_worker import TASKS_AT_ONCE, JobSpec, close_job, run_task
+from volnet.jobs.executors.dask_worker import TASKS_AT_ONCE, JobSpec, close_job, logging_from, run_task
+from volnet.jobs.executors.local import Tell
 from volnet.jobs.job import Job, Opener
 from volnet.jobs.stages import Stage
 
@@ -42,121 +43,93 @@ _LOCAL = {"distributed.nanny.pre-spawn-environ": {}, "distributed.worker.profile
 log = logging.getLogger(__name__)
 
 
-class Pool(contextlib.ExitStack):
-    """`size` counts the workers, and `memory` is the least one's. Local ones start when there is work."""
+class DaskJob(Job):
+    """A job whose tasks go to workers. Local ones start when there is work, and end with it."""
 
-    def __init__(self, cluster: Cluster, opener: Opener) -> None:
-        super().__init__()
-        self.cluster, self.size = cluster, cluster.workers or 1
+    _client: Client | None = None
+    _had_workers = True
+
+    def open(self, opener: Opener) -> Sequence[Stage]:
         self._opener = pickle.dumps(opener)
-        self._client: Client | None = None
-        self._waiting = False
-        self.memory: int | None = None
-
-    def connect(self) -> None:
         # Dask logs a traceback for every lost connection, which a job reports in its own words.
         if not log.isEnabledFor(logging.DEBUG):
-            for logger in map(logging.getLogger, ("distributed", "distributed.client", "tornado", "asyncio")):
-                self.callback(logger.setLevel, logger.level)
-                logger.setLevel(logging.CRITICAL + 1)
+            for name in ("distributed", "distributed.client", "tornado", "asyncio"):
+                self.enter_context(logging_from(logging.CRITICAL + 1, name))
         if self.cluster.scheduler:
             self._client = _join(self.cluster.scheduler)
             self.callback(_close, self._client)
             workers = self._client.scheduler_info(n_workers=-1)["workers"].values()
-            self.size = max(len(workers), 1)
-            self.memory = min(filter(None, (worker["memory_limit"] for worker in workers)), default=None)
-
-    def start_workers(self) -> Client:
-        # Workers import from their temporary folder, and Dask's usual one is shared by all users.
-        private = self.enter_context(
-            tempfile.TemporaryDirectory(prefix="volnet-", ignore_cleanup_errors=True)
-        )
-        self.enter_context(dask.config.set({**_LOCAL, "temporary-directory": private}))
-        with _blocking_sigint():
-            local = _start(self.size, _security(Path(private, "key.pem")))
-            self.callback(_stop, local)
-        client = Client(local, set_as_default=False)
-        self.callback(_close, client)
-        return client
+            self.workers = max(len(workers), 1)
+            self.worker_memory = min(filter(None, (each["memory_limit"] for each in workers)), default=None)
+        return opener(self)
 
     @contextlib.contextmanager
-    def working(self, job: Job) -> Iterator[None]:
-        """Let workers write the outputs of `job`, and see that none does afterwards."""
-        run, finished = uuid.uuid4().hex, [output.finished for output in job.outputs]
-        self._spec = JobSpec(run, self._opener, self.cluster, self.size, os.getcwd(), finished, __version__)  # noqa: PTH109
-        try:
-            for output in job.pending:
-                writers.admit_workers(output.folder, run)
+    def working(self) -> Iterator[None]:
+        """Let workers write the outputs, and see that none does afterwards."""
+        run, finished = uuid.uuid4().hex, [output.finished for output in self.outputs]
+        self._spec = JobSpec(run, self._opener, self.cluster, self.workers, Path.cwd(), finished, __version__)
+        with contextlib.ExitStack() as self._run:
+            for output in self.pending:
+                self._run.enter_context(writers.admitting(output.folder, run))
+            self._run.push(self._release)
             yield
-        except BaseException:
-            self._release(run, wait=False)
-            raise
-        else:
-            self._release(run, wait=True)
-        finally:
-            for output in job.pending:
-                writers.revoke_workers(output.folder)
 
-    def _release(self, run: str, *, wait: bool) -> None:
+    def _release(self, kind: object, error: BaseException | None, trace: object) -> None:
         """Have the workers close the inputs, one of which may be the file that the output goes into."""
-
-        async def close() -> None:
-            await asyncio.to_thread(close_job, run)
-
-        if self.cluster.scheduler and self._client and self._client.status == "running":
+        if self.cluster.scheduler and (client := self._client) and client.status == "running":
             with contextlib.suppress(Exception):  # a lost cluster takes nothing from the work that is done
-                self._client.run(close, wait=wait, on_error="ignore", callback_timeout=SECONDS_TO_CONNECT)
-        self.close()
+                run, limit = self._spec.run, SECONDS_TO_CONNECT
+                client.run(close_job, run, wait=not error, on_error="ignore", callback_timeout=limit)
 
-    def run(
-        self,
-        stage: Stage,
-        todo: Sequence[int],
-        computed: Callable[[int], None],
-        written: Callable[[int], None],
-    ) -> None:
-        """As `run_tasks`, with only a few tasks for each worker submitted at a time."""
+    def run_tasks(self, stage: Stage, todo: Sequence[int], computed: Tell, written: Tell) -> None:
+        if stage.is_reduce or not todo:
+            return super().run_tasks(stage, todo, computed, written)
         computed(0)
-        if not todo:
-            return
-        client = self._client = self._client or self.start_workers()
-        waiting, running, count, polled = iter(todo), dict[Future, int](), 0, 0.0
-        completed = queue.SimpleQueue[Future]()
-        failure: VolnetError | None = None
-        while count < len(todo) and (running or not failure):
-            with self._noticing_loss():
-                if time.monotonic() - polled >= _POLL_SECONDS:
-                    polled = time.monotonic()
-                    self._poll(client)
-                free = 0 if failure else max((TASKS_AT_ONCE + 1) * self.size - len(running), 0)
-                for index in itertools.islice(waiting, free):
-                    key = f"volnet-{stage.name}-{self._spec.run}{index:08x}"
-                    future = client.submit(run_task, self._spec, stage.name, index, key=key)
-                    running[future] = index
-                    future.add_done_callback(completed.put)
-                try:
-                    future = completed.get(timeout=_POLL_SECONDS)
-                except queue.Empty:
-                    continue
-                index = running.pop(future)
-                error = self._error_of(future, stage, index)
-            if error:
-                failure = failure or error  # what is under way still ends, and is kept
-                continue
+        self._client = self._client or self._run.enter_context(local_workers(self.workers))
+        for count, index in enumerate(self._completed(self._client, stage, deque(todo)), 1):
             with stage.naming("record", index):
                 written(index)
-            computed(count := count + 1)
+            computed(count)
+
+    def _completed(self, client: Client, stage: Stage, waiting: deque[int]) -> Iterator[int]:
+        """Each task as it ends. Only a few for each worker are submitted at a time."""
+        running: dict[Future, int] = {}
+        ended, failure, polled = queue.SimpleQueue[Future](), None, -_POLL_SECONDS
+        try:
+            while waiting or running:
+                if time.monotonic() - polled >= _POLL_SECONDS:
+                    window, polled = (TASKS_AT_ONCE + 1) * self._count_workers(client), time.monotonic()
+                while waiting and len(running) < window:
+                    key = f"volnet-{stage.name}-{self._spec.run}{waiting[0]:08x}"
+                    future = client.submit(run_task, self._spec, stage.name, waiting[0], key=key)
+                    running[future] = waiting.popleft()
+                    future.add_done_callback(ended.put)
+                with contextlib.suppress(queue.Empty):
+                    index = running.pop(future := ended.get(timeout=_POLL_SECONDS))
+                    if error := self._error_of(future, stage, index):
+                        failure = failure or error
+                        waiting.clear()  # what is under way still ends, and is kept
+                    else:
+                        yield index
+        except Exception as lost:
+            if client.status == "running" and not isinstance(lost, OSError | CancelledError):
+                raise
+            raise VolnetError(
+                f"The scheduler at {self.cluster.scheduler or 'this machine'} was lost. "
+                "Repeat the command, which keeps the finished blocks."
+            ) from lost
         if failure:
             raise failure
 
-    def _poll(self, client: Client) -> None:
+    def _count_workers(self, client: Client) -> int:
         """Follow a cluster that grows and shrinks."""
         if client.status != "running":
             raise ConnectionError
         present = len(client.nthreads())
-        if not present and not self._waiting and self.cluster.scheduler:
+        if not present and self._had_workers and self.cluster.scheduler:
             log.info("The scheduler at %s has no worker. Waiting for one.", self.cluster.scheduler)
-        self.size, self._waiting = max(present, 1), not present
+        self._had_workers = present > 0
+        return max(present, 1)
 
     def _error_of(self, future: Future, stage: Stage, index: int) -> VolnetError | None:
         try:
@@ -174,18 +147,20 @@ class Pool(contextlib.ExitStack):
                 f"Install volnet {__version__} where its scheduler and its workers run."
             )
 
-    @contextlib.contextmanager
-    def _noticing_loss(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            connected = self._client and self._client.status == "running"
-            if connected and not isinstance(error, OSError | CancelledError):
-                raise
-            raise VolnetError(
-                f"The scheduler at {self.cluster.scheduler or 'this machine'} was lost. "
-                "Repeat the command, which keeps the finished blocks."
-            ) from error
+
+@contextlib.contextmanager
+def local_workers(count: int) -> Iterator[Client]:
+    with contextlib.ExitStack() as stack:
+        # Workers import from their temporary folder, and Dask's usual one is shared by all users.
+        private = tempfile.mkdtemp(prefix="volnet-")
+        stack.callback(shutil.rmtree, private, ignore_errors=True)
+        stack.enter_context(dask.config.set({**_LOCAL, "temporary-directory": private}))
+        with _blocking_sigint():
+            local = _start(count, _security(Path(private, "key.pem")))
+            stack.callback(_stop, local)
+        client = Client(local, set_as_default=False)
+        stack.callback(_close, client)
+        yield client
 
 
 def _join(address: str) -> Client:

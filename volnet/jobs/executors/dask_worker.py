@@ -4,15 +4,17 @@ A net's buffers and numba's threads serve one caller, so everything that compute
 this module's. Dask's own threads read and write, two at a time, which overlaps the disk with the work.
 """
 
+import asyncio
 import contextlib
 import functools
 import logging
 import pickle
 import socket
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from pathlib import Path
 
 from distributed import get_worker
 
@@ -21,11 +23,15 @@ from volnet.errors import InputError, VolnetError, cause_of
 from volnet.jobs import writers
 from volnet.jobs.cluster import Cluster
 from volnet.jobs.job import Job
-from volnet.jobs.staged_output import StagedOutput
+from volnet.jobs.output import StagedOutput
 from volnet.machine import usable_cores
-from volnet.progress import silent
 
 TASKS_AT_ONCE = 2
+
+_computing = ThreadPoolExecutor(1, "volnet-compute")
+_opening, _slots = threading.RLock(), threading.Semaphore(TASKS_AT_ONCE)
+_open_jobs: dict[str, "_WorkerJob"] = {}
+"""At most one, under its run."""
 
 
 @dataclass(frozen=True)
@@ -36,7 +42,7 @@ class JobSpec:
     opener: bytes
     cluster: Cluster
     workers: int
-    directory: str
+    directory: Path
     finished: Sequence[bool]
     version: str
 
@@ -45,8 +51,19 @@ class _WorkerJob(Job):
     is_worker = True
 
     def __init__(self, spec: JobSpec, cores: int) -> None:
-        super().__init__(spec.cluster, silent, spec.workers)
-        self.spec, self.cores = spec, cores
+        if spec.version != __version__:
+            raise VolnetError(
+                f"It has volnet {__version__}, and the command {spec.version}. Install one on both."
+            )
+        super().__init__(spec.cluster)
+        self.spec, self.cores, self.workers = spec, cores, spec.workers
+        try:
+            self.enter(contextlib.chdir(spec.directory))
+            with logging_from(logging.ERROR, "volnet"):  # the command has given the same notices
+                self.stages = {stage.name: stage for stage in pickle.loads(spec.opener)(self)}
+        except BaseException:
+            self.close()
+            raise
 
     def _open(self, output: StagedOutput) -> None:
         output.finished = self.spec.finished[len(self.outputs)]
@@ -67,60 +84,45 @@ class _WorkerJob(Job):
         return super().threads(given) or min(self.cores, usable_cores())
 
 
-class _Executor:
-    """The one job that this process has open."""
-
-    def __init__(self) -> None:
-        self.computing = ThreadPoolExecutor(1, "volnet-compute")
-        self.opening, self.slots = threading.Lock(), threading.Semaphore(TASKS_AT_ONCE)
-        self.job: _WorkerJob | None = None
-
-    def do(self, spec: JobSpec, name: str, index: int, cores: int) -> None:
-        with self.opening:
-            if self.job is None or self.job.spec.run != spec.run:
-                self.clear()
-                self.computing.submit(self._open, spec, cores).result()
-            self.slots.acquire()
-        try:
-            assert self.job
-            stage = self.stages[name]
-            result = self.computing.submit(stage.call, "compute", index, stage.call("read", index)).result()
-            with stage.naming("write", index):
-                stage.write(index, result)
-                for output in self.job.pending:
-                    output.sync()
-        finally:
-            self.slots.release()
-
-    def _open(self, spec: JobSpec, cores: int) -> None:
-        if spec.version != __version__:
-            raise VolnetError(
-                f"It has volnet {__version__}, and the command {spec.version}. Install one on both."
-            )
-        log = logging.getLogger("volnet")
-        with contextlib.ExitStack() as undoing:
-            job = undoing.enter_context(_WorkerJob(spec, cores))
-            job.enter(contextlib.chdir(spec.directory))
-            level = log.level
-            try:
-                log.setLevel(logging.ERROR)  # the command has given the same notices
-                self.stages = {stage.name: stage for stage in pickle.loads(spec.opener)(job)}
-            finally:
-                log.setLevel(level)
-            self.job = job
-            undoing.pop_all()
-
-    def clear(self) -> None:
-        """Close the job, once its tasks here have ended. `opening` is held."""
-        for _ in range(TASKS_AT_ONCE):
-            self.slots.acquire()
-        job, self.job, self.stages = self.job, None, {}
-        self.slots.release(TASKS_AT_ONCE)
-        if job:
-            self.computing.submit(job.close).result()
+@contextlib.contextmanager
+def logging_from(level: int, name: str) -> Iterator[None]:
+    logger = logging.getLogger(name)
+    before = logger.level
+    logger.setLevel(level)
+    try:
+        yield
+    finally:
+        logger.setLevel(before)
 
 
-_executor = _Executor()
+def _do(spec: JobSpec, name: str, index: int, cores: int) -> None:
+    with _opening:
+        if spec.run not in _open_jobs:
+            for run in list(_open_jobs):
+                _close(run)
+            _open_jobs[spec.run] = _computing.submit(_WorkerJob, spec, cores).result()
+        job = _open_jobs[spec.run]
+        _slots.acquire()
+    try:
+        stage = job.stages[name]
+        result = _computing.submit(stage.call, "compute", index, stage.call("read", index)).result()
+        with stage.naming("write", index):
+            stage.write(index, result)
+            for output in job.pending:
+                output.sync()
+    finally:
+        _slots.release()
+
+
+def _close(run: str) -> None:
+    """Let go of a job's files and memory, once its tasks here have ended."""
+    with _opening:
+        if job := _open_jobs.pop(run, None):
+            for _ in range(TASKS_AT_ONCE):
+                _slots.acquire()
+            _slots.release(TASKS_AT_ONCE)
+            job.stages.clear()  # they refer to the job, and would wait for the garbage collector
+            _computing.submit(job.close).result()
 
 
 def run_task(spec: JobSpec, stage: str, index: int) -> VolnetError | None:
@@ -128,7 +130,7 @@ def run_task(spec: JobSpec, stage: str, index: int) -> VolnetError | None:
     worker = get_worker()
     where = "" if spec.cluster.workers else f"Worker {worker.address} on {socket.gethostname()}: "
     try:
-        _executor.do(spec, stage, index, worker.state.nthreads)
+        _do(spec, stage, index, worker.state.nthreads)
     except VolnetError as error:
         return (InputError if isinstance(error, InputError) else VolnetError)(f"{where}{error}")
     except MemoryError:
@@ -138,8 +140,5 @@ def run_task(spec: JobSpec, stage: str, index: int) -> VolnetError | None:
     return None
 
 
-def close_job(run: str) -> None:
-    """Let go of a job's files and memory."""
-    with _executor.opening:
-        if _executor.job and _executor.job.spec.run == run:
-            _executor.clear()
+async def close_job(run: str) -> None:
+    await asyncio.to_thread(_close, run)

@@ -14,18 +14,15 @@ from typing import Any
 from volnet.jobs.stages import Stage
 from volnet.progress import Progress, silent
 
+Tell = Callable[[int], None]
+
 
 def run_stage(stage: Stage, progress: Progress = silent) -> None:
     """Do every task in order, and keep no record."""
     run_tasks(stage, range(stage.count), lambda done: stage.show(progress, done, stage.count))
 
 
-def run_tasks(
-    stage: Stage,
-    todo: Sequence[int],
-    computed: Callable[[int], None],
-    written: Callable[[int], None] = lambda index: None,
-) -> None:
+def run_tasks(stage: Stage, todo: Sequence[int], computed: Tell, written: Tell = lambda index: None) -> None:
     """`computed` is told how many tasks are, and `written` which one is, in the writer's thread."""
 
     def write(index: int, result: Any) -> None:
