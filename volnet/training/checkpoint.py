@@ -63,9 +63,7 @@ def load_checkpoint(spec: Spec, folder: Path, record: Record, workers: int) -> t
         )
     log.info("Resuming after step %d.", record.step)
     if workers != record.workers:
-        log.info(
-            "The workers go from %d to %d, and with them the patches of a step.", record.workers, workers
-        )
+        log.info(f"The workers go from {record.workers} to {workers}, and with them the patches of a step.")
     return model, unpack_tensors(state, folder / STATE)
 
 

@@ -37,9 +37,8 @@ class Learner:
         self.optimizer = build_optimizer(network, settings.optimizer)
         self.device = next(network.parameters()).device
         keys = {weight: key for key, weight in network.named_parameters()}
-        self.trainable = {
-            keys[weight]: weight for each in self.optimizer.param_groups for weight in each["params"]
-        }
+        weights = (weight for each in self.optimizer.param_groups for weight in each["params"])
+        self.trainable = {keys[weight]: weight for weight in weights}
         self._current = network.state_dict()
         self.average = clone(self._current) if settings.average else self._current
 
@@ -90,10 +89,8 @@ class Learner:
         norm = torch.nn.utils.get_total_norm(list(gradients.values()), foreach=True)
         if not norm.isfinite():
             raise Diverged(f"the gradient is not finite in {_not_finite(gradients) or 'its norm'}")
-        if self.settings.clip and norm > self.settings.clip:
-            torch.nn.utils.clip_grads_with_norm_(
-                self.trainable.values(), self.settings.clip, norm, foreach=True
-            )
+        if (limit := self.settings.clip) and norm > limit:
+            torch.nn.utils.clip_grads_with_norm_(self.trainable.values(), limit, norm, foreach=True)
 
     def _update(self, step: int, rate: float) -> None:
         for group in self.optimizer.param_groups:

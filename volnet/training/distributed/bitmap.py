@@ -34,13 +34,7 @@ def encode(residual: Tensor, threshold: Tensor) -> Tensor:
     """The message for a flat float32 residual. What it says is taken off the residual."""
     reached, negative = residual.abs() >= threshold, residual <= threshold / -2
     residual -= _values(reached, negative, threshold)
-    places = _places(residual.device)
-    low, high = (
-        (functional.pad(bits, (0, -len(bits) % _PER_WORD)).view(-1, _PER_WORD) * places).sum(
-            1, dtype=torch.int32
-        )
-        for bits in (reached, negative)
-    )
+    low, high = _pack(reached), _pack(negative)
     header = low.new_tensor([len(residual), len(low), 0, VERSION])
     header[2] = threshold.view(torch.int32)
     return torch.cat([header, low | high << _PER_WORD])
@@ -57,6 +51,11 @@ def _values(reached: Tensor, negative: Tensor, threshold: Tensor) -> Tensor:
     whole = reached.float()
     # Arithmetic, since choosing by random bits is several times slower on a CPU.
     return whole.addcmul_(negative.float(), whole.mul(-1.5).sub_(0.5)).mul_(threshold)
+
+
+def _pack(bits: Tensor) -> Tensor:
+    rows = functional.pad(bits, (0, -len(bits) % _PER_WORD)).view(-1, _PER_WORD)
+    return (rows * _places(bits.device)).sum(1, dtype=torch.int32)
 
 
 def _places(device: torch.device) -> Tensor:

@@ -140,7 +140,6 @@ class Rendezvous:
 
 def _other_machine(connection: socket.socket) -> str | None:
     """The address of the far end, unless that is on this machine, which each worker knows its own way to."""
-    own, far = (
-        end[0].removeprefix("::ffff:") for end in (connection.getsockname(), connection.getpeername())
-    )
+    ends = connection.getsockname(), connection.getpeername()
+    own, far = (end[0].removeprefix("::ffff:") for end in ends)
     return None if far == own or ipaddress.ip_address(far).is_loopback else far
