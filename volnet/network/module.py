@@ -107,9 +107,15 @@ class Network(nn.Module):
         """A node's value, from those of the nodes that its edges read."""
         graph = self.graph
         parts = [self.apply_edge(edge, values[graph.edges[edge].source]) for edge in graph.into(name)]
-        combined = _combine(graph.nodes[name], parts)
+        x = combined = _combine(graph.nodes[name], parts)  # it may be another node's value, which must stay
         del parts
-        return self.finish_node(name, combined, activate=activate)
+        if (bias := self.bias(name)) is not None:
+            x = x + bias.to(x.dtype).view(-1, 1, 1, 1)
+        if (norm := self.norm(name)) is not None:
+            self._check_enough_to_normalise(name, x, norm)
+            x = norm(x)
+        activation = graph.nodes[name].activation
+        return apply_activation(activation, x, in_place=x is not combined) if activate else x
 
     def context(self, edge_name: str) -> Context:
         return Context(self.graph.windows[edge_name], self.graph.dilation(edge_name), self.training)
@@ -118,18 +124,6 @@ class Network(nn.Module):
         edge = self.graph.edges[edge_name]
         kernel = self.kernel(edge_name) if isinstance(edge, Weighted) else None
         return edge.apply(x, self.context(edge_name)._replace(kernel=kernel))
-
-    def finish_node(self, name: str, combined: Tensor, *, activate: bool = True) -> Tensor:
-        """Bias, norm and activation. `combined` is left as it is, since it may be another node's value."""
-        x = combined
-        if (bias := self.bias(name)) is not None:
-            x = x + bias.to(x.dtype).view(-1, 1, 1, 1)
-        if (norm := self.norm(name)) is not None:
-            self._check_enough_to_normalise(name, x, norm)
-            x = norm(x)
-        if not activate:
-            return x
-        return apply_activation(self.graph.nodes[name].activation, x, in_place=x is not combined)
 
     def _check_enough_to_normalise(self, name: str, x: Tensor, norm: nn.Module) -> None:
         node = self.graph.nodes[name]

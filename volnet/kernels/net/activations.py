@@ -4,9 +4,9 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from volnet.kernels.net.jobs import View, helper, voxel
+from volnet.kernels.net.jobs import View, grid, helper
 from volnet.kernels.net.routines import call, routine
-from volnet.kernels.net.vectors import LANES, Code, Int, Pointer, Vector
+from volnet.kernels.net.vectors import Code, Extent, Grid, Pointer, Vector
 
 
 def _polynomial(x: Vector, coefficients: list[float]) -> Vector:
@@ -77,40 +77,24 @@ GRADIENTS: dict[str, Callable[[Vector, Vector, Vector, Vector], Vector]] = {
 
 @routine
 def finish_rectangle(
-    code: Code,
-    function: str,
-    *,
-    source: Pointer,
-    source_row: Int,
-    addend: Pointer,
-    addend_row: Int,
-    addend_column: Int,
-    target: Pointer,
-    target_row: Int,
-    target_column: Int,
-    bias: Pointer,
-    rows: Int,
-    columns: Int,
-    floats: Int,
+    code: Code, function: str, sums: Grid, addend: Grid, target: Grid, table: Pointer, size: Extent
 ) -> None:
-    """`target = function(source + addend + bias)`. The function's two arguments follow the bias."""
-    a, b = bias.broadcast(floats), bias.broadcast(floats + 1)
-    with code.range(rows) as row, code.range(columns) as column, code.range(floats, step=LANES) as lane:
-        total = source[row * source_row + column * floats + lane] + bias[lane]
-        total += addend[row * addend_row + column * addend_column + lane]
-        place = target + (row * target_row + column * target_column + lane)
-        (place + columns * target_column).prefetch()  # where the next rectangle goes
-        place[0] = FUNCTIONS[function](total, a, b)
+    """`target = function(sums + addend + bias)`. `table` has the function's arguments, then the bias."""
+    a, b, bias = table.broadcast(0), table.broadcast(1), table + size.floats
+    with code.over(size) as place:
+        total = sums.at(*place)[0] + bias[place[2]] + addend.at(*place)[0]
+        (target.at(*place) + size.columns * target.column).prefetch()  # where the next rectangle goes
+        target.at(*place)[0] = FUNCTIONS[function](total, a, b)
 
 
 class Finish(NamedTuple):
     """Where a convolution's sums go, and what happens to them on the way."""
 
-    routine: int  # finish_rectangle
-    bias: int
-    floats: int
-    addend: View  # zeros with no steps, where there is none
-    target: View
+    routine: int = 0  # finish_rectangle
+    table: int = 0
+    floats: int = 0
+    addend: View = View()  # zeros with no steps, where there is none
+    target: View = View()
 
 
 @helper
@@ -118,7 +102,5 @@ def finish(
     how: Any, sums: int, sums_row: int, place: tuple[int, ...], size: tuple[int, int], gaps: tuple[int, int]
 ) -> None:
     """Finish `size` rows and columns of sums into voxels `gaps` apart, from `place` = (n, z, y, x) on."""
-    n, z, y, x = place
-    addend = (voxel(how.addend, n, z, y, x), how.addend.y_step * gaps[0], how.addend.x_step * gaps[1])
-    target = (voxel(how.target, n, z, y, x), how.target.y_step * gaps[0], how.target.x_step * gaps[1])
-    call(how.routine, (sums, sums_row) + addend + target + (how.bias, size[0], size[1], how.floats))  # noqa: RUF005
+    ends = grid(how.addend, place, gaps[0], gaps[1]) + grid(how.target, place, gaps[0], gaps[1])
+    call(how.routine, (sums, sums_row, how.floats, *ends, how.table, *size, how.floats))

@@ -21,20 +21,23 @@ helper = register_jitable(error_model="numpy", _nrt=False)
 class View(NamedTuple):
     """A channels-last volume in memory, counted in floats. Each voxel's last vector may be read whole."""
 
-    address: int
-    batch: int
-    depth: int
-    height: int
-    width: int
-    batch_step: int
-    z_step: int
-    y_step: int
-    x_step: int
+    address: int = 0
+    batch: int = 0
+    depth: int = 0
+    height: int = 0
+    width: int = 0
+    batch_step: int = 0
+    z_step: int = 0
+    y_step: int = 0
+    x_step: int = 0
 
 
 @helper
-def voxel(view: Any, n: int, z: int, y: int, x: int) -> int:
-    return view.address + n * view.batch_step + z * view.z_step + y * view.y_step + x * view.x_step
+def grid(view: Any, place: tuple[int, ...], y_gap: int = 1, x_gap: int = 1) -> tuple[int, int, int]:
+    """The voxels of a slice from `place` = (n, z, y, x) on, as a routine's `Grid`."""
+    n, z, y, x = place
+    start = view.address + n * view.batch_step + z * view.z_step + y * view.y_step + x * view.x_step
+    return start, view.y_step * y_gap, view.x_step * x_gap
 
 
 def record_type(kind: type) -> np.dtype:
@@ -116,16 +119,12 @@ class Driver:
 
     def __call__(self, job: tuple[Any, ...], *, scratch: int = 0) -> None:
         """Run the job, with `scratch` floats for each thread."""
+        count, scratch, counter = numba.get_num_threads(), staggered(scratch), np.zeros(1, np.int64)
         with self._turn:
-            self._run(job, scratch)
-
-    def _run(self, job: tuple[Any, ...], scratch: int) -> None:
-        compiled, job_record, worker_record = self._compile(type(job))
-        count, scratch = numba.get_num_threads(), staggered(scratch)
-        if Driver._scratch.size < count * scratch:
-            Driver._scratch = aligned_floats(count * scratch)
-        memory, counter = Driver._scratch, np.zeros(1, np.int64)
-        start, shared = address_of(memory), counter.ctypes.data
-        workers = np.array([(i, count, start + i * scratch, shared, 0) for i in range(count)], worker_record)
-        jobs = np.array([job], job_record)
-        _run_on_threads(compiled.address, jobs.ctypes.data, workers.ctypes.data, workers.itemsize, count)
+            compiled, job_record, worker_record = self._compile(type(job))
+            if Driver._scratch.size < count * scratch:
+                Driver._scratch = aligned_floats(count * scratch)
+            start, shared = address_of(Driver._scratch), counter.ctypes.data
+            each = [(thread, count, start + thread * scratch, shared, 0) for thread in range(count)]
+            jobs, workers = np.array([job], job_record), np.array(each, worker_record)
+            _run_on_threads(compiled.address, jobs.ctypes.data, workers.ctypes.data, workers.itemsize, count)

@@ -10,11 +10,9 @@ _CHAINS = 12  # independent sums, enough to hide the latency of each
 
 
 @routine
-def _spin_row(code: Code, *, memory: Pointer, rounds: Int) -> None:
-    for chain in range(_CHAINS + 1):
-        memory[chain * LANES] = memory[chain * LANES] * 0
-    factor = memory[_CHAINS * LANES]
-    sums = [Register(memory[chain * LANES]) for chain in range(_CHAINS)]
+def _spin_row(code: Code, memory: Pointer, rounds: Int) -> None:
+    factor = memory[_CHAINS * LANES] * 0  # LLVM cannot tell that these are zeros, since one might be NaN
+    sums = [Register(memory[chain * LANES] * 0) for chain in range(_CHAINS)]
     with code.range(rounds):
         for total in sums:
             total.value = total.value * factor + factor

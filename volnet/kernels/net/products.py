@@ -1,5 +1,6 @@
 """Matrix products whose sums stay in registers: the inner loop of every convolution."""
 
+import itertools
 from typing import Any, NamedTuple
 
 from volnet.kernels.net.jobs import helper
@@ -16,7 +17,6 @@ def _multiply_panel(
     code: Code,
     vectors: int,
     lookup: str,
-    *,
     a: Pointer,
     a_row: Int,
     a_depth: Int,
@@ -52,20 +52,17 @@ def _multiply_panel(
                 left = start.broadcast(along)
                 for total, value in zip(row, right, strict=True):
                     total.value += left * value
-        cells = [
-            (c + (first + r) * c_row + column, total)
-            for r, row in enumerate(sums)
-            for column, total in zip(columns, row, strict=True)
-        ]
+        places = [c + (first + r) * c_row + column for r in range(count) for column in columns]
+        cells = list(zip(places, itertools.chain(*sums), strict=True))
         with code.unless_zero(accumulate):
             for place, total in cells:
                 total.value += place[0]
         for place, total in cells:
             place[0] = total.value
 
-    done = None
+    done: Int | int = 0
     for count in (_ROWS[vectors], *(fewer for fewer in (4, 2, 1) if fewer < _ROWS[vectors])):
-        stop = rows - (rows - done if done else rows) % count
+        stop = rows - (rows - done) % count
         with code.range(stop, start=done, step=count) as first:
             block(first, count)
         done = stop
@@ -102,9 +99,8 @@ def multiply_packed(
     for column in range(0, panels.columns, panels.width):
         width = min(panels.width, panels.columns - column)
         panel = panels.routine if width == panels.width else panels.last_routine
-        call(
-            panel, (a, a_row, 1, table, b + column * depth, width, c + column, panels.columns, rows, depth, 0)
-        )
+        filters = b + column * depth
+        call(panel, (a, a_row, 1, table, filters, width, c + column, panels.columns, rows, depth, 0))
 
 
 @helper

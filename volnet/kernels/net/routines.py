@@ -8,6 +8,7 @@ Every address of data counts floats, not bytes, so that drivers add plain elemen
 
 import functools
 import inspect
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -30,26 +31,30 @@ def _write_body(typing: Any, name: Any, arguments: Any) -> Any:
     if not isinstance(name, types.StringLiteral):
         return None
     write, constants = _writers[name.literal_value]
-    parameters = [p for p in inspect.signature(write).parameters.values() if p.kind is p.KEYWORD_ONLY]
+    parameters = list(inspect.signature(write).parameters.values())[1 + len(constants) :]
 
     def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
-        named: dict[str, Int | Pointer] = {}
-        for position, parameter in enumerate(parameters):
-            number = builder.load(builder.gep(values[1], [_INDEX(position)]))
-            if parameter.annotation is Pointer:
-                place = builder.inttoptr(builder.mul(number, _INDEX(4)), ir.FloatType().as_pointer())
-                named[parameter.name] = Pointer(builder, place)
-            else:
-                named[parameter.name] = Int(builder, number)
-        write(Code(builder), *constants, **named)
+        numbers = (builder.load(builder.gep(values[1], [_INDEX(position)])) for position in itertools.count())
+
+        def read(kind: Any) -> Any:
+            if kind is Pointer:
+                address = builder.mul(next(numbers), _INDEX(4))
+                return Pointer(builder, builder.inttoptr(address, ir.FloatType().as_pointer()))
+            return (
+                Int(builder, next(numbers))
+                if kind is Int
+                else kind(*map(read, kind.__annotations__.values()))
+            )
+
+        write(Code(builder), *constants, *(read(parameter.annotation) for parameter in parameters))
 
     return types.none(name, arguments), generate
 
 
 def routine(write: Callable[..., None]) -> Callable[..., int]:
-    """Turn `write(code, *constants, **arguments)` into a function from constants to a routine's address.
+    """Turn `write(code, *constants, *arguments)` into a function from constants to a routine's address.
 
-    The keyword-only arguments, each an `Int` or a `Pointer`, are what `call` passes, in that order.
+    The arguments, each an `Int`, a `Pointer` or a named tuple of those, are what `call` passes.
     """
 
     @functools.cache

@@ -6,7 +6,7 @@ import numpy as np
 
 from volnet.kernels.net.algorithms import Algorithm
 from volnet.kernels.net.routines import routine
-from volnet.kernels.net.vectors import LANES, Code, Int, Pointer
+from volnet.kernels.net.vectors import LANES, Code, Extent, Grid, Int, Pointer
 
 
 def multiply_by(matrix: np.ndarray, values: list[Any]) -> list[Any]:
@@ -18,9 +18,16 @@ def multiply_by(matrix: np.ndarray, values: list[Any]) -> list[Any]:
     """
     matrix = matrix.round(12)
     if pairs := _twin_rows(matrix.T):
-        return _share_columns(matrix, values, pairs)
+        values = list(values)
+        for i, j in pairs:
+            values[i], values[j] = values[i] + values[j], values[i] - values[j]
+        return multiply_by(_split_twins(matrix.T, pairs).T, values)
     if pairs := _twin_rows(matrix):
-        return _share_rows(matrix, values, pairs)
+        results = multiply_by(_split_twins(matrix, pairs), values)
+        for i, j in pairs:
+            parts = [results[i], results[j]]
+            results[i], results[j] = (_weighted_sum(np.array([1, sign]), parts) for sign in (1, -1))
+        return results
     return [_weighted_sum(row, values) for row in matrix]
 
 
@@ -46,21 +53,6 @@ def _split_twins(matrix: np.ndarray, pairs: list[tuple[int, int]]) -> np.ndarray
     return split
 
 
-def _share_columns(matrix: np.ndarray, values: list[Any], pairs: list[tuple[int, int]]) -> list[Any]:
-    values = list(values)
-    for i, j in pairs:
-        values[i], values[j] = values[i] + values[j], values[i] - values[j]
-    return multiply_by(_split_twins(matrix.T, pairs).T, values)
-
-
-def _share_rows(matrix: np.ndarray, values: list[Any], pairs: list[tuple[int, int]]) -> list[Any]:
-    results = multiply_by(_split_twins(matrix, pairs), values)
-    for i, j in pairs:
-        parts = [results[i], results[j]]
-        results[i], results[j] = (_weighted_sum(np.array([1, sign]), parts) for sign in (1, -1))
-    return results
-
-
 def _weighted_sum(weights: np.ndarray, values: list[Any]) -> Any:
     terms = [(float(w), value) for w, value in zip(weights, values, strict=True) if w and value is not None]
     total = None
@@ -76,36 +68,28 @@ def transform(
     algorithm: Algorithm,
     role: str,
     prefetch: str,
-    *,
-    source: Pointer,
-    source_step: Int,
-    source_line: Int,
-    target: Pointer,
-    target_step: Int,
-    target_line: Int,
+    source: Grid,
+    target: Grid,
     lines: Int,
     floats: Int,
     part_step: Int,
     first: Int,
     ahead: Int,
 ) -> None:
-    """Transform `lines` lines of elements of `floats` floats each.
+    """Transform the first `lines` rows of `source`, whose elements have `floats` floats each.
 
-    A line's elements are `step` apart, and lines `line` apart. On the side that is not points, imaginary
-    parts lie `part_step` behind the real ones. The source is a ring that starts at its element `first`.
+    On the side that is not points, imaginary parts lie `part_step` behind the real ones.
+    Each row of the source is a ring that starts at its element `first`.
     `prefetch` names the side, "source" or "target", that will soon be needed `ahead` floats further on.
     """
     stages = algorithm.stages(role)
     parts = (1, algorithm.parts) if role in ("output", "filter_adjoint") else (algorithm.parts, 1)
     before, after = stages[0].shape[1] // parts[0], len(stages[-1]) // parts[1]
-    sources = [
-        (first + i).wrapped(before) * source_step + part_step * j
-        for j in range(parts[0])
-        for i in range(before)
-    ]
-    targets = [target_step * i + part_step * j for j in range(parts[1]) for i in range(after)]
+    ring = [source.column * (first + i).wrapped(before) for i in range(before)]
+    sources = [offset + part_step * j for j in range(parts[0]) for offset in ring]
+    targets = [target.column * i + part_step * j for j in range(parts[1]) for i in range(after)]
     with code.range(lines) as line, code.range(floats, step=LANES) as lane:
-        read, write = source + (line * source_line + lane), target + (line * target_line + lane)
+        read, write = source.at(line, 0, lane), target.at(line, 0, lane)
         for offset in {"source": sources, "target": targets}.get(prefetch, []):
             ((read if prefetch == "source" else write) + ahead + offset).prefetch()
         values = [read[offset] for offset in sources]
@@ -116,25 +100,12 @@ def transform(
 
 
 @routine
-def copy_rectangle(
-    code: Code,
-    *,
-    source: Pointer,
-    source_row: Int,
-    source_column: Int,
-    target: Pointer,
-    target_row: Int,
-    rows: Int,
-    columns: Int,
-    floats: Int,
-) -> None:
-    """Copy voxels of `floats` floats into rows where they lie side by side."""
-    with code.range(rows) as row, code.range(columns) as column, code.range(floats, step=LANES) as lane:
-        value = source[row * source_row + column * source_column + lane]
-        target[row * target_row + column * floats + lane] = value
+def copy_rectangle(code: Code, source: Grid, target: Grid, size: Extent) -> None:
+    with code.over(size) as place:
+        target.at(*place)[0] = source.at(*place)[0]
 
 
 @routine
-def clear(code: Code, *, target: Pointer, floats: Int) -> None:
+def clear(code: Code, target: Pointer, floats: Int) -> None:
     with code.range(floats, step=LANES) as lane:
         target[lane] = 0.0

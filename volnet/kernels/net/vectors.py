@@ -9,7 +9,7 @@ import contextlib
 import platform
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Any, NamedTuple
 
 from llvmlite import ir
 from numba.core import cgutils
@@ -46,21 +46,22 @@ class _Value:
     value: Any
 
 
-class Int(_Value):
-    def _raw(self, other: "Int | int") -> Any:
-        return other.value if isinstance(other, Int) else _INDEX(other)
+def _index(operand: "Int | int") -> Any:
+    return operand.value if isinstance(operand, Int) else _INDEX(operand)
 
+
+class Int(_Value):
     def __add__(self, other: "Int | int") -> "Int":
-        return Int(self.builder, self.builder.add(self.value, self._raw(other)))
+        return Int(self.builder, self.builder.add(self.value, _index(other)))
 
     def __sub__(self, other: "Int | int") -> "Int":
-        return Int(self.builder, self.builder.sub(self.value, self._raw(other)))
+        return Int(self.builder, self.builder.sub(self.value, _index(other)))
 
     def __mul__(self, other: "Int | int") -> "Int":
-        return Int(self.builder, self.builder.mul(self.value, self._raw(other)))
+        return Int(self.builder, self.builder.mul(self.value, _index(other)))
 
     def __mod__(self, other: int) -> "Int":
-        return Int(self.builder, self.builder.urem(self.value, self._raw(other)))
+        return Int(self.builder, self.builder.urem(self.value, _index(other)))
 
     def wrapped(self, size: int) -> "Int":
         """`self % size` for a value below twice `size`, without dividing."""
@@ -86,9 +87,8 @@ class Vector(_Value):
     """`LANES` floats."""
 
     def _apply(self, operation: str, left: "Vector | float", right: "Vector | float") -> "Vector":
-        return Vector(
-            self.builder, getattr(self.builder, operation)(_floats(left), _floats(right), flags=_FUSE)
-        )
+        write = getattr(self.builder, operation)
+        return Vector(self.builder, write(_floats(left), _floats(right), flags=_FUSE))
 
     def __add__(self, other: "Vector | float") -> "Vector":
         return self._apply("fadd", self, other)
@@ -138,8 +138,7 @@ class Pointer(_Value):
     """A place in memory. Offsets count floats, and `pointer[offset]` is the vector that starts there."""
 
     def __add__(self, offset: Int | int) -> "Pointer":
-        step = offset.value if isinstance(offset, Int) else _INDEX(offset)
-        return Pointer(self.builder, self.builder.gep(self.value, [step]))
+        return Pointer(self.builder, self.builder.gep(self.value, [_index(offset)]))
 
     def _as(self, kind: ir.Type) -> Any:
         return self.builder.bitcast(self.value, kind.as_pointer())
@@ -156,9 +155,9 @@ class Pointer(_Value):
         first = self.builder.insert_element(_FLOATS(None), scalar, ir.IntType(32)(0))
         return Vector(self.builder, self.builder.shuffle_vector(first, first, _WORDS(None)))
 
-    def entry(self, index: Int) -> Int:
+    def entry(self, index: Int | int) -> Int:
         """An entry of the table of 64-bit integers that starts here."""
-        return Int(self.builder, self.builder.load(self.builder.gep(self._as(_INDEX), [index.value])))
+        return Int(self.builder, self.builder.load(self.builder.gep(self._as(_INDEX), [_index(index)])))
 
     def prefetch(self) -> None:
         """Start to bring this line into the cache. Any address is safe."""
@@ -168,23 +167,35 @@ class Pointer(_Value):
         self.builder.call(function, [self._as(ir.IntType(8)), word(0), word(2), word(1)])
 
 
-Held = TypeVar("Held", Vector, Pointer)
+class Grid(NamedTuple):
+    """Voxels in memory, whose rows and columns lie these many floats apart."""
+
+    start: Pointer
+    row: Int
+    column: Int
+
+    def at(self, row: Int, column: Int | int, lane: Int) -> Pointer:
+        return self.start + (self.row * row + self.column * column + lane)
 
 
-class Register(Generic[Held]):
-    """A value that a run-time loop updates."""
+class Extent(NamedTuple):
+    rows: Int
+    columns: Int
+    floats: Int  # of each voxel
 
-    def __init__(self, initial: Held) -> None:
-        self._kind: type[Held] = type(initial)
-        self._builder: ir.IRBuilder = initial.builder
-        self._slot = cgutils.alloca_once_value(initial.builder, initial.value)
+
+class Register:
+    """A vector that a run-time loop updates."""
+
+    def __init__(self, initial: Vector) -> None:
+        self._builder, self._slot = initial.builder, cgutils.alloca_once_value(initial.builder, initial.value)
 
     @property
-    def value(self) -> Held:
-        return self._kind(self._builder, self._builder.load(self._slot))
+    def value(self) -> Vector:
+        return Vector(self._builder, self._builder.load(self._slot))
 
     @value.setter
-    def value(self, new: Held) -> None:
+    def value(self, new: Vector) -> None:
         self._builder.store(new.value, self._slot)
 
 
@@ -198,12 +209,16 @@ class Code:
         return Vector(self.builder, _floats(0))
 
     @contextlib.contextmanager
-    def range(self, stop: Int, *, start: Int | None = None, step: int = 1) -> Iterator[Int]:
-        first = start.value if start else _INDEX(0)
-        with cgutils.for_range_slice(self.builder, first, stop.value, _INDEX(step)) as (index, _):
+    def range(self, stop: Int, *, start: Int | int = 0, step: int = 1) -> Iterator[Int]:
+        with cgutils.for_range_slice(self.builder, _index(start), stop.value, _INDEX(step)) as (index, _):
             yield Int(self.builder, index)
 
     @contextlib.contextmanager
-    def unless_zero(self, flag: Int) -> Iterator[None]:
-        with self.builder.if_then(self.builder.icmp_signed("!=", flag.value, _INDEX(0))):
-            yield
+    def over(self, size: Extent) -> Iterator[tuple[Int, Int, Int]]:
+        """A loop over the place of each vector, as `Grid.at` takes it."""
+        rows, columns, floats = size
+        with self.range(rows) as row, self.range(columns) as column, self.range(floats, step=LANES) as lane:
+            yield row, column, lane
+
+    def unless_zero(self, flag: Int) -> contextlib.AbstractContextManager[Any]:
+        return self.builder.if_then(self.builder.icmp_signed("!=", flag.value, _INDEX(0)))

@@ -1,74 +1,16 @@
-"""Passes that treat each voxel alone: bias, batch norm and activation, and their gradients.
+"""Passes that treat each voxel alone: bias, batch norm and activation, and their gradients."""
 
-A formula takes a vector from each of its volumes, then its per-channel constants, then the two arguments
-of the activation. It returns what to store, or None, and the terms to sum over all voxels.
-"""
-
-import inspect
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from volnet.kernels.net.activations import FUNCTIONS, GRADIENTS
-from volnet.kernels.net.jobs import Driver, View, take, voxel
+from volnet.kernels.net.jobs import Driver, View, grid, take
 from volnet.kernels.net.routines import call, routine
-from volnet.kernels.net.taps import row_position
-from volnet.kernels.net.vectors import LANES, Code, Int, Pointer, Vector
+from volnet.kernels.net.taps import row_start
+from volnet.kernels.net.vectors import Code, Extent, Grid, Pointer
 
-Result = tuple[Vector | None, list[Vector]]
 MOST_SUMS = 2
+CONSTANTS = 4  # for each channel: centre, factor, shift and slope
 ROWS = 16  # in a piece of work
-
-
-def _add(_: str, x: Vector, y: Vector, /, a: Vector, b: Vector) -> Result:
-    return x + y, []
-
-
-def _scale(
-    function: str, x: Vector, /, centre: Vector, factor: Vector, shift: Vector, a: Vector, b: Vector
-) -> Result:
-    return FUNCTIONS[function]((x - centre) * factor + shift, a, b), []
-
-
-def _moments(_: str, x: Vector, /, centre: Vector, a: Vector, b: Vector) -> Result:
-    return None, [x - centre, (x - centre) * (x - centre)]
-
-
-def _activation_gradient(function: str, g: Vector, y: Vector, /, a: Vector, b: Vector) -> Result:
-    g = GRADIENTS[function](g, y, a, b)
-    return g, [g]
-
-
-def _norm_sums(
-    function: str, g: Vector, y: Vector, x: Vector, /, centre: Vector, a: Vector, b: Vector
-) -> Result:
-    g = GRADIENTS[function](g, y, a, b)
-    return None, [g, g * (x - centre)]
-
-
-def _norm_gradient(
-    function: str,
-    g: Vector,
-    y: Vector,
-    x: Vector,
-    /,
-    centre: Vector,
-    factor: Vector,
-    slope: Vector,
-    shift: Vector,
-    a: Vector,
-    b: Vector,
-) -> Result:
-    return GRADIENTS[function](g, y, a, b) * factor + ((x - centre) * slope + shift), []
-
-
-_FORMULAS: dict[str, Callable[..., Result]] = {
-    "add": _add,
-    "scale": _scale,
-    "moments": _moments,
-    "activation_gradient": _activation_gradient,
-    "norm_sums": _norm_sums,
-    "norm_gradient": _norm_gradient,
-}
 
 
 @routine
@@ -76,55 +18,59 @@ def formula_row(
     code: Code,
     formula: str,
     function: str,
-    *,
-    first: Pointer,
-    first_step: Int,
-    second: Pointer,
-    second_step: Int,
-    third: Pointer,
-    third_step: Int,
-    target: Pointer,
-    target_step: Int,
-    constants: Pointer,
+    xs: Grid,
+    ys: Grid,
+    gs: Grid,
+    target: Grid,
+    table: Pointer,
     sums: Pointer,
-    count: Int,
-    floats: Int,
+    size: Extent,
 ) -> None:
-    kinds = [parameter.kind for parameter in inspect.signature(_FORMULAS[formula]).parameters.values()]
-    volumes = [(first, first_step), (second, second_step), (third, third_step)]
-    volumes = volumes[: kinds.count(inspect.Parameter.POSITIONAL_ONLY) - 1]
-    per_channel = len(kinds) - len(volumes) - 3
-    arguments = [constants.broadcast(floats * per_channel + i) for i in range(2)]
-    with code.range(count) as x, code.range(floats, step=LANES) as lane:
-        values = [start[x * step + lane] for start, step in volumes]
-        values += [constants[floats * i + lane] for i in range(per_channel)]
-        stored, terms = _FORMULAS[formula](function, *values, *arguments)
-        if stored is not None:
-            target[x * target_step + lane] = stored
-        for i, term in enumerate(terms):
-            sums[floats * i + lane] += term
+    """A formula stores a value for each voxel, or sums terms over all of them, or does both.
+
+    `g` is the gradient of `y`, the function's result. The table's rows are the function's arguments, and then
+    the constants. LLVM drops the loads that a formula does not use.
+    """
+    a, b = table.broadcast(0), table.broadcast(1)
+    with code.over(size) as place:
+        x, y, g = (each.at(*place)[0] for each in (xs, ys, gs))
+        result, lane = target.at(*place), place[2]
+        centre, factor, shift, slope = (table[size.floats * (1 + row) + lane] for row in range(CONSTANTS))
+        if formula in ("activation_gradient", "norm_sums", "norm_gradient"):
+            g = GRADIENTS[function](g, y, a, b)
+        terms = []
+        match formula:
+            case "scale":
+                result[0] = FUNCTIONS[function]((x - centre) * factor + shift, a, b)
+            case "moments":
+                terms = [x - centre, (x - centre) * (x - centre)]
+            case "activation_gradient":
+                result[0], terms = g, [g]
+            case "norm_sums":
+                terms = [g, g * (x - centre)]
+            case "norm_gradient":
+                result[0] = g * factor + ((x - centre) * slope + shift)
+        for row, term in enumerate(terms):
+            sums[size.floats * row + lane] += term
 
 
 class Voxelwise(NamedTuple):
     routine: int
-    first: View
-    second: View
-    third: View
-    target: View
-    constants: int
+    table: int
     sums: int  # zero at first. Each piece of work has its own, which keeps them short and repeatable.
     floats: int
+    target: View
+    x: View
+    y: View
+    g: View
 
 
 @Driver
 def run_rows(job: Any, worker: Any) -> None:
-    a, b, c, target = job.first, job.second, job.third, job.target
-    rows = a.batch * a.depth * a.height
+    rows = job.x.batch * job.x.depth * job.x.height
     while take(worker, -(-rows // ROWS)):
-        index = worker.item
-        rest = (job.constants, job.sums + index * MOST_SUMS * job.floats, a.width, job.floats)
-        for row in range(index * ROWS, min((index + 1) * ROWS, rows)):
-            n, z, y = row_position(a, row)
-            two = (voxel(a, n, z, y, 0), a.x_step, voxel(b, n, z, y, 0), b.x_step)
-            others = (voxel(c, n, z, y, 0), c.x_step, voxel(target, n, z, y, 0), target.x_step)
-            call(job.routine, two + others + rest)
+        sums = job.sums + worker.item * MOST_SUMS * job.floats
+        for row in range(worker.item * ROWS, min((worker.item + 1) * ROWS, rows)):
+            place = row_start(job.x, row)
+            grids = grid(job.x, place) + grid(job.y, place) + grid(job.g, place) + grid(job.target, place)
+            call(job.routine, (*grids, job.table, sums, 1, job.x.width, job.floats))

@@ -1,7 +1,5 @@
 """The tuned engine: a net's layers on the vector kernels, forward and backward."""
 
-from typing import TypeGuard
-
 from volnet.spec import edges
 
 
@@ -10,5 +8,5 @@ def has_tuned_convolution(edge: edges.Edge) -> bool:
     return type(edge) is edges.Conv or (type(edge) is edges.ConvTranspose and edge.size == edge.stride)
 
 
-def has_tuned_maximum(edge: edges.Edge) -> TypeGuard[edges.MaxPool | edges.MaxFilter]:
+def has_tuned_maximum(edge: edges.Edge) -> bool:
     return type(edge) in (edges.MaxPool, edges.MaxFilter)

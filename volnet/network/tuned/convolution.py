@@ -13,7 +13,7 @@ from volnet.network.tuned.direct import Taps
 from volnet.network.tuned.layer import Ending, Function, Layer, Method
 from volnet.network.tuned.memory import Arena
 from volnet.network.tuned.tuning import Pass, choose, methods
-from volnet.network.tuned.voxelwise import activation_gradient, channel_sums
+from volnet.network.tuned.voxelwise import activation_gradient, moments
 
 
 @dataclass
@@ -119,7 +119,7 @@ class _Convolution(torch.autograd.Function):
         if y is not None:
             gradient, for_bias = activation_gradient(gradient, y, ctx.function, convolver.arena)
         elif needs_bias:
-            for_bias = channel_sums(gradient, convolver.arena)
+            for_bias = moments(gradient)[0].float()
         for_weight = convolver.weight_gradient(layer, x, gradient) if needs_weight else None
         for_x = convolver.input_gradient(layer, x, weight, gradient) if needs_x else None
         for_addend = gradient if needs_addend else None

@@ -16,7 +16,7 @@ from volnet.kernels.net.products import plan_panels
 from volnet.kernels.net.vectors import padded
 from volnet.network.tuned.layer import Ending, Layer, pack_panels, plan_finish
 from volnet.network.tuned.memory import Arena, address, view, window_offsets, windows
-from volnet.network.tuned.voxelwise import add, scale
+from volnet.network.tuned.voxelwise import scale
 
 
 def _gather(layer: Layer, x: Tensor, arena: Arena) -> tuple[Tensor, np.ndarray]:
@@ -30,6 +30,11 @@ def _gather(layer: Layer, x: Tensor, arena: Arena) -> tuple[Tensor, np.ndarray]:
         x = whole
     x = arena.readable(x, vectors=False)
     return x, np.add.outer(window_offsets(x, layer.kernel, layer.dilation), np.arange(layer.inputs)).ravel()
+
+
+def _job(layer: Layer, x: Tensor, offsets: np.ndarray, lookup: str, matrices: Tensor) -> taps.Job:
+    source, panels = windows(x, layer.size, layer.stride), plan_panels(padded(layer.outputs), lookup)
+    return taps.Job(source, address_of(offsets), offsets.size, panels, address(matrices))
 
 
 @dataclass(frozen=True)
@@ -49,15 +54,7 @@ class Taps:
         phases = taps.Phases(*(self.phases or (1, 1, 1)))
         y = arena.volume((*layer.shape[:2], *(n * by for n, by in zip(layer.size, phases, strict=True))))
         finish, _held = plan_finish(y, ending, arena)
-        job = taps.TapConvolution(
-            windows(x, layer.size, layer.stride),
-            address_of(offsets),
-            offsets.size,
-            plan_panels(finish.floats, "depth"),
-            address(filters),
-            phases,
-            finish,
-        )
+        job = _job(layer, x, offsets, "depth", filters)._replace(phases=phases, finish=finish)
         taps.convolve(job, scratch=taps.SPAN * finish.floats)
         return y
 
@@ -65,10 +62,7 @@ class Taps:
         (x, offsets), gradient = _gather(layer, x, arena), arena.readable(gradient)
         floats = padded(layer.outputs)
         sums = arena.floats(numba.get_num_threads() * offsets.size * floats).zero_()
-        source, panels = windows(x, layer.size, layer.stride), plan_panels(floats, "rows")
-        taps.weight_gradient(
-            taps.TapGradient(source, address_of(offsets), offsets.size, panels, view(gradient), address(sums))
-        )
+        taps.weight_gradient(_job(layer, x, offsets, "rows", sums)._replace(gradient=view(gradient)))
         total = sums.view(-1, *layer.kernel, layer.inputs, floats).sum(0)
         return total[..., : layer.outputs].permute(4, 3, 0, 1, 2)
 
@@ -88,7 +82,7 @@ class Direct:
     def convolve(self, layer: Layer, x: Tensor, filters: Tensor, ending: Ending, arena: Arena) -> Tensor:
         sums = torch.conv3d(_exact_input(layer, x), filters, None, layer.stride, 0, layer.dilation)
         if ending.addend is not None:
-            sums = add(sums, ending.addend, arena)
+            sums += ending.addend
         ones = torch.ones(layer.outputs, dtype=x.dtype)
         return scale(sums, None, ones, ending.bias, ending.function, arena)
 

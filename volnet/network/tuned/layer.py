@@ -1,6 +1,5 @@
 """What every way of convolving is told: the layer's geometry, and what follows its sums."""
 
-import math
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol
 
@@ -12,6 +11,7 @@ from volnet.kernels.net.activations import Finish, finish_rectangle
 from volnet.kernels.net.jobs import View
 from volnet.kernels.net.products import panel_width
 from volnet.kernels.net.vectors import padded
+from volnet.kernels.net.voxelwise import CONSTANTS
 from volnet.network.tuned.memory import Arena, address, view
 
 
@@ -41,11 +41,6 @@ class Layer:
     def extent(self) -> Triple:
         """The size of the input with its padding."""
         return triple((n - 1) * s + r + 1 for n, s, r in zip(self.size, self.stride, self.reach, strict=True))
-
-    @property
-    def products(self) -> int:
-        """The multiplications of a direct convolution."""
-        return math.prod((*self.shape, self.inputs, *self.kernel))
 
     def reversed(self, input_size: Triple) -> "Layer":
         """The layer that, with the kernel flipped, gives the gradient of the input. The stride is 1."""
@@ -86,26 +81,23 @@ class Method(Protocol):
 
 
 def constants_table(channels: int, rows: list[Tensor | None], function: Function) -> Tensor:
-    """Per-channel constants in whole vectors, then the function's arguments, then a row of zeros."""
-    floats = padded(channels)
-    table = torch.zeros((len(rows) + 1) * floats + 2, dtype=torch.float32)
+    """In whole vectors: the function's arguments, then rows of constants per channel, 0 by default."""
+    table = torch.zeros(1 + CONSTANTS, padded(channels), dtype=torch.float32)
     values = table.numpy()
-    for index, row in enumerate(rows):
+    values[0, :2] = function.a, function.b
+    for index, row in enumerate(rows, 1):
         if row is not None:
-            values[index * floats :][:channels] = row.detach().numpy()
-    values[len(rows) * floats :][:2] = function.a, function.b
+            values[index, :channels] = row.detach().numpy()
     return table
 
 
-def plan_finish(target: Tensor, ending: Ending, arena: Arena) -> tuple[Finish, list[Tensor]]:
+def plan_finish(target: Tensor, ending: Ending, arena: Arena) -> tuple[Finish, object]:
     """The kernels' record of an ending, and the tensors that it points into."""
-    floats = padded(target.shape[1])
     table = constants_table(target.shape[1], [ending.bias], ending.function)
-    held, addend = [table], View(address(table) + floats + 2, 0, 0, 0, 0, 0, 0, 0, 0)
-    if ending.addend is not None:
-        held.append(arena.readable(ending.addend))
-        addend = view(held[-1])
-    return Finish(finish_rectangle(ending.function.name), address(table), floats, addend, view(target)), held
+    addend = None if ending.addend is None else arena.readable(ending.addend)
+    start, floats, routine = address(table), table.shape[1], finish_rectangle(ending.function.name)
+    added = View(start + 2 * floats) if addend is None else view(addend)
+    return Finish(routine, start, floats, added, view(target)), (table, addend)
 
 
 def pack_panels(matrices: Tensor) -> Tensor:

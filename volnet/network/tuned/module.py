@@ -1,5 +1,7 @@
 """The net on the vector kernels. What they do not cover is left to PyTorch, node by node."""
 
+import functools
+import itertools
 import math
 from collections.abc import Mapping
 
@@ -70,12 +72,8 @@ class TunedNetwork(Network):
         if not whole or (len(inputs) > 1 and node.combine != "sum"):
             return super().compute_node(name, values, activate=activate)
         x = inputs.pop(last := whole[-1])
-        addend = None
-        for edge, source in inputs.items():
-            part = self.apply_edge(edge, source)
-            addend = part if addend is None else addend + part
-        if addend is not None:
-            addend = addend.expand(len(x), *shape)
+        others = itertools.starmap(self.apply_edge, inputs.items())
+        addend = functools.reduce(torch.add, others).expand(len(x), *shape) if inputs else None
         kernel, bias, norm = self.kernel(last), self.bias(name), self.norm(name)
         if isinstance(norm, nn.BatchNorm3d) and not norm.training and addend is None:
             factor, bias = _folded(norm, bias)
@@ -90,12 +88,10 @@ class TunedNetwork(Network):
         edge, context = self.graph.edges[edge_name], self.context(edge_name)
         if self._tuned(edge_name, x):
             return self._convolve(edge_name, x, self.kernel(edge_name), Ending())
-        size = self.graph.edge_shape(edge_name, x.shape)[1:]
         if has_tuned_maximum(edge) and _suits_kernels(x):
-            window = selection.Window(edge.size, context.dilation, triple(w.stride for w in context.windows))
-            return selection.Maximum.apply(context.pad(x, -math.inf), window, size, self._arena)
+            return selection.Maximum.apply(context.pad(x, -math.inf), self._layer(edge_name, x), self._arena)
         if type(edge) is edges.Crop and _suits_kernels(x) and x.requires_grad:
-            box = Box.of(size, (-window.before for window in context.windows))
+            box = Box.of(self.graph.edge_shape(edge_name, x.shape)[1:], (-w.before for w in context.windows))
             return selection.Crop.apply(x, box, self._arena)
         return super().apply_edge(edge_name, x)
 
@@ -103,27 +99,28 @@ class TunedNetwork(Network):
         return edge_name in self._convolvers and _suits_kernels(x) and _suits_kernels(self.weight(edge_name))
 
     def _convolve(self, edge_name: str, x: Tensor, kernel: Tensor, ending: Ending) -> Tensor:
+        return self._convolvers[edge_name](self._layer(edge_name, x), x, kernel, ending)
+
+    def _layer(self, edge_name: str, x: Tensor) -> Layer:
         edge, windows = self.graph.edges[edge_name], self.graph.windows[edge_name]
         outputs, *size = self.graph.edge_shape(edge_name, x.shape)
-        if isinstance(edge, edges.Conv):
-            dilation, pad = self.graph.dilation(edge_name), triple(w.before for w in windows)
-            layer = Layer(len(x), x.shape[1], outputs, triple(size), edge.size, dilation, edge.stride, pad)
-        else:
-            layer = Layer(len(x), x.shape[1], outputs, triple(x.shape[2:]), (1, 1, 1))
-        return self._convolvers[edge_name](layer, x, kernel, ending)
+        if not isinstance(edge, edges.Conv | edges.MaxFilter | edges.MaxPool):  # see `Spreader`
+            return Layer(len(x), x.shape[1], outputs, triple(x.shape[2:]), (1, 1, 1))
+        stride, pad = triple(w.stride for w in windows), triple(w.before for w in windows)
+        dilation = self.graph.dilation(edge_name)
+        return Layer(len(x), x.shape[1], outputs, triple(size), edge.size, dilation, stride, pad)
 
     def _normalise(self, name: str, x: Tensor, norm: nn.Module | None, activate: bool) -> Tensor:
         """The norm and activation of a sum that has its bias."""
         activation = self.graph.nodes[name].activation
         function = _fusable(activation) if activate else Function()
+        fused = function or Function()
         if norm is not None:
             self._check_enough_to_normalise(name, x, norm)
         if isinstance(norm, nn.BatchNorm3d) and norm.training:
-            x = voxelwise.BatchNorm.apply(
-                x, norm.weight, norm.bias, norm, function or Function(), self._arena
-            )
+            x = voxelwise.BatchNorm.apply(x, norm.weight, norm.bias, norm, fused, self._arena)
         elif isinstance(norm, nn.BatchNorm3d) and not torch.is_grad_enabled():
-            x = voxelwise.scale(x, None, *_folded(norm, None), function or Function(), self._arena)
+            x = voxelwise.scale(x, None, *_folded(norm, None), fused, self._arena)
         else:
             x, function = x if norm is None else norm(x), None
         return apply_activation(activation, x) if activate and not function else x

@@ -1,73 +1,55 @@
 """The edges that only select voxels: maxima over windows, and crops."""
 
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from volnet.geometry import Box, Triple
+from volnet.geometry import Box
 from volnet.kernels.net import maxima
 from volnet.kernels.net.jobs import address_of
 from volnet.kernels.net.vectors import padded
-from volnet.network.tuned.memory import Arena, address, view, window_offsets, windows
-
-_BAND = 4  # rows in a piece of work, at least
-
-
-class Window(NamedTuple):
-    size: Triple
-    dilation: Triple
-    stride: Triple
+from volnet.network.tuned.layer import Layer
+from volnet.network.tuned.memory import Arena, view, window_offsets, windows
 
 
-def _run(
-    window: Window, x: Tensor, y: Tensor, gradient: Tensor | None = None, sums: Tensor | None = None
-) -> None:
-    offsets = window_offsets(x, window.size, window.dilation)
-    job = maxima.Maximum(
-        routine=maxima.row_routine(offsets.size, gradient=sums is not None),
-        source=windows(x, y.shape[2:], window.stride),
-        result=view(y),
-        offsets=address_of(offsets),
-        taps=offsets.size,
-        floats=padded(x.shape[1]),
-        gradient=view(y if gradient is None else gradient),
-        sums=0 if sums is None else address(sums),
-        first=0,
-        band=_BAND,
-        period=_BAND,
-    )
-    overlap = (window.size[1] - 1) * window.dilation[1] // window.stride[1]
-    if sums is None or not overlap:
-        maxima.run_bands(job)
-        return
-    # Neighbouring bands add to the same voxels, so even bands run first, and odd ones after.
-    band = max(_BAND, overlap)
-    for first in (0, band):
-        maxima.run_bands(job._replace(first=first, band=band, period=2 * band))
+def _job(routine: Callable[[int], int], layer: Layer, x: Tensor, y: Tensor) -> tuple[maxima.Maximum, Any]:
+    """The kernels' record, and the offsets that it points into."""
+    offsets = window_offsets(x, layer.kernel, layer.dilation)
+    compiled = routine(offsets.size if offsets.size <= maxima.UNROLLED else 0)
+    ends = windows(x, layer.size, layer.stride), view(y)
+    return maxima.Maximum(compiled, address_of(offsets), offsets.size, padded(x.shape[1]), *ends), offsets
 
 
 class Maximum(torch.autograd.Function):
-    """The maxima of `size` windows."""
+    """The maximum of each of a layer's windows. `x` has its padding."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, window: Window, size: Triple, arena: Arena) -> Tensor:
-        x, y = arena.readable(x), arena.volume((*x.shape[:2], *size))
-        _run(window, x, y)
+    def forward(ctx: Any, x: Tensor, layer: Layer, arena: Arena) -> Tensor:
+        x, y = arena.readable(x), arena.volume(layer.shape)
+        job, _held = _job(maxima.maximum, layer, x, y)
+        maxima.run_bands(job)
         ctx.save_for_backward(x, y)
-        ctx.window, ctx.arena = window, arena
+        ctx.layer, ctx.arena = layer, arena
         return y
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        x, y = ctx.saved_tensors
-        sums = ctx.arena.zeros(x.shape)
+        (x, y), layer = ctx.saved_tensors, ctx.layer
+        gradient, sums = ctx.arena.readable(gradient), ctx.arena.zeros(x.shape)
         if x.stride() != sums.stride():  # the kernel finds a voxel of both by one offset
             x = ctx.arena.zeros(x.shape).copy_(x)
-        _run(ctx.window, x, y, ctx.arena.readable(gradient), sums)
-        return sums, None, None, None
+        job, _held = _job(maxima.maximum_gradient, layer, x, y)
+        job = job._replace(gradient=view(gradient), sums=windows(sums, layer.size, layer.stride))
+        # Where neighbouring bands add to the same voxels, even bands run first, and odd ones after.
+        overlap = layer.reach[1] // layer.stride[1]
+        band, turns = max(job.band, overlap), 2 if overlap else 1
+        for turn in range(turns):
+            maxima.run_bands(job._replace(first=turn * band, band=band, period=turns * band))
+        return sums, None, None
 
 
 class Crop(torch.autograd.Function):

@@ -11,9 +11,9 @@ from torch import Tensor
 from volnet.geometry import triple
 from volnet.kernels.net import tiled
 from volnet.kernels.net.algorithms import Algorithm
-from volnet.kernels.net.jobs import View, staggered
+from volnet.kernels.net.jobs import staggered
 from volnet.kernels.net.products import plan_panels
-from volnet.kernels.net.tiles import Axis, Side, Tiling
+from volnet.kernels.net.tiled import Axis, Side, Tiling
 from volnet.kernels.net.transforms import clear, copy_rectangle, transform
 from volnet.kernels.net.vectors import LANES, padded
 from volnet.network.tuned.layer import Ending, Layer, pack_panels, plan_finish
@@ -83,29 +83,19 @@ class Tiled:
 
     def convolve(self, layer: Layer, x: Tensor, filters: Tensor, ending: Ending, arena: Arena) -> Tensor:
         x, y = arena.readable(x), arena.volume(layer.shape)
-        tiling = plan_tiling(layer, self.along, numba.get_num_threads(), GROUP)
-        source, used = self._side(tiling, view(x), layer.inputs, "input", 0)
-        target, used = self._side(tiling, view(y), layer.outputs, "output", used)
         finish, _held = plan_finish(y, ending, arena)
-        panels = plan_panels(target.floats)
-        job = tiled.Convolution(
-            tiling, source, target, layer.inputs, panels, address(filters), filters.stride(0), finish
-        )
-        tiled.convolve(job, scratch=used)
+        job, scratch = self._job(layer, x, y, "output", GROUP)
+        job = job._replace(matrices=address(filters), matrix_step=filters.stride(0), finish=finish)
+        tiled.convolve(job, scratch=scratch)
         return y
 
     def weight_gradient(self, layer: Layer, x: Tensor, gradient: Tensor, arena: Arena) -> Tensor:
         x, gradient = arena.readable(x), arena.readable(gradient)
-        tiling = plan_tiling(layer, self.along, numba.get_num_threads(), GROUP_FOR_GRADIENT)
-        source, used = self._side(tiling, view(x), layer.inputs, "input", 0)
-        target, used = self._side(tiling, view(gradient), layer.outputs, "output_adjoint", used)
-        floats, workers = layer.inputs * target.floats, min(numba.get_num_threads(), tiling.pieces)
+        job, scratch = self._job(layer, x, gradient, "output_adjoint", GROUP_FOR_GRADIENT)
+        floats, workers = layer.inputs * job.target.floats, min(numba.get_num_threads(), job.tiling.pieces)
         sums = arena.floats(workers * self.points * staggered(floats)).view(workers, self.points, -1)
-        panels = plan_panels(target.floats)
-        job = tiled.WeightGradient(
-            tiling, source, target, layer.inputs, panels, address(sums), sums.stride(1)
-        )
-        tiled.weight_gradient(job, scratch=used)
+        job = job._replace(matrices=address(sums), matrix_step=sums.stride(1))
+        tiled.weight_gradient(job, scratch=scratch)
         taps = arena.floats(workers * math.prod(layer.kernel) * floats).view(workers, -1, floats)
         for points, result in zip(sums, taps, strict=True):
             self._transform_filters("filter_adjoint", points, result, floats)
@@ -113,9 +103,16 @@ class Tiled:
         total = torch.sum(taps, 0).view(y, x_taps, z, layer.inputs, -1)
         return total[..., : layer.outputs].permute(4, 3, 2, 0, 1)
 
-    def _side(self, tiling: Tiling, volume: View, channels: int, role: str, start: int) -> tuple[Side, int]:
+    def _job(self, layer: Layer, x: Tensor, y: Tensor, role: str, group: int) -> tuple[tiled.Job, int]:
+        """The kernels' record, as yet without its matrices, and the scratch memory that it takes."""
+        tiling = plan_tiling(layer, self.along, numba.get_num_threads(), group)
+        source, used = self._side(tiling, x, "input", 0)
+        target, used = self._side(tiling, y, role, used)
+        return tiled.Job(tiling, source, target, layer.inputs, plan_panels(target.floats), 0, 0), used
+
+    def _side(self, tiling: Tiling, volume: Tensor, role: str, start: int) -> tuple[Side, int]:
         """Lay out one side's scratch memory from `start` on, and say where it ends."""
-        floats = padded(channels)
+        floats = padded(volume.shape[1])
         z, y, x = (a.inputs if role == "input" else a.outputs for a in self.along)
         point_step = staggered(tiling.group * floats)
         slice_step = staggered(tiling.lines * tiling.x.points * point_step)
@@ -124,8 +121,8 @@ class Tiled:
         tile = half + staggered(tiling.y.points * x * floats)
         distant = ("target", "none", "source") if role == "output" else ("source", "source", "target")
         routines = triple(map(transform, self.along, [role] * 3, distant))
-        offsets = start, stack, half, tile
-        side = Side(volume, floats, *routines, point_step, slice_step, *offsets, copy_rectangle(), clear())
+        steps, offsets = (point_step, slice_step), (start, stack, half, tile)
+        side = Side(view(volume), floats, *routines, *steps, *offsets, copy_rectangle(), clear())
         return side, tile + staggered(y * x * floats)
 
     def _transform_filters(self, role: str, source: Tensor, target: Tensor, floats: int) -> None:
@@ -143,6 +140,5 @@ class Tiled:
         elements = sum(each.outer * each.after * each.inner for each in passes[:2])
         chunk = max(min(_FILTER_CHUNK, 2**16 // elements // LANES * LANES), 2 * LANES)
         ends = address(source), source.stride(0), address(target), target.stride(0)
-        tiled.transform_filters(
-            tiled.FilterTransform(*ends, floats, chunk, *passes), scratch=elements * chunk
-        )
+        job = tiled.FilterTransform(*ends, floats, chunk, *passes)
+        tiled.transform_filters(job, scratch=elements * chunk)
