@@ -11,7 +11,7 @@ from volnet import import_znn, load_model, read_volume, write_volume
 from volnet.network.build import build_network
 from volnet.network.module import block_means, layer_of, state_key
 from volnet.network.runtime import Runtime
-from volnet.spec.znn.checkpoint import decode_filters
+from volnet.network.znn import decode_filters
 from volnet.spec.znn.translate import translate
 from volnet.training.optimizers import build_optimizer, optimizer_state
 

@@ -14,9 +14,9 @@ from conftest import SHARED
 from volnet import InputError, import_znn, load_model, read_volume, write_volume
 from volnet.network.model import read_extra, read_model, unpack_tensors
 from volnet.network.module import Network
+from volnet.network.znn import STDIO_GROUP
 from volnet.spec import costs
 from volnet.spec.dump import dump_spec
-from volnet.spec.znn.checkpoint import STDIO_GROUP
 from volnet.spec.znn.translate import translate
 
 NETS = sorted(path.name for path in SHARED.glob("znn/nets/*.znn"))

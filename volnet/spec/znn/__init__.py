@@ -1,1 +1,1 @@
-"""Read the files of ZNN: nets, configs, data sets and checkpoints."""
+"""Read the text files of ZNN: nets, configs and data sets."""

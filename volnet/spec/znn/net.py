@@ -11,7 +11,6 @@ from volnet.spec.znn.options import Options
 _FUNCTIONS = ("linear", "rectify_linear", "tanh", "soft_sign", "logistics", "forward_logistics")
 _INITIALISERS = ("zero", "constant", "uniform", "gaussian", "normal", "bernoulli", "xavier", "msra")
 _EDGES = ("conv", "max_filter", "max_pool", "crop", "dummy", "maxout", "dropout")
-_RATES = {"eta": "rate", "momentum": "momentum", "weight_decay": "weight_decay"}
 
 
 class ZnnNet:
@@ -29,10 +28,8 @@ class ZnnNet:
                 unused.setdefault(key, []).append(group.name)
         self._check_inputs()
         for key, groups in unused.items():
-            reason = (
-                "--engine chooses the method" if key == "fft" else "it has no effect there in ZNN's rules"
-            )
-            self.left_out.append(f'"{key}" of {", ".join(groups)}: {reason}')
+            why = "--engine chooses the method" if key == "fft" else "it has no effect there in ZNN's rules"
+            self.left_out.append(f'"{key}" of {", ".join(groups)}: {why}')
 
     def _add(self, group: Options) -> None:
         name, where = group.name, group.where
@@ -43,10 +40,10 @@ class ZnnNet:
         part.put(name, translate(group), where)
         if group.text("type").lower() not in ("transfer", "conv"):  # the others learn nothing
             return
-        if rates := {ours: group.number(theirs, 0) for theirs, ours in _RATES.items() if theirs in group}:
+        if rates := group.given("rate", "momentum", "weight_decay"):
             if self.rates.get(name, rates) != rates:
                 raise InputError(f"{where}: A node and an edge with other rates share this name. Rename one.")
-            self.rates.put(name, group.translated(rates, {"rate": "eta"}), where)
+            self.rates.put(name, group.translated(rates), where)
         if not group.switch("seeding", True):
             self.unseeded.add(name)
         if not group.switch("load", True):
@@ -79,10 +76,8 @@ def _read_groups(path: Path) -> list[Options]:
         elif groups and value and key not in ("nodes", "edges"):
             groups[-1].add(key, value, where)
         else:
-            expected = (
-                'an option and its value, or "nodes NAME" or "edges NAME"' if groups else '"nodes NAME"'
-            )
-            raise InputError(f'{where}: Found "{line.strip()[:60]}" where a ZNN net has {expected}.')
+            takes = 'an option and its value, or "nodes NAME" or "edges NAME"' if groups else '"nodes NAME"'
+            raise InputError(f'{where}: Found "{line.strip()[:60]}" where a ZNN net has {takes}.')
     if not groups:
         raise InputError(f"{path} is empty. Name a .znn file with groups of nodes and edges.")
     return groups
@@ -101,7 +96,7 @@ def _node(group: Options) -> Keys:
         node["init"] = _function(group, "init", _INITIALISERS, "zero")
     if kind == "maxout":
         node["combine"] = "max"
-    return group.translated(node, {"channels": "size", "activation": "function"})
+    return group.translated(node)
 
 
 def _edge(group: Options) -> Keys:
@@ -113,7 +108,7 @@ def _edge(group: Options) -> Keys:
         edge["dilate_after"] = group.size("stride", "1")
     if kind == "conv":
         edge |= {"repeat": group.size("repeat", "1"), "init": _function(group, "init", _INITIALISERS, "msra")}
-    elif kind == "max_pool" and group.values.get("stride") == group.values["size"]:
+    elif kind == "max_pool" and group.get("stride") == group["size"]:
         group.text("stride")  # pooling strides by its size anyway
     elif kind == "crop":
         edge["offset"] = group.size("offset", minimum=0)
@@ -123,6 +118,4 @@ def _edge(group: Options) -> Keys:
         edge["rate"] = round(1 - kept, 12)
     elif kind in ("dummy", "maxout"):
         edge["type"] = "identity"
-    return group.translated(
-        edge, {"from": "input", "to": "output", "dilate_after": "stride", "rate": "ratio"}
-    )
+    return group.translated(edge)

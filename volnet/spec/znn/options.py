@@ -2,9 +2,8 @@
 
 import configparser
 import math
-import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,49 +12,53 @@ from volnet.geometry import parse_triple
 from volnet.spec.document import Keys
 from volnet.spec.text import read_text
 
+# ZNN's names for the keys of a spec, where those differ.
+_NAMES = {"from": "input", "to": "output", "channels": "size", "activation": "function", "rate": "eta"}
+_NAMES |= {"dilate_after": "stride", "steps": "max_iter", "patch": "train_outsz"}
+_NAMES |= {"factor": "anneal_factor", "every": "num_iter_per_annealing"}
 
-class Options:
+
+class Options(Keys):
     """Values are text until a method reads them, and `unused` until then. `where` is a `file:line`."""
 
     def __init__(self, kind: str, name: str, where: str) -> None:
-        self.kind, self.name, self.where = kind, name, where
-        self.values = Keys(where)
+        super().__init__(where)
+        self.kind, self.name = kind, name
         self._taken: set[str] = set()
 
     def add(self, key: str, value: str, where: str) -> None:
-        if self.values.get(key, value) != value:
+        if self.get(key, value) != value:
             raise InputError(f'{where}: {self} sets "{key}" twice, to different values. Remove one.')
-        self.values.put(key, value, where)
-
-    def __contains__(self, key: str) -> bool:
-        return key in self.values
+        self.put(key, value, where)
 
     def __str__(self) -> str:
         return f'{self.kind} "{self.name}"'
 
     def at(self, key: str) -> str:
-        return self.values.places.get(key, self.where)
+        return self.places.get(key, self.where)
 
-    def translated(self, values: Mapping[str, Any], origins: Mapping[str, str] = {}) -> Keys:
-        """Keys of a spec, each at its option's line. `origins` has ZNN's names, where those differ."""
-        return Keys(self.where, values, {key: self.at(origins.get(key, key)) for key in values})
+    def translated(self, values: Mapping[str, Any]) -> Keys:
+        """Keys of a spec, each at its option's line."""
+        return Keys(self.where, values, {key: self.at(_NAMES.get(key, key)) for key in values})
+
+    def given(self, *keys: str) -> dict[str, float]:
+        """The numbers that this group has for some keys of a spec."""
+        return {key: self.number(name, 0) for key in keys if self.text(name := _NAMES.get(key, key), "")}
 
     def unused(self) -> list[str]:
-        return [key for key in self.values if key not in self._taken]
+        return [key for key in self if key not in self._taken]
 
     def text(self, key: str, default: str | None = None) -> str:
         self._taken.add(key)
-        value = self.values.get(key) or default
+        value = self.get(key) or default
         if value is None:
             raise InputError(f'{self.at(key)}: {self} has no "{key}". Add it.')
         return value
 
-    def choice(self, key: str, valid: Iterable[str], default: str | None = None) -> str:
-        names = {name.lower(): name for name in valid}
-        word = self.text(key, default)
-        if word.lower() not in names:
-            raise self.refusal(key, did_you_mean(word, names.values()))
-        return names[word.lower()]
+    def choice(self, key: str, valid: Collection[str], default: str | None = None) -> str:
+        if (word := self.text(key, default).lower()) not in valid:
+            raise self.refusal(key, did_you_mean(word, valid))
+        return word
 
     def switch(self, key: str, default: bool) -> bool:
         states = configparser.ConfigParser.BOOLEAN_STATES
@@ -84,7 +87,7 @@ class Options:
             raise InputError(f'{self.at(key)}: "{key}" of {self}: {error}') from None
 
     def refusal(self, key: str, advice: str) -> InputError:
-        return InputError(f'{self.at(key)}: "{key}" of {self} is "{self.values.get(key, "")[:60]}". {advice}')
+        return InputError(f'{self.at(key)}: "{key}" of {self} is "{self.get(key, "")[:60]}". {advice}')
 
 
 def read_ini(path: Path) -> dict[str, Options]:
@@ -112,9 +115,3 @@ def read_ini(path: Path) -> dict[str, Options]:
         for key, value in parser.items(name):
             options.add(key, value, f"{path}:{lines.get((name, key), start)}")
     return sections
-
-
-def find_file(name: str, folders: list[Path]) -> Path:
-    """ZNN's paths start from wherever it was run, so take the first folder that has the file."""
-    paths = [Path(os.path.normpath(folder.absolute() / os.path.expanduser(name))) for folder in folders]  # noqa: PTH111
-    return next(filter(os.path.exists, paths), paths[0])
