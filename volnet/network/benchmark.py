@@ -1,10 +1,10 @@
 """Time a net against plain PyTorch, in turns, so that both meet the same machine."""
 
-import copy
 import statistics
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -38,7 +38,7 @@ class Result:
     error: float  # the largest difference of the outputs, over the largest output
 
 
-class PlainNetwork(nn.Module):
+class PlainNetwork(Network):
     """The peer: a copy of `network` as an expert would write it in plain PyTorch.
 
     Channels-last tensors and weights, the bias inside the convolution, and sums and activations in place.
@@ -46,54 +46,41 @@ class PlainNetwork(nn.Module):
     """
 
     def __init__(self, network: Network, *, slices: bool) -> None:
-        super().__init__()
-        self.graph, self.slices = network.graph, slices
-        self.kernels, self.biases, self.norms = nn.ParameterDict(), nn.ParameterDict(), nn.ModuleDict()
-        for name, edge in self.graph.edges.items():
-            if isinstance(edge, edges.Weighted):
-                kernel = network.kernel(name).detach().clone(memory_format=torch.channels_last_3d)
-                self.kernels[name] = nn.Parameter(kernel)
-        for name in self.graph.nodes:
-            if (bias := network.bias(name)) is not None:
-                self.biases[name] = nn.Parameter(bias.detach().clone())
-            if (norm := network.norm(name)) is not None:
-                self.norms[name] = copy.deepcopy(norm)
-        self.train(network.training)
+        super().__init__(network.graph)
+        self.slices = slices
+        self.load_state_dict(network.state_dict())
+        self.to(network.device, memory_format=torch.channels_last_3d).train(network.training)  # type: ignore[call-overload]
 
-    def forward(self, inputs: dict[str, Tensor]) -> Tensor:
-        values = {name: x.contiguous(memory_format=torch.channels_last_3d) for name, x in inputs.items()}
-        for name, finished in self.graph.last_uses.items():
-            if name not in values:
-                values[name] = self._node(name, values)
-                for source in finished:
-                    values.pop(source, None)
-        return values[self.graph.outputs[0]]
+    def forward(self, x: Any, *, logits: bool = False) -> Tensor:
+        values = {name: each.contiguous(memory_format=torch.channels_last_3d) for name, each in x.items()}
+        return self.compute(values, logits)[self.graph.outputs[0]]
 
-    def _node(self, name: str, values: dict[str, Tensor]) -> Tensor:
-        first, *others = sorted(self.graph.into(name), key=lambda edge: edge not in self.kernels)
-        x = self._edge(first, values, self.biases.get(name))
+    def compute_node(self, name: str, values: Mapping[str, Tensor], *, activate: bool = True) -> Tensor:
+        weighted = {e: isinstance(self.graph.edges[e], edges.Weighted) for e in self.graph.into(name)}
+        first, *others = sorted(weighted, key=lambda edge: not weighted[edge])
+        x = self._edge(first, values, self.bias(name))
         for edge in others:
             x += self._edge(edge, values, None)
-        if name in self.norms:
-            x = self.norms[name](x)
-        return apply_activation(self.graph.nodes[name].activation, x, in_place=first in self.kernels)
+        if (norm := self.norm(name)) is not None:
+            x = norm(x)
+        return apply_activation(self.graph.nodes[name].activation, x, in_place=weighted[first])
 
-    def _edge(self, name: str, values: dict[str, Tensor], bias: Tensor | None) -> Tensor:
+    def _edge(self, name: str, values: Mapping[str, Tensor], bias: Tensor | None) -> Tensor:
         edge, windows, dilation = self.graph.edges[name], self.graph.windows[name], self.graph.dilation(name)
         x, padding, stride = values[edge.source], [w.before for w in windows], [w.stride for w in windows]
         flat = self.slices and windows[0].span == stride[0] == 1
         if isinstance(edge, edges.ConvTranspose):
-            return F.conv_transpose3d(x, self.kernels[name], bias, stride)
+            return F.conv_transpose3d(x, self.kernel(name), bias, stride)
         if flat and isinstance(edge, edges.Conv | edges.MaxFilter | edges.MaxPool):
             slices = x.transpose(1, 2).flatten(0, 1)  # for a channels-last tensor, only a view
             if isinstance(edge, edges.Conv):
-                y = F.conv2d(slices, self.kernels[name][:, :, 0], bias, stride[1:], padding[1:], dilation[1:])
+                y = F.conv2d(slices, self.kernel(name)[:, :, 0], bias, stride[1:], padding[1:], dilation[1:])
             else:
                 y = F.max_pool2d(slices, edge.size[1:], stride[1:], 0, dilation[1:])
             return y.unflatten(0, (len(x), -1)).transpose(1, 2)
         if isinstance(edge, edges.Conv):
-            return F.conv3d(x, self.kernels[name], bias, stride, padding, dilation)
-        return edge.apply(x, edges.Context(windows, dilation, self.training))
+            return F.conv3d(x, self.kernel(name), bias, stride, padding, dilation)
+        return self.apply_edge(name, x)
 
 
 def bench_spec(name: str) -> Spec:
