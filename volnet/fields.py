@@ -20,6 +20,7 @@ from volnet.errors import InputError
 from volnet.geometry import Triple, parse_triple, split_numbers
 
 AXES = "czyx"
+_AXIS_WORDS = (*AXES, "channel", "channels")
 LARGEST = 2**31 - 1
 
 Place = tuple[str | int, ...]
@@ -110,7 +111,7 @@ def _sizes_schema(least: int) -> WithJsonSchema:
 
 def _axis(value: Any) -> int:
     word = plain_word(value)
-    if word in (*AXES, "channel", "channels"):
+    if word in _AXIS_WORDS:
         return AXES.index(word[0])
     if not re.fullmatch(r"[-+]?[0-3]|-4", number := str(value).removesuffix(".0")):
         raise ValueError("Name an axis: c, z, y or x, or 0 to 3, or -4 to -1 from the end")
@@ -136,11 +137,7 @@ Split = BeforeValidator(as_list)
 Size = Annotated[Triple, BeforeValidator(lambda value: _sizes(value, 1)), _sizes_schema(1)]
 Margin = Annotated[Triple, BeforeValidator(lambda value: _sizes(value, 0)), _sizes_schema(0)]
 Count = Annotated[int, Field(ge=1, le=LARGEST), BeforeValidator(_count)]
-Axis = Annotated[
-    int,
-    PlainValidator(_axis),
-    WithJsonSchema({"enum": [*AXES, "channel", "channels", *range(-4, 4)]}),
-]
+Axis = Annotated[int, PlainValidator(_axis), WithJsonSchema({"enum": [*_AXIS_WORDS, *range(-4, 4)]})]
 Amount = Annotated[float, Field(ge=0)]
 Ids = Annotated[tuple[Annotated[int, Field(ge=-(2**63), lt=2**64)], ...], Split]
 Balance = Annotated[Literal["patch", "overall", "none"], Word]

@@ -54,9 +54,9 @@ def test_inferred_fields_of_view_are_the_real_ones(seed):
         extents = []
         for voxel in range(wanted.stop[axis]):
             planes = reached[:, voxel - run.start[axis]].nonzero() + box.start[axis]
-            reads = patches.reads(Box.of((1, 1, 1), voxel))[source]
-            assert (reads.start[axis], reads.stop[axis]) == (planes.min(), planes.max() + 1)
-            extents.append(reads.shape[axis])
+            first, stop = patches.reads(output, axis, voxel - run.start[axis])[source]
+            assert (box.start[axis] + first, box.start[axis] + stop) == (planes.min(), planes.max() + 1)
+            extents.append(stop - first)
         assert patches.field_of_view()[axis] == max(extents)
 
 

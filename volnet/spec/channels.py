@@ -95,33 +95,23 @@ def infer_channels(net: Wiring, of_output: Callable[[str], int]) -> tuple[dict[s
         if not net.nodes[node].joins(0):
             counts.give(node, max(map(counts.delivered, net.into(node)), default=0))
             counts.propagate()
-        _check_known(counts, node)
-    delivered = {name: counts.delivered(name) for name in net.edges}
+        elif unknown := [name for name in net.into(node) if not counts.delivered(name)]:
+            raise SpecError(
+                ("edges", unknown[0]),
+                f'Nothing says how many channels edge "{unknown[0]}" adds to the concatenation in node '
+                f'"{node}". Give the edge "channels: N".',
+            )
+        if not counts.nodes[node]:
+            raise SpecError(
+                ("nodes", node), f'Nothing says how many channels node "{node}" has. Give it "channels: N".'
+            )
     for name in counts.made:
-        _check_shared(counts, name)
-    return counts.nodes, delivered
-
-
-def _check_known(counts: _Counts, node: str) -> None:
-    unknown = [name for name in counts.net.into(node) if not counts.delivered(name)]
-    if unknown and counts.net.nodes[node].joins(0):
-        raise SpecError(
-            ("edges", unknown[0]),
-            f'Nothing says how many channels edge "{unknown[0]}" adds to the concatenation in node '
-            f'"{node}". Give the edge "channels: N".',
-        )
-    if not counts.nodes[node]:
-        raise SpecError(
-            ("nodes", node), f'Nothing says how many channels node "{node}" has. Give it "channels: N".'
-        )
-
-
-def _check_shared(counts: _Counts, name: str) -> None:
-    owner = counts.net.owner(name)
-    ours, theirs = ((counts.nodes[counts.net.edges[e].source], counts.made[e]) for e in (name, owner))
-    if ours != theirs:
-        raise SpecError(
-            ("edges", name, "share"),
-            f'edge "{name}" takes {ours[0]} channels to {ours[1]}, but "{owner}", whose weights it shares, '
-            f"takes {theirs[0]} to {theirs[1]}. Give their nodes the same channels.",
-        )
+        owner = net.owner(name)
+        ours, theirs = ((counts.nodes[net.edges[each].source], counts.made[each]) for each in (name, owner))
+        if ours != theirs:
+            raise SpecError(
+                ("edges", name, "share"),
+                f'edge "{name}" takes {ours[0]} channels to {ours[1]}, but "{owner}", whose weights it '
+                f"shares, takes {theirs[0]} to {theirs[1]}. Give their nodes the same channels.",
+            )
+    return counts.nodes, {name: counts.delivered(name) for name in net.edges}

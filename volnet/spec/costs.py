@@ -3,7 +3,7 @@
 import math
 from fractions import Fraction
 
-from volnet.fields import SpecError
+from volnet.errors import InputError
 from volnet.geometry import format_shape
 from volnet.machine import format_bytes, usable_memory
 from volnet.spec.edges import Conv, Weighted
@@ -37,9 +37,7 @@ def operations(graph: Graph, shapes: Shapes) -> int:
 
 def operations_per_voxel(graph: Graph) -> int:
     """The same for each voxel of the first output, in a block so large that its context does not count."""
-    density = {
-        name: math.prod(length.slope for length in lengths) for name, lengths in graph.fit.lengths.items()
-    }
+    density = {node: math.prod(each.slope for each in lengths) for node, lengths in graph.fit.lengths.items()}
     total = Fraction(0)
     for name, edge in graph.edges.items():
         if isinstance(edge, Weighted):
@@ -75,8 +73,7 @@ def check_fits_in_memory(graph: Graph) -> None:
     shapes = graph.shapes(graph.input_sizes(graph.fit.smallest))
     activations = inference_memory(graph, shapes)
     if weights + activations > usable_memory():
-        raise SpecError(
-            ("network",),
+        raise InputError(
             f"The net does not fit in this machine's {format_bytes(usable_memory())} of memory. Its weights "
             f"take {format_bytes(weights)}, and its smallest input, {format_shape(graph.fit.smallest)}, "
             f"takes {format_bytes(activations)} more. Use fewer channels, or smaller kernels and dilations.",

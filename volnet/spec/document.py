@@ -57,7 +57,7 @@ class _Loader(_PARSER, yaml.composer.Composer):
     check_node, get_node = yaml.composer.Composer.check_node, yaml.composer.Composer.get_node
 
     def __init__(self, text: str, at: Callable[[Any], str]) -> None:
-        super().__init__(text)
+        _PARSER.__init__(self, text)
         self.anchors, self._at = {}, at
 
     def compose_node(self, parent: Any, index: Any) -> Any:

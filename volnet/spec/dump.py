@@ -42,14 +42,9 @@ _Dumper.add_representer(
 
 def dump_spec(spec: Spec) -> str:
     """The training sections are written in full, so that a later change of a default leaves a model alone."""
-    document = {
-        "volnet": VERSION,
-        "name": spec.name,
-        "network": network_section(spec.graph),
-        "data": spec.data.model_dump(mode="json", exclude_none=True),
-        "target": spec.target.model_dump(mode="json", exclude_none=True),
-        "train": spec.train.model_dump(mode="json", exclude_none=True),
-    }
+    document = {"volnet": VERSION, "name": spec.name, "network": network_section(spec.graph)}
+    for section in ("data", "target", "train"):
+        document[section] = getattr(spec, section).model_dump(mode="json", exclude_none=True)
     return yaml.dump(document, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=math.inf)
 
 

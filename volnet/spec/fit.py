@@ -1,14 +1,13 @@
 """Check that the edges into each node fit one another at every size, and work out the open crops."""
 
-import bisect
 import math
 from collections.abc import Mapping, Sequence
 
 from volnet.fields import AXES, LARGEST, SpecError
 from volnet.geometry import Triple, format_shape, triple
 from volnet.spec.edges import ONE, Crop, Weighted
-from volnet.spec.lengths import FIRST, fitting_sizes, solve_lengths
-from volnet.spec.windows import SINGLE, Length, Window
+from volnet.spec.lengths import end_to_end, narrow, solve_lengths
+from volnet.spec.windows import FIRST, SINGLE, Length, Window
 from volnet.spec.wiring import Wiring
 
 _VERBS = {
@@ -30,13 +29,9 @@ class Fit:
     """Each node's `lengths`, the `crops` that were open, all `windows`, and the first input's valid sizes."""
 
     def __init__(
-        self,
-        net: Wiring,
-        windows: Mapping[str, list[Window]],
-        channels: Mapping[str, int],
-        delivered: Mapping[str, int],
+        self, net: Wiring, windows: Mapping[str, list[Window]], delivered: Mapping[str, int]
     ) -> None:
-        self._net, self._delivered = net, delivered
+        self.net, self._delivered = net, delivered
         _check_subsampling(net, windows)
         by_axis = [{name: each[axis] for name, each in windows.items()} for axis in range(3)]
         self._solved = [solve_lengths(net, by_axis[axis], axis) for axis in range(3)]
@@ -44,62 +39,59 @@ class Fit:
         self.lengths = {node: [solved[node] for solved in self._solved] for node in net.inputs}
         self.crops: dict[str, Crop] = {}
         self._arriving: dict[str, list[Length]] = {}
-        for node in net.nodes:
-            if net.into(node):
-                self.lengths[node] = self._combine(node)
-                check = self._check_concatenation if net.nodes[node].joins(0) else self._check_channels
-                check(node, channels[node])
-        sizes = [self._sizes(axis) for axis in range(3)]
-        self.smallest: Triple = triple(least for least, _ in sizes)
-        self.step: Triple = triple(step for _, step in sizes)
+        for node in filter(net.into, net.nodes):
+            for name in net.into(node):
+                self._follow(name)
+            self.lengths[node] = [self._combine(node, axis) for axis in range(3)]
+            self._check_channels(node)
+        self.smallest, self.step = map(triple, zip(*map(self._sizes, range(3)), strict=True))
 
-    def _combine(self, node: str) -> list[Length]:
-        into = self._net.into(node)
-        for name in into:
-            edge = self._net.edges[name]
-            source = self.lengths[edge.source]
-            self._arriving[name] = [w.forward(n) for w, n in zip(self.windows[name], source, strict=True)]
-            if isinstance(edge, Crop) and edge.offset is None:
-                self._close_crop(name, edge)
-        lengths = []
-        for axis in range(3):
-            along = {name: self._arriving[name][axis] for name in into}
-            if self._net.nodes[node].joins(axis + 1):
-                lengths.append(sum(list(along.values())[1:], along[into[0]]))
-                continue
-            first, *others = [name for name in into if along[name] != SINGLE] or into
-            for other in others:
-                if along[other] != along[first]:
-                    raise self._mismatch(node, first, other)
-            lengths.append(along[first])
-        return lengths
+    def local_edges(self, axis: int) -> list[tuple[str, str, Window]]:
+        """The source, target and window of each edge in order, but for those that carry a reduced axis."""
+        local = (each for each in self.net.edges_in_order() if self._arriving[each[0]][axis].slope)
+        return [(edge.source, edge.target, self.windows[name][axis]) for name, edge in local]
 
-    def _close_crop(self, name: str, edge: Crop) -> None:
-        totals = []
-        for axis, length in enumerate(self._arriving[name]):
-            wanted = self._solved[axis][edge.target]
-            fits = length.slope == wanted.slope and not self._net.nodes[edge.target].joins(axis + 1)
-            totals.append(max(math.floor(length.extra - wanted.extra), 0) if fits else 0)
-            self._arriving[name][axis] = Length(length.slope, length.extra - totals[-1])
-        offset, end = triple(total // 2 for total in totals), triple(-(-total // 2) for total in totals)
-        self.crops[name] = edge.model_copy(update={"offset": offset, "end": end})
-        self.windows[name] = self.crops[name].windows(ONE)
+    def _follow(self, name: str) -> None:
+        edge = self.net.edges[name]
+        source = self.lengths[edge.source]
+        if isinstance(edge, Crop) and edge.offset is None:
+            totals = []
+            for axis, length in enumerate(source):
+                wanted = self._solved[axis][edge.target]
+                fits = length.slope == wanted.slope and not self.net.nodes[edge.target].joins(axis + 1)
+                totals.append(max(math.floor(length.extra - wanted.extra), 0) if fits else 0)
+            self.crops[name] = edge.model_copy(update=_halves(totals))
+            self.windows[name] = self.crops[name].windows(ONE)
+        self._arriving[name] = [w.forward(n) for w, n in zip(self.windows[name], source, strict=True)]
+
+    def _combine(self, node: str, axis: int) -> Length:
+        along = {name: self._arriving[name][axis] for name in self.net.into(node)}
+        if self.net.nodes[node].joins(axis + 1):
+            return end_to_end(along.values())
+        first, *others = [name for name in along if along[name] != SINGLE] or along
+        for other in others:
+            if along[other] != along[first]:
+                raise self._mismatch(node, first, other)
+        return along[first]
 
     def _examples(self, *edges: str) -> dict[str, list[int]]:
         """The shapes that some edges deliver, for a small input that fits the net up to there."""
         shapes = {name: [self._delivered[name]] for name in edges}
         for axis in range(3):
-            least, step = fitting_sizes(each[axis] for each in self._arriving.values()) or (1024, 1)
+            sizes: tuple[int, int] | None = 1, 1
+            for lengths in self._arriving.values():
+                sizes = sizes and narrow(*sizes, lengths[axis])
+            least, step = sizes or (1024, 1)
             for name in edges:
                 # Two more steps, so that an axis of the example is not mistaken for a broadcast one.
                 shapes[name].append(math.floor(self._arriving[name][axis].at(least + 2 * step)))
         return shapes
 
     def _mismatch(self, node: str, first: str, second: str) -> SpecError:
-        problem = combination(self._net, node, self._examples(first, second))
+        problem = combination(self.net, node, self._examples(first, second))
         excess = []  # by how much the first is longer
         for axis, (a, b) in enumerate(zip(self._arriving[first], self._arriving[second], strict=True), 1):
-            free = SINGLE in (a, b) or self._net.nodes[node].joins(axis)
+            free = SINGLE in (a, b) or self.net.nodes[node].joins(axis)
             if not free and (a.slope != b.slope or (a.extra - b.extra).denominator != 1):
                 return SpecError(
                     ("edges", second),
@@ -109,7 +101,7 @@ class Fit:
             excess.append(0 if free else int(a.extra - b.extra))
         fixes = {}
         for name, surplus in ((first, excess), (second, [-amount for amount in excess])):
-            edge = self._net.edges[name]
+            edge = self.net.edges[name]
             if isinstance(edge, Crop) and edge.offset and edge.end:
                 total = [sum(amounts) for amounts in zip(edge.offset, edge.end, surplus, strict=True)]
                 if min(total) >= 0:
@@ -119,27 +111,26 @@ class Fit:
                 fixes[name] = f'Add a crop edge of {_crop([max(n, 0) for n in surplus])} after "{name}"'
         return SpecError(("edges", next(iter(fixes))), f"{problem}. {'. '.join(fixes.values())}.")
 
-    def _check_concatenation(self, node: str, stated: int) -> None:
-        into = self._net.into(node)
-        if (total := sum(self._delivered[name] for name in into)) != stated:
+    def _check_channels(self, node: str) -> None:
+        stated, counts = self.net.nodes[node].channels, {e: self._delivered[e] for e in self.net.into(node)}
+        if self.net.nodes[node].joins(0):
+            if (total := sum(counts.values())) == stated:
+                return
             raise SpecError(
                 ("nodes", node, "channels"),
-                f"{combination(self._net, node, self._examples(*into))} into {total} channels, but should "
+                f"{combination(self.net, node, self._examples(*counts))} into {total} channels, but should "
                 f'have {stated}. Write "channels: {total}".',
             )
-
-    def _check_channels(self, node: str, stated: int) -> None:
-        counts = {name: self._delivered[name] for name in self._net.into(node)}
         right = [name for name, count in counts.items() if count == stated]
         wrong = [name for name, count in counts.items() if count != stated and (count > 1 or not right)]
         if not wrong:
             return
-        name, edge, shapes = wrong[0], self._net.edges[wrong[0]], self._examples(*right[:1], wrong[0])
+        name, edge, shapes = wrong[0], self.net.edges[wrong[0]], self._examples(*right[:1], wrong[0])
         fix = f'Give both nodes the same "channels", or use a conv of size 1 after "{edge.source}".'
         if isinstance(edge, Weighted):
             fix = 'Give the edge and the node the same "channels".'
         if right:
-            problem = f"{combination(self._net, node, shapes)}, whose channels differ"
+            problem = f"{combination(self.net, node, shapes)}, whose channels differ"
         else:
             problem = (
                 f'node "{node}" is {format_shape([stated, *shapes[name][1:]])}, but edge "{name}" brings '
@@ -148,36 +139,39 @@ class Fit:
         raise SpecError(("edges", name), f"{problem}. {fix}")
 
     def _sizes(self, axis: int) -> tuple[int, int]:
-        along = {name: lengths[axis] for name, lengths in self._arriving.items()}
-        inputs = [self.lengths[node][axis] for node in self._net.inputs]
-        if sizes := fitting_sizes([*inputs, *along.values()]):
-            return sizes
-        names, lengths = list(along), list(along.values())
-        count = bisect.bisect_left(
-            range(len(names)), True, key=lambda n: not fitting_sizes([*inputs, *lengths[: n + 1]])
-        )
-        raise SpecError(
-            ("edges", names[count]),
-            f'No input size along {AXES[axis + 1]} suits both edge "{names[count]}" and the edges before it. '
-            "Change the sizes, strides or crops that lead there.",
-        )
+        """The first input's least valid size, and the step to the next."""
+        least, step = 1, 1
+        for name, edge in self.net.edges_in_order():
+            for lengths in (self.lengths[edge.source], self._arriving[name]):
+                if not (sizes := narrow(least, step, lengths[axis])):
+                    raise SpecError(
+                        ("edges", name),
+                        f'No input size along {AXES[axis + 1]} suits both edge "{name}" and the edges before '
+                        "it. Change the sizes, strides or crops that lead there.",
+                    )
+                least, step = sizes
+        return least, step
 
 
-def _crop(total: list[int]) -> str:
-    offset, end = [amount // 2 for amount in total], [amount - amount // 2 for amount in total]
+def _halves(totals: list[int]) -> dict[str, Triple]:
+    """The options of a crop that removes these totals."""
+    return {"offset": triple(n // 2 for n in totals), "end": triple(n - n // 2 for n in totals)}
+
+
+def _crop(totals: list[int]) -> str:
+    offset, end = map(list, _halves(totals).values())
     return f"{offset}" if offset == end else f'{offset} with "end: {end}"'
 
 
 def _check_subsampling(net: Wiring, windows: Mapping[str, list[Window]]) -> None:
     """Keep the fractions of a runaway spec small enough to compute with."""
     factors = dict.fromkeys(net.nodes, 1.0)
-    for node in net.nodes:
-        for name in net.into(node):
-            slopes = [float(window.forward(FIRST).slope) for window in windows[name] if window.stride > 1]
-            factors[node] = factors[net.edges[name].source] * math.prod(slopes)
-            if not LARGEST**-2 < factors[node] < LARGEST**2:
-                raise SpecError(
-                    ("edges", name),
-                    f'By edge "{name}", the net has resampled its input more than any volume allows. '
-                    "Use fewer or smaller strides.",
-                )
+    for name, edge in net.edges_in_order():
+        slopes = [float(window.forward(FIRST).slope) for window in windows[name] if window.stride > 1]
+        factors[edge.target] = factors[edge.source] * math.prod(slopes)
+        if not LARGEST**-2 < factors[edge.target] < LARGEST**2:
+            raise SpecError(
+                ("edges", name),
+                f'By edge "{name}", the net has resampled its input more than any volume allows. '
+                "Use fewer or smaller strides.",
+            )

@@ -36,7 +36,7 @@ class Graph(Wiring):
             self._dilations[name] = self._inherit_dilation(name)
             self.nodes[name] = self._complete(name, channels[name])
         windows = {name: edge.windows(self.dilation(name)) for name, edge in self.edges.items()}
-        self.fit = Fit(self, windows, channels, self._delivered)
+        self.fit = Fit(self, windows, self._delivered)
         self.windows = self.fit.windows
         self.edges.update(self.fit.crops)
         for name, edge in self.edges.items():
@@ -70,12 +70,9 @@ class Graph(Wiring):
         """Every node's `(c, z, y, x)`, from each input's `(z, y, x)` or `(c, z, y, x)`."""
         self.check_names(inputs, "input")
         shapes = {name: self._input_shape(name, inputs) for name in self.inputs}
-        for name, node in self.nodes.items():
-            arriving = {
-                edge: self.edge_shape(edge, shapes[self.edges[edge].source]) for edge in self.into(name)
-            }
-            if not arriving:
-                continue
+        for name in filter(self.into, self.nodes):
+            node = self.nodes[name]
+            arriving = {e: self.edge_shape(e, shapes[self.edges[e].source]) for e in self.into(name)}
             sizes = list(zip(*arriving.values(), strict=True))
             if min(map(min, sizes)) < 1:
                 raise self._unfit(inputs, f'nothing is left of it by node "{name}"')
@@ -95,7 +92,7 @@ class Graph(Wiring):
     @cached_property
     def patches(self) -> Patches:
         """Where inputs and outputs lie, and which sizes are valid."""
-        return Patches(self, self.fit)
+        return Patches(self.fit)
 
     def squashing(self, output: str) -> str | None:
         """`sigmoid` or `softmax` if an output ends in one, which `logits=True` leaves out."""

@@ -4,18 +4,20 @@ A length is `slope * n + extra`. That fixes the other inputs' sizes and the crop
 open, once for all sizes, and shows which `n` the net takes without dropping a voxel.
 """
 
-import dataclasses
 import math
 from collections import deque
 from collections.abc import Iterable, Mapping
-from fractions import Fraction
+from dataclasses import replace
 
 from volnet.spec.edges import Crop
-from volnet.spec.windows import SINGLE, Collapse, Length, Spread, Window
+from volnet.spec.windows import FIRST, SINGLE, Collapse, Length, Spread, Window
 from volnet.spec.wiring import Wiring
 
-FIRST = Length(Fraction(1), Fraction(0))
 _MOST_UNFILLED = 32
+
+
+def end_to_end(lengths: Iterable[Length]) -> Length:
+    return Length._make(map(sum, zip(*lengths, strict=True)))
 
 
 class _Solver:
@@ -43,18 +45,16 @@ class _Solver:
             self.behind.append(node)
 
     def _forward(self, node: str) -> None:
-        arriving = {name: self.arriving(name) for name in self.net.into(node)}
-        known = [length for length in arriving.values() if length]
-        firm = [
-            length for name, length in arriving.items() if length and length.slope and name not in self.open
-        ]
-        if firm and node not in self.joined:
+        arriving = {name: length for name in self.net.into(node) if (length := self.arriving(name))}
+        firm = [length for name, length in arriving.items() if length.slope and name not in self.open]
+        complete = arriving and len(arriving) == len(self.net.into(node))
+        if node in self.joined:
+            if complete:
+                self.give(node, end_to_end(arriving.values()))
+        elif firm:
             self.give(node, firm[0])
-        elif known and len(known) == len(arriving):
-            if node in self.joined:
-                self.give(node, sum(known[1:], known[0]))
-            elif not any(length.slope for length in known):
-                self.give(node, max(known, key=lambda length: length.extra))
+        elif complete and not any(length.slope for length in arriving.values()):
+            self.give(node, max(arriving.values()))
 
     def _backward(self, node: str) -> None:
         for name in self.net.into(node):
@@ -95,48 +95,31 @@ def solve_lengths(net: Wiring, windows: dict[str, Window], axis: int) -> dict[st
     """
     for _ in range(_MOST_UNFILLED):
         lengths = _Solver(net, windows, axis).solve()
-        if not (unfilled := _first_unfilled(net, windows, lengths)):
+        sizes, reached = (1, 1), {net.inputs[0]}  # the other inputs take whatever size suits them
+        for name, edge in net.edges_in_order():
+            if edge.source not in reached:
+                continue
+            reached.add(edge.target)
+            window = windows[name]
+            length = window.forward(lengths[edge.source])
+            if narrowed := narrow(*sizes, length):
+                sizes = narrowed
+            elif window.stride > 1 and not isinstance(window, Spread):
+                period = math.gcd(int(length.slope * sizes[1] * window.stride), window.stride)
+                windows[name] = replace(window, dropped=int(length.at(sizes[0]) * window.stride) % period)
+                break
+        else:
             break
-        name, left_over = unfilled
-        windows[name] = dataclasses.replace(windows[name], dropped=left_over)
     return lengths
 
 
-def _first_unfilled(
-    net: Wiring, windows: Mapping[str, Window], lengths: Mapping[str, Length]
-) -> tuple[str, int] | None:
-    sizes, reached = (0, 1), {net.inputs[0]}  # the other inputs take whatever size suits them
-    for name in (name for node in net.nodes for name in net.into(node)):
-        edge, window = net.edges[name], windows[name]
-        if edge.source not in reached:
-            continue
-        reached.add(edge.target)
-        length = window.forward(lengths[edge.source])
-        if narrowed := _narrow(*sizes, length):
-            sizes = narrowed
-        elif window.stride > 1 and not isinstance(window, Spread):
-            period = math.gcd(int(length.slope * sizes[1] * window.stride), window.stride)
-            return name, int(length.at(sizes[0]) * window.stride) % period
-    return None
-
-
-def _narrow(n: int, step: int, length: Length) -> tuple[int, int] | None:
-    """Of the sizes `n + k * step`, those that make a length whole, in the same form."""
+def narrow(least: int, step: int, length: Length) -> tuple[int, int] | None:
+    """Of the sizes `least + k * step`, those that make a length a whole number of 1 or more."""
     gain = length.slope * step
-    short = -length.at(n) * gain.denominator
-    if short.denominator != 1:
+    short = -length.at(least) * gain.denominator
+    if short.denominator != 1 or (not gain and length.extra < 1):
         return None
-    k = short.numerator * pow(gain.numerator, -1, gain.denominator) % gain.denominator
-    return n + k * step, step * gain.denominator
-
-
-def fitting_sizes(lengths: Iterable[Length]) -> tuple[int, int] | None:
-    """The least `n` that makes every length a whole number of 1 or more, and the step to the next."""
-    n, step, least = 0, 1, 1
-    for length in set(lengths):
-        if not (narrowed := _narrow(n, step, length)) or (not length.slope and length.extra < 1):
-            return None
-        n, step = narrowed
-        if length.slope:
-            least = max(least, math.ceil((1 - length.extra) / length.slope))
-    return least + (n - least) % step, step
+    least += step * (short.numerator * pow(gain.numerator, -1, gain.denominator) % gain.denominator)
+    step *= gain.denominator
+    lacking = math.ceil((1 - length.at(least)) / (length.slope * step)) if gain else 0
+    return least + max(lacking, 0) * step, step

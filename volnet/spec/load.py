@@ -2,19 +2,19 @@
 
 import contextlib
 import os
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from volnet import specs
 from volnet.errors import InputError, did_you_mean
-from volnet.fields import Place, SpecError
+from volnet.fields import Place
 from volnet.files.records import check_version
 from volnet.spec.costs import check_fits_in_memory
 from volnet.spec.document import MOST_DEPTH, Keys, Reader, locate
 from volnet.spec.graph import Graph
-from volnet.spec.schema import VERSION, Net, SpecFile, validate
+from volnet.spec.schema import VERSION, SpecFile, validate
 from volnet.spec.targets import DEFAULT_TARGETS, Targets
 from volnet.spec.text import read_text
 from volnet.spec.training import Data, Train
@@ -80,18 +80,29 @@ def build_spec(root: Keys, path: Path, typed: Collection[str] = ()) -> Spec:
     def folder_of(name: str) -> Path:
         return Path.cwd() if name in typed or path.parent == SHIPPED else path.parent.absolute()
 
-    try:
+    with _located(root):
         parsed = validate(root)
-        graph = _build_graph(parsed)
-        _check_names(parsed, graph)
-        _check_patch(parsed, graph)
+    with _located(root, "network"):
+        net = parsed.network.expanded()
+        graph = Graph(net.nodes, net.edges, lambda output: parsed.target.of(output).channels)
         check_fits_in_memory(graph)
-    except SpecError as error:
-        raise InputError(f"{locate(root, error.place)}: {error}") from None
+    _check_names(root, parsed, graph)
+    with _located(root, "train", "patch"):
+        if parsed.train.patch:
+            graph.patches.check(parsed.train.patch)
     data, train = parsed.data.renamed(lambda name: relative_name(name, folder_of(name))), parsed.train
     if start := train.start_from:
         train = train.model_copy(update={"start_from": str(folder_of(start) / _expand_home(start))})
     return Spec(parsed.name or path.stem, graph, data, parsed.target, train, root)
+
+
+@contextlib.contextmanager
+def _located(root: Keys, *section: str) -> Iterator[None]:
+    """Start a refusal with the file and line of a section, or of a `SpecError`'s place within it."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{locate(root, (*section, *getattr(error, 'place', ())))}: {error}") from None
 
 
 def _expand_home(name: str | os.PathLike[str]) -> str:
@@ -118,15 +129,9 @@ def _include_network(reader: Reader, root: Keys, folder: Path) -> Keys:
     """Replace `network: FILE` by the net in that file, which is a whole spec or only its `network`."""
     seen = []
     while isinstance(name := root.get("network"), str):
-        where = root.places["network"]
-        try:
-            path = find_spec(name, folder)
-        except InputError as error:
-            raise InputError(f"{where}: {error}") from None
-        if path.resolve() in seen:
-            raise InputError(
-                f'{where}: "{name}" includes itself. Name the file that holds the nodes and edges.'
-            )
+        with _located(root, "network"):
+            if (path := find_spec(name, folder)).resolve() in seen:
+                raise InputError(f'"{name}" includes itself. Name the file that holds the nodes and edges.')
         seen.append(path.resolve())
         other = _read_root(reader, read_text(path), path)
         root, folder = root.copy(), path.parent
@@ -171,26 +176,7 @@ def _changed(old: Any, steps: list[str], value: Any, where: str) -> Any:
     return new
 
 
-def _build_graph(parsed: SpecFile) -> Graph:
-    net = parsed.network
-    if net.unet:
-        nodes, edges = net.unet.expand()
-        net = Net.model_validate({"nodes": nodes, "edges": edges})
-    try:
-        return Graph(net.nodes, net.edges, lambda output: parsed.target.of(output).channels)
-    except SpecError as error:
-        raise SpecError(("network", *error.place), str(error)) from None
-
-
-def _check_patch(parsed: SpecFile, graph: Graph) -> None:
-    try:
-        if parsed.train.patch:
-            graph.patches.check(parsed.train.patch)
-    except InputError as error:
-        raise SpecError(("train", "patch"), str(error)) from None
-
-
-def _check_names(parsed: SpecFile, graph: Graph) -> None:
+def _check_names(root: Keys, parsed: SpecFile, graph: Graph) -> None:
     """Refuse the nodes and edges that other sections name, unless the net has them."""
     layers = [*graph.nodes, *graph.edges]
     named: list[tuple[Place, Any, Sequence[str], str]] = [
@@ -205,6 +191,5 @@ def _check_names(parsed: SpecFile, graph: Graph) -> None:
     for place, names, valid, role in named:
         for name in names if isinstance(names, dict) else ():
             if name not in valid:
-                raise SpecError(
-                    (*place, name), f'"{name}" is not {role} of the net. {did_you_mean(name, valid)}'
-                )
+                where, hint = locate(root, (*place, name)), did_you_mean(name, valid)
+                raise InputError(f'{where}: "{name}" is not {role} of the net. {hint}')

@@ -37,6 +37,12 @@ class Net(Section):
             raise ValueError('Give either "unet", or "nodes" and "edges"')
         return self
 
+    def expanded(self) -> "Net":
+        if not self.unet:
+            return self
+        nodes, edges = self.unet.expand()
+        return Net.model_validate({"nodes": nodes, "edges": edges})
+
 
 class SpecFile(Section):
     """A volnet spec: a net, and how to train it."""
@@ -85,10 +91,8 @@ def _explain(error: ValidationError) -> SpecError:
         hint = f'Did you mean "type" by "{typed[0]}"?' if typed else did_you_mean("", EDGE_TYPES)
         return SpecError((*place, *typed[:1]), f'{_subject(place)} needs the key "type". {hint}')
     if kind == "union_tag_invalid":
-        hint = did_you_mean(context["tag"], re.findall("'(.*?)'", context["expected_tags"]))
-        return SpecError(
-            (*place, "type"), f'{_subject(place)} has the unknown type "{context["tag"]}". {hint}'
-        )
+        hint = did_you_mean(tag := context["tag"], re.findall("'(.*?)'", context["expected_tags"]))
+        return SpecError((*place, "type"), f'{_subject(place)} has the unknown type "{tag}". {hint}')
     if kind == "literal_error":
         choices = [word.strip("'") for word in context["expected"].replace(" or ", ", ").split(", ")]
         advice = did_you_mean(str(given), [choice.lower() for choice in choices])

@@ -23,10 +23,9 @@ def summarise(spec: Spec, patch: Triple | None = None) -> dict[str, Any]:
     except InputError:
         if patch:
             raise
-        patches, sizes = None, graph.input_sizes(graph.fit.smallest)
-    else:
-        sizes = patches.input_sizes(patch or patches.smallest)
-    shapes = graph.shapes(sizes)
+        patches = None
+    sizes = patches.input_sizes(patch or patches.smallest) if patches else None
+    shapes = graph.shapes(sizes or graph.input_sizes(graph.fit.smallest))
     output = shapes[graph.outputs[0]][1:]
     return {
         "name": spec.name,

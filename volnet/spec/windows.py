@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 from fractions import Fraction
+from typing import NamedTuple
 
 
-@dataclass(frozen=True)
-class Length:
+class Length(NamedTuple):
     """A node's length along an axis, `slope * n + extra`, where the first input's length is `n`."""
 
     slope: Fraction
@@ -14,11 +14,8 @@ class Length:
     def at(self, n: Fraction | int) -> Fraction:
         return self.slope * n + self.extra
 
-    def __add__(self, other: "Length") -> "Length":
-        return Length(self.slope + other.slope, self.extra + other.extra)
 
-
-SINGLE = Length(Fraction(0), Fraction(1))
+FIRST, SINGLE = Length(Fraction(1), Fraction(0)), Length(Fraction(0), Fraction(1))
 
 
 @dataclass(frozen=True)
@@ -87,10 +84,8 @@ class Spread(Window):
 
     def padded(self, first: int, last: int) -> tuple[int, int]:
         overlap = self.span - self.stride
-        return (
-            max(first * self.stride + overlap - self.before, 0),
-            max(last * self.stride + overlap - self.after, 0),
-        )
+        reach = first * self.stride + overlap - self.before, last * self.stride + overlap - self.after
+        return max(reach[0], 0), max(reach[1], 0)
 
 
 class Collapse(Window):

@@ -46,6 +46,10 @@ class Wiring:
     def out_of(self, node: str) -> list[str]:
         return self._out_of[node]
 
+    def edges_in_order(self) -> list[tuple[str, Edge]]:
+        """Each edge with its name, after all those that it depends on."""
+        return [(name, self.edges[name]) for node in self.nodes for name in self._into[node]]
+
     def owner(self, edge: str) -> str:
         """The edge that holds this edge's weights: itself, unless it shares another's."""
         return getattr(self.edges[edge], "share", None) or edge
@@ -53,7 +57,7 @@ class Wiring:
     @cached_property
     def last_uses(self) -> dict[str, list[str]]:
         """For each node in order, the nodes that nothing reads once it is computed."""
-        last = {self.edges[edge].source: node for node in self.nodes for edge in self._into[node]}
+        last = {edge.source: edge.target for _, edge in self.edges_in_order()}
         finished: dict[str, list[str]] = {node: [] for node in self.nodes}
         for source, reader in last.items():
             finished[reader].append(source)
