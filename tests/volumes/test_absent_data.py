@@ -137,6 +137,16 @@ def test_a_local_store_that_has_no_chunk(kind):
     np.testing.assert_array_equal(read_volume("v@sparse"), 0 * DATA)
 
 
+def test_an_output_that_has_lost_its_chunks(cli):
+    labels = np.pad(np.ones((1, 1, 1), "uint32"), ((1, 6),) * 3)  # which no coarser level shows
+    np.save("v.npy", labels)
+    cli("convert", "v.npy", "v.zarr", "--chunks", "2", "--pyramid")
+    assert not read_volume("v.zarr/1").any()
+    shutil.rmtree("v.zarr/0/c")
+    with pytest.raises(InputError, match="no chunk is found"):
+        read_volume("v.zarr")
+
+
 def evict(path):
     move(path, path.with_name(f".{path.name}.icloud"), lambda content: b"bplist00")
 

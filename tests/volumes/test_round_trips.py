@@ -119,3 +119,12 @@ def test_channels_are_picked_with_their_offsets(ramp):
         assert volume.info.attrs["offsets"] == [[0, 0, -3], [0, 0, -4]]
     with pytest.raises(ValueError, match="has 4 channel"):
         read_volume("v.h5@c=2:5")
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "uint32", "uint64", "int64", "float16"])
+@pytest.mark.parametrize("shape", [(3, 4, 1), (1, 1, 1), (3, 1, 5), (4, 5, 3), (2, 3, 4, 1), (3, 2, 4, 5)])
+def test_a_compressed_tiff_of_any_type_and_awkward_shape(cli, shape, dtype):
+    array = np.arange(np.prod(shape)).reshape(shape).astype(dtype)
+    np.save("v.npy", array)
+    cli("convert", "v.npy", "v.tif", "--compression", "gzip", "--axes", "czyx"[-len(shape) :])
+    np.testing.assert_array_equal(read_volume("v.tif"), array, strict=True)

@@ -282,7 +282,7 @@ class Writer(FlatWriter):
         def pages() -> Iterator[np.ndarray]:
             with tifffile.TiffFile(self.staged) as file:
                 for done, page in enumerate(file.pages, 1):
-                    yield page.asarray()
+                    yield page.asarray().view(self.info.dtype)  # tifffile tells two kinds of 64 bits apart
                     progress(Update("Packing", done, len(file.pages), "pages"))
 
         if self.options.compression == "gzip":
