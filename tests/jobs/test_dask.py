@@ -216,7 +216,8 @@ def test_local_workers_admit_nobody_and_end_quietly_on_ctrl_c():
 
 
 def test_local_workers_know_their_rank():
-    with dask.local_workers(2) as client:
+    with contextlib.ExitStack() as stack:
+        client = dask.start_workers(2, stack)
         client.wait_for_workers(2)
         assert sorted(client.run(local_rank).values()) == [0, 1]
 

@@ -16,21 +16,12 @@ from volnet.files.recipe import plain
 from volnet.jobs.copying import copy_volume
 from volnet.options import REGION, REGION_OF, Options, option, takes
 from volnet.progress import Progress, silent
-from volnet.volumes import (
-    Name,
-    ReadOptions,
-    Volume,
-    WriteOptions,
-    crop,
-    open_volume,
-    output_format,
-    resolve_region,
-    samples,
-)
+from volnet.volumes import Name, ReadOptions, View, Volume, WriteOptions, crop, open_volume, output_format
+from volnet.volumes.alignment import resolve_region
 from volnet.volumes.combine import averaged, cast, concatenated
+from volnet.volumes.cutting import read_samples
 from volnet.volumes.kinds import likely_kind
 from volnet.volumes.options import parse_dtype
-from volnet.volumes.volume import View
 
 log = logging.getLogger(__name__)
 
@@ -101,7 +92,7 @@ def _in_layout(volume: Volume, layout: str | None, offsets: Any, to_layout: str 
         ordered = info.replace(attrs={**info.attrs, "offsets": DEFAULT_OFFSETS})
         return View(volume, ordered, lambda box: volume.read(box)[::-1], "reversed")
     crosses = info.channels == 3 and "offsets" not in info.attrs and raw != volume.format.znn_layout
-    if crosses and likely_kind(info, map(volume.read, samples(info))) == "affinities":
+    if crosses and likely_kind(info, read_samples(volume)) == "affinities":
         log.warning(
             f"{volume.name} seems to hold affinities, but states no offsets, so its channels are copied as "
             "they are. A raw tensor's are taken as x, y, z and others' as z, y, x: "

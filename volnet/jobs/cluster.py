@@ -57,8 +57,8 @@ class Cluster(Options):
         return self.shard or (0, 1)
 
     @property
-    def on_dask(self) -> bool:
-        return self.workers is not None or self.scheduler is not None
+    def parallel(self) -> bool:
+        return self.workers is not None or self.distant
 
     @property
     def distant(self) -> bool:

@@ -16,7 +16,7 @@ from typing import Any, BinaryIO, TypeVar
 
 from volnet.errors import InputError
 from volnet.files.atomic import naming, saving
-from volnet.files.recipe import Recipe, plain
+from volnet.files.recipe import plain
 from volnet.geometry import Triple, triple
 from volnet.jobs import writers
 from volnet.jobs.cluster import ALONE, Cluster
@@ -27,7 +27,7 @@ from volnet.jobs.stages import Stage
 from volnet.jobs.volume_output import BLOCK_FILES, VolumeOutput
 from volnet.machine import usable_cores, usable_memory
 from volnet.progress import Progress, Update, silent
-from volnet.volumes import AS_USUAL, Name, VolumeInfo, WriteOptions
+from volnet.volumes import Name, VolumeInfo
 from volnet.volumes.partial import read_partial
 
 T = TypeVar("T")
@@ -49,9 +49,8 @@ class Job(contextlib.ExitStack):
 
     def __init__(self, cluster: Cluster = ALONE, progress: Progress = silent) -> None:
         super().__init__()
-        self.cluster, self.dry_run = cluster, cluster.dry_run
+        self.cluster, self.dry_run, self.parallel = cluster, cluster.dry_run, cluster.parallel
         self.workers = cluster.workers or cluster.share[1]
-        self.parallel = cluster.on_dask or cluster.distant
         self.outputs: list[StagedOutput] = []
         self._inputs = self.enter_context(contextlib.ExitStack())
         self._show, self._shown = progress, Update("", 0, 0, "")
@@ -64,19 +63,9 @@ class Job(contextlib.ExitStack):
         """Hold an input open. It is closed before the commit, since an output may be in the same file."""
         return self._inputs.enter_context(resource)
 
-    def output(
-        self,
-        name: Name,
-        info: VolumeInfo,
-        *,
-        recipe: Recipe,
-        protected: Sequence[Name | None] = (),
-        options: WriteOptions = AS_USUAL,
-        block: Triple | None = None,
-    ) -> VolumeOutput:
-        """Add a volume. `protected` names what is read but not in the recipe, and `block` is the user's."""
-        block = block if self.parallel else None
-        return self.add(VolumeOutput(name, info, recipe, protected, options, block, self.cluster))
+    def output(self, name: Name, info: VolumeInfo, **details: Any) -> VolumeOutput:
+        """Add a volume. `details` are those of `VolumeOutput`, such as its `recipe`."""
+        return self.add(VolumeOutput(name, info, self.cluster, **details))
 
     def add(self, output: Staged) -> Staged:
         """Hold an output, and decide whether it is kept, resumed or started."""

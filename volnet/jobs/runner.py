@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 def run_job(opener: Opener, cluster: Cluster = ALONE, progress: Progress = silent) -> dict[str, Any]:
     """Do the tasks that are missing, commit the outputs if none is left, and say how far the job is."""
     kind: type[Job] = Job if cluster.shard is None or cluster.dry_run else ShardJob
-    if cluster.on_dask:
+    if cluster.workers or cluster.scheduler is not None:
         import_extra("distributed", "cluster", "--workers" if cluster.workers else "--scheduler")
         from volnet.jobs.executors.dask import DaskJob
 

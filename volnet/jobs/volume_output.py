@@ -21,7 +21,7 @@ from volnet.jobs.cluster import Cluster
 from volnet.jobs.output import FOREIGN, StagedOutput
 from volnet.jobs.tiling import Tiling
 from volnet.progress import Progress, Update, silent
-from volnet.volumes import AS_STATED, Name, VolumeInfo, WriteOptions, output_format, parse_name
+from volnet.volumes import AS_STATED, AS_USUAL, Name, VolumeInfo, WriteOptions, output_format, parse_name
 from volnet.volumes.freshness import sampled, volumes_of
 from volnet.volumes.inputs import inputs_named, inputs_of, refuse_inputs
 from volnet.volumes.partial import DEFAULT_DATASET
@@ -33,19 +33,19 @@ _BYTES_BETWEEN_FLUSHES = 1 << 30
 class VolumeOutput(StagedOutput):
     """Making one refuses a name or an option that will not do, and changes nothing on the disk.
 
-    Neither the recipe's volumes nor those named in `protected` are ever replaced. Chunks that the user
-    left open are made to fit `block`.
+    Neither the recipe's volumes nor what else is read, as named in `protected`, are ever replaced. Where
+    several processes write, chunks that the user left open are made to fit the user's `block`.
     """
 
     def __init__(
         self,
         name: Name,
         info: VolumeInfo,
-        recipe: Recipe,
-        protected: Sequence[Name | None],
-        options: WriteOptions,
-        block: Triple | None,
         cluster: Cluster,
+        recipe: Recipe,
+        protected: Sequence[Name | None] = (),
+        options: WriteOptions = AS_USUAL,
+        block: Triple | None = None,
     ) -> None:
         self.info, self.format = info, output_format(name)
         target, volumes = parse_name(name), volumes_of(recipe)
@@ -69,7 +69,7 @@ class VolumeOutput(StagedOutput):
         self._stored = writer.storable(info).replace(ome_origin=ome_origin)
         super().__init__(writer, _with_storage(sampled(recipe), options), cluster)
         self.planned.info, self.planned.dataset = self._stored, target.dataset
-        self.planned.chunks = writer.choose_chunks(self._stored, block)
+        self.planned.chunks = writer.choose_chunks(self._stored, block if cluster.parallel else None)
 
     def published(self) -> Stamp | None:
         if not self.writer.exists():
@@ -134,19 +134,15 @@ class VolumeOutput(StagedOutput):
     def _gather(self, progress: Progress) -> None:
         """Copy every waiting block into the staged array. They go as they arrive, to spare the disk."""
         paths = sorted((self.writer.scratch / BLOCK_FILES).glob("*/*.npy"))
-        copied, size = [], 0
-        for done, path in enumerate(paths, 1):
-            array = np.load(path)
-            start = triple(map(int, (path.parent.name, *path.stem.split("_"))))
-            self.writer.write(Box.of(array.shape[-3:], start), array)
-            copied.append(path)
-            size += array.nbytes
-            if size >= _BYTES_BETWEEN_FLUSHES or done == len(paths):
-                self.writer.flush()
-                for each in copied:
-                    each.unlink()
-                copied, size = [], 0
-            progress(Update("Gathering", done, len(paths), "blocks"))
+        together = _BYTES_BETWEEN_FLUSHES // max((path.stat().st_size for path in paths), default=1) or 1
+        for first in range(0, len(paths), together):
+            for done, path in enumerate(group := paths[first : first + together], first + 1):
+                array, start = np.load(path), triple(map(int, (path.parent.name, *path.stem.split("_"))))
+                self.writer.write(Box.of(array.shape[-3:], start), array)
+                progress(Update("Gathering", done, len(paths), "blocks"))
+            self.writer.flush()
+            for path in group:
+                path.unlink()
 
 
 def _with_storage(recipe: Recipe, options: WriteOptions) -> Recipe:

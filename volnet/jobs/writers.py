@@ -35,14 +35,9 @@ def running_shard(folder: Path) -> Path | None:
     return next(filter(is_held, folder.glob(f"{_LOCKS}/*.shard")), None)
 
 
-@contextlib.contextmanager
-def admitting(folder: Path, run: str) -> Iterator[None]:
+def admit_workers(folder: Path, run: str) -> None:
     (folder / _LOCKS).mkdir(exist_ok=True)
     (folder / _LOCKS / f"{run}.run").touch()
-    try:
-        yield
-    finally:
-        revoke_workers(folder)
 
 
 def is_admitted(folder: Path, run: str) -> bool:

@@ -8,14 +8,12 @@ from pathlib import Path
 
 from volnet.errors import InputError
 from volnet.files.paths import file_id, is_same, is_within, real_path
+from volnet.volumes import AS_STATED, Name, Volume, VolumeName, open_volume, parse_name
 from volnet.volumes.formats import NO_FORMAT, Format, metadata_files
 from volnet.volumes.formats.slice_names import numbered_pictures, pictures_of
-from volnet.volumes.names import Name, VolumeName, format_of_folder, format_of_suffix, parse_name
-from volnet.volumes.opening import open_volume
-from volnet.volumes.options import AS_STATED
+from volnet.volumes.names import format_of_folder, format_of_suffix
 from volnet.volumes.partial import DEFAULT_DATASET, place_of
 from volnet.volumes.source import StoredVolume
-from volnet.volumes.volume import Volume
 
 _SIDE_FILES = (".json", ".volnet.json", ".size")
 

@@ -10,7 +10,6 @@ import logging
 import os
 import pickle
 import queue
-import shutil
 import signal
 import tempfile
 import time
@@ -29,7 +28,7 @@ from volnet import __version__
 from volnet.errors import InputError, VolnetError
 from volnet.files.keys import ensure_key, key_path
 from volnet.jobs import writers
-from volnet.jobs.executors.dask_worker import TASKS_AT_ONCE, JobSpec, close_job, logging_from, run_task
+from volnet.jobs.executors.dask_worker import TASKS_AT_ONCE, JobSpec, close_job, run_task
 from volnet.jobs.executors.local import Tell
 from volnet.jobs.job import Job, Opener
 from volnet.jobs.stages import Stage
@@ -39,6 +38,12 @@ _POLL_SECONDS = 1.0
 
 # Dask would give each worker one thread of OpenMP, and have malloc hand back every buffer that it frees.
 _LOCAL = {"distributed.nanny.pre-spawn-environ": {}, "distributed.worker.profile.enabled": False}
+_WORKER = {
+    "nthreads": TASKS_AT_ONCE,
+    "memory_limit": 0,  # blocks are planned to fit, and Dask's limit would only pause them
+    "silence_logs": logging.CRITICAL,
+    "preload": ["volnet.jobs.executors.no_http"],
+}
 
 log = logging.getLogger(__name__)
 
@@ -53,8 +58,9 @@ class DaskJob(Job):
         self._opener = pickle.dumps(opener)
         # Dask logs a traceback for every lost connection, which a job reports in its own words.
         if not log.isEnabledFor(logging.DEBUG):
-            for name in ("distributed", "distributed.client", "tornado", "asyncio"):
-                self.enter_context(logging_from(logging.CRITICAL + 1, name))
+            for logger in map(logging.getLogger, ("distributed", "distributed.client", "tornado", "asyncio")):
+                self.callback(logger.setLevel, logger.level)
+                logger.setLevel(logging.CRITICAL + 1)
         if self.cluster.scheduler:
             self._client = _join(self.cluster.scheduler)
             self.callback(_close, self._client)
@@ -70,7 +76,8 @@ class DaskJob(Job):
         self._spec = JobSpec(run, self._opener, self.cluster, self.workers, Path.cwd(), finished, __version__)
         with contextlib.ExitStack() as self._run:
             for output in self.pending:
-                self._run.enter_context(writers.admitting(output.folder, run))
+                self._run.callback(writers.revoke_workers, output.folder)
+                writers.admit_workers(output.folder, run)
             self._run.push(self._release)
             yield
 
@@ -85,7 +92,7 @@ class DaskJob(Job):
         if stage.is_reduce or not todo:
             return super().run_tasks(stage, todo, computed, written)
         computed(0)
-        self._client = self._client or self._run.enter_context(local_workers(self.workers))
+        self._client = self._client or start_workers(self.workers, self._run)
         for count, index in enumerate(self._completed(self._client, stage, deque(todo)), 1):
             with stage.naming("record", index):
                 written(index)
@@ -148,21 +155,6 @@ class DaskJob(Job):
             )
 
 
-@contextlib.contextmanager
-def local_workers(count: int) -> Iterator[Client]:
-    with contextlib.ExitStack() as stack:
-        # Workers import from their temporary folder, and Dask's usual one is shared by all users.
-        private = tempfile.mkdtemp(prefix="volnet-")
-        stack.callback(shutil.rmtree, private, ignore_errors=True)
-        stack.enter_context(dask.config.set({**_LOCAL, "temporary-directory": private}))
-        with _blocking_sigint():
-            local = _start(count, _security(Path(private, "key.pem")))
-            stack.callback(_stop, local)
-        client = Client(local, set_as_default=False)
-        stack.callback(_close, client)
-        yield client
-
-
 def _join(address: str) -> Client:
     """Under TLS, with volnet's key, unless only Dask's own settings name one."""
     secure = address.startswith("tls://")
@@ -195,26 +187,30 @@ class _Scheduler(Scheduler):
         """As `no_http`, but without changing the other schedulers of the caller's process."""
 
 
-def _start(workers: int, security: Security) -> SpecCluster:
+def start_workers(count: int, stack: contextlib.ExitStack) -> Client:
+    """A cluster on this machine, which ends with `stack`."""
+    # Workers import from their temporary folder, and Dask's usual one is shared by all users.
+    private = stack.enter_context(tempfile.TemporaryDirectory(prefix="volnet-", ignore_cleanup_errors=True))
+    stack.enter_context(dask.config.set({**_LOCAL, "temporary-directory": private}))
+    security = _security(Path(private, "key.pem"))
     place = {"host": "127.0.0.1", "protocol": "tls", "security": security, "dashboard": False}
-    worker = place | {
-        "nthreads": TASKS_AT_ONCE,
-        "memory_limit": 0,  # blocks are planned to fit, and Dask's limit would only pause them
-        "silence_logs": logging.CRITICAL,
-        "preload": ["volnet.jobs.executors.no_http"],
-    }
     scheduler = {"cls": _Scheduler, "options": place | {"port": 0}}
     nannies = {
-        rank: {"cls": Nanny, "options": worker | {"env": {"LOCAL_RANK": str(rank)}}}
-        for rank in range(workers)
+        rank: {"cls": Nanny, "options": place | _WORKER | {"env": {"LOCAL_RANK": str(rank)}}}
+        for rank in range(count)
     }
     try:
-        return SpecCluster(nannies, scheduler, security=security, silence_logs=logging.CRITICAL)
+        with _blocking_sigint():
+            local = SpecCluster(nannies, scheduler, security=security, silence_logs=logging.CRITICAL)
+            stack.callback(_stop, local)
     except RuntimeError as error:
         raise VolnetError(
             f"The workers did not start ({error}). A Python script must ask for them under "
             '`if __name__ == "__main__":`.'
         ) from error
+    client = Client(local, set_as_default=False)
+    stack.callback(_close, client)
+    return client
 
 
 def _close(client: Client) -> None:

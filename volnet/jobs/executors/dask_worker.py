@@ -11,7 +11,7 @@ import logging
 import pickle
 import socket
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -57,13 +57,17 @@ class _WorkerJob(Job):
             )
         super().__init__(spec.cluster)
         self.spec, self.cores, self.workers = spec, cores, spec.workers
+        log = logging.getLogger("volnet")
+        level = log.level
         try:
+            log.setLevel(logging.ERROR)  # the command has given the same notices
             self.enter(contextlib.chdir(spec.directory))
-            with logging_from(logging.ERROR, "volnet"):  # the command has given the same notices
-                self.stages = {stage.name: stage for stage in pickle.loads(spec.opener)(self)}
+            self.stages = {stage.name: stage for stage in pickle.loads(spec.opener)(self)}
         except BaseException:
             self.close()
             raise
+        finally:
+            log.setLevel(level)
 
     def _open(self, output: StagedOutput) -> None:
         output.finished = self.spec.finished[len(self.outputs)]
@@ -82,17 +86,6 @@ class _WorkerJob(Job):
 
     def threads(self, given: int | None) -> int:
         return super().threads(given) or min(self.cores, usable_cores())
-
-
-@contextlib.contextmanager
-def logging_from(level: int, name: str) -> Iterator[None]:
-    logger = logging.getLogger(name)
-    before = logger.level
-    logger.setLevel(level)
-    try:
-        yield
-    finally:
-        logger.setLevel(before)
 
 
 def _do(spec: JobSpec, name: str, index: int, cores: int) -> None:

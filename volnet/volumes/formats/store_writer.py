@@ -14,13 +14,12 @@ from volnet.errors import InputError, VolnetError
 from volnet.files.atomic import keep_mode, sync, write_json
 from volnet.geometry import Box, Triple, triple
 from volnet.progress import Progress, Update
+from volnet.volumes import VolumeInfo, VolumeName, WriteOptions
 from volnet.volumes.cutting import chunks_within, default_chunks
 from volnet.volumes.formats import metadata_files
 from volnet.volumes.formats.store import Store, node_at
 from volnet.volumes.metadata import SHARED_ATTRS
-from volnet.volumes.names import VolumeName, enclosing_store
-from volnet.volumes.options import WriteOptions
-from volnet.volumes.volume import VolumeInfo
+from volnet.volumes.names import enclosing_store
 from volnet.volumes.writer import Writer
 
 _CHUNK = re.compile(r"((c[./]?)?[0-9./]*|(-?\d+--?\d+_?){3}(\.\w{2,4})?|[0-9a-f]+\.shard)(\.__lock)?")
