@@ -4,6 +4,7 @@ import contextlib
 import json
 import logging
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -224,7 +225,9 @@ def test_local_workers_know_their_rank():
 
 def test_a_scheduler_under_tls_is_joined_with_its_key_alone(monkeypatch, tmp_path):
     monkeypatch.setattr(dask, "SECONDS_TO_CONNECT", 5)
-    with contextlib.closing(dask._start(0, dask._security(tmp_path / "right.pem"))) as cluster:
+    with contextlib.ExitStack() as stack:
+        cluster = dask.start_workers(0, stack).cluster
+        shutil.copy(cluster.security.tls_ca_file, tmp_path / "right.pem")
         monkeypatch.setenv("VOLNET_KEY", "wrong.pem")
         with pytest.raises(InputError, match=r"wrong\.pem is missing\. Set VOLNET_KEY"):
             centre("o.zarr", scheduler=cluster.scheduler_address, stage="plan")
