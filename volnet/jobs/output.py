@@ -6,7 +6,6 @@ import logging
 import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from pathlib import Path
 
 from volnet.errors import InputError
 from volnet.files.atomic import naming
@@ -137,9 +136,10 @@ class StagedOutput(Output):
 
     def make_folders(self) -> bool:
         """Make the folders that it is to lie in. False says that it is finished, in a read-only one."""
-        for folder in filter(None, (self.folder.parent, self.options.scratch)):
+        scratch = [self.planned.staging.parent] if self.options.scratch else []
+        for folder in (self.folder.parent, *scratch):
             try:
-                Path(folder).mkdir(parents=True, exist_ok=True)
+                folder.mkdir(parents=True, exist_ok=True)
                 tempfile.TemporaryFile(dir=folder).close()
             except OSError as error:
                 if not self.anew and self.folder.parent.is_dir() and self._is_current(self.published()):

@@ -181,7 +181,7 @@ def discard(folder: Path, scratch: str | None) -> None:
     if partial := read_partial(folder):
         (folder / _MARK).touch()
         (folder / "job.json").unlink()
-    earlier = Path(partial.scratch).parent if partial and partial.scratch else None
+    earlier = str(Path(partial.scratch).parent) if partial and partial.scratch else None
     for place in filter(None, (scratch, earlier)):
         shutil.rmtree(scratch_folder(folder, place), ignore_errors=True)
     for path in [*(folder / name for name in _ENTRIES), *folder.glob(f".*{DRAFT}"), *folder.glob(".*.draft")]:
