@@ -3,6 +3,7 @@
 import re
 import shlex
 
+import h5py
 import numpy as np
 import pytest
 from affinity_samples import LONG, NEAREST, balls, blurred, cells, save
@@ -66,6 +67,36 @@ def test_offsets_do_not_say_what_1_means(truth):
     from_array(values, None, LONG)
     with pytest.raises(InputError, match=r"1 means boundary\. Give --layout elf"):
         from_array(1 - values, None, LONG)
+
+
+def test_the_offsets_in_another_programs_file_do_not_say_what_1_means(cli):
+    truth = cells(SHAPE, 14)
+    values = affinities_from_labels(truth)
+    with h5py.File("a.h5", "w") as file:
+        for key, array in {"plain": values, "inverted": 1 - values}.items():
+            file.create_dataset(key, data=array).attrs["offsets"] = NEAREST
+    assert "1 means boundary. Give --layout elf." in cli("segment", "a.h5:/inverted", "l.h5", code=2).stderr
+    for given in (["a.h5:/plain"], ["a.h5:/inverted", "--layout", "elf"]):
+        cli("segment", *given, "l.h5", "--overwrite")
+        assert evaluate(read_volume("l.h5"), truth)["voi"] < 0.01
+
+
+def test_a_boundary_map_in_three_equal_channels_has_to_be_picked(cli):
+    membrane = 1 - ndimage.gaussian_filter(affinities_from_labels(cells(SHAPE, 14)).min(axis=0), 0.7)
+    write_volume("a.h5", np.stack([membrane] * 3))
+    assert "@c=0, and give --layout boundary" in cli("segment", "a.h5", "l.h5", code=2).stderr
+    cli("segment", "a.h5@c=0", "l.h5", "--layout", "boundary", "--threshold", 0.8)
+    expected = segment(membrane, layout="boundary", threshold=0.8)
+    assert expected.max() > 5 and evaluate(read_volume("l.h5"), expected)["voi"] < 0.01
+
+
+def test_percentages_are_refused():
+    truth = cells(SHAPE, 14)
+    percentages = np.rint(100 * STYLES["soft"](affinities_from_labels(truth))).astype(np.uint8)
+    with pytest.raises(InputError, match="divide by 100"):
+        segment(percentages)
+    assert evaluate(segment(percentages / 100, threshold=0.75), truth)["voi"] < 0.3
+    assert evaluate(segment(percentages, layout="volnet", threshold=0.3), truth)["voi"] < 0.3
 
 
 def test_one_section_in_znns_order_is_refused():

@@ -131,6 +131,20 @@ def check_layout(layout: Layout, read: Callable[[Box], np.ndarray], shape: Tripl
             f"The {len(sample)} channels of {name} add up to 1, so they are probabilities of classes. "
             f"Pick one as in NAME@c=0, and give --layout boundary or --layout interior. {insist}"
         )
+    if sample.mean() < sample.max() / 2 and (sample == sample[0]).all():
+        raise InputError(
+            f"The {len(sample)} channels of {name} are equal, so it is one probability map. Pick one as in "
+            f"NAME@c=0, and give --layout boundary or --layout interior. {insist}"
+        )
+    if (
+        95 <= sample.max() <= 100
+        and (sample >= 90).mean() > 0.01
+        and read(Box.of((1, 1, 1))).dtype == np.uint8
+    ):
+        raise InputError(
+            f"{name} holds uint8 up to only {sample.max()}, where 255 would be certainty. They look like "
+            f"percentages: divide by 100, and store them as floats. {insist}"
+        )
     sample, usual = np.ascontiguousarray(sample[nearest]), tuple(own[c] for c in nearest)
     readings = _readings(sample, axes) if layout.assumed else [usual]
     squares = _squares(sample, axes)

@@ -108,8 +108,12 @@ def resolve_layout(
     offsets: Any = None,
     attrs: Mapping[str, Any] | None = None,
     raw: bool = False,
+    own: bool = False,
 ) -> Layout:
-    """The layout of an array of `shape`: by the user's options, else by its attributes, else assumed."""
+    """The layout of an array of `shape`: by the user's options, else by its attributes, else assumed.
+
+    Offsets say that 1 means one object only in a file that is volnet's `own`.
+    """
     attrs = attrs or {}
     if layout is not None and layout not in LAYOUTS:
         raise InputError(f'"{layout}" is not a layout. {did_you_mean(layout, LAYOUTS)}')
@@ -140,7 +144,7 @@ def resolve_layout(
     found = stated or (ZNN_OFFSETS if "znn" in (meaning, assumed) else DEFAULT_OFFSETS)
     if channels != len(found):
         raise _channel_error(name, shape, len(found), stated is not None)
-    declared = meaning in EDGE_LAYOUTS or attrs.get("offsets") is not None
+    declared = meaning in EDGE_LAYOUTS or (own and attrs.get("offsets") is not None)
     return Layout(found, inverted=meaning == "elf", assumed=assumed, declared=declared)
 
 

@@ -19,6 +19,7 @@ from volnet.affinities.layouts import (
 from volnet.errors import InputError
 from volnet.geometry import Box, triple
 from volnet.volumes import View, Volume, as_image, read_padded
+from volnet.volumes.source import StoredVolume
 
 log = logging.getLogger(__name__)
 
@@ -26,8 +27,9 @@ log = logging.getLogger(__name__)
 def layout_of(volume: Volume, layout: str | None, offsets: Any) -> Layout:
     """How to read a volume as affinities. What has to be assumed is checked against its values."""
     info, raw = volume.info, volume.format.znn_layout
+    own = isinstance(volume, StoredVolume) and bool(volume.source.record)
     found = resolve_layout(
-        volume.name, info.array_shape, layout=layout, offsets=offsets, attrs=info.attrs, raw=raw
+        volume.name, info.array_shape, layout=layout, offsets=offsets, attrs=info.attrs, raw=raw, own=own
     )
     check_layout(found, volume.read, info.shape, volume.name)
     if found.assumed:
