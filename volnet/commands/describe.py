@@ -1,19 +1,31 @@
 """`volnet describe`: what a spec, a model or a volume holds."""
 
 import contextlib
+import logging
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from volnet.errors import InputError
 from volnet.files.recipe import plain
 from volnet.geometry import Triple, parse_triple
-from volnet.jobs.status import volume_status
+from volnet.jobs.ledger import Ledger
 from volnet.network.manifest import is_model
 from volnet.options import Options, option, takes
-from volnet.progress import Progress, silent
-from volnet.volumes import Name, ReadOptions
+from volnet.progress import Progress, Update, silent
+from volnet.volumes import Name, ReadOptions, Volume, VolumeInfo, open_volume
+from volnet.volumes.cutting import pieces, read_samples, samples
+from volnet.volumes.kinds import likely_kind
+from volnet.volumes.partial import UnfinishedError
+from volnet.volumes.source import ChannelsLastError
+from volnet.volumes.views import as_image, seems_grey
+
+log = logging.getLogger(__name__)
+
+SCANNED_BYTES = 512 << 20  # a larger volume's range comes from a sample
 
 
 @dataclass(frozen=True)
@@ -35,7 +47,7 @@ def describe(name: Name, *, options: DescribeOptions, progress: Progress = silen
     if not model and not _is_spec(str(name)):
         if options.dot or options.patch or options.overrides:
             raise InputError(f'--dot, --patch and --set are for nets, and "{name}" is not a spec or a model.')
-        return plain(volume_status(name, options.reading, progress))
+        return plain(_volume_facts(name, options.reading, progress))
     if options.reading.given():
         raise InputError(
             f'--voxel-size, --axes and --input-dtype are for volumes, and "{name}" is a net. Leave them out.'
@@ -78,3 +90,48 @@ def _is_spec(name: str) -> bool:
 
             return name.lower() in shipped_specs() or not path.exists()
     return False
+
+
+def _volume_facts(name: Name, options: ReadOptions, progress: Progress) -> dict[str, Any]:
+    """An unfinished output has `done` from 0 to 1, and a `next_stage` while a task is left."""
+    try:
+        volume = open_volume(name, options)
+    except ChannelsLastError as doubt:
+        log.warning(doubt)
+        return _volume_facts(name, replace(options, axes="czyx"), progress)
+    except UnfinishedError as unfinished:
+        job = unfinished.job
+        assert job.info
+        ledger = Ledger(job.folder / "state").read_done()
+        done = ledger.share_done() if ledger.counts else job.share_done
+        return {"name": str(name), **_layout(job.info), "finished": False, "done": done, **ledger.summary()}
+    with volume:
+        image = as_image(volume) if seems_grey(volume) else volume
+        return {
+            "name": volume.name,
+            "format": volume.format.name,
+            **_layout(volume.info),
+            "finished": True,
+            "kind": likely_kind(image.info, read_samples(image)),
+            **_values(volume, progress),
+            "next_stage": None,
+        }
+
+
+def _layout(info: VolumeInfo) -> dict[str, Any]:
+    keys = ("shape", "array_shape", "dtype", "colour", "voxel_size", "offset", "chunks", "attrs")
+    return {key: getattr(info, key) for key in keys} | {"channels": info.channels or 1, "bytes": info.nbytes}
+
+
+def _values(volume: Volume, progress: Progress) -> dict[str, Any]:
+    sampled = volume.info.nbytes > SCANNED_BYTES
+    boxes = samples(volume.info, 16) if sampled else pieces(volume.info)
+    ends, not_finite = [], 0
+    for done, box in enumerate(boxes, 1):
+        block = volume.read(box)
+        if block.dtype.kind == "f" and not (finite := np.isfinite(block)).all():
+            not_finite, block = not_finite + int(block.size - finite.sum()), block[finite]
+        if block.size:
+            ends += [block.min().item() + 0, block.max().item() + 0]  # adding 0 makes a number of a boolean
+        progress(Update("Reading", done, len(boxes), "blocks"))
+    return {"range": [min(ends), max(ends)] if ends else None, "not_finite": not_finite, "sampled": sampled}

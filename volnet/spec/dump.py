@@ -18,8 +18,7 @@ class _Line(dict[str, Any]):
 
 
 class _Dumper(yaml.SafeDumper):
-    def ignore_aliases(self, data: Any) -> bool:
-        return True
+    """Writes lists of plain values, and each `_Line`, on one line."""
 
 
 def _represent_list(dumper: _Dumper, items: list[Any]) -> yaml.Node:

@@ -4,6 +4,7 @@ import contextlib
 import os
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from os.path import expanduser
 from pathlib import Path
 from typing import Any
 
@@ -45,7 +46,7 @@ def shipped_specs() -> dict[str, Path]:
 
 def find_spec(name: str | os.PathLike[str], folder: Path = Path()) -> Path:
     """The file that a name stands for: a path from `folder`, or else a shipped spec."""
-    path, shipped = folder / _expand_home(name), shipped_specs()
+    path, shipped = folder / expanduser(name), shipped_specs()  # noqa: PTH111 - pathlib's may raise
     with contextlib.suppress(OSError):  # a name that no file can have
         if path.exists() and not path.is_dir():
             return path
@@ -92,7 +93,7 @@ def build_spec(root: Keys, path: Path, typed: Collection[str] = ()) -> Spec:
             graph.patches.check(parsed.train.patch)
     data, train = parsed.data.renamed(lambda name: relative_name(name, folder_of(name))), parsed.train
     if start := train.start_from:
-        train = train.model_copy(update={"start_from": str(folder_of(start) / _expand_home(start))})
+        train = train.model_copy(update={"start_from": str(folder_of(start) / expanduser(start))})  # noqa: PTH111
     return Spec(parsed.name or path.stem, graph, data, parsed.target, train, root)
 
 
@@ -103,10 +104,6 @@ def _located(root: Keys, *section: str) -> Iterator[None]:
         yield
     except InputError as error:
         raise InputError(f"{locate(root, (*section, *getattr(error, 'place', ())))}: {error}") from None
-
-
-def _expand_home(name: str | os.PathLike[str]) -> str:
-    return os.path.expanduser(name)  # noqa: PTH111 - pathlib's twin raises on an unknown user
 
 
 def _read_root(reader: Reader, text: str, path: Path) -> Keys:

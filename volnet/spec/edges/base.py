@@ -3,12 +3,12 @@
 Specs are read without PyTorch, so only `apply` may import it.
 """
 
-from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple
 
-from pydantic import Field, model_validator
+from pydantic import Field
 
 from volnet.fields import Count, Section, Size, Word, inferred
-from volnet.geometry import Triple, triple
+from volnet.geometry import Triple
 from volnet.spec.functions import Initialiser
 from volnet.spec.windows import Window
 
@@ -78,34 +78,6 @@ class Weighted(Edge):
     frozen: bool = False
     """Training leaves the weights as they are."""
     padding: Padding = "valid"
-
-
-class Strided(Edge):
-    """An edge whose stride is its size, unless it says otherwise."""
-
-    size: Size
-    stride: Size = inferred(ONE)
-    """The size, by default."""
-
-    @model_validator(mode="after")
-    def _default_stride(self) -> Self:
-        if "stride" not in self.model_fields_set:
-            self.__dict__["stride"] = self.size
-        return self
-
-
-class Dilated(Edge):
-    """An edge whose own dilation multiplies the one that it inherits."""
-
-    dilation: Size = ONE
-
-    def spacing(self, inherited: Triple) -> Triple:
-        return triple(a * b for a, b in zip(inherited, self.dilation, strict=True))
-
-
-def sliding(size: Triple, dilation: Triple, stride: Triple, padding: str) -> list[Window]:
-    make = Window.same if padding == "same" else Window
-    return [make((k - 1) * d + 1, s) for k, d, s in zip(size, dilation, stride, strict=True)]
 
 
 def trim(x: "Tensor", margins: list[tuple[int, int]]) -> "Tensor":

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from volnet.errors import InputError, did_you_mean
+from volnet.errors import InputError
 from volnet.spec.document import Keys
 from volnet.spec.text import read_text
 from volnet.spec.znn.options import Options
@@ -53,14 +53,12 @@ class ZnnNet:
         """A spec takes every node without edges into it for an input, where ZNN wants to be told."""
         inputs = {group.name for group in self.groups if group.text("type").lower() == "input"}
         fed = {edge["to"]: name for name, edge in self.edges.items()}
-        for target, name in fed.items():
-            edge = f'{self.edges[name].places["to"]}: edge "{name}"'
-            if target not in self.nodes:
-                hint = did_you_mean(target, self.nodes)
-                raise InputError(f'{edge} leads to "{target}", which is not a node. {hint}')
-            if target in inputs:
-                raise InputError(f'{edge} leads to the input "{target}". Lead it to another node.')
+        if fed.keys() - self.nodes.keys():
+            return  # the graph names the misspelt node
         for name, where in self.nodes.places.items():
+            if name in inputs and name in fed:
+                edge = f'{self.edges[fed[name]].places["to"]}: edge "{fed[name]}"'
+                raise InputError(f'{edge} leads to the input "{name}". Lead it to another node.')
             if name not in inputs and name not in fed:
                 raise InputError(f'{where}: No edge leads to "{name}". Add one, or make it an input.')
 
