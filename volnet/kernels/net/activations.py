@@ -4,8 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from volnet.kernels.net.jobs import View, grid, helper
-from volnet.kernels.net.routines import call, routine
+from volnet.kernels.net.jobs import View, call, grid, helper, routine
 from volnet.kernels.net.vectors import Code, Extent, Grid, Pointer, Vector
 
 

@@ -3,8 +3,7 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from volnet.kernels.net.jobs import Driver, View, grid, take
-from volnet.kernels.net.routines import call, routine
+from volnet.kernels.net.jobs import Driver, View, call, grid, routine, take
 from volnet.kernels.net.vectors import Code, Extent, Grid, Int, Pointer, Register
 
 UNROLLED = 8  # windows of up to this many voxels get a routine of their own

@@ -2,8 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from volnet.kernels.net.jobs import Driver
-from volnet.kernels.net.routines import call, routine
+from volnet.kernels.net.jobs import Driver, call, routine
 from volnet.kernels.net.vectors import LANES, Code, Int, Pointer, Register
 
 _CHAINS = 12  # independent sums, enough to hide the latency of each

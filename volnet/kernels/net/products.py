@@ -3,8 +3,7 @@
 import itertools
 from typing import Any, NamedTuple
 
-from volnet.kernels.net.jobs import helper
-from volnet.kernels.net.routines import call, routine
+from volnet.kernels.net.jobs import call, helper, routine
 from volnet.kernels.net.vectors import LANES, LINE, REGISTERS, Code, Int, Pointer, Register
 
 # The rows summed at once, by the vectors in a row. They leave registers for one row of b and one value of a.

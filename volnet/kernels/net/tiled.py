@@ -15,9 +15,8 @@ their transformed slices in a ring, so that each slice is transformed once and s
 from typing import Any, NamedTuple
 
 from volnet.kernels.net.activations import Finish, finish
-from volnet.kernels.net.jobs import Driver, View, grid, helper, take
+from volnet.kernels.net.jobs import Driver, View, call, grid, helper, take
 from volnet.kernels.net.products import Panels, multiply_packed, multiply_transposed
-from volnet.kernels.net.routines import call
 
 STREAM_AHEAD = 64  # floats to prefetch in the slices, which the transforms along z pass through in order
 

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from volnet.kernels.net.algorithms import Algorithm
-from volnet.kernels.net.routines import routine
+from volnet.kernels.net.jobs import routine
 from volnet.kernels.net.vectors import LANES, Code, Extent, Grid, Int, Pointer
 
 

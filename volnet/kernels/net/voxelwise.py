@@ -3,8 +3,7 @@
 from typing import Any, NamedTuple
 
 from volnet.kernels.net.activations import FUNCTIONS, GRADIENTS
-from volnet.kernels.net.jobs import Driver, View, grid, take
-from volnet.kernels.net.routines import call, routine
+from volnet.kernels.net.jobs import Driver, View, call, grid, routine, take
 from volnet.kernels.net.taps import row_start
 from volnet.kernels.net.vectors import Code, Extent, Grid, Pointer
 
