@@ -1,15 +1,21 @@
-"""Check that the edges into each node fit one another at every size, and work out the open crops."""
+"""Check that the edges into each node fit one another at every size.
+
+Along each axis, a node's length is `slope * n + extra`, where the first input's is `n`. That fixes the other
+inputs' sizes and the crops that a spec leaves open, and shows which `n` drop no voxel.
+"""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections import deque
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 
 from volnet.fields import AXES, LARGEST, SpecError
 from volnet.geometry import Triple, format_shape, triple
 from volnet.spec.edges import ONE, Crop, Weighted
-from volnet.spec.lengths import end_to_end, narrow, solve_lengths
-from volnet.spec.windows import FIRST, SINGLE, Length, Window
+from volnet.spec.windows import FIRST, SINGLE, Collapse, Length, Spread, Window
 from volnet.spec.wiring import Wiring
 
+_MOST_UNFILLED = 32
 _VERBS = {
     "sum": "sums",
     "mean": "averages",
@@ -34,7 +40,7 @@ class Fit:
         self.net, self._delivered = net, delivered
         _check_subsampling(net, windows)
         by_axis = [{name: each[axis] for name, each in windows.items()} for axis in range(3)]
-        self._solved = [solve_lengths(net, by_axis[axis], axis) for axis in range(3)]
+        self._solved = [_solve_lengths(net, by_axis[axis], axis) for axis in range(3)]
         self.windows = {name: [along[name] for along in by_axis] for name in windows}
         self.lengths = {node: [solved[node] for solved in self._solved] for node in net.inputs}
         self.crops: dict[str, Crop] = {}
@@ -67,7 +73,7 @@ class Fit:
     def _combine(self, node: str, axis: int) -> Length:
         along = {name: self._arriving[name][axis] for name in self.net.into(node)}
         if self.net.nodes[node].joins(axis + 1):
-            return end_to_end(along.values())
+            return _end_to_end(along.values())
         first, *others = [name for name in along if along[name] != SINGLE] or along
         for other in others:
             if along[other] != along[first]:
@@ -80,7 +86,7 @@ class Fit:
         for axis in range(3):
             sizes: tuple[int, int] | None = 1, 1
             for lengths in self._arriving.values():
-                sizes = sizes and narrow(*sizes, lengths[axis])
+                sizes = sizes and _narrow(*sizes, lengths[axis])
             least, step = sizes or (1024, 1)
             for name in edges:
                 # Two more steps, so that an axis of the example is not mistaken for a broadcast one.
@@ -143,7 +149,7 @@ class Fit:
         least, step = 1, 1
         for name, edge in self.net.edges_in_order():
             for lengths in (self.lengths[edge.source], self._arriving[name]):
-                if not (sizes := narrow(least, step, lengths[axis])):
+                if not (sizes := _narrow(least, step, lengths[axis])):
                     raise SpecError(
                         ("edges", name),
                         f'No input size along {AXES[axis + 1]} suits both edge "{name}" and the edges before '
@@ -175,3 +181,112 @@ def _check_subsampling(net: Wiring, windows: Mapping[str, list[Window]]) -> None
                 f'By edge "{name}", the net has resampled its input more than any volume allows. '
                 "Use fewer or smaller strides.",
             )
+
+
+def _end_to_end(lengths: Iterable[Length]) -> Length:
+    return Length._make(map(sum, zip(*lengths, strict=True)))
+
+
+class _Solver:
+    def __init__(self, net: Wiring, windows: Mapping[str, Window], axis: int) -> None:
+        self.net, self.windows = net, windows
+        self.joined = {name for name, node in net.nodes.items() if node.joins(axis + 1)}
+        self.open = {
+            name
+            for name, edge in net.edges.items()
+            if isinstance(edge, Crop) and edge.offset is None and edge.target not in self.joined
+        }
+        self.known: dict[str, Length] = {}
+        self.ahead, self.behind = deque(net.nodes), deque[str]()
+
+    def arriving(self, name: str) -> Length | None:
+        if isinstance(self.windows[name], Collapse):
+            return SINGLE
+        source = self.known.get(self.net.edges[name].source)
+        return source and self.windows[name].forward(source)
+
+    def give(self, node: str, length: Length) -> None:
+        if node not in self.known:
+            self.known[node] = length
+            self.ahead.extend(self.net.edges[name].target for name in self.net.out_of(node))
+            self.behind.append(node)
+
+    def _forward(self, node: str) -> None:
+        arriving = {name: length for name in self.net.into(node) if (length := self.arriving(name))}
+        firm = [length for name, length in arriving.items() if length.slope and name not in self.open]
+        complete = arriving and len(arriving) == len(self.net.into(node))
+        if node in self.joined:
+            if complete:
+                self.give(node, _end_to_end(arriving.values()))
+        elif firm:
+            self.give(node, firm[0])
+        elif complete and not any(length.slope for length in arriving.values()):
+            self.give(node, max(arriving.values()))
+
+    def _backward(self, node: str) -> None:
+        for name in self.net.into(node):
+            if node not in self.joined and name not in self.open and not self.arriving(name):
+                self.give(self.net.edges[name].source, self.windows[name].backward(self.known[node]))
+
+    def propagate(self) -> None:
+        while self.ahead or self.behind:
+            if not self.ahead:
+                self._backward(self.behind.popleft())
+            elif (node := self.ahead.popleft()) not in self.known:
+                self._forward(node)
+
+    def solve(self) -> dict[str, Length]:
+        self.propagate()
+        for first in self.net.inputs:
+            if first not in self.known:
+                self.give(first, FIRST)
+                for node in self.net.nodes:
+                    self.propagate()
+                    self._leave_uncropped(node)
+                self.propagate()
+        return self.known
+
+    def _leave_uncropped(self, node: str) -> None:
+        """Where nothing else fixes the two ends of an open crop, it crops as little as it can."""
+        crops = [name for name in self.net.into(node) if name in self.open]
+        if known := [length for name in crops if (length := self.arriving(name)) and length.slope]:
+            self.give(node, min(known, key=lambda length: length.extra))
+        for name in crops if node in self.known else ():
+            self.give(self.net.edges[name].source, self.known[node])
+
+
+def _solve_lengths(net: Wiring, windows: dict[str, Window], axis: int) -> dict[str, Length]:
+    """Each node's length along z, y or x (`axis` 0 to 2). Edges that disagree are not noticed here.
+
+    A window that no input size can fill is replaced in `windows` by one that drops what is left over.
+    """
+    for _ in range(_MOST_UNFILLED):
+        lengths = _Solver(net, windows, axis).solve()
+        sizes, reached = (1, 1), {net.inputs[0]}  # the other inputs take whatever size suits them
+        for name, edge in net.edges_in_order():
+            if edge.source not in reached:
+                continue
+            reached.add(edge.target)
+            window = windows[name]
+            length = window.forward(lengths[edge.source])
+            if narrowed := _narrow(*sizes, length):
+                sizes = narrowed
+            elif window.stride > 1 and not isinstance(window, Spread):
+                period = math.gcd(int(length.slope * sizes[1] * window.stride), window.stride)
+                windows[name] = replace(window, dropped=int(length.at(sizes[0]) * window.stride) % period)
+                break
+        else:
+            break
+    return lengths
+
+
+def _narrow(least: int, step: int, length: Length) -> tuple[int, int] | None:
+    """Of the sizes `least + k * step`, those that make a length a whole number of 1 or more."""
+    gain = length.slope * step
+    short = -length.at(least) * gain.denominator
+    if short.denominator != 1 or (not gain and length.extra < 1):
+        return None
+    least += step * (short.numerator * pow(gain.numerator, -1, gain.denominator) % gain.denominator)
+    step *= gain.denominator
+    lacking = math.ceil((1 - length.at(least)) / (length.slope * step)) if gain else 0
+    return least + max(lacking, 0) * step, step
