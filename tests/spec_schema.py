@@ -1,12 +1,32 @@
 """Writes the JSON Schema that editors read, specs/schema.json: `python tests/spec_schema.py`."""
 
 import json
-from typing import Any
+from typing import Any, get_args
 
 from pydantic.json_schema import GenerateJsonSchema
 
+from volnet.fields import AXES, Margin, Size
+from volnet.spec.functions import Activation, Initialiser
 from volnet.spec.load import SHIPPED
+from volnet.spec.nodes import Norm
 from volnet.spec.schema import Blank, SpecFile
+
+
+def _sizes(least: int) -> dict[str, Any]:
+    number = {"type": "integer", "minimum": least}
+    array = {"type": "array", "items": number, "minItems": 1, "maxItems": 3}
+    return {"anyOf": [number, array, {"type": "string"}]}
+
+
+def _function(kind: Any) -> dict[str, Any]:
+    name = {"enum": [*kind.DEFAULTS, *kind.ALIASES]}
+    args = {"type": ["array", "number", "string"], "items": {"type": "number"}}
+    full = {"properties": {"type": name, "args": args}, "additionalProperties": False}
+    return {"anyOf": [name, {"type": "object", "required": ["type"], **full}]}
+
+
+def _validator(annotated: Any) -> Any:
+    return get_args(annotated)[1].func
 
 
 class _WithShortForms(GenerateJsonSchema):
@@ -15,6 +35,12 @@ class _WithShortForms(GenerateJsonSchema):
     def function_before_schema(self, schema: Any) -> dict[str, Any]:
         full, function = super().function_before_schema(schema), schema["function"]["function"]
         short = ["string", "number", "boolean"]
+        if function in (_validator(Size), _validator(Margin)):
+            return _sizes(least=int(function is _validator(Size)))
+        if function is _validator(Norm):
+            return {"enum": ["batch", "group", "instance", "none", False, None]}
+        if full.get("uniqueItems"):  # a set of axes
+            return {"type": ["array", "integer", "string"], "items": {"enum": [*AXES, *range(-4, 4)]}}
         if function is Blank.func:
             return {"anyOf": [full, {"type": "null"}]}
         if full.get("type") == "object":
@@ -22,6 +48,14 @@ class _WithShortForms(GenerateJsonSchema):
         if full.get("type") == "array":
             return {"anyOf": [full, *([full["items"]] if "items" in full else []), {"type": short[:2]}]}
         return {"anyOf": [full, {"type": short}]} if "$ref" in full else full
+
+    def function_plain_schema(self, schema: Any) -> dict[str, Any]:
+        """Only an axis is validated this way."""
+        return {"enum": [*AXES, "channel", "channels", *range(-4, 4)]}
+
+    def model_schema(self, schema: Any) -> dict[str, Any]:
+        kind = schema["cls"]
+        return _function(kind) if kind in (Activation, Initialiser) else super().model_schema(schema)
 
     def field_title_should_be_set(self, schema: Any) -> bool:
         return False

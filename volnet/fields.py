@@ -5,22 +5,13 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Annotated, Any, Literal, Union
 
-from pydantic import (
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    PlainValidator,
-    WithJsonSchema,
-    model_validator,
-)
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, model_validator
 from pydantic_core import PydanticCustomError
 
 from volnet.errors import InputError
 from volnet.geometry import Triple, parse_triple, split_numbers
 
 AXES = "czyx"
-_AXIS_WORDS = (*AXES, "channel", "channels")
 LARGEST = 2**31 - 1
 
 Place = tuple[str | int, ...]
@@ -89,7 +80,7 @@ def as_list(value: Any) -> Any:
     """A list from `1,3,3`, `1x3x3`, `1 3 3` or a lone value."""
     if isinstance(value, str):
         return split_numbers(value)
-    return value if isinstance(value, list | tuple | Mapping) else [value]
+    return value if isinstance(value, list | tuple | frozenset | Mapping) else [value]
 
 
 def _sizes(value: Any, least: int) -> Triple:
@@ -103,15 +94,9 @@ def _sizes(value: Any, least: int) -> Triple:
     )
 
 
-def _sizes_schema(least: int) -> WithJsonSchema:
-    number = {"type": "integer", "minimum": least}
-    array = {"type": "array", "items": number, "minItems": 1, "maxItems": 3}
-    return WithJsonSchema({"anyOf": [number, array, {"type": "string"}]})
-
-
 def _axis(value: Any) -> int:
     word = plain_word(value)
-    if word in _AXIS_WORDS:
+    if word in (*AXES, "channel", "channels"):
         return AXES.index(word[0])
     if not re.fullmatch(r"[-+]?[0-3]|-4", number := str(value).removesuffix(".0")):
         raise ValueError("Name an axis: c, z, y or x, or 0 to 3, or -4 to -1 from the end")
@@ -134,10 +119,10 @@ Word = BeforeValidator(plain_word)
 Split = BeforeValidator(as_list)
 """Marks a tuple as one that may be typed as `1,3,3` or as a lone value."""
 
-Size = Annotated[Triple, BeforeValidator(lambda value: _sizes(value, 1)), _sizes_schema(1)]
-Margin = Annotated[Triple, BeforeValidator(lambda value: _sizes(value, 0)), _sizes_schema(0)]
+Size = Annotated[Triple, BeforeValidator(lambda value: _sizes(value, 1))]
+Margin = Annotated[Triple, BeforeValidator(lambda value: _sizes(value, 0))]
 Count = Annotated[int, Field(ge=1, le=LARGEST), BeforeValidator(_count)]
-Axis = Annotated[int, PlainValidator(_axis), WithJsonSchema({"enum": [*_AXIS_WORDS, *range(-4, 4)]})]
+Axis = Annotated[int, PlainValidator(_axis)]
 Amount = Annotated[float, Field(ge=0)]
 Ids = Annotated[tuple[Annotated[int, Field(ge=-(2**63), lt=2**64)], ...], Split]
 Balance = Annotated[Literal["patch", "overall", "none"], Word]

@@ -43,13 +43,6 @@ class _Function(Section):
     def _shortest(self) -> Any:
         return self.type if self.args == self.DEFAULTS[self.type] else {"type": self.type, "args": self.args}
 
-    @classmethod
-    def __get_pydantic_json_schema__(cls, schema: Any, handler: Any) -> dict[str, Any]:
-        name = {"enum": [*cls.DEFAULTS, *cls.ALIASES]}
-        args = {"type": ["array", "number", "string"], "items": {"type": "number"}}
-        full = {"properties": {"type": name, "args": args}, "additionalProperties": False}
-        return {"anyOf": [name, {"type": "object", "required": ["type"], **full}]}
-
     def __str__(self) -> str:
         plain = self.args == self.DEFAULTS[self.type]
         return self.type if plain else f"{self.type}({', '.join(f'{arg:g}' for arg in self.args)})"

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, WithJsonSchema, model_validator
+from pydantic import BeforeValidator, model_validator
 
 from volnet.fields import Axis, Count, Section, Word, inferred, plain_word
 from volnet.spec.functions import Activation, Initialiser
@@ -12,11 +12,7 @@ def _norm(value: Any) -> Any:
     return None if value is False or plain_word(value) == "none" else plain_word(value)
 
 
-Norm = Annotated[
-    Literal["batch", "group", "instance", None],
-    BeforeValidator(_norm),
-    WithJsonSchema({"enum": ["batch", "group", "instance", "none", False, None]}),
-]
+Norm = Annotated[Literal["batch", "group", "instance", None], BeforeValidator(_norm)]
 
 
 class Node(Section):

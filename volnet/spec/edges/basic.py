@@ -2,9 +2,9 @@
 
 from typing import TYPE_CHECKING, Annotated, Literal, Self
 
-from pydantic import BeforeValidator, Field, WithJsonSchema, model_validator
+from pydantic import Field, model_validator
 
-from volnet.fields import AXES, Axis, Margin, Word, as_list
+from volnet.fields import Axis, Margin, Split, Word
 from volnet.geometry import Triple
 from volnet.spec.edges.base import Context, Edge, trim
 from volnet.spec.windows import Collapse, Window
@@ -71,12 +71,7 @@ class Reduce(Edge):
 
     type: Literal["reduce"] = "reduce"
     op: Annotated[Literal["sum", "mean", "max", "min"], Word] = "mean"
-    axes: Annotated[
-        frozenset[Axis],
-        Field(min_length=1),
-        BeforeValidator(lambda axes: list(axes) if isinstance(axes, frozenset) else as_list(axes)),
-        WithJsonSchema({"type": ["array", "integer", "string"], "items": {"enum": [*AXES, *range(-4, 4)]}}),
-    ] = frozenset({0})
+    axes: Annotated[frozenset[Axis], Field(min_length=1), Split] = frozenset({0})
 
     def windows(self, dilation: Triple) -> list[Window]:
         return [Collapse() if axis in self.axes else Window() for axis in (1, 2, 3)]
