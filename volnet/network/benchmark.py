@@ -139,10 +139,8 @@ def compare(network: Network, size: Triple, *, train: bool, runs: int, batch: in
     ours, theirs = inference(network, inputs)(), inference(peers[0], inputs)()
     error = float((ours - theirs).abs().max() / theirs.abs().max())
     modules = {"volnet": network} | {f"plain {index}": peer for index, peer in enumerate(peers)}
-    calls = {
-        name: (training_step if train else inference)(each.train(train), inputs)
-        for name, each in modules.items()
-    }
+    job = training_step if train else inference
+    calls = {name: job(each.train(train), inputs) for name, each in modules.items()}
     warming = {name: seconds(call) for name, call in calls.items()}
     slow = 3 * min(took for name, took in warming.items() if name != "volnet")
     calls = {name: call for name, call in calls.items() if name == "volnet" or warming[name] <= slow}

@@ -188,14 +188,13 @@ def _end_to_end(lengths: Iterable[Length]) -> Length:
 
 
 class _Solver:
+    """Spreads known lengths along the edges, forwards first. An open crop passes on nothing firm."""
+
     def __init__(self, net: Wiring, windows: Mapping[str, Window], axis: int) -> None:
         self.net, self.windows = net, windows
         self.joined = {name for name, node in net.nodes.items() if node.joins(axis + 1)}
-        self.open = {
-            name
-            for name, edge in net.edges.items()
-            if isinstance(edge, Crop) and edge.offset is None and edge.target not in self.joined
-        }
+        crops = {name for name, edge in net.edges.items() if isinstance(edge, Crop) and edge.offset is None}
+        self.open = {name for name in crops if net.edges[name].target not in self.joined}
         self.known: dict[str, Length] = {}
         self.ahead, self.behind = deque(net.nodes), deque[str]()
 

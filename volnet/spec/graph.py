@@ -128,9 +128,7 @@ class Graph(Wiring):
             raise InputError(f'The net\'s input "{name}" is missing. It takes {", ".join(self.inputs)}.')
         channels, (*given, z, y, x) = self.nodes[name].channels, inputs[name]
         if given and given != [channels]:
-            raise InputError(
-                f'Input "{name}" has {format_shape(given)} channels, but the net takes {channels}.'
-            )
+            raise InputError(f'Input "{name}" has {given[0]} channels, but the net takes {channels}.')
         return channels, z, y, x
 
     def _unfit(self, inputs: Mapping[str, Sequence[int]], reason: str) -> InputError:

@@ -34,7 +34,14 @@ class Wiring:
         self.outputs = tuple(name for name in nodes if not self._out_of[name])
         self.nodes = {name: nodes[name] for name in self._in_order()}
         for name in self.inputs:
-            self._check_input(name)
+            if not self._out_of[name]:
+                raise SpecError(("nodes", name), f'node "{name}" has no edges. Connect it, or remove it.')
+            if not self.nodes[name].only_combines:
+                raise SpecError(
+                    ("nodes", name),
+                    f'No edge leads to node "{name}", so it is an input, and an input has no bias, norm or '
+                    "activation. Add the edge that should feed it, or remove those.",
+                )
         for name, edge in edges.items():
             if isinstance(edge, Weighted) and edge.share is not None:
                 self._check_share(name, edge, edge.share)
@@ -76,16 +83,6 @@ class Wiring:
                 ("edges", last),
                 f'edge "{last}" closes a cycle: {" -> ".join(shown)}. Remove it, or lead it to a new node.',
             ) from None
-
-    def _check_input(self, name: str) -> None:
-        if not self._out_of[name]:
-            raise SpecError(("nodes", name), f'node "{name}" has no edges. Connect it, or remove it.')
-        if not self.nodes[name].only_combines:
-            raise SpecError(
-                ("nodes", name),
-                f'No edge leads to node "{name}", so it is an input, and an input has no bias, norm or '
-                "activation. Add the edge that should feed it, or remove those.",
-            )
 
     def _check_share(self, name: str, edge: Weighted, wanted: str) -> None:
         place = ("edges", name, "share")

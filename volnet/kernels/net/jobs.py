@@ -44,11 +44,9 @@ def _write_body(typing: Any, name: Any, arguments: Any) -> Any:
             if kind is Pointer:
                 address = builder.mul(next(numbers), _INDEX(4))
                 return Pointer(builder, builder.inttoptr(address, ir.FloatType().as_pointer()))
-            return (
-                Int(builder, next(numbers))
-                if kind is Int
-                else kind(*map(read, kind.__annotations__.values()))
-            )
+            if kind is Int:
+                return Int(builder, next(numbers))
+            return kind(*map(read, kind.__annotations__.values()))
 
         write(Code(builder), *constants, *(read(parameter.annotation) for parameter in parameters))
 

@@ -80,14 +80,15 @@ class TunedNetwork(Network):
             axis = (-1, 1, 1, 1) if isinstance(graph.edges[last], edges.ConvTranspose) else (-1, 1, 1, 1, 1)
             kernel, norm = kernel * factor.view(axis), None
         function = _fusable(node.activation) if activate else Function()
+        convolve = functools.partial(self._convolvers[last], self._layer(last, x), x, kernel)
         if norm is None and function:
-            return self._convolve(last, x, kernel, Ending(bias, addend, function))
-        return self._normalise(name, self._convolve(last, x, kernel, Ending(bias, addend)), norm, activate)
+            return convolve(Ending(bias, addend, function))
+        return self._normalise(name, convolve(Ending(bias, addend)), norm, activate)
 
     def apply_edge(self, edge_name: str, x: Tensor) -> Tensor:
         edge, context = self.graph.edges[edge_name], self.context(edge_name)
         if self._tuned(edge_name, x):
-            return self._convolve(edge_name, x, self.kernel(edge_name), Ending())
+            return self._convolvers[edge_name](self._layer(edge_name, x), x, self.kernel(edge_name), Ending())
         if has_tuned_maximum(edge) and _suits_kernels(x):
             return selection.Maximum.apply(context.pad(x, -math.inf), self._layer(edge_name, x), self._arena)
         if type(edge) is edges.Crop and _suits_kernels(x) and x.requires_grad:
@@ -97,9 +98,6 @@ class TunedNetwork(Network):
 
     def _tuned(self, edge_name: str, x: Tensor) -> bool:
         return edge_name in self._convolvers and _suits_kernels(x) and _suits_kernels(self.weight(edge_name))
-
-    def _convolve(self, edge_name: str, x: Tensor, kernel: Tensor, ending: Ending) -> Tensor:
-        return self._convolvers[edge_name](self._layer(edge_name, x), x, kernel, ending)
 
     def _layer(self, edge_name: str, x: Tensor) -> Layer:
         edge, windows = self.graph.edges[edge_name], self.graph.windows[edge_name]

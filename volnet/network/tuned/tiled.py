@@ -1,6 +1,7 @@
 """Convolution by Winograd or Fourier tiles: plans the kernels' work and their scratch memory."""
 
 import functools
+import itertools
 import math
 from dataclasses import dataclass
 
@@ -50,16 +51,14 @@ def plan_tiling(layer: Layer, along: tuple[Algorithm, ...], threads: int, group:
         """The busiest thread's work. Each piece also reads the filters, and first has to fill its ring."""
         count, run = choice
         pieces = _divide_up(columns, count) * _divide_up(steps, run)
-        return _divide_up(pieces, threads) * (count + 3) * (run + 0.2 * (z.inputs - z.outputs) / z.outputs)
+        work = _divide_up(pieces, threads) * (count + 3) * (run + 0.2 * (z.inputs - z.outputs) / z.outputs)
+        return work * (1.03 if count % 6 else 1)
 
     fewest = _divide_up(columns, group)
     counts = {_divide_up(columns, groups) for groups in range(fewest, fewest + threads)}
     counts |= {min(_divide_up(count, 6) * 6, group) for count in counts}  # whole blocks of registers
     runs = {_divide_up(steps, parts) for parts in range(1, threads + 1)}
-    count, run = min(
-        ((count, run) for count in sorted(counts) for run in runs),
-        key=lambda c: span(c) * (1.03 if c[0] % 6 else 1),
-    )
+    count, run = min(itertools.product(sorted(counts), runs), key=span)
     lines, pieces = y.points // x.parts, _divide_up(columns, count) * _divide_up(steps, run)
     return Tiling(z, y, x, lines, lines * x.points // z.parts, columns, steps, count, run, pieces)
 

@@ -50,13 +50,6 @@ def moments(x: Tensor, centre: Tensor | None = None) -> Tensor:
     return _total(_run("moments", Function(), [x], [centre], x))
 
 
-def _mean_and_variance(x: Tensor) -> tuple[Tensor, Tensor]:
-    # Summing squares around a guess of the mean keeps a large mean from swamping the variance.
-    guess = x[:, :, x.shape[2] // 2, x.shape[3] // 2].mean((0, 2))
-    first, second = moments(x, guess) * (x.shape[1] / x.numel())
-    return (guess + first).float(), (second - first**2).clamp_(min=0).float()
-
-
 class BatchNorm(torch.autograd.Function):
     """`function(norm(x))` for a norm in training, whose running statistics it updates."""
 
@@ -65,7 +58,10 @@ class BatchNorm(torch.autograd.Function):
         ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, norm: Any, function: Function, arena: Arena
     ) -> Tensor:
         x, count = arena.readable(x), x.numel() // x.shape[1]
-        mean, variance = _mean_and_variance(x)
+        # Summing squares around a guess of the mean keeps a large mean from swamping the variance.
+        guess = x[:, :, x.shape[2] // 2, x.shape[3] // 2].mean((0, 2))
+        first, second = moments(x, guess) * (1 / count)
+        mean, variance = (guess + first).float(), (second - first**2).clamp_(min=0).float()
         norm.num_batches_tracked += 1
         rate = 1 / int(norm.num_batches_tracked) if norm.momentum is None else norm.momentum
         norm.running_mean.lerp_(mean, rate)
