@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from volnet.machine import usable_cores
@@ -43,7 +43,7 @@ def bench(*, options: BenchOptions, progress: Progress = silent) -> dict[str, An
         network = build_network(benchmark.bench_spec(net).graph, replace(options.runtime, threads=threads))
         size = benchmark.NETS[net][job == "training"]
         result = benchmark.compare(network, size, train=job == "training", runs=options.runs)
-        rows.append({"net": net, "job": job, "input": size, **asdict(result)})
+        rows.append({"net": net, "job": job, "input": size, **result._asdict()})
     progress(Update("Timing", len(cases), len(cases), "cases"))
     peak = benchmark.peak_operations_per_second(threads) if network.device.type == "cpu" else None
     for row in rows:

@@ -85,11 +85,8 @@ def infer_channels(net: Wiring, of_output: Callable[[str], int]) -> tuple[dict[s
     """
     counts = _Counts(net)
     counts.propagate()
-    for node in net.inputs:
-        counts.give(node, 1)
-        counts.propagate()
-    for node in net.outputs:
-        counts.give(node, of_output(node))
+    for node in (*net.inputs, *net.outputs):
+        counts.give(node, of_output(node) if net.into(node) else 1)
         counts.propagate()
     for node in net.nodes:
         if not net.nodes[node].joins(0):

@@ -37,18 +37,17 @@ class Keys(dict[str, Any]):
     def copy(self) -> "Keys":
         return Keys(self.where, self, self.places)
 
-
-def locate(root: Keys, place: Place) -> str:
-    """Where a place was written, or else the nearest place above it that was."""
-    value: Any = root
-    where = root.where
-    for step in place:
-        if isinstance(value, Keys) and isinstance(step, str) and step in value:
-            value, where = value[step], value.places[step]
-        elif isinstance(value, list) and isinstance(step, int) and step < len(value):
-            value = value[step]
-            where = getattr(value, "where", where)
-    return where
+    def locate(self, place: Place) -> str:
+        """Where a place was written, or else the nearest place above it that was."""
+        value: Any = self
+        where = self.where
+        for step in place:
+            if isinstance(value, Keys) and isinstance(step, str) and step in value:
+                value, where = value[step], value.places[step]
+            elif isinstance(value, list) and isinstance(step, int) and step < len(value):
+                value = value[step]
+                where = getattr(value, "where", where)
+        return where
 
 
 class _Loader(_PARSER, yaml.composer.Composer):

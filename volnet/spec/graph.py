@@ -117,11 +117,11 @@ class Graph(Wiring):
         return parts
 
     def check_names(self, given: Mapping[str, object], role: str) -> None:
-        """Refuse names that are not the net's inputs (or outputs)."""
-        valid = self.inputs if role == "input" else self.outputs
+        """Refuse names that are not those of an `input`, an `output`, or an `edge or node`."""
+        valid = {"input": self.inputs, "output": self.outputs}.get(role) or [*self.nodes, *self.edges]
         for name in given:
             if name not in valid:
-                raise InputError(f'"{name}" is not an {role} of the net. {did_you_mean(name, valid)}')
+                raise SpecError((name,), f'"{name}" is not an {role} of the net. {did_you_mean(name, valid)}')
 
     def _input_shape(self, name: str, inputs: Mapping[str, Sequence[int]]) -> Shape:
         if name not in inputs:

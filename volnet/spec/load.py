@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from os.path import expanduser
 from pathlib import Path
@@ -13,7 +13,7 @@ from volnet.errors import InputError, did_you_mean
 from volnet.fields import Place
 from volnet.files.records import check_version
 from volnet.spec.costs import check_fits_in_memory
-from volnet.spec.document import MOST_DEPTH, Keys, Reader, locate
+from volnet.spec.document import MOST_DEPTH, Keys, Reader
 from volnet.spec.graph import Graph
 from volnet.spec.schema import VERSION, SpecFile, validate
 from volnet.spec.targets import DEFAULT_TARGETS, Targets
@@ -37,7 +37,7 @@ class Spec:
 
     def where(self, *place: str | int) -> str:
         """The `file:line` of a key, to start a message with: `spec.where("train", "patch")`."""
-        return locate(self.source, place)
+        return self.source.locate(place)
 
 
 def shipped_specs() -> dict[str, Path]:
@@ -98,12 +98,12 @@ def build_spec(root: Keys, path: Path, typed: Collection[str] = ()) -> Spec:
 
 
 @contextlib.contextmanager
-def _located(root: Keys, *section: str) -> Iterator[None]:
+def _located(root: Keys, *section: str | int) -> Iterator[None]:
     """Start a refusal with the file and line of a section, or of a `SpecError`'s place within it."""
     try:
         yield
     except InputError as error:
-        raise InputError(f"{locate(root, (*section, *getattr(error, 'place', ())))}: {error}") from None
+        raise InputError(f"{root.locate((*section, *getattr(error, 'place', ())))}: {error}") from None
 
 
 def _read_root(reader: Reader, text: str, path: Path) -> Keys:
@@ -175,18 +175,15 @@ def _changed(old: Any, steps: list[str], value: Any, where: str) -> Any:
 
 def _check_names(root: Keys, parsed: SpecFile, graph: Graph) -> None:
     """Refuse the nodes and edges that other sections name, unless the net has them."""
-    layers = [*graph.nodes, *graph.edges]
-    named: list[tuple[Place, Any, Sequence[str], str]] = [
-        (("target", "outputs"), parsed.target.outputs, graph.outputs, "an output"),
-        (("data", "normalize_inputs"), parsed.data.normalize_inputs, graph.inputs, "an input"),
-        (("train", "optimizer", "layers"), parsed.train.optimizer.layers, layers, "an edge or node"),
+    named: list[tuple[Place, Any, str]] = [
+        (("target", "outputs"), parsed.target.outputs, "output"),
+        (("data", "normalize_inputs"), parsed.data.normalize_inputs, "input"),
+        (("train", "optimizer", "layers"), parsed.train.optimizer.layers, "edge or node"),
     ]
     for group in ("train", "validation"):
         for index, source in enumerate(getattr(parsed.data, group)):
-            named.append((("data", group, index, "raw"), source.raw, graph.inputs, "an input"))
-            named.append((("data", group, index, "labels"), source.labels, graph.outputs, "an output"))
-    for place, names, valid, role in named:
-        for name in names if isinstance(names, dict) else ():
-            if name not in valid:
-                where, hint = locate(root, (*place, name)), did_you_mean(name, valid)
-                raise InputError(f'{where}: "{name}" is not {role} of the net. {hint}')
+            named.append((("data", group, index, "raw"), source.raw, "input"))
+            named.append((("data", group, index, "labels"), source.labels, "output"))
+    for place, names, role in named:
+        with _located(root, *place):
+            graph.check_names(names if isinstance(names, dict) else {}, role)

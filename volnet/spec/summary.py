@@ -3,7 +3,6 @@
 import math
 from typing import Any
 
-from volnet.errors import InputError
 from volnet.geometry import Triple, format_shape
 from volnet.spec import costs
 from volnet.spec.edges import Weighted
@@ -18,12 +17,8 @@ def summarise(spec: Spec, patch: Triple | None = None) -> dict[str, Any]:
     Facts about patches are None for a net whose output is reduced over space.
     """
     graph, patch = spec.graph, patch or spec.train.patch
-    try:
-        patches = graph.patches
-    except InputError:
-        if patch:
-            raise
-        patches = None
+    reduced = not all(length.slope for node in graph.outputs for length in graph.fit.lengths[node])
+    patches = None if reduced and not patch else graph.patches
     sizes = patches.input_sizes(patch or patches.smallest) if patches else None
     shapes = graph.shapes(sizes or graph.input_sizes(graph.fit.smallest))
     output = shapes[graph.outputs[0]][1:]

@@ -27,7 +27,6 @@ intrinsic: Any = extending.intrinsic  # its own annotations count the typing con
 
 _INDEX = ir.IntType(64)
 _writers: dict[str, tuple[Callable[..., None], tuple[Any, ...]]] = {}
-_compiled: list[Any] = []  # keeps the machine code alive
 
 
 @intrinsic(prefer_literal=True)
@@ -59,9 +58,8 @@ def routine(write: Callable[..., None]) -> Callable[..., int]:
     The arguments, each an `Int`, a `Pointer` or a named tuple of those, are what `call` passes.
     """
 
-    @functools.cache
-    @functools.wraps(write)
-    def address(*constants: Any) -> int:
+    @functools.cache  # which also keeps the machine code alive
+    def compiled(*constants: Any) -> Any:
         name = "_".join(map(str, (write.__name__, *constants)))
         _writers[name] = write, constants
 
@@ -69,11 +67,9 @@ def routine(write: Callable[..., None]) -> Callable[..., int]:
             _write_body(name, arguments)  # captures only a string, so it can be cached on disk
 
         entry.__qualname__ = entry.__name__ = name
-        compiled = c_function(entry, types.void(types.CPointer(types.int64)))
-        _compiled.append(compiled)
-        return compiled.address
+        return c_function(entry, types.void(types.CPointer(types.int64)))
 
-    return address
+    return lambda *constants: compiled(*constants).address
 
 
 @intrinsic

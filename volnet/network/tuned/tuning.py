@@ -11,7 +11,7 @@ import json
 import logging
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Literal
@@ -59,17 +59,14 @@ def methods(kernel: Triple, stride: Triple) -> dict[str, Method]:
     return found
 
 
-def plans(layer: Layer) -> list[str]:
+def plans(layer: Layer) -> Iterator[str]:
     """The plans that can compute a layer in a modest amount of memory."""
-
-    def fits(method: Method) -> bool:
-        if not isinstance(method, Tiled):
-            return True
-        filters = 4 * method.points * layer.inputs * padded(layer.outputs)
-        scratch = 4 * method.points * GROUP * (padded(layer.inputs) + padded(layer.outputs))
-        return filters <= MOST_FILTER_BYTES and scratch <= MOST_SCRATCH_BYTES
-
-    return [plan for plan, method in methods(layer.kernel, layer.stride).items() if fits(method)]
+    for plan, method in methods(layer.kernel, layer.stride).items():
+        points = method.points if isinstance(method, Tiled) else 0
+        filters = 4 * points * layer.inputs * padded(layer.outputs)
+        scratch = 4 * points * GROUP * (padded(layer.inputs) + padded(layer.outputs))
+        if filters <= MOST_FILTER_BYTES and scratch <= MOST_SCRATCH_BYTES:
+            yield plan
 
 
 def cycles(plan: str, layer: Layer, purpose: Pass, threads: int) -> float:
