@@ -20,6 +20,8 @@ class Images(BaseModel):
 
     polarities: list[tuple[float, float]] = Field(default_factory=list)
     """Of each image that had one: see `inference.images.contrast`."""
+    fades: bool = False
+    """Whether any showed objects on a background whose brightness changes along z. That was not levelled."""
 
 
 class Manifest(BaseModel):
