@@ -28,6 +28,7 @@ REPAIRED = {"input": Images(polarities=[polarity(VOLUME, repaired_scaling(VOLUME
 SPOILT = {
     "hot or dead": np.where((Z == 3) & (Y == 9) & (X % 30 == 7), 65535, IMAGE.astype(np.uint16)),
     "blank margins": np.where(X < 10, 0, IMAGE),
+    "margins": np.where(X < 10, np.random.default_rng(0).poisson(3, IMAGE.shape), IMAGE),
     "blank or saturated sections": np.where(Z == 5, 255, IMAGE),
     "brightness": IMAGE * (1 - Z / 17),
 }
@@ -46,6 +47,12 @@ def infer(tmp_path, monkeypatch, cli):
         return done.stderr.partition("Error:")[2] if code else volnet.read_volume("out.h5")
 
     return run
+
+
+def name_training_image(model):
+    data = {"train": {"raw": str(Path("trained_on.npy").resolve()), "labels": "x"}}
+    spec = parse_spec(json.dumps({"network": NETWORK, "data": data}))
+    write_model(model, dataclasses.replace(read_model(model), spec=spec))
 
 
 def advice(message):
@@ -99,21 +106,37 @@ def test_an_old_model_takes_real_images(infer, shared, name):
 @pytest.mark.parametrize("model", ["new", "old"])
 def test_inverted_contrast_is_refused_and_both_ways_on_work(infer, model):
     np.save("trained_on.npy", VOLUME.array)
-    old = read_model("old")
-    spec = parse_spec(
-        json.dumps(
-            {
-                "network": NETWORK,
-                "data": {"train": {"raw": str(Path("trained_on.npy").resolve()), "labels": "x"}},
-            }
-        )
-    )
-    write_model("old", dataclasses.replace(old, spec=spec))
+    name_training_image("old")
     message = infer(model, 255 - IMAGE, code=2)
     assert "inverted contrast" in message
     inverted, same = (infer(model, 255 - IMAGE, *option) for option in advice(message))
     np.testing.assert_allclose(inverted, infer(model, IMAGE), atol=1e-5)
     np.testing.assert_allclose(same, infer(model, IMAGE, "--contrast=inverted"), atol=1e-5)
+
+
+@pytest.mark.parametrize("model", ["new", "old"])
+@pytest.mark.parametrize("inverted", [Z == 5, Z >= 5], ids=["one", "half"])
+def test_inverted_sections_are_refused_unless_the_user_insists(infer, model, inverted):
+    image = np.where(inverted, 300 - IMAGE.astype(int), IMAGE)
+    message = infer(model, image, "--defects=keep", code=2)
+    assert "at z = 5" in message
+    insisted = infer(model, image, "--defects=keep", *advice(message)[0])
+    standard = (image - image.mean()) / image.std()
+    np.testing.assert_allclose(insisted, infer(model, standard, "--normalize=none"), atol=1e-4)
+
+
+def test_objects_that_dim_with_depth_are_left_so_for_a_model_that_was_trained_on_such(infer):
+    even = np.random.default_rng(0).poisson(200 + 800 * (np.hypot(Y - 20, X - 30) + abs(Z - 6) < 8))
+    np.save("trained_on.npy", image := even * (1 - Z / 16))
+    assert repaired_scaling(ArrayVolume(image), Normalization()).fades
+    assert "brightness" in infer("old", image, code=2)
+    kept = infer("old", image, "--defects=keep")
+    levelled, clean = (infer("new", each, "--contrast=same") for each in (image, even))
+    assert np.abs(levelled - clean).mean() < np.abs(kept - clean).mean() / 2
+    save_model("fading", NETWORK, offsets=NEAREST, images={"input": Images(fades=True)})
+    assert np.abs(infer("fading", image) - kept).mean() < 0.005
+    name_training_image("old")
+    np.testing.assert_array_equal(infer("old", image), kept)
 
 
 def test_blocks_and_regions_change_nothing(infer):

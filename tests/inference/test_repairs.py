@@ -1,18 +1,22 @@
 """Images that are not clean reach the net about as the clean one does. No net is needed to see that."""
 
+import io
+
 import h5py
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from inference_samples import tissue
+from PIL import Image
 from scipy import ndimage
 
 from volnet.files.recipe import plain
 from volnet.geometry import Box
 from volnet.inference.images import defects, statistics
-from volnet.inference.images.contrast import is_inverted, polarity
+from volnet.inference.images.contrast import is_inverted, polarity, reversal
 from volnet.inference.images.scaling import Scaling, read_normalized, repaired_scaling
+from volnet.jobs.tiling import Tiling
 from volnet.spec.normalization import Normalization
 from volnet.volumes import ArrayVolume
 
@@ -22,10 +26,10 @@ CHANCE = np.random.default_rng(0).random(IMAGE.shape)
 RAGGED = (Y < Z % 7 * 2) | (X >= 70 - Z % 5 * 3) | (X + Y < Z)
 
 
-def seen(array, method="volume", mask=None):
+def seen(array, method="volume", **options):
     """The net's input, the voxels where no object may lie, and the scaling."""
     volume = ArrayVolume(array)
-    scaling = repaired_scaling(volume, Normalization.model_validate(method), mask=mask)
+    scaling = repaired_scaling(volume, Normalization.model_validate(method), **options)
     box = volume.info.box
     return read_normalized(volume, scaling, box)[0], scaling.repairs.outside(volume, box), scaling
 
@@ -103,6 +107,42 @@ def test_ragged_margins_of_any_value_change_no_other_voxel(fill):
     assert outside[RAGGED].mean() > 0.98 and not outside[~RAGGED].any()
 
 
+def compressed(section):
+    Image.fromarray(section.astype(np.uint8)).save(file := io.BytesIO(), "JPEG", quality=85)
+    return np.array(Image.open(file))
+
+
+NEARLY_FLAT = {
+    "compressed": lambda blank: np.stack([compressed(each) for each in np.where(blank, 0, IMAGE)]),
+    "interpolated": lambda blank: ndimage.shift(np.where(blank, 0.0, IMAGE), (0, 0, 0.1), mode="nearest"),
+    "noise": lambda blank: np.where(blank, np.random.default_rng(0).poisson(3, IMAGE.shape), IMAGE),
+    "resin": lambda blank: np.where(blank, np.random.default_rng(0).normal(210, 4, IMAGE.shape), IMAGE),
+}
+
+
+@pytest.mark.parametrize("kind", NEARLY_FLAT)
+@pytest.mark.parametrize(
+    "blank",
+    [X < 21, (X > 66 - Z % 5 * 3) | (Y < 3 + Z % 7), X + Y / 4 < Z + 10, Z < 12],
+    ids=["straight", "jittered", "slanted", "sections"],
+)
+def test_a_margin_that_is_only_nearly_flat_is_outside(kind, blank):
+    blank = np.broadcast_to(blank, IMAGE.shape)
+    values, outside, _ = seen(NEARLY_FLAT[kind](blank))
+    assert outside[blank].mean() > 0.98 and outside[~blank].mean() < 0.01
+    assert error(values[~blank & ~outside], standard(IMAGE[~blank])[~outside[~blank]]) < 0.25
+
+
+@pytest.mark.parametrize(
+    "distance",
+    [np.hypot(Y, X) - 30, np.hypot(Y - 28, X + 60) - 85, X - 20],
+    ids=["corner", "side", "straight"],
+)
+def test_a_lumen_is_part_of_the_image(distance):
+    image = np.where(distance < 0, 208 + CHANCE * 10, np.where(distance < 3, 80 + CHANCE * 20, IMAGE))
+    assert not seen(image)[1].any()
+
+
 def test_sections_that_were_rotated_with_blending_have_margins():
     turned = np.stack([ndimage.rotate(each, 3 * z - 30, order=1)[:56, :72] for z, each in enumerate(IMAGE)])
     values, outside, _ = seen(turned)
@@ -176,7 +216,27 @@ def test_a_few_objects_on_a_background_are_left_alone(image):
 
 def test_a_background_that_dims_with_its_objects_is_levelled():
     image = nuclei()
-    assert error(seen(image * np.linspace(1, 0.3, 24)[:, None, None])[0], standard(image)) < 0.15
+    dimmed = image * np.linspace(1, 0.3, 24)[:, None, None]
+    assert error(seen(dimmed, level_objects=True)[0], standard(image)) < 0.15
+
+
+@pytest.mark.parametrize(("count", "fall"), [(0, 1), (1, 1), (2, 0.3), (25, 0.3)])
+@pytest.mark.parametrize("detector", ["camera", "counting", "clipped", "deconvolved"])
+def test_fluorescence_with_empty_ends_that_dims_with_depth_is_only_scaled(detector, count, fall):
+    random, centres = np.random.default_rng(count), np.zeros((30, 64, 80), bool)
+    centres[random.integers(10, 20, count), random.integers(0, 64, count), random.integers(0, 80, count)] = 1
+    objects = ndimage.gaussian_filter(ndimage.binary_dilation(centres, iterations=6) * 300.0, 1)
+    light = np.linspace(1, fall, 30)[:, None, None]
+    image = {
+        "camera": random.poisson((objects + 20) * light) + random.normal(100, 2, objects.shape),
+        "counting": random.poisson((objects + 0.5) * light),
+        "clipped": (random.poisson((objects + 10) * light) - 15).clip(0),
+        "deconvolved": random.poisson(objects * light + (count == 0)),
+    }[detector].astype(float)
+    values, outside, scaling = seen(image)
+    assert not outside.any() and not scaling.repairs.bridged.any() and not np.ptp(scaling.gain)
+    assert np.mean(np.abs(values - scaling.apply(image[None], 0)[0]) > 1e-3) < 0.003
+    assert reversal(ArrayVolume(image)) is None
 
 
 def test_only_voxels_in_the_mask_are_measured():
@@ -198,6 +258,15 @@ def test_any_box_has_the_values_of_the_whole(start, shape):
     box, scaling = Box.of(shape, start).intersect(volume.info.box), Scaling.from_json(plain(scaling))
     np.testing.assert_array_equal(read_normalized(volume, scaling, box)[0], values[box.slices])
     np.testing.assert_array_equal(scaling.repairs.outside(volume, box), outside[box.slices])
+
+
+def test_any_box_has_the_nearly_flat_margins_of_the_whole():
+    volume = ArrayVolume(NEARLY_FLAT["noise"]((X + Y / 4 < Z + 10) | (Y > 50 - Z % 4)))
+    values, outside, scaling = seen(volume.array)
+    scaling = Scaling.from_json(plain(scaling))
+    for box in Tiling(volume.info.box, (7, 25, 13)):
+        np.testing.assert_array_equal(read_normalized(volume, scaling, box)[0], values[box.slices])
+        np.testing.assert_array_equal(scaling.repairs.outside(volume, box), outside[box.slices])
 
 
 def test_flat_voxels_are_those_in_long_runs():
@@ -235,7 +304,7 @@ def test_real_images_lose_nothing_and_differ_from_their_negatives(shared, name):
     found = []
     for part in (image[:10], image[10:], image.max() - image[10:]):
         values, outside, scaling = seen(part)
-        assert not outside.any() and not scaling.repairs.bridged.any()
+        assert not outside.any() and not scaling.repairs.bridged.any() and not reversal(ArrayVolume(part))
         assert np.mean(np.abs(values - scaling.apply(part[None], 0)[0]) > 1e-4) < 0.003
         found.append(polarity(ArrayVolume(part), scaling))
     assert not is_inverted(found[1], found[:1]) and is_inverted(found[2], found[:1])

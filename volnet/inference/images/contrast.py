@@ -13,13 +13,14 @@ from scipy import ndimage
 
 from volnet.geometry import Box, triple
 from volnet.inference.images.scaling import Scaling, read_normalized
-from volnet.inference.images.statistics import read_mask
+from volnet.inference.images.statistics import read_grey, read_mask
 from volnet.volumes import Volume
 
 Polarity = tuple[float, float]
 
 _PLACES, _SECTIONS, _SIDE = 7, 2, 192
 _OBJECTS = 0.35
+_SPAN, _POINTS, _STEP, _SLAB = 512, 96, 10, 256
 
 
 def polarity(volume: Volume, scaling: Scaling, mask: Volume | None = None) -> Polarity | None:
@@ -52,6 +53,24 @@ def _shapes(image: np.ndarray, scale: int) -> tuple[np.ndarray, np.ndarray, np.n
 
     yy, xx = at(1, 0) + at(-1, 0) - 2 * smooth, at(0, 1) + at(0, -1) - 2 * smooth
     return smooth, yy + xx, np.hypot(yy - xx, (at(1, 1) + at(-1, -1) - at(1, -1) - at(-1, 1)) / 2)
+
+
+def reversal(volume: Volume) -> int | None:
+    """The first section that is the negative of the one before, in a stack whose sections are alike."""
+    depth, *plane = volume.info.shape
+    ys, xs = (np.arange(size)[max(size - _SPAN, 0) // 2 :][:_SPAN] for size in plane)
+    if depth < 3 or (chance := 30 / math.sqrt(len(ys) * len(xs))) > 0.8 or len(xs) <= _STEP:
+        return None
+    stride, agreement = 1 + min(len(ys), len(xs)) // _POINTS, []
+    for z in range(0, depth - 1, _SLAB):
+        grid = read_grey(volume, np.arange(depth)[z : z + _SLAB + 1], ys[::stride], xs[::stride])
+        grid = ndimage.uniform_filter(grid, 3, axes=(1, 2))
+        # The signs of slopes heed neither brightness nor margins.
+        slopes = np.sign(grid[..., _STEP:] - grid[..., :-_STEP])
+        agreement += (slopes[1:] * slopes[:-1]).mean((1, 2)).tolist()
+    usual = np.quantile(agreement, 0.75)
+    opposed = np.flatnonzero(np.less(agreement, -max(usual / 2, chance)))
+    return int(opposed[0]) + 1 if usual > chance and len(opposed) else None
 
 
 def is_inverted(found: Polarity | None, trained: Sequence[Polarity]) -> bool:

@@ -23,16 +23,21 @@ HALO = FLAT_HALO + 2 * REACH
 _NEIGHBOURS = np.array([(y, x) for y in (-1, 0, 1) for x in (-1, 0, 1) if y or x]).T[..., None]
 
 
-def _runs(marked: np.ndarray, length: int, beyond: int) -> np.ndarray:
+def runs(marked: np.ndarray) -> np.ndarray:
+    """The start and stop of each run of marks."""
+    return np.flatnonzero(np.diff(marked, prepend=False, append=False)).reshape(-1, 2)
+
+
+def _in_runs(marked: np.ndarray, length: int, beyond: int) -> np.ndarray:
     """The marks that lie in a run of `length` along the last axis. Each end counts for `beyond` more."""
-    runs = np.pad(marked, [(0, 0)] * (marked.ndim - 1) + [(beyond, beyond)], constant_values=True)
+    kept = np.pad(marked, [(0, 0)] * (marked.ndim - 1) + [(beyond, beyond)], constant_values=True)
     steps = [min(1 << i, length - (1 << i)) for i in range((length - 1).bit_length())]
     for step in steps:
-        runs[..., :-step] &= runs[..., step:]
-        runs[..., -step:] = False
-    for step in steps if runs.any() else ():
-        runs[..., step:] |= runs[..., :-step]
-    return runs[..., beyond : beyond + marked.shape[-1]]
+        kept[..., :-step] &= kept[..., step:]
+        kept[..., -step:] = False
+    for step in steps if kept.any() else ():
+        kept[..., step:] |= kept[..., :-step]
+    return kept[..., beyond : beyond + marked.shape[-1]]
 
 
 def flat_voxels(values: np.ndarray, *, edges: bool = True) -> np.ndarray:
@@ -46,15 +51,15 @@ def flat_voxels(values: np.ndarray, *, edges: bool = True) -> np.ndarray:
             groups = functools.reduce(np.logical_and, (same[..., i : i + ends : group] for i in range(group)))
             short = same[..., : _RUN_AT_EDGE - 1].all(-1) | same[..., 1 - _RUN_AT_EDGE :].all(-1)
             rows = np.nonzero(groups.any(-1) | (short & edges))
-            runs = _runs(same[rows], RUN - 1, (RUN - _RUN_AT_EDGE) * edges)
-            marks[rows] |= np.pad(runs, ((0, 0), (0, 1))) | np.pad(runs, ((0, 0), (1, 0)))
+            kept = _in_runs(same[rows], RUN - 1, (RUN - _RUN_AT_EDGE) * edges)
+            marks[rows] |= np.pad(kept, ((0, 0), (0, 1))) | np.pad(kept, ((0, 0), (1, 0)))
     return flat
 
 
 def without_lines(blank: np.ndarray) -> np.ndarray:
     """The blank voxels, less those of thin lines through the image, which are dead rows or columns."""
-    wide = _runs(blank, _WIDEST_LINE + 1, _WIDEST_LINE)
-    return _runs(wide.swapaxes(-1, -2), _WIDEST_LINE + 1, _WIDEST_LINE).swapaxes(-1, -2)
+    wide = _in_runs(blank, _WIDEST_LINE + 1, _WIDEST_LINE)
+    return _in_runs(wide.swapaxes(-1, -2), _WIDEST_LINE + 1, _WIDEST_LINE).swapaxes(-1, -2)
 
 
 def neighbours(image: np.ndarray, *at: np.ndarray) -> np.ndarray:

@@ -2,15 +2,16 @@
 
 import contextlib
 import dataclasses
+from collections.abc import Iterator
 
 import numpy as np
 from scipy import ndimage
 
 from volnet.errors import InputError, VolnetError
-from volnet.geometry import Box, Spacing, triple
-from volnet.inference.images.contrast import Polarity, is_inverted, polarity
+from volnet.geometry import Box, Spacing
+from volnet.inference.images.contrast import Polarity, is_inverted, polarity, reversal
 from volnet.inference.images.scaling import Scaling, can_repair, measure_scaling, repaired_scaling
-from volnet.inference.images.statistics import read_mask
+from volnet.inference.images.statistics import read_grid, read_mask
 from volnet.inference.images.survey import Survey, survey
 from volnet.inference.options import PredictionOptions
 from volnet.inference.sources import Sources
@@ -25,12 +26,8 @@ _SAMPLE_SIDE, _SAMPLE_VOXELS = 384, 1 << 23
 
 def scale_input(sources: Sources, node: str, needed: Box, progress: Progress) -> Scaling:
     """How a job reads one input. `needed` bounds the boxes that it will read."""
-    model, options, volume, mask = (
-        sources.model,
-        sources.options,
-        sources.volumes[node],
-        sources.mask_of(node),
-    )
+    model, options = sources.model, sources.options
+    volume, mask = sources.volumes[node], sources.mask_of(node)
     if options.normalize == "none":
         return measure_scaling(volume, Normalization(method="none"))
     normalization, first = model.normalization[node], node == model.spec.graph.inputs[0]
@@ -39,16 +36,26 @@ def scale_input(sources: Sources, node: str, needed: Box, progress: Progress) ->
     if is_repaired(model, node, volume, options):
         steps = [offset[0] for each in model.offsets.values() for offset in each]
         in_3d = context_sizes(model.spec.graph)[0] > 1 or any(steps)
-        scaling = repaired_scaling(volume, normalization, mask=mask, bridges=in_3d, progress=progress)
+        level = not _trained_on_fading(model, node)
+        scaling = repaired_scaling(
+            volume, normalization, mask=mask, bridges=in_3d, level_objects=level, progress=progress
+        )
         found = polarity(volume, scaling, mask) if trained else None
     else:
         asked = normalization.model_copy(update={"repair": model.spec.data.normalization(node).repair})
         checked = options.defects == "auto" and can_repair(volume, asked, first=first)
         sample, within = (_sample(volume), mask and _sample(mask)) if checked or trained else (volume, mask)
-        if checked:
+        # A NaN is refused later, with its place in the volume.
+        finite = (checked or bool(trained)) and np.isfinite(sample.read()).all()
+        if checked and finite:
             _refuse_defects(model, node, sample, within)
         scaling = measure_scaling(volume, normalization, mask=mask, needed=needed, progress=progress)
-        found = _plain_polarity(sample, within) if trained else None
+        found = _plain_polarity(sample, within) if trained and finite else None
+    if first and options.contrast != "same" and (z := reversal(volume)):
+        raise InputError(
+            f"{volume.name} changes its contrast at z = {z}: that section is like the negative of the one "
+            "before. Invert the sections that differ, or add --contrast same to use them as they are."
+        )
     if is_inverted(found, trained):
         raise InputError(
             f"{volume.name} seems to have inverted contrast: what was dark in the model's training images is "
@@ -70,18 +77,14 @@ def is_repaired(model: Model, node: str, volume: Volume, options: PredictionOpti
 def _sample(volume: Volume) -> Volume:
     """A small volume itself, or else a mosaic of its corners, faces and middle."""
 
-    def spans(size: int, most: int, count: int) -> list[range]:
+    def spans(size: int, most: int, count: int) -> np.ndarray:
         starts = np.linspace(0, size - most // count, count).astype(int)
-        return [range(size)] if size <= most else [range(at, at + most // count) for at in starts]
+        return np.arange(size) if size <= most else np.add.outer(starts, range(most // count)).ravel()
 
     depth, *plane = volume.info.shape
     ys, xs = (spans(size, _SAMPLE_SIDE, 3) for size in plane)
     zs = spans(depth, _SAMPLE_VOXELS // int(np.minimum(plane, _SAMPLE_SIDE).prod()), 4)
-
-    def read(*at: range) -> np.ndarray:
-        return volume.read(Box(triple(each.start for each in at), triple(each.stop for each in at)))
-
-    return ArrayVolume(np.block([[[read(z, y, x) for x in xs] for y in ys] for z in zs]), name=volume.name)
+    return ArrayVolume(read_grid(volume, zs, ys, xs), name=volume.name)
 
 
 def _refuse_unscaled(model: Model, node: str, volume: Volume) -> None:
@@ -100,8 +103,6 @@ def _refuse_unscaled(model: Model, node: str, volume: Volume) -> None:
 def _refuse_defects(model: Model, node: str, sample: Volume, mask: Volume | None) -> None:
     """For a model that takes images as they are."""
     values, method = sample.read().reshape(-1, *sample.info.shape), model.normalization[node]
-    if not np.isfinite(values).all():
-        return  # refused later, with its place in the volume
     found = survey(sample, mask)
     inside = read_mask(mask, sample.info.box)
     inside &= ~found.repairs.lost[:, None, None]
@@ -111,7 +112,11 @@ def _refuse_defects(model: Model, node: str, sample: Volume, mask: Volume | None
         cause = "blank or saturated sections"
     elif found.blank > 0.002:
         cause = "blank margins or dead lines"
-    elif method.method != "section" and _drifts(found, model.voxel_size):
+    elif (
+        method.method != "section"
+        and _drifts(found, model.voxel_size)
+        and not (found.fades and _trained_on_fading(model, node))
+    ):
         cause = "a brightness that changes from section to section"
     elif found.spikes > 0.01 or (method.measured and _widened(values, inside, found.repairs.limits, method)):
         cause = "hot or dead pixels"
@@ -147,21 +152,27 @@ def _widened(values: np.ndarray, inside: np.ndarray, limits: np.ndarray, method:
 
 
 def _plain_polarity(sample: Volume, mask: Volume | None) -> Polarity | None:
-    if not np.isfinite(sample.read()).all():
-        return None
     return polarity(sample, Scaling(np.zeros((1, 1)), np.ones((1, 1))), mask)
 
 
 def _trained_polarities(model: Model, node: str) -> list[Polarity]:
-    """A model without a summary names its training images, which may still be on this machine."""
     if node in model.images:
         return model.images[node].polarities
-    found = []
+    return [found for sample in _training_samples(model, node) if (found := _plain_polarity(sample, None))]
+
+
+def _trained_on_fading(model: Model, node: str) -> bool:
+    if node in model.images:
+        return model.images[node].fades
+    return any(survey(sample).fades for sample in _training_samples(model, node))
+
+
+def _training_samples(model: Model, node: str) -> Iterator[Volume]:
+    """A model without a summary names its training images, which may still be on this machine."""
     for source in model.spec.data.train[:3]:
         name = source.raw if isinstance(source.raw, str) else source.raw.get(node, "")
         options = ReadOptions.of({"axes": source.axes, "input_dtype": source.input_dtype})
-        with contextlib.suppress(VolnetError, OSError):
-            if "://" not in name:
-                with open_volume(name, options) as volume:
-                    found.append(_plain_polarity(_sample(as_image(volume)), None))
-    return [each for each in found if each]
+        if "://" not in name:
+            with contextlib.suppress(VolnetError, OSError), open_volume(name, options) as volume:
+                if np.isfinite((sample := _sample(as_image(volume))).read()).all():
+                    yield sample

@@ -8,6 +8,7 @@ import numpy as np
 
 from volnet.geometry import Box
 from volnet.inference.images import defects
+from volnet.inference.images.margins import in_margins
 from volnet.inference.images.statistics import read_finite
 from volnet.volumes import Volume
 
@@ -20,7 +21,9 @@ class Repairs:
     """What is wrong with an image, in its own grey values."""
 
     fills: np.ndarray
-    """`(n, channel)`: the values of margins and dead lines."""
+    """`(n, channel)`: the values of flat margins and dead lines."""
+    margins: np.ndarray
+    """The lines that cut off other margins, for `in_margins`."""
     lost: np.ndarray
     """Whether each section shows nothing."""
     torn: np.ndarray
@@ -32,14 +35,14 @@ class Repairs:
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Repairs":
-        fills, lost, torn, limits = (np.array(stored[key]) for key in ("fills", "lost", "torn", "limits"))
-        return cls(fills, lost, torn, limits, stored["bridges"])
+        arrays = {key: np.array(value) for key, value in stored.items() if key != "bridges"}
+        return cls(**arrays, bridges=stored["bridges"])
 
     @functools.cached_property
     def bridged(self) -> np.ndarray:
         """Whether each section is in a gap short enough to predict across. Other lost ones are margins."""
         bridged = (self.lost | self.torn) & self.bridges
-        for start, stop in np.flatnonzero(np.diff(bridged, prepend=False, append=False)).reshape(-1, 2):
+        for start, stop in defects.runs(bridged):
             ends = int(start == 0) + int(stop == len(bridged))
             bridged[start:stop] = stop - start <= (_LONGEST_GAP, _LONGEST_GAP_AT_END, 0)[ends]
         return bridged
@@ -53,16 +56,20 @@ class Repairs:
             sources[z] = whole[np.abs(whole - z).argmin()]
         return sources
 
+    @functools.cached_property
+    def _within_sections(self) -> bool:
+        return bool(len(self.fills) or self.margins.any())
+
     @property
     def any_blank(self) -> bool:
-        return bool(len(self.fills) or (self.lost & ~self.bridged).any())
+        return bool(self._within_sections or (self.lost & ~self.bridged).any())
 
     def outside(self, volume: Volume, box: Box) -> np.ndarray:
         """The voxels of a box that are blank and not bridged, so that no object lies there."""
         own, outside = np.arange(box.start[0], box.stop[0]), np.zeros(box.shape, bool)
-        if len(self.fills):
+        if self._within_sections:
             wide = self._around(volume, box, defects.FLAT_HALO)
-            blank = defects.without_lines(self._blank(read_finite(volume, wide), wide))
+            blank = defects.without_lines(self._blank(volume, read_finite(volume, wide), wide))
             blank = blank[:, *box.relative_to(wide).slices[1:]]
             sources = np.where(self.bridged[own], self.sources[own], own)
             outside = blank[own - wide.start[0]] & blank[sources - wide.start[0]]
@@ -72,9 +79,9 @@ class Repairs:
     def read(self, volume: Volume, box: Box, centre: np.ndarray, gain: np.ndarray) -> np.ndarray:
         """The repaired float32 `(value - centre) * gain` in a box. Both are `(channel, section)`."""
         near = self._around(volume, box, 1)
-        for halo in (defects.FLAT_HALO, defects.HALO) if len(self.fills) else (1,):
+        for halo in (defects.FLAT_HALO, defects.HALO) if self._within_sections else (1,):
             wide = self._around(volume, box, halo)
-            blank = self._blank(values := read_finite(volume, wide), wide)
+            blank = self._blank(volume, values := read_finite(volume, wide), wide)
             kept, sections = near.relative_to(wide).slices, near.slices[0]
             if not (gaps := blank[kept][~self.lost[sections]].any()):
                 break
@@ -100,12 +107,12 @@ class Repairs:
         first, last = box.start[0], box.stop[0] - 1
         used = [first, last, *(z for z in self.sources[box.slices[0]].tolist() if z >= 0)]
         grown = box.grow((first - min(used), halo, halo), (max(used) - last, halo, halo))
-        grown = grown.grow((defects.ACROSS * bool(len(self.fills)), 0, 0))
+        grown = grown.grow((defects.ACROSS * self._within_sections, 0, 0))
         return grown.intersect(volume.info.box)
 
-    def _blank(self, values: np.ndarray, box: Box) -> np.ndarray:
-        blank = np.zeros(box.shape, bool)
+    def _blank(self, volume: Volume, values: np.ndarray, box: Box) -> np.ndarray:
+        blank = in_margins(self.margins, volume.info.shape, box)
         if len(self.fills) and (flat := defects.flat_voxels(values)).any():
-            blank = flat & np.all([np.isin(*each) for each in zip(values, self.fills.T, strict=True)], 0)
+            blank |= flat & np.all([np.isin(*each) for each in zip(values, self.fills.T, strict=True)], 0)
         blank[self.lost[box.slices[0]]] = True
         return blank

@@ -1,14 +1,14 @@
 """Measure a volume's scaling once, then read any box of it as the net should see it."""
 
-import itertools
 import logging
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import numpy as np
 
 from volnet.errors import InputError
 from volnet.geometry import Box
+from volnet.inference.images.defects import runs
 from volnet.inference.images.repairs import Repairs
 from volnet.inference.images.statistics import Statistics, read_finite, section_statistics, tiles
 from volnet.inference.images.survey import survey
@@ -35,6 +35,8 @@ class Scaling:
     gain: np.ndarray
     first: int = 0
     repairs: Repairs | None = None
+    fades: bool = field(default=False, compare=False)
+    """As in `Survey`, for a model's summary of its training images."""
 
     def apply(self, values: np.ndarray, z: int) -> np.ndarray:
         """A new float32 array from `(c, z, y, x)` values whose first section is the volume's `z`."""
@@ -95,10 +97,11 @@ def repaired_scaling(
     *,
     mask: Volume | None = None,
     bridges: bool = True,
+    level_objects: bool = False,
     progress: Progress = silent,
 ) -> Scaling:
     """The scaling of a whole volume's imaged voxels, with the repairs that it needs."""
-    found = survey(volume, mask, progress)
+    found = survey(volume, mask, progress, level_objects=level_objects)
     repairs = replace(found.repairs, bridges=bridges)
     if bridged := np.flatnonzero(repairs.bridged).tolist():
         listed = ", ".join(map(str, bridged[:8])) + ", ..." * (len(bridged) > 8)
@@ -116,7 +119,7 @@ def repaired_scaling(
     if normalization.method == "section" and len(seen := np.flatnonzero(statistics.count[0])):
         nearest = seen[np.searchsorted(seen, range(len(repairs.lost))).clip(0, len(seen) - 1)]
         centre, spread = statistics.mean[:, nearest], statistics.deviation[:, nearest]
-    return Scaling(centre * found.gain + found.shift, _gain(spread * found.gain), repairs=repairs)
+    return Scaling(centre * found.gain + found.shift, _gain(spread * found.gain), 0, repairs, found.fades)
 
 
 def read_normalized(
@@ -145,11 +148,9 @@ def _section_scaling(volume: Volume, sections: range, mask: Volume | None, progr
     found = section_statistics(volume, sections, mask, progress)
     mean, deviation = found.mean, found.deviation
     # A section that the mask misses is still context for its neighbours, and is measured whole.
-    for missed, group in itertools.groupby(range(len(sections)), lambda z: found.count[0, z] == 0):
-        if missed:
-            run = list(group)
-            whole = section_statistics(volume, sections[run[0] : run[-1] + 1], None, progress)
-            mean[:, run], deviation[:, run] = whole.mean, whole.deviation
+    for start, stop in runs(found.count[0] == 0):
+        whole = section_statistics(volume, sections[start:stop], None, progress)
+        mean[:, start:stop], deviation[:, start:stop] = whole.mean, whole.deviation
     return Scaling(mean, _gain(deviation), sections.start)
 
 

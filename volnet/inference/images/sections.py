@@ -8,6 +8,7 @@ import numpy as np
 from scipy import ndimage
 
 from volnet.inference.images import defects
+from volnet.inference.images.margins import in_margins
 from volnet.inference.images.statistics import read_finite, read_mask, tiles
 from volnet.progress import Progress, Update
 from volnet.volumes import Volume
@@ -34,12 +35,14 @@ class Section:
     """Some of them, as `(channel, 4, n)`: the value, a neighbour's, and its neighbours' middle two."""
     flat: Counter[Value] = field(default_factory=Counter)
     """About how many flat voxels have each value."""
+    margin: int = 0
+    """The voxels that a margin's line cuts off, which count as neither."""
     varies: bool = False
     """Whether any tile of it has two values, within the mask or not."""
 
 
 def sample_sections(
-    volume: Volume, mask: Volume | None, progress: Progress
+    volume: Volume, mask: Volume | None, margins: np.ndarray, progress: Progress
 ) -> tuple[list[Section], set[Value]]:
     """Each section, and the flat values that mean blank. `mask` is on the volume's own grid."""
     depth, *plane = volume.info.shape
@@ -58,7 +61,10 @@ def sample_sections(
             if not wanting:
                 break
             if (inside := read_mask(mask, box)).any():
-                values = read_finite(volume, box)
+                values, cut = read_finite(volume, box), inside & in_margins(margins, volume.info.shape, box)
+                inside &= ~cut
+                for z in wanting:
+                    layer[z].margin += int(np.count_nonzero(cut[z]))
                 _add([layer[z] for z in wanting], values[:, wanting], inside[wanting], rate, votes)
     progress(Update("Measuring", len(tiling), len(tiling), "blocks"))
     return sections, {value for value, vote in votes.items() if vote >= 0}

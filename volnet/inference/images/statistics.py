@@ -13,7 +13,9 @@ from volnet.jobs.tiling import Tiling
 from volnet.progress import Progress, silent
 from volnet.volumes import Volume, crop
 from volnet.volumes.cutting import piece_shape
-from volnet.volumes.views import position
+from volnet.volumes.views import gather, position
+
+_FAR_APART = 256
 
 
 @dataclass(frozen=True)
@@ -95,6 +97,21 @@ def tiles(volume: Volume, box: Box, bytes_per_value: int = 8) -> Tiling:
     return Tiling(
         box, piece_shape(box.shape, bytes_per_value * (info.channels or 1), info.chunks or (1, 1, 1))
     )
+
+
+def read_grid(volume: Volume, *indices: np.ndarray) -> np.ndarray:
+    """The voxels at every combination of the sorted z, y and x, read at most a tile at a time."""
+    zs, ys, xs = (
+        np.split(at, np.flatnonzero((np.diff(at // step) > 0) | (np.diff(at) > _FAR_APART)) + 1)
+        for at, step in zip(indices, tiles(volume, volume.info.box)[0].shape, strict=True)
+    )
+    return np.block([[[gather(volume, [z, y, x]) for x in xs] for y in ys] for z in zs])
+
+
+def read_grey(volume: Volume, *indices: np.ndarray) -> np.ndarray:
+    """The mean of a grid's channels. A NaN is refused elsewhere, if it lies within the mask."""
+    values = np.nan_to_num(read_grid(volume, *indices), posinf=0, neginf=0)
+    return values.reshape(-1, *values.shape[-3:]).mean(0, float)
 
 
 def read_mask(mask: Volume | None, box: Box) -> np.ndarray:

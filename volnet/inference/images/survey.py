@@ -6,6 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import ndimage
 
+from volnet.inference.images.defects import runs
+from volnet.inference.images.margins import find_margins
 from volnet.inference.images.repairs import Repairs
 from volnet.inference.images.sections import Section, Value, sample_sections
 from volnet.inference.images.statistics import Statistics
@@ -32,15 +34,22 @@ class Survey:
     """The share of voxels in margins and lines."""
     spikes: float
     """The share of hot and dead pixels."""
+    fades: bool
+    """Whether it shows objects on a background whose brightness changes along z, levelled or not."""
 
 
-def survey(volume: Volume, mask: Volume | None = None, progress: Progress = silent) -> Survey:
-    sections, fills = sample_sections(volume, mask, progress)
-    channels, depth = volume.info.channels or 1, len(sections)
+def survey(
+    volume: Volume, mask: Volume | None = None, progress: Progress = silent, *, level_objects: bool = True
+) -> Survey:
+    channels, depth = volume.info.channels or 1, volume.info.shape[0]
+    sections, fills = sample_sections(volume, mask, np.zeros((depth, 4, 2)), progress)
+    samples = {z: np.dstack(each.samples)[:, 0].mean(0) for z, each in enumerate(sections) if each.samples}
+    if (margins := find_margins(volume, samples, has_fills=bool(fills))).any():
+        sections, fills = sample_sections(volume, mask, margins, progress)
     backgrounds = [{value: n for value, n in each.flat.items() if value not in fills} for each in sections]
     imaged = np.array([each.imaged for each in sections])
     shown = imaged + [sum(each.values()) for each in backgrounds]
-    blank = imaged + [sum(each.flat.values()) for each in sections] - shown
+    blank = imaged + [each.flat.total() + each.margin for each in sections] - shown
 
     values, traits, spikes = [], np.full((7, channels, depth), np.nan), 0.0
     for z, section in enumerate(sections):
@@ -59,6 +68,11 @@ def survey(volume: Volume, mask: Volume | None = None, progress: Progress = sile
         for channel in range(channels):
             found = _drift(traits[:5, channel, known], traits[5, channel, known])
             gain[channel], shift[channel] = (np.interp(range(depth), np.flatnonzero(known), f) for f in found)
+    _, low, middle, high, _, _, step = traits[..., known]
+    tissue = _is_tissue(low, middle, high) & (high - low > 0.65 * step)  # noise alone spans half a step
+    fades = bool(((gain != 1).any() or shift.any()) and tissue.mean() <= 0.8)
+    if fades and not level_objects:
+        gain, shift = np.ones_like(gain), np.zeros_like(shift)
 
     def levelled(array: np.ndarray, z: int) -> np.ndarray:
         return (array - shift[:, z, None]) / gain[:, z, None]
@@ -81,16 +95,17 @@ def survey(volume: Volume, mask: Volume | None = None, progress: Progress = sile
 
     steps = np.where(traits[6] > 0, traits[6], np.ptp(bounds, 1)[:, None] * gain)
     limits = np.dstack([steps, bounds[:, None] * gain[..., None] + shift[..., None]])
-    margins = sorted({value for z in np.flatnonzero(~lost) for value in sections[z].flat} & fills)
+    fill_values = sorted({value for z in np.flatnonzero(~lost) for value in sections[z].flat} & fills)
     both = np.concatenate([pooled, flat], 1) if len(used) else np.zeros((channels, 1))
     both = np.where((both < bounds[:, :1]) | (both > bounds[:, 1:]), bounds.mean(1, keepdims=True), both)
     return Survey(
-        Repairs(np.reshape(margins, (-1, channels)), lost, torn, limits),
+        Repairs(np.reshape(fill_values, (-1, channels)), margins, lost, torn, limits),
         gain,
         shift,
         Statistics(count, mean, variance * count, both.min(1, keepdims=True), both.max(1, keepdims=True)),
         blank[~lost].sum() / max((shown + blank)[~lost].sum(), 1),
         spikes / max(shown.sum(), 1),
+        fades,
     )
 
 
@@ -119,15 +134,16 @@ def _lost(
     sections: Sequence[Section], backgrounds: Sequence[dict[Value, int]], levels: np.ndarray
 ) -> np.ndarray:
     """Sections that are constant or nearly so, at a level that is not the background of those nearby."""
-    levels = levels.copy()
+    levels, tissue = levels.copy(), np.array(_is_tissue(*levels).all(0))
     for z, (section, background) in enumerate(zip(sections, backgrounds, strict=True)):
         if background:
             value = max(background, key=background.__getitem__)
             share = background[value] / (section.imaged + sum(background.values()))
-            own = np.array(value, float)
-            levels[0, :, z] = np.fmin(levels[0, :, z], own) if share > 0.05 else levels[0, :, z]
-            levels[2, :, z] = np.fmax(levels[2, :, z], own) if share > 0.05 else levels[2, :, z]
-            levels[..., z] = own if share > 0.95 else levels[..., z]
+            if share > 0.95:
+                levels[..., z], tissue[z] = value, False
+            elif share > 0.05:
+                levels[0, :, z] = np.fmin(levels[0, :, z], value)
+                levels[2, :, z], tissue[z] = np.fmax(levels[2, :, z], value), False
     seen = np.flatnonzero(~np.isnan(levels[1, 0]))
     constant = np.array([bool(each.flat) and not each.varies for each in sections])
     lost = constant & np.isnan(levels[1, 0])
@@ -140,6 +156,11 @@ def _lost(
         within = (middle > low + slack) & (middle < high - slack) & _is_tissue(low, usual, high)
         faint = (own_high - own_low < 1.5 * slack) & (beyond | within)
         lost[seen] = faint.all(0)
+    # A long run of noise is its own neighbourhood. It is lost if tissue breaks off at it, and does not fade.
+    spread = (levels[2] - levels[0]).sum(0)
+    for start, stop in runs(spread < 0.2 * spread[tissue].max(initial=0)):
+        ends = [(own, z) for own, z in ((start, start - 1), (stop - 1, stop)) if 0 <= z < len(lost)]
+        lost[start:stop] |= all(tissue[z] and spread[z] > 5 * spread[own] for own, z in ends)
     return lost
 
 
