@@ -91,9 +91,9 @@ def _without_blank(stack: Stack) -> Stack:
     """With labels that are unknown wherever the first image shows nothing."""
     node, image = next(iter(stack.images.items()))
     repairs = stack.scalings[node].repairs
-    if repairs is None or not (len(repairs.fills) or repairs.lost.any()):
+    if repairs is None or not (repairs := dataclasses.replace(repairs, bridges=False)).any_blank:
         return stack
-    return stack.without(functools.partial(dataclasses.replace(repairs, bridges=False).outside, image))
+    return stack.without(functools.partial(repairs.outside, image))
 
 
 def summarise_images(stacks: Sequence[Stack]) -> dict[str, Images]:
@@ -102,5 +102,6 @@ def summarise_images(stacks: Sequence[Stack]) -> dict[str, Images]:
     for node, scaling in stacks[0].scalings.items():
         if scaling.repairs:
             found = (polarity(stack.images[node], stack.scalings[node]) for stack in stacks)
-            summaries[node] = Images(polarities=[each for each in found if each])
+            fades = any(stack.scalings[node].fades for stack in stacks)
+            summaries[node] = Images(polarities=[each for each in found if each], fades=fades)
     return summaries
