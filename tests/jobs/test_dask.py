@@ -4,6 +4,7 @@ import contextlib
 import json
 import logging
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -21,7 +22,6 @@ from staged_job import CENTRED, VOLUME, centre, computed, die, die_once, fail, p
 from volnet import read_volume, write_volume
 from volnet.errors import InputError, VolnetError
 from volnet.files.keys import ensure_key
-from volnet.jobs.cluster import Cluster
 from volnet.jobs.executors import dask
 from volnet.machine import local_rank
 
@@ -151,8 +151,8 @@ def test_a_worker_that_sees_other_files_does_nothing(address):
 
     centre("o.zarr", stage="sum")
     with pytest.MonkeyPatch.context() as patch, pytest.raises(VolnetError, match="see the same files"):
-        run = dask.Pool.run
-        patch.setattr(dask.Pool, "run", lambda *args: (rewrite(), run(*args)))
+        run = dask.DaskJob.run_tasks
+        patch.setattr(dask.DaskJob, "run_tasks", lambda *args: (rewrite(), run(*args)))
         centre("o.zarr", scheduler=address)
     assert not computed("subtract")
 
@@ -217,15 +217,17 @@ def test_local_workers_admit_nobody_and_end_quietly_on_ctrl_c():
 
 
 def test_local_workers_know_their_rank():
-    with dask.Pool(Cluster(workers=2), None) as pool:
-        client = pool.start_workers()
+    with contextlib.ExitStack() as stack:
+        client = dask.start_workers(2, stack)
         client.wait_for_workers(2)
         assert sorted(client.run(local_rank).values()) == [0, 1]
 
 
 def test_a_scheduler_under_tls_is_joined_with_its_key_alone(monkeypatch, tmp_path):
     monkeypatch.setattr(dask, "SECONDS_TO_CONNECT", 5)
-    with contextlib.closing(dask._start(0, dask._security(tmp_path / "right.pem"))) as cluster:
+    with contextlib.ExitStack() as stack:
+        cluster = dask.start_workers(0, stack).cluster
+        shutil.copy(cluster.security.tls_ca_file, tmp_path / "right.pem")
         monkeypatch.setenv("VOLNET_KEY", "wrong.pem")
         with pytest.raises(InputError, match=r"wrong\.pem is missing\. Set VOLNET_KEY"):
             centre("o.zarr", scheduler=cluster.scheduler_address, stage="plan")

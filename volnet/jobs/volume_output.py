@@ -5,7 +5,6 @@ the other's bytes. That rules out a flat file, and a chunk that two blocks share
 of their own, until one process gathers them.
 """
 
-import logging
 import os
 from collections.abc import Sequence
 from dataclasses import replace
@@ -19,39 +18,36 @@ from volnet.files.paths import is_within
 from volnet.files.recipe import Recipe, Stamp, fingerprint
 from volnet.geometry import Box, Triple, triple
 from volnet.jobs.cluster import Cluster
-from volnet.jobs.output import FOREIGN
-from volnet.jobs.staged_output import StagedOutput
+from volnet.jobs.output import FOREIGN, StagedOutput
 from volnet.jobs.tiling import Tiling
 from volnet.progress import Progress, Update, silent
-from volnet.volumes import AS_STATED, Name, VolumeInfo, WriteOptions, output_format, parse_name
+from volnet.volumes import AS_STATED, AS_USUAL, Name, VolumeInfo, WriteOptions, output_format, parse_name
 from volnet.volumes.freshness import sampled, volumes_of
 from volnet.volumes.inputs import inputs_named, inputs_of, refuse_inputs
-from volnet.volumes.partial import DEFAULT_DATASET, Partial
+from volnet.volumes.partial import DEFAULT_DATASET
 
 BLOCK_FILES = "parcels"  # as version 1 named their folder
 _BYTES_BETWEEN_FLUSHES = 1 << 30
-
-log = logging.getLogger(__name__)
 
 
 class VolumeOutput(StagedOutput):
     """Making one refuses a name or an option that will not do, and changes nothing on the disk.
 
-    Neither the recipe's volumes nor those named in `protected` are ever replaced. Chunks that the user
-    left open are made to fit `block`.
+    Neither the recipe's volumes nor what else is read, as named in `protected`, are ever replaced. Where
+    several processes write, chunks that the user left open are made to fit the user's `block`.
     """
 
     def __init__(
         self,
         name: Name,
         info: VolumeInfo,
-        recipe: Recipe,
-        protected: Sequence[Name | None],
-        options: WriteOptions,
-        block: Triple | None,
         cluster: Cluster,
+        recipe: Recipe,
+        protected: Sequence[Name | None] = (),
+        options: WriteOptions = AS_USUAL,
+        block: Triple | None = None,
     ) -> None:
-        self.info, self.format, self._block = info, output_format(name), block
+        self.info, self.format = info, output_format(name)
         target, volumes = parse_name(name), volumes_of(recipe)
         writer = self.format.writer(target, options)
         self._inputs = [*inputs_of(volumes), *inputs_named(protected, name)]
@@ -69,9 +65,11 @@ class VolumeOutput(StagedOutput):
                     f"{target}: --{key.replace('_', '-')} does not apply to {writer.title}. Leave it out, "
                     "or write .zarr."
                 )
-        self._stored = writer.storable(info)
-        self._ome_origin = next((each.info.ome_origin for each in volumes if each.info.ome_origin), None)
+        ome_origin = next((each.info.ome_origin for each in volumes if each.info.ome_origin), None)
+        self._stored = writer.storable(info).replace(ome_origin=ome_origin)
         super().__init__(writer, _with_storage(sampled(recipe), options), cluster)
+        self.planned.info, self.planned.dataset = self._stored, target.dataset
+        self.planned.chunks = writer.choose_chunks(self._stored, block if cluster.parallel else None)
 
     def published(self) -> Stamp | None:
         if not self.writer.exists():
@@ -84,6 +82,9 @@ class VolumeOutput(StagedOutput):
         except InputError:
             return FOREIGN
         source.close()
+        if self.writer.has_lost_files(source.record):
+            self.foreign = "has lost some of its chunks"
+            return FOREIGN
         return Stamp(source.record.get("fingerprint", ""), source.record.get("recipe", {}))
 
     def check(self) -> None:
@@ -93,10 +94,6 @@ class VolumeOutput(StagedOutput):
         if not self.target.remote and writer.path.exists() and not os.access(writer.path, os.W_OK):
             raise InputError(f"{self.name} is read-only. Allow writing to it, or choose another name.")
 
-    def decide(self, partial: Partial | None) -> Partial | None:
-        resumed = super().decide(partial)
-        return resumed if resumed and resumed.info == self._stored else None
-
     def size(self, blocks: int) -> tuple[int, int]:
         info = self.info
         if self.format.is_store:
@@ -105,32 +102,16 @@ class VolumeOutput(StagedOutput):
         files = info.shape[0] if self.format.file_per_section else 1
         return info.nbytes, files + blocks * self.cluster.distant
 
-    def _new_partial(self) -> Partial:
-        chunks = self.writer.choose_chunks(self._stored, self._block)
-        return replace(super()._new_partial(), info=self._stored, chunks=chunks, dataset=self.target.dataset)
-
-    def _use(self, partial: Partial) -> None:
-        assert partial.info
-        super()._use(partial)
-        self.writer.info = partial.info.replace(ome_origin=self._ome_origin)
-        self.writer.chunks = partial.chunks
-
-    def _open(self, *, fresh: bool) -> None:
-        if fresh and self._stored.dtype != self.info.dtype:
-            log.info(
-                f"{self.name}: {self.writer.title} has no {self.info.dtype}, "
-                f"so the values are stored as {self._stored.dtype}."
-            )
-        super()._open(fresh=fresh)
-
     def write(self, box: Box, array: np.ndarray) -> None:
         """Store `array` at `box`. Threads may write boxes that do not overlap."""
         shape = self._stored.shape_of(box)
         if not self.info.box.contains(box) or array.shape not in (shape, (1, *shape)):
             raise ValueError(f"an array of {array.shape} does not fit {box} in {self.info.array_shape}")
+        if self.info.dtype == np.uint8 and self._stored.dtype.kind == "f":
+            array = array / np.float32(255)
         if box.size:
             array = array.reshape(shape).astype(self._stored.dtype, casting="safe", copy=False)
-            with self.guard(), naming(self._staging):
+            with self.guard(), naming(self._staged_name):
                 if self.cluster.distant and not self._has_own_files(box):
                     z, y, x = box.start
                     with saving(self.writer.scratch / BLOCK_FILES / str(z) / f"{y}_{x}.npy") as file:
@@ -146,26 +127,22 @@ class VolumeOutput(StagedOutput):
 
     def commit(self, progress: Progress = silent) -> None:
         if not self.finished:
-            with naming(self._staging):
+            with naming(self._staged_name):
                 self._gather(progress)
             super().commit(progress)
 
     def _gather(self, progress: Progress) -> None:
         """Copy every waiting block into the staged array. They go as they arrive, to spare the disk."""
         paths = sorted((self.writer.scratch / BLOCK_FILES).glob("*/*.npy"))
-        copied, size = [], 0
-        for done, path in enumerate(paths, 1):
-            array = np.load(path)
-            start = triple(map(int, (path.parent.name, *path.stem.split("_"))))
-            self.writer.write(Box.of(array.shape[-3:], start), array)
-            copied.append(path)
-            size += array.nbytes
-            if size >= _BYTES_BETWEEN_FLUSHES or done == len(paths):
-                self.writer.flush()
-                for each in copied:
-                    each.unlink()
-                copied, size = [], 0
-            progress(Update("Gathering", done, len(paths), "blocks"))
+        together = _BYTES_BETWEEN_FLUSHES // max((path.stat().st_size for path in paths), default=1) or 1
+        for first in range(0, len(paths), together):
+            for done, path in enumerate(group := paths[first : first + together], first + 1):
+                array, start = np.load(path), triple(map(int, (path.parent.name, *path.stem.split("_"))))
+                self.writer.write(Box.of(array.shape[-3:], start), array)
+                progress(Update("Gathering", done, len(paths), "blocks"))
+            self.writer.flush()
+            for path in group:
+                path.unlink()
 
 
 def _with_storage(recipe: Recipe, options: WriteOptions) -> Recipe:

@@ -36,7 +36,7 @@ class Graph(Wiring):
             self._dilations[name] = self._inherit_dilation(name)
             self.nodes[name] = self._complete(name, channels[name])
         windows = {name: edge.windows(self.dilation(name)) for name, edge in self.edges.items()}
-        self.fit = Fit(self, windows, channels, self._delivered)
+        self.fit = Fit(self, windows, self._delivered)
         self.windows = self.fit.windows
         self.edges.update(self.fit.crops)
         for name, edge in self.edges.items():
@@ -70,12 +70,9 @@ class Graph(Wiring):
         """Every node's `(c, z, y, x)`, from each input's `(z, y, x)` or `(c, z, y, x)`."""
         self.check_names(inputs, "input")
         shapes = {name: self._input_shape(name, inputs) for name in self.inputs}
-        for name, node in self.nodes.items():
-            arriving = {
-                edge: self.edge_shape(edge, shapes[self.edges[edge].source]) for edge in self.into(name)
-            }
-            if not arriving:
-                continue
+        for name in filter(self.into, self.nodes):
+            node = self.nodes[name]
+            arriving = {e: self.edge_shape(e, shapes[self.edges[e].source]) for e in self.into(name)}
             sizes = list(zip(*arriving.values(), strict=True))
             if min(map(min, sizes)) < 1:
                 raise self._unfit(inputs, f'nothing is left of it by node "{name}"')
@@ -95,7 +92,7 @@ class Graph(Wiring):
     @cached_property
     def patches(self) -> Patches:
         """Where inputs and outputs lie, and which sizes are valid."""
-        return Patches(self, self.fit)
+        return Patches(self.fit)
 
     def squashing(self, output: str) -> str | None:
         """`sigmoid` or `softmax` if an output ends in one, which `logits=True` leaves out."""
@@ -120,20 +117,18 @@ class Graph(Wiring):
         return parts
 
     def check_names(self, given: Mapping[str, object], role: str) -> None:
-        """Refuse names that are not the net's inputs (or outputs)."""
-        valid = self.inputs if role == "input" else self.outputs
+        """Refuse names that are not those of an `input`, an `output`, or an `edge or node`."""
+        valid = {"input": self.inputs, "output": self.outputs}.get(role) or [*self.nodes, *self.edges]
         for name in given:
             if name not in valid:
-                raise InputError(f'"{name}" is not an {role} of the net. {did_you_mean(name, valid)}')
+                raise SpecError((name,), f'"{name}" is not an {role} of the net. {did_you_mean(name, valid)}')
 
     def _input_shape(self, name: str, inputs: Mapping[str, Sequence[int]]) -> Shape:
         if name not in inputs:
             raise InputError(f'The net\'s input "{name}" is missing. It takes {", ".join(self.inputs)}.')
         channels, (*given, z, y, x) = self.nodes[name].channels, inputs[name]
         if given and given != [channels]:
-            raise InputError(
-                f'Input "{name}" has {format_shape(given)} channels, but the net takes {channels}.'
-            )
+            raise InputError(f'Input "{name}" has {given[0]} channels, but the net takes {channels}.')
         return channels, z, y, x
 
     def _unfit(self, inputs: Mapping[str, Sequence[int]], reason: str) -> InputError:

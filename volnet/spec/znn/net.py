@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from volnet.errors import InputError, did_you_mean
+from volnet.errors import InputError
 from volnet.spec.document import Keys
 from volnet.spec.text import read_text
 from volnet.spec.znn.options import Options
@@ -11,7 +11,6 @@ from volnet.spec.znn.options import Options
 _FUNCTIONS = ("linear", "rectify_linear", "tanh", "soft_sign", "logistics", "forward_logistics")
 _INITIALISERS = ("zero", "constant", "uniform", "gaussian", "normal", "bernoulli", "xavier", "msra")
 _EDGES = ("conv", "max_filter", "max_pool", "crop", "dummy", "maxout", "dropout")
-_RATES = {"eta": "rate", "momentum": "momentum", "weight_decay": "weight_decay"}
 
 
 class ZnnNet:
@@ -29,10 +28,8 @@ class ZnnNet:
                 unused.setdefault(key, []).append(group.name)
         self._check_inputs()
         for key, groups in unused.items():
-            reason = (
-                "--engine chooses the method" if key == "fft" else "it has no effect there in ZNN's rules"
-            )
-            self.left_out.append(f'"{key}" of {", ".join(groups)}: {reason}')
+            why = "--engine chooses the method" if key == "fft" else "it has no effect there in ZNN's rules"
+            self.left_out.append(f'"{key}" of {", ".join(groups)}: {why}')
 
     def _add(self, group: Options) -> None:
         name, where = group.name, group.where
@@ -43,10 +40,10 @@ class ZnnNet:
         part.put(name, translate(group), where)
         if group.text("type").lower() not in ("transfer", "conv"):  # the others learn nothing
             return
-        if rates := {ours: group.number(theirs, 0) for theirs, ours in _RATES.items() if theirs in group}:
+        if rates := group.given("rate", "momentum", "weight_decay"):
             if self.rates.get(name, rates) != rates:
                 raise InputError(f"{where}: A node and an edge with other rates share this name. Rename one.")
-            self.rates.put(name, group.translated(rates, {"rate": "eta"}), where)
+            self.rates.put(name, group.translated(rates), where)
         if not group.switch("seeding", True):
             self.unseeded.add(name)
         if not group.switch("load", True):
@@ -56,14 +53,12 @@ class ZnnNet:
         """A spec takes every node without edges into it for an input, where ZNN wants to be told."""
         inputs = {group.name for group in self.groups if group.text("type").lower() == "input"}
         fed = {edge["to"]: name for name, edge in self.edges.items()}
-        for target, name in fed.items():
-            edge = f'{self.edges[name].places["to"]}: edge "{name}"'
-            if target not in self.nodes:
-                hint = did_you_mean(target, self.nodes)
-                raise InputError(f'{edge} leads to "{target}", which is not a node. {hint}')
-            if target in inputs:
-                raise InputError(f'{edge} leads to the input "{target}". Lead it to another node.')
+        if fed.keys() - self.nodes.keys():
+            return  # the graph names the misspelt node
         for name, where in self.nodes.places.items():
+            if name in inputs and name in fed:
+                edge = f'{self.edges[fed[name]].places["to"]}: edge "{fed[name]}"'
+                raise InputError(f'{edge} leads to the input "{name}". Lead it to another node.')
             if name not in inputs and name not in fed:
                 raise InputError(f'{where}: No edge leads to "{name}". Add one, or make it an input.')
 
@@ -79,10 +74,8 @@ def _read_groups(path: Path) -> list[Options]:
         elif groups and value and key not in ("nodes", "edges"):
             groups[-1].add(key, value, where)
         else:
-            expected = (
-                'an option and its value, or "nodes NAME" or "edges NAME"' if groups else '"nodes NAME"'
-            )
-            raise InputError(f'{where}: Found "{line.strip()[:60]}" where a ZNN net has {expected}.')
+            takes = 'an option and its value, or "nodes NAME" or "edges NAME"' if groups else '"nodes NAME"'
+            raise InputError(f'{where}: Found "{line.strip()[:60]}" where a ZNN net has {takes}.')
     if not groups:
         raise InputError(f"{path} is empty. Name a .znn file with groups of nodes and edges.")
     return groups
@@ -101,7 +94,7 @@ def _node(group: Options) -> Keys:
         node["init"] = _function(group, "init", _INITIALISERS, "zero")
     if kind == "maxout":
         node["combine"] = "max"
-    return group.translated(node, {"channels": "size", "activation": "function"})
+    return group.translated(node)
 
 
 def _edge(group: Options) -> Keys:
@@ -113,7 +106,7 @@ def _edge(group: Options) -> Keys:
         edge["dilate_after"] = group.size("stride", "1")
     if kind == "conv":
         edge |= {"repeat": group.size("repeat", "1"), "init": _function(group, "init", _INITIALISERS, "msra")}
-    elif kind == "max_pool" and group.values.get("stride") == group.values["size"]:
+    elif kind == "max_pool" and group.get("stride") == group["size"]:
         group.text("stride")  # pooling strides by its size anyway
     elif kind == "crop":
         edge["offset"] = group.size("offset", minimum=0)
@@ -123,6 +116,4 @@ def _edge(group: Options) -> Keys:
         edge["rate"] = round(1 - kept, 12)
     elif kind in ("dummy", "maxout"):
         edge["type"] = "identity"
-    return group.translated(
-        edge, {"from": "input", "to": "output", "dilate_after": "stride", "rate": "ratio"}
-    )
+    return group.translated(edge)
