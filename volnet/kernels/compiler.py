@@ -11,6 +11,7 @@ import hashlib
 import inspect
 import logging
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,9 @@ from numba.core import caching, ccallback, sigutils
 from numba.core.runtime import rtsys
 
 from volnet.machine import cache_folder, usable_cores
+
+# Another thread could put back the empty setting too early, and a cache would land in the current folder.
+_CONFIG_LOCK = threading.Lock()
 
 log = logging.getLogger(__name__)
 
@@ -56,11 +60,12 @@ def _announce() -> None:
 @contextlib.contextmanager
 def _numba_caches_in(folder: Path) -> Iterator[None]:
     config: Any = numba.config
-    before, config.CACHE_DIR = config.CACHE_DIR, str(folder)
-    try:
-        yield
-    finally:
-        config.CACHE_DIR = before
+    with _CONFIG_LOCK:
+        before, config.CACHE_DIR = config.CACHE_DIR, str(folder)
+        try:
+            yield
+        finally:
+            config.CACHE_DIR = before
 
 
 class _SharedCache(caching.FunctionCache):

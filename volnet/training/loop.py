@@ -174,7 +174,9 @@ class MainTrainer(Trainer):
             self.model, normalization=data.normalizations, voxel_size=data.voxel_size, images=images
         )
         self._validator = Validator(spec, data)
-        self._reporter = Reporter(self.folder, spec, self.learner, data.sampler, self.record)
+        self._reporter = Reporter(
+            self.folder, spec, self.learner, data.sampler, self.record, self._validator.stamps
+        )
 
     def _take_steps(self) -> None:
         with Log(self.folder, self.record.log_bytes) as self._log:

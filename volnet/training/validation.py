@@ -50,10 +50,10 @@ class Validation:
 
 
 class _Scored(NamedTuple):
-    """One output on one volume, which has this `share` of the validation data and `count` objects."""
+    """One output on one volume, which has this `share` of the validation data and so many `objects`."""
 
     share: float
-    count: int
+    objects: int
     background: float
     curves: Curves
 

@@ -23,6 +23,8 @@ _LARGEST_SHIFT = 8
 _LARGEST_BLUR = 3.0
 _THICK = 5  # sections that are this many voxels thick are not interpolated to zoom
 _DARK = 10  # the percentile of a patch that stands for its ground
+_ALONE = 0.15  # the chance that a patch is scaled as a volume of its own, however empty
+_FLAT = 0.02
 
 
 @dataclass(frozen=True)
@@ -106,7 +108,12 @@ def _amplify(image: np.ndarray, most: float, rng: np.random.Generator) -> None:
 
     A volume's mean and deviation follow how many objects it holds, so normalising leaves both unsettled.
     """
+    alone = rng.random() < _ALONE
     for channel in image:
+        if alone and (spread := channel.std()) > _FLAT:
+            channel -= channel.mean()
+            channel /= spread
+            continue
         ground = np.percentile(channel[:, ::4, ::4], _DARK)
         z, y, x = (
             most ** np.interp(np.linspace(0, 2, size), range(3), rng.uniform(-0.3, 0.3, 3))

@@ -151,7 +151,7 @@ def _painted_codes(
 
 def _meaning_of_zero(labels: Labels, codes: np.ndarray, apart: bool) -> str | None:
     """It is background if it is common and the objects stand `apart`. Otherwise, ask where training would."""
-    share = np.count_nonzero(codes == 0) / max(np.count_nonzero(codes >= 0), 1)
+    share = int(np.count_nonzero(codes == 0)) / max(int(np.count_nonzero(codes >= 0)), 1)
     if share <= 0.25:
         return None
     several = labels.foreground and sum(ndimage.label(block)[1] for _, block in labels.sample) >= 3
