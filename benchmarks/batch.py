@@ -45,7 +45,7 @@ def compute(loaded, arrays, threads):
     """The seconds of the arithmetic alone, and the labels."""
     options, seconds, found = PredictOptions.of({"threads": threads, "edge": "mirror"}), 0.0, []
     for array in arrays:
-        image = ArrayVolume(array)
+        image = ArrayVolume(array, voxel_size=loaded.model.voxel_size)
         stack = Stack(
             loaded, Inputs({loaded.model.spec.graph.inputs[0]: image}, image.info.box, None), options
         )
