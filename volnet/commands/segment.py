@@ -2,10 +2,8 @@
 
 import functools
 import logging
-import math
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +11,6 @@ import numpy as np
 
 from volnet.affinities.edges import from_array
 from volnet.affinities.ids import as_volume
-from volnet.affinities.layouts import LAYOUT, OFFSETS, Offsets
 from volnet.affinities.stored import layout_of, without_colour
 from volnet.errors import InputError
 from volnet.geometry import Triple, format_shape, triple
@@ -22,55 +19,33 @@ from volnet.jobs.file_output import FileOutput
 from volnet.jobs.job import Job
 from volnet.jobs.runner import run_job
 from volnet.jobs.stages import Stage
+from volnet.jobs.templates import Template
 from volnet.jobs.tiling import Tiling
 from volnet.jobs.volume_output import VolumeOutput
 from volnet.kernels import graph as kernels
-from volnet.options import BLOCK, MASK, MEMORY, REGION, REGION_OF, THREADS, Options, option, takes, text
+from volnet.options import BLOCK, MASK, MEMORY, REGION, REGION_OF, THREADS, option, takes, text
 from volnet.progress import Progress, silent
 from volnet.segmentation import budget
-from volnet.segmentation.methods import METHODS
-from volnet.segmentation.methods.base import DEFAULT_METHOD, TIDYING, Method
-from volnet.segmentation.options import THRESHOLDS, SegmentingOptions, require_method
+from volnet.segmentation.job_options import LabelOptions
+from volnet.segmentation.methods.base import Method
 from volnet.segmentation.source import Source
-from volnet.volumes import Name, align, as_labels, as_mask, crop, open_volume, parse_name, resolve_region
-from volnet.volumes.options import ReadOptions, WriteOptions, parse_dtype
-from volnet.volumes.partial import place_of
-from volnet.volumes.volume import ArrayVolume, Volume, VolumeInfo
+from volnet.volumes import Name, align, as_labels, as_mask, crop, open_volume, resolve_region
+from volnet.volumes.options import ReadOptions, WriteOptions
+from volnet.volumes.volume import ArrayVolume, Volume
 
 log = logging.getLogger(__name__)
 
 USAGE = "Give AFFINITIES and OUTPUT or, to cut again, --fragments, --graph and only OUTPUT."
-_PLACEHOLDER = "{threshold}"
-
-
-def _parse_threshold(given: Any) -> Any:
-    """One number stays one, since a sequence gets labels by threshold."""
-    thresholds = THRESHOLDS.exact(given)
-    return thresholds[0] if isinstance(given, int | float | np.number) else thresholds
+# The options that arrays take too, beside those of the methods.
+_FOR_ARRAYS = ("threshold", "layout", "offsets", "mask", "fragments", "threads", "voxel_size")
 
 
 @dataclass(frozen=True)
-class _ArrayOptions(Options):
-    """Those that arrays take too, beside `voxel_size`."""
-
-    threshold: float | tuple[float, ...] = THRESHOLDS.field(parse=_parse_threshold)
-    segmenting: SegmentingOptions = SegmentingOptions()
-    layout: str | None = LAYOUT.field()
-    offsets: Offsets | None = OFFSETS.field()
+class SegmentOptions(LabelOptions):
     mask: Any = MASK.field(help="Segment only where this is not 0. The rest gets label 0.")
-    fragments: Any = option(None, "Agglomerate these fragments, and not the watershed's.", text, "VOLUME")
     threads: int | None = THREADS.field()
-
-
-@dataclass(frozen=True)
-class SegmentOptions(_ArrayOptions):
     graph: str | None = option(
         None, "With --fragments: cut this saved graph, without AFFINITIES.", text, "CSV"
-    )
-    save_fragments: str | None = option(None, "Also write the fragments.", text, "VOLUME")
-    save_graph: str | None = option(None, "Also write the contacts and merges of the fragments.", text, "CSV")
-    dtype: np.dtype | None = option(
-        None, "The type of the labels.  [default: uint32, or uint64 if need be]", parse_dtype, "TYPE"
     )
     memory: int | None = MEMORY.field()
     block: Triple | None = BLOCK.field(
@@ -83,32 +58,10 @@ class SegmentOptions(_ArrayOptions):
     writing: WriteOptions = WriteOptions()
 
     def method_for(self, volume: Volume) -> Method:
-        """As that of `segmenting`. The options about fragments are refused where they cannot apply."""
-        given, segmenting = self.given().keys(), self.segmenting
-        if about_fragments := sorted(given & {"fragments", "save_fragments", "save_graph"}):
-            segmenting = replace(segmenting, method=(name := segmenting.method or DEFAULT_METHOD))
-            require_method(about_fragments[0], name, [key for key, kind in METHODS.items() if kind.merges])
-        method = segmenting.method_for(volume, np.ravel(self.threshold).tolist())
-        making = method.declared().keys() - {*method.merge_options, *TIDYING}
-        if "fragments" in given and given & {"save_fragments", *making}:
-            raise InputError(
-                "--fragments takes the place of the watershed. Leave out the options for making fragments."
-            )
-        if self.graph and given & {"save_graph", *method.merge_options}:
+        method = super().method_for(volume)
+        if self.graph and self.given().keys() & {"save_graph", *method.merge_options}:
             raise InputError("--graph holds its scores already. Leave out the options for making a graph.")
         return method
-
-    def thresholds_for(self, volume: Volume, method: Method) -> list[float]:
-        if given := np.ravel(self.threshold).tolist():
-            return given
-        if (usual := method.usual_threshold(volume)) is None:
-            attrs = volume.info.attrs
-            raise InputError(
-                f"{volume.name} states the threshold {attrs['threshold']}, which was chosen for --method "
-                f"{attrs.get('method', DEFAULT_METHOD)} with its default options, and does not fit others. "
-                "Give --threshold. `volnet evaluate` with the same options finds the best on labelled data."
-            )
-        return [usual]
 
 
 @takes(SegmentOptions)
@@ -137,7 +90,7 @@ def segment(
         )
     if output is not None:
         return run_job(functools.partial(_open_job, affinities, output, options), options.cluster, progress)
-    if for_files := sorted(options.given().keys() - {*_ArrayOptions.declared(), "voxel_size"}):
+    if for_files := sorted(options.given().keys() - {*_FOR_ARRAYS, *options.segmenting.declared()}):
         raise InputError(f"{for_files[0]} is for volumes in files. Give their names and an output.")
     with kernels.running.using_threads(options.threads):
         return _segment_arrays(affinities, options)
@@ -178,71 +131,37 @@ def _open_source(affinities: Any, output: Name, options: SegmentOptions, job: Jo
     return Source(first, layout, method, mask, fragments)
 
 
-def _output_names(output: Name, thresholds: list[float], others: Sequence[Name | None]) -> dict[float, str]:
-    name = os.fspath(output)
-    if len(thresholds) > 1 and _PLACEHOLDER not in name:
-        raise InputError(
-            f"There are {len(thresholds)} thresholds and one output, {name}. "
-            f"Put {_PLACEHOLDER} in its name, as in 'labels_{_PLACEHOLDER}.h5'."
-        )
-    names = {
-        each: name.replace(_PLACEHOLDER, np.format_float_positional(each, trim="-")) for each in thresholds
-    }
-    parsed = [parse_name(each) for each in (*names.values(), *others) if each]
-    if len({(place_of(each), each.dataset or "/main") for each in parsed}) < len(parsed):
-        raise InputError(f"{name}, --save-fragments and --save-graph each need a name of their own.")
-    return names
-
-
 def _open_outputs(
     affinities: Any, output: Name, options: SegmentOptions, source: Source, job: Job
 ) -> tuple[dict[float | str, VolumeOutput], FileOutput | None]:
     """Those that are not finished yet, as `Segmentation` takes them."""
     from volnet.segmentation import graph_file
+    from volnet.segmentation.outputs import add_outputs, label_names, labels_info
     from volnet.segmentation.recipes import Recipes
 
-    first, method, protected = source.first.info, source.method, [options.region_of, options.graph]
-    thresholds = options.thresholds_for(source.first, method)
-    names = _output_names(output, thresholds, [options.save_fragments, options.save_graph])
-    wide = np.dtype(f"u{np.dtype(kernels.running.index_type(source.box.size)).itemsize}")
-    info = VolumeInfo(first.shape, options.dtype or wide, voxel_size=first.voxel_size, offset=first.offset)
+    thresholds = options.thresholds_for(source.first, source.method)
+    names = label_names(Template(os.fspath(output)), thresholds, [options.save_fragments, options.save_graph])
+    info = labels_info(source.first.info, options.dtype)
     digest = options.graph and graph_file.digest(Path(options.graph))
     recipes = Recipes(source, options.segmenting.of_methods.given(), digest, options.block, info.dtype)
-    add = functools.partial(job.output, protected=protected, options=options.writing, block=options.block)
-    outputs: dict[float | str, VolumeOutput] = {
-        threshold: add(name, info, recipe=recipes.labels(threshold)) for threshold, name in names.items()
-    }
-    if options.save_fragments:  # they keep what training chose, for cutting again
-        keys = ["method", "threshold"] * method.knows_threshold(source.first) + ["min_size"]
-        chosen = info.replace(attrs={key: first.attrs[key] for key in keys if key in first.attrs})
-        outputs["fragments"] = add(options.save_fragments, chosen, recipe=recipes.fragments())
-    graph = None
-    if options.save_graph:
-        graph = FileOutput(
-            job,
-            Path(options.save_graph),
-            recipe=recipes.graph(),
-            saved_as=graph_file.SAVED_AS,
-            stamp_of=graph_file.stamp_of,
-            protected=[affinities, options.fragments, options.mask, *protected],
-            overwrite=options.writing.overwrite,
-        )
-        job.add(graph)
-    pending = {key: each for key, each in outputs.items() if not each.finished}
-    return pending, graph if graph and not graph.finished else None
+    read = [affinities, options.fragments, options.mask] if options.save_graph else []
+    protected = [options.region_of, options.graph, *read]
+    return add_outputs(
+        job, names, info, recipes, options, writing=options.writing, block=options.block, protected=protected
+    )
 
 
 def _plan(source: Source, options: SegmentOptions, job: Job) -> dict[str, Any]:
+    from volnet.segmentation.stages import written_block
+
     default = job.memory(options.memory, budget.default_memory())
     if job.cluster.stage is None and not job.dry_run:  # or another machine may take the graph
         budget.check_fragments(source, options.memory, saved=bool(options.save_graph))
     block = budget.plan_block(source, options.block, options.memory, default, job.grain, job.workers)
-    # Labels are written in whole chunks, if the memory allows.
-    rounded = triple(np.minimum(-(-np.array(block) // job.grain) * job.grain, source.box.shape))
     source = source.surveyed(thorough=not job.dry_run)
     return {
         "block": block,
-        "written": rounded if math.prod(rounded) * budget.WRITTEN_BYTES <= budget.spare(default) else block,
+        "written": written_block(block, job.grain, source.box.shape, default),
         "binary": bool(source.layout and source.layout.binary),
         "background": source.method.background,
     }

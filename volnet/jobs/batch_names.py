@@ -13,8 +13,8 @@ from volnet.jobs.patterns import expand, fields_of
 from volnet.jobs.templates import Template
 from volnet.volumes import AS_STATED, Name, open_volume, parse_name
 from volnet.volumes.formats import NO_FORMAT
-from volnet.volumes.names import format_of_suffix
-from volnet.volumes.partial import DEFAULT_DATASET, place_of, root_of
+from volnet.volumes.names import enclosing_store, format_of_suffix
+from volnet.volumes.partial import DEFAULT_DATASET, place_of
 from volnet.volumes.source import StoredVolume
 
 
@@ -45,10 +45,12 @@ def items_of(names: Sequence[Name], outputs: Sequence[Template], commands: Seque
     def is_output(item: Item) -> bool:
         if (name := parse_name(item.input)).remote:
             return False
-        holds_others = bool(holders.get(Path(place_of(name)), set()) - {item.input})
+        store = enclosing_store(place := place_of(name))
+        folder = Path(store[1] if store else place).parent
+        holds_others = bool(holders.get(Path(place), set()) - {item.input})
         if holds_others and not format_of_suffix(name.path.name):
             return True
-        if not (holds_others or root_of(name).parent in holders):
+        if not (holds_others or folder in holders):
             return False
         # A pattern may name a dataset that an output lacks, so the file alone is tried too.
         if (record := _record(item.input)) is None and (record := _record(name.location)) is None:

@@ -184,8 +184,10 @@ class Job(contextlib.ExitStack):
 
     def finish(self, stages: Sequence[Stage]) -> None:
         """Put the outputs in place, if every task is done."""
-        if self.ledger.next_stage:
-            return
+        if not self.ledger.next_stage:
+            self.commit(stages)
+
+    def commit(self, stages: Sequence[Stage]) -> None:
         for output in self.pending:
             writers.revoke_workers(output.folder)
         for stage in stages:

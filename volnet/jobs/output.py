@@ -233,7 +233,8 @@ class StagedOutput(Output):
         """Make the output whole, and put it under its name. No other process is writing it."""
         if self.finished:
             return
-        self.flush(1)
+        self.sync()
+        self.partial.begun, self.partial.share_done = True, 1
         with naming(self.name):
             self.writer.finish(progress)
         self.writer.close()

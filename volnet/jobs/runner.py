@@ -37,6 +37,8 @@ def run_job(opener: Opener, cluster: Cluster = ALONE, progress: Progress = silen
         report: dict[str, Any] = {"next_stage": None, "stages": []}
         if job.dry_run:
             report = _forecast(job, stages)
+        elif _is_one_task(job, stages):
+            report["stages"] = [_run_alone(job, *stages)]
         elif not job.finished:
             job.adopt(stages)
             if cluster.stage == PLAN:
@@ -48,6 +50,18 @@ def run_job(opener: Opener, cluster: Cluster = ALONE, progress: Progress = silen
             report = job.ledger.summary()
             _say_what_is_left(job)
         return {"outputs": [output.name for output in job.outputs], "finished": job.finished, **report}
+
+
+def _is_one_task(job: Job, stages: Sequence[Stage]) -> bool:
+    """Such a job has nothing to resume, and a ledger would take longer to sync than a small task to do."""
+    is_single = len(stages) == 1 and stages[0].is_reduce
+    return is_single and not (job.parallel or job.cluster.stage or job.finished) and job.ledger.plan is None
+
+
+def _run_alone(job: Job, stage: Stage) -> dict[str, Any]:
+    stage.call("write", 0, stage.call("compute", 0, stage.call("read", 0)))
+    job.commit([stage])
+    return {"name": stage.name, "tasks": 1, "done": 1}
 
 
 def run_share(job: Job, stage: Stage) -> None:
@@ -72,7 +86,7 @@ def run_share(job: Job, stage: Stage) -> None:
             record()
 
     if todo and skipped:
-        log.info("Resuming: %d of %d blocks are finished already.", skipped, len(own))
+        log.info("Resuming: %d of %d %ss are finished already.", skipped, len(own), stage.unit)
     try:
         job.run_tasks(stage, todo, lambda count: stage.show(job.progress, skipped + count, len(own)), add)
         # Even an empty share is recorded, since it would not be empty under every plan.
@@ -84,7 +98,7 @@ def run_share(job: Job, stage: Stage) -> None:
                 record()
         if not isinstance(error, KeyboardInterrupt):
             raise
-        kept = f"{len(ledger.done[stage.name])} of {stage.count} blocks are"
+        kept = f"{len(ledger.done[stage.name])} of {stage.count} {stage.unit}s are"
         raise Interrupted(
             error.signal if isinstance(error, Interrupted) else signal.SIGINT,
             f"Interrupted. {'The earlier stages are' if stage.is_reduce else kept} kept; "

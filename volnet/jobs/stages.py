@@ -30,7 +30,7 @@ class Stage:
 
     `name` is for `--stage`, and `title` for the progress bar. `compute` always runs in one thread, and
     `read` and `write` in others. `box` says where a task lies. `after` runs in the process that finishes the
-    job, just before the outputs are put in place.
+    job, just before the outputs are put in place. `unit` is what messages call a task.
     """
 
     name: str
@@ -42,6 +42,7 @@ class Stage:
     box: Callable[[int], Box] | None = None
     cost: Callable[[], Cost] = Cost
     after: Callable[[], None] = lambda: None
+    unit: str = "block"
 
     @property
     def is_reduce(self) -> bool:
@@ -50,11 +51,11 @@ class Stage:
 
     def show(self, progress: Progress, done: int, total: int) -> None:
         if not self.is_reduce:
-            progress(Update(self.title, done, total, "blocks"))
+            progress(Update(self.title, done, total, f"{self.unit}s"))
 
     def task_name(self, index: int) -> str:
         if self.box:
-            return f"block {index} ({self.box(index)})"
+            return f"block {index} ({self.box(index)})" if self.unit == "block" else f"{self.unit} {index}"
         return f'the stage "{self.name}"' if self.is_reduce else f'task {index} of "{self.name}"'
 
     def call(self, step: Literal["read", "compute", "write"], index: int, *data: Any) -> Any:

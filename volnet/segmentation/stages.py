@@ -8,17 +8,18 @@ A job of one block stores its record too, so that it can be done by stages like 
 """
 
 import contextlib
+import functools
 import logging
 import math
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
 from volnet.errors import InputError
-from volnet.geometry import Box
+from volnet.geometry import Box, Triple, triple
 from volnet.jobs.copying import write_volume
 from volnet.jobs.executors.local import run_stage
 from volnet.jobs.file_output import FileOutput
@@ -30,9 +31,11 @@ from volnet.segmentation import budget, graph_file
 from volnet.segmentation.budget import LIBRARY_BYTES, MemoryLimit
 from volnet.segmentation.cuts import FRAGMENTS, cut, labelling, labellings
 from volnet.segmentation.joining import Joined, Records
+from volnet.segmentation.outputs import labels_info
 from volnet.segmentation.pieces import narrowed
 from volnet.segmentation.regions import RegionGraph
 from volnet.segmentation.source import Source
+from volnet.volumes import View, Volume
 
 _SAMPLE = (64, 128, 128)
 
@@ -44,7 +47,7 @@ class Segmentation:
     """A job whose blocks are planned, with what is still to be written.
 
     The key of each of the `outputs` is its threshold, or "fragments". With `saved`, the merges are those of
-    that graph file.
+    that graph file. `returned` puts labels on the grid of the outputs, which `written` tiles.
     """
 
     job: Job
@@ -55,6 +58,7 @@ class Segmentation:
     graph: FileOutput | None
     saved: Path | None
     memory: int | None
+    returned: Callable[[Volume], Volume] = lambda labels: labels
 
     def stages(self) -> list[Stage]:
         count, box = len(self.written) if self.outputs else 0, self.written.__getitem__
@@ -116,25 +120,41 @@ class Segmentation:
 
     def _save_ids(self, key: float | str, ids: np.ndarray) -> None:
         """Store the id that each piece gets in an output."""
-        output, count = self.outputs[key], int(ids.max())
-        dtype = output.info.dtype
-        if count > (2 ** (np.finfo(dtype).nmant + 1) if dtype.kind == "f" else np.iinfo(dtype).max):
-            with self._abandoning():
-                raise InputError(
-                    f"{output.name} would have {_counted(count, key)}, more than {dtype} can number. "
-                    "Give a wider --dtype."
-                )
+        with self._abandoning():
+            require_numbers(self.outputs[key], int(ids.max()), key)
         self._save(f"ids-{key}", narrowed(ids))
 
     def _paint(self, box: Box) -> None:
         for key, output in self.outputs.items():
             level = FRAGMENTS if self.source.method.merges else float(key)
             starts, ids = self._load(f"starts-{level}"), self._load(f"ids-{key}")
-            output.write(box, Records(self.job, self.tiling, level).read(box, starts, ids, output.info.dtype))
+            records, dtype = Records(self.job, self.tiling, level), output.info.dtype
+            read = functools.partial(records.read, starts=starts, ids=ids, dtype=dtype)
+            labels = View(self.source.first, labels_info(self.source.first.info, dtype), read)
+            output.write(box, self.returned(labels).read(box))
 
     def _report(self) -> None:
         for key, output in self.outputs.items():
-            log.info("%s has %s.", output.name, _counted(int(self._load(f"ids-{key}").max()), key))
+            report_count(output, int(self._load(f"ids-{key}").max()), key)
+
+
+def written_block(block: Triple, grain: Triple, shape: Triple, memory: int) -> Triple:
+    """Labels are written in whole chunks, if the memory allows."""
+    rounded = triple(np.minimum(-(-np.array(block) // grain) * grain, shape))
+    return rounded if math.prod(rounded) * budget.WRITTEN_BYTES <= budget.spare(memory) else block
+
+
+def require_numbers(output: VolumeOutput, count: int, key: float | str) -> None:
+    dtype = output.info.dtype
+    if count > (2 ** (np.finfo(dtype).nmant + 1) if dtype.kind == "f" else np.iinfo(dtype).max):
+        raise InputError(
+            f"{output.name} would have {_counted(count, key)}, more than {dtype} can number. "
+            "Give a wider --dtype."
+        )
+
+
+def report_count(output: VolumeOutput, count: int, key: float | str) -> None:
+    log.info("%s has %s.", output.name, _counted(count, key))
 
 
 def _counted(count: int, key: float | str) -> str:

@@ -1,9 +1,8 @@
 """The stages of a job in blocks: that of `infer`, and then those of `segment`."""
 
 import functools
-import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -20,10 +19,8 @@ from volnet.jobs.job import TemporaryJob
 from volnet.jobs.stages import Stage
 from volnet.jobs.tiling import Tiling
 from volnet.segmentation import budget
-from volnet.segmentation.cuts import FRAGMENTS
-from volnet.segmentation.joining import Records
 from volnet.segmentation.source import Source
-from volnet.segmentation.stages import Segmentation
+from volnet.segmentation.stages import Segmentation, written_block
 from volnet.volumes import View, Volume, crop, read_padded
 
 _SAMPLE = (48, 96, 96)
@@ -40,13 +37,13 @@ _IN_ONE_PASS: dict[str, Any] = {
 def plan_blocks(work: Labelling) -> dict[str, Any]:
     options, stack, grain = work.options, work.stack, work.job.grain
     source, own = stack.source(stack.unpredicted), (1, 1, 1) if stack.resampling else grain
+    if not (work.job.cluster.stage or work.job.dry_run):  # or another machine may take the graph
+        budget.check_fragments(source, options.memory, saved=bool(work.graph))
     block = budget.plan_block(source, options.block, options.memory, work.memory, own, work.job.workers)
-    written = np.array(block)
-    if stack.resampling:  # no more voxels than a block has, on either grid
-        written = np.ceil(written * np.minimum(stack.resampling.steps, 1)).astype(int)
-    rounded = np.minimum(-(-written // grain) * grain, stack.info.shape)
-    fits = math.prod(rounded) * budget.WRITTEN_BYTES <= budget.spare(work.memory)
-    return work.planner.decide(work.saved) | {"block": block, "written": rounded if fits else written}
+    # No more voxels than a block has, on either grid.
+    finer = np.minimum(stack.resampling.steps, 1) if stack.resampling else np.ones(3)
+    written = written_block(triple(np.ceil(finer * block).astype(int)), grain, stack.info.shape, work.memory)
+    return work.planner.decide(work.saved) | {"block": block, "written": written}
 
 
 def block_stages(work: Labelling, plan: Mapping[str, Any]) -> list[Stage]:
@@ -59,10 +56,8 @@ def block_stages(work: Labelling, plan: Mapping[str, Any]) -> list[Stage]:
     written = Tiling(stack.info.box, triple(plan["written"]))
 
     def segmenting(source: Source) -> list[Stage]:
-        memory = work.options.memory
-        return _Segmentation(
-            job, source, tiling, written, work.labels, work.graph, None, memory, stack
-        ).stages()
+        outputs, memory = (work.labels, work.graph), work.options.memory
+        return Segmentation(job, source, tiling, written, *outputs, None, memory, stack.returned).stages()
 
     if job.dry_run:
         cost = replace(predicting.cost(), disk=store.info.nbytes, files=predicting.count)
@@ -105,17 +100,3 @@ def _sampled(work: Labelling) -> Volume:
         predictor = planner.predictor(plan, planner.scalings(plan, job.progress))
         run_stage(predict_stage(sample.sources, predictor, {sample.result: [store.write]}, job))
     return View(store, work.stack.result.info, functools.partial(read_padded, store))
-
-
-@dataclass(frozen=True)
-class _Segmentation(Segmentation):
-    stack: Stack
-
-    def _paint(self, box: Box) -> None:
-        for key, output in self.outputs.items():
-            level = FRAGMENTS if self.source.method.merges else float(key)
-            starts, ids = self._load(f"starts-{level}"), self._load(f"ids-{key}")
-            records = Records(self.job, self.tiling, level)
-            read = functools.partial(records.read, starts=starts, ids=ids, dtype=output.info.dtype)
-            labels = View(self.source.first, self.stack.segmented, read)
-            output.write(box, self.stack.returned(labels).read(box))

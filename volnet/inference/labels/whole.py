@@ -4,7 +4,6 @@ import logging
 
 import numpy as np
 
-from volnet.errors import InputError
 from volnet.geometry import Box
 from volnet.inference.labels.blocks import block_stages, plan_blocks
 from volnet.inference.labels.opened import Labelling
@@ -17,6 +16,7 @@ from volnet.jobs.stages import Cost, Stage
 from volnet.progress import Update
 from volnet.segmentation import budget
 from volnet.segmentation.cuts import cuts_of_volume
+from volnet.segmentation.stages import report_count, require_numbers
 from volnet.volumes import View, Volume, pieces
 from volnet.volumes.time_series import frame_box
 
@@ -35,9 +35,9 @@ def whole_stage(work: Labelling) -> Stage:
     def label(time: int, _: None) -> None:
         _label(work, time)
 
-    return Stage(
-        "predict", "Predicting", len(work.frames), label, box=box if work.is_series else None, cost=cost
-    )
+    if work.is_series:
+        return Stage("predict", "Predicting", len(work.frames), label, box=box, cost=cost, unit="time point")
+    return Stage("predict", "Predicting", 1, label, cost=cost)
 
 
 def _label(work: Labelling, time: int) -> None:
@@ -62,21 +62,17 @@ def _label(work: Labelling, time: int) -> None:
 
 
 def _segment(work: Labelling, stack: Stack, predicted: Volume, time: int, job: Job) -> None:
-    source, options, dtype = stack.surveyed(predicted), work.options, stack.info.dtype
+    source, options = stack.surveyed(predicted), work.options
     block = budget.plan_block(source, options.block, options.memory, work.memory, (1, 1, 1))
     for cut in cuts_of_volume(job, source, list(map(float, work.labels)), block, options.memory):
         output = work.labels[cut.threshold]
         count = len(cut.fragments.sizes) - 1 if cut.ids is None else int(cut.ids.max())
-        if count > (2 ** (np.finfo(dtype).nmant + 1) if dtype.kind == "f" else np.iinfo(dtype).max):
-            raise InputError(
-                f"{output.name} would have {count} segments, more than {dtype} can number. "
-                "Give a wider --dtype."
-            )
+        require_numbers(output, count, cut.threshold)
         labels = stack.returned(View(predicted, stack.segmented, cut.labels))
         for box in pieces(labels.info, output.chunks):
             output.write(frame_box(stack.info, time, box), labels.read(box))
         if not work.is_series:
-            log.info("%s has %d segment%s.", output.name, count, "s" * (count != 1))
+            report_count(output, count, cut.threshold)
 
 
 def _cost(work: Labelling) -> Cost:
