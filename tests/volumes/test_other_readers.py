@@ -15,7 +15,7 @@ import yaozarrs
 import zarr
 from PIL import Image
 
-from volnet import write_volume
+from volnet import convert, write_volume
 
 PLACE = {"voxel_size": (40, 4, 5), "offset": (80, 12, 20)}
 
@@ -105,16 +105,28 @@ def test_tiff(ramp):
     with tifffile.TiffFile("v.tif") as file:
         np.testing.assert_array_equal(file.asarray(), array.swapaxes(0, 1))
         assert [file.imagej_metadata[key] for key in ("unit", "spacing", "channels", "zorigin")] == [
-            "nm",
-            40,
+            "micron",
+            0.04,
             2,
             -2,
         ]
-        assert file.pages[0].resolution == (1 / 5, 1 / 4)
+        assert file.pages[0].resolution == (200, 250)
     for dtype in ("uint32", "uint64"):
         write_volume(f"{dtype}.tif", array.astype(dtype), **PLACE)
         np.testing.assert_array_equal(tifffile.imread(f"{dtype}.tif"), array)
     assert 'PhysicalSizeX="5.0" PhysicalSizeXUnit="nm"' in tifffile.tiffcomment("uint32.tif")
+
+
+@pytest.mark.parametrize("compression", ["auto", "gzip"])
+def test_labels_are_a_calibrated_stack_for_imagej(ramp, compression):
+    ids = ramp(dtype="uint32") + 2**31
+    write_volume("v.npy", ids, **PLACE)
+    convert("v.npy", "v.tif", compression=compression)
+    with tifffile.TiffFile("v.tif") as file:
+        np.testing.assert_array_equal(file.asarray(), ids, strict=True)
+        stated, page = file.imagej_metadata, file.pages[0]
+        assert [stated[key] for key in ("images", "slices", "unit", "spacing")] == [5, 5, "micron", 0.04]
+        assert (page.resolution, page.resolutionunit, len(file.pages)) == ((200, 250), 1, 5)
 
 
 def test_slices(ramp):

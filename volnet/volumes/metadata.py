@@ -118,7 +118,7 @@ def make_record(info: VolumeInfo, fingerprint: str, *geometry: str) -> dict[str,
         geometry = (*geometry, "offset")
     if info.ome_origin:
         geometry = (*geometry, "ome_origin")
-    fields = {key: getattr(info, key) for key in ("attrs", "colour", *geometry)}
+    fields = {key: getattr(info.frame, key) for key in ("attrs", "colour", *geometry)}
     return plain({"version": RECORD.version, "fingerprint": fingerprint, **fields})
 
 

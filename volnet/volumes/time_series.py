@@ -1,7 +1,7 @@
 """Time series, which are read as a volume for each time point, and written as one volume.
 
-In that one the time points follow each other along z, and the attribute `time_points` counts them. A writer
-that knows the attribute gives its file a time axis.
+In that one the time points follow each other along z, so that a job writes boxes as into any other. Its
+`info.time_points` has the writer give the file a time axis.
 """
 
 import contextlib

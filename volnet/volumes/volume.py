@@ -66,6 +66,25 @@ class VolumeInfo:
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.voxel_bytes
 
+    @property
+    def time_points(self) -> int | None:
+        """How many follow each other along z, in an output that is to have a time axis."""
+        return self.attrs.get("time_points")
+
+    @property
+    def frame(self) -> "VolumeInfo":
+        """The description of one time point."""
+        attrs = {key: value for key, value in self.attrs.items() if key != "time_points"}
+        return self.replace(shape=(self.shape[0] // (self.time_points or 1), *self.shape[1:]), attrs=attrs)
+
+    @property
+    def file_axes(self) -> str:
+        return "t" * bool(self.time_points) + "c" * bool(self.channels) + "zyx"
+
+    @property
+    def file_shape(self) -> tuple[int, ...]:
+        return (self.time_points, *self.frame.array_shape) if self.time_points else self.array_shape
+
     def shape_of(self, box: Box) -> tuple[int, ...]:
         """The shape of the array that holds `box`."""
         return box.shape if self.channels is None else (self.channels, *box.shape)

@@ -37,6 +37,7 @@ class Writer(ABC):
     title: str
     dtypes: tuple[str, ...] | None = None  # narrowest first, or None for any
     accepts: tuple[str, ...] = ()  # the storage options that mean something in this format
+    holds_time: bool = False
     info: VolumeInfo
     chunks: Triple = (1, 1, 1)
     recipe: Stamp
@@ -73,6 +74,11 @@ class Writer(ABC):
 
     def storable(self, info: VolumeInfo) -> VolumeInfo:
         """`info` as it is stored: one channel has no axis, and a type that the format lacks is widened."""
+        if info.time_points and (not self.holds_time or (info.channels or 1) > 1):
+            raise InputError(
+                f"{self.name}: volnet writes a time axis only for one channel, as .tif, .h5 or .zarr. "
+                "For an output for each time point, put {t} in the name."
+            )
         dtype = info.dtype
         if self.dtypes and dtype.name not in self.dtypes:
             alike = [each for each in map(np.dtype, self.dtypes) if (each.kind == "f") == (dtype.kind == "f")]

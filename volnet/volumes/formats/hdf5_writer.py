@@ -5,6 +5,7 @@ open. Often that file is the output. Otherwise it is packed into a new file, or 
 holds the user's other data, which then takes the old one's place.
 """
 
+import itertools
 import json
 import os
 import shutil
@@ -40,6 +41,7 @@ def _deflate(array: np.ndarray) -> bytes:
 class Writer(FlatWriter):
     title = "HDF5"
     accepts = ("chunks", "compression")
+    holds_time = True
 
     @property
     def dataset(self) -> str:
@@ -80,7 +82,7 @@ class Writer(FlatWriter):
         native = {"resolution": info.voxel_size, "offset": info.offset, **shared_attrs(info.attrs)}
         dataset.attrs.update({key: value for key, value in native.items() if value is not None})
         dataset.attrs["volnet"] = json.dumps(self.record())
-        for dimension, axis in zip(dataset.dims, self.axes, strict=True):
+        for dimension, axis in zip(dataset.dims, info.file_axes, strict=True):
             dimension.label = axis
 
     def create(self) -> None:
@@ -93,7 +95,7 @@ class Writer(FlatWriter):
                 )
         properties = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
         properties.set_alloc_time(h5py.h5d.ALLOC_TIME_EARLY)
-        shape, dtype = self.info.array_shape, self.info.dtype.newbyteorder("<")
+        shape, dtype = self.info.file_shape, self.info.dtype.newbyteorder("<")
         with writing(self.staged, "w") as (file, _):
             dataset = file.create_dataset(self.dataset, shape, dtype, dcpl=properties, fill_time="never")
             self._describe(dataset)
@@ -161,17 +163,17 @@ class Writer(FlatWriter):
             )
 
     def _pack(self, path: Path, stamp: list[int] | None, compress: bool, progress: Progress) -> None:
-        info = self.info
-        chunks = triple(map(min, self.options.chunks or default_chunks(info), info.shape))
+        info, frame = self.info, self.info.frame
+        chunks = triple(map(min, self.options.chunks or default_chunks(frame), frame.shape))
         with writing(path, "r+" if stamp else "w") as (file, check):
             # Under another name until it is whole, since the file may be the user's own.
             draft = f"{self.dataset}.{self.recipe.fingerprint[:8]}.partial"
             file.pop(draft, None)
             dataset = file.create_dataset(
                 draft,
-                info.array_shape,
+                info.file_shape,
                 info.dtype.newbyteorder("<"),
-                chunks=(1, *chunks) if info.channels else chunks,
+                chunks=(1, *chunks)[-len(info.file_shape) :],
                 **({"compression": "gzip", "compression_opts": 1} if compress else {}),
             )
             try:
@@ -198,12 +200,13 @@ class Writer(FlatWriter):
                 part = np.pad(part, [(0, full - size) for full, size in zip(chunks, part.shape, strict=True)])
             return _deflate(part) if compress else np.ascontiguousarray(part).view(np.uint8).reshape(-1).data
 
-        boxes = pieces(self.info, chunks)
+        frame, count = self.info.frame, self.info.time_points
+        boxes = list(itertools.product(np.ndindex((count,) if count else ()), pieces(frame, chunks)))
         with ThreadPoolExecutor(usable_cores()) as pool:
-            for done, box in enumerate(boxes, 1):
-                array = self.read(box)
+            for done, (time_point, box) in enumerate(boxes, 1):
+                array = self.read(box.shift((sum(time_point) * frame.shape[0], 0, 0)))
                 parts = {
-                    (*channel, *chunk.start): array[*channel, *chunk.relative_to(box).slices]
+                    (*time_point, *channel, *chunk.start): array[*channel, *chunk.relative_to(box).slices]
                     for channel in np.ndindex(array.shape[:-3])
                     for chunk in cut(box, chunks)
                 }

@@ -147,12 +147,19 @@ class StoreWriter(Writer):
         self.staged.mkdir(parents=True, exist_ok=True)
         self.array = self.open_array(fresh=fresh)
 
+    def _parts(self, box: Box) -> Iterator[tuple[tuple[Any, ...], slice]]:
+        """For each time point that `box` meets, an index into the array, and its sections within the box."""
+        yield (..., *box.slices), slice(None)
+
     def write(self, box: Box, array: np.ndarray) -> None:
-        writing = self.array[..., *box.slices].write(array, can_reference_source_data_indefinitely=True)
-        wait(writing, f"write the region {box} of {self.name}")
+        for index, sections in self._parts(box):
+            part = array[..., sections, :, :]
+            writing = self.array[index].write(part, can_reference_source_data_indefinitely=True)
+            wait(writing, f"write the region {box} of {self.name}")
 
     def read(self, box: Box) -> np.ndarray:
-        return wait(self.array[..., *box.slices].read(), f"read the region {box} of {self.name}")
+        doing = f"read the region {box} of {self.name}"
+        return np.concatenate([wait(self.array[index].read(), doing) for index, _ in self._parts(box)], -3)
 
     def close(self) -> None:
         self.array = None

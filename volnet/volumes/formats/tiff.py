@@ -37,6 +37,7 @@ logging.getLogger("tifffile").addHandler(logging.NullHandler())
 RECORD_TAG = 65021  # in the range that TIFF leaves for private use
 CLASSIC_BYTES = 2**32 - 2**26  # what fits under 32-bit offsets, with space for the pages' headers
 IMAGEJ_DTYPES = ("uint8", "uint16", "float32")
+IMAGEJ_LABELS = ("uint32", "int32")  # which ImageJ never writes, but opens as floats, exact up to 2**24
 GREATEST_RATIOS = {1: 1, 5: 3000, 8: 1100, 32946: 1100, 32773: 130}  # none, LZW, deflate twice, PackBits
 
 
@@ -217,6 +218,7 @@ class Writer(FlatWriter):
     title = "TIFF"
     dtypes = tuple(DTYPES)
     accepts = ("compression",)
+    holds_time = True
 
     @property
     def _big(self) -> bool:
@@ -226,6 +228,7 @@ class Writer(FlatWriter):
     def _flavour(self) -> str:
         dtype, info = self.info.dtype.name, self.info
         fits = (dtype, info.channels) == ("uint8", 3) if info.colour else dtype in IMAGEJ_DTYPES
+        fits |= dtype in IMAGEJ_LABELS and not info.channels  # without Bio-Formats, Fiji ignores OME's sizes
         # tifffile takes a last axis of 1 in an ImageJ stack for samples.
         if fits and info.shape[2] > 1 and not self._big and ".ome." not in self.path.name.lower():
             return "imagej"
@@ -239,30 +242,32 @@ class Writer(FlatWriter):
 
     def _save(self, path: Path, pages: Any = None, **options: Any) -> None:
         info, flavour = self.info, self._flavour
-        sizes = dict(zip("czyx", (info.channels or 1, *info.shape), strict=True))
-        metadata: dict[str, Any] = {"axes": self.axes.upper().replace("XC", "XS")}
+        sizes = dict(zip(info.file_axes, info.file_shape, strict=True))
+        axes = info.file_axes if info.time_points else self.axes
+        metadata: dict[str, Any] = {"axes": axes.upper().replace("XC", "XS")}
         if (size := info.voxel_size) and flavour == "imagej":
-            metadata |= {"unit": "nm", "spacing": size[0]}
+            metadata |= {"unit": "micron", "spacing": size[0] / 1000}  # Bio-Formats assumes that unit for z
             origin = zip("zyx", info.offset or (), size, strict=False)
             metadata |= {f"{axis}origin": -start / length for axis, start, length in origin}
-            options["resolution"] = (1 / size[2], 1 / size[1])
+            options["resolution"] = (1000 / size[2], 1000 / size[1])
         elif size and flavour == "ome":
             for axis, length in zip("ZYX", size, strict=True):
                 metadata |= {f"PhysicalSize{axis}": length, f"PhysicalSize{axis}Unit": "nm"}
-        shape = [sizes[axis] for axis in self.axes]
+        shape = [sizes[axis] for axis in axes]
         if flavour == "plain":  # tifffile's own description, which it would write without a last axis of 1
             options["description"] = json.dumps({"shape": shape, **metadata})
+        elif flavour == "imagej":  # not left to tifffile, which allows only the types that ImageJ writes
+            options["description"] = tifffile.imagej_description(shape, rgb=info.colour, **metadata)
+            options["resolutionunit"] = "NONE"
         record = json.dumps(self.record("voxel_size", "offset"))
-        with tifffile.TiffWriter(
-            path, bigtiff=self._big, byteorder="<", imagej=flavour == "imagej", ome=flavour == "ome"
-        ) as file:
+        with tifffile.TiffWriter(path, bigtiff=self._big, byteorder="<", ome=flavour == "ome") as file:
             file.write(
                 pages,
                 shape=shape,
                 dtype=info.dtype,
                 photometric="rgb" if info.colour else "minisblack",
                 planarconfig="contig" if info.colour else None,
-                metadata=None if flavour == "plain" else metadata,
+                metadata=metadata if flavour == "ome" else None,
                 extratags=[(RECORD_TAG, "s", 0, record, True)],
                 **options,
             )

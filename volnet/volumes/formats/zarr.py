@@ -8,10 +8,10 @@ import numpy as np
 
 from volnet.errors import InputError
 from volnet.files.atomic import write_json
-from volnet.geometry import Triple, triple
+from volnet.geometry import Box, Triple, triple
 from volnet.progress import Progress, Update
 from volnet.volumes import Format, ReadOptions, Source, VolumeInfo, VolumeName
-from volnet.volumes.cutting import chunks_within, pieces, read_samples
+from volnet.volumes.cutting import chunks_in, chunks_within, pieces, read_samples
 from volnet.volumes.formats.chunks import Chunks
 from volnet.volumes.formats.store import Node, Store, find_volume, tensorstore
 from volnet.volumes.formats.store_writer import StoreWriter, wait
@@ -134,18 +134,18 @@ def _apply_multiscale(source: Source, multiscale: dict[str, Any], level: int) ->
 
 def _multiscale(info: VolumeInfo, factors: np.ndarray) -> dict[str, Any]:
     """The axes and levels of an image whose levels are coarser by `factors`."""
-    channel = bool(info.channels)
+    outer = info.file_axes[:-3]
     unit = {"unit": "nanometer"} if info.voxel_size else {}
     size = np.array(info.voxel_size or (1.0, 1.0, 1.0))
     levels = []
     for index, factor in enumerate(factors):
         centre = np.add(info.offset or 0, size * factor / 2) - (info.ome_origin or size / 2)
         steps = [
-            {"type": "scale", "scale": [1.0] * channel + (size * factor).tolist()},
-            {"type": "translation", "translation": [0.0] * channel + centre.tolist()},
+            {"type": "scale", "scale": [1.0] * len(outer) + (size * factor).tolist()},
+            {"type": "translation", "translation": [0.0] * len(outer) + centre.tolist()},
         ]
         levels.append({"path": str(index), "coordinateTransformations": steps})
-    axes = [{"name": "c", "type": "channel"}] * channel
+    axes = [{"name": axis, "type": "time" if axis == "t" else "channel"} for axis in outer]
     axes += [{"name": axis, "type": "space", **unit} for axis in "zyx"]
     return {"axes": axes, "datasets": levels}
 
@@ -188,6 +188,7 @@ class Writer(StoreWriter):
 
     title = "Zarr"
     accepts = ("chunks", "compression", "pyramid", "zarr_format", "zarr_shards")
+    holds_time = True
 
     @property
     def version(self) -> int:
@@ -212,24 +213,32 @@ class Writer(StoreWriter):
     def choose_chunks(self, info: VolumeInfo, block: Triple | None) -> Triple:
         """A shard is one file, and is written whole."""
         if not self.options.zarr_shards:
-            return super().choose_chunks(info, block)
-        return triple(map(min, self.options.zarr_shards, info.shape))
+            return super().choose_chunks(info.frame, block)
+        return triple(map(min, self.options.zarr_shards, info.frame.shape))
+
+    def _parts(self, box: Box) -> Iterator[tuple[tuple[Any, ...], slice]]:
+        if not self.info.time_points:
+            yield from super()._parts(box)
+            return
+        depth, *plane = box.slices
+        for (time,), (sections,), (within,) in chunks_in([depth], self.info.frame.shape[:1]):
+            yield (time, within, *plane), sections
 
     def open_array(self, *, fresh: bool) -> Any:
         self._version = self.version
-        return self._level(0, self.info)
+        return self._level(0, self.info.file_shape)
 
-    def _level(self, index: int, info: VolumeInfo) -> Any:
+    def _level(self, index: int, shape: tuple[int, ...]) -> Any:
         # A file holds one chunk, or a shard of several.
-        chunks, shards, channel = self.chunks, self.options.zarr_shards, [1] * bool(info.channels)
+        info, chunks, shards, outer = self.info, self.chunks, self.options.zarr_shards, [1] * len(shape[:-3])
         if shards:
-            chunks = self.options.chunks or chunks_within(self.info, shards)
-        chunks = triple(map(min, chunks, info.shape))
-        file = -(-np.minimum(self.chunks, info.shape) // chunks) * chunks
+            chunks = self.options.chunks or chunks_within(info.frame, shards)
+        chunks = triple(map(min, chunks, shape[-3:]))
+        file = -(-np.minimum(self.chunks, shape[-3:]) // chunks) * chunks
         schema = {
             "dtype": info.dtype.name,
-            "domain": {"shape": info.array_shape},
-            "chunk_layout": {"write_chunk": {"shape": channel + file.tolist()}},
+            "domain": {"shape": shape},
+            "chunk_layout": {"write_chunk": {"shape": outer + file.tolist()}},
             "fill_value": info.dtype.type(0).item(),
         }
         codec = {"auto": "zstd", "gzip": "gzip", "none": None}[self.options.compression]
@@ -241,26 +250,27 @@ class Writer(StoreWriter):
             if codec:
                 codecs.append({"name": codec, "configuration": {"level": 1}})
             if shards:
-                within = {"chunk_shape": [*channel, *chunks], "codecs": codecs}
+                within = {"chunk_shape": [*outer, *chunks], "codecs": codecs}
                 codecs = [{"name": "sharding_indexed", "configuration": within}]
-            metadata = {"codecs": codecs, "dimension_names": ["c"] * len(channel) + [*"zyx"]}
+            metadata = {"codecs": codecs, "dimension_names": [*info.file_axes]}
         store = Store(str(self.staged / str(index)))
         return store.open(DRIVERS[self._version], schema=schema, metadata=metadata, create=True, open=True)
 
     def _write_pyramid(self, progress: Progress) -> Iterator[Triple]:
         """Write each coarser level, and give its factors from the one before."""
-        finer, info = self.array, self.info
+        finer, info, outer = self.array, self.info.frame, self.info.file_shape[:-3]
         # The mean of labels would be another id.
         method = "stride" if likely_kind(info, read_samples(self)) in ("labels", "mask") else "mean"
         for index, step in enumerate(_pyramid_steps(info, self.chunks), 1):
-            view = tensorstore().downsample(finer, [1] * bool(info.channels) + [*step], method)
+            view = tensorstore().downsample(finer, [1] * len(outer) + [*step], method)
             info = info.replace(shape=view.shape[-3:])
-            finer = self._level(index, info)
+            finer = self._level(index, view.shape)
             # Each piece is read at up to eight times its size.
-            boxes = pieces(info.replace(dtype=np.float64), self.chunks)
-            for done, box in enumerate(boxes, 1):
-                wait(finer[..., *box.slices].write(view[..., *box.slices]), f"write {self.name}")
-                progress(Update(f"Level {index}", done, len(boxes), "blocks"))
+            boxes = pieces(info.replace(dtype=np.float64, channels=None), self.chunks)
+            parts = [(*at, *box.slices) for at in np.ndindex(outer) for box in boxes]
+            for done, part in enumerate(parts, 1):
+                wait(finer[part].write(view[part]), f"write {self.name}")
+                progress(Update(f"Level {index}", done, len(parts), "blocks"))
             yield step
 
     def finish(self, progress: Progress) -> None:
