@@ -1,7 +1,8 @@
-"""`volnet convert`: copy, crop, join, average or translate volumes."""
+"""`volnet convert`: copy, crop, join, average, resample or translate volumes."""
 
 import contextlib
 import logging
+import math
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,17 +14,25 @@ from volnet.affinities.layouts import DEFAULT_OFFSETS, EDGE_LAYOUTS, LAYOUT, OFF
 from volnet.affinities.stored import translated
 from volnet.errors import InputError
 from volnet.files.recipe import plain
+from volnet.geometry import Spacing, format_shape, parse_voxel_size
 from volnet.jobs.copying import copy_volume
 from volnet.options import REGION, REGION_OF, Options, option, takes
 from volnet.progress import Progress, silent
 from volnet.volumes import Name, ReadOptions, View, Volume, WriteOptions, crop, open_volume, output_format
 from volnet.volumes.alignment import resolve_region
 from volnet.volumes.combine import averaged, cast, concatenated
-from volnet.volumes.cutting import read_samples
-from volnet.volumes.kinds import likely_kind
+from volnet.volumes.cutting import read_samples, sample_blocks
+from volnet.volumes.kinds import are_labels, likely_kind
 from volnet.volumes.options import parse_dtype
+from volnet.volumes.resampling import resampled
 
 log = logging.getLogger(__name__)
+
+GREATEST_GROWTH = 10**6  # more voxels for each come from a size in µm
+_AFFINITIES = (
+    "affinities, which join neighbours on one grid and cannot be resampled. "
+    "Resample the image before predicting, or the labels afterwards"
+)
 
 
 @dataclass(frozen=True)
@@ -39,11 +48,23 @@ class ConvertOptions(Options):
     mean: bool = option(False, "Average the inputs, such as the predictions of several models.")
     region: str | None = REGION.field()
     region_of: Name | None = REGION_OF.field()
+    resample: Spacing | None = option(
+        None, "The output's voxel size in nm. Labels are never blended.", parse_voxel_size, "Z,Y,X"
+    )
+    kind: str | None = option(
+        None,
+        "What is resampled. A mask counts as labels.  [default: by its values]",
+        choices=("image", "labels"),
+    )
     reading: ReadOptions = ReadOptions()
     layout: str | None = LAYOUT.field()
     offsets: Offsets | None = OFFSETS.field()
     to_layout: str | None = option(None, "Write affinities in this layout.", choices=EDGE_LAYOUTS)
     writing: WriteOptions = WriteOptions()
+
+    def check(self) -> None:
+        if self.kind and not self.resample:
+            raise InputError("--kind says how to resample. Give --resample z,y,x in nm, or leave it out.")
 
 
 @takes(ConvertOptions)
@@ -53,6 +74,7 @@ def convert(
     """Copy volumes of any size into the format that the name `output` says.
 
     Each input is translated and cast, then they are combined, and the region is taken from the result.
+    That is resampled last.
     """
     inputs = [input] if isinstance(input, str | os.PathLike) else input
     dtype, concat, mean = options.dtype, options.concat, options.mean
@@ -78,7 +100,49 @@ def convert(
         volume = crop(volume, resolve_region(volume, options.region, options.region_of, options.reading))
         if dtype is not None:
             volume = cast(volume, dtype)
+        if options.resample:
+            volume = _resampled(volume, options.resample, options.kind)
         copy_volume(volume, output, options.writing, progress, [options.region_of])
+
+
+def _resampled(volume: Volume, voxel_size: Spacing, kind: str | None) -> Volume:
+    info = volume.info
+    if "offsets" in info.attrs:
+        raise InputError(f"{volume.name} holds {_AFFINITIES}.")
+    if (result := resampled(volume, voxel_size)) is volume:
+        return volume
+    if (growth := math.prod(np.divide(info.voxel_size or 1, voxel_size))) > GREATEST_GROWTH:
+        raise InputError(
+            f"{volume.name} has voxels of {format_shape(info.voxel_size or ())} nm, so --resample would make "
+            f"{growth:.2g} of each, and the limit is {GREATEST_GROWTH:,}. Give it in nm: 1 µm is 1000."
+        )
+    if kind == "labels" or (kind is None and _holds_labels(volume)):
+        log.info(f"{volume.name} is resampled as labels.")
+        return resampled(volume, voxel_size, labels=True)
+    log.info(f"{volume.name} is resampled as an image.")
+    if info.attrs.get("min_size"):  # which `segment` takes from a prediction, in voxels
+        attrs = {**info.attrs, "min_size": round(info.attrs["min_size"] * growth)}
+        return View(result, result.info.replace(attrs=attrs), result.read)
+    return result
+
+
+def _holds_labels(volume: Volume) -> bool:
+    info = volume.info
+    if "layout" in info.attrs:  # a map of probabilities
+        return False
+    blocks = [block for _, block in sample_blocks(volume, info.box, search=not info.channels)]
+    if info.channels and likely_kind(info, blocks) == "affinities":
+        raise InputError(f"{volume.name} seems to hold {_AFFINITIES}. If it is an image, give --kind image.")
+    channels = zip(*(block.reshape(-1, *block.shape[-3:]) for block in blocks), strict=True)
+    found = {are_labels(each) for each in channels if any(block.min() != block.max() for block in each)}
+    if None in found or len(found) > 1:
+        raise InputError(
+            f"{volume.name} could be an image or labels, going by its values. Give --kind labels to keep "
+            "them as they are, or --kind image to interpolate between them."
+            + " To resample its channels one by one, add @c=0 to its name."
+            * (len(found) > 1)
+        )
+    return False not in found
 
 
 def _in_layout(volume: Volume, layout: str | None, offsets: Any, to_layout: str | None, raw: bool) -> Volume:
