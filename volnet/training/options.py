@@ -52,7 +52,9 @@ class SourceOptions(Options):
 class SpecOptions(Options):
     """What replaces values of the spec."""
 
-    raw: Volumes = _VOLUMES.field(help="The image, instead of the spec's data. Repeat it for more stacks.")
+    raw: Volumes = _VOLUMES.field(
+        help="The image, instead of the spec's data. For several stacks, repeat it or give a pattern."
+    )
     labels: Volumes = _VOLUMES.field(help="Its true labels, once for each --raw.")
     mask: Volumes = _VOLUMES.field(help="Use labels only where this is not 0.")
     source: SourceOptions = SourceOptions()

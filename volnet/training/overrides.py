@@ -1,7 +1,6 @@
 """The spec that is trained: a file's or a model's, with the command's options applied."""
 
 import dataclasses
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +12,11 @@ from volnet.network.manifest import SPEC, is_model
 from volnet.network.model import Model, read_model
 from volnet.spec.load import Spec, load_spec, parse_spec
 from volnet.spec.training import Names, Source
-from volnet.training.options import USUAL_MINUTES, RunOptions, SpecOptions, Volumes
+from volnet.training.options import USUAL_MINUTES, RunOptions, SpecOptions
 from volnet.training.planning.text import plan_spec
 from volnet.training.record import read_record
-from volnet.volumes import Name, relative_name
+from volnet.training.stack_names import stack_names
+from volnet.volumes import Name
 
 _PLANNED = Path("model")  # the name of a planned spec
 
@@ -77,7 +77,7 @@ def resolve_spec(name: Name | None, run: RunOptions, options: SpecOptions) -> tu
 def _planned(run: RunOptions, options: SpecOptions) -> tuple[Spec, Origin]:
     if not options.raw:
         raise InputError("Give a SPEC, or else an image and its labels with --raw and --labels.")
-    stacks = _stacks(options, ["input"], ["output"])
+    stacks = stack_names(options, ["input"], ["output"])
     named = [{key: _only(names, key) for key, names in each.items()} for each in stacks]
     begun = None if run.overwrite else read_record(Path(run.out or default_folder(_PLANNED.stem)))
     minutes = (begun and begun.planned_minutes) or options.minutes or USUAL_MINUTES
@@ -119,7 +119,7 @@ def _within_sections(spec: Spec) -> list[str]:
 
 def _with_sources(spec: Spec, options: SpecOptions) -> Spec:
     """The options describe the training volumes. What the labels mean holds for validation too."""
-    keys, stacks = options.source.spec_keys(), _stacks(options, spec.graph.inputs, spec.graph.outputs)
+    keys, stacks = options.source.spec_keys(), stack_names(options, spec.graph.inputs, spec.graph.outputs)
     meaning = {key: value for key, value in keys.items() if key in options.source.meaning.declared()}
 
     def updated(source: Source, new: dict[str, Any]) -> Source:
@@ -134,35 +134,3 @@ def _with_sources(spec: Spec, options: SpecOptions) -> Spec:
         first = error.errors()[0]
         raise InputError(f"{first['loc'][0]} is {first['input']!r}. {first['msg']}.") from None
     return dataclasses.replace(spec, data=spec.data.model_copy(update=sources))
-
-
-def _stacks(options: SpecOptions, inputs: Sequence[str], outputs: Sequence[str]) -> list[dict[str, Names]]:
-    """For each stack, its "raw", "labels" and "mask", as far as they were given."""
-    listed = {
-        key: _names(given, nodes, f"--{key}")
-        for key, nodes in (("raw", inputs), ("labels", outputs), ("mask", outputs))
-        if (given := getattr(options, key))
-    }
-    count = len(listed.get("raw", [None]))
-    for key, names in listed.items():
-        if len(names) != count:
-            raise InputError(
-                f"--raw names {count} stack{'s' * (count > 1)}, and --{key} {len(names)}. "
-                f"Give --{key} once for each, in the same order."
-            )
-    return [{key: names[index] for key, names in listed.items()} for index in range(count)]
-
-
-def _names(given: Volumes, nodes: Sequence[str], flag: str) -> list[Names]:
-    """Those of each stack."""
-    if isinstance(given, tuple):
-        pairs = [text.partition("=") for text in given]
-        if not any(equals and node in nodes for node, equals, _ in pairs):  # a path may hold "=" too
-            return [relative_name(name, Path.cwd()) for name in given]
-        given = {node: name for node, equals, name in pairs if equals}
-        if len(given) < len(pairs):
-            raise InputError(
-                f"{flag} is given {len(pairs)} times. Write it as NODE=VOLUME, once for each of: "
-                f'{", ".join(nodes)}. For several stacks of such a net, list them under "data" in a spec.'
-            )
-    return [{node: relative_name(name, Path.cwd()) for node, name in given.items()}]

@@ -3,7 +3,7 @@
 Dense objects are scored by VOI. Objects on a background are scored by panoptic quality, which counts it.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -29,6 +29,9 @@ _SMOOTHING = 0.05
 # A merge joins more of a large volume than of a small one, so of two close scores the higher cut is safer.
 _ABOUT_EQUAL = 1.02
 _MOST_RAISES = 4
+_FEW_SPLITS, _MARGIN = 0.05, 0.125
+SADDLE = 0.9
+"""The quantile for a depth. Every contact is low at the rim, so only its top tells one object from two."""
 
 Curves = dict[str, np.ndarray]
 """Each score at each of the `THRESHOLDS`."""
@@ -79,13 +82,26 @@ def score_cuts(affinities: Affinities, codes: np.ndarray, method: Agglomerate, p
     return {name: np.array([row[name] for row in rows]) for name in rows[0]}
 
 
-def choose_threshold(curves: Curves, count: int) -> tuple[float, dict[str, float]]:
+def usual_threshold(ideal: Iterable[Curves]) -> float:
+    """For a depth: as high as the `ideal` predictions for the training labels allow, less a margin.
+
+    A high one parts more of the objects that touch, of which the labels may show none. It is lower for
+    objects that narrow and widen again.
+    """
+    splits = np.mean([curves["voi_split"] for curves in ideal], axis=0)  # in which slivers count little
+    highest = THRESHOLDS[np.flatnonzero(splits <= splits.min() + _FEW_SPLITS)[-1]]
+    return round(max(highest - _MARGIN, THRESHOLDS[0]), 3)
+
+
+def choose_threshold(
+    curves: Curves, count: int = 1, usual: float = Agglomerate.threshold
+) -> tuple[float, dict[str, float]]:
     """The least smoothed error, and the threshold to use with its scores, for a volume of `count` objects."""
     on_background = "panoptic_quality" in curves
     errors = 1 - curves["panoptic_quality"] if on_background else curves["voi"]
     smoothed = ndimage.gaussian_filter1d(errors, _SMOOTHING / THRESHOLDS[0], mode="nearest")
     if on_background:
-        best = chosen = np.argmin(smoothed + _doubt(THRESHOLDS, Agglomerate.threshold, count))
+        best = chosen = np.argmin(smoothed + _doubt(THRESHOLDS, usual, count))
     else:
         best = np.lexsort((np.abs(np.subtract(THRESHOLDS, 0.5)), smoothed.round(9)))[0]
         above = smoothed[best : best + 1 + _MOST_RAISES]

@@ -14,7 +14,7 @@ from volnet.inference.predict import predict
 from volnet.metrics.background import lie_on_background
 from volnet.network.module import Network
 from volnet.segmentation.background import USUAL_BACKGROUND
-from volnet.segmentation.methods.agglomerate import favoured_size
+from volnet.segmentation.methods.agglomerate import Agglomerate, favoured_size
 from volnet.spec.graph import Graph
 from volnet.spec.load import Spec
 from volnet.training.data.objects import least_size, object_sizes
@@ -24,7 +24,15 @@ from volnet.training.dataset import LoadedData
 from volnet.training.learner import Diverged
 from volnet.training.objectives.losses import Losses
 from volnet.training.objectives.objective import Objective
-from volnet.training.thresholds import Curves, choose_background, choose_threshold, chosen_method, score_cuts
+from volnet.training.thresholds import (
+    SADDLE,
+    Curves,
+    choose_background,
+    choose_threshold,
+    chosen_method,
+    score_cuts,
+    usual_threshold,
+)
 
 _MOST_STAMPED = 8  # volumes
 _NOISE = 0.05  # of a score. Panoptic quality also moves by one object's share
@@ -112,13 +120,13 @@ class Validator:
 
     def _choose(self, node: str, parts: Sequence[_Scored]) -> tuple[float, float, dict[str, float]]:
         """Over all volumes: the error, one object's share of that, and the chosen levels and scores."""
-        shares, counts, levels, curves = zip(*parts, strict=True)
+        stamp, (shares, counts, levels, curves) = self.stamps[node], zip(*parts, strict=True)
         mean = {name: np.average([each[name] for each in curves], 0, shares) for name in curves[0]}
-        error, chosen = choose_threshold(mean, sum(counts))
+        error, chosen = choose_threshold(mean, sum(counts), stamp.get("threshold", Agglomerate.threshold))
         chosen["background"] = round(float(np.average(levels, 0, shares)), 3)
-        if not self.stamps[node]["background"]:
+        if not stamp["background"]:
             return error, 0, chosen
-        return error, 1 / sum(counts), chosen | {"min_size": self.stamps[node].get("min_size", 0)}
+        return error, 1 / sum(counts), chosen | {"min_size": stamp.get("min_size", 0)}
 
     def _loss(self, output: np.ndarray, codes: np.ndarray, objective: Objective) -> float:
         values = torch.from_numpy(output)[None]
@@ -131,13 +139,27 @@ class Validator:
 
 def stamp_of(graph: Graph, node: str, objective: Objective, data: Sequence[VoxelIndex]) -> Stamp:
     """The settings for segmenting an output that follow from the objects which it is trained on."""
-    stamped = data[:: len(data) // _MOST_STAMPED + 1]
-    blocks = [each.stack.codes_on_grid(graph, node, each.middle_part())[1] for each in stamped]
-    has_foreground = objective.reading and objective.reading.layout == OBJECTS
-    stamp: Stamp = {"background": USUAL_BACKGROUND if has_foreground or lie_on_background(blocks) else 0.0}
-    found = [object_sizes(codes, objective.target.per_section) for codes in blocks if (codes > 0).any()]
-    if not found:
+    stamped, per_section = data[:: len(data) // _MOST_STAMPED + 1], objective.target.per_section
+    blocks = [each.stack.codes_on_grid(graph, node, each.middle_part())[1:] for each in stamped]
+    has_depth = objective.reading and objective.reading.layout == OBJECTS
+    on_background = has_depth or lie_on_background(codes for codes, _ in blocks)
+    stamp: Stamp = {"background": USUAL_BACKGROUND if on_background else 0.0}
+    if not (blocks := [(codes, size) for codes, size in blocks if (codes > 0).any()]):
         return stamp
+    found = (object_sizes(codes, per_section) for codes, _ in blocks)
     sizes, whole = map(np.concatenate, zip(*found, strict=True))
     stamp["favour_small"] = favoured_size(sizes)
-    return stamp | ({"min_size": least_size(sizes, whole)} if stamp["background"] else {})
+    if on_background:
+        stamp["min_size"] = least_size(sizes, whole)
+    if has_depth:
+        stamp |= {"method": Agglomerate.name, "quantile": SADDLE}
+        stamp["threshold"] = usual_threshold(
+            score_cuts(
+                objective.affinities(objective.derive(codes)[0]),
+                codes,
+                chosen_method(size, stamp),
+                per_section,
+            )
+            for codes, size in blocks
+        )
+    return stamp

@@ -30,7 +30,8 @@ class Agglomerate(Watershed):
 
     quantile: float | None = option(
         None,
-        "Score a contact by this quantile of its affinities: 0.5 is the median.  [default: their mean]",
+        "Score a contact by this quantile of its affinities: 0.5 is the median.  "
+        "[default: as the file states, else their mean]",
         number(float, 0, 1),
         "Q",
         shapes=True,
@@ -51,13 +52,15 @@ class Agglomerate(Watershed):
         size, chosen = stated(volume, "favour_small", 2**62), volume.info.attrs.get("threshold")
         if size is None and chosen is not None and self.is_trained(volume.info.attrs):
             size = FAVOUR_SMALL if all(each == chosen for each in thresholds) else None
-        method = super().as_trained(volume, thresholds)
+        quantile = stated(volume, "quantile") if self.quantile is None else self.quantile
+        method = replace(super().as_trained(volume, thresholds), quantile=quantile)
         return replace(method, favour_small=size and int(size)) if self.favour_small is None else method
 
     def is_trained(self, attrs: Mapping[str, Any]) -> bool:
         # Version 1 stated no size, and chose its thresholds with the largest.
         same_size = self.favour_small in (None, attrs.get("favour_small", FAVOUR_SMALL))
-        return super().is_trained(attrs) and same_size and self.scoring == Scoring()
+        same_score = self.quantile in (None, attrs.get("quantile")) and not self.long_range
+        return super().is_trained(attrs) and same_size and same_score
 
     def halo(self, offsets: Offsets) -> tuple[Triple, Triple]:
         ends = np.array([(-1, -1, -1), (0, 0, 0), *(offsets if self.long_range else ())])

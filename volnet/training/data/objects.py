@@ -5,7 +5,7 @@ from scipy import ndimage
 
 from volnet.affinities.ids import renumber
 
-_SPECK = 1 / 20  # of the median object
+_SPECK = 1 / 10  # of the median object
 _RARE = 10  # the percentile of objects that may be smaller than twice a speck: slivers and slips of the pen
 
 

@@ -84,13 +84,20 @@ def _survey(names: Mapping[str, str], options: SourceOptions) -> Survey:
         _check_image(image, labels.sample[0][0])
         per_section, stated = _is_per_section(labels), image.info.voxel_size or ids.info.voxel_size
         # Light microscopy is known by its voxel size, or else by bright things on a dark ground.
-        alone, sparse = _brightness(image, labels)
+        alone, sparse, bright = _brightness(image, labels)
         light = stated[0] >= _LIGHT if stated else alone or sparse
         zero, thickness = options.zero, None
         if zero in (None, "background"):
             codes = _painted_codes(image, labels, mask, box, options)
             zero = zero or _meaning_of_zero(labels, codes, light or alone)
             thickness = _thickness(codes) if lie_on_background([codes]) else None
+        elif light and bright and not options.meaning.trust_labels:
+            raise InputError(
+                f"{names['labels']} marks bright objects on a dark ground, and with --zero {zero} none of "
+                "that ground is labelled, so the net could not learn it. Paint every object in one part of "
+                "the stack, and give that as --region, with --zero background. If the objects fill the "
+                "stack, add --trust-labels."
+            )
     size = stated or _assumed_size(names["raw"], labels, box.shape[0], per_section)
     channels, dark_ground = image.info.channels or 1, light and (alone or sparse)
     return Survey(box.shape, channels, size, per_section, light, dark_ground, zero, thickness)
@@ -127,14 +134,15 @@ def _is_per_section(labels: Labels) -> bool:
     return labels.per_section or not any((np.diff(sections) == 1).any() for sections in painted)
 
 
-def _brightness(image: Volume, labels: Labels) -> tuple[bool, bool]:
-    """Whether the objects are all that is bright, unlike painted neurites, and whether little is bright."""
+def _brightness(image: Volume, labels: Labels) -> tuple[bool, bool, bool]:
+    """Whether only the objects are bright, unlike neurites; whether little is; and whether they are."""
     parts, blocks = zip(*labels.sample, strict=True)
     grey = np.concatenate([image.read(part).reshape(-1, part.size).mean(axis=0)[::7] for part in parts])
     inside = np.concatenate([block.ravel()[::7] != 0 for block in blocks])
     low, middle, high = np.nanpercentile(grey, (2, 50, 98))
     alone = 0 < inside.mean() < 0.6 and np.sum(grey[~inside] > np.median(grey[inside])) < 0.2 * inside.sum()
-    return bool(alone), bool(high - middle > 2.5 * (middle - low))
+    bright = not inside.all() and np.mean(grey[~inside] > np.median(grey[inside])) < 0.25
+    return bool(alone), bool(high - middle > 2.5 * (middle - low)), bool(bright)
 
 
 def _painted_codes(

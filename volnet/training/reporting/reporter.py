@@ -7,7 +7,6 @@ import re
 import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from types import MappingProxyType
 
 import numpy as np
 from markupsafe import Markup
@@ -46,7 +45,7 @@ class Reporter:
         learner: Learner,
         sampler: Sampler,
         record: Record,
-        stamps: Mapping[str, Stamp] = MappingProxyType({}),
+        stamps: Mapping[str, Stamp],
     ) -> None:
         self.path, self.spec, self.learner, self.sampler = folder / REPORT, spec, learner, sampler
         self._history, self._stamps = History(folder / LOG), stamps
