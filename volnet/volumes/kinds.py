@@ -55,7 +55,7 @@ def are_labels(blocks: signs.Blocks) -> bool | None:
     if not (differ := here != beside).any():
         return True
     # An image is flat too in its background, and where it is padded or saturated.
-    telling = ~np.isin(np.arange(len(values)), (0, len(values) - 1, np.bincount(here).argmax()))
+    telling = ~np.isin(np.arange(len(values)), (0, len(values) - 1, int(np.bincount(here).argmax())))
     inner = differ[telling[here] & telling[beside]]
     change = inner.mean() if len(inner) >= 16 else 0
     here, beside = here[differ], beside[differ]

@@ -173,5 +173,6 @@ def _vote(labels: np.ndarray, taps: Taps) -> np.ndarray:
         ]
         corners = [(bits[:, z, y, x], a * b * c) for (z, a), (y, b), (x, c) in itertools.product(*sides)]
         totals = [sum((ids == other).all(axis=0) * weight for other, weight in corners) for ids, _ in corners]
-        result[:, *where] = np.choose(np.argmax(totals, axis=0), [ids for ids, _ in corners])
+        winners = np.choose(np.argmax(totals, axis=0), [ids for ids, _ in corners])
+        result[:, where[0], where[1], where[2]] = winners
     return result.view(labels.dtype)
