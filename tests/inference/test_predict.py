@@ -189,6 +189,7 @@ def test_a_blank_stack_has_no_objects(value, block):
         ("in.h5 out.h5 --dtype uint8 --threshold 1 --method components --background -1 --block 9", "wider"),
         ("in.h5 out.h5 --voxel-size 5 --save-graph g.csv", "--resample"),
         ("in.h5 out.h5 --save-graph in.h5 --overwrite", "in.h5"),
+        ("in.h5 model/weights.safetensors:/a --overwrite", "is also the input"),
         ("in.h5 in.h5 out.h5", "{name}"),
         ("in.h5", "INPUT and OUTPUT"),
     ],

@@ -102,7 +102,7 @@ def add_output(
 ) -> VolumeOutput:
     options = sources.options
     block = options.block and given_plan(sources.layout, options.block).tiling.block
-    protected = [*loaded.files, options.region_of]
+    protected = [*loaded.files_near([name]), options.region_of]
     return job.output(
         name, result.info, recipe=recipe, options=options.writing, block=block, protected=protected
     )

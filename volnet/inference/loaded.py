@@ -3,18 +3,21 @@
 import contextlib
 import functools
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 
+from volnet.files.paths import real_path
 from volnet.inference.unpadded import unpadded
 from volnet.network.model import Model, read_model
 from volnet.network.module import Network
 from volnet.network.output import model_files
 from volnet.network.runtime import Runtime
+from volnet.volumes import Name, parse_name
+from volnet.volumes.partial import place_of
 
 T = TypeVar("T")
 
@@ -38,8 +41,17 @@ class LoadedModel:
         return self.model.digest()
 
     @functools.cached_property
-    def files(self) -> list[Path]:
-        return model_files(Path(self.path))
+    def _folders(self) -> dict[Path, Path]:
+        return {path: real_path(path).parent for path in model_files(Path(self.path))}
+
+    def files_near(self, outputs: Iterable[Name]) -> list[Path]:
+        """Those of its files that lie beside or within an output. Checking all would slow a batch."""
+        places = [Path(place_of(parse_name(name))) for name in outputs]
+        return [
+            path
+            for path, folder in self._folders.items()
+            if any(folder == place.parent or folder.is_relative_to(place) for place in places)
+        ]
 
     def network(self, runtime: Runtime) -> Network:
         """The net, without the padding that would make its result depend on the block."""

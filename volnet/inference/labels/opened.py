@@ -76,15 +76,16 @@ class Labelling:
         )
         source, given = stack.source(stack.unpredicted), options.segmenting.of_methods.given()
         read = [*names.values(), options.mask, options.fragments] if options.save_graph else []
+        named = label_names(output, stack.thresholds, options.saved)
         self.labels, self.graph = add_outputs(
             job,
-            label_names(output, stack.thresholds, options.saved),
+            named,
             series_info(stack.info, len(self.frames)),
             Recipes(source, given, None, options.block, stack.info.dtype),
             options,
             writing=options.writing,
             block=None if stack.resampling else options.block,
-            protected=[*loaded.files, options.region_of, *read],
+            protected=[*loaded.files_near([*named.values(), *options.saved]), options.region_of, *read],
             extend=self._extended,
         )
         self.segments = bool(self.labels or self.graph)
