@@ -131,6 +131,8 @@ def test_a_pattern_may_name_a_dataset_and_a_channel(predict, output):
         (["in/*.tif", "out/{name}.h5", "--save-affinities", "out/a.h5"], "would both be written"),
         (["in/*.tif", "out/{name}.h5", "--method", "components", "--quantile", "0.5"], "is an option of"),
         (["in/*.tif", "out/{name}.xyz"], "names no format"),
+        (["in/*.tif", "out.h5"], "put {name}"),
+        (["in", "out.h5"], "put {name}"),
         (["in/*.png", "out/{name}.h5"], "matches no file"),
     ],
 )
@@ -157,6 +159,14 @@ def test_without_a_name_in_the_output_a_pattern_is_the_slices_of_one_volume(pred
     volnet.predict("model", "slices/*.png", "stacked.h5", engine="direct")
     predict("in/a b.tif", "{name}.h5")
     np.testing.assert_array_equal(*map(volnet.read_volume, ["stacked.h5", "a b.h5"]))
+
+
+def test_a_folder_of_stacks_stands_for_them_and_a_folder_of_slices_for_one_volume(predict):
+    Path("in/notes.txt").touch()
+    predict("in/", "out/{name}.h5")
+    check_outputs()
+    volnet.convert("in/a b.tif", "slices/")
+    assert predict("slices", "{name}.h5")[0] == {"slices": "done"}
 
 
 def test_names_and_side_files():

@@ -263,6 +263,12 @@ def test_a_time_series_gives_one_output_with_a_time_axis(movie):
         predict("movie.tif@c=1", "out.tif")
 
 
+def test_shards_write_the_chunks_of_a_series_side_by_side(movie):
+    for shard in ("1/2", "0/2"):
+        volnet.predict("model", "movie.tif@c=1", "out.zarr", engine="direct", shard=shard, chunks=(4, 9, 16))
+    np.testing.assert_array_equal([volnet.read_volume(f"out.zarr@t={time}") for time in range(3)], movie)
+
+
 def test_a_time_series_gives_a_file_each_or_the_one_that_is_picked(movie):
     volnet.predict("model", "movie.tif@c=1", "t{t:02}.npy", engine="direct")
     np.testing.assert_array_equal([np.load(f"t0{t}.npy") for t in range(3)], movie)

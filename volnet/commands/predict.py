@@ -13,6 +13,7 @@ from volnet.jobs.batch import run_batch
 from volnet.jobs.batch_names import Item, items_of, refuse_clashes
 from volnet.jobs.cluster import Cluster
 from volnet.jobs.job import Job
+from volnet.jobs.patterns import is_pattern, stacks_in
 from volnet.jobs.runner import run_job
 from volnet.jobs.stages import Stage
 from volnet.jobs.templates import Template
@@ -56,30 +57,40 @@ def predict(
     `workers` are spawned, so a script that asks for them must do so under `if __name__ == "__main__":`.
     """
     template = Template(parse_name(output).text)
-    names = [input] if isinstance(input, str | os.PathLike | Mapping) else list(input)
-    is_batch = bool(template.fields - {"threshold"})
-    if not names or (len(names) > 1 and not template.fields & {"name", "folder"}):
-        raise InputError(
-            f"There are {len(names)} inputs and one output, {output}. For a batch, put {{name}} in the "
-            "output's name, as in 'out/{name}.tif'. For the slices of one volume, quote their pattern."
-        )
+    is_batch, cluster = bool(template.fields - {"threshold"}), options.cluster
     if is_batch and isinstance(input, Mapping):
         raise InputError(f"{output} names a batch, which takes INPUT and no inputs by node.")
+    names = [] if isinstance(input, Mapping) else _input_names(input, template)
 
     from volnet.inference.labels.job import check, open_job
     from volnet.inference.loaded import LoadedModel, keeping_threads
 
-    loaded, cluster = LoadedModel(model), options.cluster
+    loaded = LoadedModel(model)
     with keeping_threads():
         if not is_batch:
-            return run_job(
-                functools.partial(open_job, loaded, names[0], template, options), cluster, progress
-            )
-        items = _items(loaded, names, template, options, check(loaded, template, options))  # type: ignore[arg-type]
+            inputs = input if isinstance(input, Mapping) else names[0]
+            return run_job(functools.partial(open_job, loaded, inputs, template, options), cluster, progress)
+        items = _items(loaded, names, template, options, check(loaded, template, options))
         if (workers := min(cluster.workers or 1, len(items))) > 1 and not options.runtime.threads:
             threads = max(usable_cores() // workers, 1)
             options = replace(options, runtime=replace(options.runtime, threads=threads))
         return run_batch(functools.partial(_open_item, loaded, template, options), items, cluster, progress)
+
+
+def _input_names(given: Name | Sequence[Name], output: Template) -> list[Name]:
+    """A folder of stacks stands for them. Several are refused unless each gets an output."""
+    names = [given] if isinstance(given, str | os.PathLike) else list(given)
+    if output.fields & {"name", "folder"} and names:
+        return [each for name in names for each in (not is_pattern(name) and stacks_in(name)) or [name]]
+    with contextlib.suppress(InputError):  # nothing matches, which is for the reader to explain
+        if len(names) == 1 and len(stacks := stacks_in(names[0])) > 1:
+            names = [*stacks]
+    if len(names) != 1:
+        raise InputError(
+            f"There are {len(names)} inputs and one output, {output}. For a batch, put {{name}} in the "
+            "output's name, as in 'out/{name}.tif'. For the slices of one volume, quote their pattern."
+        )
+    return names
 
 
 def _items(

@@ -9,7 +9,7 @@ from typing import Any
 
 from volnet.errors import InputError
 from volnet.files.recipe import Recipe
-from volnet.jobs.patterns import expand, fields_of
+from volnet.jobs.patterns import expand, fields_of, is_pattern
 from volnet.jobs.templates import Template
 from volnet.volumes import AS_STATED, Name, open_volume, parse_name
 from volnet.volumes.formats import NO_FORMAT
@@ -29,7 +29,7 @@ class Item:
 def items_of(names: Sequence[Name], outputs: Sequence[Template], commands: Sequence[str]) -> list[Item]:
     """The inputs among `names`, less what these `commands` wrote in the places of the `outputs`."""
     items = [Item(name, fields_of(name)) for name in expand(names)]
-    if len(items) < 2:
+    if len(items) < 2 and not any(map(is_pattern, names)):
         return items
     holders: dict[Path, set[str]] = collections.defaultdict(
         set

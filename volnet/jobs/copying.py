@@ -74,8 +74,13 @@ def _stages(volume: Volume, output: VolumeOutput, job: Job) -> list[Stage]:
 
 
 def _voxel_bytes(volume: Volume) -> int:
-    """The most that a voxel takes on its way, which a narrower output type does not lessen."""
-    return max(each.info.voxel_bytes for each in (volume, *volume.sources()))
+    """The most that a voxel takes on its way, which a narrower output type does not lessen.
+
+    One that is resampled from many counts a share of them, so that a block stays a short task.
+    """
+    size, infos = volume.info.voxel_size or 1, [each.info for each in (volume, *volume.sources())]
+    shrinkage = max(np.prod(np.divide(size, info.voxel_size or size)) for info in infos)
+    return max(info.voxel_bytes for info in infos) * max(int(shrinkage) // 32, 1)
 
 
 def _blocks_of(volume: Volume, grain: Triple | None) -> Triple:

@@ -1,5 +1,6 @@
 """The volumes that a pattern such as `stacks/*.tif` or `a/*.h5:/raw@c=1` names, and what each is called."""
 
+import contextlib
 import glob
 import os
 import re
@@ -7,8 +8,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from volnet.errors import InputError
-from volnet.volumes import Name, parse_name
-from volnet.volumes.names import enclosing_store, format_of_suffix
+from volnet.volumes import AS_STATED, Name, parse_name
+from volnet.volumes.formats import NO_FORMAT
+from volnet.volumes.names import enclosing_store, format_of_folder, format_of_suffix
+from volnet.volumes.time_series import open_series
 
 # What the system and volnet leave beside people's files. Hidden ones are left out too.
 _CLUTTER = re.compile(r"thumbs\.db|desktop\.ini|volnet\.json|.*\.(volnet-)?partial", re.IGNORECASE)
@@ -30,11 +33,39 @@ def expand(names: Sequence[Name]) -> list[str]:
     return list(dict.fromkeys(found))
 
 
+def stacks_in(name: Name) -> list[str]:
+    """The volumes that a pattern or a plain folder holds, unless they can be the slices of one."""
+    parsed = parse_name(name)
+    is_store = parsed.format or enclosing_store(parsed.location) or format_of_folder(parsed.path)
+    if is_pattern(name):
+        found = _matches(name)
+    elif parsed.remote or is_store or not parsed.path.is_dir():
+        return []
+    else:
+        picks = _picks(parsed.text)
+        paths = (path for path in sorted(parsed.path.iterdir()) if not path.name.startswith("."))
+        found = [f"{path}{picks}" for path in paths if format_of_suffix(path.name)]
+    # Most files decide, since a snapshot may lie among stacks, or a stack among its own slices.
+    tried = found[:: len(found) // 5 + 1]
+    return found if 2 * sum(map(_is_slice, tried)) < len(tried) else []
+
+
+def _is_slice(name: str) -> bool:
+    if not (format_of_suffix(parse_name(name).location) or NO_FORMAT).may_be_slice:
+        return False
+    with contextlib.suppress(InputError), open_series(name, AS_STATED.secondary()) as frames:
+        return len(frames) == frames[0].info.shape[0] == 1
+    return True  # whoever reads it will say what is wrong
+
+
+def _picks(text: str) -> str:
+    return "".join(re.findall(r"(?:@(?:[ct]=[^/\\.@]*|sparse))+\Z", text))
+
+
 def _matches(pattern: Name) -> list[str]:
     name = parse_name(pattern)
     before = name.text[: name.text.index("://") + 3] if name.format else ""
-    picks = "".join(re.findall(r"(?:@(?:[ct]=[^/\\.@]*|sparse))+\Z", name.text))
-    after = (f":{name.dataset}" if name.dataset else "") + picks
+    after = (f":{name.dataset}" if name.dataset else "") + _picks(name.text)
     # As for slices: square brackets stand for themselves if they can, and .TIF is .tif.
     for location in (name.location.replace("[", "[[]"), name.location):
         any_case = re.sub(

@@ -120,10 +120,11 @@ class VolumeOutput(StagedOutput):
                     self.writer.write(box, array)
 
     def _has_own_files(self, box: Box) -> bool:
-        axes = zip(box.start, box.stop, self.chunks, self.info.shape, strict=True)
-        return self.format.is_store and all(
-            a % step == 0 and (b % step == 0 or b == end) for a, b, step, end in axes
-        )
+        frame = self.info.frame  # chunks start anew at each time point
+        box = box.shift((box.start[0] % frame.shape[0] - box.start[0], 0, 0))
+        axes = zip(box.start, box.stop, self.chunks, frame.shape, strict=True)
+        aligned = all(a % step == 0 and (b % step == 0 or b == end) for a, b, step, end in axes)
+        return self.format.is_store and frame.box.contains(box) and aligned
 
     def commit(self, progress: Progress = silent) -> None:
         if not self.finished:
