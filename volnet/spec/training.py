@@ -143,6 +143,8 @@ class Augment(Section):
     """The chance of a turn about z, by any angle."""
     elastic: Share = 0.0
     """The chance of a smooth warp."""
+    mirror: Share = written_if_set(0.0)
+    """The chance that a patch is mirrored at a plane within it, as the image is at a volume's faces."""
     zoom: Factor = written_if_set(1.0)
     """The largest factor by which a turned patch is also enlarged or shrunk."""
     gain: Factor = written_if_set(1.0)

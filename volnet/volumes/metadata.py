@@ -17,7 +17,16 @@ from volnet.volumes.volume import VolumeInfo
 RECORD = RecordFormat(version=1, remedy="Remove it, or write the array again.")
 
 # Attributes that other programs read and write too, and so stand beside the record where a format allows.
-SHARED_ATTRS = ("offsets", "method", "threshold", "favour_small", "background", "unpredicted")
+SHARED_ATTRS = (
+    "offsets",
+    "method",
+    "threshold",
+    "quantile",
+    "favour_small",
+    "background",
+    "min_size",
+    "unpredicted",
+)
 
 _GEOMETRY = ("voxel_size", "offset", "ome_origin")
 _AXIS_WORDS = {"channel": "c", "channels": "c", "ch": "c", "offset": "c", "time": "t"}

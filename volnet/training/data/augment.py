@@ -66,12 +66,19 @@ def draw_warp(
 ) -> np.ndarray | None:
     """The `points` of a `Placement`, or None if chance leaves this patch rigid."""
     rotate, elastic, misalign = rng.random(3) < (settings.rotate, settings.elastic, settings.misalign)
-    if not (rotate or elastic or misalign):
+    mirror = bool(settings.mirror) and rng.random() < settings.mirror
+    if not (rotate or elastic or misalign or mirror):
         return None
     size = np.array(voxel_size or (math.inf, 1, 1), float)[list(symmetry.order)]
     size /= size[1:].min()
     middle = (np.array(frame.shape, np.float32) - 1)[:, None, None, None] / 2
     points = np.indices(frame.shape, np.float32) - middle
+    if mirror:
+        axis, side = rng.choice(np.flatnonzero(np.array(frame.shape) > 1)), int(rng.choice([-1, 1]))
+        plane = float(
+            rng.integers(frame.shape[axis] // 4, frame.shape[axis] * 3 // 4 + 1) - frame.shape[axis] / 2
+        )
+        points[axis] = plane + side * np.abs(points[axis] - plane)
     if rotate:
         angle, aspect = rng.uniform(0, 2 * math.pi), float(size[2] / size[1])
         cos, sin, (_, y, x) = math.cos(angle), math.sin(angle), points
