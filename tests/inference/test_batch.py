@@ -76,6 +76,21 @@ def test_bad_files_are_named_at_the_end_and_the_others_are_done(predict):
     assert not failure.value.report["finished"]
 
 
+def test_an_interrupted_batch_keeps_what_is_done_and_leaves_nothing_else(predict, monkeypatch):
+    computed, compute = [], Predictor.compute
+
+    def interrupted(*args):
+        computed.append(args[1])
+        if len(computed) == 3:
+            raise KeyboardInterrupt
+        return compute(*args)
+
+    monkeypatch.setattr(Predictor, "compute", interrupted)
+    predict("in/*.tif", "out/{name}.h5", code=130)
+    assert listed("out") == ["a b.h5", "c.1.h5"]
+    assert list(predict("in/*.tif", "out/{name}.h5")[0].values()) == ["skipped", "skipped", "done"]
+
+
 def test_shards_divide_the_files(predict):
     shares = [predict("in/*.tif", "out/{name}.h5", "--shard", f"{index}/4")[0] for index in range(4)]
     assert list(map(len, shares)) == [1, 1, 1, 0]

@@ -81,7 +81,10 @@ def _input_names(given: Name | Sequence[Name], output: Template) -> list[Name]:
     """A folder of stacks stands for them. Several are refused unless each gets an output."""
     names = [given] if isinstance(given, str | os.PathLike) else list(given)
     if output.fields & {"name", "folder"} and names:
-        return [each for name in names for each in (not is_pattern(name) and stacks_in(name)) or [name]]
+        found = ([] if is_pattern(name) else stacks_in(name) for name in names)
+        return [
+            each for name, stacks in zip(names, found, strict=True) for each in stacks or [os.fspath(name)]
+        ]
     with contextlib.suppress(InputError):  # nothing matches, which is for the reader to explain
         if len(names) == 1 and len(stacks := stacks_in(names[0])) > 1:
             names = [*stacks]

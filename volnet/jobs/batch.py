@@ -4,22 +4,24 @@ import contextlib
 import functools
 import logging
 import signal
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from typing import Any
 
 from volnet.errors import InputError, Interrupted, VolnetError, cause_of
 from volnet.jobs.batch_names import Item
 from volnet.jobs.batch_workers import on_workers
 from volnet.jobs.cluster import Cluster
 from volnet.jobs.job import Job
-from volnet.jobs.runner import run_job
+from volnet.jobs.runner import Report, begin_job
 from volnet.jobs.stages import Stage
 from volnet.progress import Progress, Update, silent
 
 ItemOpener = Callable[[Item, Job], Sequence[Stage]]
 """A picklable function that opens the job of one item. Each worker gets it once."""
-Report = dict[str, Any]
+
+_FAILURES = VolnetError, OSError, MemoryError
+_DIED = VolnetError("Its worker died, perhaps for lack of memory.")
 
 log = logging.getLogger(__name__)
 
@@ -43,46 +45,73 @@ def run_batch(opener: ItemOpener, items: Sequence[Item], cluster: Cluster, progr
     shard, shards = cluster.share
     items = items[shard::shards]
     workers, reports = max(min(cluster.workers or 1, len(items)), 1), dict[int, Report]()
-    run = functools.partial(_run_item, opener, replace(cluster, workers=None, shard=None), workers)
+    begin = functools.partial(_begin_item, opener, replace(cluster, workers=None, shard=None), workers)
 
-    def show(share: float = 0) -> None:
-        progress(Update("Predicting", len(reports) + share, len(items), "files"))
+    shown = 0.0
 
-    def partway(update: Update) -> None:
-        if update.task == "Predicting" and update.total:
-            show(0.9 * update.done / update.total)
+    def show(done: float) -> None:
+        nonlocal shown
+        progress(Update("Predicting", shown := max(shown, done), len(items), "files"))
 
-    here = ((index, run(item, partway)) for index, item in enumerate(items))
-    results = here if workers == 1 or cluster.dry_run else on_workers(run, items, workers)
+    def begin_here(index: int) -> Callable[[], Report]:
+        def partway(update: Update) -> None:
+            if update.task == "Predicting" and update.total:
+                show(index + 0.9 * update.done / update.total)
+
+        return begin(items[index], partway)
+
+    results: Generator[tuple[int, Report | None]]
+    if workers == 1 or cluster.dry_run:
+        results = _in_turn(begin_here, len(items))
+    else:
+        results = on_workers(functools.partial(_run_item, begin), items, workers)
     try:
         with contextlib.closing(results), _without_notices():
-            show()
+            show(0)
             for index, report in results:
-                reports[index] = report or _failed(
-                    items[index], "Its worker died, perhaps for lack of memory."
-                )
-                show()
+                reports[index] = report or _failed(items[index], _DIED)
+                show(len(reports))
     except KeyboardInterrupt as stop:
-        finished = sum(report["status"] != "failed" for report in reports.values())
         raise Interrupted(
             stop.signal if isinstance(stop, Interrupted) else signal.SIGINT,
-            f"Interrupted. {finished} of {len(items)} inputs are finished; repeat the command for the rest. "
+            "Interrupted. What is finished is kept; repeat the command for the rest. "
             "With --overwrite it would start again.",
         ) from None
     return _summed([reports[index] for index in sorted(reports)], workers, cluster)
 
 
-def _run_item(
+def _in_turn(begin: Callable[[int], Callable[[], Report]], count: int) -> Generator[tuple[int, Report]]:
+    """Each item's outputs are put in place while the next is computed."""
+    with ThreadPoolExecutor(1, "volnet-commit") as committing:
+        behind = None
+        for index in range(count):
+            ending = committing.submit(begin(index))
+            if behind:
+                yield index - 1, behind.result()
+            behind = ending
+        if behind:
+            yield count - 1, behind.result()
+
+
+def _run_item(begin: Callable[[Item], Callable[[], Report]], item: Item) -> Report:
+    return begin(item)()
+
+
+def _begin_item(
     opener: ItemOpener, cluster: Cluster, workers: int, item: Item, progress: Progress = silent
-) -> Report:
+) -> Callable[[], Report]:
     try:
-        report = run_job(functools.partial(_open_share, opener, item, workers), cluster, progress)
-    except VolnetError as error:
-        return _failed(item, str(error), error.exit_code)
-    except OSError as error:
-        return _failed(item, f"{cause_of(error)}.")
-    except MemoryError:
-        return _failed(item, "Out of memory. Give a smaller --memory, or fewer --workers.")
+        end = begin_job(functools.partial(_open_share, opener, item, workers), cluster, progress)
+    except _FAILURES as error:
+        return functools.partial(_failed, item, error)
+    return functools.partial(_end_item, item, end)
+
+
+def _end_item(item: Item, end: Callable[[], Report]) -> Report:
+    try:
+        report = end()
+    except _FAILURES as error:
+        return _failed(item, error)
     status = "waiting" if not report["finished"] else "done" if report["stages"] else "skipped"
     return {"input": item.input, "status": status, **report}
 
@@ -94,8 +123,12 @@ def _open_share(opener: ItemOpener, item: Item, workers: int, job: Job) -> Seque
     return opener(item, job)
 
 
-def _failed(item: Item, message: str, exit_code: int = 1) -> Report:
-    return {"input": item.input, "status": "failed", "outputs": [], "error": message, "exit_code": exit_code}
+def _failed(item: Item, error: Exception) -> Report:
+    message = f"{cause_of(error)}." if isinstance(error, OSError) else str(error)
+    if isinstance(error, MemoryError):
+        message = "Out of memory. Give a smaller --memory, or fewer --workers."
+    refused = isinstance(error, InputError)
+    return {"input": item.input, "status": "failed", "outputs": [], "error": message, "refused": refused}
 
 
 @contextlib.contextmanager
@@ -143,7 +176,7 @@ def _summed(reports: list[Report], workers: int, cluster: Cluster) -> Report:
     if not failed:
         return report
     lines = "".join(f"\n  {_named(each)}" for each in failed)
-    refused = all(each["exit_code"] == InputError.exit_code for each in failed)
+    refused = all(each["refused"] for each in failed)
     kind = BatchInputError if refused else BatchError
     raise kind(f"{len(failed)} of {len(reports)} inputs failed:{lines}", report)
 

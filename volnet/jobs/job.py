@@ -187,12 +187,15 @@ class Job(contextlib.ExitStack):
         if not self.ledger.next_stage:
             self.commit(stages)
 
+    def close_inputs(self) -> None:
+        self._inputs.close()
+
     def commit(self, stages: Sequence[Stage]) -> None:
         for output in self.pending:
             writers.revoke_workers(output.folder)
         for stage in stages:
             stage.after()
-        self._inputs.close()
+        self.close_inputs()
         for output in reversed(self.pending):  # the first holds `folder`, which a repeat would need
             output.commit(self._show)
 

@@ -79,7 +79,8 @@ def _matches(pattern: Name) -> list[str]:
 def _is_clutter(path: Path, beside: set[Path]) -> bool:
     if path.name.startswith("._") or _CLUTTER.fullmatch(path.name):
         return True
-    return bool(side := _SIDE_FILE.fullmatch(path.name)) and path.with_name(side[1]) in beside
+    side = _SIDE_FILE.fullmatch(path.name)
+    return side is not None and path.with_name(side[1]) in beside
 
 
 def fields_of(name: Name) -> dict[str, object]:

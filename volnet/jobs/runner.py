@@ -1,11 +1,12 @@
 """Run a job's stages: in this process, on Dask's workers, or as one shard of several, or as a dry run."""
 
 import contextlib
+import functools
 import logging
 import math
 import signal
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from volnet.errors import InputError, Interrupted, did_you_mean, import_extra
@@ -18,18 +19,26 @@ from volnet.progress import Progress, silent
 # Making data durable can take longer than a small block does, and a kill loses only this much work.
 SECONDS_BETWEEN_RECORDS = 2.0
 
+Report = dict[str, Any]
+
 log = logging.getLogger(__name__)
 
 
 def run_job(opener: Opener, cluster: Cluster = ALONE, progress: Progress = silent) -> dict[str, Any]:
     """Do the tasks that are missing, commit the outputs if none is left, and say how far the job is."""
+    return begin_job(opener, cluster, progress)()
+
+
+def begin_job(opener: Opener, cluster: Cluster, progress: Progress) -> Callable[[], Report]:
+    """As `run_job`, but for a last step that mostly waits for the disk. Any thread may call what it gives."""
     kind: type[Job] = Job if cluster.shard is None or cluster.dry_run else ShardJob
     if cluster.workers or cluster.scheduler is not None:
         import_extra("distributed", "cluster", "--workers" if cluster.workers else "--scheduler")
         from volnet.jobs.executors.dask import DaskJob
 
         kind = DaskJob
-    with kind(cluster, progress) as job:
+    with contextlib.ExitStack() as holding:
+        job = holding.enter_context(kind(cluster, progress))
         stages = job.open(opener)
         names = [PLAN, *(stage.name for stage in stages)]
         if not job.finished and cluster.stage and cluster.stage not in names:
@@ -38,7 +47,13 @@ def run_job(opener: Opener, cluster: Cluster = ALONE, progress: Progress = silen
         if job.dry_run:
             report = _forecast(job, stages)
         elif _is_one_task(job, stages):
-            report["stages"] = [_run_alone(job, *stages)]
+            stage = stages[0]
+            stage.call("write", 0, stage.call("compute", 0, stage.call("read", 0)))
+            report["stages"] = [{"name": stage.name, "tasks": 1, "done": 1}]
+            job.close_inputs()
+            if not any(output.target.dataset for output in job.pending):  # or the next job may open that file
+                return functools.partial(_commit, job, holding.pop_all(), stages, report)
+            job.commit(stages)
         elif not job.finished:
             job.adopt(stages)
             if cluster.stage == PLAN:
@@ -49,19 +64,23 @@ def run_job(opener: Opener, cluster: Cluster = ALONE, progress: Progress = silen
             job.finish(stages)
             report = job.ledger.summary()
             _say_what_is_left(job)
-        return {"outputs": [output.name for output in job.outputs], "finished": job.finished, **report}
+    return functools.partial(_reported, job, report)
+
+
+def _commit(job: Job, holding: contextlib.ExitStack, stages: Sequence[Stage], report: Report) -> Report:
+    with holding:
+        job.commit(stages)
+    return _reported(job, report)
+
+
+def _reported(job: Job, report: Report) -> Report:
+    return {"outputs": [output.name for output in job.outputs], "finished": job.finished, **report}
 
 
 def _is_one_task(job: Job, stages: Sequence[Stage]) -> bool:
     """Such a job has nothing to resume, and a ledger would take longer to sync than a small task to do."""
     is_single = len(stages) == 1 and stages[0].is_reduce
     return is_single and not (job.parallel or job.cluster.stage or job.finished) and job.ledger.plan is None
-
-
-def _run_alone(job: Job, stage: Stage) -> dict[str, Any]:
-    stage.call("write", 0, stage.call("compute", 0, stage.call("read", 0)))
-    job.commit([stage])
-    return {"name": stage.name, "tasks": 1, "done": 1}
 
 
 def run_share(job: Job, stage: Stage) -> None:
