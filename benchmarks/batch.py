@@ -5,12 +5,13 @@
 
 The computing time is that of scaling, predicting and segmenting each stack as an array in memory, with one
 net, one plan and no file. The start-up is the whole command on one stack, less that stack's computing time.
-Both are taken before and after the batch, and the lesser counts. VOLUME must have the model's voxel size.
+Each of the three is taken twice, in turn, and the lesser counts. VOLUME must have the model's voxel size.
 """
 
 import argparse
 import cProfile
 import pstats
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -90,12 +91,12 @@ def main():
             pstats.Stats(profile).sort_stats("cumulative").print_stats("volnet|fsync", 90)
             return
         one = args.model, f"{folder}/0.tif", f"{folder}/out/one.tif", "--overwrite", *threads
-        (computing, labels), single = compute(loaded, arrays, args.threads), command(*one)
-        batch, repeat = command(*names, *threads), command(*names, *threads)
-        computing, single = (
-            min(computing, compute(loaded, arrays, args.threads)[0]),
-            min(single, command(*one)),
-        )
+        rounds = []
+        for _ in range(2):
+            shutil.rmtree(f"{folder}/out", ignore_errors=True)
+            computing, labels = compute(loaded, arrays, args.threads)
+            rounds.append((computing, command(*one), command(*names, *threads)))
+        (computing, single, batch), repeat = np.min(rounds, 0), command(*names, *threads)
         for index, expected in enumerate(labels):
             np.testing.assert_array_equal(volnet.read_volume(f"{folder}/out/{index}.tif"), expected)
     start_up = single - computing / args.count

@@ -11,6 +11,7 @@ from typing import Any
 
 from volnet.errors import InputError, Interrupted, did_you_mean, import_extra
 from volnet.jobs.cluster import ALONE, PLAN, Cluster
+from volnet.jobs.executors.local import run_stage
 from volnet.jobs.executors.shard import ShardJob
 from volnet.jobs.job import Job, Opener
 from volnet.jobs.stages import Stage
@@ -48,7 +49,7 @@ def begin_job(opener: Opener, cluster: Cluster, progress: Progress) -> Callable[
             report = _forecast(job, stages)
         elif _is_one_task(job, stages):
             stage = stages[0]
-            stage.call("write", 0, stage.call("compute", 0, stage.call("read", 0)))
+            run_stage(stage)
             report["stages"] = [{"name": stage.name, "tasks": 1, "done": 1}]
             job.close_inputs()
             if not any(output.target.dataset for output in job.pending):  # or the next job may open that file

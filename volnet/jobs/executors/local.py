@@ -31,7 +31,10 @@ def run_tasks(stage: Stage, todo: Sequence[int], computed: Tell, written: Tell =
             written(index)
 
     computed(0)
-    if not todo:
+    if len(todo) < 2:  # with nothing to overlap, threads would only cost their start
+        for index in todo:
+            write(index, stage.call("compute", index, stage.call("read", index)))
+            computed(1)
         return
     with ThreadPoolExecutor(1, "volnet-read") as reading, ThreadPoolExecutor(1, "volnet-write") as writing:
         ahead = reading.submit(stage.call, "read", todo[0])
