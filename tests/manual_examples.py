@@ -72,8 +72,8 @@ def samples(base):
     raw, labels = generate_tissue((10, 16, 24), 0)
     affinities = volnet.affinities_from_labels(labels)
     volumes = {
-        "em.h5:/raw new.h5:/raw em.zarr slices/*.png stack.tif": raw,
-        "em.h5:/labels new.h5:/labels labels.h5 labels.tif truth.h5": labels,
+        "em.h5:/raw new.h5:/raw em.zarr slices/*.png stack.tif stacks/a.tif": raw,
+        "em.h5:/labels new.h5:/labels labels.h5 labels.tif painted/a.tif truth.h5": labels,
         "cremi.hdf:/volumes/labels/neuron_ids": labels,
         "affinities.h5 affinities.zarr": affinities,
         "theirs.h5": 1 - affinities,

@@ -42,12 +42,12 @@ def chosen_method(voxel_size: Spacing | None, chosen: Mapping[str, Any]) -> Aggl
     return Agglomerate(voxel_size, **{key: chosen[key] for key in chosen.keys() & Agglomerate.declared()})
 
 
-def _doubt(levels: Sequence[float], usual: float, objects: int) -> np.ndarray:
+def _doubt(levels: Sequence[float], usual: float, objects: float) -> np.ndarray:
     """What a level must gain over the usual one: up to one object's share, which chance can give or take."""
     return (np.subtract(levels, usual) / 0.5) ** 2 / objects
 
 
-def choose_background(affinities: Affinities, codes: np.ndarray, count: int) -> float:
+def choose_background(affinities: Affinities, codes: np.ndarray, count: float) -> float:
     """The level at which the foreground has the best IoU with the `count` coded objects."""
     objects, known = codes > 0, codes >= 0
 
@@ -94,7 +94,7 @@ def usual_threshold(ideal: Iterable[Curves]) -> float:
 
 
 def choose_threshold(
-    curves: Curves, count: int = 1, usual: float = Agglomerate.threshold
+    curves: Curves, count: float = 1, usual: float = Agglomerate.threshold
 ) -> tuple[float, dict[str, float]]:
     """The least smoothed error, and the threshold to use with its scores, for a volume of `count` objects."""
     on_background = "panoptic_quality" in curves

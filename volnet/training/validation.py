@@ -61,7 +61,7 @@ class _Scored(NamedTuple):
     """One output on one volume, which has this `share` of the validation data and so many `objects`."""
 
     share: float
-    objects: int
+    objects: float
     background: float
     curves: Curves
 
@@ -111,9 +111,9 @@ class Validator:
     ) -> _Scored:
         objective, stamp = self.objectives[node], self.stamps[node]
         affinities, per_section = objective.affinities(output), objective.target.per_section
-        count, level = 1, 0.0
+        count, level = 1.0, 0.0
         if stamp["background"]:
-            count = len(object_sizes(codes, per_section)[0])
+            count = _whole_objects(object_sizes(codes, per_section)[0])
             level = choose_background(affinities, codes, count)
         method = chosen_method(size, stamp | {"background": level})
         return _Scored(share, count, level, score_cuts(affinities, codes, method, per_section))
@@ -135,6 +135,11 @@ class Validator:
         truth = objective.truth([objective.derive(codes)])
         alone = list(objective.losses) == ["zalis"]  # its weight depends on the volume's size
         return float(sum(Losses(values, truth, objective, self.settings).weighted(with_zalis=alone).values()))
+
+
+def _whole_objects(sizes: np.ndarray) -> float:
+    """Their number, in which the slivers that a held-out slab cuts off count little."""
+    return float(sizes.sum() ** 2 / np.square(sizes, dtype=float).sum())
 
 
 def stamp_of(graph: Graph, node: str, objective: Objective, data: Sequence[VoxelIndex]) -> Stamp:

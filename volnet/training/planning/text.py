@@ -54,13 +54,15 @@ def _target(survey: Survey, plan: Plan) -> list[str]:
 
 
 def _augment(survey: Survey, depth: int) -> list[str]:
-    lines = ["intensity: 0.1"]
+    lines = [f"intensity: {0.25 if survey.thickness and not survey.dark_ground else 0.1}"]
     if survey.serial and depth > 1:
         lines += ["misalign: 0.1  # chances of the faults that sections have", "missing: 0.05", "blur: 0.05"]
-    lines.append("rotate: 0.5  # the chance of a turn about z, besides flips and transposes")
+    lines.append(
+        f"rotate: {0.7 if survey.thickness else 0.5}  # the chance of a turn about z, besides flips and transposes"
+    )
     lines.append("elastic: 0.5  # the chance of a smooth warp")
     if survey.thickness:
-        lines.append("zoom: 1.4  # objects differ in size")
+        lines += ["zoom: 1.4  # objects differ in size", "mirror: 0.4  # and many are cut by a stack's faces"]
     if survey.light:
         lines.append("transpose: false  # light blurs most along z")
     if survey.dark_ground:
@@ -71,7 +73,7 @@ def _augment(survey: Survey, depth: int) -> list[str]:
 def _spec_text(survey: Survey, plan: Plan, sources: Sequence[Mapping[str, Any]], minutes: float) -> str:
     patch, item, key = plan_patch(plan, survey), "\n    ", "\n  "
     stride = f"{item}stride: {_flow(plan.stride)}  # the objects are large enough for coarser voxels"
-    on_objects = f"{key}on_objects: 0.5  # the share of patches that are placed on one"
+    on_objects = f"{key}on_objects: 0.4  # the share of patches that are placed on one"
     return f"""\
 # Planned by `volnet init`. `volnet describe` shows the net, and `volnet train` trains it.
 volnet: 1
@@ -95,7 +97,7 @@ train:
   minutes: {minutes:g}  # or `steps:`, with which a run repeats exactly
   patch: {_flow(patch)}  # the output's size in each step
   batch: {_BATCH}{on_objects * bool(survey.thickness)}
-  loss: {{bce: 1.0}}
+  loss: {{bce: 1.0{", dice: 0.5" * bool(survey.thickness)}}}
   optimizer: muon
   augment:
     {item.join(_augment(survey, patch[0]))}
