@@ -334,7 +334,7 @@ def test_real_volumes_pass_and_get_a_plan_that_fits(cli, shared, tmp_path, monke
     result = cli("init", labels.rpartition("/")[0] + "/raw", labels, "--out", tmp_path / "spec.yaml")
     spec = load_spec(tmp_path / "spec.yaml")
     assert "Warning" not in result.stderr
-    assert any(z for z, _, _ in spec.target.offsets) == (kind != "2D")
+    assert spec.target.per_section == (kind == "2D")
     serial = kind in ("2D", "sections")
     assert (spec.data.normalize.method == "section") == bool(spec.train.augment.misalign) == serial
 

@@ -149,7 +149,7 @@ def test_a_black_section_and_a_volume_smaller_than_the_net_train(write_spec, tra
         ({"raw": np.ones((2, 24, 40, 56), np.uint8)}, [], "has 2 channels"),
         ({"data": {"train": []}}, [], "nothing to train on"),
         ({}, ["--raw", "raw.npy"], "go together"),
-        ({}, ["--raw", "a.npy", "--raw", "b.npy", "--labels", "c.npy"], "NODE=VOLUME"),
+        ({}, ["--raw", "a.npy", "--raw", "b.npy", "--labels", "c.npy"], "once for each"),
         ({}, ["--region", "0:99,:,:"], "outside the volume"),
         ({}, ["--set", "train.loss=softmax"], 'needs output "output" to have "activation: softmax"'),
         ({}, ["--set", "train.loss={bse: 1}"], "bce"),

@@ -1,14 +1,14 @@
-"""The stacks that `--raw`, `--labels` and `--mask` name: one, several, or those of a pattern."""
+"""The stacks that `--raw`, `--labels` and `--mask` name: one, several, or those of a pattern or a folder."""
 
 import os
 from collections.abc import Sequence
 from pathlib import Path
 
 from volnet.errors import InputError
-from volnet.jobs.patterns import expand, is_pattern
+from volnet.jobs.patterns import expand, stacks_in
 from volnet.spec.training import Names
 from volnet.training.options import SpecOptions, Volumes
-from volnet.volumes import open_volume, relative_name
+from volnet.volumes import relative_name
 
 
 def stack_names(
@@ -32,15 +32,6 @@ def stack_names(
     return [{key: names[index] for key, names in listed.items()} for index in range(count)]
 
 
-def _expanded(name: str) -> list[str]:
-    """The stacks that a pattern names. One whose files are single sections is one stack."""
-    if not is_pattern(name):
-        return [name]
-    first, *_ = found = expand([name])
-    with open_volume(first) as volume:
-        return found if volume.info.shape[0] > 1 else [name]
-
-
 def _check_pairs(images: Sequence[Names], others: Sequence[Names]) -> None:
     """Patterns are paired in sorted order, so their files must be named alike, apart from a common part."""
 
@@ -53,7 +44,7 @@ def _check_pairs(images: Sequence[Names], others: Sequence[Names]) -> None:
     for image, other, own, theirs in zip(images, others, own_parts(images), own_parts(others), strict=True):
         if own != theirs:
             raise InputError(
-                f"The patterns would pair {image} with {other}, whose names do not match. Rename the files, "
+                f"That would pair {image} with {other}, whose names do not match. Rename the files, "
                 "or give --raw and --labels once for each pair."
             )
 
@@ -63,7 +54,11 @@ def _names(given: Volumes, nodes: Sequence[str], flag: str) -> list[Names]:
     if isinstance(given, tuple):
         pairs = [text.partition("=") for text in given]
         if not any(equals and node in nodes for node, equals, _ in pairs):  # a path may hold "=" too
-            return [relative_name(each, Path.cwd()) for name in given for each in _expanded(name)]
+            return [
+                relative_name(each, Path.cwd())
+                for name in given
+                for each in expand(stacks_in(name)) or [name]
+            ]
         given = {node: name for node, equals, name in pairs if equals}
         if len(given) < len(pairs):
             raise InputError(

@@ -55,7 +55,9 @@ def choose_background(affinities: Affinities, codes: np.ndarray, count: float) -
         found = known if (above := in_objects(affinities, level)) is None else above & known
         return np.count_nonzero(found & objects) / np.count_nonzero(found | objects)
 
-    merits = list(map(iou, _BACKGROUNDS)) - _doubt(_BACKGROUNDS, USUAL_BACKGROUND, count)
+    # Only a foreground is a probability. For balanced affinities, the usual level just breaks ties.
+    doubt = _doubt(_BACKGROUNDS, USUAL_BACKGROUND, 1e9 if affinities.foreground is None else count)
+    merits = list(map(iou, _BACKGROUNDS)) - doubt
     return _BACKGROUNDS[merits.argmax()]
 
 

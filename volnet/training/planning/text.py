@@ -57,9 +57,8 @@ def _augment(survey: Survey, depth: int) -> list[str]:
     lines = [f"intensity: {0.25 if survey.thickness and not survey.dark_ground else 0.1}"]
     if survey.serial and depth > 1:
         lines += ["misalign: 0.1  # chances of the faults that sections have", "missing: 0.05", "blur: 0.05"]
-    lines.append(
-        f"rotate: {0.7 if survey.thickness else 0.5}  # the chance of a turn about z, besides flips and transposes"
-    )
+    turns = 0.7 if survey.thickness else 0.5
+    lines.append(f"rotate: {turns}  # the chance of a turn about z, besides flips and transposes")
     lines.append("elastic: 0.5  # the chance of a smooth warp")
     if survey.thickness:
         lines += ["zoom: 1.4  # objects differ in size", "mirror: 0.4  # and many are cut by a stack's faces"]
