@@ -132,8 +132,11 @@ def test_a_chunk_that_the_sample_missed(monkeypatch, kind, ending):
 def test_a_local_store_that_has_no_chunk(kind):
     for path in store(kind):
         path.unlink()
-    with pytest.raises(InputError, match=r"no chunk is found.*@sparse"):
-        read_volume("v")
+    if kind.startswith(("zarr", "n5")):  # as their libraries save an array of zeros
+        np.testing.assert_array_equal(read_volume("v"), 0 * DATA)
+    else:
+        with pytest.raises(InputError, match=r"no chunk is found.*@sparse"):
+            read_volume("v")
     np.testing.assert_array_equal(read_volume("v@sparse"), 0 * DATA)
 
 
@@ -244,7 +247,7 @@ def test_an_empty_volume_reads_where_that_can_be_told(serve):
     write_volume("own.zarr", 0 * DATA)
     write_volume("own.n5", 0 * DATA)
     own = ("own.precomputed", "own.zarr", "own.zarr/0", "own.n5", serve() + "own.precomputed")
-    for name in (*own, "v@sparse", serve() + "v@sparse"):
+    for name in (*own, "v", serve() + "v@sparse"):
         np.testing.assert_array_equal(read_volume(name), 0 * DATA)
 
 
@@ -266,8 +269,7 @@ def test_a_shape_past_the_limit(cli, refused, name, side, stored):
         if stored:
             array[0, 0, 0] = 1
     for command in (["segment", name, "o.h5"], ["evaluate", name, name], ["convert", name, "o.h5"]):
-        limit = f"is 10^{16 if stored else 13} voxels"
-        assert (limit if stored or name == "v.h5" else "no chunk is found") in refused(*command)
+        assert f"is 10^{16 if stored else 13} voxels" in refused(*command)
     cli("convert", f"{name}@sparse", "o.h5", "--region", "0:2,0:3,0:4")
     assert read_volume("o.h5").sum() == stored
 

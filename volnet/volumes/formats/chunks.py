@@ -141,13 +141,24 @@ class Chunks:
         batches = [cells[at : at + PROBED_AT_ONCE] for at in range(0, len(cells), PROBED_AT_ONCE)]
         return [[tuple(size // 2 for size in self.grid)], *batches]
 
-    def source(self, name: VolumeName, attrs: Mapping[str, Any], levels: Iterable["Chunks"]) -> Source:
-        """`levels` are those of its pyramid. Only volnet's record can show that no chunk was ever stored."""
+    def source(
+        self,
+        name: VolumeName,
+        attrs: Mapping[str, Any],
+        levels: Iterable["Chunks"],
+        *,
+        may_be_empty: bool = True,
+    ) -> Source:
+        """`levels` are those of its pyramid.
+
+        Zarr and N5 store no chunk of zeros, so a folder without any may be whole. volnet's record tells.
+        """
         store, array, record = self.store, self.array, read_record(attrs.get("volnet"), name)
         empty = not (name.sparse or self.any_stored())
         may_be_missed = store.remote and math.prod(self.grid) > PROBED_CHUNKS
-        if empty and (not record or (record.get("chunk_files") and not may_be_missed)):
-            other = next((each.store.location for each in levels if each.any_stored()), None)
+        other = empty and next((each.store.location for each in levels if each.any_stored()), None)
+        doubted = other or store.remote or not may_be_empty
+        if empty and (record.get("chunk_files") and not may_be_missed if record else doubted):
             remedy = f"Name a level that has some, such as {other}" if other else "Copy or write it again"
             raise InputError(
                 f"{name}: no chunk is found in {store.location}. {remedy}, or add @sparse to the name if it "

@@ -77,7 +77,9 @@ def read(name: VolumeName, options: ReadOptions) -> Source:
     scales = (info := store.json("info") or {})["scales"]
     index = int(np.argmin([np.prod(scale["resolution"]) for scale in scales])) if named is None else named
     levels = (_chunks(store, *each) for each in enumerate(scales))
-    source = _chunks(store, index, scales[index]).source(name, info if index == 0 else {}, levels)
+    source = _chunks(store, index, scales[index]).source(
+        name, info if index == 0 else {}, levels, may_be_empty=False
+    )
     source.axes, source.scale = "czyx", scales[index]["resolution"][::-1]
     if any(start := scales[index].get("voxel_offset", ())):
         source.origin = np.multiply(start[::-1], source.scale).tolist()
