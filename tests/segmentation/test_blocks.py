@@ -1,5 +1,6 @@
 """Segmentation in blocks against the same in memory."""
 
+import contextvars
 import json
 import re
 
@@ -13,6 +14,7 @@ from scipy import ndimage
 
 from volnet import InputError, affinities_from_labels, evaluate, read_volume, segment, write_volume
 from volnet.geometry import Box
+from volnet.kernels.graph import running
 from volnet.segmentation.budget import LIBRARY_BYTES, fit_block
 from volnet.segmentation.joining import Joined
 from volnet.segmentation.source import Source
@@ -289,3 +291,10 @@ def test_a_dry_run_plans_a_million_blocks_and_writes_nothing(cli, levels, tmp_pa
 def test_arrays_and_files_are_not_mixed(levels, call):
     with pytest.raises(InputError, match="names"):
         call(levels)
+
+
+def test_a_jobs_threads_can_be_given_up_in_another_thread():
+    setting, own = running.using_threads(977), contextvars.Context()
+    own.run(setting.__enter__)
+    contextvars.Context().run(setting.__exit__, None, None, None)
+    assert own.run(running.thread_count) == 977 != running.thread_count()

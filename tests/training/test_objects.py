@@ -199,3 +199,11 @@ def test_nuclei_with_no_labelled_background_are_refused(cli, stacks, zero):
     assert "--region" in cli("train", *stacks, "--zero", zero, code=2).stderr
     cli("train", *stacks, "--region", ":,:,:40", "--zero", "background", "--steps", 1, *SMALL)
     cli("init", *stacks[1::2], "--zero", zero, "--trust-labels")
+
+
+def test_all_gaps_between_single_painted_sections_are_unpainted(cli, shared, tmp_path):
+    labels = volnet.read_volume(f"{shared}/data/nuclei.h5:/plant_a/labels")
+    labels[np.arange(100) % 20 != 10] = 0
+    np.save(tmp_path / "l.npy", labels)
+    names = f"{shared}/data/nuclei.h5:/plant_a/raw", tmp_path / "l.npy"
+    assert "95 of the 100 planes" in cli("init", *names, "--out", tmp_path / "s.yaml").stderr

@@ -39,11 +39,12 @@ def index_type(count: int) -> type[np.signedinteger]:
 @contextlib.contextmanager
 def using_threads(threads: int | None) -> Iterator[None]:
     """Run the kernels called inside on this many threads. None changes nothing."""
-    token = _threads.set(threads or _threads.get() or usable_cores())
+    before = _threads.get()
+    _threads.set(threads or before or usable_cores())
     try:
         yield
     finally:
-        _threads.reset(token)
+        _threads.set(before)  # not by a token, since a worker's job may be closed in another thread
 
 
 def thread_count() -> int:

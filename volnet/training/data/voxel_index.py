@@ -131,13 +131,17 @@ def _unpainted_planes(voxels: VoxelIndex, axis: int) -> np.ndarray:
     found = np.zeros(len(counts), bool)
     runs = np.flatnonzero(np.diff((counts == 0) & (known > 0), prepend=False, append=False)).reshape(-1, 2)
     usual = np.median(counts[counts > 0]) if counts.any() else np.inf
-    for start, stop in runs[runs[:, 1] - runs[:, 0] >= _THINNEST[axis]]:
+    runs = runs[runs[:, 1] - runs[:, 0] >= _THINNEST[axis]]
+    for start, stop in runs:
         found[start:stop] = any(
             0 <= last < len(counts)
             and counts[last] >= usual / 2
             and _ends_abruptly(stack, axis, last, step, counts[last] >= known[last] / 2)
             for last, step in ((start - 1, 1), (stop, -1))
         )
+    if 2 * found[runs[:, 0]].sum() > len(runs):  # whoever skipped most gaps skipped the others too
+        for start, stop in runs:
+            found[start:stop] = True
     if found.any():
         planes = f"{found.sum()} of the {len(found)} planes along {'zyx'[axis]}"
         log.info("In %s, %s were not painted. They are left out.", stack.name, planes)
