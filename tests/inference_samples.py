@@ -8,6 +8,7 @@ from scipy import ndimage
 
 import volnet
 from volnet.geometry import Box
+from volnet.inference.predict import Predictor
 from volnet.network.model import Model, write_model
 from volnet.network.module import Network
 from volnet.spec.load import parse_spec
@@ -106,3 +107,17 @@ def infer(folder, name, source="in.npy", **options):
     """Run the model that was saved in `folder`, in plain PyTorch unless told, and read the result."""
     volnet.infer(folder / "model", folder / source, folder / name, **({"engine": "direct"} | options))
     return volnet.read_volume(folder / name)
+
+
+def interrupt_at_block(monkeypatch, number):
+    """Press Ctrl-C as that block, counted from 1, begins. Returns the list of the blocks that have begun."""
+    computed, compute = [], Predictor.compute
+
+    def interrupted(*args):
+        computed.append(args[1])
+        if len(computed) == number:
+            raise KeyboardInterrupt
+        return compute(*args)
+
+    monkeypatch.setattr(Predictor, "compute", interrupted)
+    return computed

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from inference_samples import save_membrane_finder, tissue
+from inference_samples import interrupt_at_block, save_membrane_finder, tissue
 
 import volnet
 from volnet.inference import loaded
@@ -77,15 +77,7 @@ def test_bad_files_are_named_at_the_end_and_the_others_are_done(predict):
 
 
 def test_an_interrupted_batch_keeps_what_is_done_and_leaves_nothing_else(predict, monkeypatch):
-    computed, compute = [], Predictor.compute
-
-    def interrupted(*args):
-        computed.append(args[1])
-        if len(computed) == 3:
-            raise KeyboardInterrupt
-        return compute(*args)
-
-    monkeypatch.setattr(Predictor, "compute", interrupted)
+    interrupt_at_block(monkeypatch, 3)
     predict("in/*.tif", "out/{name}.h5", code=130)
     assert listed("out") == ["a b.h5", "c.1.h5"]
     assert list(predict("in/*.tif", "out/{name}.h5")[0].values()) == ["skipped", "skipped", "done"]

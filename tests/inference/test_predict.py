@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tifffile
-from inference_samples import chain, conv, save_membrane_finder, save_model, tissue
+from inference_samples import chain, conv, interrupt_at_block, save_membrane_finder, save_model, tissue
 
 import volnet
 from volnet.inference.labels.stores import InFiles
@@ -128,15 +128,7 @@ def test_a_finished_output_is_kept_and_a_stale_one_refused(monkeypatch):
 
 
 def test_an_interrupted_job_goes_on_with_the_blocks_that_are_missing(monkeypatch):
-    computed, compute = [], Predictor.compute
-
-    def counted(*args):
-        computed.append(args[1])
-        if len(computed) == 5:
-            raise KeyboardInterrupt
-        return compute(*args)
-
-    monkeypatch.setattr(Predictor, "compute", counted)
+    computed = interrupt_at_block(monkeypatch, 5)
     with pytest.raises(KeyboardInterrupt):
         predict(block=(6, 12, 16))
     labels = predict()

@@ -26,7 +26,7 @@ from volnet.kernels import graph as kernels
 from volnet.options import BLOCK, MASK, MEMORY, REGION, REGION_OF, THREADS, option, takes, text
 from volnet.progress import Progress, silent
 from volnet.segmentation import budget
-from volnet.segmentation.job_options import LabelOptions
+from volnet.segmentation.job_options import SegmentationOptions
 from volnet.segmentation.methods.base import Method
 from volnet.segmentation.source import Source
 from volnet.volumes import Name, align, as_labels, as_mask, crop, open_volume, resolve_region
@@ -41,7 +41,7 @@ _FOR_ARRAYS = ("threshold", "layout", "offsets", "mask", "fragments", "threads",
 
 
 @dataclass(frozen=True)
-class SegmentOptions(LabelOptions):
+class SegmentOptions(SegmentationOptions):
     mask: Any = MASK.field(help="Segment only where this is not 0. The rest gets label 0.")
     threads: int | None = THREADS.field()
     graph: str | None = option(

@@ -22,7 +22,7 @@ def _parse_threshold(given: Any) -> Any:
 
 
 @dataclass(frozen=True)
-class LabelOptions(Options):
+class SegmentationOptions(Options):
     threshold: float | tuple[float, ...] = THRESHOLDS.field(parse=_parse_threshold)
     segmenting: SegmentingOptions = SegmentingOptions()
     layout: str | None = LAYOUT.field()

@@ -15,7 +15,7 @@ from volnet.jobs.templates import Template
 from volnet.jobs.volume_output import VolumeOutput
 from volnet.kernels.graph.running import index_type
 from volnet.segmentation import graph_file
-from volnet.segmentation.job_options import LabelOptions
+from volnet.segmentation.job_options import SegmentationOptions
 from volnet.segmentation.recipes import Recipes
 from volnet.volumes import Name, VolumeInfo, WriteOptions, parse_name
 from volnet.volumes.partial import DEFAULT_DATASET, place_of
@@ -45,7 +45,7 @@ def add_outputs(
     names: dict[float, str],
     info: VolumeInfo,
     recipes: Recipes,
-    options: LabelOptions,
+    options: SegmentationOptions,
     *,
     writing: WriteOptions,
     block: Triple | None,

@@ -31,7 +31,8 @@ class Plan(NamedTuple):
     widths: tuple[int, ...]
     kernels: list[Triple]
     pools: list[Triple]
-    target: dict[str, Any]
+    reach: list[Any]
+    """The target's `rim` for objects on a background, and else its `offsets`."""
     patch_voxels: int
 
 
@@ -39,8 +40,8 @@ def plan_net(survey: Survey, minutes: float) -> Plan:
     size, flat = np.array(survey.voxel_size), survey.shape[0] == 1
     if survey.thickness is None:
         kernels, pools = _levels(size, survey.shape, 4 if min(size) < _FINE or flat else 3)
-        target = {"type": "affinities", "offsets": _offsets(survey.voxel_size, survey.per_section)}
-        return Plan((1, 1, 1), _WIDTHS[: len(kernels)], kernels, pools, target, _PATCH_VOXELS)
+        offsets = _offsets(survey.voxel_size, survey.per_section)
+        return Plan((1, 1, 1), _WIDTHS[: len(kernels)], kernels, pools, offsets, _PATCH_VOXELS)
     # The narrowest axis counts, but for sections so thick that an object fills only one or two.
     counted = [not survey.per_section and survey.thickness[0] >= 4, True, True]
     diameter = np.multiply(survey.thickness, size)[counted].min() / size
@@ -52,9 +53,7 @@ def plan_net(survey: Survey, minutes: float) -> Plan:
     rim = np.maximum(diameter * min(_RIM, WIDEST_RIM / diameter.max()), 1).round(1)
     rim[0] *= not survey.per_section
     voxels = min(_PATCH_VOXELS * int(stride.prod()), _MOST_PATCH_VOXELS) // (2 if minutes < _SHORT else 1)
-    return Plan(
-        triple(stride), _WIDTHS[:levels], kernels, pools, {"type": "objects", "rim": rim.tolist()}, voxels
-    )
+    return Plan(triple(stride), _WIDTHS[:levels], kernels, pools, rim.tolist(), voxels)
 
 
 def _levels(spacing: np.ndarray, shape: Triple, count: int) -> tuple[list[Triple], list[Triple]]:

@@ -48,9 +48,9 @@ def _target(survey: Survey, plan: Plan) -> list[str]:
     flat = "  # the labels are 2D" * survey.per_section
     if survey.thickness:
         kind = "type: objects  # the foreground, and a depth that parts objects which touch"
-        return [kind, f"rim: {_flow(plan.target['rim'])}{flat}"]
+        return [kind, f"rim: {_flow(plan.reach)}{flat}"]
     kind = "type: affinities  # between neighbours, and further apart, which helps the net to learn shapes"
-    return [kind, f"offsets: {_flow(plan.target['offsets'])}{flat}"]
+    return [kind, f"offsets: {_flow(plan.reach)}{flat}"]
 
 
 def _augment(survey: Survey, depth: int) -> list[str]:
