@@ -124,11 +124,15 @@ def read_nearest(other: Volume, scale: np.ndarray, shift: np.ndarray, box: Box) 
     """The values of `other` at the centres of the reference's voxels in `box`, or 0 where it has none."""
     array = np.zeros(other.info.shape_of(box), other.info.dtype)
     if (inside := box.intersect(covered_by(other, scale, shift))).size:
-        centres = (np.arange(span.start, span.stop) + 0.5 for span in inside.slices)
-        axes = zip(centres, shift, scale, other.info.shape, strict=True)
-        nearest = [((at - start) // step).astype(int).clip(0, n - 1) for at, start, step, n in axes]
-        array[..., *inside.relative_to(box).slices] = gather(other, nearest)
+        array[..., *inside.relative_to(box).slices] = read_clamped(other, scale, shift, inside)
     return array
+
+
+def read_clamped(other: Volume, scale: np.ndarray, shift: np.ndarray, box: Box) -> np.ndarray:
+    """As `read_nearest`, with the outermost values of `other` repeated beyond it."""
+    centres = (np.arange(start, stop) + 0.5 for start, stop in zip(box.start, box.stop, strict=True))
+    axes = zip(centres, shift, scale, other.info.shape, strict=True)
+    return gather(other, [((at - start) // step).astype(int).clip(0, n - 1) for at, start, step, n in axes])
 
 
 def resolve_region(

@@ -1,5 +1,6 @@
 """Take a job's inputs to the model's voxel size, and its labels back to the image's own grid."""
 
+import functools
 import logging
 from collections.abc import Callable
 
@@ -10,9 +11,8 @@ from volnet.geometry import Box, Spacing, format_shape, spacing, triple
 from volnet.inference.sources import Inputs, describe_voxel_sizes, needed_voxel_size
 from volnet.network.model import Model
 from volnet.volumes import View, Volume, align, crop
-from volnet.volumes.alignment import covered_by, placement
+from volnet.volumes.alignment import covered_by, placement, read_clamped
 from volnet.volumes.resampling import resampled
-from volnet.volumes.views import gather
 
 # Beyond this, a file's voxel size is more likely a printer's resolution, or in the wrong unit.
 LARGEST_FACTOR = 16
@@ -64,11 +64,7 @@ class Resampling:
     def back(self, labels: Volume) -> Volume:
         """Labels of the resampled image, or of a part of it, on the voxels of the region that they cover."""
         scale, shift = placement(self.first, labels)
-
-        def extended(box: Box) -> np.ndarray:
-            axes = zip(box.start, box.stop, shift, scale, labels.info.shape, strict=True)
-            return gather(labels, [_nearest(*axis) for axis in axes])
-
+        extended = functools.partial(read_clamped, labels, scale, shift)
         image, dtype = self.image.info, labels.info.dtype
         whole = View(labels, self.first.info.replace(dtype=dtype, channels=None, chunks=None), extended)
         returned = resampled(whole, image.voxel_size, shape=image.shape, labels=True)
@@ -84,10 +80,6 @@ class Resampling:
     def _masked(self, read: Callable[[Box], np.ndarray]) -> Callable[[Box], np.ndarray]:
         mask = self.mask
         return read if mask is None else lambda box: read(box) * mask.read(box)
-
-
-def _nearest(start: int, stop: int, shift: float, scale: float, length: int) -> np.ndarray:
-    return ((np.arange(start, stop) + 0.5 - shift) // scale).astype(int).clip(0, length - 1)
 
 
 def _with_voxel_size(volume: Volume, size: Spacing) -> Volume:
