@@ -19,6 +19,7 @@ ROWS = [
     {"training"},
     {"inference", "report"},
     {"metrics"},
+    {"objects"},
     {"network", "segmentation"},
     {"spec"},
     {"targets"},

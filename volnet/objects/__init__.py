@@ -1,0 +1,1 @@
+"""From labels to their objects: tables, meshes and skeletons."""
