@@ -17,8 +17,9 @@ from .console import progress_bar
 def command(inputs: tuple[str, ...], output: str, **given: Any) -> None:
     """Copy volumes into another format, with their voxel size and offset.
 
-    The output's name says its format: .h5, .zarr, .n5, .precomputed, .tif, .mrc, .npy, .raw, a folder for
-    TIFF slices, or 'folder/*.png'. A volume of any size is streamed, and an interrupted copy resumes.
+    The output's name says its format: .h5, .zarr, .n5, .precomputed, .tif, .mrc, .nii.gz, .npy, .raw, a
+    folder for TIFF slices, or 'folder/*.png'. A volume of any size is streamed, and an interrupted copy
+    resumes.
 
     \b
     Examples:

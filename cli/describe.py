@@ -9,6 +9,7 @@ import click
 from volnet.commands.describe import DescribeOptions, describe
 from volnet.geometry import format_shape
 from volnet.machine import format_bytes
+from volnet.volumes.orientation import ORIENTATION, Orientation
 
 from . import options
 from .console import print_json, print_table, progress_bar
@@ -106,6 +107,7 @@ def _volume_rows(facts: Facts) -> Rows:
     if offset:
         yield ["offset", f"{', '.join(f'{start:.12g}' for start in offset)} {'nm' if size else 'voxels'}"]
     for key, value in facts["attrs"].items():  # offsets as --offsets takes them, and anything else as it is
+        value = Orientation(**value) if key == ORIENTATION else value
         nested = isinstance(value, list) and all(isinstance(row, list) for row in value)
         yield [key, " ".join(",".join(map(str, row)) for row in value) if nested else str(value)]
 

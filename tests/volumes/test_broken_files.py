@@ -75,6 +75,8 @@ WRITERS = {
     "v.raw": write_volume,
     "v.npy": np.save,
     "v.mrc": write_volume,
+    "v.nii": write_volume,
+    "v.nii.gz": write_volume,
     "v.tif": write_volume,
     "v.ome.tif": write_volume,
     "shaped.tif": tifffile.imwrite,

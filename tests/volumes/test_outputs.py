@@ -31,6 +31,7 @@ NAMES = [
     "o.precomputed",
     "o.tif",
     "o.mrc",
+    "o.nii.gz",
     "o/",
     "o/*.png",
 ]

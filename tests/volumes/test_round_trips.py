@@ -33,6 +33,8 @@ FORMATS = [
     ("v.ome.tif", DTYPES, {}),
     ("v.btf", DTYPES, {}),
     ("v.mrc", MRC, {}),
+    ("v.nii", [name for name in DTYPES if name != "float16"], {}),
+    ("v.nii.gz", ["uint8", "float32"], {}),
     ("v/", DTYPES, {}),
     ("v/s*.png", ["uint8", "uint16"], {}),
 ]

@@ -10,7 +10,7 @@ from pathlib import Path
 from volnet.errors import InputError
 from volnet.volumes import AS_STATED, Name, parse_name
 from volnet.volumes.formats import NO_FORMAT
-from volnet.volumes.names import enclosing_store, format_of_folder, format_of_suffix
+from volnet.volumes.names import ENDING, enclosing_store, format_of_folder, format_of_suffix
 from volnet.volumes.time_series import open_series
 
 # What the system and volnet leave beside people's files. Hidden ones are left out too.
@@ -59,7 +59,7 @@ def _is_slice(name: str) -> bool:
 
 
 def _picks(text: str) -> str:
-    return "".join(re.findall(r"(?:@(?:[ct]=[^/\\.@]*|sparse))+\Z", text))
+    return "".join(re.findall(rf"(?:{ENDING})+\Z", text))
 
 
 def _matches(pattern: Name) -> list[str]:

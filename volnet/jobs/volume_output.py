@@ -24,6 +24,7 @@ from volnet.progress import Progress, Update, silent
 from volnet.volumes import AS_STATED, AS_USUAL, Name, VolumeInfo, WriteOptions, output_format, parse_name
 from volnet.volumes.freshness import sampled, volumes_of
 from volnet.volumes.inputs import inputs_named, inputs_of, refuse_inputs
+from volnet.volumes.orientation import with_orientation
 from volnet.volumes.partial import DEFAULT_DATASET
 
 BLOCK_FILES = "parcels"  # as version 1 named their folder
@@ -66,6 +67,7 @@ class VolumeOutput(StagedOutput):
                     "or write .zarr."
                 )
         ome_origin = next((each.info.ome_origin for each in volumes if each.info.ome_origin), None)
+        info = with_orientation(info, volumes[0].info) if volumes else info
         self._stored = writer.storable(info).replace(ome_origin=ome_origin)
         super().__init__(writer, _with_storage(sampled(recipe), options), cluster)
         self.planned.info, self.planned.dataset = self._stored, target.dataset

@@ -10,6 +10,7 @@ from volnet.geometry import Box, format_shape, parse_region, triple
 from volnet.volumes.names import Name
 from volnet.volumes.opening import open_volume
 from volnet.volumes.options import AS_STATED, ReadOptions
+from volnet.volumes.orientation import oriented_placement, with_orientation
 from volnet.volumes.views import gather, read_padded
 from volnet.volumes.volume import View, Volume
 
@@ -23,10 +24,13 @@ def placement(reference: Volume, other: Volume) -> tuple[np.ndarray, np.ndarray]
     """The size of `other`'s voxels, and where its first one starts, both in voxels of `reference`."""
     ours, theirs = reference.info, other.info
     size = np.array(ours.voxel_size or theirs.voxel_size or (1, 1, 1), float)
-    scale = np.divide(theirs.voxel_size or size, size)
+    oriented = oriented_placement(reference, other)
+    scale = oriented[0] if oriented else np.divide(theirs.voxel_size or size, size)
     scale[np.isclose(scale, 1, rtol=SIZE_TOLERANCE)] = 1
     if ours.shape[0] == theirs.shape[0] == 1:
         scale[0] = 1  # a lone section's thickness places nothing
+    if oriented:
+        return scale, oriented[1].round(3)  # the affines were float32
     only_one = f"Only one of {reference.name} and {other.name}"
     unscaled = bool((scale == 1).all())
     translated = bool(ours.ome_origin and theirs.ome_origin)  # so that no offset means 0
@@ -105,6 +109,7 @@ def align(reference: Volume, other: Volume, *, resample: bool = False) -> tuple[
     size = ours.voxel_size or other.info.voxel_size
     offset = ours.offset if size == ours.voxel_size else other.info.offset
     info = other.info.replace(shape=ours.shape, voxel_size=size, offset=offset, ome_origin=ours.ome_origin)
+    info = with_orientation(info, ours)
     if exact:
         back = triple(-np.round(shift).astype(int))
         if not any(back) and ours.shape == other.info.shape:

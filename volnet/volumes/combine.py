@@ -9,6 +9,7 @@ import numpy as np
 from volnet.errors import InputError
 from volnet.geometry import Box, Spacing, format_shape, triple
 from volnet.volumes.alignment import SIZE_TOLERANCE
+from volnet.volumes.orientation import oriented_placement
 from volnet.volumes.views import position
 from volnet.volumes.volume import View, Volume, VolumeInfo
 
@@ -39,6 +40,8 @@ def _refuse_unlike(first: Volume, volume: Volume, info: VolumeInfo, free: str | 
         raise unlike("has voxels of {} nm", lambda each: format_shape(each.voxel_size), remedy)
     if free in (None, "c") and differ(info.offset, other.offset):
         raise unlike("starts at {}", lambda each: format_shape(each.offset), "They must cover one region.")
+    if (placed := oriented_placement(first, volume)) and free in (None, "c") and abs(placed[1]).max() > 0.5:
+        raise InputError(f"{volume.name} lies elsewhere than {first.name}. They must cover one region.")
     keys = [key for key in ("offsets", "layout") if other.attrs.get(key) != info.attrs.get(key)]
     if keys and free != "c":
         remedy = "Give --to-layout volnet."

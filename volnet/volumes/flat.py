@@ -23,17 +23,27 @@ EAGER_BYTES = 128 << 10
 
 
 class FlatArray:
+    """`file` stands for the content of `path`, if that is compressed, and a seek in it costs `call_bytes`."""
+
     def __init__(
-        self, path: Path, shape: Sequence[int], dtype: np.dtype, offset: int = 0, mode: str = "r"
+        self,
+        path: Path,
+        shape: Sequence[int],
+        dtype: np.dtype,
+        offset: int = 0,
+        mode: str = "r",
+        *,
+        file: io.RawIOBase | None = None,
+        call_bytes: int = CALL_BYTES,
     ) -> None:
-        self.shape, self.dtype, self.offset = tuple(shape), dtype, offset
+        self.shape, self.dtype, self.offset, self._call_bytes = tuple(shape), dtype, offset, call_bytes
         self.strides = [math.prod(self.shape[axis + 1 :]) * dtype.itemsize for axis in range(len(shape))]
         claimed, held = offset + math.prod(shape) * dtype.itemsize, path.stat().st_size
-        if held < claimed:
+        if held < claimed and not file:
             need = f"{format_shape(shape)} {dtype.name} voxels need {claimed} bytes"
             raise truncated(path, f"{need}, and it has {held}")
-        self._file = io.FileIO(path, mode)
-        self._lock = threading.Lock()
+        self._file = file or io.FileIO(path, mode)
+        self.lock = threading.Lock()
 
     def source(self, axes: str | None = None, **details: Any) -> Source:
         return Source(self.shape, self.dtype, self.read, axes, close=self.close, **details)
@@ -59,7 +69,7 @@ class FlatArray:
         # Short rows are cheaper to read together with the gaps between them.
         inner = min(
             (k for k in range(array.ndim) if self._is_solid(sizes, k) or self._span(sizes, k) <= SPAN_BYTES),
-            key=lambda k: math.prod(sizes[:k]) * (self._span(sizes, k) + CALL_BYTES),
+            key=lambda k: math.prod(sizes[:k]) * (self._span(sizes, k) + self._call_bytes),
         )
         span = None if self._is_solid(sizes, inner) else np.empty(self._span(sizes, inner), np.uint8)
         for start, piece in self._pieces(index, array, inner):
@@ -82,7 +92,7 @@ class FlatArray:
 
     def _transfer(self, start: int, piece: np.ndarray, *, write: bool) -> None:
         rest = piece.reshape(-1).view(np.uint8).data
-        with self._lock:
+        with self.lock:
             self._file.seek(start)
             while rest:
                 if not (count := self._file.write(rest) if write else self._file.readinto(rest)):

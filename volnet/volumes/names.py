@@ -12,6 +12,7 @@ from volnet.volumes.formats import Format
 
 Name = str | os.PathLike[str]
 
+ENDING = r"@(?:[ct]=[^/\\.@]*|sparse|unoriented)"
 _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+]+)://")  # at least two letters, because C: is a drive
 _CHANNELS = re.compile(r"([0-9]{1,9})|([0-9]{0,9}):([0-9]{0,9})")
 
@@ -21,7 +22,7 @@ class VolumeName:
     """`location` is a path, a glob or an address. `format` is set where a prefix such as `n5://` gave it.
 
     `besides` is a path within the file or store that does not count where its only array is meant.
-    `channels`, `time` and `sparse` are what `@c=`, `@t=` and `@sparse` said.
+    `channels`, `time`, `sparse` and `unoriented` are what `@c=`, `@t=`, `@sparse` and `@unoriented` said.
     """
 
     text: str
@@ -32,6 +33,7 @@ class VolumeName:
     besides: str | None = None
     time: int | None = None
     sparse: bool = False
+    unoriented: bool = False
 
     def __str__(self) -> str:
         return self.text
@@ -83,8 +85,8 @@ def parse_name(name: Name | VolumeName) -> VolumeName:
         raise InputError(f"A volume's name must be text or a path, and not {type(name).__name__}.")
     text = rest = os.fspath(name)
     picks: dict[str, Any] = {}
-    while not os.path.lexists(rest) and (ending := re.search(r"@([ct]=[^/\\.@]*|sparse)\Z", rest)):
-        rest, picks = rest[: ending.start()], picks | _parse_ending(text, ending[1])
+    while not os.path.lexists(rest) and (ending := re.search(rf"{ENDING}\Z", rest)):
+        rest, picks = rest[: ending.start()], picks | _parse_ending(text, ending[0][1:])
     format, _, rest = _split_prefix(rest)
     if not rest.strip() or re.search("[\0\ud800-\udc7f\udd00-\udfff]", rest):
         raise InputError(f"{text!r} is not a volume's name. Give a path such as em.h5:/raw or stack.tif.")
@@ -103,8 +105,8 @@ def parse_name(name: Name | VolumeName) -> VolumeName:
 
 def _parse_ending(text: str, ending: str) -> dict[str, Any]:
     kind, _, picked = ending.partition("=")
-    if kind == "sparse":
-        return {"sparse": True}
+    if kind in ("sparse", "unoriented"):
+        return {kind: True}
     if kind == "t":
         if not re.fullmatch("[0-9]{1,9}", picked):
             raise InputError(f'{text}: "@t={picked}" picks no time point. Write @t=0 for the first.')
@@ -151,7 +153,7 @@ def output_format(name: Name | VolumeName) -> Format:
     """The format in which an output of this name is written."""
     name = parse_name(name)
     store, slices = enclosing_store(name.location), formats.known()["slices"]
-    if name.channels is not None or name.time is not None or name.sparse:
+    if name.channels is not None or name.time is not None or name.sparse or name.unoriented:
         raise InputError(f"{name}: only an input can pick channels or a time point. Leave out the @ part.")
     if name.format:
         return name.format

@@ -6,7 +6,7 @@ import logging
 import math
 import shlex
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,8 @@ from volnet.files.recipe import fingerprint
 from volnet.geometry import Box, Spacing, format_shape, spacing, triple
 from volnet.volumes.formats import Format, blamed_on
 from volnet.volumes.names import VolumeName
-from volnet.volumes.options import ReadOptions
+from volnet.volumes.options import AS_STATED, ReadOptions
+from volnet.volumes.orientation import ORIENTATION, Orientation
 from volnet.volumes.volume import Volume, VolumeInfo
 
 log = logging.getLogger(__name__)
@@ -109,6 +110,8 @@ class StoredVolume(Volume):
             attrs["offsets"] = attrs["offsets"][self._channels]
         chunks = dict(zip(axes, source.chunks or (), strict=False))
         size, offset, ome_origin = _resolve_geometry(name, source, axes, options)
+        if (stated := attrs.pop(ORIENTATION, None)) and not name.unoriented:
+            attrs[ORIENTATION] = _resolve_orientation(Orientation(**stated), name, source, axes, size)
         self.info = VolumeInfo(
             triple(sizes.get(axis, 1) for axis in "zyx"),
             source.dtype,
@@ -210,6 +213,18 @@ def _by_axis(values: Sequence[float | None] | None, axes: str) -> list[float | N
         if values is not None and len(values) == len(letters):
             return [dict(zip(letters, values, strict=True)).get(axis) for axis in "zyx"]
     return None
+
+
+def _resolve_orientation(
+    stated: Orientation, name: VolumeName, source: Source, axes: str, size: Spacing | None
+) -> Orientation:
+    """With the axes and the voxel size that the user gave."""
+    stored = dict(zip(axes, source.axes or axes, strict=True))
+    if sorted(order := [stored.get(axis, axis) for axis in "zyx"]) == ["x", "y", "z"]:
+        stated = stated.transposed(["zyx".index(axis) for axis in order])
+    own = _resolve_geometry(name, source, axes, AS_STATED)[0]
+    stated = replace(stated, voxel_size=stated.voxel_size or own)  # `predict` may have taken the model's
+    return stated.resized(own, size) if size and size != own else stated
 
 
 def _resolve_geometry(

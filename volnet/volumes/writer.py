@@ -76,7 +76,7 @@ class Writer(ABC):
         """`info` as it is stored: one channel has no axis, and a type that the format lacks is widened."""
         if info.time_points and (not self.holds_time or (info.channels or 1) > 1):
             raise InputError(
-                f"{self.name}: volnet writes a time axis only for one channel, as .tif, .h5 or .zarr. "
+                f"{self.name}: volnet writes a time axis only for one channel, as .tif, .h5, .zarr or .nii. "
                 "For an output for each time point, put {t} in the name."
             )
         dtype = info.dtype

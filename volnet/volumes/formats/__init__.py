@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from volnet.volumes.source import Source
     from volnet.volumes.writer import Writer
 
-MODULES = ("hdf5", "zarr", "n5", "precomputed", "tiff", "picture", "npy", "mrc", "raw", "slices")
+MODULES = ("hdf5", "zarr", "n5", "precomputed", "tiff", "picture", "npy", "mrc", "nifti", "raw", "slices")
 
 
 def _unsupported(name: VolumeName, options: object) -> NoReturn:
