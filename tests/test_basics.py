@@ -76,6 +76,32 @@ def test_the_limits_of_a_container_or_batch_job_count(tmp_path, monkeypatch, mem
     assert (machine.usable_cores(), machine.usable_memory()) == (1, 2**20)
 
 
+@pytest.mark.parametrize(
+    ("caches", "kilobytes"),
+    [
+        (["1 Data 48K 00,11", "1 Instruction 64K 00,11", "2 Unified 2048K 00,11", "3 Unified 32768K ff,ff"],
+         (24, 1024, 2048)),
+        (["1 Data 64K 1", "2 Unified 1024K 1", "3 Unified 32768K ffffffff,ffffffff"], (64, 1024, 1024)),
+        (["1 Data", "2 Unified"], (32, 512, 2048)),
+    ],
+)  # fmt: skip
+def test_a_thread_counts_on_its_share_of_each_cache(tmp_path, monkeypatch, caches, kilobytes):
+    for index, cache in enumerate(caches):
+        (tmp_path / f"index{index}").mkdir()
+        for name, text in zip(("level", "type", "size", "shared_cpu_map"), cache.split(), strict=False):
+            (tmp_path / f"index{index}" / name).write_text(text + "\n")
+    monkeypatch.setattr(machine, "_CACHES", tmp_path)
+    monkeypatch.setattr(machine.sys, "platform", "linux")
+    assert machine.cache_sizes.__wrapped__() == tuple(size << 10 for size in kilobytes)
+
+
+def test_the_caches_of_a_mac_are_those_of_its_fast_cores(monkeypatch):
+    m1 = {"l1dcachesize": 128 << 10, "l2cachesize": 12 << 20, "cpusperl2": 4}
+    monkeypatch.setattr(machine, "_sysctl", lambda name: m1.get(name.removeprefix("hw.perflevel0."), 0))
+    monkeypatch.setattr(machine.sys, "platform", "darwin")
+    assert machine.cache_sizes.__wrapped__() == (128 << 10, 3 << 20, 3 << 20)
+
+
 def test_a_cache_that_cannot_be_written_moves_to_the_temporary_folder(tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     monkeypatch.setenv("VOLNET_CACHE", str(tmp_path / "file/cache"))

@@ -1,13 +1,15 @@
-"""What this process may use of the machine: cores, memory and a cache folder."""
+"""What this process may use of the machine: cores, their caches, memory and a cache folder."""
 
 import contextlib
 import ctypes
 import functools
+import itertools
 import os
 import re
 import sys
 import tempfile
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
@@ -15,6 +17,7 @@ from volnet.errors import InputError
 
 _CGROUP = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")
+_CACHES = Path("/sys/devices/system/cpu/cpu0/cache")
 
 
 @functools.cache
@@ -61,6 +64,50 @@ def usable_cores() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     quotas = _limits("", "cpu.max") + _limits("cpu", "cpu.cfs_quota_us", "cpu.cfs_period_us")
     return min([cores, _slurm_share()[0] or cores, *(-(-quota // period) for quota, period in quotas)])
+
+
+class CacheSizes(NamedTuple):
+    """The bytes of each level of data cache that a thread can count on while every core is busy."""
+
+    l1: int = 32 << 10
+    l2: int = 512 << 10
+    l3: int = 2 << 20
+
+
+def _linux_caches() -> dict[str, int]:
+    shares = {}
+    for folder in _CACHES.glob("index*"):
+        with contextlib.suppress(OSError, ValueError, InputError):  # some Arm boards state no sizes
+            names = "level", "type", "size", "shared_cpu_map"
+            level, kind, size, sharers = ((folder / name).read_text().strip() for name in names)
+            if kind != "Instruction":
+                shares[f"l{level}"] = parse_bytes(size) // (
+                    int(sharers.replace(",", ""), 16).bit_count() or 1
+                )
+    return shares
+
+
+def _sysctl(name: str) -> int:
+    """One of macOS's numbers, or 0."""
+    value, size = ctypes.c_int64(), ctypes.c_size_t(8)
+    read = ctypes.CDLL(None).sysctlbyname
+    read(name.encode(), ctypes.byref(value), ctypes.byref(size), None, ctypes.c_size_t(0))
+    return value.value
+
+
+def _macos_caches() -> dict[str, int]:
+    """Those of the fastest kind of core."""
+    stem = "hw.perflevel0."
+    shared = {n: _sysctl(f"{stem}{n}cachesize") // (_sysctl(f"{stem}cpusper{n}") or 1) for n in ("l2", "l3")}
+    return {"l1": _sysctl(f"{stem}l1dcachesize"), **shared}
+
+
+@functools.cache
+def cache_sizes() -> CacheSizes:
+    """This processor's caches, or common sizes where it states none. No level is below the one before."""
+    found = _macos_caches() if sys.platform == "darwin" else _linux_caches()
+    sizes = [found.get(level, 0) for level in CacheSizes._fields]
+    return CacheSizes(*itertools.accumulate(sizes, max)) if all(sizes[:2]) else CacheSizes()
 
 
 def usable_memory() -> int:
