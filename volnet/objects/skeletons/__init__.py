@@ -1,0 +1,1 @@
+"""Centre lines of objects: the value, its files, and how labels become it."""
