@@ -1,7 +1,8 @@
 import pytest
 import torch
 
-from volnet.training.muon import Muon, orthogonalised
+from volnet.training.muon import orthogonalised
+from volnet.training.optimizers import AdamW, Muon, Sgd
 
 
 def by_svd(matrix):
@@ -13,17 +14,37 @@ def by_svd(matrix):
     return (u * values @ v).float()
 
 
-@pytest.mark.parametrize("shape", [(9, 243), (33, 8), (16, 16)])
 @pytest.mark.parametrize("smallest", [1, 1e-2, 1e-6])
-def test_orthogonalising_equals_its_twin_by_svd(shape, smallest):
-    random = torch.Generator().manual_seed(0)
-    u, _, v = torch.linalg.svd(torch.randn(shape, generator=random), full_matrices=False)
-    matrix = u * smallest ** torch.linspace(0, 1, min(shape)) @ v * 1e-5
-    assert torch.linalg.matrix_norm(orthogonalised(matrix) - by_svd(matrix), 2) < 0.05
+def test_orthogonalising_equals_its_twin_by_svd(smallest):
+    random, matrices = torch.Generator().manual_seed(0), []
+    for shape in [(9, 243), (33, 8), (16, 16), (8, 20), (9, 10)]:
+        u, _, v = torch.linalg.svd(torch.randn(shape, generator=random), full_matrices=False)
+        matrices.append(u * smallest ** torch.linspace(0, 1, min(shape)) @ v * 1e-5)
+    for matrix, found in zip(matrices, orthogonalised(matrices), strict=True):
+        assert torch.linalg.matrix_norm(found - by_svd(matrix), 2) < 0.05
 
 
 def test_a_gradient_of_zeros_gives_no_step():
-    assert not orthogonalised(torch.zeros(8, 27)).any()
+    assert not orthogonalised([torch.zeros(8, 27)])[0].any()
+
+
+@pytest.mark.parametrize(
+    ("rule", "peer", "momentum"),
+    [(AdamW, torch.optim.AdamW, {"betas": (0.8, 0.99)}), (Sgd, torch.optim.SGD, {"momentum": 0.8})],
+)
+def test_a_rule_steps_and_remembers_as_pytorchs(rule, peer, momentum):
+    random = torch.Generator().manual_seed(2)
+    weight = torch.nn.Parameter(torch.randn(3, 5, generator=random))
+    twin, options = torch.nn.Parameter(weight.detach().clone()), {"lr": 0.02, "weight_decay": 0.1}
+    ours, theirs = (
+        rule([{"params": [weight], "momentum": 0.8, **options}]),
+        peer([twin], **momentum, **options),
+    )
+    for _ in range(3):
+        weight.grad = twin.grad = torch.randn(3, 5, generator=random)
+        ours.step()
+        theirs.step()
+    torch.testing.assert_close((weight, ours.state[weight]), (twin, theirs.state[twin]))
 
 
 def test_wide_kernels_follow_muon_and_the_rest_adamw():
@@ -31,9 +52,8 @@ def test_wide_kernels_follow_muon_and_the_rest_adamw():
     shapes = [(9, 8, 1, 3, 2), (9, 1, 3, 3, 3), (9,)]
     weights = [torch.nn.Parameter(torch.randn(shape, generator=random)) for shape in shapes]
     twins = [torch.nn.Parameter(weight.detach().clone()) for weight in weights]
-    options = {"betas": (0.8, 0.99), "weight_decay": 0.1}
-    muon = Muon([{"params": weights, "lr": 0.02, "base_lr": 0.02, **options}], fused=True)
-    adamw, momentum = torch.optim.AdamW(twins[1:], lr=0.02 / 6, **options), 0
+    muon = Muon([{"params": weights, "lr": 0.02, "momentum": 0.8, "weight_decay": 0.1}])
+    adamw, momentum = torch.optim.AdamW(twins[1:], 0.02 / 6, (0.8, 0.99), weight_decay=0.1), 0
     for _ in range(3):
         for weight, twin in zip(weights, twins, strict=True):
             twin.grad = torch.randn(weight.shape, generator=random)

@@ -32,8 +32,10 @@ class AffinityTarget(NeighbourTarget):
         inside, painted, objects = codes != UNKNOWN, codes >= 0, codes > 0
         for channel, offset in enumerate(self.offsets):
             near, far = edge_ends(codes.shape, offset)
-            joined[channel][near] = (codes[near] == codes[far]) & objects[near]
-            known[channel][near] = inside[near] & inside[far] & (painted[near] | painted[far])
+            other = np.full_like(codes, UNKNOWN)  # whole arrays compare far more quickly than views
+            other[near] = codes[far]
+            joined[channel] = (codes == other) & objects
+            known[channel] = inside & (other != UNKNOWN) & (painted | (other >= 0))
         return joined, known
 
     def moved(self, symmetry: Symmetry, channels: int) -> list[Shifted] | None:

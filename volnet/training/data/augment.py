@@ -5,6 +5,7 @@ affinity channel ever needs to be moved. Sections are planes of one z in the pat
 """
 
 import math
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -46,11 +47,11 @@ class Placement:
         if self.points is None:
             unmoved = self.symmetry.inverse.move_box(box, self.frame.shape)
             return self.symmetry.apply(read(unmoved.shift(self.source.start)))
-        points = self.points[:, *box.slices].reshape(3, -1)
+        points = self.points[:, *box.slices].copy().reshape(3, -1)
         low = np.floor(points.min(axis=1))
-        points = points - low[:, None]
+        points -= low[:, None]
         around = Box.of(points.max(axis=1).astype(int) + 2, low.astype(int))
-        values = np.array(read(around.shift(self.source.start)), order="C")
+        values = np.ascontiguousarray(read(around.shift(self.source.start)))
         if values.ndim == 3:
             return resample.nearest(values, points).reshape(box.shape)
         return resample.interpolate(values, points).reshape(-1, *box.shape)
@@ -71,8 +72,9 @@ def draw_warp(
         return None
     size = np.array(voxel_size or (math.inf, 1, 1), float)[list(symmetry.order)]
     size /= size[1:].min()
-    middle = (np.array(frame.shape, np.float32) - 1)[:, None, None, None] / 2
-    points = np.indices(frame.shape, np.float32) - middle
+    middle = (np.array(frame.shape, np.float32) - 1) / 2
+    # Each coordinate spans only the axes along which it varies, until the end.
+    points = [at - half for at, half in zip(np.indices(frame.shape, np.float32, True), middle, strict=True)]
     if mirror:
         axis, side = rng.choice(np.flatnonzero(np.array(frame.shape) > 1)), int(rng.choice([-1, 1]))
         plane = float(
@@ -82,31 +84,35 @@ def draw_warp(
     if rotate:
         angle, aspect = rng.uniform(0, 2 * math.pi), float(size[2] / size[1])
         cos, sin, (_, y, x) = math.cos(angle), math.sin(angle), points
-        points[1], points[2] = cos * y - sin * aspect * x, sin / aspect * y + cos * x
+        points[1:] = cos * y - sin * aspect * x, sin / aspect * y + cos * x
         if settings.zoom > 1:
             factors = settings.zoom ** (rng.uniform(-0.7, 0.7) + rng.uniform(-0.3, 0.3, 3))
-            points *= np.where(size < _THICK, factors, 1).astype(np.float32)[:, None, None, None]
+            points = list(map(operator.mul, points, np.where(size < _THICK, factors, 1).tolist()))
     if elastic:
         for axis in range(3):
             if size[axis] < 2 and frame.shape[axis] > 1:  # nothing lies between two thick sections
-                points[axis] += _smooth_noise(frame, size, rng) * float(_WARP_JITTER / size[axis])
+                points[axis] = points[axis] + _smooth_noise(
+                    frame, size, float(_WARP_JITTER / size[axis]), rng
+                )
     if misalign:
-        first = rng.integers(frame.shape[0])
+        first, shifts = rng.integers(frame.shape[0]), np.zeros((2, frame.shape[0], 1, 1), np.float32)
         sections = slice(first, first + 1 if rng.random() < 0.5 else None)
-        points[1:, sections] += rng.integers(-_LARGEST_SHIFT, _LARGEST_SHIFT + 1, (2, 1, 1, 1))
-    points *= np.where(symmetry.flips, -1, 1).astype(np.float32)[:, None, None, None]
-    points += middle
-    return points[list(symmetry.inverse.order)]
+        shifts[:, sections] = rng.integers(-_LARGEST_SHIFT, _LARGEST_SHIFT + 1, (2, 1, 1, 1))
+        points[1:] = map(operator.add, points[1:], shifts)
+    placed = np.empty((3, *frame.shape), np.float32)
+    for axis, at, half, flip in zip(symmetry.order, points, middle, symmetry.flips, strict=True):
+        placed[axis] = half - at if flip else half + at
+    return placed
 
 
-def _smooth_noise(frame: Box, size: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+def _smooth_noise(frame: Box, size: np.ndarray, deviation: float, rng: np.random.Generator) -> np.ndarray:
     """Gaussian values on a coarse grid, interpolated to every voxel one axis at a time."""
     spacing = _WARP_SPACING / np.minimum(size, _WARP_SPACING / 4)
-    values = rng.standard_normal(triple((frame.shape / spacing).astype(int) + 3), np.float32)
+    values = deviation * rng.standard_normal(triple((frame.shape / spacing).astype(int) + 3), np.float32)
     for axis in (2, 1, 0):
         cell, share = np.divmod(rng.random() + np.arange(frame.shape[axis]) / spacing[axis], 1)
-        low, high = (values.take(cell.astype(int) + side, axis) for side in (0, 1))
-        values = low + (high - low) * share.astype(np.float32).reshape(-1, *[1] * (2 - axis))
+        low, rise = (each.take(cell.astype(int), axis) for each in (values, np.diff(values, axis=axis)))
+        values = low + rise * share.astype(np.float32).reshape(-1, *[1] * (2 - axis))
     return values
 
 

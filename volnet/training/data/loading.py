@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import logging
+import math
 import threading
 from collections.abc import Mapping, Sequence
 
@@ -13,12 +14,16 @@ from volnet.geometry import Box
 from volnet.inference.images.contrast import polarity
 from volnet.inference.images.scaling import Scaling, can_repair, measure_scaling, repaired_scaling
 from volnet.inference.images.statistics import section_statistics
+from volnet.jobs.tiling import Tiling
 from volnet.machine import format_bytes
 from volnet.network.manifest import Images
 from volnet.progress import Progress
 from volnet.spec.normalization import Normalization
 from volnet.training.data.stacks import Stack
-from volnet.volumes import View, Volume
+from volnet.volumes import ArrayVolume, View, Volume
+
+_MOST_NORMALIZED_BYTES = 1 << 29
+_NORMALIZED_TILE = (32, 256, 256)
 
 log = logging.getLogger(__name__)
 
@@ -84,7 +89,21 @@ def load_stacks(
         images = {node: hold(volume, volume.info.box) for node, volume in stack.images.items()}
         scalings = measure_images(images, normalizations, progress)
         loaded.append(dataclasses.replace(stack, images=images, codes=codes, scalings=scalings))
+    # Repairing an image once costs less than repairing every patch, unless a run sees little of it.
+    needed = 4 * sum(math.prod(each.info.array_shape) for stack in loaded for each in stack.images.values())
+    if needed <= min(memory, _MOST_NORMALIZED_BYTES):
+        loaded = [_with_normalized(stack) for stack in loaded]
     return [_without_blank(stack) for stack in loaded]
+
+
+def _with_normalized(stack: Stack) -> Stack:
+    normalized = {}
+    for node, image in stack.images.items():
+        values = np.empty((image.info.channels or 1, *image.info.shape), np.float32)
+        for box in Tiling(image.info.box, _NORMALIZED_TILE):
+            values[:, *box.slices] = stack.read_image(node, box)
+        normalized[node] = ArrayVolume(values)
+    return dataclasses.replace(stack, normalized=normalized)
 
 
 def _without_blank(stack: Stack) -> Stack:

@@ -18,7 +18,17 @@ from volnet.spec.load import Spec
 from volnet.spec.training import Names, Source
 from volnet.targets import Target
 from volnet.targets.codes import OTHER, UNKNOWN
-from volnet.volumes import ReadOptions, View, Volume, align, as_image, as_mask, open_volume, resolve_region
+from volnet.volumes import (
+    ReadOptions,
+    View,
+    Volume,
+    align,
+    as_image,
+    as_mask,
+    open_volume,
+    read_padded,
+    resolve_region,
+)
 from volnet.volumes.labels import LabelOptions, Labels, read_labels
 from volnet.volumes.labels.values import among
 
@@ -58,6 +68,8 @@ class Stack:
     zeros: Mapping[str, int]
     """For each output, the code of label 0 as background."""
     scalings: Mapping[str, Scaling] = dataclasses.field(default_factory=dict)
+    normalized: Mapping[str, Volume] = dataclasses.field(default_factory=dict)
+    """Those images that are also held as the net sees them."""
 
     @property
     def name(self) -> str:
@@ -69,6 +81,8 @@ class Stack:
 
     def read_image(self, node: str, box: Box) -> np.ndarray:
         """Normalised `(c, z, y, x)` values, mirrored beyond the volume as they are in inference."""
+        if node in self.normalized:
+            return read_padded(self.normalized[node], box)
         return read_normalized(self.images[node], self.scalings[node], box)
 
     def codes_on_grid(self, graph: Graph, node: str, region: Box) -> tuple[Grid, np.ndarray, Spacing | None]:

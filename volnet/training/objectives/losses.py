@@ -1,6 +1,7 @@
 """The losses. Each takes an output before its final sigmoid or softmax, so large logits stay finite."""
 
 import functools
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,6 +19,23 @@ from volnet.training.objectives.objective import Objective, Truth
 def to_device(array: np.ndarray, device: torch.device) -> Tensor:
     tensor = torch.from_numpy(array)
     return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
+
+
+class _CrossEntropy(torch.autograd.Function):
+    """The sum of `binary_cross_entropy_with_logits`, in half its time: the gradient reuses the sigmoid."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, target: Tensor, weights: Tensor) -> Tensor:
+        output = logits.sigmoid()
+        # softplus(x) is max(x, 0) less the logarithm of the likelier class's chance, which is never near 0.
+        likelier = (output - 0.5).abs_().add_(0.5).log_()
+        errors = logits.relu().addcmul_(logits, target, value=-1).sub_(likelier)
+        ctx.save_for_backward(output.sub_(target).mul_(weights))
+        return errors.mul_(weights).sum()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        return ctx.saved_tensors[0] * gradient, None, None
 
 
 class Losses:
@@ -55,8 +73,7 @@ class Losses:
         }
 
     def bce(self) -> Tensor:
-        entropy = functional.binary_cross_entropy_with_logits
-        return entropy(self.logits, self.target, self.weights, reduction="sum") / self.count
+        return _CrossEntropy.apply(self.logits, self.target, self.weights) / self.count
 
     def softmax(self) -> Tensor:
         return -(self.logits.log_softmax(1) * (self.target * self.weights)).sum() / self.count

@@ -55,12 +55,12 @@ class Objective:
 
     def truth(self, patches: Sequence[Sequence[np.ndarray]], counts: np.ndarray | None = None) -> Truth:
         """Stack and weigh patches as `derive` gives them. `counts` replace each patch's own."""
-        weights = []
-        for target, known, _ in patches:
+        targets, masks, codes = map(np.stack, zip(*patches, strict=True))  # views are slow to compute with
+        weights = np.empty(targets.shape, np.float32)
+        for index, (target, known) in enumerate(zip(targets, masks, strict=True)):
             own = count_classes(target, known) if counts is None and self.balance != "none" else counts
-            weights.append(voxel_weights(target, known, own, self.squashing == "softmax"))
-        targets, masks, codes = zip(*patches, strict=True)
-        return Truth(np.stack(targets, dtype=np.float32), np.stack(masks), np.stack(weights), np.stack(codes))
+            weights[index] = voxel_weights(target, known, own, self.squashing == "softmax")
+        return Truth(targets.astype(np.float32, copy=False), masks, weights, codes)
 
     def affinities(self, output: np.ndarray) -> Affinities:
         """The edges in a prediction that parts objects."""
@@ -92,7 +92,7 @@ def voxel_weights(
         return weights * (target * _evened(counts[:, 1])[:, None, None, None]).sum(axis=0)
     for channel, one, pair in zip(weights, target, counts, strict=True):
         of_zero, of_one = _evened(pair)
-        channel *= one * (of_one - of_zero) + of_zero
+        channel *= one.astype(np.float32) * (of_one - of_zero) + of_zero
     return weights
 
 
