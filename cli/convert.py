@@ -26,6 +26,7 @@ def command(inputs: tuple[str, ...], output: str, **given: Any) -> None:
       volnet convert slices/ em.h5:/raw --voxel-size 40,4,4
       volnet convert em.h5:/raw part.zarr --region 0:100,0:512,0:512 --pyramid
       volnet convert labels.tif coarse.tif --resample 500,250,250
+      volnet convert labels.tif whole.tif --drop-edge --drop-smaller 100
       volnet convert a.h5 b.h5 c.h5 ensemble.h5 --mean
       volnet convert znn.bin affinities.h5 --layout znn --dtype uint8
     """

@@ -1,6 +1,7 @@
 """`volnet convert`: copy, crop, join, average, resample or translate volumes."""
 
 import contextlib
+import functools
 import logging
 import math
 import os
@@ -14,15 +15,18 @@ from volnet.affinities.layouts import DEFAULT_OFFSETS, EDGE_LAYOUTS, LAYOUT, OFF
 from volnet.affinities.stored import translated
 from volnet.errors import InputError
 from volnet.files.recipe import plain
-from volnet.geometry import Spacing, format_shape, parse_voxel_size
+from volnet.geometry import Box, Spacing, format_shape, parse_voxel_size
 from volnet.jobs.copying import copy_volume
+from volnet.objects.source import read_objects
 from volnet.options import REGION, REGION_OF, Options, option, takes
 from volnet.progress import Progress, silent
+from volnet.segmentation.dropping import DropOptions, only
 from volnet.volumes import Name, ReadOptions, View, Volume, WriteOptions, crop, open_volume, output_format
 from volnet.volumes.alignment import resolve_region
-from volnet.volumes.combine import averaged, cast, concatenated
+from volnet.volumes.combine import UnfitValueError, averaged, cast, concatenated
 from volnet.volumes.cutting import read_samples, sample_blocks
 from volnet.volumes.kinds import are_labels, likely_kind
+from volnet.volumes.labels import LabelOptions
 from volnet.volumes.options import parse_dtype
 from volnet.volumes.resampling import resampled
 
@@ -56,6 +60,8 @@ class ConvertOptions(Options):
         "What is resampled. A mask counts as labels.  [default: by its values]",
         choices=("image", "labels"),
     )
+    dropping: DropOptions = DropOptions()
+    labels: LabelOptions = LabelOptions()
     reading: ReadOptions = ReadOptions()
     layout: str | None = LAYOUT.field()
     offsets: Offsets | None = OFFSETS.field()
@@ -65,6 +71,11 @@ class ConvertOptions(Options):
     def check(self) -> None:
         if self.kind and not self.resample:
             raise InputError("--kind says how to resample. Give --resample z,y,x in nm, or leave it out.")
+        if (given := self.labels.given()) and not self.dropping:
+            flag = next(iter(given)).replace("_", "-")
+            raise InputError(
+                f"--{flag} says what the objects are for --ids and the --drop options. Leave it out."
+            )
 
 
 @takes(ConvertOptions)
@@ -74,7 +85,7 @@ def convert(
     """Copy volumes of any size into the format that the name `output` says.
 
     Each input is translated and cast, then they are combined, and the region is taken from the result.
-    That is resampled last.
+    That is resampled, and objects are dropped last.
     """
     inputs = [input] if isinstance(input, str | os.PathLike) else input
     dtype, concat, mean = options.dtype, options.concat, options.mean
@@ -102,7 +113,29 @@ def convert(
             volume = cast(volume, dtype)
         if options.resample:
             volume = _resampled(volume, options.resample, options.kind)
+        if options.dropping:
+            volume = _without_dropped(volume, options, progress)
         copy_volume(volume, output, options.writing, progress, [options.region_of])
+
+
+def _without_dropped(volume: Volume, options: ConvertOptions, progress: Progress) -> Volume:
+    """The stored values stay, so a mask stays a mask. Objects are counted when the first block is read."""
+    objects = read_objects(volume, options.labels)
+    kept = functools.cache(lambda: options.dropping.kept(objects, progress=progress))
+
+    def read(box: Box) -> np.ndarray:
+        ids = objects.read(box)
+        if objects is volume:
+            return only(ids, kept())
+        values, dropped = volume.read(box), only(ids, kept()) != ids
+        if not volume.info.colour and not values[..., dropped].all():
+            raise UnfitValueError(
+                f"The objects of {volume.name} are its pieces of 0, so 0 cannot mark those dropped."
+            )
+        values[..., dropped] = 0
+        return values
+
+    return View(volume, volume.info, read, options.dropping.shaping(), options.labels.shaping())
 
 
 def _resampled(volume: Volume, voxel_size: Spacing, kind: str | None) -> Volume:
