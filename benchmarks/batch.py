@@ -23,11 +23,11 @@ import numpy as np
 import volnet
 from volnet.commands.predict import PredictOptions
 from volnet.geometry import Box, format_shape, parse_triple
-from volnet.inference.job import predict_stage
 from volnet.inference.labels.stack import Stack
 from volnet.inference.labels.stores import InMemory
 from volnet.inference.loaded import LoadedModel
 from volnet.inference.sources import Inputs
+from volnet.inference.stage import predict_stage
 from volnet.jobs.job import TemporaryJob
 from volnet.kernels.graph.running import using_threads
 from volnet.segmentation.cuts import cuts_of_one_block

@@ -38,8 +38,8 @@ def infer(
     `workers` are spawned, so a script that asks for them must do so under `if __name__ == "__main__":`.
     """
     from volnet.inference.job import open_job
-    from volnet.inference.loaded import LoadedModel, keeping_threads
+    from volnet.inference.loaded import LoadedModel
 
-    opener = functools.partial(open_job, LoadedModel(model), input, output, options, options.dtype)
-    with keeping_threads():
+    with LoadedModel(model) as loaded:
+        opener = functools.partial(open_job, loaded, input, output, options, options.dtype)
         return run_job(opener, options.cluster, progress)

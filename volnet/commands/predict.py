@@ -63,10 +63,9 @@ def predict(
     names = [] if isinstance(input, Mapping) else _input_names(input, template)
 
     from volnet.inference.labels.job import check, open_job
-    from volnet.inference.loaded import LoadedModel, keeping_threads
+    from volnet.inference.loaded import LoadedModel
 
-    loaded = LoadedModel(model)
-    with keeping_threads():
+    with LoadedModel(model) as loaded:
         if not is_batch:
             inputs = input if isinstance(input, Mapping) else names[0]
             return run_job(functools.partial(open_job, loaded, inputs, template, options), cluster, progress)

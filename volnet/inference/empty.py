@@ -8,7 +8,7 @@ import itertools
 from collections.abc import Iterator
 
 import numpy as np
-from scipy import ndimage
+import scipy  # which loads its parts when they are first used
 
 from volnet.geometry import Box
 from volnet.volumes import Volume
@@ -64,9 +64,12 @@ def _is_noise(values: np.ndarray) -> bool:
     bins = _levelled(_binned(values))
     for side, peak in _PEAKS.items():
         # Each pixel may have an offset of its own, so the noise is measured after averaging along z.
-        slab = ndimage.uniform_filter1d(bins, min(side, len(bins)), 0, mode="constant")
+        slab = scipy.ndimage.uniform_filter1d(bins, min(side, len(bins)), 0, mode="constant")
         crossed = np.diff(np.diff(slab, axis=1), axis=2)
         deviation = np.sqrt(np.mean(crossed**2, axis=(1, 2)).max()) / 2 / side
-        if np.abs(ndimage.uniform_filter(slab, side, axes=(1, 2), mode="constant")).max() > peak * deviation:
+        if (
+            np.abs(scipy.ndimage.uniform_filter(slab, side, axes=(1, 2), mode="constant")).max()
+            > peak * deviation
+        ):
             return False
     return True

@@ -3,29 +3,33 @@
 import contextlib
 import functools
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeVar
-
-import torch
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from volnet.files.paths import real_path
 from volnet.inference.unpadded import unpadded
 from volnet.network.model import Model, read_model
-from volnet.network.module import Network
 from volnet.network.output import model_files
 from volnet.network.runtime import Runtime
 from volnet.volumes import Name, parse_name
 from volnet.volumes.partial import place_of
 
+if TYPE_CHECKING:
+    from volnet.network.module import Network
+
 T = TypeVar("T")
 
 
-class LoadedModel:
-    """It reaches a worker as its path, and is read again there. It serves one `Runtime` in a process."""
+class LoadedModel(contextlib.ExitStack):
+    """It reaches a worker as its path, and is read again there. It serves one `Runtime` in a process.
+
+    Closing it gives PyTorch its threads back, or all that follows would run on one worker's share.
+    """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
+        super().__init__()
         self.path, self.name = path, f"The model {path}"
         self._known: dict[str, Any] = {}
 
@@ -34,7 +38,7 @@ class LoadedModel:
 
     @functools.cached_property
     def model(self) -> Model:
-        return read_model(self.path)
+        return read_model(self.path, lazy=True)
 
     @functools.cached_property
     def digest(self) -> str:
@@ -53,10 +57,13 @@ class LoadedModel:
             if any(folder == place.parent or folder.is_relative_to(place) for place in places)
         ]
 
-    def network(self, runtime: Runtime) -> Network:
+    def network(self, runtime: Runtime) -> "Network":
         """The net, without the padding that would make its result depend on the block."""
 
-        def build() -> Network:
+        def build() -> "Network":
+            import torch
+
+            self.callback(torch.set_num_threads, torch.get_num_threads())
             spec = self.model.spec
             return replace(self.model, spec=replace(spec, graph=unpadded(spec.graph))).network(runtime)
 
@@ -67,13 +74,3 @@ class LoadedModel:
         if (text := repr(key)) not in self._known:
             self._known[text] = compute()
         return self._known[text]
-
-
-@contextlib.contextmanager
-def keeping_threads() -> Iterator[None]:
-    """Give PyTorch its threads back, or all that follows would run on one worker's share."""
-    threads = torch.get_num_threads()
-    try:
-        yield
-    finally:
-        torch.set_num_threads(threads)

@@ -7,12 +7,14 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import torch
 
 from volnet.affinities.layouts import OBJECTS
 from volnet.errors import InputError
 from volnet.geometry import Box, Triple, format_shape, triple
 from volnet.inference.empty import is_noise
-from volnet.inference.images.gate import is_repaired, scale_input
+from volnet.inference.images.gate import scale_input
+from volnet.inference.images.repairable import is_repaired
 from volnet.inference.images.scaling import Scaling
 from volnet.inference.images.statistics import seconds_to_measure
 from volnet.inference.layout import Layout, hull, regrid
@@ -45,10 +47,13 @@ class Planner:
     def __init__(self, loaded: LoadedModel, sources: Sources, results: Sequence[Result], job: Job) -> None:
         self.loaded, self.sources, self.results, self.job = loaded, sources, results, job
         self.options, self.outputs = sources.options, [result.node for result in results]
-        self.network = loaded.network(self.options.runtime)
+        runtime = self.options.runtime
+        if job.cluster.scheduler and not job.is_worker and not torch.cuda.is_available():
+            runtime = replace(runtime, device="cpu")  # this process only plans, and may lack the workers' GPU
+        self.network = loaded.network(runtime)
         self.layout = replace(sources.layout, graph=self.network.graph)
         self.limit = job.memory_limit(self.options.memory)
-        default = default_memory(self.network, job.cluster, self.options.runtime.device)
+        default = default_memory(self.network, job.cluster, runtime.device)
         self.memory = min(job.memory(self.options.memory, default), self.limit)
 
     def needs(self, plan: Plan) -> int:

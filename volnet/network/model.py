@@ -1,30 +1,36 @@
-"""A model: a spec with its weights and all that inference needs, kept in one folder that can be moved."""
+"""A model: a spec with its weights and all that inference needs, kept in one folder that can be moved.
 
+PyTorch is imported only for the weights, which a command that finds its output finished never needs.
+"""
+
+from __future__ import annotations
+
+import functools
 import hashlib
 import json
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
-
-import safetensors.torch
-import torch
-from torch import Tensor
+from typing import TYPE_CHECKING, Any
 
 from volnet.affinities.layouts import Offsets, check_offsets
 from volnet.errors import InputError
 from volnet.geometry import Spacing, format_shape
-from volnet.network.build import build_network
 from volnet.network.folder import read_file, replace_files
 from volnet.network.manifest import MANIFEST, SPEC, WEIGHTS, Images, Manifest, is_model, read_manifest
-from volnet.network.module import Network, layer_of
 from volnet.network.runtime import Runtime
 from volnet.spec.dump import dump_spec, network_section
 from volnet.spec.load import Spec, parse_spec
 from volnet.spec.normalization import Normalization
 from volnet.spec.text import decode_text
 from volnet.targets import Target, predicted_target
+
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor
+
+    from volnet.network.module import Network
 
 _IN_MANIFEST = ("normalization", "images", "voxel_size", "outputs", "engines", "edge")
 
@@ -53,6 +59,8 @@ class Model:
 
     def network(self, runtime: Runtime) -> Network:
         """The net with these weights, in eval mode."""
+        from volnet.network.build import build_network
+
         network = build_network(self.spec.graph, runtime)
         if runtime.device != "meta":
             network.load_state_dict(self.weights)
@@ -72,16 +80,43 @@ class Model:
     def digest(self) -> str:
         """Changes when the net or its weights do."""
         digest = hashlib.sha256(json.dumps(network_section(self.spec.graph)).encode())
-        digest.update(pack_tensors(self.weights))
+        digest.update(
+            self.weights.packed if isinstance(self.weights, _Stored) else pack_tensors(self.weights)
+        )
         return digest.hexdigest()
+
+
+class _Stored(Mapping[str, "Tensor"]):
+    """Weights that are unpacked and checked when they are first used."""
+
+    def __init__(self, packed: bytes, spec: Spec, name: Path) -> None:
+        self.packed, self._spec, self._name = packed, spec, name
+
+    @functools.cached_property
+    def _tensors(self) -> dict[str, Tensor]:
+        _check_weights(tensors := unpack_tensors(self.packed, self._name), self._spec, self._name)
+        return tensors
+
+    def __getitem__(self, key: str) -> Tensor:
+        return self._tensors[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._tensors)
+
+    def __len__(self) -> int:
+        return len(self._tensors)
 
 
 def pack_tensors(tensors: Mapping[str, Tensor]) -> bytes:
     """The content of a safetensors file."""
+    import safetensors.torch
+
     return safetensors.torch.save({key: value.detach().cpu().contiguous() for key, value in tensors.items()})
 
 
 def unpack_tensors(content: bytes, name: object) -> dict[str, Tensor]:
+    import safetensors.torch
+
     try:
         return safetensors.torch.load(content)
     except safetensors.SafetensorError:
@@ -113,8 +148,11 @@ def write_model(
             old.unlink()
 
 
-def read_model(path: str | os.PathLike[str], overrides: Iterable[str] = ()) -> Model:
-    """Read and check a model, with `overrides` applied to its spec. It opens none of the training data."""
+def read_model(path: str | os.PathLike[str], overrides: Iterable[str] = (), *, lazy: bool = False) -> Model:
+    """Read and check a model, with `overrides` applied to its spec. It opens none of the training data.
+
+    With `lazy`, weights that are as they were written with the spec wait for their first use.
+    """
     folder = Path(path)
     manifest = read_manifest(folder)
     while True:
@@ -123,8 +161,10 @@ def read_model(path: str | os.PathLike[str], overrides: Iterable[str] = ()) -> M
         if before == manifest:  # or else training saved in between
             break
     spec = parse_spec(decode_text(text, folder / SPEC), folder / SPEC, overrides)
-    weights = unpack_tensors(content, folder / WEIGHTS)
-    _check_weights(weights, spec, folder / WEIGHTS)
+    weights: Mapping[str, Tensor] = _Stored(content, spec, folder / WEIGHTS)
+    written = [manifest.files.get(name) for name in (SPEC, WEIGHTS)]
+    if not lazy or written != [hashlib.sha256(each).hexdigest() for each in (text, content)]:
+        weights = dict(weights)
     return Model(spec, weights, **{key: getattr(manifest, key) for key in _IN_MANIFEST})
 
 
@@ -157,10 +197,14 @@ def load_model(
     It maps a normalised `(n, c, z, y, x)` tensor to the activated output. Where a net has several inputs
     or outputs, they are dicts by node name. `threads` defaults to PyTorch's present setting.
     """
+    import torch
+
     return read_model(path).network(Runtime(engine, device, precision, threads or torch.get_num_threads()))
 
 
 def check_finite(tensors: Mapping[str, Tensor], name: object) -> None:
+    from volnet.network.module import layer_of
+
     layers = dict.fromkeys(layer_of(key) for key, value in tensors.items() if not value.isfinite().all())
     if layers:
         raise InputError(
@@ -177,6 +221,8 @@ def _read_part(folder: Path, name: str) -> bytes:
 
 
 def _check_weights(weights: Mapping[str, Tensor], spec: Spec, name: Path) -> None:
+    from volnet.network.module import Network
+
     expected = Network(spec.graph).state_dict()
     for key in (*expected, *weights):
         has, needs = (

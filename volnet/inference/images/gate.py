@@ -10,10 +10,10 @@ from scipy import ndimage
 from volnet.errors import InputError, VolnetError
 from volnet.geometry import Box, Spacing
 from volnet.inference.images.contrast import Polarity, is_inverted, polarity, reversal
-from volnet.inference.images.scaling import Scaling, can_repair, measure_scaling, repaired_scaling
+from volnet.inference.images.repairable import can_repair, is_repaired
+from volnet.inference.images.scaling import Scaling, measure_scaling, repaired_scaling
 from volnet.inference.images.statistics import read_grid, read_mask
 from volnet.inference.images.survey import Survey, survey
-from volnet.inference.options import PredictionOptions
 from volnet.inference.sources import Sources
 from volnet.inference.turns import context_sizes
 from volnet.network.model import Model
@@ -65,13 +65,6 @@ def scale_input(sources: Sources, node: str, needed: Box, progress: Progress) ->
     if first and options.contrast == "inverted":
         return dataclasses.replace(scaling, gain=-scaling.gain)
     return scaling
-
-
-def is_repaired(model: Model, node: str, volume: Volume, options: PredictionOptions) -> bool:
-    if options.normalize == "none" or options.defects == "keep":
-        return False
-    asked = model.normalization[node].model_copy(update={"repair": options.defects == "repair"})
-    return node in model.images or can_repair(volume, asked, first=node == model.spec.graph.inputs[0])
 
 
 def _sample(volume: Volume) -> Volume:

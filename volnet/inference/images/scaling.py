@@ -15,8 +15,6 @@ from volnet.inference.images.survey import survey
 from volnet.progress import Progress, Update, silent
 from volnet.spec.normalization import Normalization
 from volnet.volumes import View, Volume, read_padded
-from volnet.volumes.cutting import read_samples
-from volnet.volumes.kinds import likely_kind
 
 # What programs multiply 8-bit values by when they save them in a wider type.
 _WIDENINGS = {"uint16": (1, 257, 256), "float32": (1, 1 / 255), "float64": (1, 1 / 255)}
@@ -79,16 +77,6 @@ def measure_scaling(
         raise _empty_mask(volume, mask)
     centre, spread = _centre_and_spread(statistics, normalization)
     return Scaling(centre, _gain(spread))
-
-
-def can_repair(volume: Volume, normalization: Normalization, *, first: bool) -> bool:
-    """Further inputs are often predictions, whose flat parts and thin lines mean something."""
-    if not normalization.repair or normalization.method == "none":
-        return False
-    if first or not normalization.measured:
-        return first
-    blocks = read_samples(volume)
-    return likely_kind(volume.info, blocks) == "image" and any(((b < 0) | (b > 1)).any() for b in blocks)
 
 
 def repaired_scaling(

@@ -9,11 +9,11 @@ import numpy as np
 
 from volnet.errors import InputError
 from volnet.geometry import Box, triple
-from volnet.inference.job import predict_stage
 from volnet.inference.labels.opened import Labelling
 from volnet.inference.labels.stack import Stack
 from volnet.inference.labels.stores import InMemory
 from volnet.inference.sources import Inputs
+from volnet.inference.stage import predict_stage
 from volnet.jobs.executors.local import run_stage
 from volnet.jobs.job import TemporaryJob
 from volnet.jobs.stages import Stage

@@ -1,76 +1,37 @@
-"""The job of `volnet predict`, which takes one of two forms.
-
-    whole       a task for each time point goes all the way, in memory if it can
-    in blocks   the stage of `infer` and then those of `segment`, with the prediction in the job's folder
-
-A stack goes in blocks if it does not fit in memory, takes long, is shared among processes, or if
-its fragments are given or kept.
-"""
-
-import logging
-from typing import Any
+"""The job of `volnet predict`. PyTorch is imported only once there is work."""
 
 import numpy as np
 
 from volnet.inference.job import Names, by_node, completed
-from volnet.inference.labels.blocks import block_stages, plan_blocks
 from volnet.inference.labels.opened import Labelling
 from volnet.inference.labels.options import LabellingOptions
 from volnet.inference.labels.stack import segmented_node
-from volnet.inference.labels.whole import whole_stage
 from volnet.inference.loaded import LoadedModel
-from volnet.inference.plan import block_work
 from volnet.jobs.job import Job
 from volnet.jobs.stages import Stage
 from volnet.jobs.templates import Template
-from volnet.kernels.graph.running import using_threads
-from volnet.network.build import find_device
 from volnet.volumes import ArrayVolume
-
-_MOST_WORK_TO_LOSE = 2e13  # multiplications: a few minutes on two cores
-
-log = logging.getLogger(__name__)
 
 
 def open_job(
     loaded: LoadedModel, inputs: Names, output: Template, options: LabellingOptions, job: Job
 ) -> list[Stage]:
     options = completed(options, loaded.model, job)
-    job.enter(using_threads(options.runtime.threads))
     work = Labelling(loaded, by_node(loaded.model.spec.graph, inputs, "input"), output, options, job)
     if job.finished:
         return []
-    plan = job.plan(lambda: _plan(work))
-    if work.stack.resampling:
-        work.stack.resampling.announce()
-    if levels := ", ".join(f"{threshold:g}" for threshold in work.labels if threshold != "fragments"):
-        log.info("Segmenting by %s at threshold %s.", work.stack.method.name, levels)
-    return block_stages(work, plan) if plan else [whole_stage(work)]
+    from volnet.inference.labels.forms import stages_of  # and with it PyTorch
 
-
-def _plan(work: Labelling) -> dict[str, Any]:
-    """That of the blocks, or nothing for a job that goes whole."""
-    job, planner = work.job, work.planner
-    if work.is_series:
-        planner.blocks()  # to refuse now what does not fit
-        return {}
-    if work.options.about_fragments:
-        return plan_blocks(work)
-    if not (job.parallel or job.cluster.stage):
-        plan = planner.blocks()
-        passes = len(plan.tiling) * len(planner.layout.turns)
-        is_resumable = len(plan.tiling) > 1 and (
-            work.options.block or passes * block_work(planner.layout.graph, plan.patch) > _MOST_WORK_TO_LOSE
-        )
-        if work.fits(plan) and not is_resumable:
-            return {}
-    return {} if not job.dry_run and work.stack.is_blank() else plan_blocks(work)
+    return stages_of(work)
 
 
 def check(loaded: LoadedModel, output: Template, options: LabellingOptions) -> list[float]:
     """Refuse what would be refused for any image, and give the thresholds."""
     model = loaded.model
-    find_device(options.runtime.device)
+    if options.runtime.device.startswith("cuda"):
+        from volnet.network.build import find_device
+
+        find_device(options.runtime.device)
     attrs = model.outputs.get(segmented_node(model, options.node), {})
     stamped = ArrayVolume(np.zeros((1, 1)), name=loaded.name, attrs=attrs)
     thresholds = options.thresholds_for(stamped, options.method_for(stamped))

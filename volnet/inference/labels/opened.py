@@ -4,20 +4,19 @@ import contextlib
 import functools
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from volnet.errors import InputError
 from volnet.files.recipe import Recipe
 from volnet.geometry import Box
-from volnet.inference.job import Write, add_output, open_inputs, predict_stage, recipe_of
+from volnet.inference.job import add_output, open_inputs, recipe_of
 from volnet.inference.labels.options import LabellingOptions
 from volnet.inference.labels.stack import Stack
 from volnet.inference.labels.stores import InFiles, InMemory
 from volnet.inference.loaded import LoadedModel
 from volnet.inference.plan import Plan
-from volnet.inference.predict import Predictor
-from volnet.inference.prepare import Planner
 from volnet.inference.results import Result
 from volnet.inference.turns import context_sizes
 from volnet.jobs.job import Job
@@ -30,6 +29,10 @@ from volnet.segmentation.recipes import Recipes
 from volnet.volumes import Name, Volume, as_image, open_volume, output_format
 from volnet.volumes.source import DIGESTED_BYTES, StoredVolume, file_stamps
 from volnet.volumes.time_series import open_series, series_info
+
+if TYPE_CHECKING:
+    from volnet.inference.predict import Predictor
+    from volnet.inference.prepare import Planner
 
 _HELD_SHARE = 1 / 32  # of the memory, for an image that is read only once
 
@@ -120,7 +123,7 @@ class Labelling:
         return Stack(self.loaded, self.given._replace(images=images), self.options, self._held)
 
     @functools.cached_property
-    def planner(self) -> Planner:
+    def planner(self) -> "Planner":
         return self.stack.planner(self.job)
 
     def fits(self, plan: Plan) -> bool:
@@ -129,8 +132,10 @@ class Labelling:
         needed = info.nbytes + budget.block_bytes(self.stack.source(self.stack.unpredicted), info.shape)
         return needed + (self.planner.needs(plan) if self.options.memory else 0) <= budget.spare(self.memory)
 
-    def predicting(self, stack: Stack, predictor: Predictor, store: InMemory | InFiles, job: Job) -> Stage:
+    def predicting(self, stack: Stack, predictor: "Predictor", store: InMemory | InFiles, job: Job) -> Stage:
         """The stage that fills `store`, if any labels are wanted, and the saved prediction."""
+        from volnet.inference.stage import Write, predict_stage
+
         writes: list[Write] = [store.write] if self.segments else []
         writes += [functools.partial(_write_ordered, *each) for each in self.saved.items()]
         skip = store.write_zeros if self.segments and isinstance(store, InFiles) else None

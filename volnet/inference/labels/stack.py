@@ -2,6 +2,7 @@
 
 import functools
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -18,7 +19,6 @@ from volnet.inference.labels.stores import InFiles
 from volnet.inference.layout import regrid
 from volnet.inference.loaded import LoadedModel
 from volnet.inference.plan import Plan
-from volnet.inference.prepare import Planner
 from volnet.inference.results import Result
 from volnet.inference.sources import Inputs, Sources, describe_voxel_sizes
 from volnet.jobs.job import Job
@@ -26,6 +26,9 @@ from volnet.network.model import Model
 from volnet.segmentation.outputs import labels_info
 from volnet.segmentation.source import Source
 from volnet.volumes import View, Volume, VolumeInfo, align, as_labels, crop, resampling
+
+if TYPE_CHECKING:
+    from volnet.inference.prepare import Planner
 
 
 class Stack:
@@ -80,7 +83,9 @@ class Stack:
             fragments = View(fragments, place, fragments.read)
         return align(self.unpredicted, fragments)[0]
 
-    def planner(self, job: Job) -> Planner:
+    def planner(self, job: Job) -> "Planner":
+        from volnet.inference.prepare import Planner
+
         return Planner(self.loaded, self.sources, [self.result], job)
 
     def returned(self, labels: Volume) -> Volume:

@@ -12,7 +12,8 @@ import numpy as np
 from volnet.errors import InputError
 from volnet.geometry import Box
 from volnet.inference.images.contrast import polarity
-from volnet.inference.images.scaling import Scaling, can_repair, measure_scaling, repaired_scaling
+from volnet.inference.images.repairable import can_repair
+from volnet.inference.images.scaling import Scaling, measure_scaling, repaired_scaling
 from volnet.inference.images.statistics import section_statistics
 from volnet.jobs.tiling import Tiling
 from volnet.machine import format_bytes
