@@ -117,6 +117,8 @@ def _house_matplotlib() -> None:
 
 
 def main() -> None:
+    gc.set_threshold(20_000)  # at the usual 700, searching for cycles is a tenth of the time of imports
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")  # or NumPy's idle threads spin, on the net's cores
     _house_matplotlib()
     signal.signal(signal.SIGTERM, _interrupt)
     atexit.register(gc.freeze)  # a last collection over PyTorch's objects would add half a second

@@ -1,11 +1,14 @@
 """Writes the JSON Schema that editors read, specs/schema.json: `python tests/spec_schema.py`."""
 
+import ast
+import inspect
+import itertools
 import json
 from typing import Any, get_args
 
 from pydantic.json_schema import GenerateJsonSchema
 
-from volnet.fields import AXES, Margin, Size
+from volnet.fields import AXES, Margin, Section, Size
 from volnet.spec.functions import Activation, Initialiser
 from volnet.spec.load import SHIPPED
 from volnet.spec.nodes import Norm
@@ -27,6 +30,19 @@ def _function(kind: Any) -> dict[str, Any]:
 
 def _validator(annotated: Any) -> Any:
     return get_args(annotated)[1].func
+
+
+def _docstrings(kind: Any) -> dict[str, str]:
+    """The text under each field. pydantic could find it, but then every command would wait for that."""
+    found: dict[str, Any] = {}
+    for base in reversed(kind.__mro__):
+        if issubclass(base, Section) and inspect.get_annotations(base):
+            for line, below in itertools.pairwise([*ast.parse(inspect.getsource(base)).body[0].body, None]):
+                if isinstance(line, ast.AnnAssign):
+                    found[line.target.id] = isinstance(below, ast.Expr) and inspect.cleandoc(
+                        below.value.value
+                    )
+    return {name: text for name, text in found.items() if text and name in kind.model_fields}
 
 
 class _WithShortForms(GenerateJsonSchema):
@@ -55,7 +71,12 @@ class _WithShortForms(GenerateJsonSchema):
 
     def model_schema(self, schema: Any) -> dict[str, Any]:
         kind = schema["cls"]
-        return _function(kind) if kind in (Activation, Initialiser) else super().model_schema(schema)
+        if kind in (Activation, Initialiser):
+            return _function(kind)
+        described = super().model_schema(schema)
+        for name, text in _docstrings(kind).items():
+            described["properties"][kind.model_fields[name].alias or name]["description"] = text
+        return described
 
     def field_title_should_be_set(self, schema: Any) -> bool:
         return False

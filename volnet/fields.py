@@ -37,7 +37,7 @@ class Section(BaseModel):
         populate_by_name=True,
         allow_inf_nan=False,
         coerce_numbers_to_str=True,
-        use_attribute_docstrings=True,
+        defer_build=True,  # most sections are only ever read as parts of others, and commands start sooner
     )
 
     @model_validator(mode="wrap")

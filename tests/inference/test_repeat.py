@@ -133,3 +133,15 @@ def test_after_a_signal_the_same_command_gives_the_unbroken_result(cli, watch, n
     assert sorted(path.name for path in Path().iterdir()) == ["in.npy", "model", "out.h5"]
     cli("infer", "model", "in.npy", "unbroken.h5", "--engine", "direct", *EIGHT_BLOCKS)
     np.testing.assert_array_equal(volnet.read_volume("out.h5"), volnet.read_volume("unbroken.h5"))
+
+
+@pytest.mark.parametrize("command", ["infer", "predict"])
+def test_a_command_with_nothing_to_do_imports_nothing_slow(watch, cli, command):
+    words = [command, *COMMAND[1:]]
+    cli(*words)
+    script = (
+        f"import sys; from volnet.cli.main import volnet; volnet({words}, standalone_mode=False)\n"
+        "print(sorted({'torch', 'scipy.ndimage', 'matplotlib'} & set(sys.modules)))"
+    )
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
+    assert "already finished" in done.stderr and done.stdout.endswith("[]\n")
