@@ -1,17 +1,20 @@
 """Whether labels lie where their image shows the objects."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import scipy
 
 from volnet.geometry import Box, triple
+from volnet.volumes.labels.signs import changes
 
 _DEEPEST, _DECODED = 24, 1 << 25  # a file may decode whole sections
 _FLIPS: tuple[tuple[int, ...], ...] = ((0,), (1,), (2,), (1, 2), (0, 1, 2))
 _CLEARLY_WORSE = 0.75  # labels are refused only if they fit less than this share as well as another way
 # A fit counts in units of the fit by chance, which is the root mean square over all shifts.
 _CHANCE, _CERTAIN = 2.5, 6
+# Brightness and its gradient are compared with the outlines, and brightness also with the objects.
+_COMPARED = (0, 0), (1, 0), (0, 1)
 
 Read = Callable[[Box], np.ndarray]
 
@@ -33,9 +36,8 @@ def find_misfit(image: Read, labels: Read, box: Box, near: Box, *, must_follow: 
     marks = _marks(ids)
     values = values.clip(*np.percentile(values[:, ::3, ::3], (0.5, 99.5)))
     smooth = _standard(scipy.ndimage.gaussian_filter(values, 1, axes=(1, 2)))
-    features = [smooth, _standard(scipy.ndimage.gaussian_gradient_magnitude(values, 1, axes=(1, 2))), smooth]
-    pairs = list(zip(features, (0, 0, 1), strict=True))
-    fits = np.array([_by_shift(feature, marks[kind]) for feature, kind in pairs])
+    features = smooth, _standard(scipy.ndimage.gaussian_gradient_magnitude(values, 1, axes=(1, 2)))
+    fits = _by_shift(features, marks)
     chance = np.sqrt(np.mean(fits**2, axis=(1, 2, 3))).clip(1e-9)
     here, peaks = fits[:, 0, 0, 0], fits.max(axis=(1, 2, 3))
 
@@ -46,7 +48,7 @@ def find_misfit(image: Read, labels: Read, box: Box, near: Box, *, must_follow: 
     others = {f"shifted: it fits best when moved by {shift} voxels (z, y, x)": peaks}
     for how, ids in turned(labels, box, part):
         moved = _marks(ids)
-        others[how] = np.array([abs(np.mean(feature * moved[kind])) for feature, kind in pairs])
+        others[how] = np.array([abs(np.mean(features[i] * moved[j])) for i, j in _COMPARED])
     how, best = max(others.items(), key=lambda other: other[1].max())
     # The best of many shifts fits well by chance, and a large object still fits well a few voxels off.
     needed, worse = _CHANCE + 1, _CLEARLY_WORSE
@@ -79,23 +81,30 @@ def turned(labels: Read, box: Box, part: Box) -> Iterator[tuple[str, np.ndarray]
 
 def _marks(ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The outlines within sections, and the objects."""
-    outlines = np.zeros(ids.shape, np.float32)
+    ids, outlines = np.ascontiguousarray(ids), np.zeros(ids.size, np.uint8)
     for axis in (1, 2):
-        marks, moved = np.moveaxis(outlines, axis, 0), np.moveaxis(ids, axis, 0)
-        differ = moved[1:] != moved[:-1]
-        marks[1:] += differ
-        marks[:-1] += differ
-    blurred = scipy.ndimage.uniform_filter(outlines, 3, axes=(1, 2))
+        differ, stride = changes(ids, axis)
+        outlines += differ
+        outlines[stride:] += differ[:-stride]
+    blurred = scipy.ndimage.uniform_filter(outlines.reshape(ids.shape), 3, np.float32, axes=(1, 2))
     return _standard(blurred), _standard((ids != 0).astype(np.float32))
 
 
 def _standard(values: np.ndarray) -> np.ndarray:
     """Without what varies slowly within a section, and with a standard deviation of 1."""
-    values = values - scipy.ndimage.uniform_filter(values, 25, axes=(1, 2))
-    return values / max(float(values.std()), 1e-3)
+    if values.min() == values.max():  # as the objects are that fill a volume
+        return np.zeros_like(values)
+    detail = scipy.ndimage.uniform_filter(values, 25, axes=(1, 2))
+    np.subtract(values, detail, out=detail)
+    return np.divide(detail, max(float(detail.std()), 1e-3), out=detail)
 
 
-def _by_shift(feature: np.ndarray, marks: np.ndarray) -> np.ndarray:
-    """The strength of the correlation at each shift of the marks."""
-    spectrum = scipy.fft.rfftn(feature) * scipy.fft.rfftn(marks).conj()
-    return np.abs(scipy.fft.irfftn(spectrum, feature.shape)) / feature.size
+def _by_shift(features: Sequence[np.ndarray], marks: Sequence[np.ndarray]) -> np.ndarray:
+    """For each two that are `_COMPARED`, the strength of their correlation at each shift of the marks."""
+    fits = np.zeros((len(_COMPARED), *marks[0].shape), np.float32)
+    spectra = [scipy.fft.rfftn(feature) for feature in features]
+    moved = {j: scipy.fft.rfftn(each).conj() for j, each in enumerate(marks) if each.any()}
+    for fit, (i, j) in zip(fits, _COMPARED, strict=True):
+        if j in moved:
+            np.abs(scipy.fft.irfftn(spectra[i] * moved[j], fit.shape, overwrite_x=True), out=fit)
+    return np.divide(fits, marks[0].size, out=fits)

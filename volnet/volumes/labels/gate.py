@@ -116,10 +116,12 @@ def read_labels(
 
     foreground = () if classes else options.foreground
     guessed = not (foreground or classes or options.trust_labels) and len(values) == 2 and 0 in values
+    is_flat = False
     if guessed:
         foreground = (sum(values),)
     elif checked and not foreground:
-        _check_ids(whole.name, cleaned, values, top, image, parts[0])
+        is_flat = signs.change(cleaned) < 0.5
+        _check_ids(whole.name, cleaned, values, top, image, parts[0], is_flat=is_flat)
         if parts[0] == box or values == [0, 255]:  # else a sample may just have missed the classes
             _check_classes(whole.name, values, classes)
     if guessed and checked and _is_inverted(whole.name, cleaned, foreground[0]):
@@ -138,7 +140,7 @@ def read_labels(
         if as_pieces:
             instead = whole.map(functools.partial(with_marker, unknown), dtype=np.int64) if guessed else None
             volume = connected_pieces(volume, per_section, instead)
-    elif checked and not classes and signs.change(cleaned) < 0.5:
+    elif is_flat and not classes:
         per_section |= _are_per_section(whole.name, cleaned, values)
     if per_section and not options.per_section:
         log.info(f"{whole.name} looks 2D, so its objects count within one section only.")
@@ -184,7 +186,14 @@ def read_segments(stored: Volume, options: LabelOptions, truth: Labels | None = 
 
 
 def _check_ids(
-    name: str, blocks: signs.Blocks, values: Sequence[int], top: float | None, image: Volume | None, part: Box
+    name: str,
+    blocks: signs.Blocks,
+    values: Sequence[int],
+    top: float | None,
+    image: Volume | None,
+    part: Box,
+    *,
+    is_flat: bool,
 ) -> None:
     """Refuse a blurred mask with the upper value `top`, an image, and blended ids."""
     if top:
@@ -192,7 +201,6 @@ def _check_ids(
             f"{name} looks like a mask that was resized with blending or saved lossily, as JPEG, or like "
             f"probabilities. With --foreground {top:.0f}, the objects are the pieces above half of that."
         )
-    is_flat = signs.change(blocks) < 0.5
     if not is_flat and signs.is_image(blocks, values):
         swapped = image and signs.change([image.read(part).reshape(-1, *part.shape)[0]]) < 0.4
         advice = "Swap it with the image, which looks like labels" if swapped else "Check the names' order"

@@ -1,6 +1,7 @@
 """What blocks of values show: an image, blending, a mask's polarity, classes, and ids that are 2D."""
 
 import itertools
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -10,6 +11,18 @@ Blocks = Sequence[np.ndarray]
 
 _FEWEST_CHANGES = 200  # less says nothing
 _LOW_MIDDLE_HIGH = (0, 32, 224, 256)  # the bins of values near 0, between, and near 255
+
+
+def changes(block: np.ndarray, axis: int) -> tuple[np.ndarray, int]:
+    """Flat flags for the voxels whose next along an axis has another value, and how far on that lies.
+
+    NumPy is several times as fast on one long row as on many short ones.
+    """
+    flat, stride = block.reshape(-1), math.prod(block.shape[axis + 1 :])
+    differ = np.empty(block.shape, bool)
+    np.not_equal(flat[:-stride], flat[stride:], out=differ.reshape(-1)[:-stride])
+    differ.swapaxes(0, axis)[-1] = False
+    return differ.reshape(-1), stride
 
 
 def _rows(blocks: Blocks, axes: Sequence[int] = (1, 2)) -> list[np.ndarray]:
@@ -35,16 +48,23 @@ def _largest_share(sizes: np.ndarray) -> float:
 
 def distinct(blocks: Blocks) -> list[int]:
     """The values that occur, in order."""
-    flat = [block.reshape(-1) for block in blocks]
-    runs = [part for each in flat for part in (each[:1], each[1:][each[1:] != each[:-1]])]
-    return np.unique(np.concatenate(runs)).tolist()
+    found = []
+    for block in blocks:  # a value's last voxel differs from the next, and from the one a row on
+        flat, row = block.reshape(-1), block.shape[-1]
+        last = (flat[:-row] != flat[row:]) & (flat[:-row] != flat[1:][: flat.size - row])
+        found += [flat[np.flatnonzero(last)], flat[-row:]]
+    return np.unique(np.concatenate(found)).tolist()
 
 
 def change(blocks: Blocks, axes: Sequence[int] = (1, 2)) -> float:
     """The share of labelled voxels whose next voxel has another value."""
-    rows = _rows(blocks, axes)
-    changed = sum(np.count_nonzero((row[:-1] != row[1:]) & (row[:-1] != 0)) for row in rows)
-    return float(changed / max(sum(np.count_nonzero(row[:-1] != 0) for row in rows), 1))
+    changed = followed = 0
+    for block in blocks:
+        labelled = block != 0
+        for axis in axes:
+            changed += int(np.count_nonzero(changes(block, axis)[0] & labelled.reshape(-1)))
+            followed += int(np.count_nonzero(labelled) - np.count_nonzero(labelled.swapaxes(0, axis)[-1]))
+    return changed / max(followed, 1)
 
 
 def markers(values: Sequence[int], dtype: np.dtype) -> tuple[int, ...]:
@@ -89,16 +109,15 @@ def blending(blocks: Blocks, values: Sequence[int], axes: Sequence[int] = (1, 2)
     labels  5 5 5 9 9 9      blended  5 5 6 8 9 9      lossy  5 4 5 9 10 9
     """
     ripple = max((values[-1] - values[0]) / 16, 1) if 0 not in axes else 0
-    soft = changes = 0
-    for row in _rows(blocks, axes):
-        differ = row[1:] != row[:-1]
-        # As indices, since a mask would be scanned three times.
-        lone = np.unravel_index(np.flatnonzero(differ[1:] & differ[:-1]), row[2:].shape)
-        a, b, c = (part[lone].astype(float) for part in (row[:-2], row[1:-1], row[2:]))
+    soft = total = 0
+    for block, axis in itertools.product(blocks, axes):
+        differ, stride = changes(block, axis)
+        lone, flat = np.flatnonzero(differ[:-stride] & differ[stride:]), block.reshape(-1)
+        a, b, c = (flat[lone + step * stride].astype(float) for step in range(3))
         small = np.minimum(abs(b - a), abs(b - c)) <= ripple
         soft += int(np.count_nonzero((b != 0) & (((a < b) == (b < c)) | small)))
-        changes += int(np.count_nonzero(differ))
-    return soft / changes if changes >= _FEWEST_CHANGES and len(values) >= 5 else 0.0
+        total += int(np.count_nonzero(differ))
+    return soft / total if total >= _FEWEST_CHANGES and len(values) >= 5 else 0.0
 
 
 def blurred_mask_top(blocks: Blocks) -> float | None:

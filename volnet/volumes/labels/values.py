@@ -45,7 +45,8 @@ def as_labels(volume: Volume, nan: int = 0) -> Volume:
 
 def among(ids: np.ndarray, values: Iterable[int]) -> np.ndarray:
     """Where ids have one of a few values. `np.isin` would round those beyond 2**53."""
-    found, low, high = np.zeros(ids.shape, bool), int(ids.min(initial=0)), int(ids.max(initial=0))
+    found, high = np.zeros(ids.shape, bool), int(ids.max(initial=0))
+    low = 0 if ids.dtype.kind == "u" else int(ids.min(initial=0))
     for value in values:
         if low <= value <= high:
             found |= ids == value
