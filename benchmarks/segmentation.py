@@ -48,11 +48,11 @@ def best_time(job, budget=3.0):
 
 def compare(name, ours, peer, theirs, target):
     verdict = "met" if theirs / ours >= target else "MISSED"
-    print(f"{name}: {ours:.3f} s, {peer} {theirs:.3f} s: {theirs / ours:.1f}x (target {target}x, {verdict})")
+    print(f"{name}: {ours:.4f} s, {peer} {theirs:.3f} s: {theirs / ours:.1f}x (target {target}x, {verdict})")
 
 
 def same_partition(a, b):
-    return volnet.evaluate(a, b.astype(np.int64) + 1)["voi"] == 0
+    return volnet.evaluate(a, b.astype(np.int64) + 1, trust_labels=True)["voi"] == 0
 
 
 def components():
@@ -72,11 +72,12 @@ def components():
         (floats, 0.5, 0.5),
         (floats, 0.9, 0.9),
     ):
-        options = {"method": "components", "threshold": threshold, "offsets": NEAREST}
-        ours, labels = best_time(partial(volnet.segment, values, **options), 10)
         theirs, expected = best_time(partial(peer, values, cut))
-        assert same_partition(labels, expected)
-        compare(f"components, {values.dtype} at {threshold}", ours, "cc3d", theirs, 2)
+        for stated, offsets in (("offsets", NEAREST), ("no layout", None)):
+            job = partial(volnet.segment, values, method="components", threshold=threshold, offsets=offsets)
+            ours, labels = best_time(job, 10)
+            assert same_partition(labels, expected)
+            compare(f"components, {values.dtype} at {threshold}, {stated} stated", ours, "cc3d", theirs, 3)
 
 
 def megabytes(field):
@@ -138,7 +139,7 @@ def agglomerate():
     (theirs, their_peak, their_rise), their_best = in_new_process(run_waterz)
     for name, floats in (("three float32 channels", True), ("six uint8 channels", False)):
         ours, peak, rise = in_new_process(run_ours, "agglomerate", 1, floats)
-        compare(f"fragments and agglomeration, {name}", ours, "waterz", theirs, 15)
+        compare(f"fragments and agglomeration, {name}", ours, "waterz", theirs, 30)
         print(f"  peak of the process: {peak:.0f} MB, waterz {their_peak:.0f} MB: {peak / their_peak:.2f}")
         print(
             f"  the job's: {rise:.0f} MB, waterz {their_rise:.0f} MB: {rise / their_rise:.2f} (target 0.33)"

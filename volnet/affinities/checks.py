@@ -26,15 +26,17 @@ def sample_boxes(shape: Triple, sample: Triple = (8, 40, 40)) -> list[Box]:
 
 def _sample(read: Callable[[Box], np.ndarray], shape: Triple) -> np.ndarray | None:
     """`(channel, box, z, y, x)` bytes of the boxes that vary, if they hold probabilities."""
-    samples = map(read, sample_boxes(shape))
-    boxes = [box for box in samples if box.dtype.kind in "buif" and box.min() < box.max()]
-    if not boxes:
+    samples = (np.ascontiguousarray(read(box)) for box in sample_boxes(shape))
+    spans = [(box, box.min(), box.max()) for box in samples if box.dtype.kind in "buif"]
+    if not (varied := [span for span in spans if span[1] < span[2]]):
         return None
-    values = np.stack(boxes, axis=1)
-    full = np.iinfo(values.dtype).max if values.dtype.kind == "u" and values.max() > 1 else 1
-    if values.min() < -0.01 or values.max() > 1.01 * full:
+    boxes, lows, highs = zip(*varied, strict=True)
+    full = np.iinfo(boxes[0].dtype).max if boxes[0].dtype.kind == "u" and max(highs) > 1 else 1
+    if min(lows) < -0.01 or max(highs) > 1.01 * full:
         return None
-    return values if full == 255 else np.rint(values * np.float32(255 / full)).clip(0, 255).astype(np.uint8)
+    if full != 255:
+        boxes = tuple(np.rint(box * np.float32(255 / full)).clip(0, 255).astype(np.uint8) for box in boxes)
+    return np.stack(boxes, axis=1)
 
 
 def _are_classes(sample: np.ndarray) -> bool:
@@ -49,10 +51,11 @@ def _squares(sample: np.ndarray, axes: Sequence[int]) -> Squares:
     graded = np.count_nonzero(np.bincount(sample[0].ravel()[::7])) > 8
     inside, squares = sample.any(axis=0) | (not graded), {}
     for i, j in itertools.combinations(axes, 2):
-        used = np.array(inside)
-        for along in (used.swapaxes(0, i + 1), used.swapaxes(0, j + 1)):
-            along[:-1] &= along[1:].copy()
-            along[-1] = False
+        used = inside.copy()
+        for axis in (i, j):
+            flat, stride = used.reshape(-1), math.prod(sample.shape[axis + 3 :])
+            flat[:-stride] &= flat[stride:].copy()
+            used.swapaxes(0, axis + 1)[-1] = False
         squares[i, j] = used.view(np.uint8).reshape(-1)
     return squares
 
@@ -63,7 +66,8 @@ def _open_squares(sample: np.ndarray, offsets: Offsets, squares: Squares) -> np.
     edges = {  # each at the first of its two voxels
         axis: channel.reshape(-1)[strides[axis] * (offset[axis] < 0) :]
         for channel, offset in zip(sample, offsets, strict=True)
-        for axis in np.flatnonzero(offset).tolist()
+        for axis in range(3)
+        if offset[axis]
     }
     for (i, j), used in squares.items():
         sides = edges[i], edges[i][strides[j] :], edges[j], edges[j][strides[i] :]
@@ -78,7 +82,7 @@ def _clearly_fewer(count: float, other: float, share: float = 0.8) -> bool:
 
 def _solidity(flags: np.ndarray) -> float:
     """Of the voxels that are flagged in any channel, the share that are in all."""
-    return int(flags.all(axis=0).sum()) / max(int(flags.any(axis=0).sum()), 1)
+    return int(np.count_nonzero(flags.all(axis=0))) / max(int(np.count_nonzero(flags.any(axis=0))), 1)
 
 
 def _is_inverted(sample: np.ndarray, offsets: Offsets, axes: Sequence[int], squares: Squares) -> bool:
@@ -97,7 +101,7 @@ def _is_inverted(sample: np.ndarray, offsets: Offsets, axes: Sequence[int], squa
     # Noise in high values opens squares too, but as many in either direction.
     plain, inverted = _open_squares(sample, offsets, squares)
     _, turned = _open_squares(sample, tuple(triple(-step for step in offset) for offset in offsets), squares)
-    share = 0.3 if high.mean() < 0.5 else 0.15
+    share = 0.3 if 2 * np.count_nonzero(high) < high.size else 0.15
     return _clearly_fewer(inverted, plain, share) and _clearly_fewer(inverted, turned, 0.5)
 
 
@@ -131,7 +135,7 @@ def check_layout(layout: Layout, read: Callable[[Box], np.ndarray], shape: Tripl
             f"The {len(sample)} channels of {name} add up to 1, so they are probabilities of classes. "
             f"Pick one as in NAME@c=0, and give --layout boundary or --layout interior. {insist}"
         )
-    if sample.mean() < sample.max() / 2 and (sample == sample[0]).all():
+    if (sample == sample[0]).all() and sample.mean() < sample.max() / 2:
         raise InputError(
             f"The {len(sample)} channels of {name} are equal, so it is one probability map. Pick one as in "
             f"NAME@c=0, and give --layout boundary or --layout interior. {insist}"

@@ -1,6 +1,7 @@
 """Affinities in memory, checked and with 1 meaning one object, and the forms that the kernels take."""
 
-from collections.abc import Iterable, Iterator, Sequence
+import functools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,11 +20,10 @@ _ROUNDING = 1e-3  # how far outside 0 to 1 averaging or resampling may have left
 
 def edge_ends(shape: Sequence[int], offset: Sequence[int]) -> tuple[Index, Index]:
     """Indices of the voxels `v` and `v + offset`, for every `v` where both lie in the volume."""
-    whole = Box.of(shape)
-    far = whole.intersect(whole.shift(offset))
-    if far.size == 0:
+    spans = [(max(-step, 0), length - max(step, 0), step) for length, step in zip(shape, offset, strict=True)]
+    if any(stop <= start for start, stop, _ in spans):
         return (slice(0, 0),) * 3, (slice(0, 0),) * 3
-    return far.shift(-step for step in offset).slices, far.slices
+    return tuple(slice(a, b) for a, b, _ in spans), tuple(slice(a + step, b + step) for a, b, step in spans)
 
 
 def full_scale(values: np.ndarray) -> int:
@@ -33,16 +33,11 @@ def full_scale(values: np.ndarray) -> int:
 
 def as_levels(values: np.ndarray) -> np.ndarray:
     """Affinities rounded to bytes, so that sums are exact and every stored type gives the same segments."""
-    if values.dtype == np.uint8:
-        return values
-    levels = np.empty(values.shape, np.uint8)
-    flat, out, piece = values.reshape(-1), levels.reshape(-1), 2**16
-    for start in range(0, flat.size, piece):  # in pieces that stay in the cache
-        out[start : start + piece] = np.rint(flat[start : start + piece] * np.float32(255))
-    return levels
+    return values if values.dtype == np.uint8 else kernels.levels.round_to_bytes(values)
 
 
-def nearest_channels(offsets: Offsets) -> dict[int, int]:
+@functools.cache
+def nearest_channels(offsets: Offsets) -> Mapping[int, int]:
     """For each axis that has one, the channel between neighbours along it, in either direction."""
     channels = {triple(np.negative(offset)): channel for channel, offset in enumerate(offsets)}
     channels |= {offset: channel for channel, offset in enumerate(offsets)}

@@ -22,17 +22,26 @@ EMPTY_CONTEXT = (6, 14, 14)  # a box's side, an edge, and the voxel that another
 def has_edge(affinities: Affinities, level: float) -> np.ndarray | None:
     """Which voxels have an edge above `level` to a neighbour. None if all do, or if there are no edges."""
     channels = list(nearest_channels(affinities.offsets).values())
-    cut, found = affinities.cut(level), np.zeros(affinities.shape, bool)
-    tried = False
-    for channel in reversed(channels or range(len(affinities.offsets))):
-        near, far = edge_ends(affinities.shape, affinities.offsets[channel])
-        above = (affinities.values[channel] > cut)[near]
-        found[near] |= above
-        found[far] |= above
+    cut, shape, found = affinities.cut(level), affinities.shape, None
+    for channel in channels or range(len(affinities.offsets)):
+        values, offset = affinities.values[channel], affinities.offsets[channel]
+        near, _ = edge_ends(shape, offset)
+        if not values[near].size:
+            continue
+        if channels and found is None and values[near].min() > cut:
+            return None
+        # On flat arrays, since NumPy is slow on short rows.
+        above = values > cut
+        for axis, span in enumerate(near):
+            along = above.swapaxes(0, axis)
+            along[: span.start] = along[span.stop :] = False
+        found = above.copy() if found is None else np.logical_or(found, above, out=found)
+        jump = (offset[0] * shape[1] + offset[1]) * shape[2] + offset[2]
+        here, there = edge_ends([above.size], [jump])
+        found.reshape(-1)[there] |= above.reshape(-1)[here]
         if found.all():
             return None
-        tried |= above.size > 0
-    return found if tried else None
+    return found
 
 
 def in_objects(affinities: Affinities, level: float) -> np.ndarray | None:
@@ -82,8 +91,7 @@ def shows_background(read: Callable[[Box], Affinities], mask: Volume | None, sha
 
     Voxels whose edges are all 0 do not count, since a mask around dense tissue leaves those too.
     """
-    faint = predicted = 0
-    objects = False
+    predicted, objects, faint = 0, False, []
     for box in sample_boxes(shape):
         try:
             sample = read(box)
@@ -91,9 +99,14 @@ def shows_background(read: Callable[[Box], Affinities], mask: Volume | None, sha
             continue
         if sample.foreground is not None:
             return True
-        some, more = (has_edge(sample, level) for level in (0, 0.25))
+        more = has_edge(sample, 0.25)
+        some = None if more is None else has_edge(sample, 0)
         counted = (mask.read(box) if mask else np.ones(box.shape, bool)) & (True if some is None else some)
-        predicted += int(counted.sum())
-        faint += 0 if more is None else int((_wide(~more, solid=sample.axes()[0]) & counted).sum())
-        objects |= sample.values.max() > sample.cut(0.75)
-    return objects and faint > max(0.4 * predicted, 1000)
+        predicted += int(np.count_nonzero(counted))
+        faint += [] if more is None else [(~more, counted, sample)]
+        objects = objects or sample.values.max() > sample.cut(0.75)
+    needed = max(0.4 * predicted, 1000)
+    if not objects or sum(np.count_nonzero(flags) for flags, _, _ in faint) <= needed:
+        return False
+    wide = (_wide(flags, solid=sample.axes()[0]) & counted for flags, counted, sample in faint)
+    return bool(sum(map(np.count_nonzero, wide)) > needed)

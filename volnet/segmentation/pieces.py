@@ -22,9 +22,9 @@ from volnet.affinities.ids import renumber
 from volnet.geometry import Box
 from volnet.jobs.tiling import Tiling
 from volnet.kernels.graph import pairs
-from volnet.kernels.graph.links import look_up
+from volnet.kernels.graph.relabelling import label_sizes, look_up
 from volnet.kernels.graph.merging import NO_HISTOGRAMS
-from volnet.kernels.graph.pairs import COUNT, MARK, A
+from volnet.kernels.graph.pairs import MARK
 from volnet.segmentation.regions import contact_edges
 from volnet.segmentation.source import Block, Source
 
@@ -50,10 +50,7 @@ class Pieces:
 
     @functools.cached_property
     def sizes(self) -> np.ndarray:
-        rows = pairs.overlaps(self.labels, self.labels)
-        sizes = np.zeros(rows[:, A].max(initial=0) + 1, np.int64)
-        sizes[rows[:, A]] = rows[:, COUNT]
-        return sizes
+        return label_sizes(self.labels)
 
     @functools.cached_property
     def _edges(self) -> tuple[np.ndarray, np.ndarray]:
@@ -103,8 +100,7 @@ def _runs(pieces: Pieces) -> dict[str, np.ndarray]:
 
 def _drop_singletons(labels: np.ndarray, inside: Box) -> None:
     """Give 0 at once to the lone voxels `inside`, which no other block labels. They can be most pieces."""
-    sizes = np.zeros(int(labels.max()) + 1, np.int64)
-    np.add.at(sizes, labels.reshape(-1), 1)
+    sizes = label_sizes(labels)
     inner = np.zeros(len(sizes), bool)
     inner[labels[inside.slices]] = True
     stays = (sizes > 1) | ~inner

@@ -7,16 +7,31 @@ for `--help` can use kernels without loading numba.
 import importlib
 from typing import TYPE_CHECKING
 
-__all__ = ["ascent", "height", "links", "merging", "mutex", "pairs", "running", "sets", "sort", "squares"]
+__all__ = [
+    "ascent",
+    "components",
+    "height",
+    "levels",
+    "merging",
+    "mutex",
+    "pairs",
+    "relabelling",
+    "running",
+    "sets",
+    "sort",
+    "squares",
+]
 
 if TYPE_CHECKING:
     from volnet.kernels.graph import (
         ascent,
+        components,
         height,
-        links,
+        levels,
         merging,
         mutex,
         pairs,
+        relabelling,
         running,
         sets,
         sort,

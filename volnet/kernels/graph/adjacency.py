@@ -10,14 +10,14 @@ from typing import NamedTuple
 import numpy as np
 
 from volnet.kernels.graph.pairs import scramble
-from volnet.kernels.graph.running import index_type, step
+from volnet.kernels.graph.running import at, index_type, step
 from volnet.kernels.graph.sets import attach
 
-_GONE = -1
+GONE = -1
 
 
 class Adjacency(NamedTuple):
-    ends: np.ndarray  # for each half: its node, or _GONE
+    ends: np.ndarray  # for each half: its node, or GONE
     following: np.ndarray  # for each half: the next one in its node's chain
     first: np.ndarray  # for each node: the first half in its chain
     degree: np.ndarray  # for each node: the length of its chain, in which removed edges may linger
@@ -34,17 +34,21 @@ def new_adjacency(nodes: int, edges: int) -> Adjacency:
 
 @step
 def _home(graph: Adjacency, a: int, b: int) -> int:
-    return scramble(np.int64(min(a, b)), np.int64(max(a, b)), len(graph.table))
+    return scramble(min(a, b), max(a, b), len(graph.table))
+
+
+@step
+def ends_of(graph: Adjacency, edge: int) -> tuple[int, int]:
+    return np.int64(graph.ends[at(2 * edge)]), np.int64(graph.ends[at(2 * edge + 1)])
 
 
 @step
 def _slot(graph: Adjacency, a: int, b: int) -> int:
     """Where the table holds the edge between two nodes, or else where it would."""
     slot = _home(graph, a, b)
-    while graph.table[slot]:
-        edge = graph.table[slot]
-        u, v = graph.ends[2 * edge], graph.ends[2 * edge + 1]
-        if (u == a and v == b) or (u == b and v == a):
+    while graph.table[at(slot)]:
+        u, v = ends_of(graph, np.int64(graph.table[at(slot)]))
+        if u ^ v == a ^ b and (u == a) | (u == b):
             break
         slot = (slot + 1) & (len(graph.table) - 1)
     return slot
@@ -57,10 +61,10 @@ def edge_between(graph: Adjacency, a: int, b: int) -> int:
 
 @step
 def _chain(graph: Adjacency, half: int, node: int) -> None:
-    graph.ends[half] = node
-    graph.following[half] = graph.first[node]
-    graph.first[node] = half
-    graph.degree[node] += 1
+    graph.ends[at(half)] = node
+    graph.following[at(half)] = graph.first[at(node)]
+    graph.first[at(node)] = half
+    graph.degree[at(node)] += 1
 
 
 @step
@@ -76,24 +80,19 @@ def add_edge(graph: Adjacency, edge: int, a: int, b: int) -> bool:
 
 
 @step
-def _forget(graph: Adjacency, a: int, b: int) -> None:
+def _forget(graph: Adjacency, edge: int, a: int, b: int) -> None:
     """Take an edge out of the table, and close the gap, so that the table never fills with tombstones."""
-    wrap = len(graph.table) - 1
-    gap = _slot(graph, a, b)
+    table, gap = graph.table, _home(graph, a, b)
+    wrap = len(table) - 1
+    while table[at(gap)] != edge:
+        gap = (gap + 1) & wrap
     slot = (gap + 1) & wrap
-    while graph.table[slot]:
-        edge = graph.table[slot]
-        home = _home(graph, graph.ends[2 * edge], graph.ends[2 * edge + 1])
-        if (slot - home) & wrap >= (slot - gap) & wrap:
-            graph.table[gap] = edge
-            gap = slot
+    while table[at(slot)]:
+        u, v = ends_of(graph, np.int64(table[at(slot)]))
+        table[at(gap)] = table[at(slot)]  # which is overwritten again unless it may move there
+        gap = slot if (slot - _home(graph, u, v)) & wrap >= (slot - gap) & wrap else gap
         slot = (slot + 1) & wrap
-    graph.table[gap] = 0
-
-
-@step
-def is_live(graph: Adjacency, edge: int) -> bool:
-    return graph.ends[2 * edge] != _GONE
+    table[at(gap)] = 0
 
 
 @step
@@ -109,17 +108,17 @@ def contract(graph: Adjacency, parent: np.ndarray, a: int, b: int) -> tuple[int,
     twins = 0
     half = np.int64(graph.first[b])
     while half:
-        after, other = np.int64(graph.following[half]), np.int64(graph.ends[half ^ 1])
-        if other != _GONE:
-            _forget(graph, b, other)
-            slot = _slot(graph, a, other)
+        after, other = np.int64(graph.following[at(half)]), np.int64(graph.ends[at(half ^ 1)])
+        if other != GONE:
+            _forget(graph, half >> 1, b, other)
+            slot = at(_slot(graph, a, other))
             if other != a and not graph.table[slot]:
-                graph.table[slot] = half // 2
+                graph.table[slot] = half >> 1
                 _chain(graph, half, a)
             else:
-                graph.ends[half] = graph.ends[half ^ 1] = _GONE
+                graph.ends[at(half)] = graph.ends[at(half ^ 1)] = GONE
                 if other != a:
-                    graph.twins[twins, 0], graph.twins[twins, 1] = half // 2, graph.table[slot]
+                    graph.twins[twins, 0], graph.twins[twins, 1] = half >> 1, graph.table[slot]
                     twins += 1
         half = after
     return a, twins

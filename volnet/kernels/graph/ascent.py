@@ -7,121 +7,80 @@ gives the same pointers. A slope counts by the strength of its edge, which keeps
 import numpy as np
 
 from volnet.geometry import Box, Spacing
-from volnet.kernels.graph.running import index_type, loop, parts, row_parts, run, step
+from volnet.kernels.graph.lines import all_neighbours, lines_of
+from volnet.kernels.graph.running import at, index_type, loop, parts, run
 
 CLIFF = 192  # of 255: no voxel climbs over an edge this much weaker than its strongest
 LOOKOUT = 4  # how many voxels away a voxel with no edge at all looks for graded affinities
-
-
-@step
-def _raise_to(best: np.ndarray, edges: np.ndarray) -> None:
-    for x in range(len(edges)):
-        best[x] = max(best[x], edges[x])
-
-
-@loop
-def _strongest_edges(nearest: np.ndarray, axes: np.ndarray, best: np.ndarray, start: int, stop: int) -> None:
-    _, depth, height, _ = nearest.shape
-    for row in range(start, stop):
-        z, y = divmod(row, height)
-        out = best[z, y]
-        if axes[0]:
-            _raise_to(out, nearest[0, max(z, 1), y])
-            _raise_to(out, nearest[0, min(z + 1, depth - 1), y])
-        if axes[1]:
-            _raise_to(out, nearest[1, z, max(y, 1)])
-            _raise_to(out, nearest[1, z, min(y + 1, height - 1)])
-        if axes[2]:
-            _raise_to(out, nearest[2, z, y, 1:])
-            _raise_to(out[1:], nearest[2, z, y, 1:])
-
-
-@step
-def _is_void(best: np.ndarray, axes: np.ndarray, z: int, y: int, x: int) -> bool:
-    """Whether a voxel with no edges lies in empty space, and not inside a membrane that fades into cells."""
-    depth, height, width = best.shape
-    for k in range(-LOOKOUT, LOOKOUT + 1):
-        if (
-            (axes[0] and 0 <= z + k < depth and 0 < best[z + k, y, x] < 255)
-            or (axes[1] and 0 <= y + k < height and 0 < best[z, y + k, x] < 255)
-            or (axes[2] and 0 <= x + k < width and 0 < best[z, y, x + k] < 255)
-        ):
-            return False
-    return True
-
-
-@step
-def _offer(
-    steepest: np.ndarray,
-    jumps: np.ndarray,
-    jump: int,
-    per_length: float,
-    edges: np.ndarray,
-    best: np.ndarray,
-    level: np.ndarray,
-    level_there: np.ndarray,
-) -> None:
-    """Let a row of voxels consider the neighbour `jump` away."""
-    nudge = np.float32(0.5 if jump < 0 else -0.5)  # on a plateau, the earlier voxel counts as the higher one
-    for x in range(len(edges)):
-        strength = np.float32(edges[x]) + np.float32(1)
-        squared = strength * strength
-        slope = (np.float32(level_there[x]) - np.float32(level[x]) + nudge) * per_length * (squared * squared)
-        better = (slope > steepest[x]) & (np.float32(best[x]) - strength < np.float32(CLIFF - 1))
-        steepest[x], jumps[x] = (slope, jump) if better else (steepest[x], jumps[x])
+_PIECE = 64  # voxels
 
 
 @loop
 def _point_uphill(
     nearest: np.ndarray,
-    axes: np.ndarray,
-    per_length: np.ndarray,
-    best: np.ndarray,
+    lines: np.ndarray,
+    per_length: tuple[float, ...],
     level: np.ndarray,
+    best: np.ndarray,
     pointers: np.ndarray,
     start: int,
     stop: int,
-    steepest: np.ndarray,
 ) -> None:
-    depth, height, width = level.shape
-    for row in range(start, stop):
-        z, y = divmod(row, height)
-        jumps, strongest = pointers[z, y], best[z, y]
-        for x in range(width):
-            steepest[x], jumps[x] = 0, 0
-        for move in range(6):
-            axis, sign = move % 3, 2 * (move // 3) - 1
-            dz, dy, dx = sign * (axis == 0), sign * (axis == 1), sign * (axis == 2)
-            if axes[axis] and 0 <= z + dz < depth and 0 <= y + dy < height:
-                here, there = max(-dx, 0), max(dx, 0)
-                _offer(
-                    steepest[here:],
-                    jumps[here:],
-                    pointers.dtype.type((dz * height + dy) * width + dx),
-                    per_length[axis],
-                    nearest[axis, z + max(dz, 0), y + max(dy, 0), here + there :],  # kept at the later voxel
-                    strongest[here:],
-                    level[z, y, here:],
-                    level[z + dz, y + dy, there:],
-                )
-        for x in range(width):
-            stays = strongest[x] == 0 and _is_void(best, axes, z, y, x)
-            jumps[x] = row * width + x + (0 if stays else jumps[x])
+    """Also note each voxel's strongest edge in `best`."""
+    while start < stop:
+        back, ahead, end = all_neighbours(lines, start, stop)
+        jumps = -back[0], -back[1], -back[2], ahead[0], ahead[1], ahead[2]
+        for voxel in range(start, end):
+            strongest = np.uint8(0)
+            for move in range(6):  # an edge is kept at its later voxel
+                edge = nearest[move % 3, at(voxel + max(jumps[move], 0))]
+                strongest = max(strongest, np.uint8(edge & (255 if jumps[move] else 0)))
+            steepest, jump = np.float32(0), pointers.dtype.type(0)
+            for move in range(6):
+                strength = np.float32(nearest[move % 3, at(voxel + max(jumps[move], 0))]) + np.float32(1)
+                squared = strength * strength
+                # On a plateau, the earlier voxel counts as the higher one. No neighbour gives a fall.
+                nudge = np.float32(0.5 if jumps[move] < 0 else -0.5)
+                rise = np.float32(level[at(voxel + jumps[move])]) - np.float32(level[at(voxel)]) + nudge
+                slope = rise * per_length[move % 3] * (squared * squared)
+                if (slope > steepest) & (np.float32(strongest) - strength < np.float32(CLIFF - 1)):
+                    steepest, jump = slope, pointers.dtype.type(jumps[move])
+            best[at(voxel)], pointers[at(voxel)] = strongest, voxel + jump
+        start = end
 
 
 @loop
-def _shorten(pointers: np.ndarray, backward: bool, start: int, stop: int) -> bool:
-    """Point each voxel where its target points. Returns whether any moved.
+def _stop_in_voids(lines: np.ndarray, best: np.ndarray, pointers: np.ndarray, start: int, stop: int) -> None:
+    """A voxel with no edges stays if it lies in empty space, and not in a membrane that fades into cells."""
+    for voxel in range(start, stop):
+        if best[at(voxel)] == 0:
+            fades = False
+            for axis in range(3):
+                stride, period = lines[axis, 0], lines[axis, 1]
+                place = voxel % period
+                for k in range(-LOOKOUT, LOOKOUT + 1):
+                    if 0 <= place + k * stride < period:
+                        fades |= np.uint8(best[at(voxel + k * stride)] - 1) < 254
+            if not fades:
+                pointers[at(voxel)] = voxel
+
+
+@loop
+def _shorten(pointers: np.ndarray, moving: np.ndarray, backward: bool, start: int, stop: int) -> None:
+    """Point each voxel two steps further, in the pieces that are still `moving`.
 
     A pointer only ever moves along its path, so it does no harm that other threads move theirs meanwhile.
     """
-    moved = 0
-    for i in range(start, stop):
-        voxel = np.uint64(start + stop - 1 - i if backward else i)
-        target = pointers[voxel]
-        pointers[voxel] = further = pointers[np.uint64(target)]
-        moved |= further ^ target
-    return moved != 0
+    for turn in range(start, stop):
+        piece = start + stop - 1 - turn if backward else turn
+        first, moved = piece * _PIECE, 0
+        count = min(_PIECE, len(pointers) - first) * moving[piece]
+        for i in range(count):
+            voxel = at(first + (count - 1 - i if backward else i))
+            target = pointers[at(pointers[voxel])]
+            pointers[voxel] = further = pointers[at(target)]
+            moved |= further ^ target
+        moving[piece] = moved != 0
 
 
 @loop
@@ -130,7 +89,7 @@ def _number_peaks(pointers: np.ndarray) -> None:
     count = 0
     for voxel in range(len(pointers)):
         if pointers[voxel] >= 0:
-            peak = np.uint64(pointers[voxel])
+            peak = at(pointers[voxel])
             if pointers[peak] >= 0:
                 count += 1
                 pointers[peak] = -count
@@ -160,19 +119,19 @@ def basins(
 
     Only the pointers of the voxels `within` are trusted, so a basin that leaves that box may fall apart.
     """
-    rows = row_parts(level.shape)
-    best, labels = np.zeros(level.shape, np.uint8), np.empty(level.shape, index_type(level.size))
-    run(_strongest_edges, rows, nearest, axes, best)
-    per_length = (min(spacing) / np.array(spacing)).astype(np.float32)
-    calls = [(*part, np.empty(level.shape[2], np.float32)) for part in rows]
-    run(_point_uphill, calls, nearest, axes, per_length, best, level, labels)
-    pointers = labels.reshape(-1)
+    spans, lines = parts(level.size), lines_of(level.shape, axes)
+    best, labels = np.empty(level.size, np.uint8), np.empty(level.shape, index_type(level.size))
+    pointers, per_length = labels.reshape(-1), tuple((min(spacing) / np.array(spacing)).astype(np.float32))
+    run(_point_uphill, spans, nearest.reshape(3, -1), lines, per_length, level.reshape(-1), best, pointers)
+    if not best.min():
+        run(_stop_in_voids, spans, lines, best, pointers)
     if mask is not None:
         stopped = np.flatnonzero(~(mask & mask.reshape(-1)[labels]))
         pointers[stopped] = stopped
     _fence(labels, within)
-    backward = False
-    while any(run(_shorten, parts(level.size), pointers, backward)):
+    moving, backward = np.ones(-(-level.size // _PIECE), np.uint8), False
+    while moving.any():
+        run(_shorten, parts(len(moving), _PIECE), pointers, moving, backward)
         backward = not backward
     _number_peaks(pointers)
     return np.negative(labels, out=labels)

@@ -13,13 +13,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from volnet.kernels.graph.adjacency import Adjacency, add_edge, contract, is_live, new_adjacency
+from volnet.kernels.graph.adjacency import GONE, Adjacency, add_edge, contract, ends_of, new_adjacency
 from volnet.kernels.graph.pairs import COUNT, MARK, TOTAL, A, B
-from volnet.kernels.graph.running import index_type, loop, step
+from volnet.kernels.graph.running import at, index_type, loop, step
 from volnet.kernels.graph.sets import new_sets
 
 NO_HISTOGRAMS = np.zeros((0, 256), np.uint32)
 MANY_EDGES = 2**24  # the levels of fewer edges always sum to a number of 32 bits
+_BUCKET_SIZE = 16  # contacts, on average
 
 
 class Rule(NamedTuple):
@@ -35,15 +36,30 @@ class Rule(NamedTuple):
 
 
 class _Queue(NamedTuple):
-    """A binary heap of contacts, with the highest score on top. Entries that went stale stay in it.
+    """Contacts by score: a binary heap for the highest bucket of scores, and a ring for each lower bucket.
 
-    `latest` has each contact's newest score in half the bits. That tells nearly all stale entries, and the
-    rest are found out when they are scored again.
+    Most contacts are pooled into others before their bucket's turn, so the heap stays small.
+    The rings are doubly linked. Each has a head, numbered after the contacts, and a contact in none is its
+    own ring. Entries that went stale stay in the heap. `latest` has each contact's newest score in half the
+    bits. That tells nearly all stale entries, and the rest are found out when they are scored again.
     """
 
     scores: np.ndarray
     contacts: np.ndarray
     latest: np.ndarray
+    following: np.ndarray
+    preceding: np.ndarray
+
+
+@step
+def _move(queue: _Queue, contact: int, head: int) -> None:
+    """Take a contact out of its ring, and put it last in that of `head`, which may be itself."""
+    following, preceding = queue.following, queue.preceding
+    before, after = preceding[at(contact)], following[at(contact)]
+    following[at(before)], preceding[at(after)], preceding[at(contact)] = after, before, contact
+    last = preceding[at(head)]
+    following[at(last)], preceding[at(contact)] = contact, last
+    following[at(contact)], preceding[at(head)] = head, contact
 
 
 @step
@@ -67,7 +83,7 @@ def _push(queue: _Queue, place: int, score: float, contact: int) -> None:
 def _pop(queue: _Queue, size: int) -> None:
     """Remove the top, which leaves `size` entries."""
     scores, contacts = queue.scores, queue.contacts
-    place, child = 0, 1
+    place, child = np.int64(0), np.int64(1)
     while child < size:
         child += (child + 1 < size) & _ahead(
             scores[child + 1], contacts[child + 1], scores[child], contacts[child]
@@ -116,16 +132,6 @@ def score_contacts(rows: np.ndarray, sizes: np.ndarray, rule: Rule) -> np.ndarra
     return scores
 
 
-@step
-def _offer(queue: _Queue, waiting: int, rows: np.ndarray, floor: float, contact: int, score: float) -> int:
-    """Queue a contact whose regions touch and may merge. Returns 1 if it is such a one."""
-    queue.latest[contact] = score
-    if not rows[contact, MARK] or score <= floor:
-        return 0
-    _push(queue, waiting, score, contact)
-    return 1
-
-
 @loop
 def _merge(
     rows: np.ndarray,
@@ -141,38 +147,51 @@ def _merge(
     merged: np.ndarray,
     levels: np.ndarray,
 ) -> int:
+    count, buckets = len(rows), len(queue.following) - len(rows)
     waiting = done = np.int64(0)
-    for row in range(len(rows)):
-        a, b = np.int64(rows[row, A]), np.int64(rows[row, B])
-        add_edge(graph, row + 1, a, b)
-        waiting += _offer(queue, waiting, rows, floor, row, _score(rows, rule, row, min(sizes[a], sizes[b])))
-    while waiting:
-        score, contact = queue.scores[0], np.int64(queue.contacts[0])
-        waiting -= 1
-        _pop(queue, waiting)
-        edge = np.int64(edge_of[contact])
-        if np.float32(score) != queue.latest[contact] or not is_live(graph, edge):
+    for row in range(count):
+        add_edge(graph, row + 1, np.int64(rows[row, A]), np.int64(rows[row, B]))
+        _move(queue, row, count + buckets - 1)
+    head = count + buckets - 1  # of the bucket whose turn it is. Its ring holds what has to be scored again
+    while head >= count:
+        contact, queued = np.int64(queue.following[at(head)]), np.nan
+        if contact == head:
+            if not waiting:
+                head -= 1
+                continue
+            contact, queued = np.int64(queue.contacts[0]), queue.scores[0]
+            waiting -= 1
+            _pop(queue, waiting)
+            if np.float32(queued) != queue.latest[at(contact)]:
+                continue
+        _move(queue, contact, contact)
+        a, b = ends_of(graph, np.int64(edge_of[at(contact)]))
+        if a == GONE or not rows[at(contact), MARK]:
             continue
-        a, b = np.int64(graph.ends[2 * edge]), np.int64(graph.ends[2 * edge + 1])
-        if min(sizes[a], sizes[b]) >= small:
+        voxels = min(sizes[at(a)], sizes[at(b)])
+        queue.latest[at(contact)] = score = _score(rows, rule, at(contact), voxels)
+        if score <= floor or voxels >= small:
             continue
-        now = _score(rows, rule, contact, min(sizes[a], sizes[b]))
-        if now != score:
-            waiting += _offer(queue, waiting, rows, floor, contact, now)
-            continue
-        merged[done], levels[done] = contact, score
-        done += 1
-        root, twins = contract(graph, parent, a, b)
-        sizes[root] = sizes[a] + sizes[b]
-        for i in range(twins):
-            # The pooled contact takes the lower of the two rows, whichever edge the graph happened to keep.
-            edge = np.int64(graph.twins[i, 1])
-            one, other = contact_of[graph.twins[i, 0]], contact_of[edge]
-            kept, gone = np.int64(min(one, other)), np.int64(max(one, other))
-            edge_of[kept], contact_of[edge], queue.latest[gone] = edge, kept, np.nan
-            _pool(rows, rule, kept, gone)
-            voxels = min(sizes[graph.ends[2 * edge]], sizes[graph.ends[2 * edge + 1]])
-            waiting += _offer(queue, waiting, rows, floor, kept, _score(rows, rule, kept, voxels))
+        own = count + np.int64(score * buckets)
+        if own < head:
+            _move(queue, contact, own)
+        elif score != queued:
+            _push(queue, waiting, score, contact)
+            waiting += 1
+        else:
+            merged[done], levels[done] = contact, score
+            done += 1
+            root, twins = contract(graph, parent, a, b)
+            sizes[root] = sizes[a] + sizes[b]
+            for i in range(twins):
+                # The pooled contact takes the lower of the two rows, whichever edge the graph kept.
+                edge = np.int64(graph.twins[i, 1])
+                one, other = contact_of[at(graph.twins[i, 0])], contact_of[at(edge)]
+                kept, gone = np.int64(min(one, other)), np.int64(max(one, other))
+                edge_of[at(kept)], contact_of[at(edge)], queue.latest[at(gone)] = edge, kept, np.nan
+                _pool(rows, rule, at(kept), at(gone))
+                _move(queue, gone, gone)
+                _move(queue, kept, head)
     return int(done)
 
 
@@ -201,10 +220,12 @@ def merge_regions(
     """
     count = len(rows)
     index, rule = index_type(2 * count + 2), rule._replace(carries=np.zeros(count, np.uint8))
-    queue = _Queue(np.empty(2 * count + 1), np.empty(2 * count + 1, index), np.empty(count, np.float32))
+    heap = np.empty(2 * count + 1), np.empty(2 * count + 1, index)
+    rings = np.arange(count + count // _BUCKET_SIZE + 1, dtype=index)
+    queue = _Queue(*heap, np.empty(count, np.float32), rings, rings.copy())
     state = new_adjacency(len(sizes), count), new_sets(len(sizes)), queue
     edge_of, contact_of = np.arange(1, count + 1, dtype=index), np.arange(-1, count, dtype=index)
     merged, levels = np.empty(len(sizes), index), np.empty(len(sizes))
     done = _merge(rows, rule, floor, sizes.copy(), small, *state, edge_of, contact_of, merged, levels)
-    del queue, state, edge_of, contact_of
+    del heap, rings, queue, state, edge_of, contact_of
     return rows[merged[:done], :2], levels[:done]

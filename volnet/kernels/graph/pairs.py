@@ -10,28 +10,29 @@ from typing import Any
 import numpy as np
 
 from volnet.geometry import Box
-from volnet.kernels.graph.running import loop, parts, row_parts, run, step
+from volnet.kernels.graph.bits import low_bits, lowest_bit, word_above
+from volnet.kernels.graph.running import at, loop, parts, row_parts, run, step
 
 # The columns of a table. MARK is combined by its maximum, and a COUNT of 0 means a free row.
 A, B, COUNT, MARK, TOTAL = range(5)
 POSITION_BITS = 54
 _LAST_POSITION = 2**POSITION_BITS - 1
 _TABLE_CAPACITY = 20_000  # pairs
+_PIECE = 512  # voxels
 
 
 @step
 def scramble(a: int, b: int, size: int) -> int:
     """A pair's home in a hash table whose size is a power of two."""
-    mixed = np.uint64(a) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(b)
-    mixed = (mixed ^ (mixed >> np.uint64(32))) * np.uint64(0xD6E8FEB86659FD93)
-    return np.int64((mixed ^ (mixed >> np.uint64(32))) & np.uint64(size - 1))  # type: ignore[return-value]
+    mixed = at(a) * at(0x9E3779B97F4A7C15) + at(b) * at(0xD6E8FEB86659FD93)
+    return np.int64(mixed >> at(63 - lowest_bit(size)) >> at(1))  # type: ignore[return-value]
 
 
 @step
 def _row_of(table: np.ndarray, a: int, b: int) -> int:
-    row = scramble(a, b, len(table))
-    while table[row, COUNT] != 0 and (table[row, A] != a or table[row, B] != b):
-        row = (row + 1) & (len(table) - 1)
+    row = at(scramble(a, b, len(table)))
+    while (table[row, A] != a) | (table[row, B] != b) and table[row, COUNT] != 0:
+        row = (row + at(1)) & at(len(table) - 1)
     return row
 
 
@@ -48,7 +49,7 @@ def _add(table: np.ndarray, a: int, b: int, count: int, mark: int, total: int) -
     """Add to a pair's statistics. Returns 1 if the pair is new."""
     row = _row_of(table, a, b)
     new = table[row, COUNT] == 0
-    _add_at(table, row, a, b, np.int64(count), mark, np.int64(total))
+    _add_at(table, row, a, b, count, mark, total)
     return 1 if new else 0
 
 
@@ -109,18 +110,35 @@ def remarked(marks: np.ndarray, positions: np.ndarray) -> np.ndarray:
 
 @loop
 def _count_overlaps(
-    a: np.ndarray, b: np.ndarray, outside: bool, table: np.ndarray, capacity: int, start: int, stop: int
+    a: np.ndarray,
+    b: np.ndarray,
+    outside: bool,
+    ends: np.ndarray,
+    table: np.ndarray,
+    capacity: int,
+    start: int,
+    stop: int,
 ) -> int:
-    while start < stop and capacity >= 0:
-        end = start + 1
-        while end < stop and a[np.uint64(end)] == a[start] and b[np.uint64(end)] == b[start]:
-            end += 1
-        if a[start] != 0 or (outside and b[start] != 0):
-            capacity -= _add(
-                table, np.int64(a[start]), np.int64(b[start]), end - start, _LAST_POSITION - start, 0
-            )
-        start = end
-    return start
+    """`start` and `stop` count pieces. A vector loop flags the `ends` of each one's runs."""
+    for piece in range(start, stop):
+        if capacity < 0:
+            return piece
+        first = begun = piece * _PIECE
+        count = min(_PIECE, len(a) - first)
+        for i in range(count - 1):
+            here, after = at(first + i), at(first + i + 1)
+            ends[i] = (a[here] != a[after]) | (b[here] != b[after])
+        ends[at(count - 1)] = 1
+        for word in range(0, count, 64):
+            flags = word_above(ends, word, 0) & low_bits(count - word)
+            while flags:
+                end = first + word + lowest_bit(flags) + 1
+                flags &= flags - 1
+                one, other = np.int64(a[at(begun)]), np.int64(b[at(begun)])
+                if one != 0 or (outside and other != 0):
+                    capacity -= _add(table, one, other, end - begun, _LAST_POSITION - begun, np.int64(0))
+                begun = end
+    return stop
 
 
 def overlaps(a: np.ndarray, b: np.ndarray, *, outside: bool = False) -> np.ndarray:
@@ -128,8 +146,11 @@ def overlaps(a: np.ndarray, b: np.ndarray, *, outside: bool = False) -> np.ndarr
 
     With `outside`, only the voxels where both are 0 are left out.
     """
-    arguments = a.reshape(-1), b.reshape(-1), outside
-    return combine(np.concatenate(run(_fill, parts(a.size), _count_overlaps, arguments, 1)))
+    calls = [
+        ((a.reshape(-1), b.reshape(-1), outside, np.zeros(_PIECE, np.uint8)), _PIECE, *part)
+        for part in parts(-(-a.size // _PIECE), _PIECE)
+    ]
+    return combine(np.concatenate(run(_fill, calls, _count_overlaps)))
 
 
 @step
@@ -170,19 +191,19 @@ def _sum_contacts(
             return row
         for channel in range(len(offsets)):
             other, here, there, count = _paired_rows(labels, offsets[channel], own, row)
-            first = row * width + here
-            ours, theirs, values = flat[first:], flat[other * width + there :], levels[channel, first:]
-            found = 0
-            for x in range(count):  # without a branch, which would be mispredicted at every contact
-                differing[np.uint64(found)] = x
-                found += ours[x] != theirs[x]
-            for i in range(found):
-                x = differing[i]
-                a, b = np.int64(ours[x]), np.int64(theirs[x])
-                if a != 0 and b != 0:
-                    level = np.int64(values[x])
-                    mark = (level + 1) << POSITION_BITS | (_LAST_POSITION - first - x) if channel < 3 else 0
-                    capacity -= _add(table, min(a, b), max(a, b), 1, mark, level)
+            ours, theirs = row * width + here, other * width + there
+            for x in range(count):
+                a, b = flat[at(ours + x)], flat[at(theirs + x)]
+                differing[x] = (a != b) & (a != 0) & (b != 0)
+            for first in range(0, count, 64):
+                flags = word_above(differing, first, 0) & low_bits(count - first)
+                while flags:
+                    x = first + lowest_bit(flags)
+                    flags &= flags - 1
+                    a, b = np.int64(flat[at(ours + x)]), np.int64(flat[at(theirs + x)])
+                    level = np.int64(levels[channel, at(ours + x)])
+                    mark = (level + 1) << POSITION_BITS | (_LAST_POSITION - ours - x) if channel < 3 else 0
+                    capacity -= _add(table, min(a, b), max(a, b), np.int64(1), mark, level)
     return stop
 
 
@@ -199,7 +220,7 @@ def contacts(
         (labels, levels.reshape(len(levels), -1), offsets, _corners(labels, own)),
     )
     calls = [
-        ((*arguments, np.empty(width, np.int64)), len(offsets) * width, *part)
+        ((*arguments, np.zeros(width + 64, np.uint8)), len(offsets) * width, *part)
         for part in row_parts(labels.shape)
     ]
     return combine(np.concatenate(run(_fill, calls, _sum_contacts)))

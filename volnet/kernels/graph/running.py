@@ -4,6 +4,7 @@ Each kernel is serial, releases the interpreter's lock and works on a part of th
 several times faster than a parallel loop, and lets any thread call it, a training loader's too.
 """
 
+import collections
 import contextlib
 import functools
 import itertools
@@ -21,9 +22,11 @@ from volnet.machine import usable_cores
 T = TypeVar("T")
 
 # Callers allocate every array, so kernels need no reference counts, which would cost more than a `find`.
-loop = kernel(_nrt=False)
+loop = kernel(_nrt=False, no_cfunc_wrapper=True)
 # A step is called by kernels only, and is compiled into them.
 step = kernel(_nrt=False, no_cpython_wrapper=True, no_cfunc_wrapper=True, forceinline=True)
+# An index that cannot be negative needs no wrapping around, which would keep a loop from using vectors.
+at: Any = np.uint64
 
 NARROW_LIMIT = 2**31 - 1  # the most things that 32-bit indices serve
 PART_SIZE = 2**18  # the least work that is worth a thread
@@ -70,14 +73,25 @@ def run(function: Callable[..., T], calls: Iterable[tuple[Any, ...]], *shared: A
     if workers <= 1:
         return [function(*shared, *call) for call in calls]
 
-    def alone(call: tuple[Any, ...]) -> T:
-        with using_threads(1):
-            return function(*shared, *call)
+    results: list[Any] = [None] * len(calls)
+    left = iter(range(len(calls)))
 
-    pool = _pool(workers, os.getpid())
-    started = [pool.submit(alone, call) for call in calls]
-    wait(started)  # for all, so that none still writes when a failure is raised
-    return [each.result() for each in started]
+    def work() -> None:
+        with using_threads(1):
+            for index in left:
+                results[index] = function(*shared, *calls[index])
+
+    # This thread works too, since another can take as long to wake as a small kernel to run.
+    helpers = [_pool(workers - 1, os.getpid()).submit(work) for _ in range(workers - 1)]
+    try:
+        work()
+    finally:
+        collections.deque(left, 0)  # after a failure, nothing more is begun
+        started = [each for each in helpers if not each.cancel()]
+        wait(started)  # for all, so that none still writes when a failure is raised
+    for each in started:
+        each.result()
+    return results
 
 
 @functools.cache

@@ -145,7 +145,9 @@ class Method(Options):
     ) -> np.ndarray:
         """The labels of a box alone. The rest is its context."""
         labels = self.label(affinities, threshold, mask)
-        return labels if part.shape == labels.shape else kernels.links.compacted(labels[part.slices], None)
+        return (
+            labels if part.shape == labels.shape else kernels.relabelling.compacted(labels[part.slices], None)
+        )
 
     def joined(self, overlaps: np.ndarray) -> np.ndarray:
         """Of the `overlaps` of two blocks' labels in a halo, the rows whose labels are one."""

@@ -15,5 +15,4 @@ class Components(Method):
         return affinities.without_long_range()
 
     def label(self, affinities: Affinities, threshold: float, mask: np.ndarray | None) -> np.ndarray:
-        links = kernels.links.links_above(affinities.nearest(), affinities.cut(threshold))
-        return kernels.links.label_links(links, mask)
+        return kernels.components.label_above(affinities.nearest(), affinities.cut(threshold), mask)

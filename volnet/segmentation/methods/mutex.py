@@ -56,7 +56,7 @@ class Mutex(Method):
         jumps = np.array(affinities.offsets) @ np.array([height * width, width, 1])
         sets = kernels.mutex.mutex_sets(depth * height * width, edges, kind_bits, jumps)
         labels = kernels.sets.number_sets(sets).reshape(shape)
-        return labels if mask is None else kernels.links.compacted(labels, mask)
+        return labels if mask is None else kernels.relabelling.compacted(labels, mask)
 
     def joined(self, overlaps: np.ndarray) -> np.ndarray:
         """Those that are most of both their labels, since two blocks see the halo differently."""

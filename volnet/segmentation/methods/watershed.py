@@ -68,11 +68,11 @@ class Watershed(Method):
         if threshold < 1:
             cut = Affinities(nearest, DEFAULT_OFFSETS).cut(threshold)
             pairs = _sure_pairs(labels, nearest, axes, cut, kept)
-            kernels.links.look_up(merged_ids(int(labels.max()), pairs), labels, in_place=True)
+            kernels.relabelling.look_up(merged_ids(int(labels.max()), pairs), labels, in_place=True)
         if mask is None and kept.shape == labels.shape:
             return labels
         del nearest, level
-        return kernels.links.compacted(labels[kept.slices], None if mask is None else mask[kept.slices])
+        return kernels.relabelling.compacted(labels[kept.slices], None if mask is None else mask[kept.slices])
 
 
 def _sure_pairs(
