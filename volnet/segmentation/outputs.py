@@ -15,6 +15,7 @@ from volnet.jobs.templates import Template
 from volnet.jobs.volume_output import VolumeOutput
 from volnet.kernels.graph.running import index_type
 from volnet.segmentation import graph_file
+from volnet.segmentation.dropping import KEEP_ALL, DropOptions
 from volnet.segmentation.job_options import SegmentationOptions
 from volnet.segmentation.recipes import Recipes
 from volnet.volumes import Name, VolumeInfo, WriteOptions, parse_name
@@ -51,12 +52,13 @@ def add_outputs(
     block: Triple | None,
     protected: Sequence[Name | None],
     extend: Callable[[Recipe], Recipe] = lambda recipe: recipe,
+    dropping: DropOptions = KEEP_ALL,
 ) -> tuple[dict[float | str, VolumeOutput], FileOutput | None]:
     """Those that are not finished yet, as `Segmentation` takes them. `protected` names all that is read."""
     first, method = recipes.source.first, recipes.source.method
     add = functools.partial(job.output, protected=protected, options=writing, block=block)
     outputs: dict[float | str, VolumeOutput] = {
-        threshold: add(name, info, recipe=extend(recipes.labels(threshold)))
+        threshold: add(name, info, recipe=dropping.recipe(extend(recipes.labels(threshold))))
         for threshold, name in names.items()
     }
     if options.save_fragments:  # they keep what training chose, for cutting again

@@ -30,6 +30,7 @@ from volnet.jobs.volume_output import VolumeOutput
 from volnet.segmentation import budget, graph_file
 from volnet.segmentation.budget import LIBRARY_BYTES, MemoryLimit
 from volnet.segmentation.cuts import FRAGMENTS, cut, labelling, labellings
+from volnet.segmentation.dropping import KEEP_ALL, DropOptions, only
 from volnet.segmentation.joining import Joined, Records
 from volnet.segmentation.outputs import labels_info
 from volnet.segmentation.pieces import narrowed
@@ -59,6 +60,7 @@ class Segmentation:
     saved: Path | None
     memory: int | None
     returned: Callable[[Volume], Volume] = lambda labels: labels
+    dropping: DropOptions = KEEP_ALL
 
     def stages(self) -> list[Stage]:
         count, box = len(self.written) if self.outputs else 0, self.written.__getitem__
@@ -123,19 +125,33 @@ class Segmentation:
         with self._abandoning():
             require_numbers(self.outputs[key], int(ids.max()), key)
         self._save(f"ids-{key}", narrowed(ids))
+        if self._drops(key):
+            self._save(
+                f"kept-{key}", self.dropping.kept(self._labels(key), self.written.block, self.job.progress)
+            )
+
+    def _drops(self, key: float | str) -> bool:
+        return bool(self.dropping) and key != "fragments"
+
+    def _labels(self, key: float | str) -> Volume:
+        """Those of an output, before any objects are dropped."""
+        level = FRAGMENTS if self.source.method.merges else float(key)
+        starts, ids = self._load(f"starts-{level}"), self._load(f"ids-{key}")
+        records, dtype = Records(self.job, self.tiling, level), self.outputs[key].info.dtype
+        read = functools.partial(records.read, starts=starts, ids=ids, dtype=dtype)
+        return self.returned(View(self.source.first, labels_info(self.source.first.info, dtype), read))
 
     def _paint(self, box: Box) -> None:
         for key, output in self.outputs.items():
-            level = FRAGMENTS if self.source.method.merges else float(key)
-            starts, ids = self._load(f"starts-{level}"), self._load(f"ids-{key}")
-            records, dtype = Records(self.job, self.tiling, level), output.info.dtype
-            read = functools.partial(records.read, starts=starts, ids=ids, dtype=dtype)
-            labels = View(self.source.first, labels_info(self.source.first.info, dtype), read)
-            output.write(box, self.returned(labels).read(box))
+            labels = self._labels(key).read(box)
+            output.write(box, only(labels, self._load(f"kept-{key}")) if self._drops(key) else labels)
 
     def _report(self) -> None:
         for key, output in self.outputs.items():
-            report_count(output, int(self._load(f"ids-{key}").max()), key)
+            count = int(self._load(f"ids-{key}").max())
+            report_count(
+                output, int((self._load(f"kept-{key}") <= count).sum()) if self._drops(key) else count, key
+            )
 
 
 def written_block(block: Triple, grain: Triple, shape: Triple, memory: int) -> Triple:
