@@ -16,7 +16,7 @@ from affinity_samples import (
 from hypothesis import given
 
 from volnet import InputError, affinities_from_labels, segment
-from volnet.kernels.graph import running
+from volnet.kernels.graph import indices
 
 METHODS = ["agglomerate", "components", "watershed", "mutex"]
 FORWARD = [(0, 1, 0), (1, 0, 0), (0, 0, 1)]
@@ -88,7 +88,7 @@ def test_values_outside_the_mask_or_the_volume_change_nothing(levels, method):
 @pytest.mark.parametrize("method", ["agglomerate", "mutex"])
 def test_64_bit_indices_give_the_same_labels(levels, method, monkeypatch):
     expected = segment(levels, method=method)
-    monkeypatch.setattr(running, "NARROW_LIMIT", 0)
+    monkeypatch.setattr(indices, "NARROW_LIMIT", 0)
     labels = segment(levels, method=method)
     assert labels.dtype == np.uint64
     np.testing.assert_array_equal(labels, expected)

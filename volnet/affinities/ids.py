@@ -37,5 +37,5 @@ def renumber(labels: np.ndarray, mask: np.ndarray | None = None) -> tuple[np.nda
         np.concatenate([np.zeros(1, flat.dtype), flat[starts]]), return_index=True, return_inverse=True
     )
     order = np.argsort(first)
-    numbers = np.argsort(order).astype(kernels.running.index_type(flat.size))
+    numbers = np.argsort(order).astype(kernels.indices.index_type(flat.size))
     return np.repeat(numbers[which[1:]], np.diff(starts, append=flat.size)).reshape(labels.shape), ids[order]

@@ -16,9 +16,9 @@ from volnet.jobs.executors.local import run_stage
 from volnet.jobs.job import Job
 from volnet.jobs.stages import Stage
 from volnet.jobs.tiling import Tiling
-from volnet.kernels.graph.relabelling import look_up
 from volnet.kernels.graph.merging import Rule, merge_regions
 from volnet.kernels.graph.pairs import MARK, combine
+from volnet.kernels.graph.relabelling import look_up
 from volnet.kernels.graph.running import using_threads
 from volnet.segmentation.budget import MemoryLimit, default_memory, plan_block
 from volnet.segmentation.joining import Joined, Records

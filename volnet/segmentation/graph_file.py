@@ -12,7 +12,7 @@ import math
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 import numpy as np
 
@@ -20,9 +20,11 @@ from volnet.errors import InputError
 from volnet.files.recipe import Stamp
 from volnet.files.records import check_version
 from volnet.geometry import format_position
-from volnet.kernels.graph.pairs import COUNT, MARK, TOTAL, A, B, marked_position
-from volnet.segmentation.joining import Joined
+from volnet.kernels import graph as kernels
 from volnet.segmentation.regions import RegionGraph, in_parts
+
+if TYPE_CHECKING:  # a job that is finished looks at its stamp, and needs no kernels
+    from volnet.segmentation.joining import Joined
 
 VERSION = 1
 SAVED_AS = "graph.csv"  # in the folder of its job
@@ -41,27 +43,28 @@ def stamp_of(path: Path) -> Stamp:
     raise InputError(f"{path} exists and is not a graph, so it is kept. Choose another name.")
 
 
-def _lines(graph: RegionGraph, fragments: Joined) -> Iterator[tuple[Any, ...]]:
+def _lines(graph: RegionGraph, fragments: "Joined") -> Iterator[tuple[Any, ...]]:
     """The merges in order, and then the other contacts."""
     span, names = fragments.count + 1, fragments.names
-    keys = graph.contacts[:, A] * span + graph.contacts[:, B]
+    keys = graph.contacts[:, 0] * span + graph.contacts[:, 1]
     merged = np.searchsorted(keys, graph.merges[:, 0] * span + graph.merges[:, 1])
     order = np.concatenate([merged, np.delete(np.arange(len(keys)), merged)])
     merges = itertools.chain(enumerate(map(float, graph.levels), 1), itertools.repeat(("", "")))
     for part in in_parts(order, 2**16):
         rows = graph.contacts[part]
+        _, _, count, mark, total = rows.T
         columns = [
             *names[rows[:, :2]].T,
             graph.scores[part],
-            *np.unravel_index(marked_position(rows[:, MARK]), fragments.box.shape),
-            rows[:, COUNT],
-            rows[:, TOTAL] / (255 * rows[:, COUNT]),
+            *np.unravel_index(kernels.pairs.marked_position(mark), fragments.box.shape),
+            count,
+            total / (255 * count),
         ]
         for line in zip(*(column.tolist() for column in columns), strict=True):
             yield *line, *next(merges), ""
 
 
-def write_graph(file: BinaryIO, graph: RegionGraph, fragments: Joined, fingerprint: str) -> None:
+def write_graph(file: BinaryIO, graph: RegionGraph, fragments: "Joined", fingerprint: str) -> None:
     writer = csv.writer(codecs.getwriter("ascii")(file), lineterminator="\n")
     writer.writerow([*_COLUMNS, f"volnet_graph_{VERSION}_{fingerprint}"])
     writer.writerows(_lines(graph, fragments))
@@ -95,7 +98,7 @@ def count_rows(path: Path) -> int:
     return sum(1 for _ in _read_rows(path))
 
 
-def _parse(path: Path, fragments: Joined) -> Iterator[tuple[Any, ...]]:
+def _parse(path: Path, fragments: "Joined") -> Iterator[tuple[Any, ...]]:
     """A `_LINE` for each row. A fragment that does not exist is 0, and a row without a merge has no level."""
     numbers = {name: number for number, name in enumerate(fragments.names.tolist()) if name}
     for line, row in enumerate(_read_rows(path), 2):
@@ -114,12 +117,12 @@ def _parse(path: Path, fragments: Joined) -> Iterator[tuple[Any, ...]]:
         yield (*pair, edges, 1, round(255 * edges * mean)), (z, y, x), score, order, level
 
 
-def read_graph(path: Path, fragments: Joined) -> RegionGraph:
+def read_graph(path: Path, fragments: "Joined") -> RegionGraph:
     """The graph of these fragments. Its rows may be in any order, and some may have been deleted."""
     lines = np.fromiter(_parse(path, fragments), _LINE)
     rows, voxels = lines["contact"], lines["voxel"]
     there = fragments.at(voxels)
-    if (wrong := (rows[:, A] == 0) | ((rows[:, A] != there) & (rows[:, B] != there))).any():
+    if (wrong := (rows[:, 0] == 0) | ((rows[:, 0] != there) & (rows[:, 1] != there))).any():
         first = int(np.argmax(wrong))
         a, b, *_ = next(itertools.islice(_read_rows(path), first, None))
         raise InputError(

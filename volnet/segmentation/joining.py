@@ -13,9 +13,9 @@ import numpy as np
 from volnet.geometry import Box
 from volnet.jobs.job import Job
 from volnet.jobs.tiling import Tiling
+from volnet.kernels.graph.indices import index_type
 from volnet.kernels.graph.merging import MANY_EDGES, NO_HISTOGRAMS
 from volnet.kernels.graph.pairs import COUNT, MARK, A, B, combine, overlaps
-from volnet.kernels.graph.running import index_type
 from volnet.kernels.graph.sets import join_pairs, new_sets, number_sets
 from volnet.machine import release_memory
 from volnet.progress import Update

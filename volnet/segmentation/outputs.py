@@ -13,7 +13,7 @@ from volnet.jobs.file_output import FileOutput
 from volnet.jobs.job import Job
 from volnet.jobs.templates import Template
 from volnet.jobs.volume_output import VolumeOutput
-from volnet.kernels.graph.running import index_type
+from volnet.kernels.graph.indices import index_type
 from volnet.segmentation import graph_file
 from volnet.segmentation.dropping import KEEP_ALL, DropOptions
 from volnet.segmentation.job_options import SegmentationOptions

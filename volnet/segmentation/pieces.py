@@ -22,9 +22,9 @@ from volnet.affinities.ids import renumber
 from volnet.geometry import Box
 from volnet.jobs.tiling import Tiling
 from volnet.kernels.graph import pairs
-from volnet.kernels.graph.relabelling import label_sizes, look_up
 from volnet.kernels.graph.merging import NO_HISTOGRAMS
 from volnet.kernels.graph.pairs import MARK
+from volnet.kernels.graph.relabelling import label_sizes, look_up
 from volnet.segmentation.regions import contact_edges
 from volnet.segmentation.source import Block, Source
 

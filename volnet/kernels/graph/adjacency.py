@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from volnet.kernels.graph.indices import index_type
 from volnet.kernels.graph.pairs import scramble
-from volnet.kernels.graph.running import at, index_type, step
+from volnet.kernels.graph.running import at, step
 from volnet.kernels.graph.sets import attach
 
 GONE = -1

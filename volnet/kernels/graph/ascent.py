@@ -7,8 +7,9 @@ gives the same pointers. A slope counts by the strength of its edge, which keeps
 import numpy as np
 
 from volnet.geometry import Box, Spacing
+from volnet.kernels.graph.indices import index_type
 from volnet.kernels.graph.lines import all_neighbours, lines_of
-from volnet.kernels.graph.running import at, index_type, loop, parts, run
+from volnet.kernels.graph.running import at, loop, parts, run
 
 CLIFF = 192  # of 255: no voxel climbs over an edge this much weaker than its strongest
 LOOKOUT = 4  # how many voxels away a voxel with no edge at all looks for graded affinities

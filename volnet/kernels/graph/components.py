@@ -8,7 +8,8 @@ is its first run, so one pass numbers the sets in scan order.
 import numpy as np
 
 from volnet.kernels.graph.bits import count_bits, low_bits, lowest_bit, pack_above
-from volnet.kernels.graph.running import at, index_type, loop, parts, row_parts, run, step
+from volnet.kernels.graph.indices import index_type
+from volnet.kernels.graph.running import at, loop, parts, row_parts, run, step
 
 # The rows of a table of words. INSIDE flags the mask, and FIRST the first voxel of each run.
 # BEFORE counts the runs that start in earlier words.

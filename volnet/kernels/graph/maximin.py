@@ -7,7 +7,8 @@ path between any voxel of one and any voxel of the other.
 import numpy as np
 
 from volnet.kernels.graph.adjacency import Adjacency, add_edge, contract, new_adjacency
-from volnet.kernels.graph.running import index_type, loop, step
+from volnet.kernels.graph.indices import index_type
+from volnet.kernels.graph.running import loop, step
 from volnet.kernels.graph.sets import find, new_sets
 from volnet.kernels.graph.sort import sort_by_key
 

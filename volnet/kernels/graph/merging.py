@@ -14,8 +14,9 @@ from typing import NamedTuple
 import numpy as np
 
 from volnet.kernels.graph.adjacency import GONE, Adjacency, add_edge, contract, ends_of, new_adjacency
+from volnet.kernels.graph.indices import index_type
 from volnet.kernels.graph.pairs import COUNT, MARK, TOTAL, A, B
-from volnet.kernels.graph.running import at, index_type, loop, step
+from volnet.kernels.graph.running import at, loop, step
 from volnet.kernels.graph.sets import new_sets
 
 NO_HISTOGRAMS = np.zeros((0, 256), np.uint32)

@@ -28,15 +28,9 @@ step = kernel(_nrt=False, no_cpython_wrapper=True, no_cfunc_wrapper=True, forcei
 # An index that cannot be negative needs no wrapping around, which would keep a loop from using vectors.
 at: Any = np.uint64
 
-NARROW_LIMIT = 2**31 - 1  # the most things that 32-bit indices serve
 PART_SIZE = 2**18  # the least work that is worth a thread
 
 _threads: ContextVar[int | None] = ContextVar("threads", default=None)
-
-
-def index_type(count: int) -> type[np.signedinteger]:
-    """The narrowest type that indexes `count` things and leaves the sign free."""
-    return np.int32 if count < NARROW_LIMIT else np.int64
 
 
 @contextlib.contextmanager

@@ -5,7 +5,8 @@ One signed array holds the forest. An element holds its parent, and a root holds
 
 import numpy as np
 
-from volnet.kernels.graph.running import index_type, loop, step
+from volnet.kernels.graph.indices import index_type
+from volnet.kernels.graph.running import loop, step
 
 
 def new_sets(count: int) -> np.ndarray:

@@ -120,7 +120,7 @@ def _sorted_edges(affinities: Affinities, used: np.ndarray, zeros: np.ndarray, k
     cuts = last_repulsive if is_bytes else zeros.astype(precision)
     _drop_isolated(used, used & (values > cuts[:, None, None, None]), affinities.offsets)
     ends = np.cumsum([0, *map(np.count_nonzero, used)])
-    edges = np.empty(ends[-1], kernels.running.index_type(used[0].size << kind_bits))
+    edges = np.empty(ends[-1], kernels.indices.index_type(used[0].size << kind_bits))
     keys = np.empty(ends[-1], np.uint32 if is_bytes else precision)
     voxels = np.arange(used[0].size, dtype=edges.dtype).reshape(used[0].shape) << kind_bits
 
