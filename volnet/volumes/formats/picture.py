@@ -4,9 +4,9 @@ import functools
 import json
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
-from PIL import BmpImagePlugin, Image, ImageFile, ImageMode, JpegImagePlugin, PngImagePlugin
 
 from volnet.errors import InputError, import_extra
 from volnet.files.atomic import sync
@@ -17,12 +17,17 @@ from volnet.volumes.names import VolumeName, format_of_suffix
 from volnet.volumes.source import Source, truncated
 from volnet.volumes.writer import FlatWriter
 
+if TYPE_CHECKING:
+    from PIL.ImageFile import ImageFile
+
 GREATEST_RATIO = 1100  # of deflate, and more than JPEG's
 _MODES = ("1", "L", "LA", "P", "I;16", "RGB", "RGBA")
 
 
-def _open(path: Path) -> ImageFile.ImageFile:
+def _open(path: Path) -> "ImageFile":
     """Not `Image.open`, which refuses sections as large as a microscope's. The file's length is our guard."""
+    from PIL import BmpImagePlugin, JpegImagePlugin, PngImagePlugin
+
     with path.open("rb") as file:
         mark = file.read(2)
     kinds = {b"\xff\xd8": JpegImagePlugin.JpegImageFile, b"BM": BmpImagePlugin.BmpImageFile}
@@ -53,6 +58,8 @@ def read(name: VolumeName, options: ReadOptions, *, in_colour: bool = False) -> 
     mode = "RGBA" if in_colour else mode
     if mode not in _MODES:
         raise InputError(f"{name} has the colour mode {mode}. Save it as grey or RGB.")
+    from PIL import ImageMode
+
     dtype = np.dtype("u2" if deep else ImageMode.getmode(mode).typestr)
     samples = {"RGB": 3, "RGBA": 4}.get(mode, 1)
     bits = 1 if in_colour else {"1": 1, "P": 1, "L": 2}.get(mode, 8)
@@ -91,6 +98,8 @@ def check_png(name: VolumeName, info: VolumeInfo) -> None:
 
 def save_png(path: Path, section: np.ndarray, record: str | None = None) -> None:
     """Save `(y, x)`, or colours as `(c, y, x)`."""
+    from PIL import Image, PngImagePlugin
+
     notes = PngImagePlugin.PngInfo()
     if record:
         notes.add_text("volnet", record)

@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import tifffile
 
 from volnet.errors import InputError
 from volnet.files.atomic import sync, write_json
@@ -110,6 +109,8 @@ def _mark(path: Path) -> str:
 
 
 def _is_marked(path: Path) -> bool:
+    import tifffile
+
     with contextlib.suppress(OSError, ValueError, IndexError, struct.error):
         if format_of_suffix(path.name) == tiff.FORMAT:
             with tifffile.TiffFile(path) as file:
@@ -168,6 +169,8 @@ class Writer(FlatWriter):
         return [self.pattern.replace("*", f"{z:0{digits}}") for z in range(self.info.shape[0])]
 
     def _save(self, z: int, path: Path) -> None:
+        import tifffile
+
         section = self.read(Box.of((1, *self.info.shape[1:]), (z, 0, 0)))[..., 0, :, :]
         if self.png:
             record = json.dumps({"version": RECORD.version, "mark": _mark(path)})

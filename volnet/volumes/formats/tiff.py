@@ -11,11 +11,10 @@ import struct
 import threading
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from xml.etree import ElementTree
 
 import numpy as np
-import tifffile
 
 from volnet.errors import InputError, import_extra
 from volnet.files.atomic import sync
@@ -28,6 +27,9 @@ from volnet.volumes.metadata import calibrate, nanometres, read_record
 from volnet.volumes.options import DTYPES, ReadOptions
 from volnet.volumes.source import Index, Source, truncated
 from volnet.volumes.writer import FlatWriter
+
+if TYPE_CHECKING:
+    from tifffile import TiffFile
 
 log = logging.getLogger(__name__)
 
@@ -42,6 +44,8 @@ GREATEST_RATIOS = {1: 1, 5: 3000, 8: 1100, 32946: 1100, 32773: 130}  # none, LZW
 
 
 def read(name: VolumeName, options: ReadOptions) -> Source:
+    import tifffile
+
     with contextlib.ExitStack() as on_failure:
         file = on_failure.enter_context(tifffile.TiffFile(name.path))
         if _is_split_off(file):
@@ -79,7 +83,7 @@ def read(name: VolumeName, options: ReadOptions) -> Source:
         return source
 
 
-def _is_split_off(file: tifffile.TiffFile) -> bool:
+def _is_split_off(file: "TiffFile") -> bool:
     """Whether it is one page that kept the description of its stack, as tiffsplit leaves it."""
     if len(file.pages) != 1:
         return False
@@ -96,7 +100,7 @@ def _is_split_off(file: tifffile.TiffFile) -> bool:
     return several and (page.compression != 1 or page.offset >= end or end == file.filehandle.size)
 
 
-def _stack(file: tifffile.TiffFile, name: VolumeName) -> tuple[tuple[int, ...], str, list[Any]]:
+def _stack(file: "TiffFile", name: VolumeName) -> tuple[tuple[int, ...], str, list[Any]]:
     """The volume's shape, tifffile's letters for its axes, and the series that make it up."""
     incomplete = truncated(name, "it lacks pages that it says it has")
     if not len(file.pages):
@@ -137,7 +141,7 @@ def _axes(letters: str, shape: tuple[int, ...]) -> str | None:
     return axes
 
 
-def _voxel_size(file: tifffile.TiffFile, page: Any) -> dict[str, float | None]:
+def _voxel_size(file: "TiffFile", page: Any) -> dict[str, float | None]:
     """In nm, by axis. Plain TIFF's dots per inch are for printers, and ignored."""
     if file.is_ome:
         pixels = ElementTree.fromstring(file.ome_metadata or "").find(".//{*}Pixels")
@@ -241,6 +245,8 @@ class Writer(FlatWriter):
         return "zyxc" if self.info.colour else "zcyx" if self._flavour == "imagej" else "czyx"
 
     def _save(self, path: Path, pages: Any = None, **options: Any) -> None:
+        import tifffile
+
         info, flavour = self.info, self._flavour
         sizes = dict(zip(info.file_axes, info.file_shape, strict=True))
         axes = info.file_axes if info.time_points else self.axes
@@ -276,6 +282,8 @@ class Writer(FlatWriter):
         self._save(self.staged)
 
     def data_offset(self) -> int:
+        import tifffile
+
         with tifffile.TiffFile(self.staged) as file:
             return file.pages.first.dataoffsets[0]
 
@@ -284,6 +292,8 @@ class Writer(FlatWriter):
         return self.packed if self.options.compression == "gzip" else self.staged
 
     def finish(self, progress: Progress) -> None:
+        import tifffile
+
         def pages() -> Iterator[np.ndarray]:
             with tifffile.TiffFile(self.staged) as file:
                 for done, page in enumerate(file.pages, 1):
@@ -297,6 +307,8 @@ class Writer(FlatWriter):
 
 def companions(path: Path) -> list[Path]:
     """The other files over which an OME-TIFF is spread."""
+    import tifffile
+
     with contextlib.suppress(OSError, ValueError, IndexError, struct.error), tifffile.TiffFile(path) as file:
         names = set(re.findall('FileName="([^"]+)"', file.ome_metadata or ""))
         return [real_path(path).parent / html.unescape(name) for name in names]
