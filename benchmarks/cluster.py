@@ -1,7 +1,6 @@
 """What `infer` and `segment` do on several workers, with real processes.
 
-    python benchmarks/cluster.py speed     two one-thread workers against one; four minutes on two idle cores
-    python benchmarks/cluster.py kills     twenty runs, each killed at a random moment and repeated; five
+    python benchmarks/cluster.py kills     twenty runs, each killed at some moment and repeated; five minutes
     python benchmarks/cluster.py disk      the disk fills during a run; two. It needs `unshare`
     python benchmarks/cluster.py hosts     network namespaces as separate hosts; one. It needs root
     python benchmarks/cluster.py plan      a million blocks, and the cost of one; one
@@ -27,7 +26,6 @@ import zarr
 
 import volnet
 from volnet.files.keys import ensure_key
-from volnet.network.benchmark import bench_spec
 from volnet.network.model import Model, write_model
 from volnet.network.module import Network
 from volnet.spec.load import parse_spec
@@ -97,18 +95,6 @@ def check(name, job):
 def wait_for_a_block(name, command):
     while command.poll() is None and not any(Path(f"{name}.partial").glob("state/done-*")):
         time.sleep(0.005)
-
-
-def speed(args):
-    make_model(bench_spec("unet"))
-    side = args.side or 384
-    volnet.write_volume("raw.zarr", np.random.default_rng(0).integers(0, 256, (side,) * 3, np.uint8))
-    job = ("infer", "model", "raw.zarr", "--threads=1", f"--block={side // 2},{side // 2},{side // 4}")
-    run(*job, "warm.zarr", "--shard=0/1000")  # compiles the kernels, and times the engines
-    one, two = (run(*job, f"{count}.zarr", f"--workers={count}")[0] for count in (1, 2))
-    difference = np.abs(volnet.read_volume("1.zarr") - volnet.read_volume("2.zarr")).max()
-    print(f"{side}^3 voxels, whole command: one worker {one:.1f} s, two {two:.1f} s, {one / two:.2f}x")
-    print(f"Largest difference {difference:.1e}; {side**3 / one / 1e3:.0f} thousand voxels/s on one thread")
 
 
 class Dask(contextlib.ExitStack):
@@ -237,7 +223,7 @@ def plan(args):
 
 
 def main():
-    parts = {part.__name__: part for part in (speed, kills, disk, hosts, plan)}
+    parts = {part.__name__: part for part in (kills, disk, hosts, plan)}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
