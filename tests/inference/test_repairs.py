@@ -308,3 +308,11 @@ def test_real_images_lose_nothing_and_differ_from_their_negatives(shared, name):
         assert np.mean(np.abs(values - scaling.apply(part[None], 0)[0]) > 1e-4) < 0.003
         found.append(polarity(ArrayVolume(part), scaling))
     assert not is_inverted(found[1], found[:1]) and is_inverted(found[2], found[:1])
+
+
+@pytest.mark.parametrize("shape", [(2, 5, 7), (3, 1, 4), (1, 2, 2), (2, 3, 1)])
+def test_neighbours_equal_the_sorted_values_of_a_reflected_window(shape):
+    image = np.random.default_rng(0).integers(0, 50, shape)
+    padded, at = np.pad(image, ((0, 0), (1, 1), (1, 1)), "reflect"), np.nonzero(np.ones(shape))
+    windows = [np.delete(padded[z, y : y + 3, x : x + 3], 4) for z, y, x in zip(*at, strict=True)]
+    np.testing.assert_array_equal(np.transpose(defects.neighbours(image, *at)), np.sort(windows))

@@ -111,19 +111,22 @@ class Predictor:
     @torch.no_grad()
     def compute(self, box: Box, context: Context) -> Computed:
         layout, plan, shares = self.layout, self.plan, self.shares(box)
-        zeros = functools.partial(torch.zeros, dtype=torch.float32, device=self.transfer.device)
-        totals = {node: zeros(layout.graph.nodes[node].channels, *shares[node].shape) for node in shares}
+        totals: dict[str, Tensor] = {}
+        # They are changed in place, and a net's output may be a view of its input or of another output.
+        may_share = len(layout.turns) > 1 or len(self.outputs) > 1
         passes = layout.passes(Box.of(plan.tiling.block, box.start), plan.patch)
         for done, (turn, placed) in enumerate(passes):
             self.passed(done / len(layout.turns))
-            predicted = self._run(turn.symmetry, context, placed)
-            for node, total in totals.items():
+            for node, predicted in self._run(turn.symmetry, context, placed).items():
                 kept = shares[node].relative_to(placed[node])
-                if node in turn.channels:
+                if not done:  # the first turn moves nothing, and the others are added to it
+                    total = predicted[:, *kept.slices].float().contiguous()
+                    totals[node] = total.clone() if may_share else total
+                elif node in turn.channels:
                     for channel, (source, shift) in enumerate(turn.channels[node]):
-                        total[channel] += predicted[node][source, *kept.shift(shift).slices]
+                        totals[node][channel] += predicted[source, *kept.shift(shift).slices]
                 else:
-                    total += predicted[node][:, *kept.slices]
+                    totals[node] += predicted[:, *kept.slices]
             del predicted
         if len(layout.turns) > 1:
             for total in totals.values():

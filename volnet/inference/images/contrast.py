@@ -34,11 +34,13 @@ def polarity(volume: Volume, scaling: Scaling, mask: Volume | None = None) -> Po
             inside &= ~scaling.repairs.outside(volume, box)
         image = read_normalized(volume, scaling, box).mean(0)
         (_, bending, lines), (value, _, fine_lines) = _shapes(image, 2), _shapes(image, 1)
-        found.append(np.stack([-bending, lines, value, fine_lines])[:, inside])
+        found.append([each[inside] for each in (-bending, lines, value, fine_lines)])
     measures = np.concatenate(found, 1, dtype=float)
-    if not measures.size or not measures.std(1).all():
+    if not measures.size or not np.ptp(measures, 1).all():
         return None
-    polar = np.corrcoef(measures)[[0, 2], [1, 3]]
+    measures -= measures.mean(1, keepdims=True)
+    measures /= np.sqrt(np.einsum("ij,ij->i", measures, measures))[:, None]
+    polar = np.einsum("ij,ij->i", measures[::2], measures[1::2])
     lines, objects = (polar * (np.abs(polar) > max(0.04, 35 / math.sqrt(measures.shape[1])))).tolist()
     return (lines, objects) if lines or objects else None
 
@@ -52,7 +54,8 @@ def _shapes(image: np.ndarray, scale: int) -> tuple[np.ndarray, np.ndarray, np.n
         return padded[:, *Box.of(smooth.shape, (0, (y + 1) * scale, (x + 1) * scale)).slices[1:]]
 
     yy, xx = at(1, 0) + at(-1, 0) - 2 * smooth, at(0, 1) + at(0, -1) - 2 * smooth
-    return smooth, yy + xx, np.hypot(yy - xx, (at(1, 1) + at(-1, -1) - at(1, -1) - at(-1, 1)) / 2)
+    twist = (at(1, 1) + at(-1, -1) - at(1, -1) - at(-1, 1)) / 2
+    return smooth, yy + xx, np.sqrt(np.square(yy - xx, dtype=float) + np.square(twist, dtype=float))
 
 
 def reversal(volume: Volume) -> int | None:

@@ -5,7 +5,6 @@ So a box that is read with `HALO` voxels around it, and `ACROSS` in z, gets the 
 
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -20,7 +19,11 @@ _WIDEST_LINE = 4
 FLAT_HALO = RUN + _WIDEST_LINE
 HALO = FLAT_HALO + 2 * REACH
 
-_NEIGHBOURS = np.array([(y, x) for y in (-1, 0, 1) for x in (-1, 0, 1) if y or x]).T[..., None]
+# Batcher's sorting network for eight values.
+_SWAPS = [
+    divmod(pair, 10) for pair in (1, 23, 45, 67, 2, 13, 46, 57, 12, 56, 4, 15, 26, 37, 24, 35, 12, 34, 56)
+]
+_CACHED_VOXELS = 1 << 16
 
 
 def runs(marked: np.ndarray) -> np.ndarray:
@@ -62,14 +65,22 @@ def without_lines(blank: np.ndarray) -> np.ndarray:
     return _in_runs(wide.swapaxes(-1, -2), _WIDEST_LINE + 1, _WIDEST_LINE).swapaxes(-1, -2)
 
 
-def neighbours(image: np.ndarray, *at: np.ndarray) -> np.ndarray:
-    """The `(..., 8, n)` values around `n` voxels, sorted. They lie in its section, reflected at the edges."""
+def neighbours(image: np.ndarray, *at: np.ndarray) -> list[np.ndarray]:
+    """The eight values around the voxels `at` these indices of the last axes, from the least.
+
+    They lie in a voxel's own section, reflected at the edges.
+    """
+    height, width = image.shape[-2:]
     rows, columns = (
-        np.r_[1 % size, :size, (size - 2) % size][index + step + 1]
-        for index, step, size in zip(at[-2:], _NEIGHBOURS, image.shape[-2:], strict=True)
+        (np.abs(index - 1) % size, index, (size - 1 - np.abs(size - 2 - index)) % size)
+        for index, size in zip(at[-2:], (height, width), strict=True)
     )
-    index: tuple[Any, ...] = (..., *at[:-2], rows, columns)
-    return np.sort(image[index], -2)
+    flat, section = image.reshape(*image.shape[: -len(at)], -1), at[0] * height if len(at) > 2 else 0
+    places = [start + column for start in ((section + row) * width for row in rows) for column in columns]
+    around = [flat.take(each, -1) for each in places[:4] + places[5:]]
+    for a, b in _SWAPS:
+        around[a], around[b] = np.minimum(around[a], around[b]), np.maximum(around[a], around[b])
+    return around
 
 
 def despike(image: np.ndarray, limits: np.ndarray) -> None:
@@ -78,11 +89,15 @@ def despike(image: np.ndarray, limits: np.ndarray) -> None:
     `limits` has a row for each section: the step that stands out, and the least and greatest true value.
     """
     step, low, high = limits.T.astype(image.dtype)[..., None, None]
-    suspect = (image < low) | (image > high)
-    jumps = np.abs(np.diff(image)) > step
-    suspect[..., 1:] |= jumps
-    suspect[..., :-1] |= jumps
-    at = np.unravel_index(np.flatnonzero(suspect), image.shape)
+    found, count = [], 1 + _CACHED_VOXELS // image[0].size
+    for z in range(0, len(image), count):
+        part = image[own := slice(z, z + count)]
+        suspect = (part < low[own]) | (part > high[own])
+        jumps = np.abs(np.diff(part)) > step[own]
+        suspect[..., 1:] |= jumps
+        suspect[..., :-1] |= jumps
+        found.append(np.flatnonzero(suspect) + z * image[0].size)
+    at = np.unravel_index(np.concatenate(found), image.shape)
     values, around = image[at], neighbours(image, *at)
     step, low, high = (each[at[0], 0, 0] for each in (step, low, high))
     step = step + (around[5] - around[2])  # bright objects are noisy

@@ -1,5 +1,6 @@
 """One pass over an image, which samples each section and tells blank margins from a flat background."""
 
+import functools
 import math
 from collections import Counter
 from dataclasses import dataclass, field
@@ -61,11 +62,14 @@ def sample_sections(
             if not wanting:
                 break
             if (inside := read_mask(mask, box)).any():
-                values, cut = read_finite(volume, box), inside & in_margins(margins, volume.info.shape, box)
-                inside &= ~cut
-                for z in wanting:
-                    layer[z].margin += int(np.count_nonzero(cut[z]))
-                _add([layer[z] for z in wanting], values[:, wanting], inside[wanting], rate, votes)
+                values = read_finite(volume, box)
+                if margins[box.slices[0]].any():
+                    inside &= ~(cut := inside & in_margins(margins, volume.info.shape, box))
+                    for z in wanting:
+                        layer[z].margin += int(np.count_nonzero(cut[z]))
+                if len(wanting) < len(layer):
+                    values, inside = values[:, wanting], inside[wanting]
+                _add([layer[z] for z in wanting], values, inside, rate, votes)
     progress(Update("Measuring", len(tiling), len(tiling), "blocks"))
     return sections, {value for value, vote in votes.items() if vote >= 0}
 
@@ -75,8 +79,8 @@ def _add(
 ) -> None:
     """Take in a tile. A value that is only ever seen filling whole tiles has no vote against it."""
     varies = (values.min((2, 3)) < values.max((2, 3))).any(0)
-    flat = np.full(inside.shape, inside[0].size >= _LEAST_CONSTANT)
-    flat[varies] = defects.flat_voxels(values[:, varies], edges=False)
+    flat = defects.flat_voxels(values, edges=False)
+    flat[~varies] = inside[0].size >= _LEAST_CONSTANT
     counts = np.array([np.count_nonzero(each) for each in flat])
     mixed = np.argsort(counts * (counts - inside[0].size), kind="stable")[:_VOTING]
     for z, section in enumerate(sections):
@@ -92,10 +96,15 @@ def _add(
         _sample(section, own, inside[z] & ~short, rate)
 
 
+@functools.lru_cache(maxsize=16)
+def _golden_shares(count: int) -> np.ndarray:
+    return np.arange(count) * _GOLDEN % 1
+
+
 def _spread_over(marked: np.ndarray, count: int) -> tuple[np.ndarray, ...]:
     """The places of `count` of the marks, in a pattern that no row length falls in step with."""
     total = np.count_nonzero(marked)
-    picks = np.arange(total) if count >= total else (np.arange(count) * _GOLDEN % 1 * total).astype(int)
+    picks = np.arange(total) if count >= total else (_golden_shares(count) * total).astype(int)
     return np.divmod(picks if total == marked.size else np.flatnonzero(marked)[picks], marked.shape[1])
 
 
@@ -106,7 +115,7 @@ def _sample(section: Section, values: np.ndarray, imaged: np.ndarray, rate: floa
         y, x = _spread_over(imaged, max(math.ceil(count * rate), least))
         around = defects.neighbours(values, y, x)
         beside = values[:, np.abs(y - 1) % len(imaged), np.abs(x - 1) % imaged.shape[1]]
-        section.samples.append(np.stack([values[:, y, x], beside, around[:, 3], around[:, 4]], 1))
+        section.samples.append(np.stack([values[:, y, x], beside, around[3], around[4]], 1))
         section.imaged += count
 
 

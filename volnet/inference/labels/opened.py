@@ -129,7 +129,9 @@ class Labelling:
     def fits(self, plan: Plan) -> bool:
         """Whether a prediction can stay in memory. The default leaves as much again for the net."""
         info = self.stack.result.info
-        needed = info.nbytes + budget.block_bytes(self.stack.source(self.stack.unpredicted), info.shape)
+        needed = budget.block_bytes(self.stack.source(self.stack.unpredicted), info.shape)
+        # That counts two blocks as read. In their place is the prediction, and with --block one as well.
+        needed -= 0 if self.options.block else info.nbytes
         return needed + (self.planner.needs(plan) if self.options.memory else 0) <= budget.spare(self.memory)
 
     def predicting(self, stack: Stack, predictor: "Predictor", store: InMemory | InFiles, job: Job) -> Stage:

@@ -1,9 +1,12 @@
 """The one stage of a job whose tasks each take a whole stack, or time point, from its image to its labels."""
 
 import logging
+from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
+from volnet.affinities.edges import interpret
 from volnet.geometry import Box
 from volnet.inference.labels.blocks import block_stages, plan_blocks
 from volnet.inference.labels.opened import Labelling
@@ -15,7 +18,8 @@ from volnet.jobs.job import Job, TemporaryJob
 from volnet.jobs.stages import Cost, Stage
 from volnet.progress import Update
 from volnet.segmentation import budget
-from volnet.segmentation.cuts import cuts_of_volume
+from volnet.segmentation.cuts import Cut, cuts_of_one_block, cuts_of_volume
+from volnet.segmentation.source import Source
 from volnet.segmentation.stages import report_count, require_numbers
 from volnet.volumes import View, Volume, pieces
 from volnet.volumes.time_series import frame_box
@@ -62,9 +66,7 @@ def _label(work: Labelling, time: int) -> None:
 
 
 def _segment(work: Labelling, stack: Stack, predicted: Volume, time: int, job: Job) -> None:
-    source, options = stack.surveyed(predicted), work.options
-    block = budget.plan_block(source, options.block, options.memory, work.memory, (1, 1, 1))
-    for cut in cuts_of_volume(job, source, list(map(float, work.labels)), block, options.memory):
+    for cut in _cuts(work, stack.surveyed(predicted), job):
         output = work.labels[cut.threshold]
         count = len(cut.fragments.sizes) - 1 if cut.ids is None else int(cut.ids.max())
         require_numbers(output, count, cut.threshold)
@@ -73,6 +75,16 @@ def _segment(work: Labelling, stack: Stack, predicted: Volume, time: int, job: J
             output.write(frame_box(stack.info, time, box), labels.read(box))
         if not work.is_series:
             report_count(output, count, cut.threshold)
+
+
+def _cuts(work: Labelling, source: Source, job: Job) -> Iterator[Cut]:
+    options, thresholds = work.options, list(map(float, work.labels))
+    if isinstance(store := source.first, InMemory) and not options.block:  # reading it would make a copy
+        assert source.layout
+        affinities = interpret(store.array, source.layout, store.name)
+        return cuts_of_one_block(replace(source, in_memory=affinities), thresholds)
+    block = budget.plan_block(source, options.block, options.memory, work.memory, (1, 1, 1))
+    return cuts_of_volume(job, source, thresholds, block, options.memory)
 
 
 def _cost(work: Labelling) -> Cost:
