@@ -26,6 +26,7 @@ from volnet.kernels import graph as kernels
 from volnet.options import BLOCK, MASK, MEMORY, REGION, REGION_OF, THREADS, option, takes, text
 from volnet.progress import Progress, silent
 from volnet.segmentation import budget
+from volnet.segmentation.dropping import DropOptions, only
 from volnet.segmentation.job_options import SegmentationOptions
 from volnet.segmentation.methods.base import Method
 from volnet.segmentation.source import Source
@@ -42,6 +43,7 @@ _FOR_ARRAYS = ("threshold", "layout", "offsets", "mask", "fragments", "threads",
 
 @dataclass(frozen=True)
 class SegmentOptions(SegmentationOptions):
+    dropping: DropOptions = DropOptions()
     mask: Any = MASK.field(help="Segment only where this is not 0. The rest gets label 0.")
     threads: int | None = THREADS.field()
     graph: str | None = option(
@@ -90,7 +92,9 @@ def segment(
         )
     if output is not None:
         return run_job(functools.partial(_open_job, affinities, output, options), options.cluster, progress)
-    if for_files := sorted(options.given().keys() - {*_FOR_ARRAYS, *options.segmenting.declared()}):
+    if for_files := sorted(
+        options.given().keys() - {*_FOR_ARRAYS, *options.segmenting.declared(), *options.dropping.declared()}
+    ):
         raise InputError(f"{for_files[0]} is for volumes in files. Give their names and an output.")
     with kernels.running.using_threads(options.threads):
         return _segment_arrays(affinities, options)
@@ -109,6 +113,8 @@ def _segment_arrays(affinities: Any, options: SegmentOptions) -> np.ndarray | di
     thresholds = options.thresholds_for(volume, method)
     cuts = cuts_in_memory(edges, method, thresholds, mask=mask, fragments=fragments)
     labels = {cut.threshold: cut.labels() for cut in cuts}
+    if dropping := options.dropping:
+        labels = {key: only(each, dropping.kept(ArrayVolume(each))) for key, each in labels.items()}
     return labels if options.threshold and isinstance(options.threshold, tuple) else labels.popitem()[1]
 
 
@@ -147,7 +153,15 @@ def _open_outputs(
     read = [affinities, options.fragments, options.mask] if options.save_graph else []
     protected = [options.region_of, options.graph, *read]
     return add_outputs(
-        job, names, info, recipes, options, writing=options.writing, block=options.block, protected=protected
+        job,
+        names,
+        info,
+        recipes,
+        options,
+        writing=options.writing,
+        block=options.block,
+        protected=protected,
+        dropping=options.dropping,
     )
 
 
@@ -186,4 +200,6 @@ def _open_job(affinities: Any, output: Name, options: SegmentOptions, job: Job) 
         blocks = f", in {len(tiling)} blocks of {format_shape(tiling.block)}" * (len(tiling) > 1)
         log.info("Segmenting by %s at threshold %s%s.", source.method.name, levels, blocks)
     saved = Path(options.graph) if options.graph else None
-    return Segmentation(job, source, tiling, written, outputs, graph, saved, options.memory).stages()
+    return Segmentation(
+        job, source, tiling, written, outputs, graph, saved, options.memory, dropping=options.dropping
+    ).stages()

@@ -57,7 +57,8 @@ def block_stages(work: Labelling, plan: Mapping[str, Any]) -> list[Stage]:
 
     def segmenting(source: Source) -> list[Stage]:
         outputs, memory = (work.labels, work.graph), work.options.memory
-        return Segmentation(job, source, tiling, written, *outputs, None, memory, stack.returned).stages()
+        last = stack.returned, work.options.dropping
+        return Segmentation(job, source, tiling, written, *outputs, None, memory, *last).stages()
 
     if job.dry_run:
         cost = replace(predicting.cost(), disk=store.info.nbytes, files=predicting.count)

@@ -90,6 +90,7 @@ class Labelling:
             block=None if stack.resampling else options.block,
             protected=[*loaded.files_near([*named.values(), *options.saved]), options.region_of, *read],
             extend=self._extended,
+            dropping=options.dropping,
         )
         self.segments = bool(self.labels or self.graph)
         self.saved = self._add_prediction(options.save_affinities) if options.save_affinities else {}

@@ -5,11 +5,13 @@ from dataclasses import dataclass
 from volnet.geometry import Triple
 from volnet.inference.options import PREDICTION_DTYPE, PredictionOptions
 from volnet.options import BLOCK, option, text
+from volnet.segmentation.dropping import DropOptions
 from volnet.segmentation.job_options import SegmentationOptions
 
 
 @dataclass(frozen=True)
 class LabellingOptions(PredictionOptions, SegmentationOptions):
+    dropping: DropOptions = DropOptions()
     ignore_voxel_size: bool = option(False, "Do not resample to the voxel size of the training data.")
     block: Triple | None = BLOCK.field()
     node: str | None = option(

@@ -1,5 +1,6 @@
 """The one stage of a job whose tasks each take a whole stack, or time point, from its image to its labels."""
 
+import functools
 import logging
 from collections.abc import Iterator
 from dataclasses import replace
@@ -19,6 +20,7 @@ from volnet.jobs.stages import Cost, Stage
 from volnet.progress import Update
 from volnet.segmentation import budget
 from volnet.segmentation.cuts import Cut, cuts_of_one_block, cuts_of_volume
+from volnet.segmentation.dropping import only
 from volnet.segmentation.source import Source
 from volnet.segmentation.stages import report_count, require_numbers
 from volnet.volumes import View, Volume, pieces
@@ -71,6 +73,9 @@ def _segment(work: Labelling, stack: Stack, predicted: Volume, time: int, job: J
         count = len(cut.fragments.sizes) - 1 if cut.ids is None else int(cut.ids.max())
         require_numbers(output, count, cut.threshold)
         labels = stack.returned(View(predicted, stack.segmented, cut.labels))
+        if dropping := work.options.dropping:
+            kept = dropping.kept(labels)
+            labels, count = labels.map(functools.partial(only, kept=kept)), int((kept <= count).sum())
         for box in pieces(labels.info, output.chunks):
             output.write(frame_box(stack.info, time, box), labels.read(box))
         if not work.is_series:
