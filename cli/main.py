@@ -24,6 +24,7 @@ COMMANDS = {
     "infer": "Run the net over a volume of any size.",
     "segment": "Turn affinities into labels.",
     "evaluate": "Score labels or affinities against true labels.",
+    "measure": "Write a table of the objects' sizes, shapes and intensities.",
     "view": "Look at volumes in Neuroglancer, or draw their sections.",
     "describe": "Show what a spec, a model or a volume holds.",
     "convert": "Copy volumes into another format.",

@@ -32,7 +32,7 @@ def command(model: str, volumes: Sequence[str], inputs: dict[str, str], as_json:
     \b
     Examples:
       volnet predict model stack.tif labels.tif
-      volnet predict model 'stacks/*.tif' 'out/{name}.tif' --workers 4
+      volnet predict model 'stacks/*.tif' 'out/{name}.tif' --workers 4 --measure objects.csv
       volnet predict model 'stacks/*.h5:/raw@c=1' 'out/{name}.h5'
       volnet predict model movie.tif 'out/labels_{t:03}.tif'
       volnet predict model em.zarr labels.zarr --memory 8G --save-affinities affinities.zarr

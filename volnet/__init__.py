@@ -19,6 +19,7 @@ _COMMANDS = (
     "import_znn",
     "infer",
     "init",
+    "measure",
     "predict",
     "segment",
     "train",

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
@@ -18,7 +18,7 @@ from volnet.jobs.runner import run_job
 from volnet.jobs.stages import Stage
 from volnet.jobs.templates import Template
 from volnet.machine import usable_cores
-from volnet.options import takes
+from volnet.options import option, takes, text
 from volnet.progress import Progress, silent
 from volnet.volumes import Name, output_format, parse_name
 
@@ -30,6 +30,12 @@ _READ, _WRITTEN = ("mask", "region_of", "fragments"), ("save_affinities", "save_
 
 @dataclass(frozen=True)
 class PredictOptions(LabellingOptions):
+    measure: str | None = option(
+        None,
+        "Also write the table of the objects, with the image's intensities. A batch has one.",
+        text,
+        "CSV",
+    )
     cluster: Cluster = Cluster()
 
     def templates(self, keys: Sequence[str]) -> dict[str, Template]:
@@ -62,18 +68,59 @@ def predict(
         raise InputError(f"{output} names a batch, which takes INPUT and no inputs by node.")
     names = [] if isinstance(input, Mapping) else _input_names(input, template)
 
+    from volnet.inference.job import by_node
     from volnet.inference.labels.job import check, open_job
     from volnet.inference.loaded import LoadedModel
 
     with LoadedModel(model) as loaded:
         if not is_batch:
             inputs = input if isinstance(input, Mapping) else names[0]
-            return run_job(functools.partial(open_job, loaded, inputs, template, options), cluster, progress)
-        items = _items(loaded, names, template, options, check(loaded, template, options))
-        if (workers := min(cluster.workers or 1, len(items))) > 1 and not options.runtime.threads:
-            threads = max(usable_cores() // workers, 1)
-            options = replace(options, runtime=replace(options.runtime, threads=threads))
-        return run_batch(functools.partial(_open_item, loaded, template, options), items, cluster, progress)
+            opener = functools.partial(open_job, loaded, inputs, template, options)
+            run = functools.partial(run_job, opener, cluster, progress)
+            items = [
+                Item(os.fspath(next(iter(by_node(loaded.model.spec.graph, inputs, "input").values()))), {})
+            ]
+        else:
+            items, shared = (
+                _items(loaded, names, template, options, check(loaded, template, options)),
+                options,
+            )
+            if (workers := min(cluster.workers or 1, len(items))) > 1 and not options.runtime.threads:
+                threads = max(usable_cores() // workers, 1)
+                shared = replace(options, runtime=replace(options.runtime, threads=threads))
+            item_opener = functools.partial(_open_item, loaded, template, shared)
+            run = functools.partial(run_batch, item_opener, items, cluster, progress)
+        if not options.measure:
+            return run()
+        return _with_table(run, items, template, check(loaded, template, options), options, progress)
+
+
+def _with_table(
+    run: Callable[[], dict[str, Any]],
+    items: Sequence[Item],
+    output: Template,
+    thresholds: list[float],
+    options: PredictOptions,
+    progress: Progress,
+) -> dict[str, Any]:
+    from volnet.commands.measure import MeasureOptions
+    from volnet.commands.predict_table import predict_and_measure
+    from volnet.objects.tables.stacks import LabelFile
+
+    files = [
+        LabelFile(name, item.input, raw_reading=options.reading)
+        for item in items
+        for name in output.given(item.fields).by_threshold(thresholds).values()
+    ]
+    given = {
+        "memory": options.memory,
+        "threads": options.runtime.threads,
+        "overwrite": options.writing.overwrite,
+    }
+    given["trust_labels"] = options.dtype is not None  # narrow labels might pass for a mask
+    measuring = replace(MeasureOptions.of(given), cluster=options.cluster)
+    is_batch = bool(output.fields - {"threshold"})
+    return predict_and_measure(run, files, str(options.measure), measuring, progress, is_batch=is_batch)
 
 
 def _input_names(given: Name | Sequence[Name], output: Template) -> list[Name]:

@@ -66,7 +66,7 @@ def run_batch(opener: ItemOpener, items: Sequence[Item], cluster: Cluster, progr
     else:
         results = on_workers(functools.partial(_run_item, begin), items, workers)
     try:
-        with contextlib.closing(results), _without_notices():
+        with contextlib.closing(results), without_notices():
             show(0)
             for index, report in results:
                 reports[index] = report or _failed(items[index], _DIED)
@@ -132,7 +132,7 @@ def _failed(item: Item, error: Exception) -> Report:
 
 
 @contextlib.contextmanager
-def _without_notices() -> Iterator[None]:
+def without_notices() -> Iterator[None]:
     """Each job would give the same ones. --verbose shows them."""
     everything = logging.getLogger("volnet")
     level = everything.level

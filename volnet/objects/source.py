@@ -62,10 +62,17 @@ def _by_section(ids: Volume) -> Volume:
     return View(ids, ids.info.replace(dtype=np.int64), read, "by section")
 
 
-def plan_block(labels: Volume, options: ObjectOptions, job: Job, needs: Callable[[Triple], int]) -> Triple:
+def plan_block(
+    labels: Volume,
+    options: ObjectOptions,
+    job: Job,
+    needs: Callable[[Triple], int],
+    proportions: Triple | None = None,
+) -> Triple:
     """The --block given, or else blocks of whole chunks that are about as long in nm on every axis.
 
-    `needs` gives the bytes that a block takes, with its context, while the next is read.
+    `needs` gives the bytes that a block takes, with its context, while the next is read. With `proportions`,
+    blocks are shaped like those.
     """
     info = labels.info
     if options.block:
@@ -74,6 +81,6 @@ def plan_block(labels: Volume, options: ObjectOptions, job: Job, needs: Callable
         limit.require(needs(block), f"blocks of {format_shape(block)} voxels")
         return block
     size = np.array(info.voxel_size or (1, 1, 1))
-    proportions = triple(np.rint(16 * size.max() / size).astype(int))
+    proportions = proportions or triple(np.rint(16 * size.max() / size).astype(int))
     memory = job.memory(options.memory, DEFAULT_MEMORY)
     return fit_block(info.shape, info.chunks or (8, 8, 64), proportions, needs, memory, job.workers)

@@ -1,0 +1,1 @@
+"""A table with a row for each object: its size, place, shape and intensities."""

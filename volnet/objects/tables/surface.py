@@ -1,0 +1,53 @@
+"""Surface area by Crofton's formula: four times the mean, over all directions, of an object's shadow.
+
+Along an offset, the lines through the voxels enter an object once for each of its voxels whose partner at
+that offset is not in it. There are 13 offsets, each weighed by the share of all directions that is nearest
+to it (Legland et al. 2007). Between thick sections, a diagonal goes as far sideways as it goes down:
+
+    . . . . o . . . .      With the next voxel's diagonals alone, nearly all lines would be upright, and a
+                           fibre along z would lose a fifth of its surface.
+    x . . . x . . . x
+"""
+
+import functools
+import itertools
+from dataclasses import dataclass
+
+import numpy as np
+
+from volnet.geometry import Spacing, Triple, triple
+
+_LONGEST_STEP = 16
+_DIRECTIONS = np.array(list(itertools.product((-1, 0, 1), repeat=3))[14:])
+
+
+@dataclass(frozen=True)
+class Crofton:
+    """`weights` are integers whose sum fits 16 bits, and `unit` is the area that a weight of 1 stands for."""
+
+    offsets: np.ndarray
+    weights: np.ndarray
+    unit: float
+
+    @property
+    def reach(self) -> Triple:
+        return triple(np.abs(self.offsets).max(axis=0))
+
+    def area(self, voxels: np.ndarray, paired: np.ndarray) -> np.ndarray:
+        """`paired` sums the weights of the offsets that lead from a voxel of an object to another."""
+        return (voxels * int(self.weights.sum()) - paired) * self.unit
+
+
+@functools.cache
+def crofton(voxel_size: Spacing) -> Crofton:
+    from scipy.spatial import SphericalVoronoi
+
+    size = np.array(voxel_size)
+    longest = (np.abs(_DIRECTIONS) * size).max(axis=1, keepdims=True)
+    offsets = _DIRECTIONS * np.rint(longest / size).clip(1, _LONGEST_STEP).astype(np.int64)
+    lengths = np.linalg.norm(offsets * size, axis=1)
+    directions = offsets * size / lengths[:, None]
+    cells = SphericalVoronoi(np.concatenate([directions, -directions]), threshold=1e-12).calculate_areas()
+    areas = 4 * cells[: len(offsets)] / (2 * np.pi) * size.prod() / lengths
+    unit = areas.sum() / (2**16 - len(offsets))
+    return Crofton(offsets, np.rint(areas / unit).astype(np.uint16), float(unit))
