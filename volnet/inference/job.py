@@ -37,6 +37,7 @@ Names = Name | Mapping[str, Name]
 """A volume's name, or one for each node."""
 AnyOptions = TypeVar("AnyOptions", bound=PredictionOptions)
 
+FOR_WORKERS = ("volnet.inference.prepare", "volnet.inference.stage", "volnet.network.tuned.module")
 REVISION = 1
 """Raise it when a model comes to predict something else for the same input, as with better repairs."""
 
@@ -57,6 +58,7 @@ def open_job(
             pending[result] = output
     if not pending:
         return []
+    job.preload(*FOR_WORKERS)
     from volnet.inference.prepare import Planner
     from volnet.inference.stage import predict_stage
 

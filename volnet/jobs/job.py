@@ -98,6 +98,9 @@ class Job(contextlib.ExitStack):
         """A block that is a multiple of this shares no file of a chunked output with another."""
         return triple(math.lcm(*(output.chunks[axis] for output in self.pending)) for axis in range(3))
 
+    def preload(self, *modules: str) -> None:
+        """Say that there is work, for which local workers can import these while this process plans."""
+
     def plan(self, decide: Callable[[], dict[str, Any]]) -> dict[str, Any]:
         """The stored plan, or else that of `decide`. Either way it has been through JSON."""
         if self.ledger.plan is not None and self._may_follow and self._follows():

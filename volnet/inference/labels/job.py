@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from volnet.inference.job import Names, by_node, completed
+from volnet.inference.job import FOR_WORKERS, Names, by_node, completed
 from volnet.inference.labels.opened import Labelling
 from volnet.inference.labels.options import LabellingOptions
 from volnet.inference.labels.stack import segmented_node
@@ -20,6 +20,7 @@ def open_job(
     work = Labelling(loaded, by_node(loaded.model.spec.graph, inputs, "input"), output, options, job)
     if job.finished:
         return []
+    job.preload(*FOR_WORKERS, "volnet.inference.labels.forms")
     from volnet.inference.labels.forms import stages_of  # and with it PyTorch
 
     return stages_of(work)

@@ -11,13 +11,14 @@ import os
 import pickle
 import queue
 import signal
+import sys
 import tempfile
 import time
 import uuid
 from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import CancelledError
-from multiprocessing import resource_tracker
+from multiprocessing import forkserver, resource_tracker
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +29,7 @@ from volnet import __version__
 from volnet.errors import InputError, VolnetError
 from volnet.files.keys import ensure_key, key_path
 from volnet.jobs import writers
+from volnet.jobs.cluster import PLAN
 from volnet.jobs.executors.dask_worker import TASKS_AT_ONCE, JobSpec, close_job, run_task
 from volnet.jobs.executors.local import Tell
 from volnet.jobs.job import Job, Opener
@@ -35,9 +37,16 @@ from volnet.jobs.stages import Stage
 
 SECONDS_TO_CONNECT = 30
 _POLL_SECONDS = 1.0
+# Workers that are forked from one server share its imports. macOS's libraries do not survive a fork, and the
+# path of the server's socket may have only about a hundred bytes.
+_START_METHOD = "forkserver" if sys.platform == "linux" and len(tempfile.gettempdirb()) < 70 else "spawn"
 
 # Dask would give each worker one thread of OpenMP, and have malloc hand back every buffer that it frees.
-_LOCAL = {"distributed.nanny.pre-spawn-environ": {}, "distributed.worker.profile.enabled": False}
+_LOCAL = {
+    "distributed.nanny.pre-spawn-environ": {},
+    "distributed.worker.profile.enabled": False,
+    "distributed.worker.multiprocessing-method": _START_METHOD,
+}
 _WORKER = {
     "nthreads": TASKS_AT_ONCE,
     "memory_limit": 0,  # blocks are planned to fit, and Dask's limit would only pause them
@@ -68,6 +77,15 @@ class DaskJob(Job):
             self.workers = max(len(workers), 1)
             self.worker_memory = min(filter(None, (each["memory_limit"] for each in workers)), default=None)
         return opener(self)
+
+    def preload(self, *modules: str) -> None:
+        starts_workers = self.cluster.workers and not self.dry_run and self.cluster.stage != PLAN
+        if starts_workers and _START_METHOD == "forkserver":
+            # It takes most of the time of importing TensorStore, which itself must not be forked.
+            slow = sys.modules.keys() & {"ml_dtypes"}
+            forkserver.set_forkserver_preload([run_task.__module__, *modules, *slow])
+            with _blocking_sigint():
+                forkserver.ensure_running()  # which does not wait for it
 
     @contextlib.contextmanager
     def working(self) -> Iterator[None]:
@@ -195,8 +213,8 @@ def start_workers(count: int, stack: contextlib.ExitStack) -> Client:
     security = _security(Path(private, "key.pem"))
     place = {"host": "127.0.0.1", "protocol": "tls", "security": security, "dashboard": False}
     scheduler = {"cls": _Scheduler, "options": place | {"port": 0}}
-    nannies = {
-        rank: {"cls": Nanny, "options": place | _WORKER | {"env": {"LOCAL_RANK": str(rank)}}}
+    nannies = {  # the environment of a server that an earlier job started may be out of date
+        rank: {"cls": Nanny, "options": place | _WORKER | {"env": {**os.environ, "LOCAL_RANK": str(rank)}}}
         for rank in range(count)
     }
     try:
