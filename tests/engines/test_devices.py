@@ -151,7 +151,7 @@ class TF32(TorchDispatchMode):
     """Products keep ten bits of their float32 operands."""
 
     def __torch_dispatch__(self, function, types, args, options=None):
-        if function in (torch.ops.aten.mm.default, torch.ops.aten.addmm.default) and args[0].itemsize == 4:
+        if function.__name__ in ("mm.default", "bmm.default", "baddbmm.default") and args[0].itemsize == 4:
             args = *args[:-2], *(((x.view(torch.int32) + 4096) & -8192).view(x.dtype) for x in args[-2:])
         return function(*args, **options or {})
 
@@ -159,11 +159,12 @@ class TF32(TorchDispatchMode):
 def test_muon_keeps_its_bound_where_products_round(monkeypatch):
     random = torch.Generator().manual_seed(0)
     u, _, v = torch.linalg.svd(torch.randn(32, 432, generator=random), full_matrices=False)
-    exact = orthogonalised(matrix := u * 1e-6 ** torch.linspace(0, 1, 32) @ v)
+    (exact,) = orthogonalised([matrix := u * 1e-6 ** torch.linspace(0, 1, 32) @ v])
     with TF32():
-        assert not torch.linalg.matrix_norm(orthogonalised(matrix) - exact, 2) < 0.5  # the stand-in works
+        # The stand-in works.
+        assert not torch.linalg.matrix_norm(orthogonalised([matrix])[0] - exact, 2) < 0.5
         monkeypatch.setattr(torch.Tensor, "is_cpu", False)
-        found = orthogonalised(matrix)
+        (found,) = orthogonalised([matrix])
     assert found.dtype == torch.float32 and torch.linalg.matrix_norm(found - exact, 2) < 0.05
 
 
