@@ -5,9 +5,16 @@ costs nothing and only the jobs that need PyTorch load it. Submodules are privat
 """
 
 import importlib
+import os
 from typing import Any
 
 __version__ = "0.1.0"
+
+# By default PyTorch's threads spin for milliseconds after each operation, on the cores that volnet's own
+# threads and other processes need. Its OpenMP library, GNU's or LLVM's, reads these as it loads.
+if "OMP_WAIT_POLICY" not in os.environ:
+    os.environ.setdefault("GOMP_SPINCOUNT", "3000")
+    os.environ.setdefault("KMP_BLOCKTIME", "0")
 
 _COMMANDS = (
     "bench",

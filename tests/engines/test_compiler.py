@@ -14,19 +14,14 @@ PRIVATE = re.compile(
 )
 
 _KERNELS = """
-import numba
 from helper import step
-from volnet.kernels.compiler import c_function, kernel
+from volnet.kernels.compiler import kernel
 
 @kernel
 def compiled(x):
     return step(x)
 
-def plain(x):
-    return step(x)
-
-routine = c_function(plain, numba.int64(numba.int64))
-print(compiled(1), routine.ctypes(1), compiled.stats.cache_hits.total(), routine.cache_hits)
+print(compiled(1), compiled.stats.cache_hits.total())
 """
 _HELPER = "from numba.extending import register_jitable\n@register_jitable\ndef step(x): return x + {}\n"
 
@@ -43,4 +38,4 @@ def test_kernels_are_kept_until_a_helper_in_another_file_changes(tmp_path):
         return subprocess.check_output(command, env=os.environ | {"VOLNET_CACHE": str(tmp_path)}, text=True)
 
     (tmp_path / "kernels.py").write_text(_KERNELS)
-    assert [run(1), run(1), run(2)] == ["2 2 0 0\n", "2 2 1 1\n", "3 3 0 0\n"]
+    assert [run(1), run(1), run(2)] == ["2 0\n", "2 1\n", "3 0\n"]

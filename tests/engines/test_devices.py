@@ -2,8 +2,6 @@
 
 import functools
 import os
-import subprocess
-import sys
 import weakref
 from types import SimpleNamespace
 
@@ -186,30 +184,3 @@ def test_slurms_share_counts_without_control_groups(monkeypatch, variables, core
     monkeypatch.setattr(machine, "_limits", lambda *_: [])
     monkeypatch.setattr(machine.psutil, "virtual_memory", lambda: SimpleNamespace(total=256 * GB))
     assert (machine.usable_cores(), machine.usable_memory()) == (cores, gigabytes * GB)
-
-
-def test_macos_runs_kernels_on_numbas_own_threads_from_several_callers():
-    script = """if True:
-        import sys, numba, torch, inference_samples as samples
-        from concurrent.futures import ThreadPoolExecutor
-        import importlib, volnet.kernels
-        real, sys.platform = sys.platform, "darwin"
-        importlib.reload(volnet.kernels)
-        sys.platform = real
-        from volnet.network.tuned.module import Network, TunedNetwork
-        graph = samples.spec_of(samples.chain({"type": "max_pool", "size": 2}, samples.conv(1))).graph
-        x = torch.rand(1, 1, 20, 30, 40)
-
-        @torch.no_grad()
-        def run(kind):
-            network = kind(graph)
-            return [network(x) for _ in range(30)][-1]
-
-        for y in ThreadPoolExecutor(3).map(run, [TunedNetwork] * 3):
-            torch.testing.assert_close(y, run(Network))
-        print(numba.threading_layer())
-    """
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    assert (
-        subprocess.check_output([sys.executable, "-c", script], env=environment, text=True) == "workqueue\n"
-    )

@@ -10,9 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from volnet.geometry import Box
-from volnet.kernels.compiler import set_threads
 from volnet.kernels.net.activations import FUNCTIONS
 from volnet.kernels.net.algorithms import fourier_algorithms, real_algorithms
+from volnet.kernels.net.threads import set_threads
 from volnet.kernels.net.transforms import multiply_by
 from volnet.network.accelerated import SpectralConvolution
 from volnet.network.module import apply_activation

@@ -225,7 +225,7 @@ def test_vector_units():
 _FORCED = """
 import sys, platform
 sys.path.insert(0, {folder!r})
-from volnet.kernels import compiler
+from volnet.kernels import processor
 {setup}
 from volnet.kernels.net.vectors import LANES, REGISTERS
 import test_methods as t
@@ -245,7 +245,7 @@ def test_other_vector_widths(lanes, tmp_path):
             {"NUMBA_CPU_NAME": "nehalem", "NUMBA_CPU_FEATURES": "+sse4.2"},
         ),
         8: ("", {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma"}),
-        16: ("compiler.cpu_features = lambda: frozenset({'avx512f'})", {}),
+        16: ("import volnet.kernels.net.native; processor.cpu_features = lambda: frozenset({'avx512f'})", {}),
     }[lanes]
     if lanes == 8 and LANES < 8:
         pytest.skip("this processor has no AVX2")

@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from volnet.geometry import Triple
-from volnet.kernels.compiler import set_threads
 from volnet.kernels.net.peak import spin
+from volnet.kernels.net.threads import set_threads
 from volnet.network.module import Network, apply_activation
 from volnet.spec import costs, edges
 from volnet.spec.load import SHIPPED, Spec, load_spec
@@ -154,6 +154,7 @@ def compare(network: Network, size: Triple, *, train: bool, runs: int, batch: in
 
 def peak_operations_per_second(threads: int) -> float:
     """What the processor reaches with nothing but float32 multiply-adds."""
-    threads, rounds = set_threads(threads), 10**7
+    set_threads(threads)
+    rounds = 10**7
     each = spin(rounds)
     return threads * each / min(seconds(lambda: spin(rounds)) for _ in range(5))

@@ -35,7 +35,7 @@ def has_bf16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device)[0] >= 8
     if device.type == "cpu":
-        from volnet.kernels.compiler import cpu_features
+        from volnet.kernels.processor import cpu_features
 
         return bool({"avx512bf16", "amx-bf16", "bf16"} & cpu_features())
     return True
@@ -52,7 +52,7 @@ def build_network(graph: Graph, runtime: Runtime, *, seed: int = 0) -> Network:
     if device.type == "cpu" and not bf16:
         if runtime.engine == "direct":
             return Network(graph, seed)
-        from volnet.network.tuned.module import TunedNetwork  # numba loads only where it is used
+        from volnet.network.tuned.module import TunedNetwork  # LLVM loads only where it is used
 
         return TunedNetwork(graph, seed, runtime.engine)
     if runtime.engine == "winograd":

@@ -1,11 +1,9 @@
-"""Activations on vectors, and the routine that finishes a convolution with one."""
+"""Activations on vectors, and their gradients."""
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
 
-from volnet.kernels.net.jobs import View, call, grid, helper, routine
-from volnet.kernels.net.vectors import Code, Extent, Grid, Pointer, Vector
+from volnet.kernels.net.vectors import Vector
 
 
 def _polynomial(x: Vector, coefficients: list[float]) -> Vector:
@@ -72,34 +70,3 @@ GRADIENTS: dict[str, Callable[[Vector, Vector, Vector, Vector], Vector]] = {
     "tanh": lambda g, y, a, b: g * b * (a - y * y / a),
     "soft_sign": lambda g, y, a, b: g * (1 - abs(y)) * (1 - abs(y)),
 }
-
-
-@routine
-def finish_rectangle(
-    code: Code, function: str, sums: Grid, addend: Grid, target: Grid, table: Pointer, size: Extent
-) -> None:
-    """`target = function(sums + addend + bias)`. `table` has the function's arguments, then the bias."""
-    a, b, bias = table.broadcast(0), table.broadcast(1), table + size.floats
-    with code.over(size) as place:
-        total = sums.at(*place)[0] + bias[place[2]] + addend.at(*place)[0]
-        (target.at(*place) + size.columns * target.column).prefetch()  # where the next rectangle goes
-        target.at(*place)[0] = FUNCTIONS[function](total, a, b)
-
-
-class Finish(NamedTuple):
-    """Where a convolution's sums go, and what happens to them on the way."""
-
-    routine: int = 0  # finish_rectangle
-    table: int = 0
-    floats: int = 0
-    addend: View = View()  # zeros with no steps, where there is none
-    target: View = View()
-
-
-@helper
-def finish(
-    how: Any, sums: int, sums_row: int, place: tuple[int, ...], size: tuple[int, int], gaps: tuple[int, int]
-) -> None:
-    """Finish `size` rows and columns of sums into voxels `gaps` apart, from `place` = (n, z, y, x) on."""
-    ends = grid(how.addend, place, gaps[0], gaps[1]) + grid(how.target, place, gaps[0], gaps[1])
-    call(how.routine, (sums, sums_row, how.floats, *ends, how.table, *size, how.floats))

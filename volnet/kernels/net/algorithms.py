@@ -21,8 +21,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-# Besides 0 and infinity, each is used with both signs. Values near 1 and their reciprocals round least.
-_WINOGRAD_POINTS = {4: (1.0,), 6: (0.625, 1.5), 8: (1.0, 2.0, 0.5)}
+# Each is used with both signs, beside infinity and, for an even size, 0. Values near 1 and their reciprocals
+# round least.
+_WINOGRAD_POINTS = {4: (1.0,), 6: (0.625, 1.5), 7: (0.875, 1.625, 0.375), 8: (1.0, 2.0, 0.5)}
 _FOURIER_SIZES = (8, 12, 16, 20, 24, 32, 48, 64)
 
 Stages = tuple[np.ndarray, ...]  # matrices, applied first to last
@@ -50,6 +51,10 @@ class Algorithm:
     @property
     def points(self) -> int:
         return self.inputs * {"x": 2, "z": 3}.get(self.axis, 1)
+
+    def values(self, role: str) -> int:
+        """How many inputs, taps or outputs a role transforms."""
+        return {"input": self.inputs, "filter": self.taps, "output": self.outputs}[role.partition("_")[0]]
 
     def stages(self, role: str) -> Stages:
         """The matrices for "input", "filter" or "output", or for the adjoint of one: "output_adjoint"."""
@@ -93,7 +98,8 @@ def _matrices(algorithm: Algorithm) -> dict[str, Stages]:
 
 
 def _toom_cook(algorithm: Algorithm) -> dict[str, Stages]:
-    points = [0.0, *(sign * point for point in _WINOGRAD_POINTS[algorithm.inputs] for sign in (1, -1))]
+    pairs = [sign * point for point in _WINOGRAD_POINTS[algorithm.inputs] for sign in (1, -1)]
+    points = pairs if algorithm.inputs % 2 else [0.0, *pairs]
 
     def evaluation(terms: int) -> np.ndarray:
         at_infinity = np.eye(terms)[-1]

@@ -1,90 +1,79 @@
-"""Small compiled routines, and the drivers that call them on every thread, over a record of integers.
+"""Kernels that run on every thread, the routines that they call, and the records of integers that both get.
 
-A routine is specialised on a few constants, such as a tile size, and compiles in a fraction of a second.
-A driver holds the loops around routines. It knows them only by address, so it compiles once for all.
+Each is specialised on a few constants, such as a tile size. A kernel knows its routines only by address,
+so each compiles once, whatever it is combined with.
 
-Every address of data counts floats, not bytes, so that drivers add plain element offsets to it.
+Every address of data counts floats, not bytes, so that plain element offsets add to it.
 """
 
 import functools
 import inspect
 import itertools
-import threading
+from array import array
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import numba
 import numpy as np
 from llvmlite import ir
-from numba import extending, types
-from numba.core import cgutils
 
-from volnet.kernels.compiler import c_function, kernel
-from volnet.kernels.net.vectors import LINE, Code, Int, Pointer
+from volnet.kernels.net import threads
+from volnet.kernels.net.integers import INDEX, Int
+from volnet.kernels.net.native import machine_code
+from volnet.kernels.net.vectors import LINE, Code, Grid, Pointer, flattened
 
-helper = extending.register_jitable(error_model="numpy", _nrt=False)
-intrinsic: Any = extending.intrinsic  # its own annotations count the typing context as an argument
-
-_INDEX = ir.IntType(64)
-_writers: dict[str, tuple[Callable[..., None], tuple[Any, ...]]] = {}
+Writer = Callable[..., None]
+Place = tuple[Int | int, ...]  # n, z, y, x
 
 
-@intrinsic(prefer_literal=True)
-def _write_body(typing: Any, name: Any, arguments: Any) -> Any:
-    if not isinstance(name, types.StringLiteral):
-        return None
-    write, constants = _writers[name.literal_value]
+def write_module(write: Writer, constants: tuple[Any, ...], direct: int, symbol: str) -> ir.Module:
+    """A function of a table of integers, and of `direct` more that come first in `write`'s arguments."""
+    kind = ir.FunctionType(ir.VoidType(), [INDEX.as_pointer(), *[INDEX] * direct])
+    function = ir.Function(ir.Module(), kind, symbol)
+    builder, (table, *given) = ir.IRBuilder(function.append_basic_block()), function.args
+    listed = (builder.load(builder.gep(table, [INDEX(position)])) for position in itertools.count())
+    code, numbers = Code(builder), (Int(builder, each) for each in itertools.chain(given, listed))
+
+    def read(kind: Any) -> Any:
+        if kind in (Pointer, Int, int):
+            return code.pointer(next(numbers)) if kind is Pointer else next(numbers)
+        return kind(*map(read, kind.__annotations__.values()))
+
     parameters = list(inspect.signature(write).parameters.values())[1 + len(constants) :]
-
-    def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
-        numbers = (builder.load(builder.gep(values[1], [_INDEX(position)])) for position in itertools.count())
-
-        def read(kind: Any) -> Any:
-            if kind is Pointer:
-                address = builder.mul(next(numbers), _INDEX(4))
-                return Pointer(builder, builder.inttoptr(address, ir.FloatType().as_pointer()))
-            if kind is Int:
-                return Int(builder, next(numbers))
-            return kind(*map(read, kind.__annotations__.values()))
-
-        write(Code(builder), *constants, *(read(parameter.annotation) for parameter in parameters))
-
-    return types.none(name, arguments), generate
+    write(code, *constants, *(read(parameter.annotation) for parameter in parameters))
+    builder.ret_void()
+    return function.module
 
 
-def routine(write: Callable[..., None]) -> Callable[..., int]:
-    """Turn `write(code, *constants, *arguments)` into a function from constants to a routine's address.
+def compiled(write: Writer, constants: tuple[Any, ...], direct: int) -> int:
+    name = f"{write.__module__}.{write.__name__}{constants}"
+    return machine_code(name, functools.partial(write_module, write, constants, direct))
 
-    The arguments, each an `Int`, a `Pointer` or a named tuple of those, are what `call` passes.
+
+def routine(write: Writer) -> Callable[..., int]:
+    """Turn `write(code, *constants, *arguments)` into a function from constants to an address for `call`.
+
+    An argument is an `Int`, a `Pointer` or a named tuple of those. A field that is declared `int`, because
+    a planner fills it, arrives as an `Int`.
+    """
+    return functools.cache(lambda *constants: compiled(write, constants, 0))
+
+
+def parallel(write: Writer) -> Callable[..., Callable[..., None]]:
+    """Like `routine`, for `write(code, *constants, piece, scratch, *arguments)`.
+
+    `kernel(*constants)(pieces, *arguments, scratch=floats)` runs it for each piece, on any thread.
     """
 
-    @functools.cache  # which also keeps the machine code alive
-    def compiled(*constants: Any) -> Any:
-        name = "_".join(map(str, (write.__name__, *constants)))
-        _writers[name] = write, constants
+    @functools.cache
+    def specialised(*constants: Any) -> Callable[..., None]:
+        entry = compiled(write, constants, 2)
 
-        def entry(arguments: Any) -> None:
-            _write_body(name, arguments)  # captures only a string, so it can be cached on disk
+        def run(pieces: int, *arguments: Any, scratch: int = 0) -> None:
+            threads.run_pieces(entry, array("q", flattened(arguments, [])), pieces, scratch)
 
-        entry.__qualname__ = entry.__name__ = name
-        return c_function(entry, types.void(types.CPointer(types.int64)))
+        return run
 
-    return lambda *constants: compiled(*constants).address
-
-
-@intrinsic
-def call(typing: Any, address: Any, arguments: Any) -> Any:
-    """Inside a driver: run the routine at `address` on a tuple of integers."""
-
-    def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
-        block = cgutils.alloca_once(builder, _INDEX, size=len(arguments))
-        for position, value in enumerate(cgutils.unpack_tuple(builder, values[1])):
-            number = context.cast(builder, value, arguments[position], types.int64)
-            builder.store(number, builder.gep(block, [_INDEX(position)]))
-        kind = ir.FunctionType(ir.VoidType(), [block.type])
-        builder.call(builder.inttoptr(values[0], kind.as_pointer()), [block])
-
-    return types.none(types.int64, arguments), generate
+    return specialised
 
 
 class View(NamedTuple):
@@ -100,19 +89,43 @@ class View(NamedTuple):
     y_step: int = 0
     x_step: int = 0
 
+    @property
+    def rows(self) -> int:
+        return self.batch * self.depth * self.height
 
-@helper
-def grid(view: Any, place: tuple[int, ...], y_gap: int = 1, x_gap: int = 1) -> tuple[int, int, int]:
-    """The voxels of a slice from `place` = (n, z, y, x) on, as a routine's `Grid`."""
-    n, z, y, x = place
-    start = view.address + n * view.batch_step + z * view.z_step + y * view.y_step + x * view.x_step
-    return start, view.y_step * y_gap, view.x_step * x_gap
+    def row_start(self, row: Int) -> Place:
+        plane = row // self.height
+        return plane // self.depth, plane % self.depth, row % self.height, 0
+
+    def at(self, place: Place) -> Any:
+        """The address of a voxel."""
+        n, z, y, x = place
+        return self.address + n * self.batch_step + z * self.z_step + y * self.y_step + x * self.x_step
 
 
-def record_type(kind: type) -> np.dtype:
-    """The record that holds a named tuple of integers and of other such tuples."""
-    fields = kind.__annotations__.items()
-    return np.dtype([(name, np.int64 if field is int else record_type(field)) for name, field in fields])
+def grid(code: Code, view: View, place: Place, y_gap: Int | int = 1, x_gap: Int | int = 1) -> Grid:
+    """The voxels of a slice from `place` on."""
+    steps = map(code.integer, (view.y_step * y_gap, view.x_step * x_gap))
+    return Grid(code.pointer(view.at(place)), *steps)
+
+
+class Rows(NamedTuple):
+    """Cuts the rows of a volume into pieces of work."""
+
+    total: int
+    each: int
+
+    @property
+    def pieces(self) -> int:
+        return -(-self.total // self.each)
+
+    def of(self, code: Code, piece: Int) -> Any:
+        """A loop over a piece's rows."""
+        return code.range(code.min((piece + 1) * self.each, self.total), start=piece * self.each)
+
+
+def cut_rows(total: int, pieces_per_thread: int = 16, *, least: int = 1) -> Rows:
+    return Rows(total, max(-(-total // (pieces_per_thread * threads.thread_count())), least))
 
 
 def aligned_floats(count: int) -> np.ndarray:
@@ -122,78 +135,10 @@ def aligned_floats(count: int) -> np.ndarray:
     return spare[first : first + count]
 
 
-def address_of(array: np.ndarray) -> int:
-    return array.ctypes.data // 4
+def address_of(values: np.ndarray) -> int:
+    return values.ctypes.data // 4
 
 
 def staggered(floats: int) -> int:
     """A stride of an odd number of cache lines, so that rows this far apart do not evict each other."""
     return (-(-floats // LINE) | 1) * LINE
-
-
-class Worker(NamedTuple):
-    """What one thread knows of itself."""
-
-    thread: int
-    threads: int
-    scratch: int  # its own memory
-    counter: int  # shared by all, for `take`
-    item: int  # the piece of work that it took last
-
-
-@intrinsic
-def _count_up(typing: Any, counter: Any) -> Any:
-    def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> Any:
-        place = builder.inttoptr(values[0], values[0].type.as_pointer())
-        return builder.atomic_rmw("add", place, values[0].type(1), "monotonic")
-
-    return types.int64(types.int64), generate
-
-
-@helper
-def take(worker: Any, pieces: int) -> bool:
-    """Take the next piece of work, if one is left. So a thread that is held up does fewer."""
-    worker.item = _count_up(worker.counter)
-    return worker.item < pieces
-
-
-@intrinsic
-def _enter(typing: Any, entry: Any, job: Any, worker: Any) -> Any:
-    def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
-        kind = ir.FunctionType(ir.VoidType(), [values[0].type] * 2)
-        builder.call(builder.inttoptr(values[0], kind.as_pointer()), values[1:])
-
-    return types.none(types.int64, types.int64, types.int64), generate
-
-
-@kernel(parallel=True)
-def _run_on_threads(entry: int, job: int, workers: int, worker_bytes: int, count: int) -> None:
-    for index in numba.prange(count):
-        _enter(entry, job, workers + np.int64(index) * worker_bytes)
-
-
-class Driver:
-    """`function(job, worker)`, compiled on first use. It gets both named tuples as records."""
-
-    _scratch = aligned_floats(0)  # shared by all drivers, which run one at a time
-    _turn = threading.Lock()
-
-    def __init__(self, function: Callable[[Any, Any], None]) -> None:
-        self._function = function
-
-    @functools.cache  # noqa: B019 (drivers live as long as their module)
-    def _compile(self, job_kind: type) -> tuple[Any, np.dtype, np.dtype]:
-        records = record_type(job_kind), record_type(Worker)
-        return c_function(self._function, types.void(*map(numba.from_dtype, records))), *records
-
-    def __call__(self, job: tuple[Any, ...], *, scratch: int = 0) -> None:
-        """Run the job, with `scratch` floats for each thread."""
-        count, scratch, counter = numba.get_num_threads(), staggered(scratch), np.zeros(1, np.int64)
-        with self._turn:
-            compiled, job_record, worker_record = self._compile(type(job))
-            if Driver._scratch.size < count * scratch:
-                Driver._scratch = aligned_floats(count * scratch)
-            start, shared = address_of(Driver._scratch), counter.ctypes.data
-            each = [(thread, count, start + thread * scratch, shared, 0) for thread in range(count)]
-            jobs, workers = np.array([job], job_record), np.array(each, worker_record)
-            _run_on_threads(compiled.address, jobs.ctypes.data, workers.ctypes.data, workers.itemsize, count)

@@ -1,77 +1,115 @@
 """The maximum over a window, pooled or sliding, and its gradient."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from volnet.kernels.net.jobs import Driver, View, call, grid, routine, take
-from volnet.kernels.net.vectors import Code, Extent, Grid, Int, Pointer, Register
+from volnet.kernels.net.finish import Finish, Finisher, Form
+from volnet.kernels.net.jobs import Rows, View, grid, parallel
+from volnet.kernels.net.taps import Phases, Windows
+from volnet.kernels.net.vectors import LANES, Code, Int, Pointer, Register
 
-UNROLLED = 8  # windows of up to this many voxels get a routine of their own
+UNROLLED = 8  # windows of up to this many voxels get a kernel of their own
 
 
-def _window(code: Code, known: list[Int], offsets: Pointer, taps: Int) -> Iterator[Int]:
+def _window(code: Code, known: list[Int], windows: Windows) -> Iterator[Int]:
     """A window's offsets: unrolled where they are `known`, and otherwise in a loop."""
     yield from known
     if not known:
-        with code.range(taps) as tap:
-            yield offsets.entry(tap)
+        with code.range(windows.depth) as tap:
+            yield code.pointer(windows.offsets).entry(tap)
 
 
-@routine
+@parallel
 def maximum(
-    code: Code, unrolled: int, size: Extent, offsets: Pointer, taps: Int, source: Grid, result: Grid
+    code: Code,
+    unrolled: int,
+    piece: Int,
+    scratch: Pointer,
+    rows: Rows,
+    windows: Windows,
+    floats: Int,
+    y: View,
 ) -> None:
     """NaN wins, as in PyTorch."""
-    known = [offsets.entry(tap) for tap in range(unrolled)]
-    with code.over(size) as place:
-        first = source.at(*place)
-        best = Register(first[0])
-        for offset in _window(code, known, offsets, taps):
-            value = first[offset]
-            best.value = ((value > best.value) | value.is_nan()).choose(value, best.value)
-        result.at(*place)[0] = best.value
+    known = [code.pointer(windows.offsets).entry(tap) for tap in range(unrolled)]
+    with rows.of(code, piece) as row:
+        source, result = (grid(code, view, y.row_start(row)) for view in (windows.firsts, y))
+        with code.range(y.width) as column, code.range(floats, step=LANES) as lane:
+            first = source.at(0, column, lane)
+            best = Register(first[0])
+            for offset in _window(code, known, windows):
+                value = first[offset]
+                best.value = ((value > best.value) | value.is_nan()).choose(value, best.value)
+            result.at(0, column, lane)[0] = best.value
 
 
-@routine
-def maximum_gradient(
-    code: Code, unrolled: int, size: Extent, offsets: Pointer, taps: Int, x: Grid, y: Grid, dy: Grid, dx: Grid
+class Bands(NamedTuple):
+    """Rows `first + k * period` up to `height` further, for `count` values of k, through every slice."""
+
+    first: int
+    height: int
+    period: int
+    count: int
+
+
+@parallel
+def add_gradient(
+    code: Code,
+    unrolled: int,
+    piece: Int,
+    scratch: Pointer,
+    bands: Bands,
+    windows: Windows,
+    floats: Int,
+    y: View,
+    dy: View,
+    dx: View,
 ) -> None:
-    """The first voxel of `x` that equals its window's maximum `y` takes the gradient, as in PyTorch."""
-    known = [offsets.entry(tap) for tap in range(unrolled)]
-    with code.over(size) as place:
-        first, sums, best = x.at(*place), dx.at(*place), y.at(*place)[0]
-        unclaimed = Register(dy.at(*place)[0])
-        for offset in _window(code, known, offsets, taps):
-            wins = first[offset].equals(best)
-            sums[offset] += wins.choose(unclaimed.value, 0)
-            unclaimed.value = wins.choose(0, unclaimed.value)
+    """The first voxel that equals its window's maximum `y` takes the gradient, as in PyTorch.
+
+    `dx` is laid out as the windows are.
+    """
+    known = [code.pointer(windows.offsets).entry(tap) for tap in range(unrolled)]
+    n, top = piece // bands.count, bands.first + piece % bands.count * bands.period
+    with code.range(y.depth) as z, code.range(code.min(top + bands.height, y.height), start=top) as row:
+        grids = [grid(code, view, (n, z, row, 0)) for view in (windows.firsts, dx, y, dy)]
+        with code.range(y.width) as column, code.range(floats, step=LANES) as lane:
+            first, sums, result, gradient = (each.at(0, column, lane) for each in grids)
+            best, unclaimed = result[0], Register(gradient[0])
+            for offset in _window(code, known, windows):
+                wins = first[offset].equals(best)
+                sums[offset] += wins.choose(unclaimed.value, 0)
+                unclaimed.value = wins.choose(0, unclaimed.value)
 
 
-class Maximum(NamedTuple):
-    """Rows `first + k * period` up to `band` further, for every k, in every slice."""
-
-    routine: int
-    offsets: int
-    taps: int
-    floats: int
-    source: View  # the first voxel of every window
-    result: View
-    gradient: View = View()  # these two serve the gradient alone
-    sums: View = View()  # laid out as the source is
-    first: int = 0
-    band: int = 4
-    period: int = 4
-
-
-@Driver
-def run_bands(job: Any, worker: Any) -> None:
-    result = job.result
-    bands = -((job.first - result.height) // job.period)
-    while take(worker, bands * result.batch):
-        n, top = worker.item // bands, job.first + worker.item % bands * job.period
-        size = min(job.band, result.height - top), result.width, job.floats
-        for z in range(result.depth):
-            place = n, z, top, 0
-            forward = grid(job.source, place) + grid(result, place)
-            backward = grid(job.gradient, place) + grid(job.sums, place)
-            call(job.routine, (*size, job.offsets, job.taps, *forward, *backward))
+@parallel
+def spread_gradient(
+    code: Code,
+    form: Form,
+    piece: Int,
+    scratch: Pointer,
+    rows: Rows,
+    size: Phases,
+    y: View,
+    dy: View,
+    finish: Finish,
+) -> None:
+    """The same for windows that cover the input exactly once, in one pass. The input is `finish.result`."""
+    finish = finish.begin(code, piece)
+    with rows.of(code, piece) as row:
+        n, z, top, _ = place = y.row_start(row)
+        best, gradient = grid(code, y, place), grid(code, dy, place)
+        with code.range(y.width) as column, code.range(finish.floats, step=LANES) as lane:
+            scratch[column * finish.floats + lane] = gradient.at(0, column, lane)[0]
+        with code.range(size.z) as dz, code.range(size.y) as dy_:
+            fine = n, z * size.z + dz, top * size.y + dy_, 0
+            x, finisher = grid(code, finish.result, fine), Finisher(code, form, finish, fine)
+            with code.range(y.width) as column, code.range(finish.floats, step=LANES) as lane:
+                left = scratch + (column * finish.floats + lane)
+                unclaimed, total = Register(left[0]), Register(code.zero())
+                with code.range((column + 1) * size.x, start=column * size.x) as voxel:
+                    wins = x.at(0, voxel, lane)[0].equals(best.at(0, column, lane)[0])
+                    total.value += finisher.store(0, voxel, lane, wins.choose(unclaimed.value, 0))
+                    unclaimed.value = wins.choose(0, unclaimed.value)
+                left[0] = unclaimed.value
+                finisher.count(lane, total.value)

@@ -1,15 +1,14 @@
 """Multiply-adds that touch no memory: the most arithmetic that this processor can do."""
 
-from typing import Any, NamedTuple
-
-from volnet.kernels.net.jobs import Driver, call, routine
+from volnet.kernels.net.jobs import parallel
+from volnet.kernels.net.threads import thread_count
 from volnet.kernels.net.vectors import LANES, Code, Int, Pointer, Register
 
 _CHAINS = 12  # independent sums, enough to hide the latency of each
 
 
-@routine
-def _spin_row(code: Code, memory: Pointer, rounds: Int) -> None:
+@parallel
+def _spin(code: Code, piece: Int, memory: Pointer, rounds: Int) -> None:
     factor = memory[_CHAINS * LANES] * 0  # LLVM cannot tell that these are zeros, since one might be NaN
     sums = [Register(memory[chain * LANES] * 0) for chain in range(_CHAINS)]
     with code.range(rounds):
@@ -19,17 +18,7 @@ def _spin_row(code: Code, memory: Pointer, rounds: Int) -> None:
         memory[chain * LANES] = total.value
 
 
-class _Spin(NamedTuple):
-    routine: int
-    rounds: int
-
-
-@Driver
-def _spin(job: Any, worker: Any) -> None:
-    call(job.routine, (worker.scratch, job.rounds))
-
-
 def spin(rounds: int) -> int:
     """Keep every thread busy, and return the floating-point operations that each did."""
-    _spin(_Spin(_spin_row(), rounds), scratch=(_CHAINS + 1) * LANES)
+    _spin()(thread_count(), rounds, scratch=(_CHAINS + 1) * LANES)
     return 2 * LANES * _CHAINS * rounds

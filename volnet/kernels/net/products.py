@@ -1,112 +1,135 @@
 """Matrix products whose sums stay in registers: the inner loop of every convolution."""
 
+import functools
 import itertools
-from typing import Any, NamedTuple
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
 
-from volnet.kernels.net.jobs import call, helper, routine
-from volnet.kernels.net.vectors import LANES, LINE, REGISTERS, Code, Int, Pointer, Register
+from volnet.kernels.net.jobs import routine
+from volnet.kernels.net.vectors import LANES, LINE, REGISTERS, Code, Int, Pointer, Register, padded
 
 # The rows summed at once, by the vectors in a row. They leave registers for one row of b and one value of a.
 _ROWS = {1: 12, 2: 6, 3: 4} if REGISTERS == 16 else {1: 12, 2: 12, 3: 8, 4: 6}
-_PREFETCH_FLOATS = 1024
+_AHEAD = 1024  # floats
 
 
-@routine
-def _multiply_panel(
-    code: Code,
-    vectors: int,
-    lookup: str,
-    a: Pointer,
-    a_row: Int,
-    a_depth: Int,
-    table: Pointer,
-    b: Pointer,
-    b_row: Int,
-    c: Pointer,
-    c_row: Int,
-    rows: Int,
-    depth: Int,
-    accumulate: Int,
-) -> None:
-    """`c = a @ b`, or `c += a @ b`, where b and c are `vectors` wide.
+class Panels(NamedTuple):
+    """The columns of a product, cut into panels that fit the registers, and a narrower rest. In vectors."""
 
-    Offsets into `a` are multiples of `a_row` and `a_depth`, except along the axis that `lookup` names
-    ("rows" or "depth"), where `table` lists them.
-    """
-    columns = [LANES * v for v in range(vectors)]
+    width: int
+    rest: int
 
-    def block(first: Int, count: int) -> None:
-        starts = [
-            a + (table.entry(first + r) if lookup == "rows" else (first + r) * a_row) for r in range(count)
-        ]
-        sums = [[Register(code.zero()) for _ in columns] for _ in starts]
-        with code.range(depth) as k:
-            along = table.entry(k) if lookup == "depth" else k * a_depth
-            line = b + k * b_row
-            right = [line[column] for column in columns]
-            if lookup == "none":
-                for column in range(0, vectors * LANES, LINE):
-                    (line + (column + _PREFETCH_FLOATS)).prefetch()
-            for start, row in zip(starts, sums, strict=True):
-                left = start.broadcast(along)
-                for total, value in zip(row, right, strict=True):
-                    total.value += left * value
-        places = [c + (first + r) * c_row + column for r in range(count) for column in columns]
-        cells = list(zip(places, itertools.chain(*sums), strict=True))
-        with code.unless_zero(accumulate):
-            for place, total in cells:
-                total.value += place[0]
-        for place, total in cells:
-            place[0] = total.value
+    @property
+    def rows(self) -> int:
+        """The rows of a whole block of registers."""
+        return _ROWS[self.width]
 
+    def over(self, code: Code, columns: Int | int) -> Iterator[tuple[Int | int, int]]:
+        """Each panel's first column, and its vectors."""
+        whole = columns - self.rest * LANES
+        with code.range(whole, step=self.width * LANES) as column:
+            yield column, self.width
+        if self.rest:
+            yield whole, self.rest
+
+
+@functools.cache
+def plan_panels(columns: int) -> Panels:
+    """The widest panels that leave no rest, or at least no rest of one vector, which is slow."""
+    vectors = columns // LANES
+    if vectors <= max(_ROWS):
+        return Panels(vectors, 0)
+    width = max((v for v in _ROWS if v > 1), key=lambda v: (vectors % v != 1, vectors % v == 0, v))
+    return Panels(width, vectors % width)
+
+
+def blocks(code: Code, vectors: int, rows: Int | int) -> Iterator[list[Int]]:
+    """The rows of a panel, as many at a time as the registers hold, and then fewer."""
     done: Int | int = 0
     for count in (_ROWS[vectors], *(fewer for fewer in (4, 2, 1) if fewer < _ROWS[vectors])):
         stop = rows - (rows - done) % count
         with code.range(stop, start=done, step=count) as first:
-            block(first, count)
+            yield [first + row for row in range(count)]
         done = stop
 
 
-class Panels(NamedTuple):
-    """The columns of a product, cut into panels that fit the registers. The last may be narrower."""
+class Block:
+    """Some rows of a panel of `a @ b`, in registers."""
 
-    columns: int
-    width: int
-    routine: int
-    last_routine: int
+    def __init__(self, code: Code, rows_of_a: list[Pointer], vectors: int) -> None:
+        self._rows, self._lanes = rows_of_a, range(0, vectors * LANES, LANES)
+        self.sums = [{lane: Register(code.zero()) for lane in self._lanes} for _ in rows_of_a]
 
+    def add_term(self, column_of_a: Int, row_of_b: Pointer) -> None:
+        right = [row_of_b[lane] for lane in self._lanes]
+        for start, sums in zip(self._rows, self.sums, strict=True):
+            left = start.broadcast(column_of_a)
+            for total, value in zip(sums.values(), right, strict=True):
+                total.value += left * value
 
-def panel_width(columns: int) -> int:
-    """The widest panel, in floats, that leaves no rest, or at least no rest of one vector, which is slow."""
-    vectors = columns // LANES
-    if vectors <= max(_ROWS):
-        return columns
-    return LANES * max((v for v in _ROWS if v > 1), key=lambda v: (vectors % v != 1, vectors % v == 0, v))
-
-
-def plan_panels(columns: int, lookup: str = "none") -> Panels:
-    width = panel_width(columns)
-    last = columns % width or width
-    return Panels(columns, width, *(_multiply_panel(floats // LANES, lookup) for floats in (width, last)))
+    def store(self, rows: list[Pointer], *, add: bool = False) -> None:
+        for start, sums in zip(rows, self.sums, strict=True):
+            for lane, total in sums.items():
+                start[lane] = total.value + start[lane] if add else total.value
 
 
-@helper
-def multiply_packed(
-    panels: Any, a: int, a_row: int, table: int, b: int, c: int, rows: int, depth: int
+class Stack(NamedTuple):
+    """A matrix for each point along z. Its rows have whole vectors."""
+
+    start: Pointer
+    step: Int
+
+
+@routine
+def multiply_stacks(
+    code: Code,
+    depth: int,
+    columns: int,
+    a: Stack,
+    filters: Stack,
+    c: Stack,
+    points: Int,
+    rows: Int,
+    pace: Int,
 ) -> None:
-    """`c = a @ b`, for filters b that are stored panel after panel."""
-    for column in range(0, panels.columns, panels.width):
-        width = min(panels.width, panels.columns - column)
-        panel = panels.routine if width == panels.width else panels.last_routine
-        filters = b + column * depth
-        call(panel, (a, a_row, 1, table, filters, width, c + column, panels.columns, rows, depth, 0))
+    """`c = a @ filters`, for filters that are stored panel after panel.
+
+    The next panel is prefetched meanwhile, `pace` floats for each term.
+    """
+    unrolled = math.gcd(depth, 2)
+    with code.range(points) as point:
+        left, right, result = (each.start + point * each.step for each in (a, filters, c))
+        for column, vectors in plan_panels(columns).over(code, columns):
+            panel, width = right + column * depth, vectors * LANES
+            coming = Register(panel + max(depth * width, _AHEAD))
+            for rows_of_block in blocks(code, vectors, rows):
+                block = Block(code, [left + row * padded(depth) for row in rows_of_block], vectors)
+                with code.range(depth, step=unrolled) as first:
+                    for k in (first + i for i in range(unrolled)):
+                        coming.value.prefetch()
+                        coming.value += pace
+                        block.add_term(k, panel + k * width)
+                block.store([result + (row * columns + column) for row in rows_of_block])
 
 
-@helper
-def multiply_transposed(
-    panels: Any, a: int, a_step: int, table: int, b: int, b_step: int, c: int, rows: int, depth: int, add: int
+@routine
+def accumulate_stacks(
+    code: Code, rows: int, columns: int, a: Stack, b: Stack, c: Stack, points: Int, depth: Int, add: Int
 ) -> None:
-    """`c = a.T @ b`, or with `add` `c += a.T @ b`. Both hold `depth` voxels, `step` apart."""
-    for column in range(0, panels.columns, panels.width):
-        panel = panels.routine if column + panels.width <= panels.columns else panels.last_routine
-        call(panel, (a, 1, a_step, table, b + column, b_step, c + column, panels.columns, rows, depth, add))
+    """`c = a.T @ b`, or with `add` `c += a.T @ b`."""
+    with code.range(points) as point:
+        left, right, result = (each.start + point * each.step for each in (a, b, c))
+        for column, vectors in plan_panels(columns).over(code, columns):
+            for rows_of_block in blocks(code, vectors, code.integer(rows)):
+                block = Block(code, [left + row for row in rows_of_block], vectors)
+                places = [result + (row * columns + column) for row in rows_of_block]
+                for place, offset in itertools.product(places, range(0, vectors * LANES, LINE)):
+                    (place + c.step + offset).prefetch()
+                with code.range(depth) as k:
+                    block.add_term(k * padded(rows), right + (k * columns + column))
+                with code.either(add > 0) as (adding, first):
+                    with adding:
+                        block.store(places, add=True)
+                    with first:
+                        block.store(places)

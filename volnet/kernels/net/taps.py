@@ -4,72 +4,96 @@ It serves where tiles cannot save enough: one input channel, 1x1x1 kernels, stri
 convolutions, which are a 1x1x1 convolution for each phase of their output.
 """
 
-from typing import Any, NamedTuple
+import functools
+import operator
+from typing import NamedTuple
 
-from volnet.kernels.net.activations import Finish, finish
-from volnet.kernels.net.jobs import Driver, View, grid, helper, take
-from volnet.kernels.net.products import Panels, multiply_packed, multiply_transposed
+from volnet.kernels.net.finish import Finish, Finisher, Form
+from volnet.kernels.net.jobs import Rows, View, parallel
+from volnet.kernels.net.products import Block, Panels, blocks
+from volnet.kernels.net.vectors import LANES, Code, Int, Pointer
 
-SPAN = 48  # voxels of a row that are multiplied together
-_ROWS = 8  # rows in a piece of work
+SPAN = 96  # voxels of a row that stay in the cache for all panels
+_AHEAD = 24  # voxels
 
 
 class Phases(NamedTuple):
-    z: int
-    y: int
-    x: int
+    z: int = 1
+    y: int = 1
+    x: int = 1
 
 
-class Job(NamedTuple):
-    source: View  # the first voxel of every window
+class Windows(NamedTuple):
+    firsts: View  # the first voxel of every window
     offsets: int  # a table: from there to each tap and channel
     depth: int  # the table's length
-    panels: Panels
-    matrices: int  # the packed filters of each phase, or each thread's sums, which are zero at first
-    phases: Phases = Phases(1, 1, 1)
-    finish: Finish = Finish()
-    gradient: View = View()
 
 
-@helper
-def row_start(view: Any, row: int) -> tuple[int, int, int, int]:
-    plane = row // view.height
-    return plane // view.depth, plane % view.depth, row % view.height, 0
+@parallel
+def convolve(
+    code: Code,
+    panels: Panels,
+    form: Form,
+    piece: Int,
+    scratch: Pointer,
+    rows: Rows,
+    windows: Windows,
+    filters: Pointer,
+    phases: Phases,
+    finish: Finish,
+) -> None:
+    """`filters` are packed panel after panel, for one phase after the other."""
+    source, offsets, finish = windows.firsts, code.pointer(windows.offsets), finish.begin(code, piece)
+    with rows.of(code, piece) as row, code.range(source.width, step=SPAN) as x:
+        n, z, y, _ = source.row_start(row)
+        first, count = code.pointer(source.at((n, z, y, x))), code.min(SPAN, source.width - x)
+        with code.range(phases.z) as dz, code.range(phases.y) as dy, code.range(phases.x) as dx:
+            place = n, z * phases.z + dz, y * phases.y + dy, x * phases.x + dx
+            finisher = Finisher(code, form, finish, place, (phases.y, phases.x))
+            matrix = filters + ((dz * phases.y + dy) * phases.x + dx) * windows.depth * finish.floats
+            for column, vectors in panels.over(code, finish.floats):
+                panel = matrix + column * windows.depth
+                for voxels in blocks(code, vectors, count):
+                    for voxel in voxels:
+                        finisher.prefetch(0, voxel + _AHEAD, column, vectors)
+                    block = Block(code, [first + voxel * source.x_step for voxel in voxels], vectors)
+                    with code.range(windows.depth) as k:
+                        block.add_term(offsets.entry(k), panel + k * (vectors * LANES))
+                    for lane in block.sums[0]:
+                        stored = [
+                            finisher.store(0, voxel, column + lane, sums[lane].value)
+                            for voxel, sums in zip(voxels, block.sums, strict=True)
+                        ]
+                        finisher.count(column + lane, functools.reduce(operator.add, stored))
 
 
-@helper
-def _convolve_row(job: Any, scratch: int, row: int) -> None:
-    phases, (n, z, y, _) = job.phases, row_start(job.source, row)
-    for x in range(0, job.source.width, SPAN):
-        first, _, step = grid(job.source, (n, z, y, x))
-        count, filters = min(SPAN, job.source.width - x), job.matrices
-        for dz in range(phases.z):
-            for dy in range(phases.y):
-                for dx in range(phases.x):
-                    multiply_packed(job.panels, first, step, job.offsets, filters, scratch, count, job.depth)
-                    place = (n, z * phases.z + dz, y * phases.y + dy, x * phases.x + dx)
-                    finish(job.finish, scratch, 0, place, (1, count), (1, phases.x))
-                    filters += job.depth * job.panels.columns
-
-
-@Driver
-def convolve(job: Any, worker: Any) -> None:
-    rows = job.source.batch * job.source.depth * job.source.height
-    while take(worker, -(-rows // _ROWS)):
-        for row in range(worker.item * _ROWS, min((worker.item + 1) * _ROWS, rows)):
-            _convolve_row(job, worker.scratch, row)
-
-
-@Driver
-def weight_gradient(job: Any, worker: Any) -> None:
-    """Each thread sums a fixed share of the rows, so that the result repeats bit for bit."""
-    source = job.source
-    rows = source.batch * source.depth * source.height
-    sums = job.matrices + worker.thread * job.depth * job.panels.columns
-    for row in range(rows * worker.thread // worker.threads, rows * (worker.thread + 1) // worker.threads):
-        n, z, y, _ = row_start(source, row)
-        for x in range(0, source.width, 2 * SPAN):
-            a, _, a_step = grid(source, (n, z, y, x))
-            b, _, b_step = grid(job.gradient, (n, z, y, x))
-            count = min(2 * SPAN, source.width - x)
-            multiply_transposed(job.panels, a, a_step, job.offsets, b, b_step, sums, job.depth, count, 1)
+@parallel
+def weight_gradient(
+    code: Code,
+    panels: Panels,
+    piece: Int,
+    scratch: Pointer,
+    rows: Rows,
+    windows: Windows,
+    gradient: View,
+    floats: Int,
+    shares: Pointer,
+) -> None:
+    """Each piece sums its own share, so the result repeats bit for bit."""
+    source, offsets = windows.firsts, code.pointer(windows.offsets)
+    share = shares + piece * windows.depth * floats
+    with code.range(windows.depth * floats, step=LANES) as lane:
+        share[lane] = 0.0
+    with rows.of(code, piece) as row, code.range(source.width, step=SPAN) as x:
+        place, count = (*source.row_start(row)[:3], x), code.min(SPAN, source.width - x)
+        first, gradients = code.pointer(source.at(place)), code.pointer(gradient.at(place))
+        for column, vectors in panels.over(code, floats):
+            for taps in blocks(code, vectors, windows.depth):
+                starts = [first + offsets.entry(tap) for tap in taps]
+                block = Block(code, starts, vectors)
+                with code.range(count) as k:
+                    voxel, line = k * source.x_step, gradients + (k * gradient.x_step + column)
+                    (starts[0] + (voxel + source.y_step)).prefetch()  # the next row
+                    (line + gradient.y_step).prefetch()
+                    block.add_term(voxel, line)
+                block.store([share + (tap * floats + column) for tap in taps], add=True)

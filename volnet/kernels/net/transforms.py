@@ -6,7 +6,7 @@ import numpy as np
 
 from volnet.kernels.net.algorithms import Algorithm
 from volnet.kernels.net.jobs import routine
-from volnet.kernels.net.vectors import LANES, Code, Extent, Grid, Int, Pointer
+from volnet.kernels.net.vectors import LANES, Code, Int, Pointer, Vector
 
 
 def multiply_by(matrix: np.ndarray, values: list[Any]) -> list[Any]:
@@ -62,50 +62,39 @@ def _weighted_sum(weights: np.ndarray, values: list[Any]) -> Any:
     return total
 
 
+def transformed(code: Code, algorithm: Algorithm, role: str, values: list[Vector]) -> list[Vector]:
+    for stage in algorithm.stages(role):
+        values = [code.zero() if value is None else value for value in multiply_by(stage, values)]
+    return values
+
+
 @routine
 def transform(
     code: Code,
     algorithm: Algorithm,
     role: str,
-    prefetch: str,
-    source: Grid,
-    target: Grid,
-    lines: Int,
-    floats: Int,
+    values: Pointer,
+    value_step: Int,
     part_step: Int,
     first: Int,
-    ahead: Int,
+    points: Pointer,
+    point_step: Int,
+    floats: Int,
 ) -> None:
-    """Transform the first `lines` rows of `source`, whose elements have `floats` floats each.
+    """Transform values to points or, for "output" and "filter_adjoint", back. Each has `floats` floats.
 
-    On the side that is not points, imaginary parts lie `part_step` behind the real ones.
-    Each row of the source is a ring that starts at its element `first`.
-    `prefetch` names the side, "source" or "target", that will soon be needed `ahead` floats further on.
+    The values lie in a ring of `algorithm.inputs` places, from place `first` on.
+    Their imaginary parts lie `part_step` behind the real ones.
     """
-    stages = algorithm.stages(role)
-    parts = (1, algorithm.parts) if role in ("output", "filter_adjoint") else (algorithm.parts, 1)
-    before, after = stages[0].shape[1] // parts[0], len(stages[-1]) // parts[1]
-    ring = [source.column * (first + i).wrapped(before) for i in range(before)]
-    sources = [offset + part_step * j for j in range(parts[0]) for offset in ring]
-    targets = [target.column * i + part_step * j for j in range(parts[1]) for i in range(after)]
-    with code.range(lines) as line, code.range(floats, step=LANES) as lane:
-        read, write = source.at(line, 0, lane), target.at(line, 0, lane)
-        for offset in {"source": sources, "target": targets}.get(prefetch, []):
-            ((read if prefetch == "source" else write) + ahead + offset).prefetch()
-        values = [read[offset] for offset in sources]
-        for stage in stages:
-            values = [code.zero() if value is None else value for value in multiply_by(stage, values)]
-        for offset, value in zip(targets, values, strict=True):
-            write[offset] = value
-
-
-@routine
-def copy_rectangle(code: Code, source: Grid, target: Grid, size: Extent) -> None:
-    with code.over(size) as place:
-        target.at(*place)[0] = source.at(*place)[0]
-
-
-@routine
-def clear(code: Code, target: Pointer, floats: Int) -> None:
+    places = [first + i for i in range(algorithm.values(role))]
+    ring = [code.choose(place < algorithm.inputs, place, place - algorithm.inputs) for place in places]
+    sources = [
+        values + (place * value_step + part_step * j) for j in range(algorithm.parts) for place in ring
+    ]
+    targets = [points + point_step * i for i in range(algorithm.points)]
+    if role in ("output", "filter_adjoint"):
+        sources, targets = targets, sources
     with code.range(floats, step=LANES) as lane:
-        target[lane] = 0.0
+        results = transformed(code, algorithm, role, [source[lane] for source in sources])
+        for target, result in zip(targets, results, strict=True):
+            target[lane] = result

@@ -1,20 +1,20 @@
-"""Vectors, pointers and integers whose operators write LLVM instructions.
+"""Vectors, pointers, loops and branches that write LLVM instructions.
 
-numba's auto-vectoriser will not hold a block of sums in registers, so the inner loops are written with
-explicit vectors. The functions that use these types run once, while a routine compiles: a Python loop
-in them unrolls, and `with code.range(...)` is a loop at run time.
+An auto-vectoriser will not hold a block of sums in registers, so the kernels are written with explicit
+vectors. The functions that use these types run once, while a routine compiles: a Python loop in them
+unrolls, and `with code.range(...)` is a loop at run time.
 """
 
 import contextlib
 import platform
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from llvmlite import ir
-from numba.core import cgutils
 
-from volnet.kernels.compiler import cpu_features
+from volnet.kernels.net.integers import INDEX, Flag, Int, Value, index
+from volnet.kernels.processor import cpu_features
 
 
 def vector_unit(machine: str, features: frozenset[str]) -> tuple[int, int]:
@@ -29,9 +29,9 @@ def vector_unit(machine: str, features: frozenset[str]) -> tuple[int, int]:
 LANES, REGISTERS = vector_unit(platform.machine(), cpu_features())
 LINE = 16  # floats in a cache line
 
-_FLOATS = ir.VectorType(ir.FloatType(), LANES)
+_FLOAT = ir.FloatType()
+_FLOATS = ir.VectorType(_FLOAT, LANES)
 _WORDS = ir.VectorType(ir.IntType(32), LANES)
-_INDEX = ir.IntType(64)
 _FUSE = ["contract"]  # lets a product and a sum become one instruction; nothing is reordered
 
 
@@ -40,36 +40,7 @@ def padded(channels: int) -> int:
     return -(-channels // LANES) * LANES
 
 
-@dataclass(frozen=True)
-class _Value:
-    builder: ir.IRBuilder
-    value: Any
-
-
-def _index(operand: "Int | int") -> Any:
-    return operand.value if isinstance(operand, Int) else _INDEX(operand)
-
-
-class Int(_Value):
-    def __add__(self, other: "Int | int") -> "Int":
-        return Int(self.builder, self.builder.add(self.value, _index(other)))
-
-    def __sub__(self, other: "Int | int") -> "Int":
-        return Int(self.builder, self.builder.sub(self.value, _index(other)))
-
-    def __mul__(self, other: "Int | int") -> "Int":
-        return Int(self.builder, self.builder.mul(self.value, _index(other)))
-
-    def __mod__(self, other: int) -> "Int":
-        return Int(self.builder, self.builder.urem(self.value, _index(other)))
-
-    def wrapped(self, size: int) -> "Int":
-        """`self % size` for a value below twice `size`, without dividing."""
-        inside = self.builder.icmp_signed("<", self.value, _INDEX(size))
-        return Int(self.builder, self.builder.select(inside, self.value, (self - size).value))
-
-
-class Mask(_Value):
+class Mask(Value):
     """One truth value per lane."""
 
     def __or__(self, other: "Mask") -> "Mask":
@@ -83,7 +54,7 @@ def _floats(operand: "Vector | float") -> Any:
     return operand.value if isinstance(operand, Vector) else _FLOATS([float(operand)] * LANES)
 
 
-class Vector(_Value):
+class Vector(Value):
     """`LANES` floats."""
 
     def _apply(self, operation: str, left: "Vector | float", right: "Vector | float") -> "Vector":
@@ -134,11 +105,11 @@ class Vector(_Value):
         return shifted - 1.5 * 2**23, Vector(self.builder, power)
 
 
-class Pointer(_Value):
+class Pointer(Value):
     """A place in memory. Offsets count floats, and `pointer[offset]` is the vector that starts there."""
 
     def __add__(self, offset: Int | int) -> "Pointer":
-        return Pointer(self.builder, self.builder.gep(self.value, [_index(offset)]))
+        return Pointer(self.builder, self.builder.gep(self.value, [index(offset)]))
 
     def _as(self, kind: ir.Type) -> Any:
         return self.builder.bitcast(self.value, kind.as_pointer())
@@ -155,16 +126,28 @@ class Pointer(_Value):
         first = self.builder.insert_element(_FLOATS(None), scalar, ir.IntType(32)(0))
         return Vector(self.builder, self.builder.shuffle_vector(first, first, _WORDS(None)))
 
-    def entry(self, index: Int | int) -> Int:
+    def store_first(self, offset: Int | int, vector: Vector) -> None:
+        """Store one float: the first lane."""
+        first = self.builder.extract_element(vector.value, ir.IntType(32)(0))
+        self.builder.store(first, (self + offset).value)
+
+    def entry(self, position: Int | int) -> Int:
         """An entry of the table of 64-bit integers that starts here."""
-        return Int(self.builder, self.builder.load(self.builder.gep(self._as(_INDEX), [_index(index)])))
+        return Int(self.builder, self.builder.load(self.builder.gep(self._as(INDEX), [index(position)])))
+
+    def set_entry(self, position: Int | int, value: Int | int) -> None:
+        self.builder.store(index(value), self.builder.gep(self._as(INDEX), [index(position)]))
 
     def prefetch(self) -> None:
         """Start to bring this line into the cache. Any address is safe."""
-        word = ir.IntType(32)
-        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, word, word, word])
-        function = cgutils.get_or_insert_function(self.builder.module, kind, "llvm.prefetch.p0")
-        self.builder.call(function, [self._as(ir.IntType(8)), word(0), word(2), word(1)])
+        word, place = ir.IntType(32), self._as(ir.IntType(8))
+        kind = ir.FunctionType(ir.VoidType(), [place.type, word, word, word])
+        function = self.builder.module.declare_intrinsic("llvm.prefetch.p0", fnty=kind)
+        self.builder.call(function, [place, word(0), word(2), word(1)])
+
+    @property
+    def address(self) -> Int:
+        return Int(self.builder, self.builder.ptrtoint(self.value, INDEX)) // 4
 
 
 class Grid(NamedTuple):
@@ -174,7 +157,7 @@ class Grid(NamedTuple):
     row: Int
     column: Int
 
-    def at(self, row: Int, column: Int | int, lane: Int) -> Pointer:
+    def at(self, row: Int | int, column: Int | int, lane: Int | int) -> Pointer:
         return self.start + (self.row * row + self.column * column + lane)
 
 
@@ -184,19 +167,35 @@ class Extent(NamedTuple):
     floats: Int  # of each voxel
 
 
-class Register:
-    """A vector that a run-time loop updates."""
+_V = TypeVar("_V", bound=Value)
 
-    def __init__(self, initial: Vector) -> None:
-        self._builder, self._slot = initial.builder, cgutils.alloca_once_value(initial.builder, initial.value)
+
+class Register(Generic[_V]):
+    """A value that a run-time loop or branch updates."""
+
+    def __init__(self, initial: _V) -> None:
+        self._builder, self._kind = initial.builder, type(initial)
+        with self._builder.goto_entry_block():
+            self._slot = self._builder.alloca(initial.value.type)
+        self.value = initial
 
     @property
-    def value(self) -> Vector:
-        return Vector(self._builder, self._builder.load(self._slot))
+    def value(self) -> _V:
+        return self._kind(self._builder, self._builder.load(self._slot))
 
     @value.setter
-    def value(self, new: Vector) -> None:
+    def value(self, new: _V) -> None:
         self._builder.store(new.value, self._slot)
+
+
+def flattened(arguments: Iterable[Any], into: list[Any]) -> list[Any]:
+    """Append the leaves of nested tuples."""
+    for each in arguments:
+        if isinstance(each, tuple):
+            flattened(each, into)
+        else:
+            into.append(each)
+    return into
 
 
 @dataclass(frozen=True)
@@ -208,10 +207,44 @@ class Code:
     def zero(self) -> Vector:
         return Vector(self.builder, _floats(0))
 
+    def integer(self, number: Int | int) -> Int:
+        return Int(self.builder, index(number))
+
+    def pointer(self, address: Int | int) -> Pointer:
+        return Pointer(self.builder, self.builder.inttoptr(index(address * 4), _FLOAT.as_pointer()))
+
+    def choose(self, flag: Flag | bool, yes: Int | int, no: Int | int) -> Int:
+        assert isinstance(flag, Flag)
+        return Int(self.builder, self.builder.select(flag.value, index(yes), index(no)))
+
+    def min(self, first: Int | int, second: Int | int) -> Int:
+        return self.choose(first < second, first, second)
+
+    def max(self, first: Int | int, second: Int | int) -> Int:
+        return self.choose(first > second, first, second)
+
+    def when(self, flag: Flag | bool) -> contextlib.AbstractContextManager[Any]:
+        assert isinstance(flag, Flag)
+        return self.builder.if_then(flag.value)
+
+    def either(self, flag: Flag | bool) -> contextlib.AbstractContextManager[Any]:
+        """`with code.either(flag) as (yes, no)`, and then `with yes` and `with no`."""
+        assert isinstance(flag, Flag)
+        return self.builder.if_else(flag.value)
+
     @contextlib.contextmanager
-    def range(self, stop: Int, *, start: Int | int = 0, step: int = 1) -> Iterator[Int]:
-        with cgutils.for_range_slice(self.builder, _index(start), stop.value, _INDEX(step)) as (index, _):
-            yield Int(self.builder, index)
+    def range(self, stop: Int | int, *, start: Int | int = 0, step: Int | int = 1) -> Iterator[Int]:
+        counter = Register(self.integer(start))
+        test, body, end = (self.builder.append_basic_block() for _ in range(3))
+        self.builder.branch(test)
+        self.builder.position_at_end(test)
+        now = counter.value
+        self.builder.cbranch((now < stop).value, body, end)
+        self.builder.position_at_end(body)
+        yield now
+        counter.value = Int(self.builder, self.builder.add(now.value, index(step), flags=["nsw"]))
+        self.builder.branch(test)
+        self.builder.position_at_end(end)
 
     @contextlib.contextmanager
     def over(self, size: Extent) -> Iterator[tuple[Int, Int, Int]]:
@@ -220,5 +253,12 @@ class Code:
         with self.range(rows) as row, self.range(columns) as column, self.range(floats, step=LANES) as lane:
             yield row, column, lane
 
-    def unless_zero(self, flag: Int) -> contextlib.AbstractContextManager[Any]:
-        return self.builder.if_then(self.builder.icmp_signed("!=", flag.value, _INDEX(0)))
+    def call(self, routine: Int | int, *arguments: Any) -> None:
+        """Run the routine at an address. A `Pointer` may be given as its address."""
+        numbers = [each.address if isinstance(each, Pointer) else each for each in flattened(arguments, [])]
+        with self.builder.goto_entry_block():
+            block = self.builder.alloca(INDEX, len(numbers))
+        for position, number in enumerate(numbers):
+            self.builder.store(index(number), self.builder.gep(block, [INDEX(position)]))
+        kind = ir.FunctionType(ir.VoidType(), [block.type])
+        self.builder.call(self.builder.inttoptr(index(routine), kind.as_pointer()), [block])

@@ -1,75 +1,76 @@
 """Passes that treat each voxel alone: bias, batch norm and activation, and their gradients."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from volnet.kernels.net.activations import FUNCTIONS, GRADIENTS
-from volnet.kernels.net.jobs import Driver, View, call, grid, routine, take
-from volnet.kernels.net.taps import row_start
-from volnet.kernels.net.vectors import Code, Extent, Grid, Pointer
+from volnet.kernels.net.finish import Finish, Finisher, Form
+from volnet.kernels.net.jobs import Rows, View, grid, parallel
+from volnet.kernels.net.vectors import LANES, Code, Int, Pointer
 
 MOST_SUMS = 2
 CONSTANTS = 4  # for each channel: centre, factor, shift and slope
-ROWS = 16  # in a piece of work
+ROWS = 16  # in a piece of work, on any number of threads
 
 
-@routine
-def formula_row(
+class Volumes(NamedTuple):
+    target: View
+    x: View
+    y: View  # the function's result,
+    g: View  # and its gradient
+
+
+@parallel
+def apply_formula(
     code: Code,
     formula: str,
     function: str,
-    xs: Grid,
-    ys: Grid,
-    gs: Grid,
-    target: Grid,
+    piece: Int,
+    scratch: Pointer,
+    rows: Rows,
+    floats: Int,
+    volumes: Volumes,
     table: Pointer,
-    sums: Pointer,
-    size: Extent,
+    all_sums: Pointer,
 ) -> None:
     """A formula stores a value for each voxel, or sums terms over all of them, or does both.
 
-    `g` is the gradient of `y`, the function's result. The table's rows are the function's arguments, and then
-    the constants. LLVM drops the loads that a formula does not use.
+    The table's rows are the function's arguments, and then the constants. Each piece has its own sums, which
+    keeps them short and repeatable. LLVM drops the loads that a formula does not use.
     """
-    a, b = table.broadcast(0), table.broadcast(1)
-    with code.over(size) as place:
-        x, y, g = (each.at(*place)[0] for each in (xs, ys, gs))
-        result, lane = target.at(*place), place[2]
-        centre, factor, shift, slope = (table[size.floats * (1 + row) + lane] for row in range(CONSTANTS))
-        if formula in ("activation_gradient", "norm_sums", "norm_gradient"):
-            g = GRADIENTS[function](g, y, a, b)
-        terms = []
-        match formula:
-            case "scale":
-                result[0] = FUNCTIONS[function]((x - centre) * factor + shift, a, b)
-            case "moments":
-                terms = [x - centre, (x - centre) * (x - centre)]
-            case "activation_gradient":
-                result[0], terms = g, [g]
-            case "norm_sums":
-                terms = [g, g * (x - centre)]
-            case "norm_gradient":
-                result[0] = g * factor + ((x - centre) * slope + shift)
-        for row, term in enumerate(terms):
-            sums[size.floats * row + lane] += term
+    a, b, sums = table.broadcast(0), table.broadcast(1), all_sums + piece * MOST_SUMS * floats
+    with code.range(MOST_SUMS * floats, step=LANES) as lane:
+        sums[lane] = 0.0
+    with rows.of(code, piece) as row:
+        grids = [grid(code, view, volumes.x.row_start(row)) for view in volumes]
+        with code.range(volumes.x.width) as column, code.range(floats, step=LANES) as lane:
+            result, *places = (each.at(0, column, lane) for each in grids)
+            x, y, g = (place[0] for place in places)
+            centre, factor, shift, slope = (table[floats * (1 + i) + lane] for i in range(CONSTANTS))
+            if formula in ("norm_sums", "norm_gradient"):
+                g = GRADIENTS[function](g, y, a, b)
+            terms = []
+            match formula:
+                case "scale":
+                    result[0] = FUNCTIONS[function]((x - centre) * factor + shift, a, b)
+                case "moments":
+                    terms = [x - centre, (x - centre) * (x - centre)]
+                case "norm_sums":
+                    terms = [g, g * (x - centre)]
+                case "norm_gradient":
+                    result[0] = g * factor + ((x - centre) * slope + shift)
+            for i, term in enumerate(terms):
+                sums[floats * i + lane] += term
 
 
-class Voxelwise(NamedTuple):
-    routine: int
-    table: int
-    sums: int  # zero at first. Each piece of work has its own, which keeps them short and repeatable.
-    floats: int
-    target: View
-    x: View
-    y: View
-    g: View
-
-
-@Driver
-def run_rows(job: Any, worker: Any) -> None:
-    rows = job.x.batch * job.x.depth * job.x.height
-    while take(worker, -(-rows // ROWS)):
-        sums = job.sums + worker.item * MOST_SUMS * job.floats
-        for row in range(worker.item * ROWS, min((worker.item + 1) * ROWS, rows)):
-            place = row_start(job.x, row)
-            grids = grid(job.x, place) + grid(job.y, place) + grid(job.g, place) + grid(job.target, place)
-            call(job.routine, (*grids, job.table, sums, 1, job.x.width, job.floats))
+@parallel
+def apply_finish(
+    code: Code, form: Form, piece: Int, scratch: Pointer, rows: Rows, sums: View, finish: Finish
+) -> None:
+    finish = finish.begin(code, piece)
+    with rows.of(code, piece) as row:
+        source, finisher = (
+            grid(code, sums, sums.row_start(row)),
+            Finisher(code, form, finish, sums.row_start(row)),
+        )
+        with code.range(sums.width) as column, code.range(finish.floats, step=LANES) as lane:
+            finisher.count(lane, finisher.store(0, column, lane, source.at(0, column, lane)[0]))

@@ -2,18 +2,20 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from volnet.geometry import Box, triple
+from volnet.network.tuned import gradients
 from volnet.network.tuned.direct import Taps
 from volnet.network.tuned.layer import Ending, Function, Layer, Method
-from volnet.network.tuned.memory import Arena
+from volnet.network.tuned.memory import Arena, values
+from volnet.network.tuned.tiled import Tiled
 from volnet.network.tuned.tuning import Pass, choose, methods
-from volnet.network.tuned.voxelwise import activation_gradient, moments
+from volnet.network.tuned.voxelwise import apply_ending
 
 
 @dataclass
@@ -24,39 +26,60 @@ class Convolver:
     engine: str
     choices: dict[str, str]  # the net's record of plans, shared by its edges
     arena: Arena
-    _kept: tuple[Method, Tensor, Tensor] | None = field(default=None, repr=False)
+    _kept: tuple[Method, np.ndarray, Tensor] | None = field(default=None, repr=False)
 
     def __call__(self, layer: Layer, x: Tensor, weight: Tensor, ending: Ending) -> Tensor:
         tensors = (x, weight, ending.bias, ending.addend)
         if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors):
-            return _Convolution.apply(layer, self, ending.function, *tensors)
+            reader = _Convolution(self, layer, ending.function, self.arena)
+            y = gradients.read(
+                reader, x, weight, ending.addend, None if ending.bias is None else ending.bias.detach()
+            )
+            return gradients.ended(gradients.Reading(y, ending.bias, ending.function), self.arena)
         return self.forward(layer, x.detach(), weight.detach(), ending, "infer")
 
     def forward(self, layer: Layer, x: Tensor, weight: Tensor, ending: Ending, purpose: Pass) -> Tensor:
         method = self._method(layer, purpose, x, weight)
         return method.convolve(layer, x, self._filters(method, weight, purpose), ending, self.arena)
 
-    def input_gradient(self, layer: Layer, x: Tensor, weight: Tensor, gradient: Tensor) -> Tensor:
+    def input_gradient(
+        self, layer: Layer, x: Tensor, weight: Tensor, gradient: Tensor, ending: Ending
+    ) -> Tensor:
         if layer.stride == (1, 1, 1):
-            flipped = weight.transpose(0, 1).flip(2, 3, 4)
-            return self.forward(layer.reversed(triple(x.shape[2:])), gradient, flipped, Ending(), "backward")
+            back = layer.reversed(triple(x.shape[2:]))
+            method = self._method(back, "backward", gradient, weight)
+            return method.convolve(
+                back, gradient, method.filters(weight, self.arena, reverse=True), ending, self.arena
+            )
         inner = Box.of(x.shape[2:], layer.pad)
         shape = (*x.shape[:2], *map(max, layer.extent, inner.stop))
         spare = triple(n - extent for n, extent in zip(shape[2:], layer.extent, strict=True))
         whole = torch.conv_transpose3d(gradient, weight, None, layer.stride, 0, spare, 1, layer.dilation)
-        return whole[..., *inner.slices]
+        return apply_ending(whole[..., *inner.slices], ending, self.arena)
 
     def weight_gradient(self, layer: Layer, x: Tensor, gradient: Tensor) -> Tensor:
         return self._method(layer, "weights", x, gradient).weight_gradient(layer, x, gradient, self.arena)
+
+    def gradients(
+        self, layer: Layer, x: Tensor, weight: Tensor, gradient: Tensor, ending: Ending
+    ) -> tuple[Tensor, Tensor]:
+        """Both. They share their tiles, unless the input has more of them than the output."""
+        if layer.stride == (1, 1, 1) and max(layer.kernel) > 1 and layer.size == x.shape[2:]:
+            back = layer.reversed(layer.size)
+            if isinstance(method := self._method(back, "gradients", gradient, weight), Tiled):
+                return method.gradients(back, gradient, weight, ending, x, self.arena)
+        return self.input_gradient(layer, x, weight, gradient, ending), self.weight_gradient(
+            layer, x, gradient
+        )
 
     def _filters(self, method: Method, weight: Tensor, purpose: Pass) -> Tensor:
         """At inference they are kept until the weights change, which only a comparison can tell."""
         if purpose != "infer":
             self._kept = None
             return method.filters(weight, self.arena)
-        if not (self._kept and self._kept[0] == method and torch.equal(self._kept[1], weight)):
+        if not (self._kept and self._kept[0] == method and np.array_equal(self._kept[1], values(weight))):
             self._kept = None
-            self._kept = method, weight.clone(), method.filters(weight, self.arena).clone()
+            self._kept = method, values(weight).copy(), method.filters(weight, self.arena).clone()
         return self._kept[2]
 
     def _method(self, layer: Layer, purpose: Pass, x: Tensor, other: Tensor) -> Method:
@@ -64,16 +87,26 @@ class Convolver:
         known, arena = methods(layer.kernel, layer.stride), self.arena
 
         def trial(plan: str, part: Layer) -> Callable[[], object]:
-            method, some = known[plan], x[: part.batch, :, *Box.of(part.extent).slices]
-            if purpose == "weights":
-                gradient = other[: part.batch, :, *Box.of(part.size).slices]
-                return lambda: method.weight_gradient(part, some, gradient, arena)
+            method, reverse = known[plan], purpose in ("backward", "gradients")
+            some = x[: part.batch, :, *Box.of(part.extent).slices]
             if purpose == "infer":
                 filters = method.filters(other, arena)
                 return lambda: method.convolve(part, some, filters, Ending(), arena)
-            return lambda: method.convolve(part, some, method.filters(other, arena), Ending(), arena)
+            partner = arena.zeros(part.shape)
+            if purpose == "gradients" and isinstance(method, Tiled):
+                return lambda: method.gradients(part, some, other, Ending(), partner, arena)
 
-        key = f"{self.edge} {purpose} {'x'.join(map(str, (layer.batch, *layer.size)))}"
+            def run() -> None:
+                if purpose != "weights":
+                    method.convolve(
+                        part, some, method.filters(other, arena, reverse=reverse), Ending(), arena
+                    )
+                if purpose in ("weights", "gradients"):
+                    method.weight_gradient(part, some, partner, arena)
+
+            return run
+
+        key = f"{self.edge} {purpose} {layer.batch}x{'x'.join(map(str, layer.size))}"
         # A stored plan may be unknown, since it can come from another version.
         if self.engine != "auto" or self.choices.get(key) not in known:
             self.choices[key] = choose(self.engine, layer, purpose, trial)
@@ -87,9 +120,11 @@ class Spreader(Convolver):
         method = Taps(triple(weight.shape[2:]))
         return method.convolve(layer, x, self._filters(method, weight, purpose), ending, self.arena)
 
-    def input_gradient(self, layer: Layer, x: Tensor, weight: Tensor, gradient: Tensor) -> Tensor:
+    def input_gradient(
+        self, layer: Layer, x: Tensor, weight: Tensor, gradient: Tensor, ending: Ending
+    ) -> Tensor:
         filters = Taps().filters(weight, self.arena)
-        return Taps().convolve(_gathering(layer, gradient), gradient, filters, Ending(), self.arena)
+        return Taps().convolve(_gathering(layer, gradient), gradient, filters, ending, self.arena)
 
     def weight_gradient(self, layer: Layer, x: Tensor, gradient: Tensor) -> Tensor:
         return Taps().weight_gradient(_gathering(layer, gradient), gradient, x, self.arena)
@@ -101,26 +136,29 @@ def _gathering(layer: Layer, gradient: Tensor) -> Layer:
     return replace(layer, inputs=layer.outputs, outputs=layer.inputs, kernel=size, stride=size)
 
 
-class _Convolution(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, layer: Layer, convolver: Convolver, function: Function, *tensors: Any) -> Tensor:
-        x, weight, bias, addend = tensors
-        y = convolver.forward(layer, x, weight, Ending(bias, addend, function), "forward")
-        ctx.save_for_backward(x, weight, None if function.name == "identity" else y)
-        ctx.function, ctx.layer, ctx.convolver = function, layer, convolver
-        return y
+class _Convolution(NamedTuple):
+    """A `gradients.Reader`. The gradient that it gets has already gone back through its function and bias."""
 
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight, y), layer, convolver = ctx.saved_tensors, ctx.layer, ctx.convolver
-        needs_x, needs_weight, needs_bias, needs_addend = ctx.needs_input_grad[3:]
-        gradient, for_bias = convolver.arena.readable(gradient), None
-        if y is not None:
-            gradient, for_bias = activation_gradient(gradient, y, ctx.function, convolver.arena)
-        elif needs_bias:
-            for_bias = moments(gradient)[0].float()
-        for_weight = convolver.weight_gradient(layer, x, gradient) if needs_weight else None
-        for_x = convolver.input_gradient(layer, x, weight, gradient) if needs_x else None
-        for_addend = gradient if needs_addend else None
-        return None, None, None, for_x, for_weight, for_bias if needs_bias else None, for_addend
+    convolver: Convolver
+    layer: Layer
+    function: Function
+    arena: Arena
+
+    def forward(self, x: Tensor, *others: Any) -> tuple[Tensor, list[Tensor]]:
+        weight, addend, bias = others
+        return self.convolver.forward(
+            self.layer, x, weight, Ending(bias, addend, self.function), "forward"
+        ), [weight]
+
+    def backward(
+        self, x: Tensor, kept: list[Tensor], gradient: Tensor, ending: Ending, needed: list[bool]
+    ) -> list[Tensor | None]:
+        (needs_x, needs_weight, needs_addend, _), (weight,) = needed, kept
+        for_x = for_weight = None
+        if needs_x and needs_weight:
+            for_x, for_weight = self.convolver.gradients(self.layer, x, weight, gradient, ending)
+        elif needs_x:
+            for_x = self.convolver.input_gradient(self.layer, x, weight, gradient, ending)
+        elif needs_weight:
+            for_weight = self.convolver.weight_gradient(self.layer, x, gradient)
+        return [for_x, for_weight, gradient if needs_addend else None, None]

@@ -3,38 +3,32 @@
 import math
 from dataclasses import dataclass
 
-import numba
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.grad import conv3d_weight
 
 from volnet.geometry import Box, Triple
 from volnet.kernels.net import taps
-from volnet.kernels.net.jobs import address_of
+from volnet.kernels.net.jobs import cut_rows
 from volnet.kernels.net.products import plan_panels
 from volnet.kernels.net.vectors import padded
-from volnet.network.tuned.layer import Ending, Layer, pack_panels, plan_finish
-from volnet.network.tuned.memory import Arena, address, view, window_offsets, windows
-from volnet.network.tuned.voxelwise import scale
+from volnet.network.tuned.layer import Ending, Finishing, Layer, gathered_gradient, kernel_values, pack_panels
+from volnet.network.tuned.memory import Arena, address, assign, values, view
+from volnet.network.tuned.voxelwise import apply_ending
 
 
-def _gather(layer: Layer, x: Tensor, arena: Arena) -> tuple[Tensor, np.ndarray]:
-    """The input with its padding, and the offsets from a window's first value to all of them."""
-    if any(layer.margins(x)):
-        inner = Box.of(x.shape[2:], layer.pad)
-        size = tuple(map(max, layer.extent, inner.stop))
-        flat = arena.floats(layer.batch * layer.inputs * math.prod(size)).zero_()
-        whole = flat.view(layer.batch, *size, layer.inputs).permute(0, 4, 1, 2, 3)
-        whole[..., *inner.slices] = x
-        x = whole
-    x = arena.readable(x, vectors=False)
-    return x, np.add.outer(window_offsets(x, layer.kernel, layer.dilation), np.arange(layer.inputs)).ravel()
-
-
-def _job(layer: Layer, x: Tensor, offsets: np.ndarray, lookup: str, matrices: Tensor) -> taps.Job:
-    source, panels = windows(x, layer.size, layer.stride), plan_panels(padded(layer.outputs), lookup)
-    return taps.Job(source, address_of(offsets), offsets.size, panels, address(matrices))
+def _with_padding(layer: Layer, x: Tensor, arena: Arena) -> Tensor:
+    if not any(layer.margins(x)):
+        return arena.readable(x, vectors=False)
+    inner = Box.of(x.shape[2:], layer.pad)
+    size = tuple(map(max, layer.extent, inner.stop))
+    flat = arena.floats(layer.batch * layer.inputs * math.prod(size))
+    whole = flat.view(layer.batch, *size, layer.inputs).permute(0, 4, 1, 2, 3)
+    for axis, part in enumerate(inner.slices, 2):
+        margins = values(whole).swapaxes(0, axis)
+        margins[: part.start] = margins[part.stop :] = 0
+    assign(whole[..., *inner.slices], x)
+    return whole
 
 
 @dataclass(frozen=True)
@@ -43,28 +37,32 @@ class Taps:
 
     phases: Triple | None = None
 
-    def filters(self, weight: Tensor, arena: Arena) -> Tensor:
+    def filters(self, weight: Tensor, arena: Arena, *, reverse: bool = False) -> Tensor:
         """With phases, `weight` is a transposed convolution's: (in, out, z, y, x)."""
         if self.phases is None:
-            return pack_panels(weight.permute(2, 3, 4, 1, 0).flatten(0, 3))
-        return pack_panels(weight.permute(2, 3, 4, 0, 1))
+            return pack_panels(kernel_values(weight, reverse=reverse), 0, arena)
+        return pack_panels(kernel_values(weight).swapaxes(3, 4), 3, arena)
 
     def convolve(self, layer: Layer, x: Tensor, filters: Tensor, ending: Ending, arena: Arena) -> Tensor:
-        x, offsets = _gather(layer, x, arena)
-        phases = taps.Phases(*(self.phases or (1, 1, 1)))
-        y = arena.volume((*layer.shape[:2], *(n * by for n, by in zip(layer.size, phases, strict=True))))
-        finish, _held = plan_finish(y, ending, arena)
-        job = _job(layer, x, offsets, "depth", filters)._replace(phases=phases, finish=finish)
-        taps.convolve(job, scratch=taps.SPAN * finish.floats)
-        return y
+        x, phases = _with_padding(layer, x, arena), self.phases or (1, 1, 1)
+        source, _held = layer.windows(x, layer.inputs)
+        shape = (*layer.shape[:2], *(n * by for n, by in zip(layer.size, phases, strict=True)))
+        rows = cut_rows(source.firsts.rows)
+        finishing = Finishing(ending, shape, rows.pieces, arena)
+        run = taps.convolve(plan_panels(padded(layer.outputs)), ending.form)
+        run(rows.pieces, rows, source, address(filters), phases, finishing.record)
+        return finishing.outcome()
 
     def weight_gradient(self, layer: Layer, x: Tensor, gradient: Tensor, arena: Arena) -> Tensor:
-        (x, offsets), gradient = _gather(layer, x, arena), arena.readable(gradient)
-        floats = padded(layer.outputs)
-        sums = arena.floats(numba.get_num_threads() * offsets.size * floats).zero_()
-        taps.weight_gradient(_job(layer, x, offsets, "rows", sums)._replace(gradient=view(gradient)))
-        total = sums.view(-1, *layer.kernel, layer.inputs, floats).sum(0)
-        return total[..., : layer.outputs].permute(4, 3, 0, 1, 2)
+        x, gradient = _with_padding(layer, x, arena), arena.readable(gradient)
+        (source, _held), floats = layer.windows(x, layer.inputs), padded(layer.outputs)
+        # A share costs about as much to clear and to add up as ten voxels do to multiply.
+        rows = cut_rows(source.firsts.rows, 8, least=-(-200 // layer.size[2]))
+        shares = arena.floats(rows.pieces * source.depth * floats)
+        taps.weight_gradient(plan_panels(floats))(
+            rows.pieces, rows, source, view(gradient), floats, address(shares)
+        )
+        return gathered_gradient(layer, values(shares).reshape(-1, *layer.kernel, layer.inputs, floats))
 
 
 def _exact_input(layer: Layer, x: Tensor) -> Tensor:
@@ -76,15 +74,13 @@ def _exact_input(layer: Layer, x: Tensor) -> Tensor:
 class Direct:
     """PyTorch's own convolution."""
 
-    def filters(self, weight: Tensor, arena: Arena) -> Tensor:
-        return weight.contiguous(memory_format=torch.channels_last_3d)
+    def filters(self, weight: Tensor, arena: Arena, *, reverse: bool = False) -> Tensor:
+        kernel = weight.transpose(0, 1).flip(2, 3, 4) if reverse else weight
+        return kernel.contiguous(memory_format=torch.channels_last_3d)
 
     def convolve(self, layer: Layer, x: Tensor, filters: Tensor, ending: Ending, arena: Arena) -> Tensor:
         sums = torch.conv3d(_exact_input(layer, x), filters, None, layer.stride, 0, layer.dilation)
-        if ending.addend is not None:
-            sums += ending.addend
-        ones = torch.ones(layer.outputs, dtype=x.dtype)
-        return scale(sums, None, ones, ending.bias, ending.function, arena)
+        return apply_ending(sums, ending, arena)
 
     def weight_gradient(self, layer: Layer, x: Tensor, gradient: Tensor, arena: Arena) -> Tensor:
         shape = (layer.outputs, layer.inputs, *layer.kernel)

@@ -1,18 +1,22 @@
 """What every way of convolving is told: the layer's geometry, and what follows its sums."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from volnet.geometry import Triple, triple
-from volnet.kernels.net.activations import Finish, finish_rectangle
-from volnet.kernels.net.jobs import View
-from volnet.kernels.net.products import panel_width
-from volnet.kernels.net.vectors import padded
+from volnet.kernels.net.copying import add_up, copy
+from volnet.kernels.net.finish import Finish, Form
+from volnet.kernels.net.jobs import View, address_of
+from volnet.kernels.net.products import plan_panels
+from volnet.kernels.net.taps import Windows
+from volnet.kernels.net.vectors import LANES, padded
 from volnet.kernels.net.voxelwise import CONSTANTS
-from volnet.network.tuned.memory import Arena, address, view
+from volnet.network.tuned.memory import Arena, values, view, window_offsets, windows
 
 
 @dataclass(frozen=True)
@@ -47,6 +51,11 @@ class Layer:
         pad = triple(r - p for r, p in zip(self.reach, self.pad, strict=True))
         return replace(self, inputs=self.outputs, outputs=self.inputs, size=input_size, pad=pad)
 
+    def windows(self, x: Tensor, channels: int = 1) -> tuple[Windows, np.ndarray]:
+        """The kernels' record of the windows in a padded input, and the table that it points into."""
+        offsets = window_offsets(x.stride(), self.kernel, self.dilation, channels)
+        return Windows(windows(x, self.size, self.stride), address_of(offsets), offsets.size), offsets
+
     def margins(self, x: Tensor) -> list[int]:
         """The padding of `x`, as `torch.nn.functional.pad` takes it."""
         axes = zip(self.pad, self.extent, x.shape[2:], strict=True)
@@ -62,50 +71,92 @@ class Function(NamedTuple):
 
 
 class Ending(NamedTuple):
-    """`function(sums + addend + bias)`."""
+    """`function(sums + addend + bias)`.
+
+    With `result`, `sums + addend` is the gradient of that result of such an ending, and goes back through it:
+    the outcome is the gradient before the function, and `bias` is overwritten with the bias's.
+    """
 
     bias: Tensor | None = None
     addend: Tensor | None = None
     function: Function = Function()
+    result: Tensor | None = None
+    target: Tensor | None = None  # for the outcome, instead of new memory. It is written in whole vectors.
+
+    @property
+    def form(self) -> Form:
+        return Form(self.function.name, self.addend is not None, self.result is not None)
 
 
 class Method(Protocol):
     """A way to convolve."""
 
-    def filters(self, weight: Tensor, arena: Arena) -> Tensor:
-        """An (out, in, z, y, x) kernel in the form that `convolve` takes."""
+    def filters(self, weight: Tensor, arena: Arena, *, reverse: bool = False) -> Tensor:
+        """An (out, in, z, y, x) kernel in the form that `convolve` takes, or that of the reversed layer."""
 
     def convolve(self, layer: Layer, x: Tensor, filters: Tensor, ending: Ending, arena: Arena) -> Tensor: ...
 
     def weight_gradient(self, layer: Layer, x: Tensor, gradient: Tensor, arena: Arena) -> Tensor: ...
 
 
-def constants_table(channels: int, rows: list[Tensor | None], function: Function) -> Tensor:
+def constants_table(channels: int, rows: list[Tensor | None], function: Function) -> np.ndarray:
     """In whole vectors: the function's arguments, then rows of constants per channel, 0 by default."""
-    table = torch.zeros(1 + CONSTANTS, padded(channels), dtype=torch.float32)
-    values = table.numpy()
-    values[0, :2] = function.a, function.b
+    table = np.zeros((1 + CONSTANTS, padded(channels)), np.float32)
+    table[0, :2] = function.a, function.b
     for index, row in enumerate(rows, 1):
         if row is not None:
-            values[index, :channels] = row.detach().numpy()
+            table[index, :channels] = values(row)
     return table
 
 
-def plan_finish(target: Tensor, ending: Ending, arena: Arena) -> tuple[Finish, object]:
-    """The kernels' record of an ending, and the tensors that it points into."""
-    table = constants_table(target.shape[1], [ending.bias], ending.function)
-    addend = None if ending.addend is None else arena.readable(ending.addend)
-    start, floats, routine = address(table), table.shape[1], finish_rectangle(ending.function.name)
-    added = View(start + 2 * floats) if addend is None else view(addend)
-    return Finish(routine, start, floats, added, view(target)), (table, addend)
+class Finishing:
+    """The kernels' record of an ending, with the memory that it points into."""
+
+    def __init__(self, ending: Ending, shape: tuple[int, ...], pieces: int, arena: Arena) -> None:
+        self._target = arena.volume(shape) if ending.target is None else ending.target
+        self._read = [None if x is None else arena.readable(x) for x in (ending.addend, ending.result)]
+        self._ending, floats, totals = ending, padded(shape[1]), 0
+        if ending.result is not None:
+            self._totals = np.empty((pieces, floats), np.float32)
+            totals = address_of(self._totals)
+        self._table = constants_table(shape[1], [None if totals else ending.bias], ending.function)
+        views = (View() if x is None else view(x) for x in (self._target, *self._read))
+        self.record = Finish(address_of(self._table), floats, *views, totals)
+
+    def outcome(self) -> Tensor:
+        """Once the kernel has run."""
+        if self._ending.result is not None and (bias := self._ending.bias) is not None:
+            values(bias)[:] = self._totals.sum(0)[: len(bias)]
+        return self._target
 
 
-def pack_panels(matrices: Tensor) -> Tensor:
-    """(..., depth, columns) matrices as (..., floats), panel after panel, in whole vectors."""
-    columns = padded(matrices.shape[-1])
-    if columns > matrices.shape[-1]:
-        matrices = torch.nn.functional.pad(matrices, (0, columns - matrices.shape[-1]))
-    width = panel_width(columns)
-    if columns % width == 0:  # equal panels take one copy
-        return matrices.unflatten(-1, (-1, width)).transpose(-3, -2).contiguous().flatten(-3)
-    return torch.cat([panel.flatten(-2) for panel in matrices.split(width, -1)], -1).contiguous()
+def kernel_values(weight: Tensor, *, reverse: bool = False) -> np.ndarray:
+    """A view of a kernel as (z, y, x, in, out), for its layer or the reversed one."""
+    taps = values(weight)
+    return taps.transpose(2, 3, 4, 0, 1)[::-1, ::-1, ::-1] if reverse else taps.transpose(2, 3, 4, 1, 0)
+
+
+def pack_panels(matrices: np.ndarray, axes: int, arena: Arena) -> Tensor:
+    """Matrices side by side along the first `axes` axes, each stored panel after panel in whole vectors.
+
+    The last axis has their columns, and the others between make their rows.
+    """
+    *shape, given = matrices.shape
+    columns, depth = padded(given), math.prod(shape[axes:])
+    if columns > given:
+        matrices, narrow = np.zeros((*shape, columns), np.float32), matrices
+        copy(matrices[..., :given], narrow)
+    packed, (width, rest) = arena.floats(matrices.size), (LANES * n for n in plan_panels(columns))
+    flat, order = values(packed).reshape(*shape[:axes], -1), (*range(axes), -2, *range(axes, len(shape)), -1)
+    for start, stop, each in [(0, columns - rest, width), (columns - rest, columns, rest)][: 1 + bool(rest)]:
+        panels = matrices[..., start:stop].reshape(*shape, -1, each).transpose(order)
+        copy(flat[..., start * depth : stop * depth].reshape(panels.shape), panels)
+    return packed
+
+
+def gathered_gradient(layer: Layer, shares: np.ndarray, *, reverse: bool = False) -> Tensor:
+    """The weights' gradient, from its shares as (share, z, y, x, in, out). The columns may have padding."""
+    ends = (layer.inputs, layer.outputs) if reverse else (layer.outputs, layer.inputs)
+    gradient = torch.empty(*ends, *layer.kernel, dtype=torch.float32)
+    copy(kernel_values(gradient, reverse=reverse), add_up(shares)[..., : layer.outputs])
+    return gradient

@@ -4,6 +4,7 @@ A fresh allocation costs a page fault for every page, which can take longer than
 """
 
 import bisect
+import functools
 import math
 import threading
 import weakref
@@ -13,7 +14,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from volnet.geometry import triple
+from volnet.geometry import Triple, triple
+from volnet.kernels.net.copying import copy
 from volnet.kernels.net.jobs import View, aligned_floats
 from volnet.kernels.net.vectors import LINE, padded
 
@@ -63,16 +65,20 @@ class Arena:
 
     def zeros(self, shape: Sequence[int]) -> Tensor:
         volume = self.volume(shape)
-        volume.as_strided((shape[0] * volume.stride(0),), (1,)).zero_()
+        rows = volume.as_strided(
+            (shape[0], *shape[2:4], volume.stride(3)), (volume.stride(0), *volume.stride()[2:4], 1)
+        )
+        copy(rows.numpy(), np.broadcast_to(np.zeros(rows.shape[-1], np.float32), rows.shape))
         return volume
 
     def readable(self, x: Tensor, *, vectors: bool = True) -> Tensor:
         """`x`, or a copy, with its channels side by side and, for `vectors`, room to read them whole."""
-        last = x.storage_offset() + sum((n - 1) * step for n, step in zip(x.shape, x.stride(), strict=True))
-        spill = padded(x.shape[1]) - x.shape[1] if vectors else 0
-        if (x.shape[1] == 1 or x.stride(1) == 1) and 4 * (last + spill) < x.untyped_storage().nbytes():
+        channels = x.shape[1]
+        if (channels == 1 or x.stride(1) == 1) and (
+            not vectors or _may_spill(x, padded(channels) - channels)
+        ):
             return x
-        return (self.zeros if spill else self.volume)(x.shape).copy_(x)
+        return assign(self.volume(x.shape), x)
 
     def _collect(self) -> None:
         while self._returned:
@@ -83,6 +89,23 @@ class Arena:
             while first and self._free[first - 1][::2] == (slab, start):
                 start, first = self._free[first - 1][1], first - 1
             self._free[first:last] = [(slab, start, stop)]
+
+
+def _may_spill(x: Tensor, floats: int) -> bool:
+    """Whether this many floats past the tensor's last one still belong to its memory."""
+    spans = ((n - 1) * step for n, step in zip(x.shape, x.stride(), strict=True))
+    return not floats or 4 * (x.storage_offset() + sum(spans) + floats) < x.untyped_storage().nbytes()
+
+
+def values(x: Tensor) -> np.ndarray:
+    """The same memory, for views that cost less than PyTorch's and may run backwards."""
+    return x.numpy(force=True)
+
+
+def assign(target: Tensor, source: Tensor) -> Tensor:
+    """`target.copy_(source)`, on the kernels' threads."""
+    copy(values(target), values(source))
+    return target
 
 
 def address(x: Tensor) -> int:
@@ -102,7 +125,8 @@ def windows(x: Tensor, count: Sequence[int], stride: Sequence[int]) -> View:
     return View(address(x), x.shape[0], *triple(count), x.stride(0), *steps)
 
 
-def window_offsets(x: Tensor, size: Sequence[int], dilation: Sequence[int]) -> np.ndarray:
-    """From a window's first voxel to each of its voxels, in z, y, x order."""
-    steps = np.multiply(x.stride()[2:], dilation)
-    return np.tensordot(steps, np.indices(size, dtype=np.int64), 1).ravel()
+@functools.lru_cache(maxsize=1024)
+def window_offsets(strides: tuple[int, ...], size: Triple, dilation: Triple, channels: int = 1) -> np.ndarray:
+    """From a window's first value to each of its voxels, in z, y, x order, and to their channels."""
+    voxels = np.tensordot(np.multiply(strides[2:], dilation), np.indices(size, dtype=np.int64), 1)
+    return np.add.outer(voxels, np.arange(channels)).ravel()

@@ -4,18 +4,20 @@ import functools
 import itertools
 import math
 from collections.abc import Mapping
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from volnet.geometry import Box, triple
-from volnet.kernels.compiler import set_threads
 from volnet.kernels.net.activations import FUNCTIONS, GRADIENTS
+from volnet.kernels.net.threads import set_threads
 from volnet.network.module import Network, apply_activation
-from volnet.network.tuned import has_tuned_convolution, has_tuned_maximum, selection, voxelwise
+from volnet.network.tuned import gradients, has_tuned_convolution, has_tuned_maximum, selection, voxelwise
 from volnet.network.tuned.convolution import Convolver, Spreader
 from volnet.network.tuned.layer import Ending, Function, Layer
-from volnet.network.tuned.memory import Arena
+from volnet.network.tuned.memory import Arena, assign
 from volnet.spec import edges
 from volnet.spec.functions import Activation
 from volnet.spec.graph import Graph
@@ -39,6 +41,18 @@ def _fusable(activation: Activation) -> Function | None:
     return function if function.name in FUNCTIONS else None
 
 
+class _Copy(torch.autograd.Function):
+    """An ordinary contiguous tensor. NumPy asks for huge pages, which cost far less to touch first."""
+
+    @staticmethod
+    def forward(ctx: Any, y: Tensor) -> Tensor:
+        return assign(torch.from_numpy(np.empty(y.shape, np.float32)), y)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return gradient
+
+
 class TunedNetwork(Network):
     """`engine` is "auto", "winograd" or "fft". The kernels use as many threads as PyTorch does."""
 
@@ -54,13 +68,10 @@ class TunedNetwork(Network):
     def compute(self, values: dict[str, Tensor], logits: bool) -> dict[str, Tensor]:
         if not all(map(_suits_kernels, values.values())):
             return super().compute(values, logits)
-        threads = torch.get_num_threads()
-        set_threads(threads)
-        if torch.get_num_threads() != threads:  # starting numba's threads can reset PyTorch's count
-            torch.set_num_threads(threads)
+        set_threads(torch.get_num_threads())
         outputs = super().compute(values, logits)
         # The caller gets ordinary tensors, which hold on to none of the arena.
-        return {name: y.clone(memory_format=torch.contiguous_format) for name, y in outputs.items()}
+        return {name: _Copy.apply(y) for name, y in outputs.items()}
 
     def compute_node(self, name: str, values: Mapping[str, Tensor], *, activate: bool = True) -> Tensor:
         """One convolution into a summing node also does the node's sum, bias, norm and activation."""
@@ -90,10 +101,13 @@ class TunedNetwork(Network):
         if self._tuned(edge_name, x):
             return self._convolvers[edge_name](self._layer(edge_name, x), x, self.kernel(edge_name), Ending())
         if has_tuned_maximum(edge) and _suits_kernels(x):
-            return selection.Maximum.apply(context.pad(x, -math.inf), self._layer(edge_name, x), self._arena)
+            return gradients.read(
+                selection.Maximum(self._layer(edge_name, x), self._arena), context.pad(x, -math.inf)
+            )
+        x = gradients.plainly(x)
         if type(edge) is edges.Crop and _suits_kernels(x) and x.requires_grad:
             box = Box.of(self.graph.edge_shape(edge_name, x.shape)[1:], (-w.before for w in context.windows))
-            return selection.Crop.apply(x, box, self._arena)
+            return x if box.shape == x.shape[2:] else selection.Crop.apply(x, box, self._arena)
         return super().apply_edge(edge_name, x)
 
     def _tuned(self, edge_name: str, x: Tensor) -> bool:

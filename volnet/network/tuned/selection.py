@@ -1,7 +1,6 @@
 """The edges that only select voxels: maxima over windows, and crops."""
 
-from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,47 +8,62 @@ from torch.autograd.function import once_differentiable
 
 from volnet.geometry import Box
 from volnet.kernels.net import maxima
-from volnet.kernels.net.jobs import address_of
+from volnet.kernels.net.jobs import cut_rows
+from volnet.kernels.net.taps import Windows
 from volnet.kernels.net.vectors import padded
-from volnet.network.tuned.layer import Layer
-from volnet.network.tuned.memory import Arena, view, window_offsets, windows
+from volnet.network.tuned.layer import Ending, Finishing, Layer
+from volnet.network.tuned.memory import Arena, assign, view, windows
+from volnet.network.tuned.voxelwise import apply_ending
 
 
-def _job(routine: Callable[[int], int], layer: Layer, x: Tensor, y: Tensor) -> tuple[maxima.Maximum, Any]:
-    """The kernels' record, and the offsets that it points into."""
-    offsets = window_offsets(x, layer.kernel, layer.dilation)
-    compiled = routine(offsets.size if offsets.size <= maxima.UNROLLED else 0)
-    ends = windows(x, layer.size, layer.stride), view(y)
-    return maxima.Maximum(compiled, address_of(offsets), offsets.size, padded(x.shape[1]), *ends), offsets
+def _unrolled(source: Windows) -> int:
+    return source.depth if source.depth <= maxima.UNROLLED else 0
 
 
-class Maximum(torch.autograd.Function):
-    """The maximum of each of a layer's windows. `x` has its padding."""
+class Maximum(NamedTuple):
+    """The maximum of each of a layer's windows. The input has its padding."""
 
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, layer: Layer, arena: Arena) -> Tensor:
-        x, y = arena.readable(x), arena.volume(layer.shape)
-        job, _held = _job(maxima.maximum, layer, x, y)
-        maxima.run_bands(job)
-        ctx.save_for_backward(x, y)
-        ctx.layer, ctx.arena = layer, arena
-        return y
+    layer: Layer
+    arena: Arena
 
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        (x, y), layer = ctx.saved_tensors, ctx.layer
-        gradient, sums = ctx.arena.readable(gradient), ctx.arena.zeros(x.shape)
+    def forward(self, x: Tensor, *others: Any) -> tuple[Tensor, list[Tensor]]:
+        x, y = self.arena.readable(x), self.arena.volume(self.layer.shape)
+        (source, _held), rows = self.layer.windows(x), cut_rows(view(y).rows)
+        maxima.maximum(_unrolled(source))(rows.pieces, rows, source, padded(x.shape[1]), view(y))
+        return y, [y]
+
+    def backward(
+        self, x: Tensor, kept: list[Tensor], gradient: Tensor, ending: Ending, needed: list[bool]
+    ) -> list[Tensor | None]:
+        layer, (y,) = self.layer, kept
+        if layer.kernel != layer.stride or layer.dilation != (1, 1, 1) or layer.extent != x.shape[2:]:
+            return [apply_ending(self._add_gradients(x, y, gradient), ending, self.arena)]
+        rows, ending = cut_rows(view(y).rows), ending._replace(result=x)
+        finishing, run = (
+            Finishing(ending, x.shape, rows.pieces, self.arena),
+            maxima.spread_gradient(ending.form),
+        )
+        ends = view(y), view(gradient), finishing.record
+        run(rows.pieces, rows, layer.kernel, *ends, scratch=layer.size[2] * finishing.record.floats)
+        return [finishing.outcome()]
+
+    def _add_gradients(self, x: Tensor, y: Tensor, gradient: Tensor) -> Tensor:
+        layer, sums = self.layer, self.arena.zeros(x.shape)
         if x.stride() != sums.stride():  # the kernel finds a voxel of both by one offset
-            x = ctx.arena.zeros(x.shape).copy_(x)
-        job, _held = _job(maxima.maximum_gradient, layer, x, y)
-        job = job._replace(gradient=view(gradient), sums=windows(sums, layer.size, layer.stride))
+            x = assign(self.arena.volume(x.shape), x)
+        x = self.arena.readable(x)
+        source, _held = layer.windows(x)
+        views = view(y), view(gradient), windows(sums, layer.size, layer.stride)
         # Where neighbouring bands add to the same voxels, even bands run first, and odd ones after.
         overlap = layer.reach[1] // layer.stride[1]
-        band, turns = max(job.band, overlap), 2 if overlap else 1
-        for turn in range(turns):
-            maxima.run_bands(job._replace(first=turn * band, band=band, period=turns * band))
-        return sums, None, None
+        height, turns = max(4, overlap), 2 if overlap else 1
+        for first in range(0, turns * height, height):
+            bands = maxima.Bands(
+                first, height, turns * height, len(range(first, layer.size[1], turns * height))
+            )
+            run = maxima.add_gradient(_unrolled(source))
+            run(layer.batch * bands.count, bands, source, padded(x.shape[1]), *views)
+        return sums
 
 
 class Crop(torch.autograd.Function):
@@ -64,5 +78,5 @@ class Crop(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         whole = ctx.arena.zeros(ctx.shape)
-        whole[..., *ctx.box.slices] = gradient
+        assign(whole[..., *ctx.box.slices], gradient)
         return whole, None, None

@@ -1,24 +1,25 @@
 """Convolution by Winograd or Fourier tiles: plans the kernels' work and their scratch memory."""
 
 import functools
-import itertools
 import math
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
-import numba
-import torch
+import numpy as np
 from torch import Tensor
 
-from volnet.geometry import triple
-from volnet.kernels.net import tiled
+from volnet.kernels.net import tiled, tiles
 from volnet.kernels.net.algorithms import Algorithm
-from volnet.kernels.net.jobs import staggered
-from volnet.kernels.net.products import plan_panels
-from volnet.kernels.net.tiled import Axis, Side, Tiling
-from volnet.kernels.net.transforms import clear, copy_rectangle, transform
+from volnet.kernels.net.filters import Pass, Passes, transform_filters
+from volnet.kernels.net.finish import Finish, Form
+from volnet.kernels.net.jobs import View, address_of, staggered
+from volnet.kernels.net.products import accumulate_stacks, multiply_stacks, plan_panels
+from volnet.kernels.net.threads import thread_count
+from volnet.kernels.net.tiled import Plan, Side, Tiling
+from volnet.kernels.net.transforms import transform
 from volnet.kernels.net.vectors import LANES, padded
-from volnet.network.tuned.layer import Ending, Layer, pack_panels, plan_finish
-from volnet.network.tuned.memory import Arena, address, view
+from volnet.network.tuned.layer import Ending, Finishing, Layer, gathered_gradient, kernel_values, pack_panels
+from volnet.network.tuned.memory import Arena, address, values, view
 
 GROUP = 24  # columns of tiles that share each pass over the filters
 GROUP_FOR_GRADIENT = 48  # here they are the summed axis, and share each pass over the sums
@@ -34,33 +35,37 @@ def tiles_along(algorithm: Algorithm, size: int, gap: int) -> int:
     return whole * gap + min(gap, rest)
 
 
-def _axis(a: Algorithm, size: int, gap: int, pad: int) -> Axis:
-    return Axis(a.inputs, a.points, a.outputs, a.parts, gap, pad, tiles_along(a, size, gap))
+def _corners(layer: Layer, along: tuple[Algorithm, ...], z_gap: int) -> np.ndarray:
+    """The first output voxel of each column, as (n, z, y, x)."""
+    starts = [np.arange(layer.batch), np.arange(min(z_gap, layer.size[0]))]
+    for algorithm, size, gap in zip(along[1:], layer.size[1:], layer.dilation[1:], strict=True):
+        tile = np.arange(tiles_along(algorithm, size, gap))
+        starts.append(tile // gap * gap * algorithm.outputs + tile % gap)
+    return np.stack(np.meshgrid(*starts, indexing="ij"), -1).reshape(-1, 4).astype(np.int64)
 
 
-@functools.lru_cache(maxsize=4096)
-def plan_tiling(layer: Layer, along: tuple[Algorithm, ...], threads: int, group: int) -> Tiling:
-    """Cut a layer into pieces of work that keep every thread busy."""
-    depth = layer.size[0]
-    z_gap = layer.dilation[0] if layer.kernel[0] > 1 else depth  # 2D: a column per slice
-    z, y, x = map(_axis, along, layer.size, (z_gap, *layer.dilation[1:]), layer.pad)
-    z = z._replace(tiles=min(z.gap, depth))
-    columns, steps = layer.batch * z.tiles * y.tiles * x.tiles, _divide_up(depth, z.gap * z.outputs)
+def _bounds(steps: int, threads: int, share: float) -> np.ndarray:
+    """Cut steps into pieces. Each round of one piece per thread takes a share of what is left.
 
-    def span(choice: tuple[int, int]) -> float:
-        """The busiest thread's work. Each piece also reads the filters, and first has to fill its ring."""
-        count, run = choice
-        pieces = _divide_up(columns, count) * _divide_up(steps, run)
-        work = _divide_up(pieces, threads) * (count + 3) * (run + 0.2 * (z.inputs - z.outputs) / z.outputs)
-        return work * (1.03 if count % 6 else 1)
+    A piece has a cost of its own, so few are best, but the last must be small to keep all threads busy.
+    """
+    bounds = [0]
+    while left := steps - bounds[-1]:
+        size = math.ceil(left * (share / threads if threads > 1 else 1))
+        bounds += [bounds[-1] + size * count for count in range(1, threads + 1) if size * count <= left]
+    return np.array(bounds, np.int64)
 
-    fewest = _divide_up(columns, group)
-    counts = {_divide_up(columns, groups) for groups in range(fewest, fewest + threads)}
-    counts |= {min(_divide_up(count, 6) * 6, group) for count in counts}  # whole blocks of registers
-    runs = {_divide_up(steps, parts) for parts in range(1, threads + 1)}
-    count, run = min(itertools.product(sorted(counts), runs), key=span)
-    lines, pieces = y.points // x.parts, _divide_up(columns, count) * _divide_up(steps, run)
-    return Tiling(z, y, x, lines, lines * x.points // z.parts, columns, steps, count, run, pieces)
+
+@functools.cache
+def _zeros(power: int) -> np.ndarray:
+    return np.zeros(2**power, np.float32)
+
+
+class _Work(NamedTuple):
+    plan: Plan
+    pieces: int
+    scratch: int
+    tables: tuple[np.ndarray, ...]  # that the plan points into
 
 
 @dataclass(frozen=True)
@@ -74,70 +79,136 @@ class Tiled:
         """The matrix products for each tile."""
         return math.prod(a.points for a in self.along) // math.prod(a.parts for a in self.along)
 
-    def filters(self, weight: Tensor, arena: Arena) -> Tensor:
-        taps = pack_panels(weight.permute(3, 4, 2, 1, 0)).flatten(0, 2)
-        filters = arena.floats(self.points * staggered(taps.shape[1])).view(self.points, -1)
-        self._transform_filters("filter", taps, filters, taps.shape[1])
+    def filters(self, weight: Tensor, arena: Arena, *, reverse: bool = False) -> Tensor:
+        kernel = kernel_values(weight, reverse=reverse).transpose(1, 2, 0, 3, 4)
+        taps, passes = (
+            pack_panels(kernel, 3, arena),
+            self._passes("filter", kernel.shape[3] * padded(kernel.shape[4])),
+        )
+        filters, pieces = (
+            arena.floats(self.points * passes.point_step),
+            _divide_up(passes.floats, passes.chunk),
+        )
+        transform_filters()(pieces, passes, address(taps), address(filters), scratch=passes.scratch)
         return filters
 
     def convolve(self, layer: Layer, x: Tensor, filters: Tensor, ending: Ending, arena: Arena) -> Tensor:
-        x, y = arena.readable(x), arena.volume(layer.shape)
-        finish, _held = plan_finish(y, ending, arena)
-        job, scratch = self._job(layer, x, y, "output", GROUP)
-        job = job._replace(matrices=address(filters), matrix_step=filters.stride(0), finish=finish)
-        tiled.convolve(job, scratch=scratch)
-        return y
+        return self._run(layer, x, (filters, ending), None, arena)[0]
 
     def weight_gradient(self, layer: Layer, x: Tensor, gradient: Tensor, arena: Arena) -> Tensor:
-        x, gradient = arena.readable(x), arena.readable(gradient)
-        job, scratch = self._job(layer, x, gradient, "output_adjoint", GROUP_FOR_GRADIENT)
-        floats, workers = layer.inputs * job.target.floats, min(numba.get_num_threads(), job.tiling.pieces)
-        sums = arena.floats(workers * self.points * staggered(floats)).view(workers, self.points, -1)
-        job = job._replace(matrices=address(sums), matrix_step=sums.stride(1))
-        tiled.weight_gradient(job, scratch=scratch)
-        taps = arena.floats(workers * math.prod(layer.kernel) * floats).view(workers, -1, floats)
-        for points, result in zip(sums, taps, strict=True):
-            self._transform_filters("filter_adjoint", points, result, floats)
-        z, y, x_taps = layer.kernel
-        total = torch.sum(taps, 0).view(y, x_taps, z, layer.inputs, -1)
-        return total[..., : layer.outputs].permute(4, 3, 2, 0, 1)
+        return gathered_gradient(layer, self._run(layer, x, None, gradient, arena)[1])
 
-    def _job(self, layer: Layer, x: Tensor, y: Tensor, role: str, group: int) -> tuple[tiled.Job, int]:
-        """The kernels' record, as yet without its matrices, and the scratch memory that it takes."""
-        tiling = plan_tiling(layer, self.along, numba.get_num_threads(), group)
-        source, used = self._side(tiling, x, "input", 0)
-        target, used = self._side(tiling, y, role, used)
-        return tiled.Job(tiling, source, target, layer.inputs, plan_panels(target.floats), 0, 0), used
+    def gradients(
+        self, back: Layer, gradient: Tensor, weight: Tensor, ending: Ending, x: Tensor, arena: Arena
+    ) -> tuple[Tensor, Tensor]:
+        """Of the input and of the weights, from the reversed layer, whose source is `gradient`."""
+        for_x, shares = self._run(
+            back, gradient, (self.filters(weight, arena, reverse=True), ending), x, arena
+        )
+        return for_x, gathered_gradient(back, shares, reverse=True)
 
-    def _side(self, tiling: Tiling, volume: Tensor, role: str, start: int) -> tuple[Side, int]:
-        """Lay out one side's scratch memory from `start` on, and say where it ends."""
-        floats = padded(volume.shape[1])
-        z, y, x = (a.inputs if role == "input" else a.outputs for a in self.along)
-        point_step = staggered(tiling.group * floats)
-        slice_step = staggered(tiling.lines * tiling.x.points * point_step)
-        stack = start + z * slice_step
-        half = stack + tiling.z.points * point_step
-        tile = half + staggered(tiling.y.points * x * floats)
-        distant = ("target", "none", "source") if role == "output" else ("source", "source", "target")
-        routines = triple(map(transform, self.along, [role] * 3, distant))
-        steps, offsets = (point_step, slice_step), (start, stack, half, tile)
-        side = Side(view(volume), floats, *routines, *steps, *offsets, copy_rectangle(), clear())
-        return side, tile + staggered(y * x * floats)
+    def _run(
+        self,
+        layer: Layer,
+        x: Tensor,
+        outputs: tuple[Tensor, Ending] | None,
+        partner: Tensor | None,
+        arena: Arena,
+    ) -> tuple[Any, Any]:
+        """The convolution by the filters in `outputs`, and the shares of their gradient with `partner`."""
+        x, form = arena.readable(x), outputs[1].form if outputs else None
+        work = self._work(layer, form, partner is not None, thread_count())
+        finishing = outputs and Finishing(outputs[1], layer.shape, work.pieces, arena)
+        convolving = (address(outputs[0]), finishing.record) if outputs and finishing else (0, Finish())
+        summing, shares, x_step = (View(), 0), None, x.stride(4)
+        if partner is not None:
+            partner, taps = arena.readable(partner), math.prod(layer.kernel) * work.plan.passes.floats
+            flat, (z, y, x_taps) = arena.floats(work.pieces * taps), layer.kernel
+            shares = (
+                values(flat).reshape(work.pieces, y, x_taps, z, layer.inputs, -1).transpose(0, 3, 1, 2, 4, 5)
+            )
+            summing, x_step = (view(partner), address(flat)), max(x_step, partner.stride(4))
+        row = self.along[2].inputs * layer.dilation[2] * x_step + padded(max(layer.inputs, layer.outputs))
+        run, zeros = tiled.convolve(bool(outputs), partner is not None), address_of(_zeros(row.bit_length()))
+        run(work.pieces, work.plan, zeros, view(x), convolving, summing, scratch=work.scratch)
+        return finishing and finishing.outcome(), shares
 
-    def _transform_filters(self, role: str, source: Tensor, target: Tensor, floats: int) -> None:
-        """Between (y, x, z) taps and points, along y, then x, then z. The adjoint goes back the same way."""
+    @functools.lru_cache(maxsize=4096)  # noqa: B019 (methods live as long as their module)
+    def _work(self, layer: Layer, form: Form | None, weights: bool, threads: int) -> _Work:
+        z, y, x = self.along
+        z_gap = layer.dilation[0] if z.taps > 1 else layer.size[0]  # 2D: a column per slice
+        corners, steps = _corners(layer, self.along, z_gap), _divide_up(layer.size[0], z_gap * z.outputs)
+        inputs, outputs = padded(layer.inputs), padded(layer.outputs)
+        group, panels = min(GROUP_FOR_GRADIENT if weights else GROUP, len(corners)), plan_panels(outputs)
+        bounds = _bounds(_divide_up(len(corners), group) * steps, threads, 2 / 3 if weights else 1 / 2)
+        slice_points, used = y.points * x.points // x.parts, 0
+
+        def reserve(floats: int) -> int:
+            nonlocal used
+            used += staggered(floats)
+            return used - staggered(floats)
+
+        def side(role: str, floats: int, widest: int, pad: tuple[int, ...] = (0, 0, 0)) -> Side:
+            step, stack_step = staggered(group * widest), staggered(group * floats)
+            point_step = staggered(z.values(role) * step)
+            ring = reserve((slice_points + 1) * point_step) + point_step, point_step, step
+            routines = tiles.read_slices(y, x, role, tiles.unrollable(y, x, floats)), transform(z, role)
+            return Side(*routines, floats, *pad, *ring, reserve(z.points * stack_step), stack_step)
+
+        source = side("input", inputs, max(inputs, outputs) if form else inputs, layer.pad)
+        target, partner, passes, multiply, accumulate = Side(), Side(), Passes(), 0, 0
+        if form:
+            # Results take their inputs' places, or with no transform along z those of the last point.
+            routines = tiles.write_slices(y, x, form, tiles.unrollable(y, x, outputs)), transform(z, "output")
+            ring = source.slices - source.point_step * (z.points == 1), source.point_step, source.slice_step
+            step = staggered(group * outputs)
+            target, multiply = (
+                Side(*routines, outputs, 0, 0, 0, *ring, reserve(z.points * step), step),
+                multiply_stacks(layer.inputs, outputs),
+            )
+        if weights:
+            partner, accumulate = (
+                side("output_adjoint", outputs, outputs),
+                accumulate_stacks(layer.inputs, outputs),
+            )
+            passes = self._passes("filter_adjoint", layer.inputs * outputs)
+        tiling = Tiling(
+            *(
+                address_of(corners),
+                len(corners),
+                group,
+                steps,
+                address_of(bounds),
+                z_gap,
+                *layer.dilation[1:],
+            ),
+            *(
+                z.inputs,
+                z.points,
+                z.outputs,
+                z.parts,
+                slice_points // z.parts,
+                reserve(tiles.half_floats(y, x)),
+            ),
+        )
+        pace = _divide_up(panels.width * LANES, _divide_up(group, panels.rows))
+        convolving = target, multiply, staggered(layer.inputs * outputs), pace
+        summing = (
+            partner,
+            accumulate,
+            passes,
+            reserve(self.points * passes.point_step),
+            reserve(passes.scratch),
+        )
+        return _Work(Plan(tiling, source, *convolving, *summing), len(bounds) - 1, used, (corners, bounds))
+
+    @functools.lru_cache(maxsize=4096)  # noqa: B019
+    def _passes(self, role: str, floats: int) -> Passes:
         passes, outer, inner = [], 1, math.prod(a.taps for a in self.along)
         for a in (*self.along[1:], self.along[0]):
-            outer, inner, taps = outer // a.parts, inner // a.taps, a.parts * a.taps
-            sides = (taps, a.points, inner, a.taps * inner, 0)
-            if role != "filter":
-                sides = (a.points, taps, inner, 0, a.taps * inner)
-            passes.append(tiled.Pass(transform(a, role, "none"), outer, *sides))
+            outer, inner = outer // a.parts, inner // a.taps
+            passes.append(Pass(transform(a, role), outer, a.parts * a.taps, a.parts, a.points, inner))
             outer *= a.points
-        if role != "filter":
-            passes.reverse()
-        elements = sum(each.outer * each.after * each.inner for each in passes[:2])
+        elements = Passes(*passes, chunk=1).scratch
         chunk = max(min(_FILTER_CHUNK, 2**16 // elements // LANES * LANES), 2 * LANES)
-        ends = address(source), source.stride(0), address(target), target.stride(0)
-        job = tiled.FilterTransform(*ends, floats, chunk, *passes)
-        tiled.transform_filters(job, scratch=elements * chunk)
+        return Passes(*passes, floats, chunk, staggered(floats))

@@ -10,25 +10,24 @@ import itertools
 import json
 import logging
 import math
+import operator
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
-import numba
-
 from volnet.geometry import Triple, triple
-from volnet.kernels import net
-from volnet.kernels.compiler import family_folder
+from volnet.kernels.net import native
 from volnet.kernels.net.algorithms import fourier_algorithms, real_algorithms
+from volnet.kernels.net.threads import thread_count
 from volnet.kernels.net.vectors import LANES, LINE, padded
 from volnet.network.tuned.direct import Direct, Taps
 from volnet.network.tuned.layer import Layer, Method
 from volnet.network.tuned.tiled import GROUP, GROUP_FOR_GRADIENT, Tiled, tiles_along
 
 # "infer" keeps its transformed filters. The three passes of training transform them every time.
-Pass = Literal["infer", "forward", "backward", "weights"]
+Pass = Literal["infer", "forward", "backward", "weights", "gradients"]
 Trial = Callable[[str, Layer], Callable[[], object]]  # prepares a plan on a part of the layer, for timing
 
 # A layer's largest error is about 1e-7 of its largest output per unit of growth. This keeps it under 1e-5,
@@ -72,6 +71,8 @@ def plans(layer: Layer) -> Iterator[str]:
 def cycles(plan: str, layer: Layer, purpose: Pass, threads: int) -> float:
     """An estimate of the processor cycles of all threads together. Timing corrects it for a machine."""
     method = methods(layer.kernel, layer.stride)[plan]
+    if purpose == "gradients":
+        return sum(cycles(plan, layer, each, threads) for each in ("backward", "weights"))
     if isinstance(method, Tiled):
         return _tiled_cycles(method, layer, purpose, threads)
     vectors, depth = padded(layer.outputs) // LANES, layer.inputs * math.prod(layer.kernel)
@@ -86,7 +87,7 @@ def _tiled_cycles(method: Tiled, layer: Layer, purpose: Pass, threads: int) -> f
     inputs, outputs = padded(layer.inputs) // LANES, padded(layer.outputs) // LANES
     products = tiles * points * layer.inputs * outputs * 0.55
     in_slices = points / z.points * z.parts * z.outputs
-    per_tile = in_slices * (8 + 3 * (z.parts - 1)) + points * 4 * (z.points > 1)
+    per_tile = in_slices * (5.5 + 5 * (z.parts - 1)) + points * 2 * (z.points > 1)
     transforms = tiles * (inputs + outputs) * per_tile
     # Every group of tiles reads all the filters, or reads and writes all the sums.
     floats = points * layer.inputs * padded(layer.outputs)
@@ -98,10 +99,17 @@ def _tiled_cycles(method: Tiled, layer: Layer, purpose: Pass, threads: int) -> f
     return products + transforms + traffic + renewal
 
 
+@functools.lru_cache(maxsize=4096)
+def _estimates(layer: Layer, purpose: Pass, threads: int) -> dict[str, float]:
+    """From the least on."""
+    found = {plan: cycles(plan, layer, purpose, threads) for plan in plans(layer)}
+    return dict(sorted(found.items(), key=operator.itemgetter(1)))
+
+
 def choose(engine: str, layer: Layer, purpose: Pass, trial: Trial) -> str:
-    threads = numba.get_num_threads()
-    estimates = {plan: cycles(plan, layer, purpose, threads) for plan in plans(layer)}
-    ranked = sorted(estimates, key=estimates.__getitem__)
+    threads = thread_count()
+    estimates = _estimates(layer, purpose, threads)
+    ranked = list(estimates)
 
     def best(family: str, count: int = 1) -> list[str]:
         """Of two plans that only swap y and x, the one with the better estimate stands for both."""
@@ -162,7 +170,7 @@ def _announce() -> None:
 
 
 def _timings_file() -> Path:
-    return family_folder(Path(net.__file__).parent) / "timings-v1.jsonl"
+    return native.folder() / "timings-v1.jsonl"
 
 
 @functools.cache

@@ -2,31 +2,44 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from volnet.kernels.net import voxelwise
+from volnet.kernels.net.finish import Form
+from volnet.kernels.net.jobs import Rows, address_of, cut_rows
 from volnet.kernels.net.vectors import padded
-from volnet.network.tuned.layer import Function, constants_table
-from volnet.network.tuned.memory import Arena, address, view
+from volnet.network.tuned.layer import Ending, Finishing, Function, constants_table
+from volnet.network.tuned.memory import Arena, view
 
 
 def _run(
     formula: str, function: Function, volumes: list[Tensor], constants: list[Tensor | None], target: Tensor
-) -> Tensor:
+) -> np.ndarray:
     """Apply a formula to readable `volumes`, and return its sums per piece of work and channel."""
-    batch, channels, depth, height, _ = target.shape
-    pieces, floats = -(-batch * depth * height // voxelwise.ROWS), padded(channels)
-    sums = torch.zeros(pieces, voxelwise.MOST_SUMS, floats, dtype=torch.float32)
-    table = constants_table(channels, constants, function)
-    routine, views = voxelwise.formula_row(formula, function.name), map(view, (target, *(volumes * 3)[:3]))
-    voxelwise.run_rows(voxelwise.Voxelwise(routine, address(table), address(sums), floats, *views))
+    views, channels = tuple(map(view, (target, *(volumes * 3)[:3]))), target.shape[1]
+    rows, table = Rows(views[0].rows, voxelwise.ROWS), constants_table(channels, constants, function)
+    sums = np.empty((rows.pieces, voxelwise.MOST_SUMS, padded(channels)), np.float32)
+    run = voxelwise.apply_formula(formula, function.name)
+    run(rows.pieces, rows, padded(channels), views, address_of(table), address_of(sums))
     return sums[..., :channels]
 
 
-def _total(sums: Tensor) -> Tensor:
-    return sums.sum(0, dtype=torch.float64)
+def _total(sums: np.ndarray) -> Tensor:
+    return torch.from_numpy(sums.sum(0, dtype=np.float64))
+
+
+def apply_ending(sums: Tensor, ending: Ending, arena: Arena) -> Tensor:
+    """For sums that no kernel of ours has made."""
+    sums = arena.readable(sums)
+    if ending.form == Form() and ending.bias is None and ending.target is None:
+        return sums
+    rows = cut_rows(view(sums).rows)
+    finishing = Finishing(ending, sums.shape, rows.pieces, arena)
+    voxelwise.apply_finish(ending.form)(rows.pieces, rows, view(sums), finishing.record)
+    return finishing.outcome()
 
 
 def scale(
@@ -36,13 +49,6 @@ def scale(
     y = arena.volume(x.shape)
     _run("scale", function, [arena.readable(x)], [centre, factor, shift], y)
     return y
-
-
-def activation_gradient(g: Tensor, y: Tensor, function: Function, arena: Arena) -> tuple[Tensor, Tensor]:
-    """The gradient before the function whose result `y` has the gradient `g`, and its sum per channel."""
-    before = arena.volume(y.shape)
-    sums = _run("activation_gradient", function, [y, y, g], [], before)
-    return before, _total(sums)[0].float()
 
 
 def moments(x: Tensor, centre: Tensor | None = None) -> Tensor:
