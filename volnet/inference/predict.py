@@ -1,5 +1,6 @@
 """Run a net block by block, each read with its context."""
 
+import copy
 import functools
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -15,6 +16,7 @@ from volnet.inference.images.scaling import Scaling, read_normalized
 from volnet.inference.layout import Layout, regrid
 from volnet.inference.memory import default_memory, plan_memory
 from volnet.inference.plan import Plan, best_plan, block_work
+from volnet.inference.unpadded import unpadded
 from volnet.jobs.executors.local import run_stage
 from volnet.jobs.stages import block_stage
 from volnet.network.module import Network
@@ -190,7 +192,8 @@ def predict(
     All volumes start at one point. Context comes from outside the region, and is mirrored beyond a volume.
     Affinities that leave the volume are not zeroed.
     """
-    graph = network.graph
+    network = copy.copy(network)  # with the same weights, engines and memory
+    network.graph = graph = unpadded(network.graph)
     boxes = {node: Box.of(volumes[node].info.shape) for node in graph.inputs}
     first = graph.inputs[0]
     layout = Layout(graph, boxes, regrid(graph, region or boxes[first], first, graph.outputs[0]))
