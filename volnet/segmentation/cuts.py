@@ -24,11 +24,9 @@ from volnet.segmentation.budget import MemoryLimit, default_memory, plan_block
 from volnet.segmentation.joining import Joined, Records
 from volnet.segmentation.methods.base import Method
 from volnet.segmentation.pieces import Pieces, Record, make_record
-from volnet.segmentation.regions import Fragments, RegionGraph, in_parts, merged_ids, renamed
+from volnet.segmentation.regions import FRAGMENTS, Fragments, RegionGraph, in_parts, merged_ids, renamed
 from volnet.segmentation.source import Block, Source
 from volnet.volumes import ArrayVolume, Volume
-
-FRAGMENTS = 1.0  # the threshold of the labels that merging starts from: no edge is taken on trust
 
 
 @dataclass(frozen=True)
@@ -39,9 +37,10 @@ class Cut:
     fragments: Fragments
     ids: np.ndarray | None = None
 
-    def labels(self, box: Box | None = None) -> np.ndarray:
+    def labels(self, box: Box | None = None, *, last: bool = False) -> np.ndarray:
+        """The `last` that are taken from any cut of these fragments overwrite them, to save memory."""
         labels = self.fragments.read(box or self.fragments.box)
-        labels = labels if self.ids is None else look_up(self.ids, labels)
+        labels = labels if self.ids is None else look_up(self.ids, labels, in_place=last)
         return labels.view(f"u{labels.itemsize}")
 
 

@@ -145,7 +145,7 @@ class Joined:
             if self.limit.holds(needed):  # or else only count on, to say what it takes
                 table += rows.astype(dtype).tobytes()  # bytes grow without a copy
         self.limit.require(needed, f"graph of {self.count} fragments and {count} contacts")
-        rows = combine(np.frombuffer(table, dtype).reshape(-1, 5))
+        rows = combine(np.frombuffer(table, dtype).reshape(-1, 5), in_runs=True)
         del table
         release_memory()  # or what the blocks took would add to the peak of merging
         if narrow and (max(edges, self.count) >= 2**32 or rows[:, COUNT].max(initial=0) >= MANY_EDGES):

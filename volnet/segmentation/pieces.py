@@ -87,7 +87,8 @@ def _runs(pieces: Pieces) -> dict[str, np.ndarray]:
     starts = np.ones(flat.size, bool)
     np.not_equal(flat[1:], flat[:-1], out=starts[1:])
     places = np.flatnonzero(starts)
-    values, lengths = flat[places], np.diff(places, append=flat.size)
+    values, lengths = flat[places], np.append(places[1:], flat.size)
+    lengths -= places
     del flat, starts
     sizes, firsts = np.zeros(count + 1, np.int64), np.full(count + 1, NOWHERE)
     np.add.at(sizes, values, lengths)

@@ -14,9 +14,9 @@ from volnet.affinities.checks import sample_boxes
 from volnet.files.recipe import Recipe, fingerprint
 from volnet.geometry import Box, Triple, triple
 from volnet.segmentation.background import NO_BACKGROUND
-from volnet.segmentation.cuts import FRAGMENTS, cuts_of_one_block
 from volnet.segmentation.methods.agglomerate import FAVOUR_SMALL, Agglomerate
 from volnet.segmentation.methods.base import TIDYING
+from volnet.segmentation.regions import FRAGMENTS
 from volnet.segmentation.source import Source
 
 _UNTIDIED_1 = {"min_size": 0, "singletons": "keep"}
@@ -74,6 +74,8 @@ class Recipes:
 
     def _same_as_version_1(self, thresholds: Sequence[float]) -> bool:
         """Whether both rules give the same labels: in all of a small volume, or in samples of a large one."""
+        from volnet.segmentation.cuts import cuts_of_one_block  # which loads numba
+
         source = self.source.surveyed(thorough=False)
         if source.layout is None:
             return True

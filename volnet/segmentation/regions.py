@@ -9,6 +9,8 @@ from volnet.affinities.layouts import DEFAULT_OFFSETS
 from volnet.geometry import Box
 from volnet.kernels import graph as kernels
 
+FRAGMENTS = 1.0  # the threshold of the labels that merging starts from: no edge is taken on trust
+
 
 class Scoring(NamedTuple):
     """What a method's scores need of the contacts, beside the sums of the edges between neighbours."""

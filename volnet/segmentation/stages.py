@@ -29,12 +29,13 @@ from volnet.jobs.tiling import Tiling
 from volnet.jobs.volume_output import VolumeOutput
 from volnet.segmentation import budget, graph_file
 from volnet.segmentation.budget import LIBRARY_BYTES, MemoryLimit
-from volnet.segmentation.cuts import FRAGMENTS, cut, labelling, labellings
+from volnet.segmentation.compiling import compiling_ahead
+from volnet.segmentation.cuts import cut, labelling, labellings
 from volnet.segmentation.dropping import KEEP_ALL, DropOptions, only
 from volnet.segmentation.joining import Joined, Records
 from volnet.segmentation.outputs import labels_info
 from volnet.segmentation.pieces import narrowed
-from volnet.segmentation.regions import RegionGraph
+from volnet.segmentation.regions import FRAGMENTS, RegionGraph
 from volnet.segmentation.source import Source
 from volnet.volumes import View, Volume
 
@@ -70,6 +71,8 @@ class Segmentation:
             Stage("labels", "Writing labels", count, lambda index, _: self._paint(box(index)), box=box),
         ]
         if not self.job.dry_run:
+            if self.source.method.merges and not self.saved:
+                self.job.enter(compiling_ahead(in_stages=True))
             return stages
         costed = zip(stages, _costs(self), strict=True)
         return [replace(stage, cost=lambda cost=cost: cost) for stage, cost in costed]  # type: ignore[misc]

@@ -9,7 +9,7 @@ import numpy as np
 from volnet.geometry import Box, Spacing
 from volnet.kernels.graph.indices import index_type
 from volnet.kernels.graph.lines import all_neighbours, lines_of
-from volnet.kernels.graph.running import at, loop, parts, run
+from volnet.kernels.graph.running import at, loop, parts, run, step
 
 CLIFF = 192  # of 255: no voxel climbs over an edge this much weaker than its strongest
 LOOKOUT = 4  # how many voxels away a voxel with no edge at all looks for graded affinities
@@ -66,9 +66,17 @@ def _stop_in_voids(lines: np.ndarray, best: np.ndarray, pointers: np.ndarray, st
                 pointers[at(voxel)] = voxel
 
 
+@step
+def _advance(pointers: np.ndarray, voxel: int) -> int:
+    """Point a voxel where its target points. Returns 0 if that is where it pointed."""
+    target = pointers[at(voxel)]
+    pointers[at(voxel)] = further = pointers[at(target)]
+    return further ^ target
+
+
 @loop
 def _shorten(pointers: np.ndarray, moving: np.ndarray, backward: bool, start: int, stop: int) -> None:
-    """Point each voxel two steps further, in the pieces that are still `moving`.
+    """Advance the pointers of the pieces in which any is still `moving`.
 
     A pointer only ever moves along its path, so it does no harm that other threads move theirs meanwhile.
     """
@@ -76,11 +84,12 @@ def _shorten(pointers: np.ndarray, moving: np.ndarray, backward: bool, start: in
         piece = start + stop - 1 - turn if backward else turn
         first, moved = piece * _PIECE, 0
         count = min(_PIECE, len(pointers) - first) * moving[piece]
-        for i in range(count):
-            voxel = at(first + (count - 1 - i if backward else i))
-            target = pointers[at(pointers[voxel])]
-            pointers[voxel] = further = pointers[at(target)]
-            moved |= further ^ target
+        if backward:
+            for i in range(count):
+                moved |= _advance(pointers, first + count - 1 - i)
+        else:
+            for i in range(count):
+                moved |= _advance(pointers, first + i)
         moving[piece] = moved != 0
 
 

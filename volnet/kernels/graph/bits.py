@@ -59,7 +59,7 @@ def _pack(values: np.ndarray, cut: np.generic, words: np.ndarray, start: int, st
 
 def pack_above(values: np.ndarray, cut: float, words: np.ndarray) -> None:
     """Flag the bytes or floats that are above `cut`, in scan order, at the start of `words`."""
-    flat, level, whole = values.reshape(-1), values.dtype.type(cut), values.size // 64
+    flat, level, whole = values.ravel(), values.dtype.type(cut), values.size // 64
     run(_pack, parts(whole, 64), flat, level, words)
     rest = np.packbits(flat[64 * whole :] > level, bitorder="little")
     words[whole:].view(np.uint8)[: len(rest)] = rest

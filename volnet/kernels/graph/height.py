@@ -66,14 +66,14 @@ def _smooth(
         start = end
 
 
-def squared_distances(inside: np.ndarray, steps: dict[int, float]) -> np.ndarray:
-    """Up to FARTHEST, the squared distance to a voxel that is not `inside`, along axes with these steps.
+def squared_distances(values: np.ndarray, steps: dict[int, float], level: int = 0) -> np.ndarray:
+    """Up to FARTHEST, the squared distance to a voxel not above `level`, along axes with these steps.
 
     Sections are filtered as one long row, in which a step along an axis is a fixed stride. Margins of
     FARTHEST keep each line from reaching into the next.
     """
-    depth, height, width = inside.shape
-    reach = [min(int(math.sqrt(FARTHEST) / steps.get(a, math.inf)), inside.shape[a] - 1) for a in range(3)]
+    depth, height, width = values.shape
+    reach = [min(int(math.sqrt(FARTHEST) / steps.get(a, math.inf)), values.shape[a] - 1) for a in range(3)]
     taps = [
         np.rint(np.square(np.arange(far + 1) * steps.get(axis, 0))).astype(np.uint8)
         for axis, far in enumerate(reach)
@@ -88,7 +88,7 @@ def squared_distances(inside: np.ndarray, steps: dict[int, float]) -> np.ndarray
         size, margin = math.prod(shape), reach[1] * shape[2]
         source = np.full(size + 2 * (margin + reach[2]), FARTHEST, np.uint8)
         own = source[margin + reach[2] :][:size].reshape(shape)
-        np.multiply(inside[start:stop].view(np.uint8), FARTHEST, out=own[:, :height, :width])
+        np.multiply((values[start:stop] > level).view(np.uint8), FARTHEST, out=own[:, :height, :width])
         along(2, source, in_rows := np.empty(size + 2 * margin, np.uint8), 1)
         along(1, in_rows, own, shape[2])
         stack[reach[0] :][start:stop] = own[:, :height, :width]
@@ -97,7 +97,7 @@ def squared_distances(inside: np.ndarray, steps: dict[int, float]) -> np.ndarray
     stack[: reach[0]] = stack[depth + reach[0] :] = FARTHEST
     group = max(_CACHED // (height * width), 1)
     run(within_sections, [(z, min(z + group, depth)) for z in range(0, depth, group)])
-    along(0, stack, squared := np.empty(inside.shape, np.uint8), height * width)
+    along(0, stack, squared := np.empty(values.shape, np.uint8), height * width)
     return squared
 
 
@@ -129,7 +129,7 @@ def heights(nearest: np.ndarray, axes: np.ndarray, spacing: Spacing) -> np.ndarr
     steps, lines, total = _steps(axes, spacing), lines_of(shape, axes), np.empty(math.prod(shape), np.uint16)
     spans = parts(total.size)
     run(_sum_axes, spans, nearest.reshape(3, -1), lines, total)
-    squared = squared_distances((total > BOUNDARY * len(used)).reshape(shape), steps).reshape(-1)
+    squared = squared_distances(total.reshape(shape), steps, BOUNDARY * len(used)).reshape(-1)
     scale = 9 // len(used)  # so that the greatest height, 16 + AFFINITY_HEIGHT, just fits 16 bits
     lengths = np.rint(np.sqrt(np.arange(FARTHEST + 1)) * 255 * len(used) * scale).astype(np.uint16)
     run(_add_distance, spans, total, squared, lengths, AFFINITY_HEIGHT * scale)

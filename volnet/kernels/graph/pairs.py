@@ -18,7 +18,7 @@ A, B, COUNT, MARK, TOTAL = range(5)
 POSITION_BITS = 54
 _LAST_POSITION = 2**POSITION_BITS - 1
 _TABLE_CAPACITY = 20_000  # pairs
-_PIECE = 512  # voxels
+_PIECE, _STRIP = 512, 2**15  # voxels
 
 
 @step
@@ -49,6 +49,11 @@ def _add(table: np.ndarray, a: int, b: int, count: int, mark: int, total: int) -
     """Add to a pair's statistics. Returns 1 if the pair is new."""
     row = _row_of(table, a, b)
     new = table[row, COUNT] == 0
+    if new:  # it takes its home from an older pair, which a scan is less likely to meet again
+        home = at(scramble(a, b, len(table)))
+        for column in range(5):
+            table[row, column], table[home, column] = table[home, column], 0
+        row = home
     _add_at(table, row, a, b, count, mark, total)
     return 1 if new else 0
 
@@ -77,13 +82,15 @@ def _fill(kernel: Callable[..., int], arguments: tuple[Any, ...], stride: int, s
     return combine(np.concatenate(found))
 
 
-def combine(rows: np.ndarray) -> np.ndarray:
-    """One row for each pair, in rising order of the pairs."""
+def combine(rows: np.ndarray, *, in_runs: bool = False) -> np.ndarray:
+    """One row for each pair, in rising order of the pairs. Rows `in_runs` of that order sort faster."""
     if not len(rows):
         return rows
     a, b = rows[:, A], rows[:, B]
-    small = min(a.min(), b.min()) >= 0 and max(a.max(), b.max()) < 2**31
-    order = np.argsort(np.left_shift(a, 32, dtype=np.int64) | b) if small else np.lexsort((b, a))
+    if 0 <= np.bitwise_or.reduce(a | b) < 2**31:
+        order = np.argsort(np.left_shift(a, 32, dtype=np.int64) | b, kind="stable" if in_runs else None)
+    else:
+        order = np.lexsort((b, a))
     combined = np.zeros(rows.shape, rows.dtype)
     return combined[: _pool_sorted(rows, order, combined)]
 
@@ -150,7 +157,7 @@ def overlaps(a: np.ndarray, b: np.ndarray, *, outside: bool = False) -> np.ndarr
         ((a.reshape(-1), b.reshape(-1), outside, np.zeros(_PIECE, np.uint8)), _PIECE, *part)
         for part in parts(-(-a.size // _PIECE), _PIECE)
     ]
-    return combine(np.concatenate(run(_fill, calls, _count_overlaps)))
+    return combine(np.concatenate(run(_fill, calls, _count_overlaps)), in_runs=True)
 
 
 @step
@@ -184,11 +191,15 @@ def _sum_contacts(
     start: int,
     stop: int,
 ) -> int:
-    width = labels.shape[2]
-    flat = labels.reshape(-1)
-    for row in range(start, stop):
+    """Rows are visited in strips through all sections, so that the pairs of the section before are cached."""
+    depth, height, width = labels.shape
+    flat, tall = labels.reshape(-1), _STRIP // width + 1
+    for turn in range(start, stop):
         if capacity < 0:
-            return row
+            return turn
+        top = turn // (tall * depth) * tall
+        z, y = divmod(turn - top * depth, min(tall, height - top))
+        row = z * height + top + y
         for channel in range(len(offsets)):
             other, here, there, count = _paired_rows(labels, offsets[channel], own, row)
             ours, theirs = row * width + here, other * width + there
@@ -223,7 +234,7 @@ def contacts(
         ((*arguments, np.zeros(width + 64, np.uint8)), len(offsets) * width, *part)
         for part in row_parts(labels.shape)
     ]
-    return combine(np.concatenate(run(_fill, calls, _sum_contacts)))
+    return combine(np.concatenate(run(_fill, calls, _sum_contacts)), in_runs=True)
 
 
 @loop

@@ -17,8 +17,11 @@ def _count(flat: np.ndarray, sizes: np.ndarray) -> None:
 
 def label_sizes(labels: np.ndarray) -> np.ndarray:
     """The voxels of each label, with none for 0."""
-    sizes = np.zeros(int(labels.max()) + 1, np.int64)
-    _count(labels.reshape(-1), sizes)
+    count = int(labels.max()) + 1
+    shares = np.array_split(labels.reshape(-1), len(parts(labels.size // (8 * count), 8 * count)))
+    tables = np.zeros((len(shares), count), np.int64)  # together far smaller than the labels, or only one
+    run(_count, zip(shares, tables, strict=True))
+    sizes = tables.sum(axis=0)
     sizes[0] = 0
     return sizes
 

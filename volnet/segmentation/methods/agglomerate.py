@@ -100,5 +100,5 @@ def _object_sizes(rows: np.ndarray, sizes: np.ndarray) -> np.ndarray:
     for part in in_parts(rows):
         _, _, count, mark, total = part.T
         likely = (mark > 0) & (total > _LIKELY * 255.0 * count)
-        kernels.sets.join_pairs(parent, part[likely, :2].astype(np.int64))
+        kernels.sets.join_pairs(parent, part.compress(likely, axis=0)[:, :2].astype(np.int64))
     return np.bincount(kernels.sets.number_sets(parent), sizes)
