@@ -130,7 +130,7 @@ def test_predict_gives_a_region_in_one_patch_shape_and_leaves_the_net_training()
     volume, region, shapes = ArrayVolume(image), Box((1, 3, 5), (9, 27, 40)), []
     hook = network.register_forward_pre_hook(lambda _, args: shapes.append(args[0]["input"].shape))
     scaling = measure_scaling(volume, Normalization())
-    predicted = predict(network, {"input": volume}, {"input": scaling}, region=region, memory=14 << 20)
+    predicted = predict(network, {"input": volume}, {"input": scaling}, region=region, memory=8 << 20)
     hook.remove()
     assert network.training
     assert len(shapes) > 1 and len(set(shapes)) == 1
