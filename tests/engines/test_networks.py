@@ -30,6 +30,20 @@ NETS = {
         "unet: {widths: [6, 9], padding: same, skip: concat, norm: group, activation: gelu}",
         (6, 8, 10),
     ),
+    "coarse unet": ("unet: {widths: [7, 16], padding: same, stride: [1, 2, 2], norm: none}", (4, 12, 20)),
+    "three readers": (
+        """nodes: {input: {channels: 2}, a: {channels: 17, activation: elu}, b: {}, c: {channels: 17}, d: {},
+          output: {activation: tanh}}
+  edges:
+    one: {type: conv, from: input, to: a, size: 3, padding: same}
+    near: {type: upsample, from: a, to: b, size: [1, 3, 2]}
+    two: {type: conv, from: a, to: c, size: 3, padding: same}
+    skip: {type: crop, from: a, to: c}
+    smooth: {type: upsample, from: c, to: d, size: [1, 3, 2], mode: linear}
+    left: {type: max_pool, from: b, to: output, size: [2, 3, 1]}
+    right: {type: max_pool, from: d, to: output, size: [2, 3, 1]}""",
+        (4, 5, 7),
+    ),
     "dilated": (
         """nodes: {input: {channels: 2}, a: {channels: 9, activation: {type: tanh, args: [1.7, 0.6]}}, b: {},
           c: {channels: 11, activation: soft_sign}, d: {}, output: {channels: 3, activation: softmax}}

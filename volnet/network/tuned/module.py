@@ -18,6 +18,7 @@ from volnet.network.tuned import gradients, has_tuned_convolution, has_tuned_max
 from volnet.network.tuned.convolution import Convolver, Spreader
 from volnet.network.tuned.layer import Ending, Function, Layer
 from volnet.network.tuned.memory import Arena, assign
+from volnet.network.tuned.resampling import Resampling, upsampling
 from volnet.spec import edges
 from volnet.spec.functions import Activation
 from volnet.spec.graph import Graph
@@ -56,6 +57,9 @@ class _Copy(torch.autograd.Function):
 class TunedNetwork(Network):
     """`engine` is "auto", "winograd" or "fft". The kernels use as many threads as PyTorch does."""
 
+    lends_outputs = False
+    """Whether outputs may stay channels-last in the arena, which saves a copy but keeps the arena alive."""
+
     def __init__(self, graph: Graph, seed: int = 0, engine: str = "auto") -> None:
         super().__init__(graph, seed)
         self._arena = Arena()
@@ -70,8 +74,7 @@ class TunedNetwork(Network):
             return super().compute(values, logits)
         set_threads(torch.get_num_threads())
         outputs = super().compute(values, logits)
-        # The caller gets ordinary tensors, which hold on to none of the arena.
-        return {name: _Copy.apply(y) for name, y in outputs.items()}
+        return outputs if self.lends_outputs else {name: _Copy.apply(y) for name, y in outputs.items()}
 
     def compute_node(self, name: str, values: Mapping[str, Tensor], *, activate: bool = True) -> Tensor:
         """One convolution into a summing node also does the node's sum, bias, norm and activation."""
@@ -101,9 +104,11 @@ class TunedNetwork(Network):
         if self._tuned(edge_name, x):
             return self._convolvers[edge_name](self._layer(edge_name, x), x, self.kernel(edge_name), Ending())
         if has_tuned_maximum(edge) and _suits_kernels(x):
-            return gradients.read(
-                selection.Maximum(self._layer(edge_name, x), self._arena), context.pad(x, -math.inf)
-            )
+            maximum = selection.Maximum(self._layer(edge_name, x), self._arena)
+            return gradients.read(maximum, context.pad(x, -math.inf))
+        if type(edge) is edges.Upsample and _suits_kernels(x):
+            along = (upsampling(edge.mode, n, by) for n, by in zip(x.shape[2:], edge.size, strict=True))
+            return gradients.read(Resampling(tuple(along), self._arena), x)
         x = gradients.plainly(x)
         if type(edge) is edges.Crop and _suits_kernels(x) and x.requires_grad:
             box = Box.of(self.graph.edge_shape(edge_name, x.shape)[1:], (-w.before for w in context.windows))
