@@ -9,6 +9,7 @@ import click
 
 from volnet.commands.evaluate import EvaluateOptions, evaluate
 from volnet.metrics import titles
+from volnet.metrics.options import USUAL_WORST
 from volnet.metrics.titles import OBJECT_TITLES, SEGMENT_TITLES, Report, format_options, format_score
 
 from . import options
@@ -47,16 +48,46 @@ def _print_edges(report: Report) -> None:
     _print_rows("ZALIS", titles.ZALIS_TITLES, report.get("zalis", {}))
 
 
-def _print_report(report: Report) -> None:
+def _print_sweep(report: Report, columns: Mapping[str, str]) -> None:
+    columns = {**columns, **titles.skeleton_sweep_titles(report)}
+    _print_rows("Threshold", columns, {_marked(row): row for row in report["sweep"]})
+    if report["threshold"] is None:
+        click.echo("With these options, segment needs a --threshold.")
+    else:
+        click.echo(f"* What segment gives, by {report['method']} at threshold {report['threshold']:g}:")
+
+
+def _print_run_lengths(report: Report, worst: int) -> None:
+    print_table([[title, format_score(report[key])] for key, title in titles.skeleton_titles(report).items()])
+    for kind in ("splits", "mergers"):
+        rows = [
+            [
+                titles.describe_skeleton_error(error),
+                titles.format_length(error["cost"], titles.length_unit(report)),
+                ",".join(map(str, error["position"])),
+            ]
+            for error in report[f"worst_skeleton_{kind}"][:worst]
+        ]
+        if rows:
+            click.echo()
+            print_table([[f"Worst {kind} along skeletons", "Cost", "Look at z,y,x"], *rows])
+
+
+def _print_report(report: Report, worst: int) -> None:
+    if "voi" in report:
+        _print_against_truth(report)
+    elif "sweep" in report:
+        _print_sweep(report, {})
+    if report.get("skeletons"):
+        click.echo("\n" * ("voi" in report), nl=False)
+        _print_run_lengths(report, worst)
+
+
+def _print_against_truth(report: Report) -> None:
     if not (background := titles.on_background(report)):
         _print_edges(report)
     if "sweep" in report:
-        columns = titles.OBJECT_SWEEP_TITLES if background else titles.SWEEP_TITLES
-        _print_rows("Threshold", columns, {_marked(row): row for row in report["sweep"]})
-        if report["threshold"] is None:
-            click.echo("With these options, segment needs a --threshold.")
-        else:
-            click.echo(f"* What segment gives, by {report['method']} at threshold {report['threshold']:g}:")
+        _print_sweep(report, titles.OBJECT_SWEEP_TITLES if background else titles.SWEEP_TITLES)
     if report["voi"] is not None:
         dense = titles.SCORE_TITLES if "iou" in report["options"] else SEGMENT_TITLES
         shown = OBJECT_TITLES | titles.COUNT_TITLES if background else dense
@@ -77,27 +108,31 @@ def _print_csv(report: Report) -> None:
     if "sweep" in report:
         columns = ["threshold", *columns[:-2], "best", *columns[-2:], "headline"]
     shaped = {"options": format_options(report["options"])}
-    columns += [*OBJECT_TITLES, *shaped]
+    rows = report.get("sweep", [report])
+    columns += [*OBJECT_TITLES, *shaped, *titles.skeleton_titles(rows[0])]
+    if "voi" not in report:
+        columns = [column for column in columns if column in rows[0] | shaped]
     writer = csv.DictWriter(sys.stdout, columns, extrasaction="ignore", lineterminator="\n")
     writer.writeheader()
-    writer.writerows(row | shaped for row in report.get("sweep", [report]))
+    writer.writerows(row | shaped for row in rows)
 
 
 @click.command("evaluate")
 @click.argument("prediction")
-@click.argument("truth")
+@click.argument("truth", required=False)
 @options.as_json
 @click.option(
     "--csv", "as_csv", is_flag=True, help="Print the scores as CSV: for affinities, a row for each threshold."
 )
 @options.declared(EvaluateOptions)
-def command(prediction: str, truth: str, as_json: bool, as_csv: bool, **given: Any) -> None:
-    """Score labels or affinities against true labels.
+def command(prediction: str, truth: str | None, as_json: bool, as_csv: bool, **given: Any) -> None:
+    """Score labels or affinities against true labels, or along traced skeletons.
 
     Objects on a background, such as nuclei, get F1, panoptic quality, SEG and foreground IoU, where 1 is
     perfect. Dense tissue gets VOI in bits and Rand errors, where 0 is perfect and the truth's 0 is ignored.
     --json and --csv have them all. Affinities get the scores of what `volnet segment` would give, a sweep
-    over thresholds, and scores of single edges.
+    over thresholds, and scores of single edges. --skeletons adds the expected run length, splits and
+    mergers, and needs no TRUTH.
     Volumes of any size are read in blocks, which change no score, except for mutex with --block.
 
     \b
@@ -105,6 +140,7 @@ def command(prediction: str, truth: str, as_json: bool, as_csv: bool, **given: A
       volnet evaluate labels.h5 truth.h5
       volnet evaluate nuclei.tif truth.tif --iou 0.75
       volnet evaluate labels.h5 cremi.hdf:/volumes/labels/neuron_ids --tolerance 25 --json
+      volnet evaluate labels.zarr --skeletons tracings/
       volnet evaluate affinities.h5 truth.h5 --save-zalis weights.h5
       volnet evaluate labels.zarr truth.zarr --memory 2G --report scores.html --raw em.zarr
     """
@@ -112,4 +148,7 @@ def command(prediction: str, truth: str, as_json: bool, as_csv: bool, **given: A
         raise click.UsageError("--json and --csv both choose how to print. Give one.")
     with progress_bar() as progress:
         report = evaluate(prediction, truth, progress=progress, **given)
-    (print_json if as_json else _print_csv if as_csv else _print_report)(report)
+    if as_json or as_csv:
+        (print_json if as_json else _print_csv)(report)
+    else:
+        _print_report(report, given["worst"] or USUAL_WORST)

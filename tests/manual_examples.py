@@ -84,6 +84,8 @@ def samples(base):
         for name in names.split():
             size = None if name.endswith((".png", ".tif")) else (10, 10, 10)  # pictures seldom state one
             volnet.write_volume(f"{folder}/{name}", array, voxel_size=size)
+    (folder / "tracings").mkdir()
+    (folder / "tracings/axon.swc").write_text("1 0 15 85 55 1 -1\n2 0 225 85 55 1 1\n")
     two_inputs = {
         "nodes": {"image": {}, "prior": {}, "output": {"activation": "sigmoid"}},
         "edges": {

@@ -85,11 +85,11 @@ def _files(names: Sequence[Name], options: MeasureOptions) -> tuple[list["LabelF
     """The files of labels, each with its image and skeletons, and whether they are a batch."""
     from volnet.objects.tables.stacks import LabelFile
 
-    beside = {"raw": options.raw, "skeletons": options.skeletons}
+    beside: dict[str, Any] = {"raw": options.raw, "skeletons": options.skeletons}
     templates = {key: Template(each) for key, each in beside.items() if isinstance(each, str)}
     by_name = {key for key, each in templates.items() if each.fields & {"name", "folder"}}
     held = [_volumes_in(name, bool(by_name)) for name in names]
-    found = expand([each for name, own in zip(names, held, strict=True) for each in own or [name]])
+    found = expand([each for name, own in zip(names, held, strict=True) for each in own or [os.fspath(name)]])
     is_batch = len(names) > 1 or any(held)
     if not found:
         raise InputError("There are no labels to measure. Name a volume.")

@@ -1,7 +1,8 @@
 """The scores that only affinities have: of their cuts at many thresholds, of single edges, and by ZALIS."""
 
+import functools
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -15,13 +16,15 @@ from volnet.geometry import Box
 from volnet.jobs.job import Job, TemporaryJob
 from volnet.jobs.volume_output import VolumeOutput
 from volnet.machine import format_bytes
-from volnet.metrics.options import AffinityOptions
+from volnet.metrics.options import AffinityOptions, ScoringOptions
+from volnet.metrics.run_length import Runs
 from volnet.metrics.scores import summed
 from volnet.metrics.segments import score_table
 from volnet.metrics.titles import Report
+from volnet.metrics.tracings import Tracings
 from volnet.metrics.truth import Reader, Truth
-from volnet.progress import Update
-from volnet.segmentation.cuts import Cut, cuts_of_volume
+from volnet.progress import Progress, Update
+from volnet.segmentation.cuts import cuts_of_volume
 from volnet.segmentation.methods.base import Method
 from volnet.segmentation.source import Source
 from volnet.volumes import Name, Volume, WriteOptions, pieces
@@ -32,28 +35,79 @@ _ZALIS_BYTES = 100  # what it adds to the affinities, for each voxel
 log = logging.getLogger(__name__)
 
 
+class Sweep:
+    """The cuts of affinities at many thresholds. They can be read until the job ends."""
+
+    def __init__(
+        self, job: Job, volume: Volume, options: AffinityOptions, scoring: ScoringOptions, progress: Progress
+    ) -> None:
+        self.job, self.volume, self.options, self.scoring, self.progress = (
+            job,
+            volume,
+            options,
+            scoring,
+            progress,
+        )
+        self.layout = layout_of(volume, options.layout, options.offsets)
+        self.method = options.segmenting.method_for(volume, options.thresholds)
+        self.thresholds, self.headline = _plan_sweep(self.method, volume, options.thresholds)
+
+    @functools.cached_property
+    def source(self) -> Source:
+        return Source(self.volume, self.layout, self.method).surveyed()
+
+    def score(self, truth: Truth | None, tracings: Tracings | None) -> tuple[Report, Reader | None]:
+        """A row of scores for each threshold, and the segments at the `headline` one.
+
+        The best has the lowest VOI, or on a background the highest panoptic quality, or without a truth the
+        longest runs. Of equal ones it is the nearest to 0.5, which is the least likely to be on the edge of
+        the range that works.
+        """
+        scoring, method = self.scoring, self.method
+        temporary = self.job.enter_context(TemporaryJob(scoring.scratch, self.progress))
+        rows: list[Report] = []
+        fragments, segments = None, None
+        for cut in cuts_of_volume(temporary, self.source, self.thresholds, scoring.block, scoring.memory):
+            is_new, fragments = cut.fragments is not fragments, cut.fragments
+            rows.append({"threshold": cut.threshold})
+            if truth:
+                if is_new:
+                    overlap = summed(truth.overlaps(fragments.read))
+                rows[-1] |= score_table(overlap if cut.ids is None else overlap.merged(cut.ids), truth)
+            if tracings:
+                if is_new:
+                    ids = tracings.look_up(fragments.read, self.progress)
+                rows[-1] |= Runs(tracings, ids if cut.ids is None else cut.ids[ids]).scores()
+            if cut.threshold == self.headline:
+                segments = cut.labels
+            self.progress(Update("Sweeping", len(rows), len(self.thresholds), "thresholds"))
+        key = "run_length_share" if not truth else "panoptic_quality" if truth.on_background else "voi"
+        sign = 1 if key == "voi" else -1
+        best = min(rows, key=lambda row: (round(sign * row[key], 12), abs(row["threshold"] - 0.5)))
+        shaping = {"layout": self.options.layout, "offsets": self.layout.offsets}
+        return {
+            "method": method.name,
+            "threshold": self.headline,
+            "best_threshold": best["threshold"],
+            "sweep": [
+                row | {"best": row is best, "headline": row["threshold"] == self.headline} for row in rows
+            ],
+            "options": method.values() | shaping | {"block": not method.exact and scoring.block},
+        }, segments
+
+
 def score_affinities(
-    job: Job, volume: Volume, truth: Truth, options: AffinityOptions, inputs: Sequence[Name]
+    sweep: Sweep, truth: Truth, tracings: Tracings | None, inputs: Sequence[Name]
 ) -> tuple[Report, Reader | None]:
-    """Their scores and "options", and what `segment` makes of them, which can be read until the job ends."""
-    layout, scoring = layout_of(volume, options.layout, options.offsets), truth.options
+    """As `Sweep.score`, with the scores of single edges and by ZALIS."""
+    volume, layout, options = sweep.volume, sweep.layout, sweep.options
     with_zalis = _wants_zalis(volume, layout, truth, options)
-    output = _weights_output(job, volume, layout, truth, options, inputs)
-    method = options.segmenting.method_for(volume, options.thresholds)
-    thresholds, headline = _plan_sweep(method, volume, options.thresholds)
-    source = Source(volume, layout, method).surveyed()
-    temporary = job.enter_context(TemporaryJob(scoring.scratch, truth.progress))
-    cuts = cuts_of_volume(temporary, source, thresholds, scoring.block, scoring.memory)
-    sweep, segments = _score_sweep(cuts, len(thresholds), headline, truth)
-    report = {
-        "method": method.name,
-        **sweep,
-        "edges": [] if layout.has_foreground else _score_edges(source, truth),
-    }
+    output = _weights_output(sweep.job, volume, layout, truth, options, inputs)
+    truth.check_any()
+    report, segments = sweep.score(truth, tracings)
+    report["edges"] = [] if layout.has_foreground else _score_edges(sweep.source, truth)
     if with_zalis:
-        report |= _score_zalis(source.affinities(truth.box), truth, output, options.zalis_form)
-    shaping = {"layout": options.layout, "offsets": layout.offsets}
-    report["options"] = method.values() | shaping | {"block": not method.exact and scoring.block}
+        report |= _score_zalis(sweep.source.affinities(truth.box), truth, output, options.zalis_form)
     return report, segments
 
 
@@ -69,32 +123,6 @@ def _plan_sweep(method: Method, volume: Volume, given: Sequence[float]) -> tuple
     wanted = method.threshold if usual is None else usual
     thresholds = sorted(given or {*method.sweep, wanted})
     return thresholds, min(thresholds, key=lambda threshold: abs(threshold - wanted))
-
-
-def _score_sweep(
-    cuts: Iterable[Cut], count: int, headline: float | None, truth: Truth
-) -> tuple[Report, Reader | None]:
-    """A row of scores for each of `count` cuts, and the segments at the `headline` threshold.
-
-    The best has the lowest VOI or, on a background, the highest panoptic quality. Of equal ones it is the
-    nearest to 0.5, which is the least likely to be on the edge of the range that works.
-    """
-    truth.check_any()
-    rows: list[Report] = []
-    fragments, segments = None, None
-    for cut in cuts:
-        if cut.fragments is not fragments:
-            fragments = cut.fragments
-            overlap = summed(truth.overlaps(fragments.read))
-        scores = score_table(overlap if cut.ids is None else overlap.merged(cut.ids), truth)
-        rows.append({"threshold": cut.threshold, **scores})
-        if cut.threshold == headline:
-            segments = cut.labels
-        truth.progress(Update("Sweeping", len(rows), count, "thresholds"))
-    key, sign = ("panoptic_quality", -1) if truth.on_background else ("voi", 1)
-    best = min(rows, key=lambda row: (round(sign * row[key], 12), abs(row["threshold"] - 0.5)))
-    sweep = [row | {"best": row is best, "headline": row["threshold"] == headline} for row in rows]
-    return {"threshold": headline, "best_threshold": best["threshold"], "sweep": sweep}, segments
 
 
 def _ratio(part: float, whole: float) -> float | None:

@@ -127,7 +127,9 @@ def _coded_samples(values: Volume, unknown: Sequence[int], mask: Volume | None) 
     places = (0.5 + np.arange(count)[:, None] * [0.8192, 0.6710, 0.5497]) % 1
     for start in np.unique((places * (whole.shape - shape + 1)).astype(int), axis=0):
         ids = values.read(box := Box.of(shape, triple(start)))
-        yield np.where(~among(ids, unknown) & (mask.read(box) if mask else True), ids != 0, np.int8(-1))
+        codes = (ids != 0).view(np.int8)
+        codes[among(ids, unknown) | ~mask.read(box) if mask else among(ids, unknown)] = -1
+        yield codes
 
 
 def predicted_ids(prediction: Volume, truth: Labels, options: LabelOptions) -> Volume:

@@ -9,6 +9,7 @@ from volnet.options import BLOCK, MEMORY, OVERWRITE, Options, number, option, te
 from volnet.segmentation.options import THRESHOLDS, SegmentingOptions
 
 USUAL_IOU = 0.5
+USUAL_WORST = 5
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,22 @@ class ScoringOptions(Options):
     def check(self) -> None:
         if self.iou == 0:
             raise InputError("--iou 0 would match objects that do not even touch. Give a number above 0.")
+
+
+@dataclass(frozen=True)
+class SkeletonOptions(Options):
+    skeletons: str | None = option(
+        None, "Also score along traced skeletons: SWC, NML or precomputed, or one such file.", text, "FOLDER"
+    )
+    skeleton_unit: str | None = option(
+        None,
+        "That of SWC and precomputed skeletons.  [default: nm, or voxels where there is no voxel size]",
+        choices=("nm", "um", "voxels"),
+    )
+
+    def check(self) -> None:
+        if self.skeleton_unit and not self.skeletons:
+            raise InputError("--skeleton-unit is the unit of --skeletons. Give those too, or leave it out.")
 
 
 @dataclass(frozen=True)

@@ -76,6 +76,18 @@ EDGE_TITLES = {
     "auc": "AUC",
 }
 ZALIS_TITLES = {"rand_error": "Rand error", "fp": "Pairs wrongly joined", "fn": "Pairs wrongly parted"}
+SKELETON_TITLES = {
+    "run_length_nm": "Run length (nm)",
+    "run_length_voxels": "Run length (voxels)",
+    "run_length_share": "Share of the greatest",
+    "skeleton_splits": "Splits",
+    "skeleton_mergers": "Mergers",
+    "skeletons": "Skeletons",
+    "skeleton_length_nm": "Their length (nm)",
+    "skeleton_length_voxels": "Their length (voxels)",
+    "skeleton_unlabelled": "Share with label 0",
+    "nodes_outside": "Nodes left out",
+}
 # What is whole in each kind of error, and what its parts are.
 _OF_OBJECT, _OF_SEGMENT = ("object", "segment"), ("segment", "object")
 VOI_ERRORS = {"worst_splits": _OF_OBJECT, "worst_merges": _OF_SEGMENT}
@@ -88,6 +100,33 @@ ERROR_SIDES = VOI_ERRORS | OBJECT_ERRORS
 def on_background(report: Report) -> bool:
     """Whether the scores that count the background lead in a report of `evaluate`."""
     return bool(report["options"].get("zero") == "background")
+
+
+def skeleton_titles(scores: Report) -> dict[str, str]:
+    """Those that a report, or a row of its sweep, has values for."""
+    return {key: title for key, title in SKELETON_TITLES.items() if scores.get(key) is not None}
+
+
+def skeleton_sweep_titles(report: Report) -> dict[str, str]:
+    return dict(list(skeleton_titles(report["sweep"][0]).items())[:4])
+
+
+def length_unit(report: Report) -> str:
+    return "voxels" if report["run_length_nm"] is None else "nm"
+
+
+def format_length(length: float, unit: str) -> str:
+    if unit == "nm" and length >= 1000:
+        length, unit = (length / 1e6, "mm") if length >= 1e6 else (length / 1e3, "µm")
+    return f"{length:.4g} {unit}"
+
+
+def describe_skeleton_error(error: Report) -> str:
+    if "skeleton" in error:
+        return "Skeleton {} passes from segment {} to {}".format(error["skeleton"], *error["segments"])
+    names = error["skeletons"]
+    listed = ", ".join(names[:3]) + f" and {len(names) - 3} more" * (len(names) > 3)
+    return f"Segment {error['segment']} joins the skeletons {listed}"
 
 
 def format_parts(error: Report, part: str, most: int = 3) -> str:
@@ -107,4 +146,6 @@ def format_score(value: float | None) -> str:
     """A count in full, or a score with enough digits to compare two."""
     if not isinstance(value, float):
         return "-" if value is None else str(value)
+    if abs(value) >= 100:  # a length
+        return f"{value:.1f}"
     return f"{value:.4f}" if value == 0 or abs(value) >= 0.001 else f"{value:.1e}"

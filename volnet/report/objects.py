@@ -125,8 +125,8 @@ def _panels(row: Mapping[str, str], stack: Stack) -> tuple[Triple, list[Panel]]:
     grid, id = stack.grid, int(row["id"])
     box = Box(*(triple(int(row[f"{axis}{end}"]) for axis in "zyx") for end in (0, 1)))
     size = np.array(grid.voxel_size or (1, 1, 1))
-    side = int(np.clip(1.6 * (box.shape * size).max() / size.min(), *OBJECT_SIDES))
-    image = stack.raw and make_layer(stack.stored, stack.raw, "image")
+    side = int(np.clip(1.6 * (size * box.shape).max() / size.min(), *OBJECT_SIDES))
+    image = make_layer(stack.stored, stack.raw, "image") if stack.raw else None
     sections = MarkedSections(stack.box, grid.voxel_size, image, stack.options.labels.per_section, True)
     voxel = _voxel_of(id, box, stack)
     return voxel, list(sections.panels(voxel, {"": (stack.labels.read, {id: WHOLE})}, side))

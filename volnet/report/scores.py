@@ -7,7 +7,9 @@ from typing import Any
 import numpy as np
 
 from volnet.geometry import Box
+from volnet.metrics.options import USUAL_WORST
 from volnet.metrics.titles import ERROR_SIDES
+from volnet.metrics.tracings import Tracings
 from volnet.metrics.truth import Reader, Truth
 from volnet.report.files import check_target
 from volnet.report.layers import Layer, make_layer
@@ -29,10 +31,54 @@ class ScorePage:
         self.prediction = prediction.name
         self.image = make_layer(prediction, image, "image") if image else None
 
-    def write(self, scores: Mapping[str, Any], segments: Reader | None, truth: Truth, box: Box) -> None:
+    def traced(
+        self, tracings: Tracings | None, segments: Reader | None, most: int | None
+    ) -> "SkeletonPictures | None":
+        if not (tracings and segments):
+            return None
+        sections = MarkedSections(tracings.box, tracings.voxel_size, self.image)
+        return SkeletonPictures(segments, sections, USUAL_WORST if most is None else most)
+
+    def write_run_lengths(
+        self, scores: Mapping[str, Any], box: Box, traced: "SkeletonPictures | None"
+    ) -> None:
+        """The page where there is no truth."""
+        write_page(
+            self.target, "run_lengths.html", scores=scores, prediction=self.prediction, box=box, traced=traced
+        )
+
+    def write(
+        self,
+        scores: Mapping[str, Any],
+        segments: Reader | None,
+        truth: Truth,
+        box: Box,
+        traced: "SkeletonPictures | None",
+    ) -> None:
         named = {"prediction": self.prediction, "truth": truth.labels.name, "box": box, "image": self.image}
         pictures = segments and ErrorPictures(segments, truth, box, self.image)
-        write_page(self.target, "scores.html", scores=scores, pictures=pictures, **named)
+        write_page(self.target, "scores.html", scores=scores, pictures=pictures, traced=traced, **named)
+
+
+@dataclass(frozen=True)
+class SkeletonPictures:
+    """The `most` costly errors of each kind along skeletons are drawn."""
+
+    segments: Reader
+    sections: MarkedSections
+    most: int
+
+    def colours(self, error: Mapping[str, Any]) -> dict[int, str]:
+        return (
+            dict(zip(error["segments"], PARTS, strict=False))
+            if "segments" in error
+            else {error["segment"]: WHOLE}
+        )
+
+    def panels(self, error: Mapping[str, Any]) -> Iterator[Panel]:
+        return self.sections.panels(
+            error["position"], {"Prediction": (self.segments, self.colours(error))}, 2 * SIDE
+        )
 
 
 @dataclass(frozen=True)

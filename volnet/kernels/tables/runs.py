@@ -5,6 +5,7 @@ digits at fixed places for that, as in Demmel and Nguyen's reproducible summatio
 """
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -46,7 +47,7 @@ def _weigh_pairs(
 
 
 @step
-def _add_run(sums: np.ndarray, z: int, y: int, x: int, length: int, paired: int) -> None:
+def _add_run(sums: np.ndarray, z: int, y: int, x: int, length: Any, paired: Any) -> None:
     steps = length * (length - 1) // 2
     xs = length * x + steps
     sums[COUNT] += length
@@ -94,7 +95,7 @@ def add_rows(
             _weigh_pairs(labels, z, y, x0, offsets, weights, paired)
         end = np.uint64(0 if bits else width)  # an unsigned index needs no test for being negative
         while end < np.uint64(width):
-            start, id, total = np.int64(end), ids[end], 0
+            start, id, total = np.int64(end), ids[end], np.int64(0)
             while end < np.uint64(width) and ids[end] == id:
                 total += np.int64(paired[end])
                 end += np.uint64(1)
@@ -142,7 +143,7 @@ def add_reals(image: np.ndarray, runs: np.ndarray, extremes: np.ndarray, digits:
         for _ in range(min(place - digits[at, 0], DIGITS)):
             digits[at, 1], digits[at, 2], digits[at, 3] = 0, digits[at, 1], digits[at, 2]
         digits[at, 0], scale = place, math.ldexp(1.0, -DIGIT_BITS * place)
-        first = second = third = 0
+        first = second = third = np.int64(0)
         for x in range(runs[i, 2]):
             rest = np.float64(values[x]) * scale
             first += np.int32(rest)

@@ -30,7 +30,7 @@ class Cables:
 def read_cables(folder: str, stack: Stack) -> Cables:
     """Skeletons of other labels, or in another unit, are refused: a sample must lie in its objects."""
     by_id: dict[int, tuple[float, int]] = {}
-    inside = []
+    inside: list[bool] = []
     for name, skeleton in read_skeletons(Path(folder)):
         if not name.removeprefix("-").isdecimal():
             raise InputError(

@@ -77,7 +77,7 @@ def _axis_lengths(means: np.ndarray, size: np.ndarray) -> np.ndarray:
 
 
 def _intensities(objects: Parts, voxels: np.ndarray, grid: Grid) -> Columns:
-    columns = {}
+    columns: Columns = {}
     for channel in range(grid.channels):
         low, high = objects.arrays["extremes"][:, channel].T + 0.0  # or a -0 might have come first
         place, *digits = objects.arrays["digits"][:, channel].T
