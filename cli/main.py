@@ -28,6 +28,7 @@ COMMANDS = {
     "view": "Look at volumes in Neuroglancer, or draw their sections.",
     "describe": "Show what a spec, a model or a volume holds.",
     "convert": "Copy volumes into another format.",
+    "import-onnx": "Turn another program's net into a model.",
     "import-znn": "Turn a ZNN net and its checkpoint into a model.",
     "export": "Write a model as ONNX.",
     "bench": "Time volnet against plain PyTorch on this machine.",

@@ -7,7 +7,9 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import torch
 import yaml
+from onnx_samples import perturbed, save_module
 from volnet.cli.main import volnet as group
 
 import volnet
@@ -122,6 +124,9 @@ def run_examples(text, cli, request):
     monkeypatch.chdir(shutil.copytree(given, tmp_path / "page"))
     if "import-znn N4.znn" in text:
         add_znn_files(request.getfixturevalue("shared"))
+    if "import-onnx theirs.onnx" in text:
+        net = torch.nn.Sequential(torch.nn.Conv3d(1, 1, 3, padding=1), torch.nn.InstanceNorm3d(1))
+        save_module("theirs.onnx", perturbed(net), (1, 8, 16, 16))
     for language, code in fenced(text):
         if language == "python":
             with monkeypatch.context() as block:  # a way to do the same, not a next step

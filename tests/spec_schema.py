@@ -9,6 +9,7 @@ from typing import Any, get_args
 from pydantic.json_schema import GenerateJsonSchema
 
 from volnet.fields import AXES, Margin, Section, Size
+from volnet.spec.edges.base import AnyPadding
 from volnet.spec.functions import Activation, Initialiser
 from volnet.spec.load import SHIPPED
 from volnet.spec.nodes import Norm
@@ -66,7 +67,9 @@ class _WithShortForms(GenerateJsonSchema):
         return {"anyOf": [full, {"type": short}]} if "$ref" in full else full
 
     def function_plain_schema(self, schema: Any) -> dict[str, Any]:
-        """Only an axis is validated this way."""
+        """Only an axis and a padding are validated this way."""
+        if schema["function"]["function"] is _validator(AnyPadding):
+            return {"type": ["string", "integer", "array"]}
         return {"enum": [*AXES, "channel", "channels", *range(-4, 4)]}
 
     def model_schema(self, schema: Any) -> dict[str, Any]:

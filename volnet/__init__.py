@@ -23,6 +23,8 @@ _COMMANDS = (
     "describe",
     "evaluate",
     "export",
+    "from_torch",
+    "import_onnx",
     "import_znn",
     "infer",
     "init",

@@ -5,8 +5,11 @@ import random
 
 import torch
 
-from volnet.spec.functions import Activation
 from volnet.spec.load import parse_spec
+
+# A longer list would change the net of every seed.
+ACTIVATIONS = ("linear", "relu", "leaky_relu", "elu", "gelu", "tanh", "soft_sign", "sigmoid")
+ACTIVATIONS += ("forward_sigmoid", "softmax")
 
 
 def net(nodes, edges):
@@ -36,7 +39,7 @@ class _Builder:
         norms = [None, None, "batch"] + ([] if self.local else ["group", "instance"])
         return self.node(
             channels=channels or pick([2, 3, 4]),
-            activation=pick(list(Activation.DEFAULTS)),
+            activation=pick(ACTIVATIONS),
             norm=pick(norms),
             init="gaussian",
         )

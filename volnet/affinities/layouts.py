@@ -21,6 +21,7 @@ ZNN_OFFSETS: Offsets = DEFAULT_OFFSETS[::-1]
 EDGE_LAYOUTS = ("volnet", "waterz", "znn", "elf")
 MAP_LAYOUTS = ("boundary", "interior")
 OBJECTS = "objects"  # two channels: the foreground, and an interior map that parts the objects in it
+CLASSES, UNSTATED = "classes", "unstated"  # what an imported net may say of an output that gives no objects
 LAYOUTS = (*EDGE_LAYOUTS, *MAP_LAYOUTS, OBJECTS)
 
 
@@ -126,6 +127,17 @@ def resolve_layout(
         )
     channels = shape[0] if len(shape) == 4 else 1
     meaning = layout or attrs.get("layout")
+    if meaning == CLASSES:
+        raise InputError(
+            f"{name} holds classes, which do not say where objects part. Segment one channel of a stored "
+            "prediction, as in NAME@c=1 --layout interior, or import the net again with a word for each "
+            "channel, as in --target background,foreground,other."
+        )
+    if meaning == UNSTATED and offsets is None:
+        raise InputError(
+            f"{name} comes from an imported net, and nothing says what its channels mean. Import the net "
+            "again with --target, or give --layout."
+        )
     if meaning == OBJECTS:
         if channels != 2:
             raise InputError(

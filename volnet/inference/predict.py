@@ -16,6 +16,7 @@ from volnet.inference.images.scaling import Scaling, read_normalized
 from volnet.inference.layout import Layout, regrid
 from volnet.inference.memory import default_memory, plan_memory
 from volnet.inference.plan import Plan, best_plan, block_work
+from volnet.inference.stated_patch import PatchLayout
 from volnet.inference.unpadded import unpadded
 from volnet.jobs.executors.local import run_stage
 from volnet.jobs.stages import block_stage
@@ -141,7 +142,7 @@ class Predictor:
         layout, graph, device = self.layout, self.layout.graph, self.transfer.device
         needs = functools.partial(plan_memory, self.network, layout, self.outputs)
         trial = plan = self.plan
-        if needs(plan) > _TRIAL_MEMORY:
+        if needs(plan) > _TRIAL_MEMORY and not graph.patch:
             trial = best_plan(layout, _TRIAL_MEMORY, needs, or_least=True)
         inputs = {
             node: _batch(torch.ones(graph.nodes[node].channels, *size, device=device))
@@ -197,8 +198,10 @@ def predict(
     boxes = {node: Box.of(volumes[node].info.shape) for node in graph.inputs}
     first = graph.inputs[0]
     layout = Layout(graph, boxes, regrid(graph, region or boxes[first], first, graph.outputs[0]))
+    layout = PatchLayout.of(layout)
     needs = functools.partial(plan_memory, network, layout, graph.outputs)
-    plan = best_plan(layout, memory or default_memory(network), needs)
+    memory = memory or default_memory(network)
+    plan = layout.plan() if isinstance(layout, PatchLayout) else best_plan(layout, memory, needs)
     predictor = Predictor(network, layout, volumes, scalings, graph.outputs, plan)
     whole = {node: layout.share(layout.region, node) for node in graph.outputs}
     results = {

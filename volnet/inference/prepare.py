@@ -24,6 +24,7 @@ from volnet.inference.plan import Plan, best_plan, given_plan
 from volnet.inference.predict import Predictor
 from volnet.inference.results import Result
 from volnet.inference.sources import Sources
+from volnet.inference.stated_patch import PatchLayout
 from volnet.jobs.job import Job
 from volnet.jobs.tiling import Tiling
 from volnet.jobs.volume_output import VolumeOutput
@@ -51,7 +52,7 @@ class Planner:
         if job.cluster.scheduler and not job.is_worker and not torch.cuda.is_available():
             runtime = replace(runtime, device="cpu")  # this process only plans, and may lack the workers' GPU
         self.network = loaded.network(runtime)
-        self.layout = replace(sources.layout, graph=self.network.graph)
+        self.layout = PatchLayout.of(replace(sources.layout, graph=self.network.graph))
         self.limit = job.memory_limit(self.options.memory)
         default = default_memory(self.network, job.cluster, runtime.device)
         self.memory = min(job.memory(self.options.memory, default), self.limit)
@@ -66,14 +67,17 @@ class Planner:
         """A new plan, or a refusal if it does not fit."""
         plan = self._blocks(replace(self.layout, grain=grain), workers)
         if (needed := self.needs(plan)) > self.limit:
+            smaller = "" if self.layout.graph.patch else "a smaller --block, or "
             raise InputError(
                 f"A block of {format_shape(plan.tiling.block)} needs {format_bytes(needed)} of memory, and "
-                f"there is {format_bytes(self.limit)}. Give a smaller --block, or more --memory."
+                f"there is {format_bytes(self.limit)}. Give {smaller}more --memory."
             )
         check_tensors(self.network, plan)
         return plan
 
     def _blocks(self, layout: Layout, workers: int) -> Plan:
+        if isinstance(layout, PatchLayout):
+            return layout.plan()
         if layout.graph.block_dependent:
             return _fixed_plan(self.sources.model, self.layout, self.options.block)
         # Voxels that no block writes stay 0, which in a boundary map is an object.

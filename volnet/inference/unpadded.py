@@ -21,7 +21,7 @@ from volnet.spec.windows import Spread
 def unpadded(graph: Graph) -> Graph:
     """A net with the same grids and state dict. It is `graph` itself where there is nothing to gain."""
     sliding = {name: each for name, each in graph.windows.items() if not isinstance(each[0], Spread)}
-    same = {name for name in sliding if getattr(graph.edges[name], "padding", None) == "same"}
+    same = {name for name in sliding if getattr(graph.edges[name], "padding", "valid") != "valid"}
     always_padded = any(max(w.before, w.after) > 0 for name in sliding.keys() - same for w in sliding[name])
     if graph.block_dependent or always_padded or not same:
         return graph

@@ -131,7 +131,7 @@ class Network(nn.Module):
             count = len(x) if norm.training else 2
         else:
             count = node.channels // (node.groups or node.channels)
-        if count * math.prod(x.shape[2:]) == 1:
+        if count * math.prod(x.shape[2 + node.per_section :]) == 1:
             raise InputError(
                 f'node "{name}" has one value at this size, and its {node.norm} norm needs more. '
                 "Use a larger patch or batch, or remove the norm."
@@ -164,6 +164,12 @@ def apply_activation(activation: Activation, x: Tensor, *, in_place: bool = Fals
             return F.elu(x, alpha, in_place and alpha > 0)
         case "gelu", _:
             return F.gelu(x)
+        case "gelu_tanh", _:
+            return F.gelu(x, approximate="tanh")
+        case "silu" | "mish" | "softplus" | "hard_swish", _:
+            return getattr(F, activation.type.replace("_", ""))(x)
+        case "clip", (low, high):
+            return x.clamp(low, high)
         case "tanh", (a, b):
             return x.tanh() if (a, b) == (1, 1) else a * (b * x).tanh()
         case "soft_sign", _:
@@ -209,14 +215,22 @@ def block_means(weight: Tensor, block: Triple) -> Tensor:
 
 def _initial_weight(edge: Weighted, shape: tuple[int, ...], random: torch.Generator) -> Tensor:
     if isinstance(edge, ConvTranspose):
-        fan_in = shape[0] * math.prod(edge.size) / math.prod(edge.stride)
+        fan_in = shape[0] / edge.groups * math.prod(edge.size) / math.prod(edge.stride)
         return _initial_values(edge.init, shape, fan_in, random)
     assert isinstance(edge, Conv)
     values = _initial_values(edge.init, shape, math.prod(shape[1:]), random)
     return block_means(values, edge.repeat).contiguous()
 
 
+class SectionNorm(nn.GroupNorm):
+    """A group norm of each z section alone."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x.transpose(1, 2).flatten(0, 1)).unflatten(0, (len(x), -1)).transpose(1, 2)
+
+
 def _make_norm(node: Node) -> nn.Module:
     if node.norm == "batch":
-        return nn.BatchNorm3d(node.channels)
-    return nn.GroupNorm(node.groups or node.channels, node.channels)  # an instance is a group of one channel
+        return nn.BatchNorm3d(node.channels, node.epsilon)
+    kind = SectionNorm if node.per_section else nn.GroupNorm
+    return kind(node.groups or node.channels, node.channels, node.epsilon)  # an instance is a group of one

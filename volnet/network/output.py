@@ -1,9 +1,10 @@
 """An output that is a model's folder. Neither an input nor a file of the user's is lost in writing it."""
 
 import contextlib
+import json
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from volnet.errors import InputError
 from volnet.files.atomic import DRAFT
@@ -13,9 +14,12 @@ from volnet.files.recipe import Recipe, Stamp
 from volnet.jobs.output import FOREIGN, Output
 from volnet.network.folder import INCOMING, READY, read_file
 from volnet.network.manifest import MANIFEST, SPEC, WEIGHTS, is_model, read_manifest
+from volnet.network.model import Model, read_extra, write_model
 from volnet.volumes import Name
 from volnet.volumes.inputs import input_paths
 from volnet.volumes.partial import Partial
+
+MOMENTA, IMPORT = "momenta.safetensors", "import.json"
 
 
 def model_files(folder: Name) -> list[Path]:
@@ -115,6 +119,32 @@ class ModelOutput(Output):
         taken += [name for name in (INCOMING, READY) if not holds_only(folder / name, [*names, *own])]
         if taken:
             raise InputError(f"{what} its {taken[0]} would be replaced. Move that, or choose another --out.")
+
+
+def write_import(
+    folder: Path,
+    model: Model,
+    recipe: Recipe,
+    inputs: Iterable[Name | None],
+    *,
+    overwrite: bool,
+    files: Mapping[str, bytes] = {},
+    notes: Mapping[str, Any] = {},
+) -> bool:
+    """Write an imported model with its record, which holds any `notes`. False if it was there already."""
+
+    def stamp_of(folder: Path) -> Stamp:
+        stored = json.loads(read_extra(folder, IMPORT) or "{}")
+        return Stamp(stored.get("fingerprint", ""), stored.get("parts", {}))
+
+    record = json.dumps({**vars(recipe.stamp), **notes}, indent=2) + "\n"
+    output = ModelOutput(
+        folder, recipe, stamp_of, overwrite=overwrite, inputs=inputs, extra_files=[MOMENTA, IMPORT]
+    )
+    with output.hold():
+        if not output.finished:
+            write_model(folder, model, {**files, IMPORT: record.encode()})
+    return not output.finished
 
 
 def _remove_if_empty(folder: Path) -> None:

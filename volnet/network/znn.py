@@ -2,7 +2,6 @@
 
 import hashlib
 import itertools
-import json
 import math
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -12,17 +11,16 @@ import numpy as np
 import torch
 
 from volnet.errors import InputError
-from volnet.files.recipe import Recipe, Stamp, fingerprint
+from volnet.files.recipe import Recipe, fingerprint
 from volnet.geometry import format_shape
-from volnet.network.model import Model, check_finite, pack_tensors, read_extra, write_model
+from volnet.network.model import Model, check_finite, pack_tensors
 from volnet.network.module import Network, block_means, state_key
-from volnet.network.output import ModelOutput
+from volnet.network.output import MOMENTA, write_import
 from volnet.spec.dump import dump_spec
 from volnet.spec.znn.options import Options
 from volnet.spec.znn.translate import Translation
 from volnet.volumes import Name
 
-MOMENTA, RECORD = "momenta.safetensors", "import.json"
 STDIO_GROUP = "processing/znn/train/network"
 # A checkpoint repeats each group's options. These change what the same weights compute.
 _STRUCTURE = ("type", "input", "output", "function", "function_args", "size", "stride", "offset", "dense")
@@ -108,14 +106,8 @@ class Import:
         momenta = [hashlib.sha256(content).hexdigest() for content in files.values()]
         values = {"weights": model.digest(), "spec": dump_spec(spec), "edge": edge, "momenta": momenta}
         recipe = Recipe("import-znn", 1, values=values, version_1=fingerprint(*values.values()))
-        record = json.dumps(vars(recipe.stamp) | {"left_out": self.left_out}, indent=2) + "\n"
-        output = ModelOutput(
-            folder, recipe, _stamp, overwrite=overwrite, inputs=inputs, extra_files=[MOMENTA, RECORD]
-        )
-        with output.hold():
-            if not output.finished:
-                write_model(folder, model, files | {RECORD: record.encode()})
-        return not output.finished
+        notes = {"left_out": self.left_out}
+        return write_import(folder, model, recipe, inputs, overwrite=overwrite, files=files, notes=notes)
 
 
 def decode_filters(filters: np.ndarray) -> np.ndarray:
@@ -153,8 +145,3 @@ def _fits(stored: object, shape: tuple[int, ...]) -> bool:
     if not isinstance(stored, h5py.Dataset) or stored.dtype.kind not in "fiu":
         return False
     return stored.shape == shape or (len(shape) == 1 and stored.size == math.prod(shape))
-
-
-def _stamp(folder: Path) -> Stamp:
-    record = json.loads(read_extra(folder, RECORD) or "{}")
-    return Stamp(record.get("fingerprint", ""), record.get("parts", {}))

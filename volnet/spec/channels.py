@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable
 
 from volnet.fields import SpecError
-from volnet.spec.edges import Reduce, Weighted
+from volnet.spec.edges import PRelu, Reduce, Weighted
 from volnet.spec.wiring import Wiring
 
 
@@ -14,7 +14,8 @@ class _Counts:
     def __init__(self, net: Wiring) -> None:
         self.net = net
         self.nodes = {name: node.channels for name, node in net.nodes.items()}
-        self.made = {name: edge.channels for name, edge in net.edges.items() if isinstance(edge, Weighted)}
+        weighted = {name: edge for name, edge in net.edges.items() if isinstance(edge, Weighted)}
+        self.made = {name: edge.channels for name, edge in weighted.items() if not isinstance(edge, PRelu)}
         self.sharers: dict[str, list[str]] = {}
         for name in self.made:
             self.sharers.setdefault(net.owner(name), []).append(name)
@@ -102,7 +103,14 @@ def infer_channels(net: Wiring, of_output: Callable[[str], int]) -> tuple[dict[s
             raise SpecError(
                 ("nodes", node), f'Nothing says how many channels node "{node}" has. Give it "channels: N".'
             )
-    for name in counts.made:
+    for name, made in counts.made.items():
+        groups, taken = getattr(net.edges[name], "groups", 1), counts.nodes[net.edges[name].source]
+        if taken % groups or made % groups:
+            raise SpecError(
+                ("edges", name, "groups"),
+                f'edge "{name}" takes {taken} channels to {made}, which do not split into {groups} groups. '
+                'Give "groups" a divisor of both.',
+            )
         owner = net.owner(name)
         ours, theirs = ((counts.nodes[net.edges[each].source], counts.made[each]) for each in (name, owner))
         if ours != theirs:

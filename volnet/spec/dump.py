@@ -53,7 +53,7 @@ def network_section(graph: Graph) -> dict[str, Any]:
     return {
         "nodes": {name: _node_line(graph, name) for name in (*graph.inputs, *inner, *graph.outputs)},
         "edges": {name: _edge_line(edge) for name, edge in graph.edges.items()},
-    }
+    } | ({"patch": list(graph.patch), "halo": list(graph.halo)} if graph.patch else {})
 
 
 def _node_line(graph: Graph, name: str) -> _Line:
@@ -68,7 +68,8 @@ def _node_line(graph: Graph, name: str) -> _Line:
 def _edge_line(edge: Edge) -> _Line:
     full = edge.model_dump(mode="json", by_alias=True)
     changed = edge.model_dump(mode="json", by_alias=True, exclude_defaults=True)
-    line = _Line({key: full[key] for key in ("type", "from", "to", "size") if key in full} | changed)
+    line = _Line({key: full[key] for key in ("type", "from", "to")})
+    line |= ({"size": changed["size"]} if "size" in changed else {}) | changed
     if isinstance(edge, Strided):
         line["stride"] = full["stride"]
         if edge.stride == edge.size:

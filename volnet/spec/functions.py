@@ -55,6 +55,12 @@ class Activation(_Function):
         "leaky_relu": (0.01,),  # the slope below 0
         "elu": (1.0,),
         "gelu": (),
+        "gelu_tanh": (),  # its approximation
+        "silu": (),
+        "mish": (),
+        "softplus": (),
+        "hard_swish": (),
+        "clip": (0.0, 1.0),
         "tanh": (1.0, 1.0),  # a * tanh(b * x)
         "soft_sign": (),
         "sigmoid": (),
@@ -66,6 +72,7 @@ class Activation(_Function):
         "identity": "linear",
         "rectify_linear": "relu",
         "leakyrelu": "leaky_relu",
+        "swish": "silu",
         "softsign": "soft_sign",
         "logistic": "sigmoid",
         "logistics": "sigmoid",

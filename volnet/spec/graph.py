@@ -7,7 +7,7 @@ from volnet.errors import InputError, did_you_mean
 from volnet.fields import AXES, LARGEST, SpecError
 from volnet.geometry import Triple, format_shape, triple
 from volnet.spec.channels import infer_channels
-from volnet.spec.edges import ONE, Conv, Edge, Reduce, Softmax, Weighted
+from volnet.spec.edges import ONE, Edge, PRelu, Reduce, Resize, Softmax, Weighted
 from volnet.spec.fit import Fit, combination
 from volnet.spec.nodes import Node
 from volnet.spec.patches import Patches, nearest_sizes
@@ -20,7 +20,8 @@ Shapes = dict[str, Shape]
 class Graph(Wiring):
     """Raises `SpecError` unless the nodes and edges make a net that can run.
 
-    `output_channels` is asked about outputs whose channels do not follow from the graph.
+    `output_channels` is asked about outputs whose channels do not follow from the graph. A net with a
+    `patch` is only ever run at that size, and a `halo` of each patch is dropped.
     """
 
     def __init__(
@@ -28,8 +29,11 @@ class Graph(Wiring):
         nodes: Mapping[str, Node],
         edges: Mapping[str, Edge],
         output_channels: Callable[[str], int] = lambda node: 0,
+        patch: Triple | None = None,
+        halo: Triple = (0, 0, 0),
     ) -> None:
         super().__init__(nodes, edges)
+        self.patch, self.halo = patch, halo
         channels, self._delivered = infer_channels(self, output_channels)
         self._dilations: dict[str, Triple] = {}
         for name in self.nodes:
@@ -40,9 +44,9 @@ class Graph(Wiring):
         self.windows = self.fit.windows
         self.edges.update(self.fit.crops)
         for name, edge in self.edges.items():
-            if isinstance(edge, Conv) and edge.share:
-                repeat = getattr(edges[edge.share], "repeat", ONE)
-                self.edges[name] = edge.model_copy(update={"repeat": repeat})
+            if isinstance(edge, Weighted) and edge.share:
+                owner = edges[edge.share].model_dump(include={"repeat", "groups"})
+                self.edges[name] = edge.model_copy(update=owner)
 
     def dilation(self, edge: str) -> Triple:
         """The spacing of an edge's window: its own dilation times that of the node that it reads."""
@@ -52,14 +56,14 @@ class Graph(Wiring):
         return self._dilations[node]
 
     def is_convolved(self, node: str) -> bool:
-        return any(isinstance(self.edges[edge], Weighted) for edge in self.into(node))
+        edges = (self.edges[name] for name in self.into(node))
+        return any(isinstance(edge, Weighted) and not isinstance(edge, PRelu) for edge in edges)
 
     def weight_shape(self, name: str) -> tuple[int, ...]:
         """The shape of a convolution's weights, as PyTorch lays them out."""
         edge = self.edges[name]
         assert isinstance(edge, Weighted)
-        ends = (self._delivered[name], self.nodes[edge.source].channels)
-        return (*(ends if isinstance(edge, Conv) else ends[::-1]), *edge.size)
+        return edge.weight_shape(self.nodes[edge.source].channels, self._delivered[name])
 
     def edge_shape(self, name: str, source: Sequence[int]) -> Shape:
         """The `(c, z, y, x)` that an edge delivers, given the shape of the node that it reads."""
@@ -114,7 +118,9 @@ class Graph(Wiring):
         for name, edge in self.edges.items():
             if isinstance(edge, Reduce) and (axes := [AXES[axis] for axis in sorted(edge.axes) if axis]):
                 parts.append(f'the reduce over {",".join(axes)} of edge "{name}"')
-        return parts
+            if isinstance(edge, Resize):
+                parts.append(f'the resize of edge "{name}"')
+        return parts or ["the net's stated patch"] * bool(self.patch)
 
     def check_names(self, given: Mapping[str, object], role: str) -> None:
         """Refuse names that are not those of an `input`, an `output`, or an `edge or node`."""

@@ -85,8 +85,13 @@ def build_spec(root: Keys, path: Path, typed: Collection[str] = ()) -> Spec:
         parsed = validate(root)
     with _located(root, "network"):
         net = parsed.network.expanded()
-        graph = Graph(net.nodes, net.edges, lambda output: parsed.target.of(output).channels)
+        graph = Graph(
+            net.nodes, net.edges, lambda output: parsed.target.of(output).channels, net.patch, net.halo
+        )
         check_fits_in_memory(graph)
+    with _located(root, "network", "patch"):
+        if net.patch:
+            graph.patches.check(net.patch)
     _check_names(root, parsed, graph)
     with _located(root, "train", "patch"):
         if parsed.train.patch:
@@ -175,6 +180,13 @@ def _changed(old: Any, steps: list[str], value: Any, where: str) -> Any:
 
 def _check_names(root: Keys, parsed: SpecFile, graph: Graph) -> None:
     """Refuse the nodes and edges that other sections name, unless the net has them."""
+    for node in graph.inputs:
+        scaling, channels = parsed.data.normalization(node), graph.nodes[node].channels
+        if (count := max(len(scaling.mean), len(scaling.std))) not in (1, channels):
+            raise InputError(
+                f'{root.locate(("data",))}: The scaling has {count} means or deviations, and input "{node}" '
+                f"has {channels} channel{'s' * (channels > 1)}. Give one, or one for each channel."
+            )
     named: list[tuple[Place, Any, str]] = [
         (("target", "outputs"), parsed.target.outputs, "output"),
         (("data", "normalize_inputs"), parsed.data.normalize_inputs, "input"),

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from volnet.fields import Axis, Count, Section, Word, inferred, plain_word
 from volnet.spec.functions import Activation, Initialiser
@@ -28,6 +28,10 @@ class Node(Section):
     norm: Norm = None
     groups: Count | None = None
     """The groups of channels for `norm: group`. By default, the largest divisor of `channels` up to 8."""
+    epsilon: float = Field(default=1e-5, gt=0)
+    """What the norm adds to the variance."""
+    per_section: bool = False
+    """Makes a group or instance norm treat each z section alone, as a 2D net's does."""
     activation: Activation = Activation(type="linear")
     dense: bool = False
     """Ends the dilation that `dilate_after` began: edges from this node are not dilated."""
@@ -42,6 +46,8 @@ class Node(Section):
             raise ValueError('"axis" has a meaning only with "combine: concat"')
         if self.groups and self.norm != "group":
             raise ValueError('"groups" has a meaning only with "norm: group"')
+        if self.per_section and self.norm not in ("group", "instance"):
+            raise ValueError('"per_section" has a meaning only with "norm: group" or "norm: instance"')
         return self
 
     def joins(self, axis: int) -> bool:

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Self
 from pydantic import BeforeValidator, Field, ValidationError, model_validator
 
 from volnet.errors import did_you_mean
-from volnet.fields import Place, Section, SpecError
+from volnet.fields import Margin, Place, Section, Size, SpecError
 from volnet.spec.edges import EDGE_TYPES, AnyEdge
 from volnet.spec.nodes import Node
 from volnet.spec.targets import DEFAULT_TARGETS, AnyTargets
@@ -30,18 +30,24 @@ class Net(Section):
     nodes: Annotated[dict[Name, Annotated[Node, Blank]], Blank] = Field(default_factory=dict)
     edges: Annotated[dict[Name, AnyEdge], Blank] = Field(default_factory=dict)
     unet: Annotated[UNet | None, Blank] = None
+    patch: Size | None = None
+    """The one size of output that inference runs the net at, for a net that sees its whole patch."""
+    halo: Margin = (0, 0, 0)
+    """The voxels that inference drops at each side of that patch."""
 
     @model_validator(mode="after")
     def _one_or_the_other(self) -> Self:
         if self.unet and (self.nodes or self.edges):
             raise ValueError('Give either "unet", or "nodes" and "edges"')
+        if any(2 * halo >= size for halo, size in zip(self.halo, self.patch or (1, 1, 1), strict=True)):
+            raise ValueError('"halo" needs a "patch" beside it that is more than twice as large')
         return self
 
     def expanded(self) -> "Net":
         if not self.unet:
             return self
         nodes, edges = self.unet.expand()
-        return Net.model_validate({"nodes": nodes, "edges": edges})
+        return Net.model_validate({"nodes": nodes, "edges": edges, "patch": self.patch, "halo": self.halo})
 
 
 class SpecFile(Section):

@@ -16,7 +16,7 @@ def summarise(spec: Spec, patch: Triple | None = None) -> dict[str, Any]:
 
     Facts about patches are None for a net whose output is reduced over space.
     """
-    graph, patch = spec.graph, patch or spec.train.patch
+    graph, patch = spec.graph, patch or spec.graph.patch or spec.train.patch
     reduced = not all(length.slope for node in graph.outputs for length in graph.fit.lengths[node])
     patches = None if reduced and not patch else graph.patches
     sizes = patches.input_sizes(patch or patches.smallest) if patches else None

@@ -98,7 +98,7 @@ class Wiring:
                 f'edge "{name}" shares "{wanted}", which is not a {edge.type} with weights of its own. '
                 "Name the edge that holds the weights.",
             )
-        for key in ("size", "repeat", "frozen"):
+        for key in ("size", "repeat", "groups", "frozen"):
             ours, theirs = getattr(edge, key, None), getattr(owner, key, None)
             if ours != theirs and key in edge.model_fields_set:
                 raise SpecError(

@@ -81,14 +81,18 @@ def _sample(volume: Volume) -> Volume:
 
 
 def _refuse_unscaled(model: Model, node: str, volume: Volume) -> None:
-    """A ZNN net that came without its config. ZNN's preprocessing leaves a mean magnitude of 1 at most."""
+    """A net that was imported without its scaling. Scaled images have a mean magnitude near 1."""
     as_imported = model.normalization[node] == Normalization(method="none")  # training adds a dtype
-    if not as_imported or model.outputs or model.spec.train.optimizer.type != "znn":
+    from_znn = as_imported and not model.outputs and model.spec.train.optimizer.type == "znn"
+    if not from_znn and model.normalization[node].method != "unknown":
         return
     if 10 < (typical := np.abs(_sample(volume).read(), dtype=float).mean()) < np.inf:
+        trained, lacking, flag = ("ZNN gave its nets", "a config", "--config")
+        if not from_znn:
+            trained, lacking, flag = ("most nets are trained on", "a scaling", "--normalize")
         raise InputError(
-            f"{volume.name} has values of about {typical:.0f}, where ZNN gave its nets values near 0. This "
-            "model was imported without a config, so it does not scale them. Import it again with --config, "
+            f"{volume.name} has values of about {typical:.0f}, where {trained} values near 0. This model was "
+            f"imported without {lacking}, so it does not scale them. Import it again with {flag}, "
             "or add --normalize none to use the values as they are."
         )
 

@@ -9,12 +9,13 @@ import numpy as np
 from volnet.errors import InputError
 from volnet.geometry import Box
 from volnet.inference.images.defects import runs
+from volnet.inference.images.percentiles import percentiles
 from volnet.inference.images.repairs import Repairs
-from volnet.inference.images.statistics import Statistics, read_finite, section_statistics, tiles
+from volnet.inference.images.statistics import Statistics, read_finite, read_mask, section_statistics, tiles
 from volnet.inference.images.survey import survey
 from volnet.progress import Progress, Update, silent
 from volnet.spec.normalization import Normalization
-from volnet.volumes import View, Volume, read_padded
+from volnet.volumes import View, Volume, VolumeInfo, read_padded
 
 # What programs multiply 8-bit values by when they save them in a wider type.
 _WIDENINGS = {"uint16": (1, 257, 256), "float32": (1, 1 / 255), "float64": (1, 1 / 255)}
@@ -35,6 +36,7 @@ class Scaling:
     repairs: Repairs | None = None
     fades: bool = field(default=False, compare=False)
     """As in `Survey`, for a model's summary of its training images."""
+    clip: tuple[float, float] | None = None
 
     def apply(self, values: np.ndarray, z: int) -> np.ndarray:
         """A new float32 array from `(c, z, y, x)` values whose first section is the volume's `z`."""
@@ -48,7 +50,14 @@ class Scaling:
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Scaling":
         repairs = Repairs.from_json(stored["repairs"]) if stored.get("repairs") else None
-        return cls(np.array(stored["centre"]), np.array(stored["gain"]), stored["first"], repairs)
+        clip = stored.get("clip") and tuple(stored["clip"])
+        return cls(np.array(stored["centre"]), np.array(stored["gain"]), stored["first"], repairs, clip=clip)
+
+    def followed_by(self, normalization: Normalization) -> "Scaling":
+        """With a normalisation's last steps. A blank section, which has no gain, stays 0."""
+        mean, std = (np.array(each)[:, None] for each in (normalization.mean, normalization.std))
+        centre, gain = np.broadcast_arrays(self.centre + mean * _gain(self.gain), self.gain / std)
+        return replace(self, centre=centre, gain=gain, clip=normalization.clip)
 
 
 def measure_scaling(
@@ -63,15 +72,23 @@ def measure_scaling(
 
     `needed` bounds the boxes that will be read. It spares reading other sections, and changes no value.
     """
+    return _measured(volume, normalization, mask, needed, progress).followed_by(normalization)
+
+
+def _measured(
+    volume: Volume, normalization: Normalization, mask: Volume | None, needed: Box | None, progress: Progress
+) -> Scaling:
     depth = volume.info.shape[0]
     if not normalization.measured:
         factor = _unit_factor(volume, normalization.dtype, progress)
         low, high = normalization.range or (-1, 1)
         return Scaling(np.full((1, 1), (low + high) / 2 / factor), np.full((1, 1), factor * 2 / (high - low)))
+    start, stop = (0, depth) if needed is None else (needed.start[0], needed.stop[0])
+    mirrored = range(max(min(start, 2 * depth - stop), 0), min(max(stop, -start), depth))
     if normalization.method == "section":
-        start, stop = (0, depth) if needed is None else (needed.start[0], needed.stop[0])
-        mirrored = range(max(min(start, 2 * depth - stop), 0), min(max(stop, -start), depth))
         return _section_scaling(volume, mirrored, mask, progress)
+    if normalization.percentiles:
+        return _percentile_scaling(volume, normalization, mirrored, mask, progress)
     statistics = section_statistics(volume, range(depth), mask, progress)
     if mask is not None and not statistics.count.any():
         raise _empty_mask(volume, mask)
@@ -99,7 +116,18 @@ def repaired_scaling(
     if not normalization.measured:
         fixed = measure_scaling(volume, normalization, progress=progress)
         centre, gain = (np.broadcast_to(each, found.gain.shape) for each in (fixed.centre, fixed.gain))
-        return Scaling(centre, gain, repairs=repairs)
+        return Scaling(centre, gain, repairs=repairs, clip=fixed.clip)
+    if normalization.percentiles:
+
+        def imaged(box: Box) -> np.ndarray:
+            return read_mask(mask, box) & ~repairs.outside(volume, box)
+
+        within = View(volume, VolumeInfo(volume.info.shape, np.dtype(bool)), imaged)
+        raw = _percentile_scaling(volume, normalization, range(volume.info.shape[0]), within, progress)
+        gain, shift = (
+            (np.ones_like(found.gain), 0) if normalization.per_section else (found.gain, found.shift)
+        )
+        return Scaling(raw.centre * gain + shift, raw.gain / gain, 0, repairs).followed_by(normalization)
     statistics = found.statistics
     if mask is not None and not (statistics.count.any() or found.blank or repairs.lost.any()):
         raise _empty_mask(volume, mask)
@@ -107,7 +135,8 @@ def repaired_scaling(
     if normalization.method == "section" and len(seen := np.flatnonzero(statistics.count[0])):
         nearest = seen[np.searchsorted(seen, range(len(repairs.lost))).clip(0, len(seen) - 1)]
         centre, spread = statistics.mean[:, nearest], statistics.deviation[:, nearest]
-    return Scaling(centre * found.gain + found.shift, _gain(spread * found.gain), 0, repairs, found.fades)
+    scaling = Scaling(centre * found.gain + found.shift, _gain(spread * found.gain), 0, repairs, found.fades)
+    return scaling.followed_by(normalization)
 
 
 def read_normalized(
@@ -117,8 +146,10 @@ def read_normalized(
 
     def scaled(inside: Box) -> np.ndarray:
         if scaling.repairs:
-            return scaling.repairs.read(volume, inside, scaling.centre, scaling.gain)
-        return scaling.apply(read_finite(volume, inside), inside.start[0])
+            values = scaling.repairs.read(volume, inside, scaling.centre, scaling.gain)
+        else:
+            values = scaling.apply(read_finite(volume, inside), inside.start[0])
+        return values.clip(*scaling.clip) if scaling.clip else values
 
     info = volume.info.replace(dtype=np.float32, channels=volume.info.channels or 1)
     return read_padded(View(volume, info, scaled), box, mode)
@@ -140,6 +171,22 @@ def _section_scaling(volume: Volume, sections: range, mask: Volume | None, progr
         whole = section_statistics(volume, sections[start:stop], None, progress)
         mean[:, start:stop], deviation[:, start:stop] = whole.mean, whole.deviation
     return Scaling(mean, _gain(deviation), sections.start)
+
+
+def _percentile_scaling(
+    volume: Volume, normalization: Normalization, sections: range, mask: Volume | None, progress: Progress
+) -> Scaling:
+    """A section that the mask misses is measured whole."""
+    wanted, whole, found = normalization.percentiles or (), volume.info.box, []
+    boxes = [Box.of((1, *whole.shape[1:]), (z, 0, 0)) for z in sections]
+    for box in boxes if normalization.per_section else [whole]:
+        if (ends := percentiles(volume, box, wanted, mask, progress)) is None:
+            if mask and not normalization.per_section:
+                raise _empty_mask(volume, mask)
+            ends = percentiles(volume, box, wanted, None, progress)
+        found.append(ends)
+    low, high = np.array(found).T
+    return Scaling(low, _gain(high - low), sections.start * normalization.per_section)
 
 
 def _empty_mask(volume: Volume, mask: Volume) -> InputError:

@@ -44,6 +44,11 @@ class Stack:
     ) -> None:
         model = loaded.model
         self.loaded, self.given, self.options = loaded, given, options
+        if options.normalize == "model" and any(n.method == "unknown" for n in model.normalization.values()):
+            raise InputError(
+                f"{loaded.name} was imported without saying how its input is scaled. Import it again with "
+                "--normalize, or add --normalize none to use the values as they are."
+            )
         self.image = given.images[model.spec.graph.inputs[0]]
         self.resampling = None if options.ignore_voxel_size else Resampling.if_needed(model, given)
         if self.resampling and options.about_fragments:

@@ -6,6 +6,7 @@ from typing import Any
 from volnet.fields import by_type
 from volnet.spec.edges.base import EDGE_TYPES, ONE, Context, Edge, Padding, Weighted
 from volnet.spec.edges.sliding import AveragePool, Conv, ConvTranspose, MaxFilter, MaxPool, Strided, Upsample
+from volnet.spec.edges.foreign import Pad, PRelu, Resize
 from volnet.spec.edges.basic import Crop, Dropout, Identity, Reduce, Softmax
 
 AnyEdge: Any = by_type(EDGE_TYPES.values())

@@ -5,9 +5,10 @@ Specs are read without PyTorch, so only `apply` may import it.
 
 from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple
 
-from pydantic import Field
+from pydantic import Field, PlainValidator, TypeAdapter, ValidationError
 
-from volnet.fields import Count, Section, Size, Word, inferred
+from volnet.errors import did_you_mean
+from volnet.fields import LARGEST, Count, Margin, Section, Size, Word, inferred, plain_word
 from volnet.geometry import Triple
 from volnet.spec.functions import Initialiser
 from volnet.spec.windows import Window
@@ -20,6 +21,22 @@ EDGE_TYPES: dict[str, type["Edge"]] = {}
 """Each class that gives `type` a value of its own, by that value."""
 
 Padding = Annotated[Literal["valid", "same"], Word]
+_Ends = Annotated[int, Field(ge=-LARGEST, le=LARGEST)]
+_PADDINGS: TypeAdapter[Any] = TypeAdapter(tuple[Margin, tuple[_Ends, _Ends, _Ends]] | Margin)
+
+
+def _any_padding(value: Any) -> Any:
+    if (word := plain_word(value)) in ("valid", "same"):
+        return word
+    try:
+        return _PADDINGS.validate_python(value)
+    except ValidationError:
+        hint = did_you_mean(str(word), ["valid", "same"])
+        raise ValueError(f"{hint} Or give voxels as z,y,x, or as [[z,y,x], [z,y,x]] for each end") from None
+
+
+AnyPadding = Annotated[Any, PlainValidator(_any_padding)]
+"""A `Padding`, or the voxels at both ends, or those before and those after."""
 
 
 class Context(NamedTuple):
@@ -30,12 +47,16 @@ class Context(NamedTuple):
     training: bool = False
     kernel: Any = None
 
+    @property
+    def widths(self) -> list[int]:
+        """The windows' padding, as PyTorch's `pad` takes it."""
+        return [width for window in reversed(self.windows) for width in (window.before, window.after)]
+
     def pad(self, x: "Tensor", value: float = 0.0) -> "Tensor":
         """Pad as the windows ask."""
         import torch.nn.functional as F
 
-        widths = [width for window in reversed(self.windows) for width in (window.before, window.after)]
-        return F.pad(x, widths, value=value) if any(widths) else x
+        return F.pad(x, self.widths, value=value) if any(self.widths) else x
 
 
 class Edge(Section):
@@ -77,7 +98,13 @@ class Weighted(Edge):
     """The edge whose weights this one uses."""
     frozen: bool = False
     """Training leaves the weights as they are."""
-    padding: Padding = "valid"
+    padding: AnyPadding = "valid"
+    groups: Count = 1
+    """Splits the channels into so many groups, each of which is convolved alone."""
+
+    def weight_shape(self, inputs: int, outputs: int) -> tuple[int, ...]:
+        """As PyTorch lays the weights out, for these counts of channels."""
+        return outputs, inputs // self.groups, *self.size
 
 
 def trim(x: "Tensor", margins: list[tuple[int, int]]) -> "Tensor":

@@ -1,13 +1,13 @@
 """The edges that slide a window: convolutions, pooling, filters and upsampling."""
 
 import math
-from typing import TYPE_CHECKING, Annotated, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import model_validator
 
 from volnet.fields import Size, Word, inferred
 from volnet.geometry import Triple, triple
-from volnet.spec.edges.base import ONE, Context, Edge, Padding, Weighted, trim
+from volnet.spec.edges.base import ONE, AnyPadding, Context, Edge, Weighted, trim
 from volnet.spec.windows import Spread, Window
 
 if TYPE_CHECKING:
@@ -37,9 +37,13 @@ class Dilated(Edge):
         return triple(a * b for a, b in zip(inherited, self.dilation, strict=True))
 
 
-def sliding(size: Triple, dilation: Triple, stride: Triple, padding: str) -> list[Window]:
-    make = Window.same if padding == "same" else Window
-    return [make((k - 1) * d + 1, s) for k, d, s in zip(size, dilation, stride, strict=True)]
+def sliding(
+    size: Triple, dilation: Triple, stride: Triple, padding: Any, kind: type[Window] = Window
+) -> list[Window]:
+    spans = [(k - 1) * d + 1 for k, d in zip(size, dilation, strict=True)]
+    if isinstance(padding, str):
+        return list(map(kind.same if padding == "same" else kind, spans, stride))
+    return list(map(kind, spans, stride, *(padding if len(padding) == 2 else (padding, padding))))
 
 
 class Conv(Dilated, Weighted):
@@ -66,7 +70,7 @@ class Conv(Dilated, Weighted):
         padding = [window.before for window in context.windows]
         if padding != [window.after for window in context.windows]:
             x, padding = context.pad(x), [0, 0, 0]
-        return F.conv3d(x, context.kernel, stride=self.stride, padding=padding, dilation=context.dilation)
+        return F.conv3d(x, context.kernel, None, self.stride, padding, context.dilation, self.groups)
 
 
 class ConvTranspose(Weighted, Strided):
@@ -78,16 +82,20 @@ class ConvTranspose(Weighted, Strided):
     def _leaves_no_gaps(self) -> Self:
         if any(k < s for k, s in zip(self.size, self.stride, strict=True)):
             raise ValueError(f'"stride" {list(self.stride)} leaves gaps. Make "size" at least as large')
+        if not all(0 <= n <= w.span - w.stride for w in self.windows(ONE) for n in (w.before, w.after)):
+            raise ValueError('"padding" can be from 0 to "size" less "stride". Take more off with a crop')
         return self
 
+    def weight_shape(self, inputs: int, outputs: int) -> tuple[int, ...]:
+        return inputs, outputs // self.groups, *self.size
+
     def windows(self, dilation: Triple) -> list[Window]:
-        make = Spread.same if self.padding == "same" else Spread
-        return [make(k, s) for k, s in zip(self.size, self.stride, strict=True)]
+        return sliding(self.size, ONE, self.stride, self.padding, Spread)
 
     def apply(self, x: "Tensor", context: Context) -> "Tensor":
         import torch.nn.functional as F
 
-        whole = F.conv_transpose3d(x, context.kernel, stride=self.stride)
+        whole = F.conv_transpose3d(x, context.kernel, stride=self.stride, groups=self.groups)
         return trim(whole, [(window.before, window.after) for window in context.windows])
 
 
@@ -114,7 +122,7 @@ class MaxFilter(Dilated):
 
     type: Literal["max_filter"] = "max_filter"
     size: Size
-    padding: Padding = "valid"
+    padding: AnyPadding = "valid"
 
     def windows(self, dilation: Triple) -> list[Window]:
         return sliding(self.size, dilation, ONE, self.padding)
@@ -126,8 +134,10 @@ class MaxFilter(Dilated):
 
 
 class _Pool(Strided):
+    padding: AnyPadding = "valid"
+
     def windows(self, dilation: Triple) -> list[Window]:
-        return sliding(self.size, ONE, self.stride, "valid")
+        return sliding(self.size, ONE, self.stride, self.padding)
 
 
 class MaxPool(_Pool):
@@ -138,16 +148,21 @@ class MaxPool(_Pool):
     def apply(self, x: "Tensor", context: Context) -> "Tensor":
         import torch.nn.functional as F
 
-        return F.max_pool3d(x, self.size, self.stride)
+        return F.max_pool3d(context.pad(x, -math.inf), self.size, self.stride)
 
 
 class AveragePool(_Pool):
     """The mean of each window, which is never dilated."""
 
     type: Literal["average_pool"] = "average_pool"
+    count_padding: bool = True
+    """Whether the zeros of the padding count towards the mean."""
 
     def apply(self, x: "Tensor", context: Context) -> "Tensor":
         import torch.nn.functional as F
 
         exact = x if x.dtype.itemsize >= 4 else x.float()  # the CPU has no average pooling in bf16
-        return F.avg_pool3d(exact, self.size, self.stride).to(x.dtype)
+        means = F.avg_pool3d(context.pad(exact), self.size, self.stride)
+        if not self.count_padding:
+            means = means / F.avg_pool3d(context.pad(exact.new_ones(1, *x.shape[2:])), self.size, self.stride)
+        return means.to(x.dtype)
