@@ -51,7 +51,7 @@ def _squares(sample: np.ndarray, axes: Sequence[int]) -> Squares:
     graded = np.count_nonzero(np.bincount(sample[0].ravel()[::7])) > 8
     inside, squares = sample.any(axis=0) | (not graded), {}
     for i, j in itertools.combinations(axes, 2):
-        used = inside.copy()
+        used = np.array(inside)
         for axis in (i, j):
             flat, stride = used.reshape(-1), math.prod(sample.shape[axis + 3 :])
             flat[:-stride] &= flat[stride:].copy()

@@ -39,7 +39,7 @@ def _home(graph: Adjacency, a: int, b: int) -> int:
 
 
 @step
-def ends_of(graph: Adjacency, edge: int) -> tuple[int, int]:
+def ends_of(graph: Adjacency, edge: int) -> tuple[np.int64, np.int64]:
     return np.int64(graph.ends[at(2 * edge)]), np.int64(graph.ends[at(2 * edge + 1)])
 
 

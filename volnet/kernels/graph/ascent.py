@@ -61,7 +61,7 @@ def _stop_in_voids(lines: np.ndarray, best: np.ndarray, pointers: np.ndarray, st
                 place = voxel % period
                 for k in range(-LOOKOUT, LOOKOUT + 1):
                     if 0 <= place + k * stride < period:
-                        fades |= np.uint8(best[at(voxel + k * stride)] - 1) < 254
+                        fades |= 0 < best[at(voxel + k * stride)] < 255
             if not fades:
                 pointers[at(voxel)] = voxel
 

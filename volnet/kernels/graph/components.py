@@ -34,8 +34,9 @@ def _between(word: int, start: int, stop: int) -> int:
 def _find_runs(table: np.ndarray, size: int, area: int, width: int, masked: bool) -> int:
     """Remove the links that leave the volume or the mask, and count the runs."""
     inside = table[INSIDE]
-    for axis, (stride, period) in enumerate(((area, size), (width, area), (np.int64(1), width))):
-        links = table[axis]
+    lengths = size, area, width, 1
+    for axis in (Z, Y, X):
+        links, period, stride = table[axis], lengths[axis], lengths[axis + 1]
         for start in range(0, size, period):
             for word in range(start >> 6, (start + stride + 63) >> 6):
                 links[at(word)] &= ~_between(word, start, start + stride)

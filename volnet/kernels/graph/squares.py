@@ -12,7 +12,7 @@ def odd_sides(
     a: np.ndarray, a2: np.ndarray, b: np.ndarray, b2: np.ndarray, used: np.ndarray
 ) -> tuple[int, int]:
     """Over the `used` squares, the squared gaps above each one's weakest side, and below its strongest."""
-    weak = strong = 0
+    weak = strong = np.int64(0)
     for first in range(0, len(used), _PIECE):
         low = high = np.int32(0)
         for place in range(first, min(first + _PIECE, len(used))):
@@ -24,4 +24,4 @@ def odd_sides(
             below = np.uint8((max(high_a, high_b) - max(one, other)) * used[i])
             low, high = np.int32(low + np.int32(above * above)), np.int32(high + np.int32(below * below))
         weak, strong = weak + low, strong + high
-    return weak, strong
+    return int(weak), int(strong)
