@@ -112,7 +112,7 @@ def _segment_arrays(affinities: Any, options: SegmentOptions) -> np.ndarray | di
     method = options.method_for(volume)
     thresholds = options.thresholds_for(volume, method)
     cuts = cuts_in_memory(edges, method, thresholds, mask=mask, fragments=fragments)
-    labels = {cut.threshold: cut.labels() for cut in cuts}
+    labels = {cut.threshold: cut.labels(last=cut.threshold == thresholds[-1]) for cut in cuts}
     if dropping := options.dropping:
         labels = {key: only(each, dropping.kept(ArrayVolume(each))) for key, each in labels.items()}
     return labels if options.threshold and isinstance(options.threshold, tuple) else labels.popitem()[1]
