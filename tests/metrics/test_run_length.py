@@ -88,6 +88,13 @@ def test_a_worked_example(cli):
     assert float(row["run_length_nm"]) == scores["run_length_nm"] and "voi" not in row
 
 
+def test_a_few_stray_nodes_can_be_forgiven():
+    assert volnet.evaluate("labels.h5", skeletons="traced", stray_nodes=1)["skeleton_mergers"] == 1
+    scores = volnet.evaluate("labels.h5", skeletons="traced", stray_nodes=2)
+    assert scores["run_length_nm"] == pytest.approx(RUN_LENGTH + 10 * 3**2 / 30)
+    assert (scores["skeleton_splits"], scores["skeleton_mergers"]) == (3, 0)
+
+
 @given(st.integers(0, 10**6))
 def test_random_forests_score_as_by_the_definition(tmp_path_factory, seed):
     rng, folder = np.random.default_rng(seed), tmp_path_factory.mktemp("forest")

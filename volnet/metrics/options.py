@@ -51,10 +51,18 @@ class SkeletonOptions(Options):
         "That of SWC and precomputed skeletons.  [default: nm, or voxels where there is no voxel size]",
         choices=("nm", "um", "voxels"),
     )
+    stray_nodes: int = option(
+        0,
+        "So many nodes of another skeleton in a segment are no merger, and count as label 0.",
+        number(int),
+        "N",
+    )
 
     def check(self) -> None:
-        if self.skeleton_unit and not self.skeletons:
-            raise InputError("--skeleton-unit is the unit of --skeletons. Give those too, or leave it out.")
+        if not self.skeletons and (given := list(self.given())):
+            raise InputError(
+                f"--{given[0].replace('_', '-')} is about --skeletons. Give those too, or leave it out."
+            )
 
 
 @dataclass(frozen=True)

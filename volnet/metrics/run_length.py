@@ -9,7 +9,6 @@ is all the correct edges of one segment in one connected piece of a skeleton.
 
 import functools
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -25,12 +24,21 @@ def _numbered(a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     ]
 
 
-@dataclass(frozen=True)
+def _without_strays(ids: np.ndarray, owners: np.ndarray, most: int) -> np.ndarray:
+    """With 0 where a skeleton has up to `most` nodes in a segment, unless it has the most there."""
+    segments = np.unique(ids, return_inverse=True)[1]
+    firsts, pairs = _numbered(segments, owners)
+    counts = np.bincount(pairs)
+    stays, order = counts > most, np.argsort(-counts, kind="stable")
+    stays[order[np.unique(segments[firsts][order], return_index=True)[1]]] = True
+    return ids * stays[pairs]
+
+
 class Runs:
     """`ids` has the segment at each node."""
 
-    tracings: Tracings
-    ids: np.ndarray
+    def __init__(self, tracings: Tracings, ids: np.ndarray) -> None:
+        self.tracings, self.ids = tracings, _without_strays(ids, tracings.owners, tracings.stray_nodes)
 
     @functools.cached_property
     def _segments(self) -> np.ndarray:
@@ -85,7 +93,7 @@ class Runs:
         }
 
     def errors(self, most: int | None) -> Report:
-        """The `most` costly of each kind. A cost is what the expected run length would gain without it."""
+        """The `most` costly of each kind. A cost is the run length that mending it alone would add."""
         runs, total = self._runs[1], self.tracings.graph.cable_length
         costs = 2 * runs[self._splits].prod(axis=1) / total
         splits = [
@@ -100,7 +108,7 @@ class Runs:
         return {"worst_skeleton_splits": splits, "worst_skeleton_mergers": list(self._mergers(most))}
 
     def _mergers(self, most: int | None) -> Iterator[Report]:
-        """Each is placed at the node of another skeleton that comes nearest to the segment's main one."""
+        """Each is placed at the node of the segment's second skeleton that comes nearest to its first."""
         from scipy.spatial import KDTree
 
         tracings, (firsts, runs) = self.tracings, self._runs
@@ -113,13 +121,13 @@ class Runs:
             own = by_segment[at]
             owners, counts = np.unique(tracings.owners[own], return_counts=True)
             owners = owners[np.argsort(-counts, kind="stable")]
-            main, rest = own[tracings.owners[own] == owners[0]], own[tracings.owners[own] != owners[0]]
-            distances = KDTree(tracings.graph.vertices[main]).query(tracings.graph.vertices[rest])[0]
+            main, second = (own[tracings.owners[own] == owner] for owner in owners[:2])
+            distances = KDTree(tracings.graph.vertices[main]).query(tracings.graph.vertices[second])[0]
             yield {
                 "segment": self.ids[own[0]].item(),
                 "skeletons": [tracings.names[owner] for owner in owners],
                 "cost": float(costs[segments[at]]),
-                **self._place(rest[distances.argmin()]),
+                **self._place(second[distances.argmin()]),
             }
 
     def _place(self, node: int) -> Report:

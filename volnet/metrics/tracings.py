@@ -41,6 +41,7 @@ class Tracings:
     box: Box
     block: Triple
     outside: int
+    stray_nodes: int
 
     @property
     def unit(self) -> str:
@@ -115,7 +116,17 @@ def read_tracings(
     if not graph.cable_length:
         raise InputError(f"The skeletons in {path} have no edge among the scored voxels, and so no length.")
     owners = np.repeat(np.arange(len(names)), counts)[kept]
-    return Tracings(list(names), owners, graph, voxels[kept], voxel_size, box, block, int((~kept).sum()))
+    return Tracings(
+        list(names),
+        owners,
+        graph,
+        voxels[kept],
+        voxel_size,
+        box,
+        block,
+        int((~kept).sum()),
+        options.stray_nodes,
+    )
 
 
 def _read(path: Path) -> tuple[list[nml.Tree], list[tuple[str, Skeleton]]]:
