@@ -51,7 +51,7 @@ def compute(loaded, arrays, threads):
             loaded, Inputs({loaded.model.spec.graph.inputs[0]: image}, image.info.box, None), options
         )
         with TemporaryJob() as job, using_threads(threads):
-            planner, store = stack.planner(job), InMemory(stack.name, stack.result.info)
+            planner, store = stack.planner(job), InMemory(stack.name, stack.kept.info)
             plan = planner.blocks()
             started = time.perf_counter()
             predictor = planner.predictor(plan, planner.scalings(plan, job.progress))

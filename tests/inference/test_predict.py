@@ -7,9 +7,19 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tifffile
-from inference_samples import chain, conv, interrupt_at_block, save_membrane_finder, save_model, tissue
+import torch
+from inference_samples import (
+    NEAREST,
+    chain,
+    conv,
+    interrupt_at_block,
+    save_membrane_finder,
+    save_model,
+    tissue,
+)
 
 import volnet
+from volnet.inference.labels.stack import Stack
 from volnet.inference.labels.stores import InFiles
 from volnet.inference.predict import Predictor
 from volnet.volumes import open_volume
@@ -60,6 +70,24 @@ def test_the_labels_are_those_of_infer_and_segment(block, inferring, segmenting)
     np.testing.assert_array_equal(predict(block=block, **inferring, **segmenting), expected)
     assert info_of("out.h5") == info_of("two/labels.h5")
     assert made() == ["out.h5"]
+
+
+@pytest.mark.parametrize("block", [None, (4, 9, 16)])
+@pytest.mark.parametrize(
+    ("segmenting", "channels"),
+    [({}, 3), ({"long_range": True}, 5), ({"method": "components"}, 3)],
+)
+def test_only_the_channels_that_are_segmented_wait_for_it(monkeypatch, block, segmenting, channels):
+    stamp = {"offsets": [*NEAREST, [0, -3, 0], [0, 0, -3]], "threshold": 0.7, "background": 0.0}
+    weights = {"e0/weight": torch.linspace(1, 3, 5).view(5, 1, 1, 1, 1)}
+    save_model("model", chain(conv(1), channels=5), weights=weights, outputs={"output": stamp})
+    segmenting = segmenting | {"threshold": 0.8}
+    seen, surveyed = [], Stack.surveyed
+    monkeypatch.setattr(Stack, "surveyed", lambda *args: seen.append(args[1].info) or surveyed(*args))
+    expected = in_two_steps(block=block, **segmenting)
+    np.testing.assert_array_equal(predict(block=block, save_affinities="saved.h5", **segmenting), expected)
+    assert expected.max() > 3 and [info.channels for info in seen] == [channels]
+    assert info_of("saved.h5").channels == 5
 
 
 @pytest.mark.parametrize("block", [None, (3, 8, 8)])

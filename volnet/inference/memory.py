@@ -169,7 +169,7 @@ class _TunedPass(_Pass):
 
     def edge(self, name: str, source: Sequence[int]) -> _Buffer:
         edge, windows = self.graph.edges[name], self.graph.windows[name]
-        if not has_tuned_convolution(edge) and not has_tuned_maximum(edge):
+        if not (has_tuned_convolution(edge) or has_tuned_maximum(edge) or type(edge) is edges.Upsample):
             return super().edge(name, source)
         padded = (source[0], *(w.before + n + w.after for w, n in zip(windows, source[1:], strict=True)))
         if padded != tuple(source) and isinstance(edge, edges.MaxFilter):

@@ -49,14 +49,16 @@ class Result:
 
         `wanted` marks the voxels `around` it that are neither masked nor blank, if there are any others.
         """
-        if not np.isfinite([values.min(), values.max()]).all():
+        lows, highs = values.min((2, 3)), values.max((2, 3))
+        if not np.isfinite([lows, highs]).all():
             where = position(box.relative_to(self.box), ~np.isfinite(values))
             raise VolnetError(
                 f'The net\'s output "{self.node}" is not finite at {where}. '
                 "Check the input's values there, and that it is normalised as in training."
             )
-        if self._least:
-            np.copyto(values, self._least, where=(values >= 0) & (values < self._least))
+        for at in np.argwhere(lows < self._least).tolist() if self._least else ():
+            section = values[*at]
+            np.copyto(section, self._least, where=(section >= 0) & (section < self._least))
         self._clear_outside(box, values, wanted)
         return self._converted(box, self.ordered(values))
 

@@ -4,6 +4,7 @@ Every worker runs it. They decide only by the step and by what they agreed when 
 time included, so all take the same branches.
 """
 
+import contextlib
 import dataclasses
 import logging
 import time
@@ -19,6 +20,7 @@ from volnet.network.build import build_network
 from volnet.network.model import Model, pack_tensors, write_model
 from volnet.network.runtime import Runtime
 from volnet.progress import Progress, Update
+from volnet.segmentation.compiling import compiling_ahead
 from volnet.segmentation.methods.agglomerate import Agglomerate
 from volnet.training.checkpoint import State, gather_state, split_state
 from volnet.training.data.loading import summarise_images
@@ -179,7 +181,9 @@ class MainTrainer(Trainer):
         )
 
     def _take_steps(self) -> None:
-        with Log(self.folder, self.record.log_bytes) as self._log:
+        segments = self._validator.stamps and torch.get_num_threads() > 1
+        ahead = compiling_ahead() if segments else contextlib.nullcontext()
+        with ahead, Log(self.folder, self.record.log_bytes) as self._log:
             super()._take_steps()
 
     def _write_log(self, **entry: Any) -> None:

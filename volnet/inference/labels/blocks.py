@@ -36,7 +36,7 @@ _IN_ONE_PASS: dict[str, Any] = {
 
 def plan_blocks(work: Labelling) -> dict[str, Any]:
     options, stack, grain = work.options, work.stack, work.job.grain
-    source, own = stack.source(stack.unpredicted), (1, 1, 1) if stack.resampling else grain
+    source, own = stack.source(stack.kept), (1, 1, 1) if stack.resampling else grain
     if not (work.job.cluster.stage or work.job.dry_run):  # or another machine may take the graph
         budget.check_fragments(source, options.memory, saved=bool(work.graph))
     block = budget.plan_block(source, options.block, options.memory, work.memory, own, work.job.workers)
@@ -94,10 +94,10 @@ def _sampled(work: Labelling) -> Volume:
     middle = crop(images[work.node], Box.of(shape, region.start + (region.shape - shape) // 2))
     inputs = Inputs({**images, work.node: middle}, middle.info.box, None)
     sample = Stack(work.loaded, inputs, replace(work.options, **_UNCHECKED, **_IN_ONE_PASS))
-    store = InMemory(sample.name, sample.result.info)
+    store = InMemory(sample.name, sample.kept.info)
     with TemporaryJob() as job:
         planner = sample.planner(job)
         plan = planner.blocks()
         predictor = planner.predictor(plan, planner.scalings(plan, job.progress))
         run_stage(predict_stage(sample.sources, predictor, {sample.result: [store.write]}, job))
-    return View(store, work.stack.result.info, functools.partial(read_padded, store))
+    return View(store, work.stack.kept.info, functools.partial(read_padded, store))

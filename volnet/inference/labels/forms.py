@@ -16,6 +16,7 @@ from volnet.inference.labels.whole import whole_stage
 from volnet.inference.plan import block_work
 from volnet.jobs.stages import Stage
 from volnet.kernels.graph.running import using_threads
+from volnet.segmentation.compiling import compiling_ahead
 
 _MOST_WORK_TO_LOSE = 2e13  # multiplications: a few minutes on two cores
 
@@ -29,7 +30,11 @@ def stages_of(work: Labelling) -> list[Stage]:
         work.stack.resampling.announce()
     if levels := ", ".join(f"{threshold:g}" for threshold in work.labels if threshold != "fragments"):
         log.info("Segmenting by %s at threshold %s.", work.stack.method.name, levels)
-    return block_stages(work, plan) if plan else [whole_stage(work)]
+    if plan:
+        return block_stages(work, plan)
+    if work.segments and work.stack.method.merges and not work.job.dry_run:
+        work.job.enter(compiling_ahead())
+    return [whole_stage(work)]
 
 
 def _plan(work: Labelling) -> dict[str, Any]:

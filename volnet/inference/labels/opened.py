@@ -129,8 +129,8 @@ class Labelling:
 
     def fits(self, plan: Plan) -> bool:
         """Whether a prediction can stay in memory. The default leaves as much again for the net."""
-        info = self.stack.result.info
-        needed = budget.block_bytes(self.stack.source(self.stack.unpredicted), info.shape)
+        info = self.stack.kept.info
+        needed = budget.block_bytes(self.stack.source(self.stack.kept), info.shape)
         # That counts two blocks as read. In their place is the prediction, and with --block one as well.
         needed -= 0 if self.options.block else info.nbytes
         return needed + (self.planner.needs(plan) if self.options.memory else 0) <= budget.spare(self.memory)

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from volnet.affinities.edges import Affinities
 from volnet.affinities.layouts import resolve_layout
 from volnet.affinities.stored import layout_of
 from volnet.errors import InputError
@@ -88,6 +89,21 @@ class Stack:
             fragments = View(fragments, place, fragments.read)
         return align(self.unpredicted, fragments)[0]
 
+    @functools.cached_property
+    def kept(self) -> Volume:
+        """`unpredicted`, without any last channels that the method never reads, such as long-range ones."""
+        info, offsets, options = self.unpredicted.info, self.layout.offsets, self.options
+        # The survey for a background looks at every channel.
+        if "offsets" not in info.attrs or options.layout or options.offsets or self.method.background is None:
+            return self.unpredicted
+        used = self.method.prepare(Affinities(np.zeros((len(offsets), 1, 1, 1), np.uint8), offsets)).offsets
+        if not 1 < len(used) < len(offsets) or used != offsets[: len(used)]:
+            return self.unpredicted
+        info = info.replace(
+            channels=len(used), attrs={**info.attrs, "offsets": info.attrs["offsets"][: len(used)]}
+        )
+        return View(self.unpredicted, info, _not_yet)
+
     def planner(self, job: Job) -> "Planner":
         from volnet.inference.prepare import Planner
 
@@ -117,7 +133,10 @@ class Stack:
             return layout.read_mask(mask, self.result.node, part.shift(box.start))
 
         on_grid = mask and View(mask, VolumeInfo(box.shape, np.dtype(bool)), read_mask)
-        return Source(predicted, self.layout, self.method, on_grid, self.fragments)
+        read = self.layout
+        if (channels := predicted.info.channels) != self.result.info.channels:  # as are `kept`
+            read = replace(read, offsets=read.offsets[:channels])
+        return Source(predicted, read, self.method, on_grid, self.fragments)
 
     def surveyed(self, predicted: Volume) -> Source:
         """With what only the finished prediction tells, and checked as `segment` checks a file."""
@@ -134,7 +153,7 @@ class Stack:
             shares = (layout.share(plan.tiling[index], node) for index in plan.tiling.touching(near))
             return [share.relative_to(whole) for share in shares]
 
-        return InFiles(self.name, self.result.info, job, blocks)
+        return InFiles(self.name, self.kept.info, job, blocks)
 
     def is_blank(self) -> bool:
         region = self.given.region

@@ -1,4 +1,7 @@
-"""Where a prediction waits to be segmented: in memory, or in a file for each block in the job's folder."""
+"""Where a prediction waits to be segmented: in memory, or in a file for each block in the job's folder.
+
+Each keeps as many of the first channels as its description has.
+"""
 
 from collections.abc import Callable, Iterable
 
@@ -9,13 +12,17 @@ from volnet.jobs.job import Job
 from volnet.volumes import ArrayVolume, Volume, VolumeInfo
 
 
+def _kept(array: np.ndarray, info: VolumeInfo, box: Box) -> np.ndarray:
+    return array[: info.channels].reshape(info.shape_of(box))
+
+
 class InMemory(ArrayVolume):
     def __init__(self, name: str, info: VolumeInfo) -> None:
         super().__init__(np.zeros(info.array_shape, info.dtype), name=name)
         self.info = info
 
     def write(self, box: Box, array: np.ndarray) -> None:
-        self.array[..., *box.slices] = array.reshape(self.info.shape_of(box))
+        self.array[..., *box.slices] = _kept(array, self.info, box)
 
 
 class InFiles(Volume):
@@ -29,7 +36,7 @@ class InFiles(Volume):
 
     def write(self, block: Box, array: np.ndarray) -> None:
         with self._job.saving(self._file(block)) as file:
-            np.save(file, array.reshape(self.info.shape_of(block)))
+            np.save(file, _kept(array, self.info, block))
 
     def write_zeros(self, block: Box) -> None:
         """As one number, so that a file that is missing is never taken for a block without objects."""

@@ -60,7 +60,7 @@ def _label(work: Labelling, time: int) -> None:
     with TemporaryJob(work.job.folder, partway if work.is_series else work.job.progress) as job:
         planner = stack.planner(work.job)
         plan = planner.blocks()
-        store = InMemory(stack.name, stack.result.info) if work.fits(plan) else stack.files(plan, job)
+        store = InMemory(stack.name, stack.kept.info) if work.fits(plan) else stack.files(plan, job)
         predictor = planner.predictor(plan, planner.scalings(plan, job.progress))
         run_stage(work.predicting(stack, predictor, store, job), job.progress)
         if work.labels:
@@ -99,6 +99,6 @@ def _cost(work: Labelling) -> Cost:
     seconds = count * (job.seconds_to_plan + sum(each.seconds for each in costs))
     job.seconds_to_plan, memory = 0, max(each.memory for each in costs)
     if work.fits(Plan.from_json(plan["blocks"])):
-        return Cost(seconds, memory + work.stack.result.info.nbytes)
+        return Cost(seconds, memory + work.stack.kept.info.nbytes)
     disk, files = np.sum([(each.disk, each.files) for each in costs], axis=0) * min(job.workers, count)
     return Cost(seconds, memory, disk, files)
