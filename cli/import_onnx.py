@@ -10,7 +10,7 @@ from . import options
 
 
 @click.command("import-onnx")
-@click.argument("net", metavar="NET.onnx")
+@click.argument("net", metavar="NET.onnx|PACKAGE.zip")
 @click.option("--out", metavar="MODEL", required=True, help="The model folder to write.")
 @options.declared(ImportOnnxOptions)
 def command(net: str, out: str, **given: Any) -> None:
@@ -18,6 +18,7 @@ def command(net: str, out: str, **given: Any) -> None:
 
     The net becomes a readable spec, MODEL/spec.yaml, and is checked against ONNX Runtime. ONNX does not say
     how the input is scaled or what the output holds: predict and segment need --normalize and --target.
+    A bioimage.io package with ONNX weights states the scaling itself.
 
     \b
     Example:

@@ -30,7 +30,7 @@ COMMANDS = {
     "convert": "Copy volumes into another format.",
     "import-onnx": "Turn another program's net into a model.",
     "import-znn": "Turn a ZNN net and its checkpoint into a model.",
-    "export": "Write a model as ONNX.",
+    "export": "Write a model as ONNX, or as a bioimage.io package.",
     "bench": "Time volnet against plain PyTorch on this machine.",
 }
 

@@ -16,7 +16,7 @@ ROOT = Path(__file__).resolve().parents[1]
 # A part imports only from the rows below its own.
 ROWS = [
     {"commands"},
-    {"training"},
+    {"training", "zoo"},
     {"inference", "report"},
     {"metrics"},
     {"objects"},

@@ -174,12 +174,18 @@ def require_onnx() -> None:
 
 @takes(ImportOnnxOptions)
 def import_onnx(net: Name, out: Name, *, options: ImportOnnxOptions) -> None:
-    """Write the model `out` from a convolutional net in an ONNX file, if it agrees with ONNX Runtime."""
+    """Write the model `out` from a convolutional net, if it agrees with ONNX Runtime.
+
+    `net` is an ONNX file, or a bioimage.io package that holds one.
+    """
     require_onnx()
     from volnet.network.onnx_import.model import imported_model, write_imported
     from volnet.network.onnx_import.reading import read_onnx
+    from volnet.zoo.reading import Package, is_package
 
-    read = read_onnx(path := Path(text(net)))
-    write_imported(
-        imported_model(read, options.facts(read)), Path(text(out)), [path], overwrite=options.overwrite
-    )
+    if is_package(path := Path(text(net))):
+        package = Package(path)
+        model = package.model(options.facts(package.net))
+    else:
+        model = imported_model(read := read_onnx(path), options.facts(read))
+    write_imported(model, Path(text(out)), [path], overwrite=options.overwrite)

@@ -1,0 +1,1 @@
+"""Packages of the BioImage Model Zoo (bioimage.io), read and written."""
