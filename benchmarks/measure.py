@@ -23,6 +23,7 @@ DATA = Path(__file__).resolve().parents[2] / "shared/data/snemi3d.h5"
 LABELS, RAW, SIZE = f"{DATA}:/train/labels", f"{DATA}:/train/raw", (30, 6, 6)
 PLACES = ("label", "area", "bbox", "centroid")
 AXES = ("axis_major_length", "axis_minor_length")
+PEER_IMPORTS = "import h5py; from skimage.measure import regionprops_table"
 INTENSITIES = ("intensity_mean", "intensity_min", "intensity_max")
 
 
@@ -64,7 +65,9 @@ def speed(folder):
     theirs += reading
     ours = timed(volnet.measure, LABELS, folder / "function.csv", raw=RAW)[0]
     print(f"From HDF5 to CSV: {ours:.2f} s against {theirs:.2f} s, {theirs / ours:.1f}x")
-    print(f"The command, with its start: {command(LABELS, folder / 'command.csv', '--raw', RAW)[0]:.2f} s")
+    theirs += timed(subprocess.run, [sys.executable, "-c", PEER_IMPORTS], check=True)[0]
+    ours = command(LABELS, folder / "command.csv", "--raw", RAW)[0]
+    print(f"With the start of each process: {ours:.2f} s against {theirs:.2f} s, {theirs / ours:.1f}x")
 
 
 def write_volumes(folder):

@@ -8,6 +8,7 @@ import pytest
 from cell_samples import cells
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy.spatial import SphericalVoronoi
 from skimage.measure import regionprops_table
 
 import volnet
@@ -89,6 +90,15 @@ def test_full_tables_and_threads_change_nothing(monkeypatch):
     monkeypatch.setattr(sums, "_MOST_RUNS", 3)
     monkeypatch.setattr("volnet.kernels.graph.running.PART_SIZE", 100)
     assert_same(volnet.measure(labels, raw=image, threads=3), whole)
+
+
+@pytest.mark.parametrize("size", [(1, 1, 1), (30, 6, 6), (5, 20, 9)])
+def test_a_direction_weighs_as_much_as_its_cell_on_the_sphere(size):
+    steps = (surface := crofton(size)).offsets * size
+    lengths = np.linalg.norm(steps, axis=1)
+    cells = SphericalVoronoi(np.concatenate([steps, -steps]) / np.tile(lengths, 2)[:, None]).calculate_areas()
+    shares = surface.weights * surface.unit * lengths / (4 * math.prod(size))
+    np.testing.assert_allclose(shares, cells[:13] / (2 * np.pi), atol=0.001)
 
 
 def grid_of(size, radius, centre):

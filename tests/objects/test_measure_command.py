@@ -76,6 +76,7 @@ def test_an_interrupted_job_resumes_and_a_finished_one_is_kept(cli, monkeypatch)
 
 def test_only_a_table_of_the_same_recipe_is_replaced_unasked(cli):
     cli("measure", "labels.h5", "out.csv")
+    assert "already finished" in cli("measure", "labels.h5", "out.csv", "--memory", "1G").output
     assert "another image" in cli("measure", "labels.h5", "out.csv", "--raw", "image.h5", code=2).output
     assert "another labels" in cli("measure", "labels.h5", "out.csv", "--voxel-size", "4", code=2).output
     Path("out.csv").write_text(edited := Path("out.csv").read_text() + "my note\n")

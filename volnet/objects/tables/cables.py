@@ -7,7 +7,6 @@ import numpy as np
 
 from volnet.errors import InputError
 from volnet.geometry import Box, triple
-from volnet.objects.skeletons.files import read_skeletons
 from volnet.objects.tables.columns import Columns, Grid
 from volnet.objects.tables.stacks import Stack
 
@@ -29,6 +28,8 @@ class Cables:
 
 def read_cables(folder: str, stack: Stack) -> Cables:
     """Skeletons of other labels, or in another unit, are refused: a sample must lie in its objects."""
+    from volnet.objects.skeletons.files import read_skeletons  # and with it much of SciPy
+
     by_id: dict[int, tuple[float, int]] = {}
     inside: list[bool] = []
     for name, skeleton in read_skeletons(Path(folder)):

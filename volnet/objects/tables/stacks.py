@@ -32,6 +32,7 @@ from volnet.volumes import (
     resolve_region,
 )
 from volnet.volumes.freshness import sampled
+from volnet.volumes.source import DIGESTED_BYTES
 from volnet.volumes.time_series import open_series
 
 
@@ -94,8 +95,18 @@ class Stack:
     @functools.cached_property
     def digests(self) -> dict[str, str]:
         volumes = {"labels": self.stored, "image": self.raw}
-        recipes = {role: Recipe("measure", 1, {role: each}) for role, each in volumes.items() if each}
+        recipes = {role: Recipe("measure", 1, {role: _held(each)}) for role, each in volumes.items() if each}
         return {role: sampled(recipe).stamp.fingerprint for role, recipe in recipes.items()}
+
+
+def _held(volume: Volume) -> Volume:
+    """In memory, if it is so small that a recipe reads all of it anyway."""
+    info = volume.info
+    if info.nbytes > DIGESTED_BYTES or isinstance(volume, ArrayVolume):
+        return volume
+    held = ArrayVolume(volume.read(), name=volume.name)
+    held.info = info
+    return held
 
 
 class Stacks(contextlib.ExitStack):
@@ -160,4 +171,4 @@ class Stacks(contextlib.ExitStack):
                 open_volume(given, reading)
             except InputError as error:  # ImageJ often calls sections frames
                 raise InputError(f"{error} To measure every time point, give --axes {first.axes}.") from None
-        return frames
+        return [_held(first)] if len(frames) == len(self.files) == 1 and not self.options.memory else frames

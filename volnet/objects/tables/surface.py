@@ -17,7 +17,7 @@ import numpy as np
 
 from volnet.geometry import Spacing, Triple, triple
 
-_LONGEST_STEP = 16
+_LONGEST_STEP, _GRID = 16, 200
 _DIRECTIONS = np.array(list(itertools.product((-1, 0, 1), repeat=3))[14:])
 
 
@@ -40,14 +40,24 @@ class Crofton:
 
 @functools.cache
 def crofton(voxel_size: Spacing) -> Crofton:
-    from scipy.spatial import SphericalVoronoi
-
     size = np.array(voxel_size)
     longest = (np.abs(_DIRECTIONS) * size).max(axis=1, keepdims=True)
     offsets = _DIRECTIONS * np.rint(longest / size).clip(1, _LONGEST_STEP).astype(np.int64)
     lengths = np.linalg.norm(offsets * size, axis=1)
-    directions = offsets * size / lengths[:, None]
-    cells = SphericalVoronoi(np.concatenate([directions, -directions]), threshold=1e-12).calculate_areas()
-    areas = 4 * cells[: len(offsets)] / (2 * np.pi) * size.prod() / lengths
+    areas = 4 * _shares(offsets * size / lengths[:, None]) * size.prod() / lengths
     unit = areas.sum() / (2**16 - len(offsets))
     return Crofton(offsets, np.rint(areas / unit).astype(np.uint16), float(unit))
+
+
+def _shares(directions: np.ndarray) -> np.ndarray:
+    """Of all directions, those nearest to each, summed over a grid on one face of an octahedron.
+
+    Mirror images tie there, and share alike. SciPy has the exact areas, but is slower to import than most
+    volumes are to measure.
+    """
+    a, b = np.triu_indices(_GRID)
+    points = np.column_stack([a, b - a, _GRID - 1 - b]) + 1 / 3
+    cosines = points @ np.abs(directions).T
+    nearest = cosines > cosines.max(axis=1, keepdims=True) - 1e-9
+    angles = np.linalg.norm(points, axis=1) ** -3
+    return angles / angles.sum() @ (nearest / nearest.sum(axis=1, keepdims=True))
