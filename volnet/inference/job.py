@@ -46,7 +46,10 @@ def open_job(
     loaded: LoadedModel, inputs: Names, outputs: Names, options: PredictionOptions, dtype: str, job: Job
 ) -> list[Stage]:
     """The stage that writes a model's predictions. Outputs that are not named are not stored."""
-    graph = loaded.model.spec.graph
+    graph, targets = loaded.model.spec.graph, loaded.model.spec.target
+    main = [node for node in graph.outputs if not targets.of(node).auxiliary]
+    if len(main) == 1 and not isinstance(outputs, Mapping):
+        outputs = {main[0]: outputs}
     input_names, output_names = by_node(graph, inputs, "input"), by_node(graph, outputs, "output")
     options = completed(options, loaded.model, job)
     opened = open_inputs(input_names, next(iter(output_names.values())), options, job)

@@ -25,7 +25,8 @@ def unpadded(graph: Graph) -> Graph:
     always_padded = any(max(w.before, w.after) > 0 for name in sliding.keys() - same for w in sliding[name])
     if graph.block_dependent or always_padded or not same:
         return graph
-    nodes, edges, boxes = dict(graph.nodes), dict[str, Edge](), _needed_boxes(graph)
+    nodes = {name: graph.nodes[name] for name in (*graph.inputs, *graph.outputs, *graph.nodes)}  # in order
+    edges, boxes = dict[str, Edge](), _needed_boxes(graph)
 
     def crop(name: str, source: str, target: str, whole: Box, part: Box) -> None:
         end = triple(a - b for a, b in zip(whole.stop, part.stop, strict=True))

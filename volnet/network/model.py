@@ -67,8 +67,10 @@ class Model:
         return network.eval()
 
     def target(self, node: str) -> Target | None:
-        """What an output holds, if anything says."""
+        """What an output holds, if anything says. An auxiliary target has no say in prediction."""
         stated, channels = self.spec.target.of(node), self.spec.graph.nodes[node].channels
+        if stated.auxiliary:
+            return None
         return predicted_target(stated, self.outputs.get(node, {}), channels, f'output "{node}" of the model')
 
     @property

@@ -36,4 +36,5 @@ def parse_targets(values: Mapping[str, Any]) -> Targets:
     return TypeAdapter(AnyTargets).validate_python(values)
 
 
-DEFAULT_TARGETS = parse_targets({})
+# As `parse_targets({})`, for which every command would build one more validator.
+DEFAULT_TARGETS: Targets = _SECTIONS[list(TARGET_TYPES).index("affinities")].model_construct()

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from volnet.fields import Count, Section, Size, Split, Word
+from volnet.fields import Count, Section, Size, SpecError, Split, Word
 from volnet.geometry import Triple, triple
 from volnet.spec.edges import Padding
 from volnet.spec.functions import Activation
@@ -38,6 +38,8 @@ class UNet(Section):
     output_channels: Count | None = None
     """By default, what the target asks for."""
     output_activation: Activation = Activation(type="sigmoid")
+    heads: dict[str, Annotated[int, Field(ge=0)]] = Field(default_factory=dict)
+    """Further sigmoid outputs by name, each with its level on the way up. That of `output` is 0."""
 
     @model_validator(mode="after")
     def _one_for_each_level(self) -> Self:
@@ -50,6 +52,8 @@ class UNet(Section):
                 )
         if self.residual and self.convs < 2:
             raise ValueError('"residual" needs "convs" of 2 or more')
+        if any(level >= levels for level in self.heads.values()):
+            raise ValueError(f'"heads" can be at the levels 0 to {levels - 1}')
         return self
 
     def expand(self) -> tuple[Part, Part]:
@@ -91,11 +95,18 @@ class UNet(Section):
             upsampling = {"size": pools[level], "channels": width, "init": "xavier"}
             link(f"upsample{level}", "conv_transpose", top, joined, **upsampling)
             link(f"skip{level}", "crop", ends[level], joined)
-            top = block(joined, joined, width, kernels[level])
+            top = ends[level] = block(joined, joined, width, kernels[level])
         nodes["output"] = {"activation": self.output_activation}
         nodes["output"] |= {"channels": self.output_channels} if self.output_channels else {}
         link("head", "conv", top, "logits" if coarse else "output", size=1, init="xavier")
         if coarse:
             nodes["logits"] = {}
             link("interpolate", "upsample", "logits", "output", size=self.stride, mode="linear")
+        for name, level in self.heads.items():
+            if name in nodes:
+                raise SpecError(
+                    ("unet", "heads", name), f'The U-Net has a node "{name}". Give the head another name.'
+                )
+            nodes[name] = {"activation": Activation(type="sigmoid")}
+            link(f"head_{name}", "conv", ends[level], name, size=1, init="xavier")
         return nodes, edges

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from volnet.targets import affinities, boundary, classes, interior, objects  # noqa: F401 - they register
+from volnet.targets import affinities, boundary, classes, interior, objects, shapes  # noqa: F401 - they register
 from volnet.targets.base import TARGET_TYPES, Target
 
 

@@ -43,6 +43,7 @@ class Target(Section):
     balance: Balance | None = None
     """Instead of `train.balance`."""
 
+    auxiliary: ClassVar[bool] = False  # whether it is there to help the other outputs learn
     binary: ClassVar[bool] = True  # whether its values are 0 or 1, and so can be balanced
     exclusive: ClassVar[bool] = False  # whether one channel is 1 at each voxel, as a softmax needs
     needs_ids: ClassVar[bool] = False  # whether objects that do not touch need different ids
