@@ -1,9 +1,9 @@
 """Time `volnet measure` against scikit-image's `regionprops_table`, and take its peak memory.
 
-    python benchmarks/measure.py speed|scale [--folder DIR]
+    python benchmarks/measure.py speed|no-axes|scale [--folder DIR]
 
-`speed` runs both on one core, on SNEMI3D's training labels. `scale` runs the command on those labels, on ten
-times as many, and on a million small objects. Linux only.
+`speed` runs both on one core, on SNEMI3D's training labels, and `no-axes` asks less of the peer. `scale` runs
+the command on those labels, on ten times as many, and on a million small objects. Linux only.
 """
 
 import argparse
@@ -42,7 +42,7 @@ def command(*words):
     return time.perf_counter() - started, usage.ru_maxrss / 1024
 
 
-def speed(folder):
+def speed(folder, properties=PLACES + INTENSITIES + AXES):
     """scikit-image has no surface in 3D. volnet computes it, and the axes, in every row."""
     from skimage.measure import regionprops_table
 
@@ -53,14 +53,10 @@ def speed(folder):
     ours, table = min(
         (timed(volnet.measure, labels, raw=raw, voxel_size=SIZE) for _ in range(3)), key=lambda run: run[0]
     )
-    for title, properties in (
-        ("without axes", PLACES + INTENSITIES),
-        ("with axes", PLACES + INTENSITIES + AXES),
-    ):
-        theirs, peer = timed(regionprops_table, labels, raw, properties, spacing=SIZE)
-        np.testing.assert_allclose(table["intensity_mean"], peer["intensity_mean"])
-        print(f"Arrays, the peer {title}: {ours:.2f} s against {theirs:.2f} s, {theirs / ours:.1f}x")
-    np.testing.assert_allclose(1000 * table["major_axis_um"], peer["axis_major_length"])
+    theirs, peer = timed(regionprops_table, labels, raw, properties, spacing=SIZE)
+    np.testing.assert_allclose(table["intensity_mean"], peer["intensity_mean"])
+    np.testing.assert_allclose(1000 * table["x_um"], peer["centroid-2"] + SIZE[2] / 2)
+    print(f"Arrays: {ours:.2f} s against {theirs:.2f} s, {theirs / ours:.1f}x")
     print(f"Reading both with h5py: {reading:.2f} s")
     theirs += reading
     ours = timed(volnet.measure, LABELS, folder / "function.csv", raw=RAW)[0]
@@ -100,7 +96,8 @@ def scale(folder):
 
 
 if __name__ == "__main__":
-    parts = {"speed": speed, "scale": scale, "write": write_volumes}
+    parts = {"speed": speed, "no-axes": lambda folder: speed(folder, PLACES + INTENSITIES)}
+    parts |= {"scale": scale, "write": write_volumes}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts)
     parser.add_argument("--folder", type=Path)
