@@ -67,6 +67,14 @@ def test_convert_drops_from_what_it_writes(rule):
         volnet.convert("in.h5", "out.tif", region=":,2:,:", drop_smaller=7)
 
 
+@pytest.mark.parametrize("per_section", [False, True])
+def test_the_edge_is_that_of_the_table(per_section):
+    volnet.write_volume("in.h5", cells((14, 50, 60)))
+    volnet.convert("in.h5", "out.h5", drop_edge=True, per_section=per_section)
+    before, after = (volnet.measure(name, per_section=per_section) for name in ("in.h5", "out.h5"))
+    assert after["id"].tolist() == before["id"][~before["touches_edge"]].tolist() != []
+
+
 def test_a_mask_loses_pieces_and_stays_a_mask():
     mask = np.zeros((5, 8, 9), np.uint8)
     mask[1:4, 1:4, 1:4] = mask[2, 6, 6] = 255

@@ -6,7 +6,7 @@ import logging
 import math
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -121,7 +121,12 @@ def convert(
 def _without_dropped(volume: Volume, options: ConvertOptions, progress: Progress) -> Volume:
     """The stored values stay, so a mask stays a mask. Objects are counted when the first block is read."""
     objects = read_objects(volume, options.labels)
-    kept = functools.cache(lambda: options.dropping.kept(objects, progress=progress))
+    rule = options.dropping
+    if (
+        options.labels.per_section and rule.drop_edge
+    ):  # as `measure` has it: a flat object is whole in any section
+        rule = replace(rule, drop_edge=False, drop_side=True)
+    kept = functools.cache(lambda: rule.kept(objects, progress=progress))
 
     def read(box: Box) -> np.ndarray:
         ids = objects.read(box)
