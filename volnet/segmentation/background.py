@@ -19,6 +19,11 @@ _WIDE = ((2, 2, 2), (0, 6, 6))
 EMPTY_CONTEXT = (6, 14, 14)  # a box's side, an edge, and the voxel that another points to
 
 
+def _least(values: np.ndarray) -> float:
+    spans = kernels.running.parts(len(values), values[0].size)
+    return min(kernels.running.run(np.min, [(values[start:stop],) for start, stop in spans]))
+
+
 def has_edge(affinities: Affinities, level: float) -> np.ndarray | None:
     """Which voxels have an edge above `level` to a neighbour. None if all do, or if there are no edges."""
     channels = list(nearest_channels(affinities.offsets).values())
@@ -28,7 +33,7 @@ def has_edge(affinities: Affinities, level: float) -> np.ndarray | None:
         near, _ = edge_ends(shape, offset)
         if not values[near].size:
             continue
-        if channels and found is None and values[near].min() > cut:
+        if channels and found is None and _least(values[near]) > cut:
             return None
         # On flat arrays, since NumPy is slow on short rows.
         above = values > cut

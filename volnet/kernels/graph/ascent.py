@@ -13,7 +13,6 @@ from volnet.kernels.graph.running import at, loop, parts, run, step
 
 CLIFF = 192  # of 255: no voxel climbs over an edge this much weaker than its strongest
 LOOKOUT = 4  # how many voxels away a voxel with no edge at all looks for graded affinities
-_PIECE = 64  # voxels
 
 
 @loop
@@ -67,43 +66,50 @@ def _stop_in_voids(lines: np.ndarray, best: np.ndarray, pointers: np.ndarray, st
 
 
 @step
-def _advance(pointers: np.ndarray, voxel: int) -> int:
-    """Point a voxel where its target points. Returns 0 if that is where it pointed."""
+def _advance(pointers: np.ndarray, voxel: int) -> bool:
+    """Point a voxel where its target points. Returns whether it moved."""
     target = pointers[at(voxel)]
     pointers[at(voxel)] = further = pointers[at(target)]
-    return further ^ target
+    return further != target
 
 
 @loop
-def _shorten(pointers: np.ndarray, moving: np.ndarray, backward: bool, start: int, stop: int) -> None:
-    """Advance the pointers of the pieces in which any is still `moving`.
+def _shorten(pointers: np.ndarray, backward: bool, start: int, stop: int) -> int:
+    """Advance each pointer, and count those that moved.
 
     A pointer only ever moves along its path, so it does no harm that other threads move theirs meanwhile.
     """
-    for turn in range(start, stop):
-        piece = start + stop - 1 - turn if backward else turn
-        first, moved = piece * _PIECE, 0
-        count = min(_PIECE, len(pointers) - first) * moving[piece]
-        if backward:
-            for i in range(count):
-                moved |= _advance(pointers, first + count - 1 - i)
-        else:
-            for i in range(count):
-                moved |= _advance(pointers, first + i)
-        moving[piece] = moved != 0
+    moved = 0
+    if backward:
+        for i in range(stop - start):
+            moved += _advance(pointers, stop - 1 - i)
+    else:
+        for voxel in range(start, stop):
+            moved += _advance(pointers, voxel)
+    return moved
 
 
 @loop
 def _number_peaks(pointers: np.ndarray) -> None:
-    """Replace each pointer to a peak by minus the peak's number. The sign tells which are replaced."""
+    """Replace each pointer by minus the number of the peak that it leads to. The sign tells which are."""
     count = 0
     for voxel in range(len(pointers)):
-        if pointers[voxel] >= 0:
-            peak = at(pointers[voxel])
-            if pointers[peak] >= 0:
-                count += 1
-                pointers[peak] = -count
-            pointers[voxel] = pointers[peak]
+        ahead = pointers[voxel]
+        if ahead < 0:
+            continue
+        if pointers[at(ahead)] >= 0:  # seldom: a new peak, or a path that is not yet short
+            end = ahead
+            while pointers[at(end)] >= 0:
+                if pointers[at(end)] == end:
+                    count += 1
+                    pointers[at(end)] = -count
+                else:
+                    end = pointers[at(end)]
+            on_path = ahead
+            while on_path != end:
+                further, pointers[at(on_path)] = pointers[at(on_path)], pointers[at(end)]
+                on_path = further
+        pointers[voxel] = pointers[at(ahead)]
 
 
 def _fence(pointers: np.ndarray, within: Box) -> None:
@@ -139,9 +145,9 @@ def basins(
         stopped = np.flatnonzero(~(mask & mask.reshape(-1)[labels]))
         pointers[stopped] = stopped
     _fence(labels, within)
-    moving, backward = np.ones(-(-level.size // _PIECE), np.uint8), False
-    while moving.any():
-        run(_shorten, parts(len(moving), _PIECE), pointers, moving, backward)
+    backward = False
+    while sum(run(_shorten, spans, pointers, backward)) > level.size // 4:  # then few paths are left
         backward = not backward
     _number_peaks(pointers)
-    return np.negative(labels, out=labels)
+    run(np.negative, [(pointers[start:stop],) * 2 for start, stop in spans])
+    return labels
