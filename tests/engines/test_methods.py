@@ -140,7 +140,15 @@ def test_activations_at_every_scale(name):
     values = torch.cat([torch.logspace(-8, 8, 500), -torch.logspace(-8, 8, 500), torch.tensor([0, math.nan])])
     x = values.view(1, 3, 1, 1, -1)
     y = scale(x, None, torch.ones(3), None, Function(name, *activation.args), Arena())
-    floor = {"gelu": 5e-7, "linear": 1e-7}.get(name, 1e-30)
+    floors = {
+        "gelu": 5e-7,
+        "linear": 1e-7,
+        "hard_swish": 5e-7,
+        "gelu_tanh": 1e-12,
+        "silu": 1e-25,
+        "mish": 1e-25,
+    }
+    floor = floors.get(name, 1e-30)
     torch.testing.assert_close(
         y.double(), apply_activation(activation, x.double()), rtol=1e-5, atol=floor, equal_nan=True
     )

@@ -7,13 +7,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from volnet.kernels.net import copying
 from volnet.kernels.net.jobs import address_of, parallel
 from volnet.kernels.net.threads import set_threads
 from volnet.kernels.net.vectors import Code, Int, Pointer
+from volnet.network.tuned.memory import assign
 
 
 @parallel
@@ -39,40 +40,35 @@ def test_each_piece_runs_once_whoever_calls(threads):
         assert all(callers.map(call, [0, 1, 2, 7, 100] * 100))
 
 
-@given(st.lists(st.integers(1, 9), min_size=1, max_size=5), st.sampled_from([16, 19]), st.randoms())
-def test_copies_and_sums_in_any_layout(shape, last, random):
+@given(st.lists(st.sampled_from([0, 1, 2, 3, 5, 16]), min_size=1, max_size=5), st.randoms())
+def test_copies_in_any_layout(shape, random):
     set_threads(2)
-    shape = [*shape, last * (1 + 600 // np.prod(shape))]
 
     def laid_out():
         order = random.sample(range(len(shape)), len(shape)) if random.random() < 0.7 else range(len(shape))
-        values = np.random.default_rng(random.getrandbits(9)).random([shape[axis] for axis in order], "f4")
-        return np.flip(values.transpose(np.argsort(order)), random.choice([(), 0, -1]))
+        return torch.rand([shape[axis] for axis in order]).permute(*np.argsort(order))
 
-    source, target = laid_out(), laid_out()
-    copying.copy(target, source)
-    np.testing.assert_array_equal(target, source)
-    np.testing.assert_array_equal(copying.add_up(target), sum(source))
+    source = laid_out()
+    assert torch.equal(assign(laid_out(), source), source)
 
 
-_COPY = """
-import logging, os, sys, numpy as np
-from volnet.kernels.net import copying, threads
+_SPIN = """
+import logging, os, sys
+from volnet.kernels.net import peak, threads
 logging.basicConfig(level="INFO", stream=sys.stdout)
 threads.set_threads(2)
-source, target = np.arange(2**15, dtype="f4").reshape(8, 64, 64).T, np.zeros((64, 64, 8), "f4")
-copying.copy(target, source)
+peak.spin(10**5)
 if hasattr(os, "fork") and os.fork():
-    sys.exit(os.wait()[1])
-copying.copy(target, source + 1)
-assert (target == source + 1).all() and not {"torch", "numba"} & set(sys.modules)
+    sys.exit(bool(os.wait()[1]))
+peak.spin(10**5)
+assert not {"torch", "numba"} & set(sys.modules)
 """
 
 
 def test_code_is_kept_unless_damaged_and_runs_in_a_forked_child(tmp_path):
     def compiles():
         environment = os.environ | {"VOLNET_CACHE": str(tmp_path)}
-        return b"Compiling" in subprocess.check_output([sys.executable, "-c", _COPY], env=environment)
+        return b"Compiling" in subprocess.check_output([sys.executable, "-c", _SPIN], env=environment)
 
     assert [compiles(), compiles()] == [True, False]
     for path in tmp_path.rglob("*.o"):

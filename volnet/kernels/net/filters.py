@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from volnet.kernels.net.jobs import parallel
+from volnet.kernels.net.packing import Packing, pack_chunk
 from volnet.kernels.net.vectors import Code, Int, Pointer
 
 
@@ -33,12 +34,19 @@ class Passes(NamedTuple):
 
 
 def transform_chunk(
-    code: Code, passes: Passes, taps: Pointer, points: Pointer, scratch: Pointer, start: Int, *, back: bool
+    code: Code,
+    passes: Passes,
+    taps: tuple[Pointer, int],
+    points: Pointer,
+    scratch: Pointer,
+    left: Int,
+    *,
+    back: bool,
 ) -> None:
+    """`taps` come with their step. The chunk ends early if fewer floats are `left`."""
     twice = scratch + passes.y.outer * passes.y.points * passes.y.inner * passes.chunk
-    stages = [(taps + start, passes.floats), (scratch, passes.chunk), (twice, passes.chunk)]
-    stages.append((points + start, passes.point_step))
-    floats = code.min(passes.chunk, passes.floats - start)
+    stages = [taps, (scratch, passes.chunk), (twice, passes.chunk), (points, passes.point_step)]
+    floats = code.min(passes.chunk, left)
     for axis in (2, 1, 0) if back else (0, 1, 2):
         how, (source, source_step), (target, target_step) = passes[axis], *stages[axis : axis + 2]
         value_step, point_step = how.inner * source_step, how.inner * target_step
@@ -51,6 +59,14 @@ def transform_chunk(
 
 @parallel
 def transform_filters(
-    code: Code, piece: Int, scratch: Pointer, passes: Passes, taps: Pointer, points: Pointer
+    code: Code,
+    piece: Int,
+    scratch: Pointer,
+    packing: Packing,
+    passes: Passes,
+    weights: Pointer,
+    points: Pointer,
 ) -> None:
-    transform_chunk(code, passes, taps, points, scratch, piece * passes.chunk, back=False)
+    start, taps = piece * passes.chunk, (scratch + passes.scratch, passes.chunk)
+    pack_chunk(code, packing, weights, start, code.min(passes.chunk, passes.floats - start), *taps)
+    transform_chunk(code, passes, taps, points + start, scratch, passes.floats - start, back=False)

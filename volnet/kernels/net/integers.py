@@ -22,6 +22,9 @@ def index(operand: "Int | int") -> Any:
 
 
 class Flag(Value):
+    def __invert__(self) -> "Flag":
+        return Flag(self.builder, self.builder.not_(self.value))
+
     def __and__(self, other: "Flag") -> "Flag":
         return Flag(self.builder, self.builder.and_(self.value, other.value))
 

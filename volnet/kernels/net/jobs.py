@@ -19,7 +19,7 @@ from llvmlite import ir
 from volnet.kernels.net import threads
 from volnet.kernels.net.integers import INDEX, Int
 from volnet.kernels.net.native import machine_code
-from volnet.kernels.net.vectors import LINE, Code, Grid, Pointer, flattened
+from volnet.kernels.net.vectors import LINE, Code, Grid, Pointer
 
 Writer = Callable[..., None]
 Place = tuple[Int | int, ...]  # n, z, y, x
@@ -58,6 +58,19 @@ def routine(write: Writer) -> Callable[..., int]:
     return functools.cache(lambda *constants: compiled(write, constants, 0))
 
 
+def packed(*arguments: Any) -> "array[int]":
+    """Integers and nested tuples of them, as a kernel's table. A constant part can be packed once."""
+    table = array("q")
+    for each in arguments:
+        if type(each) in (View, array):
+            table.extend(each)
+        elif isinstance(each, tuple):
+            table += packed(*each)
+        else:
+            table.append(each)
+    return table
+
+
 def parallel(write: Writer) -> Callable[..., Callable[..., None]]:
     """Like `routine`, for `write(code, *constants, piece, scratch, *arguments)`.
 
@@ -69,7 +82,7 @@ def parallel(write: Writer) -> Callable[..., Callable[..., None]]:
         entry = compiled(write, constants, 2)
 
         def run(pieces: int, *arguments: Any, scratch: int = 0) -> None:
-            threads.run_pieces(entry, array("q", flattened(arguments, [])), pieces, scratch)
+            threads.run_pieces(entry, packed(*arguments), pieces, scratch)
 
         return run
 
@@ -125,7 +138,9 @@ class Rows(NamedTuple):
 
 
 def cut_rows(total: int, pieces_per_thread: int = 16, *, least: int = 1) -> Rows:
-    return Rows(total, max(-(-total // (pieces_per_thread * threads.thread_count())), least))
+    """A piece has at `least` so many rows, unless a thread would be left without any."""
+    share = -(-total // threads.thread_count())
+    return Rows(total, max(-(-share // pieces_per_thread), min(least, share), 1))
 
 
 def aligned_floats(count: int) -> np.ndarray:

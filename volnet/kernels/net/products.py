@@ -9,8 +9,9 @@ from typing import NamedTuple
 from volnet.kernels.net.jobs import routine
 from volnet.kernels.net.vectors import LANES, LINE, REGISTERS, Code, Int, Pointer, Register, padded
 
-# The rows summed at once, by the vectors in a row. They leave registers for one row of b and one value of a.
-_ROWS = {1: 12, 2: 6, 3: 4} if REGISTERS == 16 else {1: 12, 2: 12, 3: 8, 4: 6}
+# The rows summed at once, by the vectors in a row. They leave registers for one row of b and one value of a,
+# or on AVX-512 for all of them, since LLVM loads those ahead.
+_ROWS = {1: 12, 2: 6, 3: 4} if REGISTERS == 16 else {1: 12, 2: 12 if LANES == 4 else 8, 3: 8, 4: 6}
 _AHEAD = 1024  # floats
 
 

@@ -44,28 +44,31 @@ class Side(NamedTuple):
     along_yx: int = 0  # routines
     along_z: int = 0
     floats: int = 0  # channels, in whole vectors
-    z_pad: int = 0  # zeros in front of the volume
-    y_pad: int = 0
-    x_pad: int = 0
     slices: int = 0  # where they lie once transformed in y and x, by point, slice and column
     point_step: int = 0
     slice_step: int = 0
     stack: int = 0  # where one of their points lies once transformed in z as well
     stack_step: int = 0
+    z_pad: int = 0  # zeros in front of the volume
+    y_pad: int = 0
+    x_pad: int = 0
 
 
-class Plan(NamedTuple):
-    tiling: Tiling
-    source: Side
-    target: Side  # for the convolution
-    multiply: int
-    filter_step: int
-    pace: int
-    partner: Side  # for the weights' gradient: the output's gradient
-    accumulate: int
-    passes: Passes
-    sums: int  # offsets into a thread's scratch
-    spare: int
+class Convolving(NamedTuple):
+    side: Side = Side()  # of the outputs
+    multiply: int = 0
+    filter_step: int = 0
+    pace: int = 0
+
+
+class Summing(NamedTuple):
+    """For the weights' gradient."""
+
+    side: Side = Side()  # of the outputs' gradient
+    accumulate: int = 0
+    passes: Passes = Passes()
+    sums: int = 0  # offsets into a thread's scratch
+    spare: int = 0
 
 
 class _Group:
@@ -110,53 +113,59 @@ def convolve(
     weights: bool,
     piece: Int,
     scratch: Pointer,
-    plan: Plan,
-    zeros: Int,
+    tiling: Tiling,
+    side: Side,
+    convolving: Convolving,
+    summing: Summing,
     source: View,
-    filters: Pointer,
+    gradient: View,
     finish: Finish,
-    partner: View,
-    taps: Pointer,
+    zeros: Int,
+    filters: Pointer,
+    shares: Pointer,
 ) -> None:
     """The convolution's `outputs`, the gradient of its `weights`, or both from one transform of the source.
 
-    Each piece writes its own share of that gradient to `taps`, so the result repeats bit for bit.
+    Each piece writes its own share of that gradient, so the result repeats bit for bit.
     """
-    tiling, finish, sums = plan.tiling, finish.begin(code, piece), scratch + plan.sums
+    finish, sums, passes = finish.begin(code, piece), scratch + summing.sums, summing.passes
     start, stop = (code.pointer(tiling.bounds).entry(piece + i) for i in range(2))
     with code.range(stop, start=start) as index:
         group, step = _Group(code, tiling, scratch, index // tiling.steps), index % tiling.steps
         top, sizes = step * tiling.outputs, (tiling.points, group.count)
-        with (
-            code.when(code.min(step, index - start) < 1),
-            code.range(top + tiling.inputs, start=top) as depth,
-        ):
-            group.slices(plan.source, depth, depth % tiling.inputs, source, zeros)
+        first, fresh = top % tiling.inputs, code.min(step, index - start) < 1
+        with code.when(fresh), code.range(top + tiling.inputs, start=top) as depth:
+            group.slices(side, depth, depth % tiling.inputs, source, zeros)
         if weights:
             with code.range(tiling.outputs) as place:
-                group.slices(plan.partner, top + place, place, partner, zeros)
-        first = top % tiling.inputs
+                group.slices(summing.side, top + place, place, gradient, zeros)
         with code.range(tiling.stacks) as stack:
-            group.transform_in_z(plan.source, stack, first)
-            values, point = group.stack(plan.source, stack), stack * tiling.points
+            group.transform_in_z(side, stack, first)
+            values, point = group.stack(side, stack), stack * tiling.points
             if outputs:
-                matrices = filters + point * plan.filter_step, plan.filter_step
-                code.call(plan.multiply, values, matrices, group.stack(plan.target, stack), sizes, plan.pace)
-                group.transform_in_z(plan.target, stack, first)
+                matrices = filters + point * convolving.filter_step, convolving.filter_step
+                results = group.stack(convolving.side, stack)
+                code.call(convolving.multiply, values, matrices, results, sizes, convolving.pace)
             if weights:
-                group.transform_in_z(plan.partner, stack, 0)
-                matrices = sums + point * plan.passes.point_step, plan.passes.point_step
+                group.transform_in_z(summing.side, stack, 0)
+                matrices = sums + point * passes.point_step, passes.point_step
                 code.call(
-                    plan.accumulate, values, group.stack(plan.partner, stack), matrices, sizes, index - start
+                    summing.accumulate,
+                    values,
+                    group.stack(summing.side, stack),
+                    matrices,
+                    sizes,
+                    index - start,
                 )
-        with code.range(top + tiling.outputs, start=top) as depth:
-            place = depth % tiling.inputs
             if outputs:
-                group.slices(plan.target, depth, place, finish)
+                group.transform_in_z(convolving.side, stack, first)
+        with code.range(top + tiling.outputs, start=top) as depth:
+            if outputs:
+                group.slices(convolving.side, depth, depth % tiling.inputs, finish)
             with code.when((step + 1 < tiling.steps) & (index + 1 < stop)):
-                group.slices(plan.source, depth + tiling.inputs, place, source, zeros)
+                group.slices(side, depth + tiling.inputs, depth % tiling.inputs, source, zeros)
     if weights:
-        passes = plan.passes
-        share = taps + piece * passes.y.values * passes.y.inner * passes.floats
+        share = shares + piece * passes.y.values * passes.y.inner * passes.floats
         with code.range(passes.floats, step=passes.chunk) as chunk:
-            transform_chunk(code, passes, share, sums, scratch + plan.spare, chunk, back=True)
+            ends = (share + chunk, passes.floats), sums + chunk
+            transform_chunk(code, passes, *ends, scratch + summing.spare, passes.floats - chunk, back=True)

@@ -7,7 +7,7 @@ unrolls, and `with code.range(...)` is a loop at run time.
 
 import contextlib
 import platform
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -126,10 +126,19 @@ class Pointer(Value):
         first = self.builder.insert_element(_FLOATS(None), scalar, ir.IntType(32)(0))
         return Vector(self.builder, self.builder.shuffle_vector(first, first, _WORDS(None)))
 
-    def store_first(self, offset: Int | int, vector: Vector) -> None:
-        """Store one float: the first lane."""
-        first = self.builder.extract_element(vector.value, ir.IntType(32)(0))
-        self.builder.store(first, (self + offset).value)
+    def gather(self, offsets: Sequence[Int]) -> Vector:
+        """A float from each offset, for the first lanes."""
+        vector = _FLOATS(None)
+        for lane, offset in enumerate(offsets):
+            vector = self.builder.insert_element(
+                vector, self.builder.load((self + offset).value), INDEX(lane)
+            )
+        return Vector(self.builder, vector)
+
+    def scatter(self, offsets: Sequence[Int], vector: Vector) -> None:
+        """The first lanes, each to its offset. Where offsets repeat, the earliest lane stays."""
+        for lane, offset in reversed(list(enumerate(offsets))):
+            self.builder.store(self.builder.extract_element(vector.value, INDEX(lane)), (self + offset).value)
 
     def entry(self, position: Int | int) -> Int:
         """An entry of the table of 64-bit integers that starts here."""
@@ -188,14 +197,9 @@ class Register(Generic[_V]):
         self._builder.store(new.value, self._slot)
 
 
-def flattened(arguments: Iterable[Any], into: list[Any]) -> list[Any]:
-    """Append the leaves of nested tuples."""
+def _leaves(arguments: Iterable[Any]) -> Iterator[Any]:
     for each in arguments:
-        if isinstance(each, tuple):
-            flattened(each, into)
-        else:
-            into.append(each)
-    return into
+        yield from _leaves(each) if isinstance(each, tuple) else [each]
 
 
 @dataclass(frozen=True)
@@ -255,7 +259,7 @@ class Code:
 
     def call(self, routine: Int | int, *arguments: Any) -> None:
         """Run the routine at an address. A `Pointer` may be given as its address."""
-        numbers = [each.address if isinstance(each, Pointer) else each for each in flattened(arguments, [])]
+        numbers = [each.address if isinstance(each, Pointer) else each for each in _leaves(arguments)]
         with self.builder.goto_entry_block():
             block = self.builder.alloca(INDEX, len(numbers))
         for position, number in enumerate(numbers):

@@ -10,11 +10,15 @@ from torch.nn.grad import conv3d_weight
 from volnet.geometry import Box, Triple
 from volnet.kernels.net import taps
 from volnet.kernels.net.jobs import cut_rows
+from volnet.kernels.net.packing import pack
 from volnet.kernels.net.products import plan_panels
 from volnet.kernels.net.vectors import padded
-from volnet.network.tuned.layer import Ending, Finishing, Layer, gathered_gradient, kernel_values, pack_panels
+from volnet.network.tuned.layer import Ending, Finishing, Layer
 from volnet.network.tuned.memory import Arena, address, assign, values, view
+from volnet.network.tuned.packing import Order, plan_packing, weight_gradient_from
 from volnet.network.tuned.voxelwise import apply_ending
+
+_ORDER = Order("", "zyxi")
 
 
 def _with_padding(layer: Layer, x: Tensor, arena: Arena) -> Tensor:
@@ -39,9 +43,11 @@ class Taps:
 
     def filters(self, weight: Tensor, arena: Arena, *, reverse: bool = False) -> Tensor:
         """With phases, `weight` is a transposed convolution's: (in, out, z, y, x)."""
-        if self.phases is None:
-            return pack_panels(kernel_values(weight, reverse=reverse), 0, arena)
-        return pack_panels(kernel_values(weight).swapaxes(3, 4), 3, arena)
+        order = Order("zyx", "o") if self.phases else _ORDER.reversed() if reverse else _ORDER
+        plan, _held = plan_packing(weight.shape, weight.stride(), order, "panels")
+        filters = arena.floats(plan.matrices * plan.floats)
+        pack()(plan.pieces, plan, address(weight), address(filters))
+        return filters
 
     def convolve(self, layer: Layer, x: Tensor, filters: Tensor, ending: Ending, arena: Arena) -> Tensor:
         x, phases = _with_padding(layer, x, arena), self.phases or (1, 1, 1)
@@ -62,7 +68,7 @@ class Taps:
         taps.weight_gradient(plan_panels(floats))(
             rows.pieces, rows, source, view(gradient), floats, address(shares)
         )
-        return gathered_gradient(layer, values(shares).reshape(-1, *layer.kernel, layer.inputs, floats))
+        return weight_gradient_from(layer, _ORDER, shares, rows.pieces)
 
 
 def _exact_input(layer: Layer, x: Tensor) -> Tensor:

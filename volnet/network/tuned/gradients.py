@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from volnet.kernels.net.threads import rest
 from volnet.network.tuned.layer import Ending, Function
 from volnet.network.tuned.memory import Arena
 from volnet.network.tuned.voxelwise import apply_ending
@@ -93,6 +94,8 @@ class _Read(torch.autograd.Function):
             found = ctx.reader.backward(
                 x, kept, arena.readable(gradient), ending, [needs_x or needs_bias, *needed]
             )
+            if not needs_x:  # the net's first layer
+                rest()
             return found[0], ending.bias, None, None, *found[1:]
         if later is not None:  # the result went unused
             ending = _ending_back(ctx, x)

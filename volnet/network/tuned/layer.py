@@ -1,20 +1,16 @@
 """What every way of convolving is told: the layer's geometry, and what follows its sums."""
 
-import math
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from volnet.geometry import Triple, triple
-from volnet.kernels.net.copying import add_up, copy
 from volnet.kernels.net.finish import Finish, Form
 from volnet.kernels.net.jobs import View, address_of
-from volnet.kernels.net.products import plan_panels
 from volnet.kernels.net.taps import Windows
-from volnet.kernels.net.vectors import LANES, padded
+from volnet.kernels.net.vectors import padded
 from volnet.kernels.net.voxelwise import CONSTANTS
 from volnet.network.tuned.memory import Arena, values, view, window_offsets, windows
 
@@ -128,35 +124,3 @@ class Finishing:
         if self._ending.result is not None and (bias := self._ending.bias) is not None:
             values(bias)[:] = self._totals.sum(0)[: len(bias)]
         return self._target
-
-
-def kernel_values(weight: Tensor, *, reverse: bool = False) -> np.ndarray:
-    """A view of a kernel as (z, y, x, in, out), for its layer or the reversed one."""
-    taps = values(weight)
-    return taps.transpose(2, 3, 4, 0, 1)[::-1, ::-1, ::-1] if reverse else taps.transpose(2, 3, 4, 1, 0)
-
-
-def pack_panels(matrices: np.ndarray, axes: int, arena: Arena) -> Tensor:
-    """Matrices side by side along the first `axes` axes, each stored panel after panel in whole vectors.
-
-    The last axis has their columns, and the others between make their rows.
-    """
-    *shape, given = matrices.shape
-    columns, depth = padded(given), math.prod(shape[axes:])
-    if columns > given:
-        matrices, narrow = np.zeros((*shape, columns), np.float32), matrices
-        copy(matrices[..., :given], narrow)
-    packed, (width, rest) = arena.floats(matrices.size), (LANES * n for n in plan_panels(columns))
-    flat, order = values(packed).reshape(*shape[:axes], -1), (*range(axes), -2, *range(axes, len(shape)), -1)
-    for start, stop, each in [(0, columns - rest, width), (columns - rest, columns, rest)][: 1 + bool(rest)]:
-        panels = matrices[..., start:stop].reshape(*shape, -1, each).transpose(order)
-        copy(flat[..., start * depth : stop * depth].reshape(panels.shape), panels)
-    return packed
-
-
-def gathered_gradient(layer: Layer, shares: np.ndarray, *, reverse: bool = False) -> Tensor:
-    """The weights' gradient, from its shares as (share, z, y, x, in, out). The columns may have padding."""
-    ends = (layer.inputs, layer.outputs) if reverse else (layer.outputs, layer.inputs)
-    gradient = torch.empty(*ends, *layer.kernel, dtype=torch.float32)
-    copy(kernel_values(gradient, reverse=reverse), add_up(shares)[..., : layer.outputs])
-    return gradient

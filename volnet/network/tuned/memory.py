@@ -5,7 +5,6 @@ A fresh allocation costs a page fault for every page, which can take longer than
 
 import bisect
 import functools
-import math
 import threading
 import weakref
 from collections.abc import Sequence
@@ -16,7 +15,7 @@ from torch import Tensor
 
 from volnet.geometry import Triple, triple
 from volnet.kernels.net.copying import copy
-from volnet.kernels.net.jobs import View, aligned_floats
+from volnet.kernels.net.jobs import View, address_of, aligned_floats
 from volnet.kernels.net.vectors import LINE, padded
 
 _SLAB_FLOATS = 2**27  # pages that are never touched cost nothing
@@ -28,7 +27,8 @@ class Arena:
     def __init__(self) -> None:
         self._slabs: list[np.ndarray] = []
         self._free: list[tuple[int, int, int]] = []  # slab, start, stop; sorted
-        self._returned: list[tuple[int, int, int]] = []  # the collector may add to it at any moment
+        self._leased: dict[int, tuple[object, tuple[int, int, int]]] = {}  # by the id of a weak reference
+        self._returned: list[object] = []  # the collector may add to it at any moment
         self._turn = threading.Lock()
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
@@ -36,12 +36,17 @@ class Arena:
 
     def floats(self, count: int) -> Tensor:
         """Uninitialised floats, with a cache line to spare for a last whole vector."""
+        return self._tensor(count, (count,), (1,))
+
+    def _tensor(self, count: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> Tensor:
         size = (count // LINE + 2) * LINE
         with self._turn:
             slab, start = self._reserve(size)
-        lease = self._slabs[slab][start : start + size]
-        weakref.finalize(lease, self._returned.append, (slab, start, start + size)).atexit = False
-        return torch.from_numpy(lease)[:count]
+            lease = self._slabs[slab][start : start + size]
+            watch = weakref.ref(lease, self._returned.append)
+            self._leased[id(watch)] = watch, (slab, start, start + size)
+        tensor = torch.from_numpy(lease)
+        return tensor.set_(tensor.untyped_storage(), 0, shape, strides)
 
     def _reserve(self, size: int) -> tuple[int, int]:
         self._collect()
@@ -57,18 +62,15 @@ class Arena:
     def volume(self, shape: Sequence[int]) -> Tensor:
         """An uninitialised (n, c, z, y, x) tensor, stored channels-last in whole vectors."""
         batch, channels, depth, height, width = shape
-        steps = [math.prod((depth, height, width, padded(channels))[axis:]) for axis in range(4)]
-        flat = self.floats(batch * steps[0])
-        return torch.empty(0, dtype=flat.dtype).set_(
-            flat.untyped_storage(), 0, tuple(shape), (steps[0], 1, *steps[1:])
-        )
+        x_step = padded(channels)
+        z_step = height * (y_step := width * x_step)
+        return self._tensor(batch * depth * z_step, tuple(shape), (depth * z_step, 1, z_step, y_step, x_step))
 
     def zeros(self, shape: Sequence[int]) -> Tensor:
         volume = self.volume(shape)
-        rows = volume.as_strided(
-            (shape[0], *shape[2:4], volume.stride(3)), (volume.stride(0), *volume.stride()[2:4], 1)
-        )
-        copy(rows.numpy(), np.broadcast_to(np.zeros(rows.shape[-1], np.float32), rows.shape))
+        batch_step, _, z_step, y_step, _ = volume.stride()
+        rows, steps = (shape[0], *shape[2:4], y_step), (batch_step, z_step, y_step, 1)
+        copy(rows, address(volume), steps, zeros_at(y_step), (0, 0, 0, 1))
         return volume
 
     def readable(self, x: Tensor, *, vectors: bool = True) -> Tensor:
@@ -82,7 +84,7 @@ class Arena:
 
     def _collect(self) -> None:
         while self._returned:
-            slab, start, stop = freed = self._returned.pop()
+            slab, start, stop = freed = self._leased.pop(id(self._returned.pop()))[1]
             first = last = bisect.bisect(self._free, freed)
             while last < len(self._free) and self._free[last][:2] == (slab, stop):
                 stop, last = self._free[last][2], last + 1
@@ -98,14 +100,25 @@ def _may_spill(x: Tensor, floats: int) -> bool:
 
 
 def values(x: Tensor) -> np.ndarray:
-    """The same memory, for views that cost less than PyTorch's and may run backwards."""
+    """The same memory. NumPy's small operations cost less than PyTorch's."""
     return x.numpy(force=True)
 
 
 def assign(target: Tensor, source: Tensor) -> Tensor:
-    """`target.copy_(source)`, on the kernels' threads."""
-    copy(values(target), values(source))
+    """`target.copy_(source)` for float32 tensors of one shape, on the kernels' threads."""
+    copy(target.shape, address(target), target.stride(), address(source), source.stride())
     return target
+
+
+@functools.cache
+def _zeros(power: int) -> tuple[int, np.ndarray]:
+    zeros = np.zeros(2**power, np.float32)
+    return address_of(zeros), zeros
+
+
+def zeros_at(count: int) -> int:
+    """The address of at least so many zeros."""
+    return _zeros(count.bit_length())[0]
 
 
 def address(x: Tensor) -> int:

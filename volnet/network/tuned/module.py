@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from volnet.geometry import Box, triple
 from volnet.kernels.net.activations import FUNCTIONS, GRADIENTS
-from volnet.kernels.net.threads import set_threads
+from volnet.kernels.net.threads import rest, set_threads
 from volnet.network.module import Network, apply_activation
 from volnet.network.tuned import gradients, has_tuned_convolution, has_tuned_maximum, selection, voxelwise
 from volnet.network.tuned.convolution import Convolver, Spreader
@@ -74,7 +74,10 @@ class TunedNetwork(Network):
             return super().compute(values, logits)
         set_threads(torch.get_num_threads())
         outputs = super().compute(values, logits)
-        return outputs if self.lends_outputs else {name: _Copy.apply(y) for name, y in outputs.items()}
+        if not self.lends_outputs:
+            outputs = {name: _Copy.apply(y) for name, y in outputs.items()}
+        rest()
+        return outputs
 
     def compute_node(self, name: str, values: Mapping[str, Tensor], *, activate: bool = True) -> Tensor:
         """One convolution into a summing node also does the node's sum, bias, norm and activation."""

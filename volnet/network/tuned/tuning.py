@@ -10,7 +10,6 @@ import itertools
 import json
 import logging
 import math
-import operator
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -24,7 +23,8 @@ from volnet.kernels.net.threads import thread_count
 from volnet.kernels.net.vectors import LANES, LINE, padded
 from volnet.network.tuned.direct import Direct, Taps
 from volnet.network.tuned.layer import Layer, Method
-from volnet.network.tuned.tiled import GROUP, GROUP_FOR_GRADIENT, Tiled, tiles_along
+from volnet.network.tuned.tiled import Tiled
+from volnet.network.tuned.tiling import GROUP, cut_layer
 
 # "infer" keeps its transformed filters. The three passes of training transform them every time.
 Pass = Literal["infer", "forward", "backward", "weights", "gradients"]
@@ -82,8 +82,8 @@ def cycles(plan: str, layer: Layer, purpose: Pass, threads: int) -> float:
 
 def _tiled_cycles(method: Tiled, layer: Layer, purpose: Pass, threads: int) -> float:
     z, points = method.along[0], method.points
-    tiles = layer.batch * math.prod(map(tiles_along, method.along, layer.size, layer.dilation))
-    steps = 1 if z.taps == 1 else -(-layer.size[0] // (layer.dilation[0] * z.outputs))
+    cut = cut_layer(layer, method.along, purpose == "weights", threads)
+    tiles = cut.columns * cut.steps
     inputs, outputs = padded(layer.inputs) // LANES, padded(layer.outputs) // LANES
     products = tiles * points * layer.inputs * outputs * 0.55
     in_slices = points / z.points * z.parts * z.outputs
@@ -91,8 +91,7 @@ def _tiled_cycles(method: Tiled, layer: Layer, purpose: Pass, threads: int) -> f
     transforms = tiles * (inputs + outputs) * per_tile
     # Every group of tiles reads all the filters, or reads and writes all the sums.
     floats = points * layer.inputs * padded(layer.outputs)
-    group = GROUP_FOR_GRADIENT if purpose == "weights" else GROUP
-    readings = max(-(-tiles // (steps * group)) * steps, threads)
+    readings = max(cut.all_steps, threads)
     per_line = 2 if 4 * floats < _CACHED_BYTES else 8
     traffic = readings * floats / LINE * per_line * (1 + (purpose == "weights"))
     renewal = {"infer": 0, "weights": threads}.get(purpose, 1) * floats / LANES * 14
@@ -100,35 +99,24 @@ def _tiled_cycles(method: Tiled, layer: Layer, purpose: Pass, threads: int) -> f
 
 
 @functools.lru_cache(maxsize=4096)
-def _estimates(layer: Layer, purpose: Pass, threads: int) -> dict[str, float]:
-    """From the least on."""
-    found = {plan: cycles(plan, layer, purpose, threads) for plan in plans(layer)}
-    return dict(sorted(found.items(), key=operator.itemgetter(1)))
+def _contenders(engine: str, layer: Layer, purpose: Pass, threads: int) -> dict[str, float]:
+    """The plans that may be the engine's fastest, with their estimates, from the least on."""
+    estimates = {plan: cycles(plan, layer, purpose, threads) for plan in plans(layer)}
+    ranked = sorted(estimates, key=estimates.__getitem__)
+    best = {plan.split()[0]: plan for plan in reversed(ranked)}  # of each family
+    if engine != "auto":
+        allowed = [best.get(engine, "taps")] if engine == "fft" else [best.get(engine), "taps"]
+        ranked = [plan for plan in ranked if plan in allowed][:1]
+    most = estimates[ranked[0]] * (_MARGIN if estimates[ranked[0]] >= _WORTH_TIMING else 1)
+    return {plan: estimates[plan] for plan in ranked if plan in best.values() and estimates[plan] <= most}
 
 
 def choose(engine: str, layer: Layer, purpose: Pass, trial: Trial) -> str:
     threads = thread_count()
-    estimates = _estimates(layer, purpose, threads)
-    ranked = list(estimates)
-
-    def best(family: str, count: int = 1) -> list[str]:
-        """Of two plans that only swap y and x, the one with the better estimate stands for both."""
-        distinct: dict[tuple[str, ...], str] = {}
-        for plan in ranked:
-            if plan.startswith(family):
-                z, *others = plan.split(",")
-                distinct.setdefault((z, *sorted(others)), plan)
-        return list(distinct.values())[:count]
-
-    if engine == "fft":
-        return (best("fft") or ["taps"])[0]
-    if engine == "winograd":
-        return min([*best("winograd"), "taps"], key=estimates.__getitem__)
-    least = estimates[ranked[0]]
-    contenders = [*best("winograd", 2), *best("fft", 2), "taps", "direct"]
-    contenders = [plan for plan in contenders if estimates[plan] <= _MARGIN * least]
-    if least < _WORTH_TIMING or len(contenders) == 1:
-        return ranked[0]
+    estimates = _contenders(engine, layer, purpose, threads)
+    contenders, least = list(estimates), min(estimates.values())
+    if len(contenders) == 1:
+        return contenders[0]
     # Layers of one kind within a factor of four in size share their timings, so a new block size needs none.
     size = int(math.log(layer.batch * math.prod(layer.size), 4))
     form = f"{layer.inputs} {layer.outputs} {layer.kernel} {layer.dilation} {layer.stride}"
