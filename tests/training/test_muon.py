@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import pytest
 import torch
 
@@ -65,3 +68,14 @@ def test_wide_kernels_follow_muon_and_the_rest_adamw():
         twins[0].data = twins[0].data * (1 - 0.02 * 0.1) - 0.02 * direction
     for weight, twin in zip(weights, twins, strict=True):
         torch.testing.assert_close(weight, twin)
+
+
+def test_a_step_does_not_import_pytorchs_compiler():
+    script = (
+        "import sys, torch, volnet.training.job; from volnet.training.optimizers import Muon\n"
+        "weights = [torch.ones(8, 8), torch.ones(8)]\n"
+        "for weight in weights: weight.grad = weight.clone()\n"
+        "Muon([{'params': weights, 'lr': 0.1, 'momentum': 0.9, 'weight_decay': 0}]).step()\n"
+        "print('torch._dynamo' in sys.modules)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "False\n"

@@ -19,6 +19,8 @@ from volnet.training.objectives.losses import Losses, to_device
 from volnet.training.objectives.objective import Objective
 from volnet.training.optimizers import build_optimizer, optimizer_state, restore_optimizer
 
+_SMALL_LAYER = 1 << 19  # weights
+
 
 class Diverged(VolnetError):
     """Something stopped being finite. The message says what."""
@@ -39,6 +41,7 @@ class Learner:
         keys = {weight: key for key, weight in network.named_parameters()}
         weights = (weight for each in self.optimizer.param_groups for weight in each["params"])
         self.trainable = {keys[weight]: weight for weight in weights}
+        self._is_small = self.device.type == "cpu" and max(map(Tensor.numel, keys)) <= _SMALL_LAYER
         self._current = network.state_dict()
         self.average = clone(self._current) if settings.average else self._current
 
@@ -59,8 +62,9 @@ class Learner:
         values.sum().backward()
         gradients = {key: weight.grad for key, weight in self.trainable.items() if weight.grad is not None}
         self.exchange.combine(list(gradients.values()))
-        self._clip(gradients)
-        self._update(step, rate)
+        with _on_one_thread() if self._is_small else contextlib.nullcontext():
+            self._clip(gradients)
+            self._update(step, rate)
         return found
 
     def losses(self, batch: Batch, step: int) -> dict[str, Tensor]:
@@ -138,6 +142,17 @@ class Learner:
             self.exchange.residuals = {
                 key: value.to(self.device, copy=True) for key, value in parts[RESIDUAL].items()
             }
+
+
+@contextlib.contextmanager
+def _on_one_thread() -> Iterator[None]:
+    """For many short operations. Each would wait for every thread, which beside a busy process is long."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 def clone(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
