@@ -4,6 +4,7 @@ import functools
 import math
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from hypothesis import given
@@ -175,3 +176,15 @@ def test_the_arena_reuses_memory_but_never_while_a_view_lives():
     assert all((part == mark).all() for mark, part in held.items())
     held.clear()
     assert arena.floats(10**6).data_ptr() == first
+
+
+def test_the_arena_gives_back_only_what_is_not_in_use():
+    arena = Arena()
+    held = arena.floats(2**24).fill_(1)
+    arena.release()
+    assert arena.floats(9).data_ptr() > held.data_ptr() and held.all()
+    del held
+    before = psutil.Process().memory_info().rss
+    arena.release()
+    assert before - psutil.Process().memory_info().rss > 2**25
+    assert arena.floats(9).fill_(1).all()

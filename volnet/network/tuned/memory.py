@@ -36,17 +36,21 @@ class Arena:
 
     def floats(self, count: int) -> Tensor:
         """Uninitialised floats, with a cache line to spare for a last whole vector."""
-        return self._tensor(count, (count,), (1,))
-
-    def _tensor(self, count: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> Tensor:
         size = (count // LINE + 2) * LINE
         with self._turn:
             slab, start = self._reserve(size)
             lease = self._slabs[slab][start : start + size]
             watch = weakref.ref(lease, self._returned.append)
             self._leased[id(watch)] = watch, (slab, start, start + size)
-        tensor = torch.from_numpy(lease)
-        return tensor.set_(tensor.untyped_storage(), 0, shape, strides)
+        return torch.from_numpy(lease).resize_(count)
+
+    def release(self) -> None:
+        """Give the slabs that are not in use back to the system."""
+        with self._turn:
+            self._collect()
+            for index, (slab, start, stop) in enumerate(self._free):
+                if stop - start == self._slabs[slab].size:
+                    self._slabs[slab], self._free[index] = aligned_floats(0), (slab, 0, 0)
 
     def _reserve(self, size: int) -> tuple[int, int]:
         self._collect()
@@ -64,7 +68,8 @@ class Arena:
         batch, channels, depth, height, width = shape
         x_step = padded(channels)
         z_step = height * (y_step := width * x_step)
-        return self._tensor(batch * depth * z_step, tuple(shape), (depth * z_step, 1, z_step, y_step, x_step))
+        flat = self.floats(batch * depth * z_step)
+        return flat.set_(flat.untyped_storage(), 0, shape, (depth * z_step, 1, z_step, y_step, x_step))
 
     def zeros(self, shape: Sequence[int]) -> Tensor:
         volume = self.volume(shape)

@@ -79,6 +79,10 @@ class TunedNetwork(Network):
         rest()
         return outputs
 
+    def release_memory(self) -> None:
+        """Give back the memory that passes reuse. The next pass takes it again."""
+        self._arena.release()
+
     def compute_node(self, name: str, values: Mapping[str, Tensor], *, activate: bool = True) -> Tensor:
         """One convolution into a summing node also does the node's sum, bias, norm and activation."""
         graph, node = self.graph, self.graph.nodes[name]
