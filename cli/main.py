@@ -25,6 +25,8 @@ COMMANDS = {
     "segment": "Turn affinities into labels.",
     "evaluate": "Score labels or affinities against true labels.",
     "measure": "Write a table of the objects' sizes, shapes and intensities.",
+    "mesh": "Write a closed surface for each object.",
+    "skeletonize": "Write centre lines with radii for each object.",
     "view": "Look at volumes in Neuroglancer, or draw their sections.",
     "describe": "Show what a spec, a model or a volume holds.",
     "convert": "Copy volumes into another format.",

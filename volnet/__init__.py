@@ -29,8 +29,10 @@ _COMMANDS = (
     "infer",
     "init",
     "measure",
+    "mesh",
     "predict",
     "segment",
+    "skeletonize",
     "train",
     "view",
 )

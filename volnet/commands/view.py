@@ -14,9 +14,12 @@ from urllib.parse import urlsplit
 from volnet.errors import InputError
 from volnet.geometry import Triple, parse_triple
 from volnet.options import OVERWRITE, REGION, REGION_OF, Options, number, option, takes, text
+from volnet.report.attachments import open_attachments
 from volnet.report.files import check_target
 from volnet.report.layers import make_scene
 from volnet.volumes import Name, ReadOptions, open_volume, resolve_region
+
+_NO_LABELS = "Meshes, skeletons and tables are shown with their labels. Name those too, with --labels."
 
 log = logging.getLogger(__name__)
 
@@ -58,11 +61,21 @@ class ViewOptions(Options):
 
 @takes(ViewOptions)
 def view(*volumes: Name, options: ViewOptions, announce: Callable[[str], None] = print) -> Path:
-    """Draw volumes into `png`, and return its path. Else `announce` an address, and serve until stopped."""
+    """Draw volumes into `png`, and return its path. Else `announce` an address, and serve until stopped.
+
+    Among `volumes` may be folders of meshes or skeletons, and a table, which belong to the last labels.
+    """
+    attached = [open_attachments(name) for name in volumes]
+    volumes = tuple(name for name, found in zip(volumes, attached, strict=True) if not found)
+    attachments = [each for found in attached for each in found]
     names, reading = [*options.raw, *volumes, *options.labels], options.reading
     kinds = ["image"] * len(options.raw) + [None] * len(volumes) + ["labels"] * len(options.labels)
+    if attachments and options.png:
+        raise InputError(
+            f"--png draws sections of volumes. Leave it out, or leave out {attachments[0].path}."
+        )
     if not names:
-        raise InputError("There is nothing to show. Name one volume or more.")
+        raise InputError(_NO_LABELS if attachments else "There is nothing to show. Name one volume or more.")
     if options.png:
         target = check_target(
             options.png, (".png",), overwrite=options.overwrite, inputs=[*names, options.region_of]
@@ -80,7 +93,10 @@ def view(*volumes: Name, options: ViewOptions, announce: Callable[[str], None] =
 
         from volnet.report.viewer import serving
 
-        announce(address := stack.enter_context(serving(scene, options.port or 0, any_user=options.any_user)))
+        if attachments and scene.layers[-1].limits is not None:
+            raise InputError(_NO_LABELS)
+        served = serving(scene, options.port or 0, attachments, any_user=options.any_user)
+        announce(address := stack.enter_context(served))
         tunnel = "{0}:127.0.0.1:{0}".format(urlsplit(address).port)
         log.info("Open that in a browser. Ctrl-C stops. From another machine, first: ssh -L %s HOST", tunnel)
         while True:

@@ -6,8 +6,9 @@
 import json
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from volnet.errors import InputError
 from volnet.files.atomic import naming, sync, write_json
@@ -29,8 +30,19 @@ def _names_in(folder: Path) -> set[str]:
     return set(os.listdir(folder)) if folder.is_dir() else set()  # noqa: PTH208 - there may be millions
 
 
+def _record_path(folder: Path, command: str) -> Path:
+    return folder / f"{command}.volnet.json"
+
+
+def read_details(folder: Path, command: str) -> dict[str, Any]:
+    """What a command noted in a folder, if it wrote there."""
+    path = _record_path(folder, command)
+    return _FORMAT.read(path.read_bytes(), path, dict) if path.is_file() else {}
+
+
 class _Writer(FlatWriter):
     record_path: Path
+    details: Mapping[str, Any]
 
     @property
     def staged(self) -> Path:
@@ -47,7 +59,7 @@ class _Writer(FlatWriter):
 
     def _list(self, stamp: Stamp, names: set[str]) -> None:
         record = {"version": _FORMAT.version, "fingerprint": stamp.fingerprint, "recipe": stamp.parts}
-        write_json(self.record_path, record | {"files": sorted(names)})
+        write_json(self.record_path, record | {**self.details, "files": sorted(names)})
 
     def open(self, *, fresh: bool) -> None:
         pass
@@ -76,6 +88,7 @@ class FolderOutput(StagedOutput):
     """Tasks fill it with `write`. The folder's other files stay, but none may have a name like its own.
 
     `names` is a regular expression for those that it may get. `protected` names the job's inputs.
+    `details` join the list of its files, for `read_details`.
     """
 
     foreign = "has lost some of its files"
@@ -89,11 +102,13 @@ class FolderOutput(StagedOutput):
         names: str,
         protected: Sequence[Name | None],
         overwrite: bool,
+        details: Mapping[str, Any] | None = None,
     ) -> None:
         self._files = _Writer(
             VolumeName(text=str(path), location=str(path)), WriteOptions(overwrite=overwrite)
         )
-        self._files.record_path = self._files.path / f"{recipe.command}.volnet.json"
+        self._files.record_path = _record_path(self._files.path, recipe.command)
+        self._files.details = details or {}
         super().__init__(self._files, sampled(recipe), job.cluster)
         self.path, self._names, self._inputs = path, re.compile(names), input_paths(protected)
 

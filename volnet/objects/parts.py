@@ -38,19 +38,25 @@ class Parts:
     @functools.cached_property
     def starts(self) -> dict[str, np.ndarray]:
         """For each array, the first row of every part, and then the number of rows."""
-        counted = {
-            name: np.concatenate([[0], np.cumsum(n, dtype=np.int64)]) for name, n in self.counts.items()
-        }
-        return dict.fromkeys(self.arrays, np.arange(len(self.ids) + 1)) | counted
+        starts = dict.fromkeys(self.arrays, np.arange(len(self.ids) + 1))
+        for name, count in self.counts.items():
+            starts[name] = np.zeros(len(count) + 1, np.int64)
+            count.cumsum(out=starts[name][1:])
+        return starts
 
     def take(self, order: np.ndarray) -> "Parts":
         """The parts with these numbers."""
         counts = {name: each[order].astype(np.int64) for name, each in self.counts.items()}
-        rows = dict.fromkeys(self.arrays, order)
-        for name, count in counts.items():
-            jumps = self.starts[name][order] - (np.cumsum(count) - count)
-            rows[name] = np.repeat(jumps, count) + np.arange(count.sum())
-        return Parts(self.ids[order], {name: each[rows[name]] for name, each in self.arrays.items()}, counts)
+        return Parts(self.ids[order], {name: self._rows(name, order) for name in self.arrays}, counts)
+
+    def _rows(self, name: str, order: np.ndarray) -> np.ndarray:
+        if name not in self.counts:
+            return self.arrays[name][order]
+        array, firsts, stops = self.arrays[name], self.starts[name][order], self.starts[name][order + 1]
+        count = stops - firsts
+        if count.sum() > 64 * len(order):  # long parts are far quicker to copy whole
+            return np.concatenate([array[a:b] for a, b in zip(firsts.tolist(), stops.tolist(), strict=True)])
+        return array[np.repeat(stops - np.cumsum(count), count) + np.arange(count.sum())]
 
     def sorted(self) -> "Parts":
         """By id. The parts of one object keep their order."""
@@ -69,6 +75,25 @@ class Parts:
             }
             counts = {key: each[a:b] for key, each in self.counts.items()}
             yield int(self.ids[a]), Parts(self.ids[a:b], arrays, counts)
+
+    def numbered(self, name: str, of: str) -> np.ndarray:
+        """An array that holds numbers of its own part's rows in `of`, as numbers among the rows of all."""
+        return self.arrays[name] + self.starts[of][:-1].astype(self.arrays[name].dtype).repeat(
+            self.counts[name]
+        )
+
+    @classmethod
+    def of(cls, parts: Mapping[int, Mapping[str, np.ndarray]], empty: Mapping[str, np.ndarray]) -> "Parts":
+        """From each id's rows. `empty` gives the names and types."""
+        rows = {name: [part[name] for part in parts.values()] for name in empty}
+        return cls(
+            np.array(list(parts), np.uint64),
+            {
+                name: np.concatenate([a, *rows[name]], dtype=a.dtype, casting="unsafe")
+                for name, a in empty.items()
+            },
+            {name: np.array([*map(len, rows[name])], np.int64) for name in empty},
+        )
 
     @classmethod
     def joined(cls, several: Sequence["Parts"]) -> "Parts":
@@ -137,6 +162,10 @@ class PartFiles:
     def load(self, block: int, first: int = 0, stop: int | None = None) -> Parts:
         with (self.job.folder / self._file(block)).open("rb") as file:
             return Parts.load(file, first, stop)
+
+    def ids(self, block: int) -> np.ndarray:
+        with (self.job.folder / self._file(block)).open("rb") as file:
+            return _read_sizes(file)[0]
 
     def index(self, groups: int | None = None, group_bytes: int = 16 << 20) -> np.ndarray:
         """Rows of group, block, first part and last + 1. There are `groups`, or else as many as need be."""

@@ -79,6 +79,25 @@ class Sharding:
         return np.column_stack([bounds[:-1], bounds[1:]]).astype("<u8").tobytes(), b"".join(indices)
 
 
+def some_sizes(folder: Path, spec: dict[str, Any]) -> dict[int, int]:
+    """The bytes of each id in the first shard, with those that lie before it."""
+    sizes: dict[int, int] = {}
+    for path in sorted(folder.glob("*.shard"))[:1] * (spec.get("minishard_index_encoding", "raw") == "raw"):
+        start = 16 << spec["minishard_bits"]
+        bounds = np.fromfile(path, "<u8", start // 8).reshape(-1, 2).tolist()
+        indices = [np.fromfile(path, "<u8", (b - a) // 8, offset=start + a).reshape(3, -1) for a, b in bounds]
+        ids = np.concatenate([index[0].cumsum() for index in indices])
+        ends = np.concatenate([(index[1] + index[2]).cumsum() for index in indices])
+        sizes = dict(
+            zip(
+                ids[ends.argsort()].tolist(),
+                np.diff(np.sort(ends), prepend=np.uint64(0)).tolist(),
+                strict=True,
+            )
+        )
+    return sizes
+
+
 def read(folder: Path, spec: dict[str, Any]) -> Iterator[tuple[int, bytes]]:
     """Each id in order, with the bytes that the index names."""
     base = Store(str(folder.resolve())).spec

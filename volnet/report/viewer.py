@@ -6,7 +6,7 @@ import math
 import os
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -15,6 +15,7 @@ import numpy as np
 
 from volnet.errors import InputError, import_extra
 from volnet.geometry import Box, triple
+from volnet.report.attachments import Attachment
 from volnet.report.files import drawable
 from volnet.report.layers import Layer, Scene
 from volnet.volumes import Volume
@@ -24,6 +25,7 @@ _LOOPBACK = "127.0.0.1"
 _MOST_MESHED_VOXELS = 1 << 26
 # The first view shows at most so many voxels, in about so many pixels, lest it read a vast volume whole.
 _MOST_SIDE, _PANEL_PIXELS = 1024, 480
+_FIRST_SHOWN = 12  # objects in 3D
 _IMAGE_TYPES = ("uint8", "int8", "uint16", "int16", "uint32", "int32", "float32")
 _COLOURS = """#uicontrol invlerp red(range=[{0}, {1}], channel=[0])
 #uicontrol invlerp green(range=[{0}, {1}], channel=[1])
@@ -93,8 +95,13 @@ def _keep_others_out(server: Any) -> None:
 
 
 @contextlib.contextmanager
-def serving(scene: Scene, port: int, *, any_user: bool = False) -> Iterator[str]:
-    """The viewer's address, whose random token each of the server's routes asks for. Port 0 is any."""
+def serving(
+    scene: Scene, port: int, attachments: Sequence[Attachment] = (), *, any_user: bool = False
+) -> Iterator[str]:
+    """The viewer's address, whose random token each of the server's routes asks for. Port 0 is any.
+
+    The attachments belong to the top layer, which has labels.
+    """
     with contextlib.ExitStack() as closer:
         # Finding no handler, the package would add one that prints each of volnet's notices a second time.
         logging.root.addHandler(handler := logging.NullHandler())
@@ -112,6 +119,8 @@ def serving(scene: Scene, port: int, *, any_user: bool = False) -> Iterator[str]
             _keep_others_out(neuroglancer.server.global_server)
         with viewer.txn() as state:
             _arrange(neuroglancer, state, scene)
+            if attachments:
+                _attach(neuroglancer, state.layers[-1].layer, scene, attachments, viewer.token)
         yield viewer.get_viewer_url()
 
 
@@ -162,11 +171,52 @@ def _layer(neuroglancer: ModuleType, scene: Scene, layer: Layer, *, lowest: bool
     )
     if layer.limits is None:
         if math.prod(info.shape) > _MOST_MESHED_VOXELS:
-            source.enable_default_subsources = False
-            source.subsources = {"default": True, "bounds": True}
+            _leave_unmeshed(source)
         return neuroglancer.SegmentationLayer(source=source, selected_alpha=1 if lowest else 0.35)
     low, high = layer.limits
     if info.dtype.kind != "f":
         low, high = math.floor(low), math.ceil(high)
     shader = (_COLOURS if info.channels else _GREY).format(low, high, (info.channels or 1) - 1)
     return neuroglancer.ImageLayer(source=source, shader=shader, opacity=1 if lowest else 0.6)
+
+
+def _leave_unmeshed(source: Any) -> None:
+    source.enable_default_subsources = False
+    source.subsources = {"default": True, "bounds": True}
+
+
+def _attach(
+    neuroglancer: ModuleType, shown: Any, scene: Scene, attachments: Sequence[Attachment], token: str
+) -> None:
+    from volnet.report.routes import serve
+
+    for number, each in enumerate(attachments):
+        log.info("%s: %s.", each.path, each.kind)
+        address = serve(neuroglancer.server.global_server, f"/objects/{token}/{number}", each)
+        transform = None if each.kind == "table" else _shape_transform(neuroglancer, scene, each)
+        shown.source.append(neuroglancer.LayerDataSource(address, transform=transform))
+    kinds = {each.kind for each in attachments}
+    if kinds & {"meshes", "skeletons"}:
+        _leave_unmeshed(shown.source[0])
+    if kinds >= {"meshes", "skeletons"}:
+        shown.mesh_silhouette_rendering = 1  # so that skeletons show through
+    if sizes := next((each.sizes for each in attachments if each.sizes), None):
+        shown.segments = sorted(sizes, key=sizes.__getitem__)[-_FIRST_SHOWN:]
+        shown.not_selected_alpha = shown.selected_alpha / 2
+
+
+def _shape_transform(neuroglancer: ModuleType, scene: Scene, attachment: Attachment) -> Any:
+    """Shapes lie on the labels, wherever those are placed. They are in nm, or else in the labels' voxels."""
+    labels, space = scene.layers[-1], _space(neuroglancer, scene)
+    info, scene_voxel = labels.volume.info, np.array(scene.voxel_size or (1, 1, 1))
+    made_with = attachment.details.get("voxel_size", scene_voxel * labels.scale)
+    voxel = np.ones(3) if made_with is None else np.array(info.voxel_size or made_with)  # in their unit
+    corner = np.divide(info.offset or (0, 0, 0), info.voxel_size or 1) * labels.scale
+    matrix = np.column_stack([np.eye(3)[::-1], scene.origin + labels.shift - corner])
+    scales = (scene_voxel * labels.scale / voxel)[::-1].tolist()
+    stored = neuroglancer.CoordinateSpace(
+        names=["x", "y", "z"], units="nm" if scene.voxel_size else "", scales=scales
+    )
+    return neuroglancer.CoordinateSpaceTransform(
+        input_dimensions=stored, output_dimensions=space, matrix=matrix
+    )

@@ -40,7 +40,8 @@ def _is_node(line: str) -> bool:
 def read_swc(path: Path) -> Skeleton:
     """In the file's own unit. Nodes may come in any order, and a root's parent is negative, 0 or itself."""
     numbers: dict[int, int] = {}
-    rows, parents, offset = [], [], np.zeros(3)
+    rows: list[list[float]] = []
+    parents, offset = [], np.zeros(3)
     for number, whole in enumerate(path.read_text("utf-8-sig", "replace").splitlines(), 1):
         line = whole.partition("#")[0].strip()
         try:

@@ -1,0 +1,1 @@
+"""Kernels that make, smooth and simplify triangle meshes. They check nothing: their callers do."""

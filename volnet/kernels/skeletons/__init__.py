@@ -1,0 +1,1 @@
+"""Kernels that find centre lines. They check nothing: their callers do."""

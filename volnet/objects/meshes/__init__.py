@@ -1,0 +1,1 @@
+"""Surfaces of objects: how labels become them, and their files."""
