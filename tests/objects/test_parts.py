@@ -4,6 +4,7 @@ import functools
 
 import numpy as np
 import pytest
+from scipy import ndimage
 
 from volnet.errors import InputError
 from volnet.files.recipe import Recipe
@@ -16,6 +17,7 @@ from volnet.objects.parts import PartFiles, Parts
 from volnet.objects.source import open_objects, plan_block, read_objects
 from volnet.volumes import ArrayVolume
 from volnet.volumes.labels import LabelOptions
+from volnet.volumes.labels.pieces import connected_pieces
 
 
 def list_voxels(labels, folder, options, job):
@@ -116,3 +118,11 @@ def test_a_mask_becomes_pieces_and_ids_stay(dtype, value, options, expected):
     stored[0, 0, 0] = stored[2, 3, 4] = value
     ids = read_objects(ArrayVolume(stored), LabelOptions(**options)).read()
     assert [ids[0, 0, 0], ids[2, 3, 4]] == expected
+
+
+@pytest.mark.parametrize("block", [(2, 3, 4), (5, 2, 9), None])
+def test_the_pieces_of_a_mask_are_numbered_alike_in_any_chunks(block):
+    mask = (np.random.default_rng(0).random((5, 8, 9)) < 0.25).astype(np.int16)
+    mask[:2, :3, :4] = 0
+    pieces = connected_pieces(ArrayVolume(mask), False, block=block)
+    np.testing.assert_array_equal(pieces.read(), ndimage.label(mask)[0])

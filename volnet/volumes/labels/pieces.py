@@ -19,6 +19,7 @@ def connected_pieces(
 ) -> Volume:
     """An id for each piece of one positive value whose voxels share faces. 0 and `UNKNOWN` stay.
 
+    They are numbered from 1 in scan order, so that a mask has the same ids in any format.
     The first read goes through all blocks, to join their pieces in one table. Where a value above 1 turns
     up, `instead` is read if it is given: a sample took for a mask what is none.
     """
@@ -40,6 +41,7 @@ def connected_pieces(
     @functools.cache
     def joined() -> tuple[dict[Box, int], np.ndarray] | None:
         firsts, total, links = {}, 0, [np.zeros((2, 0), np.int64)]
+        starts = [np.array([-1])]  # the first voxel of each block's pieces, after the place of label 0
         faces: dict[tuple[int, Triple], Sequence[np.ndarray]] = {}  # by the corner of the block behind them
         for box in cut(info.box, shape):
             values, ids, count = local(box)
@@ -53,10 +55,14 @@ def connected_pieces(
                 if box.stop[axis] < info.shape[axis]:
                     corner = triple(np.where(np.arange(3) == axis, box.stop, box.start))
                     faces[axis, corner] = values.take(-1, axis), ids.take(-1, axis).astype(np.int64) + total
+            starts.append(_first_voxels(ids, box, info.shape))
             firsts[box], total = total, total + count
         ends = np.concatenate(links, axis=1)
         graph = scipy.sparse.coo_array((np.ones(ends.shape[1], bool), tuple(ends)), (total + 1, total + 1))
-        return firsts, scipy.sparse.csgraph.connected_components(graph, directed=False)[1]
+        count, sets = scipy.sparse.csgraph.connected_components(graph, directed=False)
+        earliest = np.full(count, info.box.size)
+        np.minimum.at(earliest, sets, np.concatenate(starts))
+        return firsts, earliest.argsort().argsort()[sets]
 
     def read(box: Box) -> np.ndarray:
         if (found := joined()) is None:
@@ -71,6 +77,14 @@ def connected_pieces(
         return result
 
     return View(classes, info.replace(dtype=np.int64), read, "pieces", per_section)
+
+
+def _first_voxels(ids: np.ndarray, box: Box, shape: Triple) -> np.ndarray:
+    """For each id from 1 in a box, its lowest flat index in a volume of this shape."""
+    runs = np.flatnonzero(np.diff(ids.ravel(), prepend=np.int32(0)))
+    found, at = np.unique(ids.ravel()[runs], return_index=True)
+    voxels = np.column_stack(np.unravel_index(runs[at[found > 0]], box.shape)) + box.start
+    return np.ravel_multi_index(tuple(voxels.T), shape)
 
 
 def numbers(
