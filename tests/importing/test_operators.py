@@ -59,6 +59,10 @@ MODULES = {
     "a stride beyond the kernel": conv(1, stride=2),
     "groups": nn.Conv3d(4, 6, 3, padding=1, groups=2),
     "depthwise": nn.Sequential(conv((1, 3, 5), (1, 2, 1), (0, 1, 2), groups=4), nn.GELU()),
+    "depthwise, transposed": nn.ConvTranspose3d(4, 4, 3, 2, 1, groups=4),
+    "wide concatenation": Lambda(
+        lambda x, a, b: torch.cat([a(x), x, b(x)], 1).relu(), nn.Conv3d(4, 28, 1), nn.Conv3d(4, 9, 1)
+    ),
     "depthwise, multiplied": nn.Conv3d(4, 8, 3, groups=4),
     **{
         f"{mode} padding": conv(3, padding=1, padding_mode=mode)
@@ -155,6 +159,13 @@ def test_an_activation_is_one_word_however_it_was_spelt(tmp_path, name, opset):
     model = imported(save_module(tmp_path / "net.onnx", module, SHAPE, opset=opset))
     assert [str(node.activation) for node in model.spec.graph.nodes.values()] == ["linear", name]
     assert_agrees(model, module, SHAPE)
+    assert_agrees(model, module, SHAPE, "winograd")
+
+
+def test_a_norm_over_a_large_patch_is_not_refused_for_rounding(tmp_path):
+    module = perturbed(nn.Sequential(nn.ReLU(), nn.GroupNorm(1, 8)))
+    model = imported(save_module(tmp_path / "net.onnx", module, (8, 32, 64, 64)))
+    assert_agrees(model, module, (8, 32, 64, 64), "winograd")
 
 
 def test_activations_in_a_row(tmp_path):
@@ -196,6 +207,53 @@ def test_a_2d_net_treats_each_section_alone(tmp_path):
     sections = Lambda(lambda x: torch.stack([module(each) for each in x.unbind(2)], 2))
     for engine in ("direct", "winograd"):
         assert_agrees(model, sections, (2, 3, 8, 12), engine)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "padding, stride and dilation",
+        "transposed oddly",
+        "max pooling",
+        "to a size",
+        "other padding",
+        "squeeze and excitation",
+    ],
+)
+def test_a_net_for_x_y_z_arrays_runs_on_z_y_x(tmp_path, name):
+    module = perturbed(MODULES[name])
+    model = imported_model(read_onnx(save_module(tmp_path / "net.onnx", module, SHAPE)), Facts(axes="ncxyz"))
+    assert_agrees(model, lambda x: module(x.transpose(2, 4).contiguous()).transpose(2, 4), (4, 13, 10, 7))
+
+
+@pytest.mark.parametrize("channels", [1, 2, 3, 4])
+def test_narrow_last_layers(tmp_path, channels):
+    def last(x, up, norm, one, two):
+        y = norm(up(x)).relu()
+        return two((one(y) + y).tanh()) + up(x)
+
+    up = nn.ConvTranspose3d(4, channels, (3, 2, 3), (2, 1, 2), (1, 0, 1), (1, 0, 1))
+    same = [nn.Conv3d(channels, channels, size, padding="same") for size in (3, (1, 1, 11))]
+    module = perturbed(Lambda(last, up, nn.InstanceNorm3d(channels, affine=True), *same))
+    assert_agrees(
+        imported(save_module(tmp_path / "net.onnx", module, (4, 3, 5, 8))), module, (4, 3, 5, 8), "winograd"
+    )
+
+
+def test_rewritten_layers_follow_a_change_of_their_weights(tmp_path):
+    layers = (
+        nn.Conv3d(4, 48, 3, groups=2),
+        nn.ConvTranspose3d(48, 2, 3, 2, 1, 1),
+        nn.Conv3d(2, 2, 3, padding=1),
+    )
+    model = imported(save_module(tmp_path / "net.onnx", perturbed(nn.Sequential(*layers)), (4, 4, 5, 10)))
+    tuned, plain = (model.network(Runtime(engine, "cpu")) for engine in ("winograd", "direct"))
+    x = torch.randn(1, 4, 4, 5, 10, generator=torch.Generator().manual_seed(0))
+    with torch.no_grad():
+        for seed in (1, 2):
+            torch.testing.assert_close(
+                perturbed(tuned, seed)(x), perturbed(plain, seed)(x), rtol=1e-4, atol=1e-4
+            )
 
 
 WEIGHT = np.random.default_rng(0).normal(size=(2, 2, 3, 4))

@@ -49,7 +49,7 @@ def net(tmp_path):
         (lambda x: x.flip(3), "reorders voxels"),
         (lambda x: x + torch.arange(8.0), "differs from voxel to voxel"),
         (lambda x: F.avg_pool3d(x.reshape(1, 1, 8, 6, 8), 2), "a Reshape has mixed"),
-        (lambda x: F.avg_pool3d(x.transpose(2, 4), 2), "takes the axes ncxyz for nczyx"),
+        (lambda x: F.avg_pool3d(x.transpose(1, 4), 2), "with the axes nxzyc"),
         (lambda x: x.flatten(), "is not an image"),
         (lambda x: F.conv3d(x, x), "weights that depend on the input"),
     ],

@@ -170,7 +170,7 @@ PACKAGES = {
     ),
     "fixed": (
         described_05,
-        "zyx",
+        "xyz",
         2,
         [step("fixed_zero_mean_unit_variance", axis="channel", mean=[90, 110], std=[50, 60])],
     ),

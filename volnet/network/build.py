@@ -52,9 +52,9 @@ def build_network(graph: Graph, runtime: Runtime, *, seed: int = 0) -> Network:
     if device.type == "cpu" and not bf16:
         if runtime.engine == "direct":
             return Network(graph, seed)
-        from volnet.network.tuned.module import TunedNetwork  # LLVM loads only where it is used
+        from volnet.network.tuned.inference import InferringNetwork  # LLVM loads only where it is used
 
-        return TunedNetwork(graph, seed, runtime.engine)
+        return InferringNetwork(graph, seed, runtime.engine)
     if runtime.engine == "winograd":
         raise InputError(
             "The winograd engine runs on a CPU in float32. Use --engine auto, or --device cpu without bf16."

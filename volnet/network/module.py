@@ -105,17 +105,17 @@ class Network(nn.Module):
 
     def compute_node(self, name: str, values: Mapping[str, Tensor], *, activate: bool = True) -> Tensor:
         """A node's value, from those of the nodes that its edges read."""
-        graph = self.graph
+        graph, node = self.graph, self.graph.nodes[name]
         parts = [self.apply_edge(edge, values[graph.edges[edge].source]) for edge in graph.into(name)]
-        x = combined = _combine(graph.nodes[name], parts)  # it may be another node's value, which must stay
+        x = combined = _combine(node, parts)  # it may be another node's value, which must stay
         del parts
         if (bias := self.bias(name)) is not None:
             x = x + bias.to(x.dtype).view(-1, 1, 1, 1)
         if (norm := self.norm(name)) is not None:
             self._check_enough_to_normalise(name, x, norm)
-            x = norm(x)
-        activation = graph.nodes[name].activation
-        return apply_activation(activation, x, in_place=x is not combined) if activate else x
+            # PyTorch's group norm is off by 1e-4 on a large tensor with its channels last.
+            x = norm(x if node.norm == "batch" or torch.is_grad_enabled() else x.contiguous())
+        return apply_activation(node.activation, x, in_place=x is not combined) if activate else x
 
     def context(self, edge_name: str) -> Context:
         return Context(self.graph.windows[edge_name], self.graph.dilation(edge_name), self.training)

@@ -46,6 +46,29 @@ def _gelu(x: Vector) -> Vector:
     return x * (x < 0).choose(tail, 1 - tail)
 
 
+def _sigmoid(x: Vector) -> Vector:
+    return 1 / (_exp(-x) + 1)
+
+
+def _clip(x: Vector, low: Vector | float, high: Vector | float) -> Vector:
+    x = (x < low).choose(low, x)
+    return (x > high).choose(high, x)
+
+
+def _mish(x: Vector) -> Vector:
+    """tanh(log(1 + e)) is n / (n + 2), where n = e * (e + 2)."""
+    e = _exp((x > 20).choose(20, x))
+    n = e * (e + 2)
+    return x * n / (n + 2)
+
+
+def _softplus(x: Vector) -> Vector:
+    """max(x, 0) + log(1 + e), where e = exp(-|x|). That is 2 atanh(t), for t = e / (e + 2) of at most 1/3."""
+    e = _exp(-abs(x))
+    t = e / (e + 2)
+    return (x < 0).choose(0, x) + t * (_polynomial(t * t, [2 / n for n in range(15, 1, -2)]) + 2)
+
+
 # Each takes the value and two arguments, a and b. NaN stays NaN, as in PyTorch.
 FUNCTIONS: dict[str, Callable[[Vector, Vector, Vector], Vector]] = {
     "identity": lambda x, a, b: x,
@@ -54,7 +77,13 @@ FUNCTIONS: dict[str, Callable[[Vector, Vector, Vector], Vector]] = {
     "leaky_relu": lambda x, a, b: (x < 0).choose(x * a, x),
     "elu": lambda x, a, b: (x < 0).choose(_expm1(x) * a, x),
     "gelu": lambda x, a, b: _gelu(x),
-    "sigmoid": lambda x, a, b: 1 / (_exp(-x) + 1),
+    "gelu_tanh": lambda x, a, b: x * _sigmoid(x * (x * x * 0.044715 + 1) * math.sqrt(8 / math.pi)),
+    "silu": lambda x, a, b: x * _sigmoid(x),
+    "mish": lambda x, a, b: _mish(x),
+    "softplus": lambda x, a, b: _softplus(x),
+    "hard_swish": lambda x, a, b: x * _clip(x * (1 / 6) + 0.5, 0, 1),
+    "clip": _clip,
+    "sigmoid": lambda x, a, b: _sigmoid(x),
     "tanh": lambda x, a, b: _tanh(x * b) * a,
     "soft_sign": lambda x, a, b: x / (abs(x) + 1),
 }

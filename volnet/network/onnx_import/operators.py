@@ -12,7 +12,7 @@ from volnet.network.onnx_import.fusion import short
 from volnet.network.onnx_import.layers import Layer, Link, Misfit, Unsupported, combined, padding_of
 from volnet.network.onnx_import.reading import FLOATS
 from volnet.network.onnx_import.resizing import resize
-from volnet.network.onnx_import.tensors import Operator, Reshaped, Tensor, reshaped
+from volnet.network.onnx_import.tensors import Operator, Reshaped, Tensor, in_volnet_order, reshaped
 from volnet.spec.functions import Activation
 from volnet.spec.windows import Spread, Window
 
@@ -65,10 +65,6 @@ def _windows(
     return windows
 
 
-def _kernel(x: Tensor, weight: np.ndarray) -> np.ndarray:
-    return weight.reshape(*weight.shape[:2], *x.spatial(weight.shape[2:], 1))
-
-
 def _convolved(op: Operator, x: Layer, keys: dict[str, Any], weight: np.ndarray, bias: Any) -> Layer:
     groups = op.get("group", 1)
     if keys["type"] == "conv":
@@ -90,7 +86,7 @@ def conv(op: Operator, x: Tensor, weight: np.ndarray, bias: np.ndarray | None = 
             source.links[0].source,
             [Window(1, 1, *ends) for ends in zip(keys["offset"], keys["end"], strict=True)],
         )
-    weight = _kernel(x, weight)
+    weight = in_volnet_order(weight, x.axes)
     padding = padding_of(_windows(op, x, weight.shape[2:], more))
     keys = {"type": "conv", "stride": _steps(op, x, "strides"), "dilation": _steps(op, x, "dilations")}
     return x.of(_convolved(op, source, keys | {"padding": padding}, weight, bias))
@@ -99,7 +95,11 @@ def conv(op: Operator, x: Tensor, weight: np.ndarray, bias: np.ndarray | None = 
 def conv_transpose(op: Operator, x: Tensor, weight: np.ndarray, bias: np.ndarray | None = None) -> Tensor:
     """Dilation, gaps and output padding become zeros in the kernel. Padding beyond the overlap is a crop."""
     x, auto = x.as_usual(), op.get("auto_pad", "NOTSET")
-    weight, strides, dilations = _kernel(x, weight), _steps(op, x, "strides"), _steps(op, x, "dilations")
+    weight, strides, dilations = (
+        in_volnet_order(weight, x.axes),
+        _steps(op, x, "strides"),
+        _steps(op, x, "dilations"),
+    )
     wanted, extra = op.get("output_shape"), _steps(op, x, "output_padding", 0)
     windows, crops = [], []
     for axis, (stride, before, after) in enumerate(zip(strides, *_ends(op, x), strict=True)):

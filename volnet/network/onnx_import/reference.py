@@ -1,9 +1,12 @@
 """Run a translated net beside ONNX Runtime, which by now is given nothing but operators that volnet knows."""
 
+import copy
 import math
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
+import onnx
 import onnxruntime
 import torch
 
@@ -12,18 +15,12 @@ from volnet.geometry import Triple, format_shape
 from volnet.machine import format_bytes, usable_cores, usable_memory
 from volnet.network.model import Model
 from volnet.network.onnx_import.reading import OnnxNet
+from volnet.network.onnx_import.tensors import in_volnet_order
 from volnet.network.onnx_import.translation import Translation
 from volnet.network.runtime import Runtime
 from volnet.spec.costs import inference_memory
 
 TOLERANCE = 1e-4
-_ALL = "nczyx"
-
-
-def in_volnet_order(array: np.ndarray, axes: str) -> np.ndarray:
-    """`(n, c, z, y, x)`, from an array with some of those axes."""
-    lacking = "".join(axis for axis in _ALL if axis not in axes)
-    return np.einsum(f"{axes}{lacking}->{_ALL}", array.reshape(array.shape + (1,) * len(lacking)))
 
 
 def difference(ours: np.ndarray, theirs: np.ndarray) -> float:
@@ -44,7 +41,7 @@ def check(net: OnnxNet, translation: Translation, model: Model, sizes: Mapping[s
         )
     random, inputs = np.random.default_rng(0), {}
     for name, tensor in translation.inputs.items():
-        size = dict(zip(_ALL, (tensor.batch, tensor.layer.channels, *sizes[name]), strict=True))
+        size = dict(zip("nczyx", (tensor.batch, tensor.layer.channels, *sizes[name]), strict=True))
         inputs[name] = random.standard_normal([size[axis] for axis in tensor.axes], np.float32)
     expected = dict(zip(net.outputs, _run(net, inputs, given), strict=True))
     with torch.no_grad():
@@ -67,6 +64,50 @@ def check(net: OnnxNet, translation: Translation, model: Model, sizes: Mapping[s
     return max(differences.values())
 
 
+def _with_exact_norms(net: OnnxNet) -> onnx.ModelProto:
+    """ONNX Runtime sums a norm's values one by one in float32, and so is off by 1e-2 on a large patch."""
+    proto = copy.deepcopy(net.proto)
+    proto.graph.ClearField("node")
+    for node in net.proto.graph.node:
+        is_norm = node.op_type in ("InstanceNormalization", "GroupNormalization")
+        proto.graph.node.extend(_norm_in_float64(node, net.opset) if is_norm else [node])
+    return proto
+
+
+def _norm_in_float64(norm: onnx.NodeProto, opset: int) -> list[onnx.NodeProto]:
+    nodes: list[onnx.NodeProto] = []
+
+    def op(kind: str, *inputs: str, **attributes: Any) -> str:
+        nodes.append(
+            onnx.helper.make_node(kind, inputs, [f"{norm.output[0]} step {len(nodes)}"], **attributes)
+        )
+        return nodes[-1].output[0]
+
+    def constant(values: Any) -> str:
+        return op("Constant", value=onnx.numpy_helper.from_array(np.array(values)))
+
+    def mean(x: str) -> str:
+        return op("ReduceMean", x, constant([2])) if opset >= 18 else op("ReduceMean", x, axes=[2])
+
+    (x, weight, bias), given = (
+        norm.input,
+        {each.name: onnx.helper.get_attribute_value(each) for each in norm.attribute},
+    )
+    grouped = op(
+        "Reshape", op("Cast", x, to=onnx.TensorProto.DOUBLE), constant([0, given.get("num_groups", 0), -1])
+    )
+    centred = op("Sub", grouped, mean(grouped))
+    deviation = op("Sqrt", op("Add", mean(op("Mul", centred, centred)), constant(given.get("epsilon", 1e-5))))
+    y = op("Cast", op("Div", centred, deviation), to=onnx.TensorProto.FLOAT)
+    y = op("Reshape", y, op("Concat", constant([0]), op("Shape", weight), constant([-1]), axis=0))
+    y = op(
+        "Add", op("Mul", y, op("Reshape", weight, constant([-1, 1]))), op("Reshape", bias, constant([-1, 1]))
+    )
+    op("Reshape", y, op("Shape", x))
+    nodes[-1].output[0] = norm.output[0]
+    return nodes
+
+
 def _run(net: OnnxNet, inputs: Mapping[str, np.ndarray], given: str) -> list[np.ndarray]:
     options = onnxruntime.SessionOptions()
     options.log_severity_level, options.intra_op_num_threads = 4, min(torch.get_num_threads(), usable_cores())
@@ -74,7 +115,7 @@ def _run(net: OnnxNet, inputs: Mapping[str, np.ndarray], given: str) -> list[np.
     options.enable_cpu_mem_arena = False
     try:
         session = onnxruntime.InferenceSession(
-            net.proto.SerializeToString(), options, ["CPUExecutionProvider"]
+            _with_exact_norms(net).SerializeToString(), options, ["CPUExecutionProvider"]
         )
         return session.run(None, inputs)
     except Exception as error:  # its errors have no other class in common

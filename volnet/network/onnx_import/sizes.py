@@ -8,13 +8,13 @@ from volnet.errors import InputError
 from volnet.geometry import Triple, format_shape, triple
 from volnet.network.onnx_import.layers import Misfit
 from volnet.network.onnx_import.reading import OnnxNet
-from volnet.network.onnx_import.tensors import USUAL_AXES
 from volnet.network.onnx_import.translation import Translation
 from volnet.spec.graph import Graph
 
 Stated = Mapping[str, list[int | None]]
 """Each input's z, y and x, with None where it is free."""
 
+_SPACE = {4: "yx", 5: "zyx"}
 _TRIED = range(384, 384 + 64)  # the first suits any padded net, and one of the rest an unpadded one
 _LEAST_CHECKED = 32
 
@@ -43,8 +43,8 @@ def _usual_axes(net: OnnxNet, name: str, rank: int) -> str:
             and name in node.input
             and [list(each.ints) for each in node.attribute] == [moved]
         ):
-            return f"n{USUAL_AXES[rank][2:]}c"
-    return USUAL_AXES[rank]
+            return f"n{_SPACE[rank]}c"
+    return f"nc{_SPACE[rank]}"
 
 
 def stated_sizes(net: OnnxNet, axes: Mapping[str, str], patch: Triple | None) -> Stated:

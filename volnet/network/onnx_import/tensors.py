@@ -1,5 +1,6 @@
 """What an ONNX tensor that depends on the input stands for, and the operator that is being translated."""
 
+import contextlib
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -11,7 +12,11 @@ import numpy as np
 from volnet.fields import AXES
 from volnet.network.onnx_import.layers import Layer, Misfit, Unsupported
 
-USUAL_AXES = {1: "c", 2: "nc", 3: "ncx", 4: "ncyx", 5: "nczyx"}
+
+def in_volnet_order(array: np.ndarray, axes: str) -> np.ndarray:
+    """`(n, c, z, y, x)`, from an array with some of those axes."""
+    lacking = "".join(axis for axis in "nczyx" if axis not in axes)
+    return np.einsum(f"{axes}{lacking}->nczyx", array.reshape(array.shape + (1,) * len(lacking)))
 
 
 @dataclass
@@ -47,6 +52,8 @@ class Tensor:
     layer: Layer
     axes: str
     batch: int
+    space: str
+    """The order of z, y and x in the net's input."""
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -64,7 +71,14 @@ class Tensor:
 
     def as_usual(self) -> "Tensor":
         """As convolutions, pooling and norms take it."""
-        return self.as_axes(USUAL_AXES[len(self.axes)])
+        with contextlib.suppress(Unsupported):
+            return self.as_axes(self.usual_axes(len(self.axes)))
+        if not self.axes.startswith("nc"):
+            raise Unsupported(f"takes a tensor with the axes {self.axes} for one that starts with nc")
+        return self
+
+    def usual_axes(self, rank: int) -> str:
+        return ("nc" + self.space.rjust(3, "z")[5 - rank :])[-rank:] if rank else ""
 
     def axis(self, index: Any) -> int:
         """The place in (c, z, y, x) of one of the tensor's axes."""
@@ -74,9 +88,8 @@ class Tensor:
 
     def spatial(self, values: Sequence[Any], default: Any) -> list[Any]:
         """For z, y and x, from a value for each of the last axes of a usual tensor."""
-        if len(values) != len(self.axes) - 2:
-            raise ValueError(f"{len(values)} values for {len(self.axes) - 2} axes")
-        return [default] * (3 - len(values)) + list(values)
+        given = dict(zip(self.axes[2:], values, strict=True))
+        return [given.get(axis, default) for axis in "zyx"]
 
     def per_channel(self, constant: np.ndarray) -> np.ndarray:
         """A constant that is broadcast against this tensor, with a value for each channel."""
@@ -118,7 +131,7 @@ def reshaped(x: Tensor | Reshaped, shape: Sequence[int]) -> Tensor | Reshaped:
     if len(shape) > 5 or [n for n in shape if n > 1] != [n for n in tensor.shape if n > 1]:
         return Reshaped(tensor, shape)
     long = _long(tensor)
-    usual = replace(tensor, axes=USUAL_AXES.get(len(shape), ""))
+    usual = replace(tensor, axes=tensor.usual_axes(len(shape)))
     if usual.shape == shape and _long(usual) == long:
         return usual
     # Of the axes of size 1, the last are given their letters first, so that a 2D net's are not z.

@@ -41,7 +41,9 @@ class Translation:
         for name, shape in net.inputs.items():
             stated = dict(zip(axes[name], shape, strict=True))
             layer = Layer((stated.get("c") or 1, *sizes[name]), (Fraction(1),) * 3)
-            self.inputs[name] = Tensor(layer, axes[name], stated.get("n") or 1)
+            self.inputs[name] = Tensor(
+                layer, axes[name], stated.get("n") or 1, re.sub("[nc]", "", axes[name])
+            )
             self._keep(name, self.inputs[name])
         self._run(net.proto.graph)
         self.outputs = {name: self._output(name) for name in net.outputs}
