@@ -5,6 +5,9 @@ from collections.abc import Callable
 
 from volnet.kernels.net.vectors import Vector
 
+_LOG_TAIL = [2.9926748e-05, -0.00073989423, 0.0079775201, -0.053238261, -0.45891564, -1.1511471]
+_POWER_OF_TWO = [0.0013264791, 0.0096715376, 0.055507338, 0.24022242, 0.69314698]
+
 
 def _polynomial(x: Vector, coefficients: list[float]) -> Vector:
     """The polynomial with no constant term, from its highest coefficient down."""
@@ -39,11 +42,11 @@ def _tanh(x: Vector) -> Vector:
 
 
 def _gelu(x: Vector) -> Vector:
-    """x times the normal distribution function, by formula 7.1.26 of Abramowitz and Stegun (error 1.5e-7)."""
-    t = 1 / (abs(x) * (0.3275911 / math.sqrt(2)) + 1)
-    series = _polynomial(t, [1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592])
-    tail = series * _exp(x * x * -0.5) * 0.5
-    return x * (x < 0).choose(tail, 1 - tail)
+    """max(x, 0) - |x| Φ(-|x|), by polynomials for log2 Φ and for 2**r. Both are fitted to 1e-7."""
+    size = (abs(x) > 6).choose(6, abs(x))
+    exponent = _polynomial(size, _LOG_TAIL) - 1
+    whole, power = exponent.rounded_with_power()
+    return (x < 0).choose(0, x) - size * power * (_polynomial(exponent - whole, _POWER_OF_TWO) + 1)
 
 
 def _sigmoid(x: Vector) -> Vector:

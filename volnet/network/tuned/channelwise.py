@@ -26,12 +26,6 @@ def pair(operation: str, first: Tensor, second: Tensor, ending: Ending, arena: A
     return finishing.outcome()
 
 
-def constants(array: np.ndarray, arena: Arena) -> Tensor:
-    """A small (n, c, z, y, x) array as a readable volume."""
-    values(volume := arena.volume(array.shape))[...] = array
-    return volume
-
-
 def depthwise(layer: Layer, x: Tensor, weight: Tensor, ending: Ending, arena: Arena) -> Tensor:
     """`x` has its padding."""
     filters = np.zeros((weight[0].numel(), padded(layer.outputs)), np.float32)

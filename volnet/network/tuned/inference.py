@@ -16,7 +16,7 @@ from volnet.network.tuned import channelwise, has_tuned_maximum, narrow, selecti
 from volnet.network.tuned.layer import Ending, Function
 from volnet.network.tuned.memory import assign
 from volnet.network.tuned.module import TunedNetwork, _fusable, _suits_kernels
-from volnet.network.tuned.norms import group_norm, statistics
+from volnet.network.tuned.norms import group_norm, means
 from volnet.network.tuned.parts import InParts, Rewritten
 from volnet.network.tuned.resampling import resample, upsampling
 from volnet.network.tuned.voxelwise import apply_ending
@@ -38,7 +38,9 @@ class InferringNetwork(TunedNetwork):
         self._rewriting = engine, self.choices, self._arena
 
     def _as(self, kind: type[_R], edge: str) -> _R:
-        return self._rewritten.setdefault((edge, kind), kind(edge, *self._rewriting))
+        if (edge, kind) not in self._rewritten:
+            self._rewritten[edge, kind] = kind(edge, *self._rewriting)
+        return self._rewritten[edge, kind]
 
     def compute_node(self, name: str, values: Mapping[str, Tensor], *, activate: bool = True) -> Tensor:
         graph, node = self.graph, self.graph.nodes[name]
@@ -114,7 +116,11 @@ class InferringNetwork(TunedNetwork):
             folds = type(edge) is edges.Conv and narrow.Folded.suits(layer, x, ending)
             convolve = self._as(narrow.Folded, name) if folds else self._convolvers[name]
             return convolve(layer, x, self.kernel(name), ending)
-        if type(edge) is edges.ConvTranspose and edge.groups == 1 and self.weight(name).shape[1] < LANES:
+        if (
+            type(edge) is edges.ConvTranspose
+            and edge.groups == 1
+            and narrow.Shuffled.suits(self.weight(name))
+        ):
             return self._as(narrow.Shuffled, name)(x, self.kernel(name), windows, ending)
         if type(edge) is edges.Conv or type(edge) is edges.ConvTranspose:
             dilation = self.graph.dilation(name)
@@ -126,13 +132,17 @@ class InferringNetwork(TunedNetwork):
             return channelwise.pair("prelu", x, self.kernel(name).view(1, -1, 1, 1, 1), ending, arena)
         if type(edge) is edges.Upsample:
             return resample(x, tuple(map(upsampling, [edge.mode] * 3, x.shape[2:], edge.size)), ending, arena)
-        if separable.is_separable(edge):
+        if type(edge) is edges.Pad and edge.mode == "constant":
+            padded_x = separable.with_margins(
+                x, [(each.before, each.after) for each in windows], edge.value, arena
+            )
+            return apply_ending(padded_x, ending, arena)
+        if type(edge) in (edges.AveragePool, edges.Resize, edges.Pad):
             return resample(
                 x, tuple(map(separable.along_axis, [edge] * 3, x.shape[2:], windows)), ending, arena
             )
         if type(edge) is edges.Reduce and (edge.op, edge.axes) == ("mean", {1, 2, 3}):
-            means = statistics(arena.readable(x))[0]
-            return apply_ending(channelwise.constants(means, arena), ending, arena)
+            return apply_ending(means(x, arena), ending, arena)
         return None
 
     def _normalise(self, name: str, x: Tensor, norm: nn.Module | None, activate: bool) -> Tensor:

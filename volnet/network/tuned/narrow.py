@@ -19,6 +19,8 @@ from volnet.network.tuned.parts import Rewritten, phases_along
 from volnet.network.tuned.voxelwise import apply_ending
 from volnet.spec.windows import Window
 
+_MOST_PAIRS = 1024  # of input and output channels
+
 
 def can_fold(x: Tensor) -> bool:
     channels = x.shape[1]
@@ -72,6 +74,11 @@ class Folded(Rewritten):
 
 class Shuffled(Rewritten):
     """A transposed convolution, as a plain one with channels for every phase, which are then put in place."""
+
+    @staticmethod
+    def suits(weight: Tensor) -> bool:
+        """It transforms its input once for all phases, but multiplies by zeros, and has larger filters."""
+        return weight.shape[1] < LANES or weight.shape[0] * weight.shape[1] <= _MOST_PAIRS
 
     def __call__(self, x: Tensor, weight: Tensor, windows: Sequence[Window], ending: Ending) -> Tensor:
         (inputs, outputs), strides = weight.shape[:2], [window.stride for window in windows]

@@ -21,7 +21,6 @@ from volnet.network.tuned import channelwise, separable
 from volnet.network.tuned.convolution import Convolver
 from volnet.network.tuned.layer import Ending, Layer
 from volnet.network.tuned.memory import Arena, values
-from volnet.network.tuned.resampling import resample
 from volnet.spec.windows import Spread, Window
 
 
@@ -105,8 +104,7 @@ class InParts(Rewritten):
             )
             ends.append((max(-min(p.first for p in phases), 0), max(max(lasts) + 1 - given, 0)))
         if np.any(ends):
-            weights = tuple(separable.padding(n, *both) for n, both in zip(x.shape[2:], ends, strict=True))
-            x = resample(x, weights, Ending(), self.arena)
+            x = separable.with_margins(x, ends, 0, self.arena)
         return x, [before for before, _ in ends]
 
     def _convolve(

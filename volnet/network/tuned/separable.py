@@ -1,23 +1,38 @@
 """Pads, averages and resizes as a sparse matrix along each axis, for `resampling`."""
 
 import functools
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
+from volnet.geometry import Box
+from volnet.network.tuned.memory import Arena, assign, values
 from volnet.network.tuned.resampling import Weights
 from volnet.spec import edges
 from volnet.spec.windows import Window
 
-_NUMPY_MODES = {"reflect": "reflect", "replicate": "edge", "circular": "wrap"}
+_NUMPY_MODES: dict[str, Any] = {"reflect": "reflect", "replicate": "edge", "circular": "wrap"}
+
+
+def with_margins(x: Tensor, ends: Sequence[tuple[int, int]], value: float, arena: Arena) -> Tensor:
+    """Padded with a constant, which a copy does faster than a matrix."""
+    inner = Box.of(x.shape[2:], (before for before, _ in ends))
+    whole = arena.volume((*x.shape[:2], *np.add(inner.stop, [after for _, after in ends]).tolist()))
+    for axis, part in enumerate(inner.slices, 2):
+        margins = values(whole).swapaxes(0, axis)
+        margins[: part.start] = margins[part.stop :] = value
+    assign(whole[..., *inner.slices], x)
+    return whole
 
 
 @functools.lru_cache(maxsize=256)
-def padding(size: int, before: int, after: int, mode: str = "constant") -> Weights:
-    options = {"mode": _NUMPY_MODES[mode]} if mode in _NUMPY_MODES else {"constant_values": -1}
-    sources = np.pad(np.arange(size), (before, after), **options)  # type: ignore[call-overload]
-    return Weights(np.arange(len(sources)), sources, (sources >= 0).astype(float), (len(sources), size))
+def _padding(size: int, window: Window, mode: str) -> Weights:
+    sources = np.pad(np.arange(size), (window.before, window.after), _NUMPY_MODES[mode])
+    return Weights(np.arange(len(sources)), sources, np.ones(len(sources)), (len(sources), size))
 
 
 @functools.lru_cache(maxsize=256)
@@ -42,14 +57,9 @@ def _resizing(size: int, new: int, mode: str) -> Weights:
 
 
 def along_axis(edge: edges.Edge, size: int, window: Window) -> Weights:
-    """For an edge that `is_separable`."""
     if isinstance(edge, edges.Pad):
-        return padding(size, window.before, window.after, edge.mode)
+        return _padding(size, window, edge.mode)
     if isinstance(edge, edges.AveragePool):
         return _averaging(size, window, edge.count_padding)
     assert isinstance(edge, edges.Resize)
     return _resizing(size, window.size(size), edge.mode)
-
-
-def is_separable(edge: edges.Edge) -> bool:
-    return type(edge) in (edges.AveragePool, edges.Resize) or (type(edge) is edges.Pad and not edge.value)
