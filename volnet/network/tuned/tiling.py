@@ -17,12 +17,12 @@ from volnet.kernels.net.products import accumulate_stacks, multiply_stacks, plan
 from volnet.kernels.net.tiled import Convolving, Side, Summing, Tiling
 from volnet.kernels.net.transforms import transform
 from volnet.kernels.net.vectors import LANES, padded
+from volnet.machine import cache_sizes
 from volnet.network.tuned.layer import Layer
 
 Along = tuple[Algorithm, ...]  # z, y and x
 
-GROUP = 24  # columns of tiles that share each pass over the filters
-GROUP_FOR_GRADIENT = 48  # here they are the summed axis, and share each pass over the sums
+GROUP = 24  # columns of tiles that share each pass over the filters. Twice as many share one over the sums.
 
 
 def _divide_up(count: int, by: int) -> int:
@@ -65,7 +65,10 @@ def cut_layer(layer: Layer, along: Along, weights: bool, threads: int) -> Cut:
         """The busiest thread's work, in tiles. Reading the filters costs about as much as two."""
         return _divide_up(_divide_up(columns, group) * steps, threads) * (group + 2 + group % rows % 4 / 2)
 
-    largest = min(GROUP_FOR_GRADIENT if weights else GROUP, columns)
+    # Where a fair group can stay in the cache beside the filters and sums, it is kept that small.
+    floats = cache_sizes().l3 // 4 // count_points(along) - layer.inputs * layer.outputs * (1 + weights)
+    fitting = floats // (max(layer.inputs, layer.outputs) + layer.outputs * weights)
+    largest = min(GROUP * (1 + weights), columns, fitting if fitting >= GROUP // 2 else columns)
     return Cut(z_gap, tuple(counts), steps, min(range(largest, 0, -1), key=span))
 
 

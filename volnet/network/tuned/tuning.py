@@ -21,10 +21,11 @@ from volnet.kernels.net import native
 from volnet.kernels.net.algorithms import fourier_algorithms, real_algorithms
 from volnet.kernels.net.threads import thread_count
 from volnet.kernels.net.vectors import LANES, LINE, padded
+from volnet.machine import cache_sizes
 from volnet.network.tuned.direct import Direct, Taps
 from volnet.network.tuned.layer import Layer, Method
 from volnet.network.tuned.tiled import Tiled
-from volnet.network.tuned.tiling import GROUP, cut_layer
+from volnet.network.tuned.tiling import GROUP, cut_layer, piece_bounds
 
 # "infer" keeps its transformed filters. The three passes of training transform them every time.
 Pass = Literal["infer", "forward", "backward", "weights", "gradients"]
@@ -35,10 +36,9 @@ Trial = Callable[[str, Layer], Callable[[], object]]  # prepares a plan on a par
 MOST_GROWTH = 65
 MOST_FILTER_BYTES = 2**25
 MOST_SCRATCH_BYTES = 2**26  # per thread
-_CACHED_BYTES = 2**23
 _WORTH_TIMING = 3e6  # cycles; a smaller layer goes by its estimate
-_LONGEST_TRIAL = 1.5e8  # cycles per thread; a larger layer is timed on a part
-_MARGIN = 1.5  # a plan estimated to be this much slower than the best is not tried
+_LONGEST_TRIAL = 6e7  # cycles per thread; a larger layer is timed on a part
+_MARGIN = 1.3  # a plan estimated to be this much slower than the best is not tried
 _RUNS = 3
 
 log = logging.getLogger(__name__)
@@ -71,31 +71,30 @@ def plans(layer: Layer) -> Iterator[str]:
 def cycles(plan: str, layer: Layer, purpose: Pass, threads: int) -> float:
     """An estimate of the processor cycles of all threads together. Timing corrects it for a machine."""
     method = methods(layer.kernel, layer.stride)[plan]
-    if purpose == "gradients":
-        return sum(cycles(plan, layer, each, threads) for each in ("backward", "weights"))
+    convolving, weights = purpose != "weights", purpose in ("weights", "gradients")
     if isinstance(method, Tiled):
-        return _tiled_cycles(method, layer, purpose, threads)
+        return _tiled_cycles(method, layer, convolving, weights, purpose != "infer", threads)
     vectors, depth = padded(layer.outputs) // LANES, layer.inputs * math.prod(layer.kernel)
-    per_vector = 0.55 * depth + 10 if plan == "taps" else 0.6 * depth + 60
-    return layer.batch * math.prod(layer.size) * vectors * per_vector
+    per_vector = 0.55 * depth + 6 if plan == "taps" else 0.6 * depth + 60
+    return layer.batch * math.prod(layer.size) * vectors * per_vector * (convolving + weights)
 
 
-def _tiled_cycles(method: Tiled, layer: Layer, purpose: Pass, threads: int) -> float:
-    z, points = method.along[0], method.points
-    cut = cut_layer(layer, method.along, purpose == "weights", threads)
-    tiles = cut.columns * cut.steps
+def _tiled_cycles(
+    method: Tiled, layer: Layer, convolving: bool, weights: bool, renewed: bool, threads: int
+) -> float:
+    (z, y, x), points, cut = method.along, method.points, cut_layer(layer, method.along, weights, threads)
     inputs, outputs = padded(layer.inputs) // LANES, padded(layer.outputs) // LANES
-    products = tiles * points * layer.inputs * outputs * 0.55
-    in_slices = points / z.points * z.parts * z.outputs
-    per_tile = in_slices * (5.5 + 5 * (z.parts - 1)) + points * 2 * (z.points > 1)
-    transforms = tiles * (inputs + outputs) * per_tile
-    # Every group of tiles reads all the filters, or reads and writes all the sums.
+    passes, in_slices = convolving + weights, points / z.points * z.parts * z.outputs
+    per_value = 5.5 if z.parts == 1 else 3 + (y.inputs + x.inputs) / 3
+    transform = in_slices * per_value + points * z.parts * 2 * (z.points > 1)
+    per_tile = points * layer.inputs * outputs * 0.55 * passes + transform * (inputs + outputs * passes)
+    # Each step of each group reads all the filters, or reads and writes all the sums.
     floats = points * layer.inputs * padded(layer.outputs)
-    readings = max(cut.all_steps, threads)
-    per_line = 2 if 4 * floats < _CACHED_BYTES else 8
-    traffic = readings * floats / LINE * per_line * (1 + (purpose == "weights"))
-    renewal = {"infer": 0, "weights": threads}.get(purpose, 1) * floats / LANES * 14
-    return products + transforms + traffic + renewal
+    per_line, per_vector = (1.5, 6) if 4 * floats < cache_sizes().l3 / 2 else (6, 14)
+    traffic = cut.all_steps * floats / LINE * per_line * (convolving + 3 * weights)
+    shares = len(piece_bounds(cut.all_steps, threads, True)) - 1 if weights else 0
+    renewal = (convolving * renewed + shares) * floats / LANES * per_vector
+    return max(cut.columns * cut.steps, cut.group * threads) * per_tile + traffic + renewal
 
 
 @functools.lru_cache(maxsize=4096)
@@ -158,7 +157,7 @@ def _announce() -> None:
 
 
 def _timings_file() -> Path:
-    return native.folder() / "timings-v1.jsonl"
+    return native.folder() / "timings.jsonl"
 
 
 @functools.cache
