@@ -1,7 +1,8 @@
 """The CPU engine against its peers, on the reference U-Net and on ZNN's own nets.
 
     pip install -r benchmarks/requirements-engines.txt
-    python benchmarks/engines.py pytorch peers threads accuracy startup
+    python benchmarks/engines.py pytorch peers threads busy accuracy startup
+    python benchmarks/engines.py pytorch --net shipped
 
 It reads the nets in ../shared. `peers` needs a C++ compiler for torch.compile. On an AVX-512 machine,
 `--avx2` holds volnet and PyTorch to AVX2.
@@ -9,6 +10,7 @@ It reads the nets in ../shared. `peers` needs a C++ compiler for torch.compile. 
 
 import argparse
 import contextlib
+import math
 import os
 import statistics
 import subprocess
@@ -21,12 +23,18 @@ if "--avx2" in sys.argv:  # each library reads these as it loads
     os.environ.update(NUMBA_CPU_NAME="haswell", NUMBA_CPU_FEATURES="+avx,+avx2,+fma")
     os.environ.update(ATEN_CPU_CAPABILITY="avx2", ONEDNN_MAX_CPU_ISA="AVX2", MKL_ENABLE_INSTRUCTIONS="AVX2")
 
-import torch
+if {"pytorch", "peers"} & set(sys.argv):
+    import torch  # before volnet can shorten its threads' spinning, so that it runs at its best
 
-import volnet
+import volnet  # isort: skip
+import torch  # isort: skip
 from volnet.network import benchmark
 from volnet.network.model import Model, write_model
 from volnet.network.module import Network
+from volnet.network.tuned.layer import Layer
+from volnet.network.tuned.tiled import Tiled
+from volnet.network.tuned.tiling import cut_layer
+from volnet.network.tuned.tuning import methods
 from volnet.spec.load import load_spec
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
@@ -56,6 +64,28 @@ def make_model(name: str, folder: Path) -> Path:
     return model
 
 
+def count_products(network: Network, size: tuple[int, ...], batch: int, train: bool) -> float:
+    """The operations of the matrix products that the chosen plans do. Their transforms are left out."""
+    graph, total = network.graph, 0
+    for key, plan in network.choices.items():
+        edge, purpose, shape = key.rsplit(" ", 2)
+        (outputs, inputs, *kernel), (_, *voxels) = graph.weight_shape(edge), map(int, shape.split("x"))
+        layer = Layer(batch, inputs, outputs, tuple(voxels), tuple(kernel), graph.dilation(edge))
+        if isinstance(method := methods(layer.kernel, layer.stride)[plan], Tiled):
+            cut = cut_layer(layer, method.along, False, THREADS)
+            each = cut.columns * cut.steps * method.points * (1 + (purpose == "gradients"))
+        else:  # which lists the two gradients apart
+            each = batch * math.prod((*voxels, *kernel)) * (purpose != "gradients")
+        total += 2 * inputs * outputs * each * (train != (purpose == "infer"))
+    shapes = graph.shapes(graph.input_sizes(size))
+    for name, edge in graph.edges.items():
+        if edge.type == "conv_transpose":
+            total += (
+                2 * batch * math.prod((*graph.weight_shape(name), *shapes[edge.source][1:])) * (1 + 2 * train)
+            )
+    return total
+
+
 def against_pytorch(name: str, model: Path, runs: int) -> None:
     _, *sizes, batch = NETS[name]
     for train, size in enumerate(sizes):
@@ -63,9 +93,14 @@ def against_pytorch(name: str, model: Path, runs: int) -> None:
         if name == "bench_2d_20":  # with its own starting weights every output is 0, which compares nothing
             network.weight("conv6").data.abs_()
         r = benchmark.compare(network, size, train=bool(train), runs=runs, batch=batch if train else 1)
+        peak = benchmark.peak_operations_per_second(THREADS)
+        products = count_products(network, size, batch if train else 1, bool(train))
         print(
             f"{name:12} {JOBS[train]:9} {r.seconds:.3f} s, PyTorch {r.plain_seconds:.3f} s: "
-            f"{r.speedup:.1f}x ({r.slowest_speedup:.1f} to {r.fastest_speedup:.1f}), difference {r.error:.0e}"
+            f"{r.speedup:.1f}x ({r.slowest_speedup:.1f} to {r.fastest_speedup:.1f}), "
+            f"difference {r.error:.0e}; of the peak of {peak / 1e9:.0f} GFLOP/s, "
+            f"products {products / r.seconds / peak:.0%}, "
+            f"as a direct convolution {r.operations / r.seconds / peak:.0%}"
         )
 
 
@@ -109,20 +144,49 @@ def against_peers(name: str, model: Path, runs: int) -> None:
     torch.compiler.reset()
 
 
+def own_work(name: str, model: Path, train: int, threads: int) -> benchmark.Call:
+    """A pass or a step on so many threads, warmed up."""
+    _, *sizes, batch = NETS[name]
+    network = volnet.load_model(model).train(bool(train))
+    inputs = benchmark.random_inputs(network, sizes[train], batch if train else 1)
+    work = (benchmark.training_step if train else benchmark.inference)(network, inputs)
+
+    def run() -> None:
+        torch.set_num_threads(threads)
+        work()
+
+    run()
+    return run
+
+
+def mean_seconds(call: benchmark.Call) -> float:
+    """Of calls in a row for about a second, as a command makes them."""
+    times = [benchmark.seconds(call)]
+    while sum(times) < 1:
+        times.append(benchmark.seconds(call))
+    return statistics.mean(times)
+
+
 def on_threads(name: str, model: Path, runs: int) -> None:
-    for train, size in enumerate(NETS[name][1:3]):
+    for train, job in enumerate(JOBS):
+        calls = [own_work(name, model, train, threads) for threads in (1, 2)]
+        one, two = map(statistics.median, zip(*(map(mean_seconds, calls) for _ in range(runs)), strict=True))
+        print(f"{name:12} {job:9} one thread {one:.3f} s, two {two:.3f} s: {one / two:.2f}x")
 
-        def on(threads: int, train: int = train, size: tuple[int, ...] = size) -> benchmark.Call:
-            network = volnet.load_model(model).train(bool(train))
-            work = (benchmark.training_step if train else benchmark.inference)(
-                network, benchmark.random_inputs(network, size)
-            )
-            return lambda: (torch.set_num_threads(threads), work())
 
-        calls = {"one": on(1), "two": on(2)}
-        benchmark.in_turns(calls, 1)
-        one, two = map(statistics.median, benchmark.in_turns(calls, runs).values())
-        print(f"{name:12} {JOBS[train]:9} one thread {one:.3f} s, two {two:.3f} s: {one / two:.2f}x")
+def beside_a_busy_process(name: str, model: Path, runs: int) -> None:
+    """On a machine with more than two cores, start this under `taskset -c 0,1`."""
+    for train, job in enumerate(JOBS):
+        call, times = own_work(name, model, train, THREADS), []
+        for _ in range(runs):
+            alone = mean_seconds(call)
+            with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as other:
+                try:
+                    times.append((alone, mean_seconds(call)))
+                finally:
+                    other.kill()
+        alone, beside = map(statistics.median, zip(*times, strict=True))
+        print(f"{name:12} {job:9} alone {alone:.3f} s, beside it {beside:.3f} s: {alone / beside:.2f}x")
 
 
 def relative_error(ours: torch.Tensor, exact: torch.Tensor) -> float:
@@ -181,6 +245,7 @@ PARTS = {
     "pytorch": against_pytorch,
     "peers": against_peers,
     "threads": on_threads,
+    "busy": beside_a_busy_process,
     "accuracy": against_float64,
     "startup": starting,
 }
@@ -197,6 +262,6 @@ if __name__ == "__main__":
     sys.stdout.reconfigure(line_buffering=True)
     for part in arguments.parts:
         print(f"== {part}")
-        for name in arguments.net or (NETS if part == "pytorch" else MAIN):
+        for name in arguments.net or {"pytorch": NETS, "peers": MAIN}.get(part, [*MAIN, "shipped"]):
             with tempfile.TemporaryDirectory() as folder:
                 PARTS[part](name, make_model(name, Path(folder)), arguments.runs)

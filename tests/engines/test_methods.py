@@ -19,6 +19,7 @@ from volnet.network.accelerated import SpectralConvolution
 from volnet.network.module import apply_activation
 from volnet.network.tuned.layer import Ending, Function, Layer
 from volnet.network.tuned.memory import Arena
+from volnet.network.tuned.tiled import Tiled
 from volnet.network.tuned.tuning import methods, plans
 from volnet.network.tuned.voxelwise import scale
 from volnet.spec.functions import Activation
@@ -57,6 +58,25 @@ def check_layer(plan, layer, tolerance=1e-5):
         error(method.weight_gradient(layer, x, gradient, arena), exact_weight.grad, y[:, 0].numel())
         < 10 * tolerance
     )
+    if isinstance(method, Tiled):
+        check_both_gradients(method, layer, x, weight, gradient, 10 * tolerance)
+
+
+def check_both_gradients(method, layer, x, weight, gradient, tolerance):
+    """`x` is itself the result of an activation and a bias, and a later layer has a gradient for it too."""
+    before, exact_weight = x.double().requires_grad_(), weight.double().requires_grad_()
+    after, later = torch.nn.functional.leaky_relu(before, 0.5), x.flip(1).sin()
+    whole = torch.nn.functional.pad(after, layer.margins(x))[..., *Box.of(layer.extent).slices]
+    sums = torch.conv3d(whole, exact_weight, dilation=layer.dilation)
+    torch.autograd.backward([sums, after], [gradient.double(), later.double()])
+
+    result, for_bias, back = after.detach().float(), torch.empty(layer.inputs), layer.reversed(x.shape[2:])
+    ending = Ending(for_bias, later, Function("leaky_relu", 0.5), result)
+    for_x, for_weight = method.gradients(back, gradient, weight, ending, result, dirty_arena())
+    terms, voxels = weight[:, 0].numel(), x[:, 0].numel()
+    assert error(for_x, before.grad, terms) < tolerance
+    assert error(for_weight, exact_weight.grad, voxels) < tolerance
+    assert error(for_bias, before.grad.sum((0, 2, 3, 4)), terms * voxels) < tolerance
 
 
 @pytest.mark.parametrize("taps", [1, 2, 3, 4, 5, 7, 20])
@@ -94,7 +114,7 @@ def triples(low, high):
     ("plan", "kernel"),
     [
         ("winograd 6,6,6", (3, 3, 3)),
-        ("winograd 4,8,8", (3, 3, 3)),
+        ("winograd 4,7,8", (3, 3, 3)),
         ("winograd 1,8,8", (1, 4, 5)),
         ("winograd 3,1,6", (3, 1, 3)),
         ("fft 8,12,16", (3, 7, 7)),

@@ -196,6 +196,25 @@ def test_stored_choices_repeat_bit_for_bit_on_any_thread_count():
         assert torch.equal(second(x), expected)
 
 
+@pytest.mark.parametrize("trained", ["bias", "weight"])
+def test_frozen_parameters_and_an_unused_output_get_no_gradient(trained):
+    text = """nodes: {input: {channels: 1}, a: {channels: 9, activation: elu},
+    b: {channels: 2}, c: {channels: 3}}
+  edges:
+    one: {type: conv, from: input, to: a, size: 1}
+    unused: {type: conv, from: a, to: b, size: 1}
+    two: {type: conv, from: a, to: c, size: 1}"""
+    graph, x = parse_spec(f"volnet: 1\nnetwork:\n  {text}\n").graph, torch.rand(1, 1, 3, 4, 5)
+    found = []
+    for module in (build_network(graph, Runtime(device="cpu")), Network(graph)):
+        for key, parameter in module.named_parameters():
+            parameter.requires_grad_(key.endswith(trained))
+        module(x)["c"].square().mean().backward()
+        found.append({key: each.grad for key, each in module.named_parameters() if each.grad is not None})
+    assert len(found[1]) == 2
+    torch.testing.assert_close(*found)
+
+
 def test_ties_and_nan_in_a_maximum_go_as_in_pytorch():
     text = "nodes: {a: {channels: 3}, b: {}}\n  edges: {m: {type: max_filter, from: a, to: b, size: 2}}"
     graph = parse_spec(f"volnet: 1\nnetwork:\n  {text}\n").graph

@@ -20,7 +20,8 @@ class Form(NamedTuple):
 
 
 class Finish(NamedTuple):
-    table: int = 0  # the function's arguments in a row of `floats`, and the bias in another
+    arguments: int = 0  # the function's two
+    bias: int = 0
     floats: int = 0
     target: View = View()
     addend: View = View()
@@ -43,12 +44,12 @@ class Finisher:
     ) -> None:
         views = finish.target, finish.addend, finish.result
         self._grids = [grid(code, view, place, *gaps) for view in views]
-        self._form, self._table, self._totals = form, code.pointer(finish.table), code.pointer(finish.totals)
-        self._bias = self._table + finish.floats
+        self._arguments, self._bias, self._totals = map(code.pointer, (*finish[:2], finish.totals))
+        self._form = form
 
     def store(self, row: Int | int, column: Int | int, lane: Int | int, sums: Vector) -> Vector:
         target, addend, result = (each.at(row, column, lane) for each in self._grids)
-        form, arguments = self._form, (self._table.broadcast(0), self._table.broadcast(1))
+        form, arguments = self._form, (self._arguments.broadcast(0), self._arguments.broadcast(1))
         if form.addend:
             sums = sums + addend[0]
         if form.backward:

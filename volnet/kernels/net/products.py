@@ -45,10 +45,11 @@ def plan_panels(columns: int) -> Panels:
     return Panels(width, vectors % width)
 
 
-def blocks(code: Code, vectors: int, rows: Int | int) -> Iterator[list[Int]]:
+def blocks(code: Code, vectors: int, rows: Int | int, most: int = REGISTERS) -> Iterator[list[Int]]:
     """The rows of a panel, as many at a time as the registers hold, and then fewer."""
     done: Int | int = 0
-    for count in (_ROWS[vectors], *(fewer for fewer in (4, 2, 1) if fewer < _ROWS[vectors])):
+    most = min(most, _ROWS[vectors])
+    for count in (most, *(fewer for fewer in (4, 2, 1) if fewer < most)):
         stop = rows - (rows - done) % count
         with code.range(stop, start=done, step=count) as first:
             yield [first + row for row in range(count)]

@@ -15,6 +15,7 @@ from volnet.kernels.net.vectors import LANES, Code, Int, Pointer
 
 SPAN = 96  # voxels of a row that stay in the cache for all panels
 _AHEAD = 24  # voxels
+_MOST_ROWS = 8  # of a block, since each takes a register for its address
 
 
 class Phases(NamedTuple):
@@ -53,7 +54,7 @@ def convolve(
             matrix = filters + ((dz * phases.y + dy) * phases.x + dx) * windows.depth * finish.floats
             for column, vectors in panels.over(code, finish.floats):
                 panel = matrix + column * windows.depth
-                for voxels in blocks(code, vectors, count):
+                for voxels in blocks(code, vectors, count, _MOST_ROWS):
                     for voxel in voxels:
                         finisher.prefetch(0, voxel + _AHEAD, column, vectors)
                     block = Block(code, [first + voxel * source.x_step for voxel in voxels], vectors)
@@ -88,7 +89,7 @@ def weight_gradient(
         place, count = (*source.row_start(row)[:3], x), code.min(SPAN, source.width - x)
         first, gradients = code.pointer(source.at(place)), code.pointer(gradient.at(place))
         for column, vectors in panels.over(code, floats):
-            for taps in blocks(code, vectors, windows.depth):
+            for taps in blocks(code, vectors, windows.depth, _MOST_ROWS):
                 starts = [first + offsets.entry(tap) for tap in taps]
                 block = Block(code, starts, vectors)
                 with code.range(count) as k:

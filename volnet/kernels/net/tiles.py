@@ -52,6 +52,12 @@ def _lanes(code: Code, unrolled: bool, slices: Slices, first: Int) -> Iterator[I
             yield lane
 
 
+def _prefetch_points(x: Algorithm, slices: Slices, points: Pointer) -> None:
+    """Those of the next line. The ring of a Fourier transform is too large for the nearer caches."""
+    for i in range(x.points if x.family == "fourier" else 0):
+        (points + slices.point_step * (x.points + i)).prefetch()
+
+
 def unrollable(y: Algorithm, x: Algorithm, floats: int) -> bool:
     """Whether the channels fill whole cache lines, and the transforms are short enough to write per lane."""
     return floats % LINE == 0 and max(y.points, x.points) <= 8
@@ -95,6 +101,7 @@ def read_slices(
                                 _half(slices, y, x, lane, column)[i * LANES] = 0.0
             with code.range(y.points // x.parts) as line:
                 target = slices.points + (line * x.points * slices.point_step + tile * slices.floats + first)
+                _prefetch_points(x, slices, target)
                 for lane in _lanes(code, unrolled, slices, first):
                     halves = [_half(slices, y, x, lane, j) + line * x.parts * LANES for j in range(width)]
                     values = [half[part * LANES] for part in range(x.parts) for half in halves]
@@ -113,6 +120,7 @@ def write_slices(
         with code.range(slices.floats, step=LINE) as first:
             with code.range(y.points // x.parts) as line:
                 source = slices.points + (line * x.points * slices.point_step + tile * slices.floats + first)
+                _prefetch_points(x, slices, source)
                 for lane in _lanes(code, unrolled, slices, first):
                     points = [source[slices.point_step * i + lane] for i in range(x.points)]
                     halves = [_half(slices, y, x, lane, j) + line * x.parts * LANES for j in range(x.outputs)]

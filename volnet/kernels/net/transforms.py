@@ -8,6 +8,8 @@ from volnet.kernels.net.algorithms import Algorithm
 from volnet.kernels.net.jobs import routine
 from volnet.kernels.net.vectors import LANES, Code, Int, Pointer, Vector
 
+_AHEAD = 64  # floats to prefetch in the ring of a Fourier transform, which outgrows the nearer caches
+
 
 def multiply_by(matrix: np.ndarray, values: list[Any]) -> list[Any]:
     """`matrix @ values` in few operations. A row of zeros gives None.
@@ -95,6 +97,8 @@ def transform(
     if role in ("output", "filter_adjoint"):
         sources, targets = targets, sources
     with code.range(floats, step=LANES) as lane:
+        for place in (targets if role == "output" else sources) if algorithm.family == "fourier" else ():
+            (place + (lane + _AHEAD)).prefetch()
         results = transformed(code, algorithm, role, [source[lane] for source in sources])
         for target, result in zip(targets, results, strict=True):
             target[lane] = result

@@ -1,5 +1,6 @@
 """One edge's convolution on its chosen plans, with its ending fused and its gradients."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -32,9 +33,8 @@ class Convolver:
         tensors = (x, weight, ending.bias, ending.addend)
         if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors):
             reader = _Convolution(self, layer, ending.function, self.arena)
-            y = gradients.read(
-                reader, x, weight, ending.addend, None if ending.bias is None else ending.bias.detach()
-            )
+            bias = None if ending.bias is None else ending.bias.detach()  # the readers find its gradient
+            y = gradients.read(reader, x, weight, ending.addend, bias)
             return gradients.ended(gradients.Reading(y, ending.bias, ending.function), self.arena)
         return self.forward(layer, x.detach(), weight.detach(), ending, "infer")
 
@@ -48,9 +48,8 @@ class Convolver:
         if layer.stride == (1, 1, 1):
             back = layer.reversed(triple(x.shape[2:]))
             method = self._method(back, "backward", gradient, weight)
-            return method.convolve(
-                back, gradient, method.filters(weight, self.arena, reverse=True), ending, self.arena
-            )
+            filters = method.filters(weight, self.arena, reverse=True)
+            return method.convolve(back, gradient, filters, ending, self.arena)
         inner = Box.of(x.shape[2:], layer.pad)
         shape = (*x.shape[:2], *map(max, layer.extent, inner.stop))
         spare = triple(n - extent for n, extent in zip(shape[2:], layer.extent, strict=True))
@@ -68,9 +67,8 @@ class Convolver:
             back = layer.reversed(layer.size)
             if isinstance(method := self._method(back, "gradients", gradient, weight), Tiled):
                 return method.gradients(back, gradient, weight, ending, x, self.arena)
-        return self.input_gradient(layer, x, weight, gradient, ending), self.weight_gradient(
-            layer, x, gradient
-        )
+        for_x = self.input_gradient(layer, x, weight, gradient, ending)
+        return for_x, self.weight_gradient(layer, x, gradient)
 
     def _filters(self, method: Method, weight: Tensor, purpose: Pass) -> Tensor:
         """At inference they are kept until the weights change, which only a comparison can tell."""
@@ -98,9 +96,8 @@ class Convolver:
 
             def run() -> None:
                 if purpose != "weights":
-                    method.convolve(
-                        part, some, method.filters(other, arena, reverse=reverse), Ending(), arena
-                    )
+                    filters = method.filters(other, arena, reverse=reverse)
+                    method.convolve(part, some, filters, Ending(), arena)
                 if purpose in ("weights", "gradients"):
                     method.weight_gradient(part, some, partner, arena)
 
@@ -124,15 +121,16 @@ class Spreader(Convolver):
         self, layer: Layer, x: Tensor, weight: Tensor, gradient: Tensor, ending: Ending
     ) -> Tensor:
         filters = Taps().filters(weight, self.arena)
-        return Taps().convolve(_gathering(layer, gradient), gradient, filters, ending, self.arena)
+        return Taps().convolve(_gathering(layer, gradient.shape), gradient, filters, ending, self.arena)
 
     def weight_gradient(self, layer: Layer, x: Tensor, gradient: Tensor) -> Tensor:
-        return Taps().weight_gradient(_gathering(layer, gradient), gradient, x, self.arena)
+        return Taps().weight_gradient(_gathering(layer, gradient.shape), gradient, x, self.arena)
 
 
-def _gathering(layer: Layer, gradient: Tensor) -> Layer:
+@functools.lru_cache(maxsize=1024)
+def _gathering(layer: Layer, shape: torch.Size) -> Layer:
     """The strided convolution of which a spreading one is the transpose."""
-    size = triple(fine // coarse for fine, coarse in zip(gradient.shape[2:], layer.size, strict=True))
+    size = triple(fine // coarse for fine, coarse in zip(shape[2:], layer.size, strict=True))
     return replace(layer, inputs=layer.outputs, outputs=layer.inputs, kernel=size, stride=size)
 
 
@@ -146,9 +144,8 @@ class _Convolution(NamedTuple):
 
     def forward(self, x: Tensor, *others: Any) -> tuple[Tensor, list[Tensor]]:
         weight, addend, bias = others
-        return self.convolver.forward(
-            self.layer, x, weight, Ending(bias, addend, self.function), "forward"
-        ), [weight]
+        ending = Ending(bias, addend, self.function)
+        return self.convolver.forward(self.layer, x, weight, ending, "forward"), [weight]
 
     def backward(
         self, x: Tensor, kept: list[Tensor], gradient: Tensor, ending: Ending, needed: list[bool]

@@ -1,6 +1,7 @@
 """The methods that transform nothing: one product over all taps, and PyTorch's convolution."""
 
 import math
+import operator
 from dataclasses import dataclass
 
 import torch
@@ -22,7 +23,7 @@ _ORDER = Order("", "zyxi")
 
 
 def _with_padding(layer: Layer, x: Tensor, arena: Arena) -> Tensor:
-    if not any(layer.margins(x)):
+    if layer.pad == (0, 0, 0) and all(map(operator.le, layer.extent, x.shape[2:])):
         return arena.readable(x, vectors=False)
     inner = Box.of(x.shape[2:], layer.pad)
     size = tuple(map(max, layer.extent, inner.stop))

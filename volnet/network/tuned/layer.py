@@ -1,9 +1,11 @@
 """What every way of convolving is told: the layer's geometry, and what follows its sums."""
 
+import functools
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from volnet.geometry import Triple, triple
@@ -12,7 +14,7 @@ from volnet.kernels.net.jobs import View, address_of
 from volnet.kernels.net.taps import Windows
 from volnet.kernels.net.vectors import padded
 from volnet.kernels.net.voxelwise import CONSTANTS
-from volnet.network.tuned.memory import Arena, values, view, window_offsets, windows
+from volnet.network.tuned.memory import Arena, address, values, view, window_offsets, windows, zeros_at
 
 
 @dataclass(frozen=True)
@@ -28,20 +30,21 @@ class Layer:
     stride: Triple = (1, 1, 1)
     pad: Triple = (0, 0, 0)
 
-    @property
+    @functools.cached_property
     def shape(self) -> tuple[int, ...]:
         return self.batch, self.outputs, *self.size
 
-    @property
+    @functools.cached_property
     def reach(self) -> Triple:
         """From a window's first voxel to its last."""
         return triple((k - 1) * d for k, d in zip(self.kernel, self.dilation, strict=True))
 
-    @property
+    @functools.cached_property
     def extent(self) -> Triple:
         """The size of the input with its padding."""
         return triple((n - 1) * s + r + 1 for n, s, r in zip(self.size, self.stride, self.reach, strict=True))
 
+    @functools.lru_cache(maxsize=4096)  # noqa: B019 (a layer is a few integers)
     def reversed(self, input_size: Triple) -> "Layer":
         """The layer that, with the kernel flipped, gives the gradient of the input. The stride is 1."""
         pad = triple(r - p for r, p in zip(self.reach, self.pad, strict=True))
@@ -105,22 +108,31 @@ def constants_table(channels: int, rows: list[Tensor | None], function: Function
     return table
 
 
+@functools.cache
+def _arguments(function: Function) -> Tensor:
+    return torch.tensor(function[1:], dtype=torch.float32, device="cpu")
+
+
 class Finishing:
     """The kernels' record of an ending, with the memory that it points into."""
 
     def __init__(self, ending: Ending, shape: tuple[int, ...], pieces: int, arena: Arena) -> None:
         self._target = arena.volume(shape) if ending.target is None else ending.target
         self._read = [None if x is None else arena.readable(x) for x in (ending.addend, ending.result)]
-        self._ending, floats, totals = ending, padded(shape[1]), 0
+        self._bias, self._totals, floats = ending.bias, None, padded(shape[1])
+        bias, totals = zeros_at(floats), 0
         if ending.result is not None:
             self._totals = np.empty((pieces, floats), np.float32)
             totals = address_of(self._totals)
-        self._table = constants_table(shape[1], [None if totals else ending.bias], ending.function)
+        elif ending.bias is not None:
+            if floats > shape[1] or ending.bias.stride() != (1,) or ending.bias.dtype != torch.float32:
+                self._bias = torch.nn.functional.pad(ending.bias.float(), (0, floats - shape[1])).contiguous()
+            bias = address(self._bias)
         views = (View() if x is None else view(x) for x in (self._target, *self._read))
-        self.record = Finish(address_of(self._table), floats, *views, totals)
+        self.record = Finish(address(_arguments(ending.function)), bias, floats, *views, totals)
 
     def outcome(self) -> Tensor:
         """Once the kernel has run."""
-        if self._ending.result is not None and (bias := self._ending.bias) is not None:
-            values(bias)[:] = self._totals.sum(0)[: len(bias)]
+        if self._totals is not None and self._bias is not None:
+            np.add.reduce(self._totals[:, : self._target.shape[1]], out=values(self._bias))
         return self._target

@@ -81,9 +81,8 @@ class Arena:
     def readable(self, x: Tensor, *, vectors: bool = True) -> Tensor:
         """`x`, or a copy, with its channels side by side and, for `vectors`, room to read them whole."""
         channels = x.shape[1]
-        if (channels == 1 or x.stride(1) == 1) and (
-            not vectors or _may_spill(x, padded(channels) - channels)
-        ):
+        spill = padded(channels) - channels if vectors else 0
+        if (x.stride(1) == 1 or channels == 1) and (not spill or _may_spill(x, spill)):
             return x
         return assign(self.volume(x.shape), x)
 
@@ -101,7 +100,7 @@ class Arena:
 def _may_spill(x: Tensor, floats: int) -> bool:
     """Whether this many floats past the tensor's last one still belong to its memory."""
     spans = ((n - 1) * step for n, step in zip(x.shape, x.stride(), strict=True))
-    return not floats or 4 * (x.storage_offset() + sum(spans) + floats) < x.untyped_storage().nbytes()
+    return 4 * (x.storage_offset() + sum(spans) + floats) < x.untyped_storage().nbytes()
 
 
 def values(x: Tensor) -> np.ndarray:

@@ -42,6 +42,30 @@ def _fusable(activation: Activation) -> Function | None:
     return function if function.name in FUNCTIONS else None
 
 
+@functools.lru_cache(maxsize=4096)
+def _fused_edge(graph: Graph, node: str, sources: tuple[torch.Size, ...]) -> str | None:
+    """The last convolution into a node that delivers the whole of its sum."""
+    results = {
+        edge: graph.edge_shape(edge, shape) for edge, shape in zip(graph.into(node), sources, strict=True)
+    }
+    if len(results) > 1 and graph.nodes[node].combine != "sum":
+        return None
+    shape = tuple(map(max, zip(*results.values(), strict=True)))
+    return next(
+        (e for e in reversed(results) if has_tuned_convolution(graph.edges[e]) and results[e] == shape), None
+    )
+
+
+@functools.lru_cache(maxsize=4096)
+def _plan_layer(graph: Graph, edge_name: str, shape: torch.Size) -> Layer:
+    edge, windows = graph.edges[edge_name], graph.windows[edge_name]
+    outputs, *size = graph.edge_shape(edge_name, shape)
+    if not isinstance(edge, edges.Conv | edges.MaxFilter | edges.MaxPool):  # see `Spreader`
+        return Layer(shape[0], shape[1], outputs, triple(shape[2:]), (1, 1, 1))
+    stride, pad = triple(w.stride for w in windows), triple(w.before for w in windows)
+    return Layer(shape[0], shape[1], outputs, triple(size), edge.size, graph.dilation(edge_name), stride, pad)
+
+
 class _Copy(torch.autograd.Function):
     """An ordinary contiguous tensor. NumPy asks for huge pages, which cost far less to touch first."""
 
@@ -87,21 +111,22 @@ class TunedNetwork(Network):
         """One convolution into a summing node also does the node's sum, bias, norm and activation."""
         graph, node = self.graph, self.graph.nodes[name]
         inputs = {edge: values[graph.edges[edge].source] for edge in graph.into(name)}
-        results = {e: self.graph.edge_shape(e, x.shape) for e, x in inputs.items()}
-        shape = tuple(map(max, zip(*results.values(), strict=True)))  # if they are summed
-        whole = [e for e, x in inputs.items() if self._tuned(e, x) and results[e] == shape]
-        if not whole or (len(inputs) > 1 and node.combine != "sum"):
+        suited = all(map(_suits_kernels, inputs.values()))
+        last = _fused_edge(graph, name, tuple(x.shape for x in inputs.values())) if suited else None
+        if last is None or not _suits_kernels(self.weight(last)):
             return super().compute_node(name, values, activate=activate)
-        x = inputs.pop(last := whole[-1])
+        layer = self._layer(last, x := inputs.pop(last))
         others = itertools.starmap(self.apply_edge, inputs.items())
-        addend = functools.reduce(torch.add, others).expand(len(x), *shape) if inputs else None
+        addend = functools.reduce(torch.add, others) if inputs else None
+        if addend is not None and addend.shape != (shape := (len(x), *graph.edge_shape(last, x.shape))):
+            addend = addend.expand(shape)
         kernel, bias, norm = self.kernel(last), self.bias(name), self.norm(name)
         if isinstance(norm, nn.BatchNorm3d) and not norm.training and addend is None:
             factor, bias = _folded(norm, bias)
             axis = (-1, 1, 1, 1) if isinstance(graph.edges[last], edges.ConvTranspose) else (-1, 1, 1, 1, 1)
             kernel, norm = kernel * factor.view(axis), None
         function = _fusable(node.activation) if activate else Function()
-        convolve = functools.partial(self._convolvers[last], self._layer(last, x), x, kernel)
+        convolve = functools.partial(self._convolvers[last], layer, x, kernel)
         if norm is None and function:
             return convolve(Ending(bias, addend, function))
         return self._normalise(name, convolve(Ending(bias, addend)), norm, activate)
@@ -126,13 +151,7 @@ class TunedNetwork(Network):
         return edge_name in self._convolvers and _suits_kernels(x) and _suits_kernels(self.weight(edge_name))
 
     def _layer(self, edge_name: str, x: Tensor) -> Layer:
-        edge, windows = self.graph.edges[edge_name], self.graph.windows[edge_name]
-        outputs, *size = self.graph.edge_shape(edge_name, x.shape)
-        if not isinstance(edge, edges.Conv | edges.MaxFilter | edges.MaxPool):  # see `Spreader`
-            return Layer(len(x), x.shape[1], outputs, triple(x.shape[2:]), (1, 1, 1))
-        stride, pad = triple(w.stride for w in windows), triple(w.before for w in windows)
-        dilation = self.graph.dilation(edge_name)
-        return Layer(len(x), x.shape[1], outputs, triple(size), edge.size, dilation, stride, pad)
+        return _plan_layer(self.graph, edge_name, x.shape)
 
     def _normalise(self, name: str, x: Tensor, norm: nn.Module | None, activate: bool) -> Tensor:
         """The norm and activation of a sum that has its bias."""
