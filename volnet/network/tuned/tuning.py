@@ -40,6 +40,7 @@ _WORTH_TIMING = 3e6  # cycles; a smaller layer goes by its estimate
 _LONGEST_TRIAL = 6e7  # cycles per thread; a larger layer is timed on a part
 _MARGIN = 1.3  # a plan estimated to be this much slower than the best is not tried
 _RUNS = 3
+_HANDICAP = 1.5  # of PyTorch's convolution, whose threads go on spinning through the layers after it
 
 log = logging.getLogger(__name__)
 
@@ -75,7 +76,9 @@ def cycles(plan: str, layer: Layer, purpose: Pass, threads: int) -> float:
     if isinstance(method, Tiled):
         return _tiled_cycles(method, layer, convolving, weights, purpose != "infer", threads)
     vectors, depth = padded(layer.outputs) // LANES, layer.inputs * math.prod(layer.kernel)
-    per_vector = 0.55 * depth + 6 if plan == "taps" else 0.6 * depth + 60
+    per_vector = 0.55 * depth + 6 if plan == "taps" else (0.6 * depth + 60) * _HANDICAP
+    if plan == "taps" and 4 * LANES * vectors * depth > cache_sizes().l2:  # each row reads all the filters
+        per_vector += 4 * depth / layer.size[2]
     return layer.batch * math.prod(layer.size) * vectors * per_vector * (convolving + weights)
 
 
@@ -124,7 +127,8 @@ def choose(engine: str, layer: Layer, purpose: Pass, trial: Trial) -> str:
     if untimed := [plan for plan in contenders if f"{kind} {plan}" not in known]:
         part = _part(layer, _LONGEST_TRIAL * threads / least)
         for plan, seconds in _time(untimed, part, trial).items():
-            _remember(f"{kind} {plan}", seconds / cycles(plan, part, purpose, threads))
+            counted = seconds * (_HANDICAP if plan == "direct" else 1)
+            _remember(f"{kind} {plan}", counted / cycles(plan, part, purpose, threads))
     return min(contenders, key=lambda plan: estimates[plan] * known[f"{kind} {plan}"])
 
 
