@@ -100,8 +100,10 @@ def warm_training(program, *words):
 
 
 def training_seconds(steps, *words):
-    """From the end of the first step to that of the last, without the validations."""
-    done = run(VOLNET, *TRAIN, f"--steps={steps}", "--set=data.holdout=0", "--out=warm", *words)
+    """From the end of the first step to that of the last, before the only validation."""
+    done = run(
+        VOLNET, *TRAIN, f"--steps={steps}", f"--set=train.validate_every={steps}", "--out=warm", *words
+    )
     return 60 * json.loads(done.printed)["minutes"]
 
 

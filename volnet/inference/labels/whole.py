@@ -26,6 +26,8 @@ from volnet.segmentation.stages import report_count, require_numbers
 from volnet.volumes import View, Volume, pieces
 from volnet.volumes.time_series import frame_box
 
+_KEPT_BYTES = 1 << 30
+
 log = logging.getLogger(__name__)
 
 
@@ -63,6 +65,11 @@ def _label(work: Labelling, time: int) -> None:
         store = InMemory(stack.name, stack.kept.info) if work.fits(plan) else stack.files(plan, job)
         predictor = planner.predictor(plan, planner.scalings(plan, job.progress))
         run_stage(work.predicting(stack, predictor, store, job), job.progress)
+        # Segmenting can then use the same pages. A batch of small stacks would only ask for them again.
+        if planner.needs(plan) > _KEPT_BYTES and (
+            release := getattr(planner.network, "release_memory", None)
+        ):
+            release()
         if work.labels:
             _segment(work, stack, store, time, job)
 
