@@ -24,6 +24,7 @@ from llvmlite import ir
 
 from volnet import machine
 from volnet.kernels import processor
+from volnet.network.runtime import Runtime
 from volnet.spec.load import SHIPPED, load_spec
 
 THREADS = 64
@@ -67,7 +68,8 @@ def pretend(target):
 
 def run_net(name, job, threads):
     """One block, or one step's passes. Plans go by their estimates."""
-    from volnet.network.tuned import module, tuning
+    from volnet.network.build import build_network
+    from volnet.network.tuned import tuning
 
     tuning._WORTH_TIMING, torch.get_num_threads = math.inf, lambda: threads
     spec, training = load_spec(name), job == "training"
@@ -77,7 +79,9 @@ def run_net(name, job, threads):
         node: torch.zeros(batch, spec.graph.nodes[node].channels, *size) for node, size in sizes.items()
     }
     with torch.set_grad_enabled(training):
-        outputs = module.TunedNetwork(spec.graph).train(training).compute(inputs, False)
+        outputs = (
+            build_network(spec.graph, Runtime(device="cpu", threads=1)).train(training).compute(inputs, False)
+        )
     if training:
         sum(y.sum() for y in outputs.values()).backward()
 
@@ -199,7 +203,6 @@ def balance(*nets):
 
 
 if __name__ == "__main__":
-    torch.set_num_threads(1)
     warnings.simplefilter("ignore", RuntimeWarning)  # NumPy meets values that no kernel wrote
     for row in {"code": code, "balance": balance}[sys.argv[1]](*sys.argv[2:]):
         sys.stdout.write(json.dumps(row) + "\n")

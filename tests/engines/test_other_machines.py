@@ -9,9 +9,10 @@ from pathlib import Path
 import pytest
 import torch
 
+from volnet.network.build import build_network
 from volnet.network.module import Network
-from volnet.network.tuned.module import TunedNetwork
-from volnet.spec.load import load_spec
+from volnet.network.runtime import Runtime
+from volnet.spec.load import load_spec, parse_spec
 
 SCRIPT = Path(__file__).with_name("other_machines.py")
 NETS = runpy.run_path(SCRIPT)["NETS"]
@@ -53,7 +54,7 @@ def test_every_shipped_net_divides_among_64_threads():
 def test_64_threads_give_the_results_of_one(net, patch, monkeypatch):
     graph, random = load_spec(net).graph, torch.Generator().manual_seed(0)
     (size,) = graph.patches.input_sizes(graph.patches.round_up(patch)).values()
-    x, network = torch.randn(2, 1, *size, generator=random), TunedNetwork(graph)
+    x, network = torch.randn(2, 1, *size, generator=random), build_network(graph, Runtime(device="cpu"))
 
     def run(threads):
         monkeypatch.setattr(torch, "get_num_threads", lambda: threads)  # for the kernels alone
@@ -67,3 +68,21 @@ def test_64_threads_give_the_results_of_one(net, patch, monkeypatch):
     for ours, second, theirs in zip(gradients, repeated, expected, strict=True):
         assert torch.equal(ours, second)
         assert (ours - theirs).abs().max() <= 1e-4 * theirs.abs().max()
+
+
+def test_depthwise_layers_and_gates_on_64_threads(monkeypatch):
+    graph = parse_spec("""volnet: 1
+network:
+  nodes: {input: {channels: 19}, a: {channels: 19}, gate: {channels: 1}, output: {combine: product}}
+  edges:
+    apart: {type: conv, from: input, to: a, size: [2, 3, 3], groups: 19}
+    mixed: {type: conv, from: a, to: gate, size: 1}
+    left: {type: identity, from: a, to: output}
+    right: {type: identity, from: gate, to: output}
+""").graph
+    x = torch.randn(2, 19, 6, 13, 25, generator=torch.Generator().manual_seed(0))
+    network = build_network(graph, Runtime(device="cpu"))
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 64)
+    with torch.no_grad():
+        ours, exact = network.eval()(x), Network(graph).double().eval()(x.double())
+    assert (ours - exact).abs().max() <= 1e-5 * exact.abs().max()
