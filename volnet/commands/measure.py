@@ -103,7 +103,8 @@ def _files(names: Sequence[Name], options: MeasureOptions) -> tuple[list["LabelF
             f"'stacks/{{name}}{'.tif' * (shared[0] == 'raw')}'."
         )
     filled = ({key: each.filled(**fields_of(name)) for key, each in templates.items()} for name in found)
-    return [LabelFile(name, **beside | own) for name, own in zip(found, filled, strict=True)], is_batch
+    named = zip(found, (beside | own for own in filled), strict=True)
+    return [LabelFile(name, own["raw"], own["skeletons"]) for name, own in named], is_batch
 
 
 def _volumes_in(name: Name, is_batch: bool) -> list[str]:
