@@ -9,6 +9,7 @@ import click
 from volnet.commands.describe import DescribeOptions, describe
 from volnet.geometry import format_shape
 from volnet.machine import format_bytes
+from volnet.segmentation.learned.model import ATTRIBUTE
 from volnet.volumes.orientation import ORIENTATION, Orientation
 
 from . import options
@@ -54,6 +55,14 @@ def _commas(values: Iterable[float]) -> str:
     return ",".join(f"{value:g}" if isinstance(value, float) else str(value) for value in values)
 
 
+def _attribute(key: str, value: Any) -> str:
+    return (
+        "a learned model (--json lists its weights)"
+        if key == ATTRIBUTE and isinstance(value, dict)
+        else str(value)
+    )
+
+
 def _node_rows(facts: Facts) -> Rows:
     yield ["Node", "Shape (c, z, y, x)", "Dilation", "Parameters", "Steps"]
     for name, node in facts["nodes"].items():
@@ -88,7 +97,9 @@ def _model_rows(facts: Facts) -> Rows:
         repairs = ", with repairs" * (node in facts["repaired_inputs"])
         yield [f'Input "{node}"', f"normalisation: {scaling['method']}{bounds}{repairs}"]
     for node, attributes in facts["output_attributes"].items():
-        yield from ([f'Output "{node}"', f"{key}: {value}"] for key, value in attributes.items())
+        yield from (
+            [f'Output "{node}"', f"{key}: {_attribute(key, value)}"] for key, value in attributes.items()
+        )
     # Each layer and pass has a plan, which is an engine and perhaps its tile.
     counts = Counter(plan.partition(" ")[0] for plan in facts["engines"].values())
     if listed := ", ".join(f"{count} {engine}" for engine, count in counts.most_common()):
@@ -109,7 +120,7 @@ def _volume_rows(facts: Facts) -> Rows:
     for key, value in facts["attrs"].items():  # offsets as --offsets takes them, and anything else as it is
         value = Orientation(**value) if key == ORIENTATION else value
         nested = isinstance(value, list) and all(isinstance(row, list) for row in value)
-        yield [key, " ".join(",".join(map(str, row)) for row in value) if nested else str(value)]
+        yield [key, " ".join(",".join(map(str, row)) for row in value) if nested else _attribute(key, value)]
 
 
 def _stage_rows(facts: Facts) -> Rows:

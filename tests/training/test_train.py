@@ -39,16 +39,25 @@ def test_the_four_commands_segment_far_better_after_training(cli, write_spec, tm
     np.testing.assert_array_equal(volnet.read_volume("segments60.h5"), expected)
 
 
-@pytest.mark.parametrize("scores, kept", [([3, 1, 2, 4], 2), ([3, 1, 1.04, 1.08], 3)])
+@pytest.mark.parametrize(
+    "scores, losses, kept",
+    [
+        ([3, 1, 2, 4], [3, 1, 2, 4], 2),
+        ([3, 1, 1.04, 1.08], [1, 2, 3, 4], 3),
+        ([1, 2, 3, 4], [3, 2, 2.08, 2.16], 3),
+    ],
+)
 def test_the_best_weights_are_kept_with_their_threshold(
-    write_spec, train, tmp_path, monkeypatch, scores, kept
+    write_spec, train, tmp_path, monkeypatch, scores, losses, kept
 ):
     validated = []
 
     def validate(self, network, watch):
         validated.append(pack_tensors(network.state_dict()))
         return validation.Validation(
-            scores[len(validated) - 1], 0, {"output": {"threshold": len(validated) / 10, "voi": 0}}
+            scores[len(validated) - 1],
+            losses[len(validated) - 1],
+            {"output": {"threshold": len(validated) / 10, "voi": 0}},
         )
 
     monkeypatch.setattr(validation.Validator, "validate", validate)
@@ -107,7 +116,7 @@ def test_leaks_into_unpainted_tissue_count_in_validation():
 
     def voi(predicted):
         edges = objective.affinities(volnet.affinities_from_labels(predicted))
-        curves = thresholds.score_cuts(edges, codes, thresholds.chosen_method(None, {}), False)
+        curves = thresholds.score_cuts(edges, codes, thresholds.chosen_method(None, {}), False)[0]
         return [curves[key][thresholds.THRESHOLDS.index(0.5)] for key in ("voi_split", "voi_merge")]
 
     assert voi(whole) == voi(np.minimum(whole, 2)) == [0, 0]
@@ -290,3 +299,20 @@ def test_an_imported_model_trains_on_from_its_weights_and_momenta(write_spec, tr
         train(folder, out, **volumes, steps=steps, overrides=overrides)
     for key, value in read_model(tmp_path / out).weights.items():
         torch.testing.assert_close(value, model.weights[key] + 0.9 * 0.01)
+
+
+@pytest.mark.parametrize("helps", [True, False])
+def test_merging_is_learnt_on_validation_and_reaches_the_labels(
+    write_spec, train, tissue, tmp_path, monkeypatch, helps
+):
+    monkeypatch.setattr("volnet.training.merging._LEAST_CONTACTS", 10)
+    monkeypatch.setattr("volnet.training.merging._LEAST_OF_A_KIND", 0)
+    monkeypatch.setattr(validation, "_ONE_MERGE", 100 * helps)
+    source = {"raw": "raw.npy", "labels": "labels.npy", "voxel_size": 10}
+    result = train(write_spec(data={"validation": [source]}, train={"steps": 30, "validate_every": 30}))
+    scores, stamp = result["validation"]["outputs"]["output"], read_model(tmp_path / "run").outputs["output"]
+    assert ("merging" in stamp, "plain_threshold" in stamp) == (helps, helps)
+    options = {"engine": "direct", "voxel_size": 10, "save_affinities": tmp_path / "a.h5"}
+    volnet.predict(tmp_path / "run", tmp_path / "raw.npy", tmp_path / "l.h5", **options)
+    for made in ("l.h5", "a.h5"):
+        assert volnet.evaluate(tmp_path / made, tissue[1])["voi"] == pytest.approx(scores["voi"], abs=1e-3)

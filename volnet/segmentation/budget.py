@@ -58,6 +58,7 @@ def block_bytes(source: Source, block: Triple) -> int:
 
 def contact_bytes(method: Method, *, narrow: bool = False, saved: bool = False) -> int:
     """The memory that merging takes for each contact. With `saved`, for the whole graph."""
+    narrow = narrow and not method.scoring.whole_marks
     table = _SAVED_CONTACT_BYTES if saved else _NARROW_CONTACT_BYTES if narrow else _WIDE_CONTACT_BYTES
     absorbs = method.absorbs and not method.merges
     return table + _HISTOGRAM_BYTES * method.scoring.histograms + _ABSORBING_BYTES * absorbs

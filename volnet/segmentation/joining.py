@@ -132,7 +132,7 @@ class Joined:
 
     def contacts(self, *, saved: bool = False, wide: bool = False) -> np.ndarray:
         """In 32 bits where those can hold them, or a refusal if they do not fit into the memory."""
-        narrow = not (saved or wide)
+        narrow = not (saved or wide or self.method.scoring.whole_marks)
         dtype = np.uint32 if narrow else np.int64
         each = contact_bytes(self.method, narrow=narrow, saved=saved)
         table, count, edges, needed = bytearray(), 0, 0, graph_bytes(self.count, len(self.ids), 0, each)

@@ -90,5 +90,5 @@ class Recipes:
 
 def by_version_1(source: Source, given: Mapping[str, Any], binary: bool | None) -> Source:
     if isinstance(source.method, Agglomerate) and "favour_small" not in given:
-        source = replace(source, method=replace(source.method, favour_small=FAVOUR_SMALL))
+        source = replace(source, method=replace(source.method, favour_small=FAVOUR_SMALL, model=None))
     return source.with_survey(binary or source.first.info.dtype == np.uint16, NO_BACKGROUND)

@@ -17,21 +17,27 @@ class Scoring(NamedTuple):
 
     long_range: bool = False
     histograms: bool = False
+    whole_marks: bool = False  # the level and the place of the strongest edge
 
 
-class Fragments(Protocol):
-    """Labels that are numbered from 1 in scan order, in memory or on disk."""
+class Contacts(Protocol):
+    """The graph of labels that are numbered from 1 in scan order."""
 
-    box: Box
+    @property
+    def box(self) -> Box: ...
 
     @property
     def sizes(self) -> np.ndarray:
         """The voxels of each, from 0, which has none."""
 
-    def read(self, box: Box) -> np.ndarray: ...
-
     def contacts(self, *, saved: bool = False) -> np.ndarray:
-        """A new table of `kernels.graph.pairs`. Unless it is to be `saved`, a MARK may be just 1 or 0."""
+        """A new table of `kernels.graph.pairs`. A MARK may be just 1 or 0, unless `saved` or scored."""
+
+
+class Fragments(Contacts, Protocol):
+    """With their voxels, in memory or on disk."""
+
+    def read(self, box: Box) -> np.ndarray: ...
 
     def histograms(self, rows: np.ndarray) -> np.ndarray:
         """Those of the `rows` from `contacts`, if the `Scoring` has any."""

@@ -21,6 +21,7 @@ from volnet.network.model import Model, pack_tensors, write_model
 from volnet.network.runtime import Runtime
 from volnet.progress import Progress, Update
 from volnet.segmentation.compiling import compiling_ahead
+from volnet.segmentation.learned.model import ATTRIBUTE, PLAIN_THRESHOLD
 from volnet.segmentation.methods.agglomerate import Agglomerate
 from volnet.training.checkpoint import State, gather_state, split_state
 from volnet.training.data.loading import summarise_images
@@ -158,7 +159,8 @@ class Trainer:
 
 def _headline(scores: Mapping[str, float]) -> str:
     title, key = ("panoptic quality", "panoptic_quality") if "f1" in scores else ("VOI", "voi")
-    return f"{title} {scores[key]:.3f} at threshold {scores['threshold']:g}"
+    learned = " with learned merging" * (ATTRIBUTE in scores)
+    return f"{title} {scores[key]:.3f} at threshold {scores['threshold']:g}{learned}"
 
 
 @dataclasses.dataclass
@@ -204,7 +206,9 @@ class MainTrainer(Trainer):
         stale = any(stamps[node]["background"] and "background" not in earlier[node] for node in earlier)
         if stale or record.best_score is None or result.score < record.best_score:
             record.best_score = result.score
-        if kept := result.is_near(record.best_score):
+        losses = result.loss, record.least_loss, record.validation.get("loss")  # version 1 kept only the last
+        record.least_loss = least = min(loss for loss in losses if loss is not None)
+        if kept := result.is_near(record.best_score, least):
             record.validation = validation
             self._take_weights()
         self._write_log(validation=validation, kept=kept)
@@ -227,7 +231,10 @@ class MainTrainer(Trainer):
         for node, stamp in self._validator.stamps.items():
             outputs[node] |= stamp
         for node, scores in self.record.validation.get("outputs", {}).items():
-            levels = {key: scores[key] for key in ("threshold", "background") if key in scores}
-            outputs[node] |= {"method": Agglomerate.name, **levels}
+            keys = "threshold", "background", PLAIN_THRESHOLD, ATTRIBUTE
+            outputs[node] |= {
+                "method": Agglomerate.name,
+                **{key: scores[key] for key in keys if key in scores},
+            }
         self.model = dataclasses.replace(self.model, weights=clone(self.learner.average), outputs=outputs)
         self.record.best_step = self.record.step

@@ -43,7 +43,8 @@ class Record(BaseModel):
     best_step: int = 0
     """The step whose weights the model holds."""
     best_score: float | None = None
-    """The lowest of any validation."""
+    least_loss: float | None = None
+    """The lowest of any validation, as is the score."""
     validation: dict[str, Any] = Field(default_factory=dict)
     """The loss of the model's weights, and their threshold and scores by output."""
     log_bytes: int = 0

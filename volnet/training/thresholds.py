@@ -17,13 +17,15 @@ from volnet.metrics.objects import object_scores
 from volnet.metrics.scores import count_overlap, score
 from volnet.segmentation.background import USUAL_BACKGROUND, in_objects
 from volnet.segmentation.cuts import cuts_in_memory
+from volnet.segmentation.learned.model import ATTRIBUTE, MergingModel
 from volnet.segmentation.methods.agglomerate import Agglomerate
 from volnet.targets.codes import OTHER, UNKNOWN
 from volnet.training.data.objects import painted_objects
+from volnet.training.merging import LabelledGraph
 
 THRESHOLDS = tuple(step / 40 for step in range(1, 40))
 _BACKGROUNDS = tuple(step / 20 for step in range(1, 20))
-_DENSE_SCORES = ("voi", "voi_split", "voi_merge", "adapted_rand_error")
+DENSE_SCORES = ("voi", "voi_split", "voi_merge", "adapted_rand_error")
 # One merge can decide a small volume's score, so a threshold is scored with its neighbours within about this.
 _SMOOTHING = 0.05
 # A merge joins more of a large volume than of a small one, so of two close scores the higher cut is safer.
@@ -39,7 +41,9 @@ Curves = dict[str, np.ndarray]
 
 def chosen_method(voxel_size: Spacing | None, chosen: Mapping[str, Any]) -> Agglomerate:
     """The method with those of its options that are among the `chosen` values."""
-    return Agglomerate(voxel_size, **{key: chosen[key] for key in chosen.keys() & Agglomerate.declared()})
+    options = {key: chosen[key] for key in chosen.keys() & Agglomerate.declared()}
+    model = MergingModel.read(chosen[ATTRIBUTE], "this run") if ATTRIBUTE in chosen else None
+    return Agglomerate(voxel_size, model=model, **options)
 
 
 def _doubt(levels: Sequence[float], usual: float, objects: float) -> np.ndarray:
@@ -61,7 +65,10 @@ def choose_background(affinities: Affinities, codes: np.ndarray, count: float) -
     return _BACKGROUNDS[merits.argmax()]
 
 
-def score_cuts(affinities: Affinities, codes: np.ndarray, method: Agglomerate, per_section: bool) -> Curves:
+def score_cuts(
+    affinities: Affinities, codes: np.ndarray, method: Agglomerate, per_section: bool
+) -> tuple[Curves, LabelledGraph | None]:
+    """With the graph to learn merging from, if the labels are dense and have ids in 3D."""
     truth, unpainted = painted_objects(codes, per_section), codes == OTHER
     known = codes != UNKNOWN if method.background else None
     rows, overlap = [], None
@@ -79,9 +86,12 @@ def score_cuts(affinities: Affinities, codes: np.ndarray, method: Agglomerate, p
                     overlap = count_overlap(fragments, truth, known=known, per_section=per_section)
                 assert cut.ids is not None
                 table = overlap.merged(cut.ids)
-            dense = {name: value for name, value in score(table).items() if name in _DENSE_SCORES}
+            dense = {name: value for name, value in score(table).items() if name in DENSE_SCORES}
             rows.append((object_scores(table) if method.background else {}) | dense)
-    return {name: np.array([row[name] for row in rows]) for name in rows[0]}
+    curves, found = {name: np.array([row[name] for row in rows]) for name in rows[0]}, cut.fragments
+    if overlap is None or method.background or per_section:
+        return curves, None
+    return curves, LabelledGraph(found.box, found.sizes, found.contacts(), method.voxel_size, overlap)
 
 
 def usual_threshold(ideal: Iterable[Curves]) -> float:

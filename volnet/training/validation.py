@@ -14,6 +14,7 @@ from volnet.inference.predict import predict
 from volnet.metrics.background import lie_on_background
 from volnet.network.module import Network
 from volnet.segmentation.background import USUAL_BACKGROUND
+from volnet.segmentation.learned.model import ATTRIBUTE, PLAIN_THRESHOLD
 from volnet.segmentation.methods.agglomerate import Agglomerate, favoured_size
 from volnet.spec.graph import Graph
 from volnet.spec.load import Spec
@@ -22,9 +23,11 @@ from volnet.training.data.stacks import Stack
 from volnet.training.data.voxel_index import VoxelIndex
 from volnet.training.dataset import LoadedData
 from volnet.training.learner import Diverged
+from volnet.training.merging import THRESHOLD, LabelledGraph, learn_merging
 from volnet.training.objectives.losses import Losses
 from volnet.training.objectives.objective import Objective
 from volnet.training.thresholds import (
+    DENSE_SCORES,
     SADDLE,
     Curves,
     choose_background,
@@ -36,6 +39,7 @@ from volnet.training.thresholds import (
 
 _MOST_STAMPED = 8  # volumes
 _NOISE = 0.05  # of a score. Panoptic quality also moves by one object's share
+_ONE_MERGE = 1.1  # the factor by which chance alone can raise the VOI of another way to merge
 
 Stamp = dict[str, Any]
 Watch = Callable[[Stack, Box, Mapping[str, np.ndarray]], None]
@@ -49,12 +53,17 @@ class Validation:
 
     score: float
     loss: float
-    outputs: dict[str, dict[str, float]]
+    outputs: dict[str, dict[str, Any]]
     one_object: float = 0
 
-    def is_near(self, best: float) -> bool:
-        """Whether the score is above `best` by no more than a small volume's scores vary."""
-        return self.score <= best + max(_NOISE * abs(best), self.one_object)
+    def is_near(self, best_score: float, least_loss: float) -> bool:
+        """Whether these weights are no worse than the best so far, as far as a small volume can tell.
+
+        One merge moves its VOI more than most of a run's training does, so the loss must confirm a rise.
+        """
+        if not self.one_object and self.loss <= (1 + _NOISE) * least_loss:
+            return True
+        return self.score <= best_score + max(_NOISE * abs(best_score), self.one_object)
 
 
 class _Scored(NamedTuple):
@@ -64,6 +73,7 @@ class _Scored(NamedTuple):
     objects: float
     background: float
     curves: Curves
+    graph: LabelledGraph | None
 
 
 class Validator:
@@ -116,16 +126,16 @@ class Validator:
             count = _whole_objects(object_sizes(codes, per_section)[0])
             level = choose_background(affinities, codes, count)
         method = chosen_method(size, stamp | {"background": level})
-        return _Scored(share, count, level, score_cuts(affinities, codes, method, per_section))
+        return _Scored(share, count, level, *score_cuts(affinities, codes, method, per_section))
 
-    def _choose(self, node: str, parts: Sequence[_Scored]) -> tuple[float, float, dict[str, float]]:
+    def _choose(self, node: str, parts: Sequence[_Scored]) -> tuple[float, float, dict[str, Any]]:
         """Over all volumes: the error, one object's share of that, and the chosen levels and scores."""
-        stamp, (shares, counts, levels, curves) = self.stamps[node], zip(*parts, strict=True)
+        stamp, (shares, counts, levels, curves, _) = self.stamps[node], zip(*parts, strict=True)
         mean = {name: np.average([each[name] for each in curves], 0, shares) for name in curves[0]}
         error, chosen = choose_threshold(mean, sum(counts), stamp.get("threshold", Agglomerate.threshold))
         chosen["background"] = round(float(np.average(levels, 0, shares)), 3)
         if not stamp["background"]:
-            return error, 0, chosen
+            return error, 0, chosen | _learned(parts, stamp.get("favour_small"), chosen)
         return error, 1 / sum(counts), chosen | {"min_size": stamp.get("min_size", 0)}
 
     def _loss(self, output: np.ndarray, codes: np.ndarray, objective: Objective) -> float:
@@ -135,6 +145,18 @@ class Validator:
         truth = objective.truth([objective.derive(codes)])
         alone = list(objective.losses) == ["zalis"]  # its weight depends on the volume's size
         return float(sum(Losses(values, truth, objective, self.settings).weighted(with_zalis=alone).values()))
+
+
+def _learned(parts: Sequence[_Scored], favour: int | None, plain: Mapping[str, float]) -> dict[str, Any]:
+    """A merging model with its threshold and scores, unless it is clearly worse than `plain` merging."""
+    graphs = [each.graph for each in parts if each.graph]
+    if favour is None or len(graphs) < len(parts) or not (model := learn_merging(graphs, float(favour))):
+        return {}
+    found, shares = [graph.scores(model, float(favour)) for graph in graphs], [each.share for each in parts]
+    scores = {name: float(np.average([each[name] for each in found], 0, shares)) for name in DENSE_SCORES}
+    if scores["voi"] > _ONE_MERGE * plain["voi"]:
+        return {}
+    return scores | {"threshold": THRESHOLD, PLAIN_THRESHOLD: plain["threshold"], ATTRIBUTE: model.record()}
 
 
 def _whole_objects(sizes: np.ndarray) -> float:
@@ -164,7 +186,7 @@ def stamp_of(graph: Graph, node: str, objective: Objective, data: Sequence[Voxel
                 codes,
                 chosen_method(size, stamp),
                 per_section,
-            )
+            )[0]
             for codes, size in blocks
         )
     return stamp

@@ -7,9 +7,11 @@ from typing import Any, Self
 import numpy as np
 
 from volnet.affinities.layouts import Offsets
+from volnet.errors import InputError
 from volnet.geometry import Triple, triple
 from volnet.kernels import graph as kernels
 from volnet.options import number, option
+from volnet.segmentation.learned.model import ATTRIBUTE, PLAIN_THRESHOLD, MergingModel
 from volnet.segmentation.methods.base import stated
 from volnet.segmentation.methods.watershed import Watershed
 from volnet.segmentation.regions import Fragments, RegionGraph, Scoring, in_parts
@@ -26,7 +28,7 @@ class Agglomerate(Watershed):
     threshold = 0.5
     sweep = (0.01, 0.02, *(step / 20 for step in range(1, 20)), 0.98)  # one agglomeration serves them all
     merges = True
-    merge_options = ("quantile", "favour_small", "long_range")
+    merge_options = ("quantile", "favour_small", "long_range", "learned")
 
     quantile: float | None = option(
         None,
@@ -47,14 +49,47 @@ class Agglomerate(Watershed):
     long_range: bool | None = option(
         None, "Whether long-range channels count in a contact's score.  [default: they do not]", shapes=True
     )
+    learned: bool | None = option(
+        None,
+        "Whether to score contacts by the merging model that training stored in the file.  "
+        "[default: if it has one, and no other score is asked for]",
+        shapes=True,
+    )
+    model: MergingModel | None = None
+
+    def values(self) -> dict[str, Any]:
+        values = super().values()
+        return values | {"learned": True} if values.pop("model", None) else values
 
     def as_trained(self, volume: Volume, thresholds: Sequence[float]) -> Self:
         size, chosen = stated(volume, "favour_small", 2**62), volume.info.attrs.get("threshold")
         if size is None and chosen is not None and self.is_trained(volume.info.attrs):
             size = FAVOUR_SMALL if all(each == chosen for each in thresholds) else None
         quantile = stated(volume, "quantile") if self.quantile is None else self.quantile
-        method = replace(super().as_trained(volume, thresholds), quantile=quantile)
+        method = replace(super().as_trained(volume, thresholds), quantile=quantile, model=self._model(volume))
         return replace(method, favour_small=size and int(size)) if self.favour_small is None else method
+
+    def _model(self, volume: Volume) -> MergingModel | None:
+        stored = volume.info.attrs.get(ATTRIBUTE)
+        is_plain = self.quantile is not None or self.favour_small is not None or self.long_range
+        if self.learned and is_plain:
+            raise InputError(
+                "--quantile, --favour-small and --long-range are other scores. Leave out --learned."
+            )
+        if self.learned and stored is None:
+            raise InputError(
+                f"{volume.name} has no merging model, which training fits to dense validation labels with "
+                "enough contacts. Leave out --learned."
+            )
+        return (
+            None
+            if stored is None or is_plain or self.learned is False
+            else MergingModel.read(stored, volume.name)
+        )
+
+    def usual_threshold(self, volume: Volume) -> float | None:
+        is_plain = not self.model and self.is_trained(volume.info.attrs)
+        return (is_plain and stated(volume, PLAIN_THRESHOLD)) or super().usual_threshold(volume)
 
     def is_trained(self, attrs: Mapping[str, Any]) -> bool:
         # Version 1 stated no size, and chose its thresholds with the largest.
@@ -71,9 +106,17 @@ class Agglomerate(Watershed):
 
     @property
     def scoring(self) -> Scoring:
-        return Scoring(long_range=bool(self.long_range), histograms=self.quantile is not None)
+        return Scoring(
+            bool(self.long_range), histograms=self.quantile is not None, whole_marks=bool(self.model)
+        )
 
     def merge(self, fragments: Fragments, floor: float | None) -> RegionGraph:
+        if self.model:
+            from volnet.segmentation.learned.phases import merge_in_phases  # which loads numba
+
+            return merge_in_phases(
+                fragments, self.voxel_size, float(self.favour_small or 0), self.model, floor
+            )
         rows, sizes = fragments.contacts(saved=floor is None), fragments.sizes
         favour = favoured_size(_object_sizes(rows, sizes)) if self.favour_small is None else self.favour_small
         rule = kernels.merging.Rule(fragments.histograms(rows), self.quantile or 0.0, float(favour))
