@@ -48,7 +48,7 @@ def transform_chunk(
     stages = [taps, (scratch, passes.chunk), (twice, passes.chunk), (points, passes.point_step)]
     floats = code.min(passes.chunk, left)
     for axis in (2, 1, 0) if back else (0, 1, 2):
-        how, (source, source_step), (target, target_step) = passes[axis], *stages[axis : axis + 2]
+        how, (source, source_step), (target, target_step) = passes[:3][axis], *stages[axis : axis + 2]
         value_step, point_step = how.inner * source_step, how.inner * target_step
         part_step = how.values // how.parts * value_step
         with code.range(how.outer) as outer, code.range(how.inner) as inner:

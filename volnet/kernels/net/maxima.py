@@ -44,12 +44,12 @@ def maximum(
 
 
 class Bands(NamedTuple):
-    """Rows `first + k * period` up to `height` further, for `count` values of k, through every slice."""
+    """Rows `first + k * period` up to `height` further, for `number` values of k, through every slice."""
 
     first: int
     height: int
     period: int
-    count: int
+    number: int
 
 
 @parallel
@@ -70,7 +70,7 @@ def add_gradient(
     `dx` is laid out as the windows are.
     """
     known = [code.pointer(windows.offsets).entry(tap) for tap in range(unrolled)]
-    n, top = piece // bands.count, bands.first + piece % bands.count * bands.period
+    n, top = piece // bands.number, bands.first + piece % bands.number * bands.period
     with code.range(y.depth) as z, code.range(code.min(top + bands.height, y.height), start=top) as row:
         grids = [grid(code, view, (n, z, row, 0)) for view in (windows.firsts, dx, y, dy)]
         with code.range(y.width) as column, code.range(floats, step=LANES) as lane:
@@ -101,8 +101,8 @@ def spread_gradient(
         best, gradient = grid(code, y, place), grid(code, dy, place)
         with code.range(y.width) as column, code.range(finish.floats, step=LANES) as lane:
             scratch[column * finish.floats + lane] = gradient.at(0, column, lane)[0]
-        with code.range(size.z) as dz, code.range(size.y) as dy_:
-            fine = n, z * size.z + dz, top * size.y + dy_, 0
+        with code.range(size.z) as i, code.range(size.y) as j:
+            fine = n, z * size.z + i, top * size.y + j, 0
             x, finisher = grid(code, finish.result, fine), Finisher(code, form, finish, fine)
             with code.range(y.width) as column, code.range(finish.floats, step=LANES) as lane:
                 left = scratch + (column * finish.floats + lane)

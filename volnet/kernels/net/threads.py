@@ -29,7 +29,7 @@ from volnet.kernels.net.integers import INDEX, Flag, Int, index
 from volnet.kernels.net.native import machine_code
 from volnet.kernels.net.vectors import Code, Register
 
-SPIN_SECONDS = 3e-4
+SPIN_SECONDS = 1e-4  # for each worker up to ten, since they wake one after the other
 _HUGE_PAGE = 2**19  # floats. In one, the scratch memory spreads evenly over the cache's sets.
 
 _APART = 16  # integers that keep two of them from sharing a cache line
@@ -167,10 +167,8 @@ def _leave(core: int) -> bool:
 class _Pool:
     def __init__(self) -> None:
         self._post, self._finish, self._serve = map(_native, (_post, _finish, _serve))
-        self._board, self._scratch = (
-            array("q", [0] * (_RANGES + MOST_THREADS * _APART)),
-            np.empty(0, np.float32),
-        )
+        self._board = array("q", [0] * (_RANGES + MOST_THREADS * _APART))
+        self._scratch = np.empty(0, np.float32)
         self._address = self._board.buffer_info()[0]
         self._alarms: list[threading.Lock] = []
         self._turn = threading.Lock()
@@ -178,7 +176,7 @@ class _Pool:
         if sys.platform == "linux":
             self._cores = len(os.sched_getaffinity(0))
             self._which_core = ctypes.cast(ctypes.CDLL(None).sched_getcpu, ctypes.c_void_p).value or 0
-        self._turns = round(1000 * SPIN_SECONDS / min(self._seconds_to_spin(1000) for _ in range(5)))
+        self._turns = max(round(1000 * SPIN_SECONDS / min(self._seconds_to_spin(1000) for _ in range(5))), 4)
 
     def _seconds_to_spin(self, turns: int) -> float:
         start = time.perf_counter()
@@ -187,7 +185,8 @@ class _Pool:
 
     def _work(self, thread: int, alarm: threading.Lock) -> None:
         while alarm.acquire():
-            while self._serve(self._address, thread, self._turns) and _leave(self._board[_CORE]):
+            turns = self._turns * min(len(self._alarms), 10)
+            while self._serve(self._address, thread, turns) and _leave(self._board[_CORE]):
                 pass
 
     def _wake(self, workers: int) -> None:
@@ -203,12 +202,11 @@ class _Pool:
 
     def _make_room(self, floats: int, threads: int) -> None:
         """Each thread keeps its place, far from the next: a core prefetches several strides past its data."""
-        step = max(self._board[_SCRATCH_STEP], -(-3 * floats // _HUGE_PAGE) * _HUGE_PAGE)
+        pages = -(-(floats + min(2 * floats, 4 * _HUGE_PAGE)) // _HUGE_PAGE)
+        step = max(self._board[_SCRATCH_STEP], pages * _HUGE_PAGE)
         if step > self._board[_SCRATCH_STEP] or self._scratch.size < threads * step + _HUGE_PAGE:
-            self._scratch, self._board[_SCRATCH_STEP] = (
-                np.empty(threads * step + _HUGE_PAGE, np.float32),
-                step,
-            )
+            self._scratch = np.empty(threads * step + _HUGE_PAGE, np.float32)
+            self._board[_SCRATCH_STEP] = step
             self._board[_SCRATCH] = -(-self._scratch.ctypes.data // (4 * _HUGE_PAGE)) * _HUGE_PAGE
 
     def run(self, entry: int, arguments: "array[int]", pieces: int, scratch: int, threads: int) -> None:
@@ -223,8 +221,8 @@ class _Pool:
             try:
                 done = self._post(self._address, 0, self._turns)
                 while not done:
-                    time.sleep(SPIN_SECONDS / 10)
-                    done = self._finish(self._address, 0, self._turns // 10)
+                    time.sleep(SPIN_SECONDS / 4)
+                    done = self._finish(self._address, 0, self._turns // 4)
             finally:  # even after Ctrl-C, since the job's memory is about to be freed
                 while not done:
                     done = self._finish(self._address, 0, self._turns)

@@ -82,10 +82,8 @@ class _Group:
     def slices(self, side: Side, depth: Int, place: Int, *arguments: object) -> None:
         """Move slice number `depth` of each column between the volume and a place in the ring."""
         tiling = self.tiling
-        shift, gaps = (
-            (depth * tiling.z_gap - side.z_pad, 0 - side.y_pad, 0 - side.x_pad),
-            (tiling.y_gap, tiling.x_gap),
-        )
+        shift = (depth * tiling.z_gap - side.z_pad, 0 - side.y_pad, 0 - side.x_pad)
+        gaps = (tiling.y_gap, tiling.x_gap)
         points, half = self.scratch + (side.slices + place * side.slice_step), self.scratch + tiling.half
         slices = self.corners, self.count, shift, gaps, side.floats, points, side.point_step, half
         self.code.call(side.along_yx, slices, *arguments)
@@ -101,9 +99,8 @@ class _Group:
     def transform_in_z(self, side: Side, stack: Int, first: Int | int) -> None:
         ring = self.scratch + self._ring(side, stack), side.slice_step, side.point_step, first
         with self.code.when(self.tiling.points > 1):
-            self.code.call(
-                side.along_z, ring, self.scratch + side.stack, side.stack_step, self.count * side.floats
-            )
+            points = self.scratch + side.stack, side.stack_step
+            self.code.call(side.along_z, ring, points, self.count * side.floats)
 
 
 @parallel

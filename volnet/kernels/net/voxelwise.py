@@ -68,9 +68,7 @@ def apply_finish(
 ) -> None:
     finish = finish.begin(code, piece)
     with rows.of(code, piece) as row:
-        source, finisher = (
-            grid(code, sums, sums.row_start(row)),
-            Finisher(code, form, finish, sums.row_start(row)),
-        )
+        source = grid(code, sums, sums.row_start(row))
+        finisher = Finisher(code, form, finish, sums.row_start(row))
         with code.range(sums.width) as column, code.range(finish.floats, step=LANES) as lane:
             finisher.count(lane, finisher.store(0, column, lane, source.at(0, column, lane)[0]))

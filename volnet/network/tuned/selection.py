@@ -39,10 +39,8 @@ class Maximum(NamedTuple):
         if layer.kernel != layer.stride or layer.dilation != (1, 1, 1) or layer.extent != x.shape[2:]:
             return [apply_ending(self._add_gradients(x, y, gradient), ending, self.arena)]
         rows, ending = cut_rows(view(y).rows), ending._replace(result=x)
-        finishing, run = (
-            Finishing(ending, x.shape, rows.pieces, self.arena),
-            maxima.spread_gradient(ending.form),
-        )
+        finishing = Finishing(ending, x.shape, rows.pieces, self.arena)
+        run = maxima.spread_gradient(ending.form)
         ends = view(y), view(gradient), finishing.record
         run(rows.pieces, rows, layer.kernel, *ends, scratch=layer.size[2] * finishing.record.floats)
         return [finishing.outcome()]
@@ -58,11 +56,10 @@ class Maximum(NamedTuple):
         overlap = layer.reach[1] // layer.stride[1]
         height, turns = max(4, overlap), 2 if overlap else 1
         for first in range(0, turns * height, height):
-            bands = maxima.Bands(
-                first, height, turns * height, len(range(first, layer.size[1], turns * height))
-            )
+            count = len(range(first, layer.size[1], turns * height))
+            bands = maxima.Bands(first, height, turns * height, count)
             run = maxima.add_gradient(_unrolled(source))
-            run(layer.batch * bands.count, bands, source, padded(x.shape[1]), *views)
+            run(layer.batch * count, bands, source, padded(x.shape[1]), *views)
         return sums
 
 

@@ -22,6 +22,8 @@ _ORDER = Order("yxz", "i")
 
 @dataclass(frozen=True, eq=False)
 class Tiled:
+    """An algorithm for each of z, y and x."""
+
     along: Along
 
     @functools.cached_property
@@ -29,22 +31,13 @@ class Tiled:
         return count_points(self.along)
 
     def filters(self, weight: Tensor, arena: Arena, *, reverse: bool = False) -> Tensor:
-        packing, _held = plan_packing(
-            weight.shape, weight.stride(), _ORDER.reversed() if reverse else _ORDER, "panels"
-        )
+        order = _ORDER.reversed() if reverse else _ORDER
+        packing, _held = plan_packing(weight.shape, weight.stride(), order, "panels")
         passes = plan_passes(self.along, "filter", packing.floats)
-        filters, scratch = (
-            arena.floats(self.points * passes.point_step),
-            passes.scratch + packing.matrices * passes.chunk,
-        )
-        transform_filters()(
-            -(-passes.floats // passes.chunk),
-            packing,
-            passes,
-            address(weight),
-            address(filters),
-            scratch=scratch,
-        )
+        filters = arena.floats(self.points * passes.point_step)
+        scratch = passes.scratch + packing.matrices * passes.chunk
+        pieces = -(-passes.floats // passes.chunk)
+        transform_filters()(pieces, packing, passes, address(weight), address(filters), scratch=scratch)
         return filters
 
     def convolve(self, layer: Layer, x: Tensor, filters: Tensor, ending: Ending, arena: Arena) -> Tensor:
@@ -63,10 +56,8 @@ class Tiled:
         self, back: Layer, gradient: Tensor, weight: Tensor, ending: Ending, x: Tensor, arena: Arena
     ) -> tuple[Tensor, Tensor]:
         """Of the input and of the weights, from the reversed layer, whose source is `gradient`."""
-        work, filters = (
-            _work(back, self, ending.form, True, thread_count()),
-            self.filters(weight, arena, reverse=True),
-        )
+        work = _work(back, self, ending.form, True, thread_count())
+        filters = self.filters(weight, arena, reverse=True)
         finishing, shares = Finishing(ending, back.shape, work.pieces, arena), _shares(back, work, arena)
         self._run(back, work, arena.readable(gradient), filters, finishing.record, arena.readable(x), shares)
         return finishing.outcome(), weight_gradient_from(back, _ORDER.reversed(), shares, work.pieces)
@@ -81,6 +72,7 @@ class Tiled:
         partner: Tensor | None,
         shares: Tensor | None,
     ) -> None:
+        """Convolves if there are `filters`, and sums the weights' gradient if there are `shares`."""
         source, other = view(x), View() if partner is None else view(partner)
         row = self.along[2].inputs * layer.dilation[2] * max(source.x_step, other.x_step)
         zeros = zeros_at(row + padded(max(layer.inputs, layer.outputs)))

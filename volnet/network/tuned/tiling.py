@@ -62,7 +62,7 @@ def cut_layer(layer: Layer, along: Along, weights: bool, threads: int) -> Cut:
     columns, rows = math.prod(counts), plan_panels(padded(layer.outputs)).rows
 
     def span(group: int) -> float:
-        """The busiest thread's work, in tiles. Reading the filters costs about as much as two."""
+        """The busiest thread's work, in tiles. The filters cost about two, and so may a last short block."""
         return _divide_up(_divide_up(columns, group) * steps, threads) * (group + 2 + group % rows % 4 / 2)
 
     # Where a fair group can stay in the cache beside the filters and sums, it is kept that small.
@@ -104,9 +104,8 @@ def plan_passes(along: Along, role: str, floats: int) -> Passes:
         outer *= a.points
     y, x, z = passes
     elements = Passes(y, x, z, chunk=1).scratch
-    return Passes(
-        y, x, z, floats, max(min(CHUNK, 2**16 // elements // LANES * LANES), 2 * LANES), staggered(floats)
-    )
+    chunk = max(min(CHUNK, 2**16 // elements // LANES * LANES), 2 * LANES)
+    return Passes(y, x, z, floats, chunk, staggered(floats))
 
 
 class _Scratch:
@@ -150,31 +149,24 @@ class Work(NamedTuple):
 def plan_work(layer: Layer, along: Along, form: Form | None, weights: bool, threads: int) -> Work:
     """For the convolution if its finish has a `form`, and for the gradient of its `weights`."""
     cut, (z, y, x) = cut_layer(layer, along, weights, threads), along
-    corners, bounds = (
-        _corners(layer, along, cut),
-        np.array(piece_bounds(cut.all_steps, threads, weights), np.int64),
-    )
+    corners = _corners(layer, along, cut)
+    bounds = np.array(piece_bounds(cut.all_steps, threads, weights), np.int64)
     scratch, inputs, outputs = _Scratch(along, cut.group), padded(layer.inputs), padded(layer.outputs)
     columns = address_of(corners), cut.columns, cut.group, cut.steps, address_of(bounds)
     along_z = z.inputs, z.points, z.outputs, z.parts, scratch.slice_points // z.parts
-    tiling = Tiling(
-        *columns, cut.z_gap, *layer.dilation[1:], *along_z, scratch.reserve(tiles.half_floats(y, x))
-    )
+    half = scratch.reserve(tiles.half_floats(y, x))
+    tiling = Tiling(*columns, cut.z_gap, layer.dilation[1], layer.dilation[2], *along_z, half)
     source = scratch.read_side("input", inputs, max(inputs, outputs) if form else inputs, layer.pad)
     convolving, summing = Convolving(), Summing()
     if form:
         panels, multiply = plan_panels(outputs), multiply_stacks(layer.inputs, outputs)
         pace = _divide_up(panels.width * LANES, _divide_up(cut.group, panels.rows))
-        convolving = Convolving(
-            scratch.written_side(form, outputs, source), multiply, staggered(layer.inputs * outputs), pace
-        )
+        side = scratch.written_side(form, outputs, source)
+        convolving = Convolving(side, multiply, staggered(layer.inputs * outputs), pace)
     if weights:
-        side, passes = (
-            scratch.read_side("output_adjoint", outputs, outputs, (0, 0, 0)),
-            plan_passes(along, "filter_adjoint", layer.inputs * outputs),
-        )
+        side = scratch.read_side("output_adjoint", outputs, outputs, (0, 0, 0))
+        passes = plan_passes(along, "filter_adjoint", layer.inputs * outputs)
         places = scratch.reserve(count_points(along) * passes.point_step), scratch.reserve(passes.scratch)
         summing = Summing(side, accumulate_stacks(layer.inputs, outputs), passes, *places)
-    return Work(
-        packed(tiling, source, convolving, summing), len(bounds) - 1, scratch.floats, (corners, bounds)
-    )
+    plan = packed(tiling, source, convolving, summing)
+    return Work(plan, len(bounds) - 1, scratch.floats, (corners, bounds))
