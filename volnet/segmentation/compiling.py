@@ -48,9 +48,13 @@ def _compile(contact_type: str) -> None:
     rows, rule = np.zeros((0, 5), contact_type), kernels.merging.Rule()
     kernels.merging.merge_regions(rows, np.zeros(1, np.int64), rule, floor=0.0)
 
-    from volnet.commands.segment import segment
+    from volnet.affinities.edges import from_array
+    from volnet.segmentation.cuts import cuts_in_memory
+    from volnet.segmentation.methods.agglomerate import Agglomerate
 
-    segment(np.random.default_rng(0).random((3, 4, 4, 4), np.float32), threads=1)
+    with kernels.running.using_threads(1):
+        edges = from_array(np.random.default_rng(0).random((3, 4, 4, 4), np.float32), None, None)
+        next(cuts_in_memory(edges, Agglomerate(), [Agglomerate.threshold])).labels(last=True)
 
 
 if __name__ == "__main__":
