@@ -124,12 +124,13 @@ class Finishing:
         if ending.result is not None:
             self._totals = np.empty((pieces, floats), np.float32)
             totals = address_of(self._totals)
-        elif ending.bias is not None:
-            if floats > shape[1] or ending.bias.stride() != (1,) or ending.bias.dtype != torch.float32:
-                self._bias = torch.nn.functional.pad(ending.bias.float(), (0, floats - shape[1])).contiguous()
-            bias = address(self._bias)
-        views = (View() if x is None else view(x) for x in (self._target, *self._read))
-        self.record = Finish(address(_arguments(ending.function)), bias, floats, *views, totals)
+        elif (given := ending.bias) is not None:
+            if floats > shape[1] or given.stride() != (1,) or given.dtype != torch.float32:
+                given = torch.nn.functional.pad(given.float(), (0, floats - shape[1])).contiguous()
+            self._bias, bias = given, address(given)
+        addend, result = (View() if x is None else view(x) for x in self._read)
+        arguments = address(_arguments(ending.function))
+        self.record = Finish(arguments, bias, floats, view(self._target), addend, result, totals)
 
     def outcome(self) -> Tensor:
         """Once the kernel has run."""
