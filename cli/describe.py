@@ -118,7 +118,7 @@ def _volume_rows(facts: Facts) -> Rows:
     if offset:
         yield ["offset", f"{', '.join(f'{start:.12g}' for start in offset)} {'nm' if size else 'voxels'}"]
     for key, value in facts["attrs"].items():  # offsets as --offsets takes them, and anything else as it is
-        value = Orientation(**value) if key == ORIENTATION else value
+        value = str(Orientation(**value)) if key == ORIENTATION else value
         nested = isinstance(value, list) and all(isinstance(row, list) for row in value)
         yield [key, " ".join(",".join(map(str, row)) for row in value) if nested else _attribute(key, value)]
 

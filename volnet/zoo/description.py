@@ -32,14 +32,14 @@ class Size(BaseModel):
     """`min` plus any number of steps. An output's size has neither, and follows from the net."""
 
     min: PositiveInt = 1
-    step: int = Field(0, ge=0)
+    step: int = Field(default=0, ge=0)
 
 
 class Axis(BaseModel):
     type: Literal["batch", "channel", "space", "time", "index"]
     id: str = "x"
     size: Size | int | None = None
-    halo: int = Field(0, ge=0)
+    halo: int = Field(default=0, ge=0)
     scale: PositiveFloat = 1
     unit: str | None = None
 
@@ -70,9 +70,9 @@ class Tensor(BaseModel):
 class Tolerance(BaseModel):
     """The format's own defaults."""
 
-    relative_tolerance: float = Field(1e-3, ge=0, le=1e-2)
-    absolute_tolerance: float = Field(1e-3, ge=0)
-    mismatched_elements_per_million: int = Field(100, ge=0, le=5000)
+    relative_tolerance: float = Field(default=1e-3, ge=0, le=1e-2)
+    absolute_tolerance: float = Field(default=1e-3, ge=0)
+    mismatched_elements_per_million: int = Field(default=100, ge=0, le=5000)
     weights_formats: list[str] = []
 
 

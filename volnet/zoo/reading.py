@@ -115,7 +115,7 @@ class Package:
             name: replace(each, activation=each.activation or own.outputs.get(name, each).activation)
             for name, each in stated.outputs.items()
         }
-        given = {key: value for key, value in (vars(stated) | {"outputs": outputs}).items() if value}
+        given = {key: value for key, value in vars(replace(stated, outputs=outputs)).items() if value}
         return imported_model(self.net, replace(own, **given), check=False)
 
     def _facts(self) -> Facts:
@@ -179,7 +179,9 @@ class Package:
         for tensor, ours, theirs in zip(outputs, run_example(model, given), expected, strict=True):
             for step in tensor.postprocessing:
                 if step.id == "binarize":
-                    ours = (ours > np.reshape(step.kwargs.get("threshold"), (-1, 1, 1, 1))).astype(np.float32)
+                    ours = (ours > np.reshape(step.kwargs.get("threshold", np.nan), (-1, 1, 1, 1))).astype(
+                        np.float32
+                    )
             problem = f"has the shape {format_shape(ours.shape)}, and not {format_shape(theirs.shape)}"
             if ours.shape == theirs.shape:
                 close = np.isclose(ours, theirs, allowed.relative_tolerance, allowed.absolute_tolerance)

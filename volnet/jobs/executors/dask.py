@@ -38,8 +38,9 @@ from volnet.jobs.stages import Stage
 SECONDS_TO_CONNECT = 30
 _POLL_SECONDS = 1.0
 # Workers that are forked from one server share its imports. macOS's libraries do not survive a fork, and the
-# path of the server's socket may have only about a hundred bytes.
-_START_METHOD = "forkserver" if sys.platform == "linux" and len(tempfile.gettempdirb()) < 70 else "spawn"
+# path of the server's socket may have only about a hundred bytes. Python 3.11.0 opens it to every user.
+_MAY_FORK = sys.platform == "linux" and len(tempfile.gettempdirb()) < 70 and sys.version_info >= (3, 11, 1)
+_START_METHOD = "forkserver" if _MAY_FORK else "spawn"
 
 # Dask would give each worker one thread of OpenMP, and have malloc hand back every buffer that it frees.
 _LOCAL = {
