@@ -8,6 +8,7 @@ So there is a file for each block and none for an object.
 """
 
 import functools
+import io
 import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -127,10 +128,16 @@ class Parts:
         return cls(ids, arrays, counts)
 
 
+@functools.lru_cache(maxsize=4096)
+def _parse_header(header: bytes) -> tuple[tuple[int, ...], bool, np.dtype]:
+    """NumPy takes longer to parse one than to read a group's rows, and every group meets the same ones."""
+    return np.lib.format.read_array_header_1_0(io.BytesIO(header))
+
+
 def _read_rows(file: BinaryIO, first: int, stop: int | None) -> tuple[np.ndarray, int]:
     """Some rows of the next array, and the bytes of one. The file is left behind that array."""
-    np.lib.format.read_magic(file)
-    (count, *shape), _, dtype = np.lib.format.read_array_header_1_0(file)
+    length = file.read(10)[-2:]  # of the header, after the format's mark and version
+    (count, *shape), _, dtype = _parse_header(length + file.read(int.from_bytes(length, "little")))
     rows = np.empty(((count if stop is None else stop) - first, *shape), dtype)
     start, row_bytes = file.tell(), dtype.itemsize * math.prod(shape)
     file.seek(start + first * row_bytes)

@@ -38,7 +38,9 @@ class Mesh:
 
 def encode_ply(mesh: Mesh, unit: str, precision: float) -> bytes:
     mesh, faces = mesh.mirrored(), np.empty(len(mesh.faces), _FACE)
-    faces["count"], faces["corners"] = 3, mesh.faces
+    faces["count"] = 3
+    for corner in range(3):  # NumPy is slow on rows of three
+        faces["corners"][:, corner] = mesh.faces[:, corner]
     kind = "float" if np.spacing(np.float32(np.abs(mesh.vertices).max())) <= precision else "double"
     header = _PLY.format(unit=unit, vertices=len(mesh.vertices), kind=kind, faces=len(faces))
     return b"".join([header.encode(), mesh.vertices.astype(_KINDS[kind]).tobytes(), faces.data])
