@@ -46,51 +46,49 @@ def served(tmp_path, monkeypatch):
         yield serve
 
 
-def drawn_from_above(page, pixels, offset):
-    """The y and x of the coloured pixels in the 3D view, in nm from the first voxel's centre."""
+def drawn_from_above(page, pixels, corner, size):
+    """The y and x of the coloured pixels in the 3D view, in nm from the first voxel's centre.
+
+    The viewer takes the labels to start at the voxel `corner`, and their voxels to have this `size`.
+    """
     page.wait_for_function(READY, polling=100)
-    middle, height = np.array([60, 80, 150]), 400
-    view = {"layout": {"type": "3d", "orthographicProjection": True}, "projectionScale": height / SIZE.min()}
-    page.evaluate(LOOK, view | {"position": ((middle + offset) / SIZE + 0.5).tolist()})
+    middle, height = np.array([60, 80, 150]), 90  # which counts the shortest side of a voxel
+    view = {"layout": {"type": "3d", "orthographicProjection": True}, "projectionScale": height}
+    page.evaluate(LOOK, view | {"position": (middle / SIZE + corner + 0.5).tolist()})
     page.wait_for_function(f"() => (viewer.display.draw(), {READY})", polling=100)
     picture = pixels(base64.b64decode(page.evaluate(DRAWN).split(",")[1]))
     picture = picture[-round(page.locator(".neuroglancer-rendered-data-panel").bounding_box()["height"]) :]
     page.close()
     places = np.argwhere(picture.max(axis=-1) > 20) + 0.5 - np.divide(picture.shape[:2], 2)
-    return places * height / len(picture) + middle[1:]
+    return places * height / len(picture) * (min(size) * SIZE / size)[1:] + middle[1:]
 
 
 @pytest.mark.parametrize(
-    ("command", "format", "labels"),
+    ("command", "format", "labels", "size"),
     [
-        ("mesh", "precomputed", "labels.h5"),
-        ("mesh", "ply", "bare.h5"),
-        ("skeletonize", "precomputed", "labels.h5"),
-        ("skeletonize", "swc", "labels.h5"),
+        ("mesh", "precomputed", "labels.h5", SIZE),
+        ("mesh", "ply", "bare.h5", SIZE),  # made in voxels, and shown in nm
+        ("mesh", "obj", "bare.h5", None),
+        ("skeletonize", "precomputed", "labels.h5", SIZE),
+        ("skeletonize", "swc", "labels.h5", SIZE),
     ],
 )
-def test_a_shape_is_drawn_where_its_labels_lie(served, visit, pixels, command, format, labels):
-    getattr(volnet, command)(labels, "shapes", format=format)  # in voxels, for the bare labels
-    page = visit(served("shapes", labels=labels, voxel_size=SIZE), SIDE, SIDE)
-    places = drawn_from_above(page, pixels, OFFSET * (labels == "labels.h5"))
-    margin = RADIUS * (command == "mesh")
-    np.testing.assert_allclose(
-        [places.min(0), places.max(0)],
-        [A[1:] - margin, B[1:] + margin],
-        atol=12 if command == "skeletonize" else 6,
-    )
+def test_a_shape_is_drawn_where_its_labels_lie(served, visit, pixels, command, format, labels, size):
+    getattr(volnet, command)(labels, "shapes", format=format)
+    page = visit(served("shapes", labels=labels, voxel_size=size), SIDE, SIDE)
+    corner = OFFSET / SIZE * (labels == "labels.h5")
+    places = drawn_from_above(page, pixels, corner, (1, 1, 1) if size is None else size)
+    margin, slack = (RADIUS, 6) if command == "mesh" else (0, 12)
+    np.testing.assert_allclose([places.min(0), places.max(0)], [A[1:] - margin, B[1:] + margin], atol=slack)
 
 
-def test_the_table_gives_the_segments_properties(served, visit, hostile):
+def test_the_table_gives_the_segments_properties(served, visit, hostile, tmp_path):
+    """It was saved by a spreadsheet with decimal commas, with a name and an empty cell added."""
     volnet.measure("labels.h5", "objects.csv")
-    with open("objects.csv", encoding="utf-8") as file:  # noqa: PTH123
-        header, row = file.read().splitlines()
-    with open("edited.csv", "w", encoding="utf-8-sig") as file:  # noqa: PTH123
-        name = hostile.replace('"', '""')
-        file.write(
-            f"{header};Name;score\r\n".replace(",", ";")
-            + f'{row.replace(",", ";").replace(".", ",")};"{name}";\r\n'
-        )
+    header, row = (tmp_path / "objects.csv").read_text("utf-8").splitlines()
+    names, cells = (line.replace(",", ";").replace(".", ",") for line in (header, row))
+    name = hostile.replace('"', '""')
+    (tmp_path / "edited.csv").write_text(f'{names};Name;score\r\n{cells};"{name}";\r\n', "utf-8-sig")
     page = visit(served("edited.csv"), 700, 400)
     page.wait_for_function(READY, polling=100)
     page.evaluate("""() => {
@@ -123,12 +121,15 @@ def test_only_shapes_are_served_and_only_with_the_token(served, tmp_path):
 def test_what_cannot_be_shown_is_refused(served, cli, tmp_path):
     volnet.skeletonize("labels.h5", "out")
     (tmp_path / "other.csv").write_text("a,b\n1,2\n")
+    volnet.skeletonize("labels.h5", "cut.precomputed")
+    (tmp_path / "cut.precomputed/0.shard").write_bytes(b"short")
     np.save("image.npy", np.zeros((2, 3, 4), np.uint8))
     for words, message in {
         ("out",): "shown with their labels",
         ("--raw", "image.npy", "out"): "shown with their labels",
         ("labels.h5", "out", "--png", "a.png"): "Leave it out, or leave out out",
         ("labels.h5", f"out/{BIG_ID}.swc"): "Name its folder",
+        ("labels.h5", "cut.precomputed"): "are damaged",
         ("labels.h5", "other.csv"): 'has no column "id"',
     }.items():
         assert message in cli("view", *words, code=2).stderr

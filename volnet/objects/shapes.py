@@ -10,7 +10,7 @@ import json
 import logging
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar
@@ -23,6 +23,8 @@ from volnet.geometry import Box, Spacing, Triple, triple
 from volnet.jobs.job import Job
 from volnet.jobs.stages import Cost, Stage
 from volnet.jobs.tiling import Tiling
+from volnet.kernels import graph as kernels
+from volnet.machine import usable_cores
 from volnet.objects import sharded
 from volnet.objects.cells import Cells
 from volnet.objects.folder_output import FolderOutput
@@ -117,13 +119,12 @@ def open_shapes(
 
 class _Stages:
     def __init__(self, shapes: Shapes, options: ShapeOptions, job: Job, output: FolderOutput) -> None:
-        from volnet.kernels.graph import running
-
-        self.shapes, self.options, self.job, self.output, self.running = shapes, options, job, output, running
+        self.shapes, self.options, self.job, self.output = shapes, options, job, output
         self.info, cells = shapes.volume.info, shapes.cells
         self.voxels, self.cell_bytes = self.info.box.size, shapes.work_bytes * cells.read_voxels(cells.shape)
+        # A third of the memory is left for the labels and the fragments.
         room = int(spare(job.memory(options.memory, DEFAULT_MEMORY)) / 1.5 // self.cell_bytes)
-        self.threads = max(min(job.threads(options.threads) or running.thread_count(), room), 1)
+        self.threads = max(min(job.threads(options.threads) or usable_cores(), room), 1)
         plan = job.plan(self._plan)
         self.tiling, self.groups = Tiling(self.info.box, tuple(plan["block"])), plan["groups"]
         self.parts, self.packed = PartFiles(job, len(self.tiling)), PartFiles(job, self.groups, "packed")
@@ -171,9 +172,9 @@ class _Stages:
             stages += [replace(sort, name="shard-index"), replace(write, name="shards")]
         return [*stages[:-1], replace(stages[-1], after=self._check_ids)]
 
-    def _each(self, function: Any, calls: Iterable[tuple[Any, ...]]) -> list[Any]:
-        with self.running.using_threads(self.threads):
-            return self.running.run(function, calls)
+    def _each(self, function: Callable[..., Any], calls: Iterable[tuple[Any, ...]]) -> list[Any]:
+        with kernels.running.using_threads(self.threads):
+            return kernels.running.run(function, calls)
 
     def _read(self, block: Box) -> np.ndarray:
         return self.shapes.volume.read(self.shapes.cells.around(block))
@@ -213,9 +214,8 @@ class _Stages:
 
     def _write_shards(self, group: int, packed: Parts) -> None:
         """Earlier groups have lower ids, so those of a shard rise."""
-        files = [("info", json.dumps(self.shapes.info | {"sharding": self.sharding.spec}).encode())] * (
-            group == 0
-        )
+        info = json.dumps(self.shapes.info | {"sharding": self.sharding.spec}).encode()
+        files = [] if group else [("info", info)]
         for shard, own in packed.objects():
             head, tail = self.sharding.frame(
                 own.arrays["id"], own.counts["data"].tolist(), own.arrays["named"].tolist()

@@ -53,7 +53,10 @@ def open_attachments(name: Name) -> list[Attachment]:
         return []
     found, info = [], _info(path)
     if kind := _KINDS.get(info.get("@type", "")):
-        sizes = sharded.some_sizes(path, info["sharding"]) if info.get("sharding") else {}
+        try:
+            sizes = sharded.some_sizes(path, info["sharding"]) if info.get("sharding") else {}
+        except (ValueError, LookupError, TypeError, OverflowError, MemoryError):
+            raise InputError(f"The shards in {path} are damaged. Copy or make them again.") from None
         found.append(Attachment(path, kind, None, sizes, read_details(path, _COMMANDS[kind])))
     return found + [each for suffix in _SUFFIXES if (each := _converted(path, suffix))]
 
