@@ -95,12 +95,12 @@ def write_volumes(folder, region):
     """The copies are mirrored and keep their ids, so the objects grow with the volume."""
     labels = read(region).T.astype(np.uint32)
     cubes = np.pad(
-        np.arange(1, 50**3 + 1, dtype=np.uint32).reshape(50, 1, 50, 1, 50, 1), [(0, 0), (0, 2)] * 3, "edge"
+        np.arange(1, 30**3 + 1, dtype=np.uint32).reshape(30, 1, 30, 1, 30, 1), [(0, 0), (0, 2)] * 3, "edge"
     )
     volumes = {
         "once": labels,
         "tenfold": np.pad(labels, [(0, 4 * len(labels)), (0, labels.shape[1]), (0, 0)], "symmetric"),
-        "small": np.pad(cubes, [(0, 0), (0, 1)] * 3).reshape(200, 200, 200),
+        "small": np.pad(cubes, [(0, 0), (0, 1)] * 3).reshape(120, 120, 120),
     }
     for name, volume in volumes.items():
         volnet.write_volume(folder / f"{name}.h5", volume, voxel_size=10 if name == "small" else SIZE)

@@ -142,7 +142,7 @@ class _Stages:
         chunked = View(volume, self.info.replace(chunks=grain), volume.read)
         block = cells.whole(plan_block(chunked, self.options, self.job, self._needs, cells.shape))
         if not self.options.block:  # a larger one would save little reading, and a kill would lose more
-            enough = np.multiply(cells.shape, (2, 2, max(2, -(-self.threads // 2))))
+            enough = np.multiply(cells.shape, (1, 2, max(2, self.threads)))
             block = triple(np.minimum(block, np.maximum(enough, grain)))
         least = 1 if self.job.workers == 1 else 4 * self.job.workers
         return {
