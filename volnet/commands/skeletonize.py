@@ -49,7 +49,7 @@ class SkeletonizeOptions(ShapeOptions):
 
 class Skeletons(Shapes):
     command, revision, title, formats, info = "skeletonize", 1, "Tracing", _FORMATS, precomputed.INFO
-    work_bytes, part_bytes, seconds = 20, 0.2, 2e-7
+    work_bytes, part_bytes, seconds = 20, 0.2, 3e-7
 
     def __init__(self, volume: Volume, options: SkeletonizeOptions, format: str) -> None:
         from volnet.objects.skeletons.tracer import Tracer
