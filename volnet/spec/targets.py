@@ -1,7 +1,7 @@
 """The section `target` of a spec: a target of any type, and exceptions for single outputs."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from pydantic import Field, TypeAdapter, create_model
 
@@ -37,4 +37,4 @@ def parse_targets(values: Mapping[str, Any]) -> Targets:
 
 
 # As `parse_targets({})`, for which every command would build one more validator.
-DEFAULT_TARGETS: Targets = _SECTIONS[list(TARGET_TYPES).index("affinities")].model_construct()
+DEFAULT_TARGETS = cast(Targets, _SECTIONS[list(TARGET_TYPES).index("affinities")].model_construct())
