@@ -33,9 +33,8 @@ class PatchLayout(Layout):
     def _halo(self) -> Triple:
         """None along an axis that one patch spans, so that a volume of the patch's size is run as it is."""
         needed = np.greater(self.whole(self.graph.outputs[0]).shape, self._size) * self.graph.halo
-        return triple(
-            np.max([needed, *(each for turn in self.turns for each in (turn.before, turn.after))], 0)
-        )
+        shifts = [each for turn in self.turns for each in (turn.before, turn.after)]
+        return triple(map(max, needed, *shifts))
 
     def patch(self, block: Box, turn: Turn) -> Box:
         patch = Box.of(self._size, block.grow(self._halo).start)

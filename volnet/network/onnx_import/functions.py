@@ -42,7 +42,7 @@ def _folded(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda op, *values: functools.reduce(function, values)
 
 
-FORMULAS: dict[str, Callable[..., Any]] = {
+FORMULAS: dict[str, Any] = {
     "Abs": _plain(np.abs),
     "Add": _plain(np.add),
     "Clip": _clip,
@@ -113,7 +113,7 @@ class Function:
     @functools.cached_property
     def tensor(self) -> Tensor:
         """As one activation of as early a value as will do, or else as its operator on its operands."""
-        for base in (self.root, *self.inner):
+        for base in list[Tensor | Function]([self.root, *self.inner]):
             if (y := self._values(base)) is not None and (activation := _identify(y)):
                 with contextlib.suppress(Unknown):  # the base may be a part of another activation
                     x = settled(base)
@@ -175,7 +175,8 @@ def elementwise(op: Operator, *operands: Any) -> Tensor | Function:
             return step("Mul", step("Elu", step("Div", x, op.get("alpha", 1.0))), op.get("alpha", 1.0))
     if any(isinstance(each, Reshaped) for each in operands):
         raise Unsupported("works on a tensor whose channels and voxels a Reshape has mixed")
-    root, *others = {getattr(each, "root", each) for each in operands if isinstance(each, Tensor | Function)}
+    varying = (each for each in operands if isinstance(each, Tensor | Function))
+    root, *others = {each.root if isinstance(each, Function) else each for each in varying}
     constants = [each for each in operands if isinstance(each, np.ndarray)]
     if others or not all(each.ndim <= len(root.axes) and (each == each.flat[0]).all() for each in constants):
         return arithmetic(op, *map(settled, operands))

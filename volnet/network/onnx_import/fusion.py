@@ -141,7 +141,7 @@ def network_of(ends: Mapping[str, Layer]) -> tuple[dict[str, Any], dict[str, np.
         taken.add(name)
         return name
 
-    nodes, edges, state = dict.fromkeys(ends), {}, {}
+    nodes, edges, state = dict.fromkeys(ends), {}, dict[str, np.ndarray]()
     for layer in layers:
         name = names[layer] = names.get(layer) or unique(_kind(layer), True)
         keys = {"channels": layer.channels, "bias": layer.bias is not None, **layer.combine, **layer.norm}

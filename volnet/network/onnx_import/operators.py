@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -116,7 +116,9 @@ def conv_transpose(op: Operator, x: Tensor, weight: np.ndarray, bias: np.ndarray
         windows.append(Spread(span, stride, min(before, span - stride), min(after, span - stride)))
         crops.append((before - windows[-1].before, after - windows[-1].after))
     kernel = np.zeros((*weight.shape[:2], *(window.span for window in windows)), weight.dtype)
-    kernel[..., *(slice(0, k * by, by) for k, by in zip(weight.shape[2:], dilations, strict=True))] = weight
+    kernel[tuple(slice(0, k * by, by) for k, by in zip(weight.shape, (1, 1, *dilations), strict=True))] = (
+        weight
+    )
     keys = {"type": "conv_transpose", "stride": strides, "padding": padding_of(windows)}
     return x.of(_cropped(_convolved(op, x.layer, keys, kernel, bias), *zip(*crops, strict=True)))
 
@@ -184,7 +186,8 @@ def reduce(op: Operator, x: Tensor | Reshaped, axes: np.ndarray | None = None) -
     if isinstance(x, Reshaped):
         if x.groups != x.tensor.layer.channels or chosen != list(range(2, rank)):
             raise Unsupported("reduces groups of channels")
-        x, chosen = x.tensor.as_usual(), list(range(2, len(x.tensor.axes)))
+        x = x.tensor.as_usual()
+        chosen = list(range(2, len(x.axes)))
     return reshaped(x.of(_reduced(x.layer, how, list(map(x.axis, chosen)))), shape)
 
 
@@ -336,7 +339,7 @@ def unchanged(op: Operator, x: Any, *others: Any) -> Any:
     return x
 
 
-OPERATORS: dict[str, Callable[..., Any]] = {
+OPERATORS: dict[str, Any] = {
     name: function
     for function, names in {
         batch_norm: "BatchNormalization",

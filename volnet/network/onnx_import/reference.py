@@ -19,6 +19,8 @@ from volnet.network.onnx_import.tensors import in_volnet_order
 from volnet.network.onnx_import.translation import Translation
 from volnet.network.runtime import Runtime
 from volnet.spec.costs import inference_memory
+from volnet.spec.edges import Weighted
+from volnet.spec.graph import Graph
 
 TOLERANCE = 1e-4
 
@@ -43,25 +45,51 @@ def check(net: OnnxNet, translation: Translation, model: Model, sizes: Mapping[s
     for name, tensor in translation.inputs.items():
         size = dict(zip("nczyx", (tensor.batch, tensor.layer.channels, *sizes[name]), strict=True))
         inputs[name] = random.standard_normal([size[axis] for axis in tensor.axes], np.float32)
-    expected = dict(zip(net.outputs, _run(net, inputs, given), strict=True))
-    with torch.no_grad():
-        network = model.network(Runtime("direct", "cpu"))
-        ordered = {name: in_volnet_order(x, translation.inputs[name].axes) for name, x in inputs.items()}
-        results = network.compute({name: torch.tensor(x) for name, x in ordered.items()}, False)
-    differences = {}
-    for (name, theirs), ours in zip(expected.items(), results.values(), strict=True):
-        if not np.isfinite(theirs).all():
+    expected = {}
+    for name, y in zip(net.outputs, _run(net, inputs, given), strict=True):
+        if not np.isfinite(y).all():
             raise InputError(
                 f'{net.name} gives NaN or infinite values in "{name}". Export an earlier checkpoint.'
             )
-        differences[name] = difference(ours.numpy(), in_volnet_order(theirs, translation.outputs[name].axes))
-        if differences[name] > TOLERANCE:
-            raise InputError(
-                f'{net.name} cannot be imported: on a random input of {given}, its output "{name}" differs '
-                f"from ONNX Runtime's by {differences[name]:.2g}, and {TOLERANCE:g} is allowed. If the net "
-                "takes other sizes, give the one that it was trained at as --patch."
+        expected[name] = in_volnet_order(y, translation.outputs[name].axes)
+    ordered = {name: in_volnet_order(x, translation.inputs[name].axes) for name, x in inputs.items()}
+    # Norms over a few voxels magnify rounding. Where memory allows, ours is ruled out before a refusal.
+    has_room = batch * _float64_bytes(graph, sizes) < usable_memory() / 2
+    for dtype in (torch.float32, torch.float64)[: 1 + has_room]:
+        with torch.no_grad():
+            network = model.network(Runtime("direct", "cpu")).to(dtype)
+            logits = network.compute(
+                {name: torch.tensor(x, dtype=dtype) for name, x in ordered.items()}, True
             )
-    return max(differences.values())
+        found, name = max(
+            (_at_logits(logits[name], graph.squashing(name), y), name) for name, y in expected.items()
+        )
+        if found <= TOLERANCE:
+            return found
+    raise InputError(
+        f'{net.name} cannot be imported: on a random input of {given}, its output "{name}" differs from '
+        f"ONNX Runtime's by {found:.2g}, and {TOLERANCE:g} is allowed. If the net takes other sizes, give "
+        "the one that it was trained at as --patch."
+    )
+
+
+def _at_logits(logits: torch.Tensor, squashing: str | None, theirs: np.ndarray) -> float:
+    """A net is held to the same measure with or without its last sigmoid or softmax, whose slope is 1/4."""
+    if not squashing:
+        return difference(logits.numpy(), theirs)
+    ours = logits.sigmoid() if squashing == "sigmoid" else logits.softmax(1)
+    return difference(ours.numpy(), theirs) / max(1, logits.abs().max().item() / 4)
+
+
+def _float64_bytes(graph: Graph, sizes: Mapping[str, Triple]) -> int:
+    """In float64, PyTorch convolves by copying out every window."""
+    shapes = graph.shapes(sizes)
+    windows = (
+        math.prod(edge.size) * max(math.prod(shapes[edge.source]), math.prod(shapes[edge.target]))
+        for edge in graph.edges.values()
+        if isinstance(edge, Weighted)
+    )
+    return 2 * inference_memory(graph, shapes) + 8 * max(windows, default=0)
 
 
 def _with_exact_norms(net: OnnxNet) -> onnx.ModelProto:

@@ -1,5 +1,6 @@
 """ONNX's Resize, whose many modes are told apart by where each output voxel lies in the input."""
 
+from collections.abc import Callable
 from fractions import Fraction
 from typing import Any
 
@@ -8,14 +9,14 @@ import numpy as np
 from volnet.network.onnx_import.layers import Layer, Link, Unsupported
 from volnet.network.onnx_import.tensors import Operator, Tensor
 
-_ROUNDINGS = {
+_ROUNDINGS: dict[str, Callable[..., np.ndarray]] = {
     "floor": np.floor,
     "ceil": np.ceil,
     "round_prefer_floor": lambda at: np.ceil(at - 0.5),
     "round_prefer_ceil": lambda at: np.floor(at + 0.5),
 }
 # The modes of volnet's resize, in ONNX's words.
-_MODES = {
+_MODES: dict[str, dict[str, tuple[str, str | None]]] = {
     "nearest": {"nearest": ("asymmetric", "floor"), "nearest_exact": ("half_pixel", "round_prefer_ceil")},
     "linear": {"linear": ("half_pixel", None), "align_corners": ("align_corners", None)},
 }
@@ -39,13 +40,13 @@ def _places(old: int, new: int, scale: float, grid: str, rounding: str | None) -
 
 def resize(op: Operator, x: Tensor, *given: Any) -> Tensor:
     is_old = op.opset < 11
-    _, scales, sizes, *_ = (*[None] * is_old, *given, None, None, None)
+    scales, *sizes = given if is_old else given[1:]
+    by_size = any(each is not None and each.size for each in sizes)
     shape, factors = list(x.layer.shape), [1.0] * 4
     for index, axis in enumerate(op.get("axes", range(len(x.axes)))):
-        by_size = sizes is not None and sizes.size
-        factor = int(sizes[index]) / x.shape[axis] if by_size else float(scales[index])
+        factor = int(sizes[0][index]) / x.shape[axis] if by_size else float(scales[index])
         if factor != 1:
-            shape[x.axis(axis)] = int(sizes[index]) if by_size else int(np.float32(x.shape[axis] * factor))
+            shape[x.axis(axis)] = int(sizes[0][index]) if by_size else int(np.float32(x.shape[axis] * factor))
             factors[x.axis(axis)] = factor
     kind = op.get("mode", "nearest").removeprefix("bi").removeprefix("tri")
     if kind not in _MODES or factors[0] != 1 or (op.get("antialias") and min(factors) < 1):
@@ -82,5 +83,5 @@ def _ratio(op: Operator, x: Layer, axis: int, new: int) -> Fraction:
     ratio = Fraction(new, old)
     if earlier and x.density[axis] and old != new:
         undoing = earlier / x.density[axis]
-        ratio = undoing if abs(new - old * undoing) < max(undoing, 1) else ratio
+        ratio = undoing if abs(new - old * undoing) < max(undoing, Fraction(1)) else ratio
     return Fraction(round(ratio)) if ratio >= 1 else Fraction(1, round(1 / ratio))

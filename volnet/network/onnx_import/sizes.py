@@ -93,6 +93,8 @@ def translate(
 def sizes_to_check(graph: Graph, stated: Stated, translation: Translation) -> dict[str, Triple]:
     """Small along free axes, which also shows that the translation holds at another size."""
     fit, first = graph.fit, graph.inputs[0]
-    steps = np.maximum(-(np.subtract(fit.smallest, _LEAST_CHECKED) // fit.step), 1)
+    steps = np.maximum(
+        -(np.subtract(fit.smallest, _LEAST_CHECKED) // fit.step), 2 if graph.block_dependent else 1
+    )
     small = np.minimum(fit.smallest + steps * fit.step, translation.sizes[first])
     return graph.input_sizes([own or int(size) for own, size in zip(stated[first], small, strict=True)])

@@ -160,7 +160,11 @@ def _constant(op: Operator, node: onnx.NodeProto, values: list[Any]) -> list[np.
     if count > _MOST_VALUES:
         raise Unsupported(f"makes a constant of {count:.3g} values")
     given = {name: value for name, value in zip(node.input, values, strict=True) if name}
-    ends = ([helper.make_empty_tensor_value_info(name) for name in names] for names in (given, node.output))
-    evaluator = ReferenceEvaluator(helper.make_graph([node], "constant", *ends), opsets={"": op.opset})
+    inputs, outputs = (
+        [helper.make_empty_tensor_value_info(name) for name in names] for names in (given, node.output)
+    )
+    evaluator = ReferenceEvaluator(
+        helper.make_graph([node], "constant", inputs, outputs), opsets={"": op.opset}
+    )
     with np.errstate(all="ignore"):
         return list(map(np.asarray, evaluator.run(None, given)))

@@ -15,7 +15,7 @@ from volnet.geometry import Box, triple
 from volnet.kernels.net.vectors import LANES
 from volnet.network.tuned.layer import Ending, Layer
 from volnet.network.tuned.memory import assign, values
-from volnet.network.tuned.parts import Rewritten, phases_along
+from volnet.network.tuned.parts import Rewritten, phases_along, with_taps
 from volnet.network.tuned.voxelwise import apply_ending
 from volnet.spec.windows import Window
 
@@ -96,9 +96,7 @@ class Shuffled(Rewritten):
             for index in np.ndindex(*strides):
                 own = [phases[at] for phases, at in zip(along, index, strict=True)]
                 box = Box.of((len(each.taps) for each in own), np.add([each.first for each in own], pad))
-                whole[index][..., *box.slices] = values(weight).swapaxes(0, 1)[
-                    ..., *np.ix_(*(p.taps for p in own))
-                ]
+                whole[index][..., *box.slices] = with_taps(values(weight).swapaxes(0, 1), own)
             return whole
 
         self.notice(weight)

@@ -9,7 +9,7 @@ import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -42,6 +42,12 @@ def phases_along(window: Window, size: int, dilation: int) -> Iterator[Phase]:
         taps = range((start + window.before) % window.stride, size, window.stride)[::-1]
         first = (start + window.before - taps[0]) // window.stride
         yield Phase(slice(start, None, window.stride), tuple(taps), first)
+
+
+def with_taps(weight: np.ndarray, phases: Sequence[Phase]) -> np.ndarray:
+    """The part of a kernel that a phase along each of z, y and x takes."""
+    z, y, x = np.ix_(*(each.taps for each in phases))
+    return weight[..., z, y, x]
 
 
 @dataclass
@@ -87,10 +93,11 @@ class InParts(Rewritten):
         along = [list(phases_along(*each)) for each in zip(windows, weight.shape[2:], dilation, strict=True)]
         x, before = self._padded(x, along, size)
         for index, phases in enumerate(itertools.product(*along)):
-            kept = [each.results for each in phases]
-            read = x[..., *(slice(each.first + n, None) for each, n in zip(phases, before, strict=True))]
-            part = ending._replace(target=y[..., *kept], addend=_at(ending.addend, (..., *kept)))
-            if y[..., *kept].numel():
+            kept = (slice(None), slice(None), *(each.results for each in phases))
+            z0, y0, x0 = (each.first + n for each, n in zip(phases, before, strict=True))
+            read = x[..., z0:, y0:, x0:]
+            part = ending._replace(target=y[kept], addend=_at(ending.addend, kept))
+            if y[kept].numel():
                 self._convolve(str(index), read, grouped, phases, part)
         return y
 
@@ -121,7 +128,7 @@ class InParts(Rewritten):
         layer = Layer(len(x), count * inputs, count * outputs, size, kernel, dilation, stride)
 
         def weights(first: int) -> np.ndarray:
-            own = grouped[first : first + count][..., *np.ix_(*taps)]
+            own = with_taps(grouped[first : first + count], phases)
             return (
                 own if is_depthwise else np.einsum("gh,goi...->gohi...", np.eye(count, dtype=own.dtype), own)
             )
@@ -140,5 +147,5 @@ class InParts(Rewritten):
                 convolver(layer, read, filters, own)
 
 
-def _at(x: Tensor | None, index: object) -> Tensor | None:
-    return None if x is None else x[index]  # type: ignore[index]
+def _at(x: Tensor | None, index: Any) -> Tensor | None:
+    return None if x is None else x[index]

@@ -71,7 +71,7 @@ class Resize(Edge):
 class PRelu(Conv):
     """A leaky ReLU whose weights are a slope for each channel."""
 
-    type: Literal["prelu"] = "prelu"
+    type: Literal["prelu"] = "prelu"  # type: ignore[assignment]
     size: Size = ONE
     init: Initialiser = Initialiser(type="constant", args=(0.25,))
 
