@@ -15,7 +15,7 @@ from volnet.kernels.net.vectors import LANES, padded
 from volnet.network.tuned import channelwise, has_tuned_maximum, narrow, selection, separable
 from volnet.network.tuned.layer import Ending, Function
 from volnet.network.tuned.memory import assign
-from volnet.network.tuned.module import TunedNetwork, _fusable, _suits_kernels
+from volnet.network.tuned.module import TunedNetwork, _fusable, _fused_edge, _suits_kernels
 from volnet.network.tuned.norms import group_norm, means
 from volnet.network.tuned.parts import InParts, Rewritten
 from volnet.network.tuned.resampling import resample, upsampling
@@ -45,20 +45,17 @@ class InferringNetwork(TunedNetwork):
     def compute_node(self, name: str, values: Mapping[str, Tensor], *, activate: bool = True) -> Tensor:
         graph, node = self.graph, self.graph.nodes[name]
         inputs = {edge: values[graph.edges[edge].source] for edge in graph.into(name)}
-        if not _infers(*inputs.values()) or node.axis or node.combine == "mean":
-            return super().compute_node(name, values, activate=activate)
-        shapes = {edge: graph.edge_shape(edge, x.shape) for edge, x in inputs.items()}
-        shape = tuple(map(max, zip(*shapes.values(), strict=True)))
-        whole = [edge for edge in inputs if shapes[edge] == shape]
-        sums = node.combine == "sum" or len(inputs) == 1
         folds = node.channels < LANES and all(
             x.shape[1] == node.channels and narrow.can_fold(x) for x in inputs.values()
         )
-        if sums and len(inputs) <= 2 and not folds and any(edge in self._convolvers for edge in whole):
+        is_fused = len(inputs) <= 2 and _fused_edge(graph, name, tuple(x.shape for x in inputs.values()))
+        if (is_fused and not folds) or node.axis or node.combine == "mean" or not _infers(*inputs.values()):
             return super().compute_node(name, values, activate=activate)
+        shapes = {edge: graph.edge_shape(edge, x.shape) for edge, x in inputs.items()}
+        shape = tuple(map(max, zip(*shapes.values(), strict=True)))
         function = None if node.norm else _fusable(node.activation) if activate else Function()
         ending, batch = Ending(self.bias(name), None, function or Function()), max(map(len, inputs.values()))
-        if sums and len(whole) == len(inputs):
+        if len(inputs) == 1 or (node.combine == "sum" and set(shapes.values()) == {shape}):
             *others, last = sorted(inputs, key=lambda edge: type(graph.edges[edge]) not in _VIEWS)
             y = None
             for edge in others:
