@@ -43,6 +43,8 @@ def to_onnx(model: Model) -> bytes:
         input_names=graph.inputs,
         output_names=graph.outputs,
     )
+    for value, name in zip(program.model.graph.outputs, graph.outputs, strict=True):
+        value.name = name  # some PyTorch versions rename outputs that are one value
     common.NameFixPass()(program.model)  # an input or output may be named like one of the exporter's values
     common.ClearMetadataAndDocStringPass()(program.model)  # stack traces, with this machine's paths
     proto = program.model_proto
