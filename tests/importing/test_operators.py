@@ -168,6 +168,17 @@ def test_a_norm_over_a_large_patch_is_not_refused_for_rounding(tmp_path):
     assert_agrees(model, module, (8, 32, 64, 64), "winograd")
 
 
+def test_the_norm_of_a_wide_and_nearly_flat_image_keeps_its_digits(tmp_path):
+    module = nn.InstanceNorm2d(8).eval()
+    network = imported(save_module(tmp_path / "net.onnx", module, (8, 64, 512))).network(
+        Runtime("auto", "cpu")
+    )
+    x = (torch.randn(1, 8, 1, 64, 512, generator=torch.Generator().manual_seed(0)) - 2).relu()
+    x[..., 32, 256] = 1.1
+    with torch.no_grad():
+        torch.testing.assert_close(network(x).double(), F.instance_norm(x.double()), rtol=1e-5, atol=1e-6)
+
+
 def test_activations_in_a_row(tmp_path):
     module = nn.Sequential(
         nn.SELU(), nn.GELU(), nn.Softplus(2), nn.Hardtanh(0.4, 1), nn.SiLU(), nn.CELU(2)

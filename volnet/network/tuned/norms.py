@@ -13,12 +13,15 @@ from volnet.network.tuned import narrow
 from volnet.network.tuned.layer import Function, constants_table
 from volnet.network.tuned.memory import Arena, values, view
 
+_SUMMED = 256  # voxels in float32. Longer sums of a ReLU's equal values drift by 1e-4.
+
 
 class _Passes:
     """Over a part of a volume that has statistics of its own."""
 
     def __init__(self, x: View, target: View, guess: np.ndarray, function: Function) -> None:
-        self._views, self._rows, self._function = (target, x, x, x), Rows(x.rows, voxelwise.ROWS), function
+        self._views, self._function = (target, x, x, x), function
+        self._rows = Rows(x.rows, max(_SUMMED // x.width, 1))
         self._table, self._count = constants_table(len(guess), [], function), x.rows * x.width
         self._sums = np.empty((self._rows.pieces, voxelwise.MOST_SUMS, self._table.shape[1]), np.float32)
         self._constants = self._table[1:4, : len(guess)]  # centre, factor and shift
@@ -42,14 +45,14 @@ class _Passes:
 
 
 def _parts(x: Tensor, target: Tensor, function: Function, *, per_section: bool) -> Iterator[_Passes]:
-    views, (depth, height, width), voxels = (view(x), view(target)), x.shape[2:], values(x)
+    views, (depth, height), voxels = (view(x), view(target)), x.shape[2:4], values(x)
     depth = 1 if per_section else depth
     for n in range(len(x)):
         for z in range(0, x.shape[2], depth):
             source, result = (
                 each._replace(address=each.at((n, z, 0, 0)), batch=1, depth=depth) for each in views
             )
-            yield _Passes(source, result, voxels[n, :, z + depth // 2, height // 2, width // 2], function)
+            yield _Passes(source, result, voxels[n, :, z + depth // 2, height // 2].mean(1), function)
 
 
 def means(x: Tensor, arena: Arena) -> Tensor:

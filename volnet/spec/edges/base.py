@@ -110,6 +110,8 @@ class Weighted(Edge):
 def trim(x: "Tensor", margins: list[tuple[int, int]]) -> "Tensor":
     """A view without some voxels at each end of z, y and x."""
     for axis, (before, after) in enumerate(margins, -3):
-        if before or after:  # the exporter of some PyTorch versions loses the size of a slice, but not of this
+        if (
+            before or after
+        ):  # the exporter of some PyTorch versions loses the size of a slice, but not of this
             x = x.narrow(axis, before, x.shape[axis] - before - after)
     return x
