@@ -45,8 +45,10 @@ def model():
     return learn_merging([graph_of(*faint((14, 36, 40), 16, 0))[0]], FAVOUR)
 
 
-def store(levels, merging, name="a.h5"):
-    stamp = {"threshold": 0.5, "plain_threshold": 0.4, "favour_small": FAVOUR, "background": 0.0}
+def store(levels, merging, name="a.h5", **thresholds):
+    stamp = {"favour_small": FAVOUR, "background": 0.0} | (
+        thresholds or {"threshold": 0.5, "plain_threshold": 0.4}
+    )
     attrs = {"offsets": NEAREST, "merging": merging, **stamp}
     copy_volume(
         ArrayVolume(levels, voxel_size=SIZE, attrs=attrs), name, WriteOptions(overwrite=True), command="array"
@@ -192,6 +194,13 @@ def test_another_score_leaves_the_model_out(cli, other):
     )
     write_volume("b.h5", other[1])
     assert "no merging model" in cli("segment", "b.h5", "m.h5", "--learned", code=2).stderr
+
+
+def test_a_model_that_training_did_not_choose_is_used_only_when_asked_for(other, model):
+    plain, learned = labels(learned=False), labels(threshold=0.45)
+    store(other[1], model.record(), threshold=0.4)
+    np.testing.assert_array_equal(labels(), plain)
+    np.testing.assert_array_equal(labels(learned=True), learned)
 
 
 def test_it_is_described_converted_and_part_of_the_recipe(cli, other, model):

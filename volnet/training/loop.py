@@ -159,7 +159,7 @@ class Trainer:
 
 def _headline(scores: Mapping[str, float]) -> str:
     title, key = ("panoptic quality", "panoptic_quality") if "f1" in scores else ("VOI", "voi")
-    learned = " with learned merging" * (ATTRIBUTE in scores)
+    learned = " with learned merging" * (PLAIN_THRESHOLD in scores)
     return f"{title} {scores[key]:.3f} at threshold {scores['threshold']:g}{learned}"
 
 

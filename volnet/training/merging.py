@@ -13,12 +13,10 @@ from volnet.kernels.graph.pairs import A, B
 from volnet.metrics.scores import Overlap, score
 from volnet.segmentation.learned.features import Segments
 from volnet.segmentation.learned.fitting import fit_model
-from volnet.segmentation.learned.model import FEATURES, MergingModel
+from volnet.segmentation.learned.model import FEATURES, THRESHOLD, MergingModel
 from volnet.segmentation.learned.phases import PLAIN_FLOOR, merge_in_phases, plain_phase
 from volnet.segmentation.regions import merged_ids
 
-# A probability, so no small volume has to choose it. On held-out tissue, 0.5 left more splits than it saved.
-THRESHOLD = 0.45
 # The model will meet segments at every stage. These are multiples of `favour_small`, each with a floor.
 _STAGES = ((1, PLAIN_FLOOR), (0, PLAIN_FLOOR), (16, PLAIN_FLOOR), (1, 0.55), (1, 0.4))
 _STAKE_POWER = 0.75  # with 1, a few pairs of large segments would decide all

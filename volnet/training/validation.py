@@ -14,7 +14,7 @@ from volnet.inference.predict import predict
 from volnet.metrics.background import lie_on_background
 from volnet.network.module import Network
 from volnet.segmentation.background import USUAL_BACKGROUND
-from volnet.segmentation.learned.model import ATTRIBUTE, PLAIN_THRESHOLD
+from volnet.segmentation.learned.model import ATTRIBUTE, PLAIN_THRESHOLD, THRESHOLD
 from volnet.segmentation.methods.agglomerate import Agglomerate, favoured_size
 from volnet.spec.graph import Graph
 from volnet.spec.load import Spec
@@ -23,7 +23,7 @@ from volnet.training.data.stacks import Stack
 from volnet.training.data.voxel_index import VoxelIndex
 from volnet.training.dataset import LoadedData
 from volnet.training.learner import Diverged
-from volnet.training.merging import THRESHOLD, LabelledGraph, learn_merging
+from volnet.training.merging import LabelledGraph, learn_merging
 from volnet.training.objectives.losses import Losses
 from volnet.training.objectives.objective import Objective
 from volnet.training.thresholds import (
@@ -40,6 +40,7 @@ from volnet.training.thresholds import (
 _MOST_STAMPED = 8  # volumes
 _NOISE = 0.05  # of a score. Panoptic quality also moves by one object's share
 _ONE_MERGE = 1.1  # the factor by which chance alone can raise the VOI of another way to merge
+_THICK = 2  # on sections this many voxels thick, learned merging has shown no gain
 
 Stamp = dict[str, Any]
 Watch = Callable[[Stack, Box, Mapping[str, np.ndarray]], None]
@@ -148,15 +149,18 @@ class Validator:
 
 
 def _learned(parts: Sequence[_Scored], favour: int | None, plain: Mapping[str, float]) -> dict[str, Any]:
-    """A merging model with its threshold and scores, unless it is clearly worse than `plain` merging."""
+    """Any merging model, and its threshold and scores if it is to take the place of `plain` merging."""
     graphs = [each.graph for each in parts if each.graph]
     if favour is None or len(graphs) < len(parts) or not (model := learn_merging(graphs, float(favour))):
         return {}
+    stored = {ATTRIBUTE: model.record()}
+    if any(not (size := graph.voxel_size) or max(size) >= _THICK * min(size) for graph in graphs):
+        return stored
     found, shares = [graph.scores(model, float(favour)) for graph in graphs], [each.share for each in parts]
     scores = {name: float(np.average([each[name] for each in found], 0, shares)) for name in DENSE_SCORES}
     if scores["voi"] > _ONE_MERGE * plain["voi"]:
-        return {}
-    return scores | {"threshold": THRESHOLD, PLAIN_THRESHOLD: plain["threshold"], ATTRIBUTE: model.record()}
+        return stored
+    return stored | scores | {"threshold": THRESHOLD, PLAIN_THRESHOLD: plain["threshold"]}
 
 
 def _whole_objects(sizes: np.ndarray) -> float:

@@ -11,7 +11,7 @@ from volnet.errors import InputError
 from volnet.geometry import Triple, triple
 from volnet.kernels import graph as kernels
 from volnet.options import number, option
-from volnet.segmentation.learned.model import ATTRIBUTE, PLAIN_THRESHOLD, MergingModel
+from volnet.segmentation.learned.model import ATTRIBUTE, PLAIN_THRESHOLD, THRESHOLD, MergingModel
 from volnet.segmentation.methods.base import stated
 from volnet.segmentation.methods.watershed import Watershed
 from volnet.segmentation.regions import Fragments, RegionGraph, Scoring, in_parts
@@ -52,7 +52,7 @@ class Agglomerate(Watershed):
     learned: bool | None = option(
         None,
         "Whether to score contacts by the merging model that training stored in the file.  "
-        "[default: if it has one, and no other score is asked for]",
+        "[default: if training chose it, and no other score is asked for]",
         shapes=True,
     )
     model: MergingModel | None = None
@@ -81,15 +81,17 @@ class Agglomerate(Watershed):
                 f"{volume.name} has no merging model, which training fits to dense validation labels with "
                 "enough contacts. Leave out --learned."
             )
-        return (
-            None
-            if stored is None or is_plain or self.learned is False
-            else MergingModel.read(stored, volume.name)
-        )
+        is_default = PLAIN_THRESHOLD in volume.info.attrs and stored is not None and not is_plain
+        is_used = is_default if self.learned is None else self.learned
+        return MergingModel.read(stored, volume.name) if is_used else None
 
     def usual_threshold(self, volume: Volume) -> float | None:
-        is_plain = not self.model and self.is_trained(volume.info.attrs)
-        return (is_plain and stated(volume, PLAIN_THRESHOLD)) or super().usual_threshold(volume)
+        plain = stated(volume, PLAIN_THRESHOLD)
+        if self.model and plain is None:
+            return THRESHOLD
+        if not self.model and plain is not None and self.is_trained(volume.info.attrs):
+            return float(plain)
+        return super().usual_threshold(volume)
 
     def is_trained(self, attrs: Mapping[str, Any]) -> bool:
         # Version 1 stated no size, and chose its thresholds with the largest.
