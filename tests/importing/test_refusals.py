@@ -81,7 +81,7 @@ def test_a_checkpoint_is_not_unpickled(tmp_path, refused):
     (tmp_path / "old.pt").write_bytes(pickle.dumps({}, 2))
     assert all("never unpickles" in refused(tmp_path / name) for name in ("new.pt", "old.pt"))
     assert "does not exist" in refused(tmp_path / "absent.onnx")
-    assert "is not a file" in refused(tmp_path)
+    assert "is no bioimage.io package" in refused(tmp_path)
 
 
 def test_a_cut_file(net, refused):
