@@ -134,7 +134,7 @@ class Segments:
                 f"{side}_share": log(count / surface),
                 f"{side}_thickness": log(size / surface),
                 # How the contact compares with the segment's best other one, and with all the others.
-                f"{side}_rival": _odds(np.where(mean < best, best, second)),
+                f"{side}_rival": _odds(np.choose(mean < best, [second, best])),
                 f"{side}_rest": _odds(((totals - total) / 255 + 0.3) / (surface - count + 1)),
                 f"{side}_pull": _odds(pull / (pulls + 1)),
             }

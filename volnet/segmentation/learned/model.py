@@ -7,7 +7,7 @@ and the phases, since weights mean nothing with others.
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
@@ -51,17 +51,17 @@ class MergingModel:
         """For each contact, the probability that its segments are one object, in 255ths."""
         terms = zip(FEATURES, self.terms, strict=True)
         odds = sum(weight * features[name].clip(low, high) for name, (weight, low, high) in terms) + self.bias
-        return np.searchsorted(_ODDS_BETWEEN_LEVELS, odds)
+        return np.searchsorted(_ODDS_BETWEEN_LEVELS, np.asarray(odds))
 
     def record(self) -> dict[str, Any]:
         terms = {name: list(term) for name, term in zip(FEATURES, self.terms, strict=True)}
         return {"version": FORMAT.version, "bias": self.bias, "terms": terms}
 
     @classmethod
-    def read(cls, stored: Any, name: str) -> Self:
+    def read(cls, stored: Any, name: str) -> "MergingModel":
         """From the `record` that the volume `name` holds."""
 
-        def parse(fields: Mapping[str, Any]) -> Self:
+        def parse(fields: Mapping[str, Any]) -> "MergingModel":
             bias, terms = float(fields["bias"]), [map(float, fields["terms"][each]) for each in FEATURES]
             model = cls(bias, tuple((weight, low, high) for weight, low, high in terms))
             if not math.isfinite(bias + sum(weight * (high - low) for weight, low, high in model.terms)):
