@@ -76,6 +76,12 @@ def test_a_wrong_translation_is_caught(net, refused, monkeypatch):
     assert "differs from ONNX Runtime's by" in refused(net)
 
 
+def test_a_small_difference_is_refused_with_the_tolerance_that_accepts_it(net, refused, monkeypatch, cli):
+    monkeypatch.setattr(operators, "short", lambda epsilon: epsilon + 3e-4)
+    tolerance = refused(net).partition("give --tolerance ")[2].rstrip(".\n")
+    cli("import-onnx", net, "--out", net.with_name("accepted"), "--tolerance", tolerance)
+
+
 def test_a_checkpoint_is_not_unpickled(tmp_path, refused):
     torch.save(nn.Conv3d(1, 1, 1), tmp_path / "new.pt")
     (tmp_path / "old.pt").write_bytes(pickle.dumps({}, 2))

@@ -115,6 +115,9 @@ class ImportOnnxOptions(Options):
         "Z,Y,X",
     )
     axes: str | None = option(None, "Of the net's input.  [default: nczyx, or ncyx]", _axes, "AXES")
+    tolerance: float | None = option(
+        None, "How far the net may differ from ONNX Runtime.  [default: 1e-4]", number(float, 1e-9, 1e-2), "X"
+    )
     overwrite: bool = OVERWRITE.field()
 
     def check(self) -> None:
@@ -144,7 +147,8 @@ class ImportOnnxOptions(Options):
             )
         outputs = {self.node or net.outputs[0]: meaning} if self.node or meaning != Meaning() else {}
         flat = all("z" not in self.axes if self.axes else len(shape) == 4 for shape in net.inputs.values())
-        return Facts(self.axes, self._normalization(flat), outputs, self.patch, self.halo, self.voxel_size)
+        scaling = self._normalization(flat)
+        return Facts(self.axes, scaling, outputs, self.patch, self.halo, self.voxel_size, self.tolerance)
 
     def _normalization(self, flat: bool) -> "Normalization | None":
         """A 2D net's pictures each had their own percentiles."""

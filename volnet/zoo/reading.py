@@ -107,7 +107,7 @@ class Package:
 
     def model(self, stated: Facts) -> Model:
         """What the user has `stated` overrules the package, once its test is passed."""
-        own = self._facts()
+        own = replace(self._facts(), tolerance=stated.tolerance)
         self._reproduce(model := imported_model(self.net, own))
         if stated == Facts():
             return model

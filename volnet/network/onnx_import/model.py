@@ -43,6 +43,7 @@ class Facts:
     """The size of the input."""
     halo: Triple | None = None
     voxel_size: Spacing | None = None
+    tolerance: float | None = None
 
 
 def imported_model(net: OnnxNet, facts: Facts, *, check: bool = True) -> Model:
@@ -57,7 +58,8 @@ def imported_model(net: OnnxNet, facts: Facts, *, check: bool = True) -> Model:
         bare = _model(
             net, translation, {name: Output(y.layer, {}) for name, y in translation.outputs.items()}
         )
-        found = reference.check(net, translation, bare, sizes_to_check(bare.spec.graph, stated, translation))
+        sizes = sizes_to_check(bare.spec.graph, stated, translation)
+        found = reference.check(net, translation, bare, sizes, facts.tolerance or reference.TOLERANCE)
         log.info("The net agrees with ONNX Runtime to %.1g.", found)
     return model
 

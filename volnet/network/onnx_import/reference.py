@@ -23,6 +23,7 @@ from volnet.spec.edges import Weighted
 from volnet.spec.graph import Graph
 
 TOLERANCE = 1e-4
+_MOST_BY_ROUNDING = 1e-3
 
 
 def difference(ours: np.ndarray, theirs: np.ndarray) -> float:
@@ -32,7 +33,9 @@ def difference(ours: np.ndarray, theirs: np.ndarray) -> float:
     return float(np.nan_to_num(np.abs(ours - theirs).max() / max(np.abs(theirs).max(), 1), nan=math.inf))
 
 
-def check(net: OnnxNet, translation: Translation, model: Model, sizes: Mapping[str, Triple]) -> float:
+def check(
+    net: OnnxNet, translation: Translation, model: Model, sizes: Mapping[str, Triple], tolerance: float
+) -> float:
     """The difference on a random input of these sizes, or a refusal if it is too large."""
     graph, given = model.spec.graph, " and ".join(map(format_shape, sizes.values()))
     batch = max(each.batch for each in translation.inputs.values())
@@ -58,27 +61,17 @@ def check(net: OnnxNet, translation: Translation, model: Model, sizes: Mapping[s
     for dtype in (torch.float32, torch.float64)[: 1 + has_room]:
         with torch.no_grad():
             network = model.network(Runtime("direct", "cpu")).to(dtype)
-            logits = network.compute(
-                {name: torch.tensor(x, dtype=dtype) for name, x in ordered.items()}, True
-            )
-        found, name = max(
-            (_at_logits(logits[name], graph.squashing(name), y), name) for name, y in expected.items()
-        )
-        if found <= TOLERANCE:
+            ours = network.compute({name: torch.tensor(x, dtype=dtype) for name, x in ordered.items()}, False)
+        found, name = max((difference(ours[name].numpy(), y), name) for name, y in expected.items())
+        if found <= tolerance:
             return found
+    remedy = "If the net takes other sizes, give the one that it was trained at as --patch."
+    if found < _MOST_BY_ROUNDING:
+        remedy = f"Rounding can do that with large logits. To accept it, give --tolerance {2 * found:.1g}."
     raise InputError(
         f'{net.name} cannot be imported: on a random input of {given}, its output "{name}" differs from '
-        f"ONNX Runtime's by {found:.2g}, and {TOLERANCE:g} is allowed. If the net takes other sizes, give "
-        "the one that it was trained at as --patch."
+        f"ONNX Runtime's by {found:.2g}, and {tolerance:g} is allowed. {remedy}"
     )
-
-
-def _at_logits(logits: torch.Tensor, squashing: str | None, theirs: np.ndarray) -> float:
-    """A net is held to the same measure with or without its last sigmoid or softmax, whose slope is 1/4."""
-    if not squashing:
-        return difference(logits.numpy(), theirs)
-    ours = logits.sigmoid() if squashing == "sigmoid" else logits.softmax(1)
-    return difference(ours.numpy(), theirs) / max(1, logits.abs().max().item() / 4)
 
 
 def _float64_bytes(graph: Graph, sizes: Mapping[str, Triple]) -> int:
