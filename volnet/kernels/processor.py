@@ -37,10 +37,10 @@ def cpu_features() -> frozenset[str]:
 
 @functools.cache
 def family_folder(source: Path, compiler: str = "") -> Path:
-    """The cache folder of the kernels whose source files lie in the folder `source`."""
+    """The cache folder of the kernels in the folder `source`, which may call those of any other."""
     versions = compiler, llvmlite.__version__, sys.version
     digest = hashlib.sha256(repr((versions, cpu_name(), sorted(cpu_features()))).encode())
-    for path in (*sorted(Path(__file__).parent.glob("*.py")), *sorted(source.glob("*.py"))):
+    for path in sorted({*Path(__file__).parent.rglob("*.py"), *source.glob("*.py")}):
         digest.update(path.read_bytes())
     return cache_folder() / f"{source.name}-{digest.hexdigest()[:16]}"
 
