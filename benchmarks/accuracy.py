@@ -9,7 +9,7 @@ scored on the rest. With --test, which is for final figures only, it trains on a
 A variant is another way to train, by overrides of the planned spec. A cut is another way to segment the
 same prediction, by options of `volnet.evaluate`:
 
-    --variant default --variant wide network.unet.widths=[32,64,128] --cut default --cut plain learned=no
+    --variant default --variant wide network.unet.widths=[32,64,128] --cut default --cut learned learned=yes
 
 FOLDER/SET/VARIANT-BUDGET-seedN keeps each model, its log and its predictions. A repeat resumes the training
 and skips the predictions that are there, so more cuts cost no training. A changed variant needs a new name.

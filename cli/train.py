@@ -6,7 +6,6 @@ from typing import Any
 import click
 
 from volnet.commands.train import TrainOptions, train
-from volnet.segmentation.learned.model import PLAIN_THRESHOLD
 
 from . import options
 from .console import print_json, progress_bar
@@ -63,8 +62,6 @@ def _summarise(result: dict[str, Any]) -> None:
         )
         for node, scores in validation["outputs"].items():
             line = _ON_BACKGROUND if "f1" in scores else _DENSE
-            click.echo(
-                f"{node}: {line.format_map(scores)}{' Merging is learned.' * (PLAIN_THRESHOLD in scores)}"
-            )
+            click.echo(f"{node}: {line.format_map(scores)}")
     if (report := Path(result["model"], REPORT)).exists():
         click.echo(f"Report: {report}")

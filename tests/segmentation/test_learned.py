@@ -45,10 +45,8 @@ def model():
     return learn_merging([graph_of(*faint((14, 36, 40), 16, 0))[0]], FAVOUR)
 
 
-def store(levels, merging, name="a.h5", **thresholds):
-    stamp = {"favour_small": FAVOUR, "background": 0.0} | (
-        thresholds or {"threshold": 0.5, "plain_threshold": 0.4}
-    )
+def store(levels, merging, name="a.h5"):
+    stamp = {"favour_small": FAVOUR, "background": 0.0, "threshold": 0.4}
     attrs = {"offsets": NEAREST, "merging": merging, **stamp}
     copy_volume(
         ArrayVolume(levels, voxel_size=SIZE, attrs=attrs), name, WriteOptions(overwrite=True), command="array"
@@ -64,8 +62,8 @@ def other(tmp_path, monkeypatch, model):
     return truth, levels
 
 
-def labels(name="l.h5", **options):
-    segment("a.h5", name, overwrite=True, **options)
+def labels(name="l.h5", learned=True, **options):
+    segment("a.h5", name, overwrite=True, learned=learned, **options)
     return read_volume(name)
 
 
@@ -75,8 +73,8 @@ def test_the_logarithm_is_close():
 
 
 def test_it_merges_what_the_mean_leaves_apart_and_evaluate_says_so(other):
-    learned, plain = (evaluate("a.h5", other[0], learned=each, zalis=False) for each in (None, False))
-    assert (learned["threshold"], plain["threshold"]) == (0.5, 0.4)
+    learned, plain = (evaluate("a.h5", other[0], learned=each, zalis=False) for each in (True, False))
+    assert (learned["threshold"], plain["threshold"]) == (0.45, 0.4)
     assert learned["options"]["learned"] and "learned" not in plain["options"]
     assert learned["voi"] == pytest.approx(evaluate(labels(), other[0])["voi"])
     assert learned["voi"] < 0.5 * next(row["voi"] for row in plain["sweep"] if row["threshold"] == 0.5)
@@ -183,11 +181,11 @@ def test_few_contacts_give_no_model():
     assert learn_merging([graph_of(*faint((5, 9, 11), 4, 0))[0]], FAVOUR) is None
 
 
-def test_another_score_leaves_the_model_out(cli, other):
+def test_the_model_is_used_only_when_asked_for(cli, other):
     plain = segment(other[1], threshold=0.4, favour_small=FAVOUR, voxel_size=SIZE, background=0)
     assert (labels() != plain).any()
     np.testing.assert_array_equal(labels(learned=False), plain)
-    np.testing.assert_array_equal(labels(favour_small=FAVOUR), plain)
+    np.testing.assert_array_equal(labels(learned=False, favour_small=FAVOUR), plain)
     assert "Give --threshold" in cli("segment", "a.h5", "m.h5", "--quantile", 0.5, code=2).stderr
     assert (
         "Leave out --learned" in cli("segment", "a.h5", "m.h5", "--quantile=0.5", "--learned", code=2).stderr
@@ -196,32 +194,25 @@ def test_another_score_leaves_the_model_out(cli, other):
     assert "no merging model" in cli("segment", "b.h5", "m.h5", "--learned", code=2).stderr
 
 
-def test_a_model_that_training_did_not_choose_is_used_only_when_asked_for(other, model):
-    plain, learned = labels(learned=False), labels(threshold=0.45)
-    store(other[1], model.record(), threshold=0.4)
-    np.testing.assert_array_equal(labels(), plain)
-    np.testing.assert_array_equal(labels(learned=True), learned)
-
-
 def test_it_is_described_converted_and_part_of_the_recipe(cli, other, model):
     assert "a learned model" in cli("describe", "a.h5").stdout
     cli("convert", "a.h5", "a.zarr")
-    cli("segment", "a.zarr", "m.h5")
+    cli("segment", "a.zarr", "m.h5", "--learned")
     np.testing.assert_array_equal(read_volume("m.h5"), labels())
     store(other[1], model.record() | {"bias": 0})
-    assert "--overwrite" in cli("segment", "a.h5", "l.h5", code=2).stderr
+    assert "--overwrite" in cli("segment", "a.h5", "l.h5", "--learned", code=2).stderr
 
 
 @pytest.mark.parametrize(
     ("change", "message"),
     [
         ({"version": 2}, "Upgrade volnet"),
-        ({"terms": {}}, "--no-learned"),
-        ({"bias": "nan"}, "--no-learned"),
-        ({"terms": dict.fromkeys(FEATURES, (1, 2))}, "--no-learned"),
+        ({"terms": {}}, "leave out --learned"),
+        ({"bias": "nan"}, "leave out --learned"),
+        ({"terms": dict.fromkeys(FEATURES, (1, 2))}, "leave out --learned"),
     ],
 )
 def test_a_newer_or_damaged_model_is_refused(cli, other, model, change, message):
     store(other[1], model.record() | change)
-    assert message in cli("segment", "a.h5", "l.h5", code=2).stderr
-    assert "threshold 0.4" in cli("segment", "a.h5", "l.h5", "--no-learned").stderr
+    assert message in cli("segment", "a.h5", "l.h5", "--learned", code=2).stderr
+    assert "threshold 0.4" in cli("segment", "a.h5", "l.h5").stderr

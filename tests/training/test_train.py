@@ -301,20 +301,23 @@ def test_an_imported_model_trains_on_from_its_weights_and_momenta(write_spec, tr
         torch.testing.assert_close(value, model.weights[key] + 0.9 * 0.01)
 
 
-@pytest.mark.parametrize(("helps", "size"), [(True, 10), (False, 10), (True, [30, 10, 10])])
+@pytest.mark.parametrize("size", [10, [30, 10, 10]])
 def test_merging_is_learnt_on_validation_and_reaches_the_labels(
-    write_spec, train, tissue, tmp_path, monkeypatch, helps, size
+    write_spec, train, tissue, tmp_path, monkeypatch, size
 ):
     monkeypatch.setattr("volnet.training.merging._LEAST_CONTACTS", 10)
     monkeypatch.setattr("volnet.training.merging._LEAST_OF_A_KIND", 0)
-    monkeypatch.setattr(validation, "_ONE_MERGE", 100 * helps)
     source = {"raw": "raw.npy", "labels": "labels.npy", "voxel_size": size}
     result = train(
         write_spec(source=source, data={"validation": [source]}, train={"steps": 30, "validate_every": 30})
     )
     scores, stamp = result["validation"]["outputs"]["output"], read_model(tmp_path / "run").outputs["output"]
-    assert ("merging" in stamp, "plain_threshold" in stamp) == (True, helps and size == 10)
+    assert "merging" in stamp
     options = {"engine": "direct", "voxel_size": size, "save_affinities": tmp_path / "a.h5"}
     volnet.predict(tmp_path / "run", tmp_path / "raw.npy", tmp_path / "l.h5", **options)
     for made in ("l.h5", "a.h5"):
         assert volnet.evaluate(tmp_path / made, tissue[1])["voi"] == pytest.approx(scores["voi"], abs=1e-3)
+    options["save_affinities"] = None
+    volnet.predict(tmp_path / "run", tmp_path / "raw.npy", tmp_path / "m.h5", learned=True, **options)
+    learned = volnet.evaluate(tmp_path / "a.h5", tissue[1], learned=True)
+    assert learned["voi"] == pytest.approx(volnet.evaluate(tmp_path / "m.h5", tissue[1])["voi"])

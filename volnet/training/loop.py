@@ -21,7 +21,7 @@ from volnet.network.model import Model, pack_tensors, write_model
 from volnet.network.runtime import Runtime
 from volnet.progress import Progress, Update
 from volnet.segmentation.compiling import compiling_ahead
-from volnet.segmentation.learned.model import ATTRIBUTE, PLAIN_THRESHOLD
+from volnet.segmentation.learned.model import ATTRIBUTE
 from volnet.segmentation.methods.agglomerate import Agglomerate
 from volnet.training.checkpoint import State, gather_state, split_state
 from volnet.training.data.loading import summarise_images
@@ -159,8 +159,7 @@ class Trainer:
 
 def _headline(scores: Mapping[str, float]) -> str:
     title, key = ("panoptic quality", "panoptic_quality") if "f1" in scores else ("VOI", "voi")
-    learned = " with learned merging" * (PLAIN_THRESHOLD in scores)
-    return f"{title} {scores[key]:.3f} at threshold {scores['threshold']:g}{learned}"
+    return f"{title} {scores[key]:.3f} at threshold {scores['threshold']:g}"
 
 
 @dataclasses.dataclass
@@ -231,7 +230,7 @@ class MainTrainer(Trainer):
         for node, stamp in self._validator.stamps.items():
             outputs[node] |= stamp
         for node, scores in self.record.validation.get("outputs", {}).items():
-            keys = "threshold", "background", PLAIN_THRESHOLD, ATTRIBUTE
+            keys = "threshold", "background", ATTRIBUTE
             outputs[node] |= {
                 "method": Agglomerate.name,
                 **{key: scores[key] for key in keys if key in scores},

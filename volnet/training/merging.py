@@ -10,12 +10,11 @@ from scipy.special import xlogy
 
 from volnet.geometry import Box, Spacing
 from volnet.kernels.graph.pairs import A, B
-from volnet.metrics.scores import Overlap, score
+from volnet.metrics.scores import Overlap
 from volnet.segmentation.learned.features import Segments
 from volnet.segmentation.learned.fitting import fit_model
-from volnet.segmentation.learned.model import FEATURES, THRESHOLD, MergingModel
-from volnet.segmentation.learned.phases import PLAIN_FLOOR, merge_in_phases, plain_phase
-from volnet.segmentation.regions import merged_ids
+from volnet.segmentation.learned.model import FEATURES, MergingModel
+from volnet.segmentation.learned.phases import PLAIN_FLOOR, plain_phase
 
 # The model will meet segments at every stage. These are multiples of `favour_small`, each with a floor.
 _STAGES = ((1, PLAIN_FLOOR), (0, PLAIN_FLOOR), (16, PLAIN_FLOOR), (1, 0.55), (1, 0.4))
@@ -35,10 +34,6 @@ class LabelledGraph:
 
     def contacts(self, *, saved: bool = False) -> np.ndarray:
         return self.rows.copy()
-
-    def scores(self, model: MergingModel, favour: float) -> dict[str, float]:
-        graph = merge_in_phases(self, self.voxel_size, favour, model, THRESHOLD)
-        return score(self.overlap.merged(merged_ids(len(self.sizes) - 1, graph.merges)))
 
 
 class Examples(NamedTuple):

@@ -17,7 +17,6 @@ from volnet.metrics.objects import object_scores
 from volnet.metrics.scores import count_overlap, score
 from volnet.segmentation.background import USUAL_BACKGROUND, in_objects
 from volnet.segmentation.cuts import cuts_in_memory
-from volnet.segmentation.learned.model import ATTRIBUTE, PLAIN_THRESHOLD, MergingModel
 from volnet.segmentation.methods.agglomerate import Agglomerate
 from volnet.targets.codes import OTHER, UNKNOWN
 from volnet.training.data.objects import painted_objects
@@ -42,8 +41,7 @@ Curves = dict[str, np.ndarray]
 def chosen_method(voxel_size: Spacing | None, chosen: Mapping[str, Any]) -> Agglomerate:
     """The method with those of its options that are among the `chosen` values."""
     options = {key: chosen[key] for key in chosen.keys() & Agglomerate.declared()}
-    model = MergingModel.read(chosen[ATTRIBUTE], "this run") if PLAIN_THRESHOLD in chosen else None
-    return Agglomerate(voxel_size, model=model, **options)
+    return Agglomerate(voxel_size, **options)
 
 
 def _doubt(levels: Sequence[float], usual: float, objects: float) -> np.ndarray:

@@ -14,7 +14,7 @@ from volnet.inference.predict import predict
 from volnet.metrics.background import lie_on_background
 from volnet.network.module import Network
 from volnet.segmentation.background import USUAL_BACKGROUND
-from volnet.segmentation.learned.model import ATTRIBUTE, PLAIN_THRESHOLD, THRESHOLD
+from volnet.segmentation.learned.model import ATTRIBUTE
 from volnet.segmentation.methods.agglomerate import Agglomerate, favoured_size
 from volnet.spec.graph import Graph
 from volnet.spec.load import Spec
@@ -27,7 +27,6 @@ from volnet.training.merging import LabelledGraph, learn_merging
 from volnet.training.objectives.losses import Losses
 from volnet.training.objectives.objective import Objective
 from volnet.training.thresholds import (
-    DENSE_SCORES,
     SADDLE,
     Curves,
     choose_background,
@@ -39,8 +38,6 @@ from volnet.training.thresholds import (
 
 _MOST_STAMPED = 8  # volumes
 _NOISE = 0.05  # of a score. Panoptic quality also moves by one object's share
-_ONE_MERGE = 1.1  # the factor by which chance alone can raise the VOI of another way to merge
-_THICK = 2  # on sections this many voxels thick, learned merging has shown no gain
 
 Stamp = dict[str, Any]
 Watch = Callable[[Stack, Box, Mapping[str, np.ndarray]], None]
@@ -136,7 +133,7 @@ class Validator:
         error, chosen = choose_threshold(mean, sum(counts), stamp.get("threshold", Agglomerate.threshold))
         chosen["background"] = round(float(np.average(levels, 0, shares)), 3)
         if not stamp["background"]:
-            return error, 0, chosen | _learned(parts, stamp.get("favour_small"), chosen)
+            return error, 0, chosen | _merging_model(parts, stamp.get("favour_small"))
         return error, 1 / sum(counts), chosen | {"min_size": stamp.get("min_size", 0)}
 
     def _loss(self, output: np.ndarray, codes: np.ndarray, objective: Objective) -> float:
@@ -148,19 +145,11 @@ class Validator:
         return float(sum(Losses(values, truth, objective, self.settings).weighted(with_zalis=alone).values()))
 
 
-def _learned(parts: Sequence[_Scored], favour: int | None, plain: Mapping[str, float]) -> dict[str, Any]:
-    """Any merging model, and its threshold and scores if it is to take the place of `plain` merging."""
+def _merging_model(parts: Sequence[_Scored], favour: int | None) -> dict[str, Any]:
     graphs = [each.graph for each in parts if each.graph]
     if favour is None or len(graphs) < len(parts) or not (model := learn_merging(graphs, float(favour))):
         return {}
-    stored = {ATTRIBUTE: model.record()}
-    if any(not (size := graph.voxel_size) or max(size) >= _THICK * min(size) for graph in graphs):
-        return stored
-    found, shares = [graph.scores(model, float(favour)) for graph in graphs], [each.share for each in parts]
-    scores = {name: float(np.average([each[name] for each in found], 0, shares)) for name in DENSE_SCORES}
-    if scores["voi"] > _ONE_MERGE * plain["voi"]:
-        return stored
-    return stored | scores | {"threshold": THRESHOLD, PLAIN_THRESHOLD: plain["threshold"]}
+    return {ATTRIBUTE: model.record()}
 
 
 def _whole_objects(sizes: np.ndarray) -> float:

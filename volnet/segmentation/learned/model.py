@@ -14,10 +14,8 @@ import numpy as np
 from volnet.files.records import RecordFormat
 
 ATTRIBUTE = "merging"
-# Stated only where the model is the default, and so has taken over the attribute `threshold`.
-PLAIN_THRESHOLD = "plain_threshold"
 THRESHOLD = 0.45  # a probability, so no small volume has to choose it. On held-out tissue, 0.5 split more
-FORMAT = RecordFormat(1, "Predict again, or give --no-learned.")
+FORMAT = RecordFormat(1, "Predict again, or leave out --learned.")
 FEATURES = (
     *("mean", "mean_odds", "peak_odds", "edges", "mean_by_size", "favour"),
     *(f"{side}_{name}" for side in ("small", "large") for name in ("size", "share", "thickness")),

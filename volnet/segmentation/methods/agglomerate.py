@@ -11,7 +11,7 @@ from volnet.errors import InputError
 from volnet.geometry import Triple, triple
 from volnet.kernels import graph as kernels
 from volnet.options import number, option
-from volnet.segmentation.learned.model import ATTRIBUTE, PLAIN_THRESHOLD, THRESHOLD, MergingModel
+from volnet.segmentation.learned.model import ATTRIBUTE, THRESHOLD, MergingModel
 from volnet.segmentation.methods.base import stated
 from volnet.segmentation.methods.watershed import Watershed
 from volnet.segmentation.regions import Fragments, RegionGraph, Scoring, in_parts
@@ -49,17 +49,16 @@ class Agglomerate(Watershed):
     long_range: bool | None = option(
         None, "Whether long-range channels count in a contact's score.  [default: they do not]", shapes=True
     )
-    learned: bool | None = option(
-        None,
-        "Whether to score contacts by the merging model that training stored in the file.  "
-        "[default: if training chose it, and no other score is asked for]",
-        shapes=True,
+    learned: bool = option(
+        False, "Score contacts by the merging model that training stored in the file.", shapes=True
     )
     model: MergingModel | None = None
 
     def values(self) -> dict[str, Any]:
         values = super().values()
-        return values | {"learned": True} if values.pop("model", None) else values
+        if not values.pop("model", None):
+            del values["learned"]
+        return values
 
     def as_trained(self, volume: Volume, thresholds: Sequence[float]) -> Self:
         size, chosen = stated(volume, "favour_small", 2**62), volume.info.attrs.get("threshold")
@@ -70,28 +69,21 @@ class Agglomerate(Watershed):
         return replace(method, favour_small=size and int(size)) if self.favour_small is None else method
 
     def _model(self, volume: Volume) -> MergingModel | None:
-        stored = volume.info.attrs.get(ATTRIBUTE)
-        is_plain = self.quantile is not None or self.favour_small is not None or self.long_range
-        if self.learned and is_plain:
+        if not self.learned:
+            return None
+        if self.quantile is not None or self.favour_small is not None or self.long_range:
             raise InputError(
                 "--quantile, --favour-small and --long-range are other scores. Leave out --learned."
             )
-        if self.learned and stored is None:
+        if (stored := volume.info.attrs.get(ATTRIBUTE)) is None:
             raise InputError(
                 f"{volume.name} has no merging model, which training fits to dense validation labels with "
                 "enough contacts. Leave out --learned."
             )
-        is_default = PLAIN_THRESHOLD in volume.info.attrs and stored is not None and not is_plain
-        is_used = is_default if self.learned is None else self.learned
-        return MergingModel.read(stored, volume.name) if is_used else None
+        return MergingModel.read(stored, volume.name)
 
     def usual_threshold(self, volume: Volume) -> float | None:
-        plain = stated(volume, PLAIN_THRESHOLD)
-        if self.model and plain is None:
-            return THRESHOLD
-        if not self.model and plain is not None and self.is_trained(volume.info.attrs):
-            return float(plain)
-        return super().usual_threshold(volume)
+        return THRESHOLD if self.model else super().usual_threshold(volume)
 
     def is_trained(self, attrs: Mapping[str, Any]) -> bool:
         # Version 1 stated no size, and chose its thresholds with the largest.
