@@ -152,12 +152,12 @@ def between(image, *ends, axis=(1, 2, 3)):
     [
         (
             False,
-            {"normalize": "fixed", "mean": "9,20", "std": 4, "clip": "-1,30"},
+            {"normalize": "fixed", "subtract": "9,20", "divide": 4, "clip": "-1,30"},
             lambda v: ((v - [[[[9]]], [[[20]]]]) / 4).clip(-1, 30),
         ),
         (
             False,
-            {"normalize": "percentile", "percentiles": "1,99.8", "mean": 0.5},
+            {"normalize": "percentile", "percentiles": "1,99.8", "subtract": 0.5},
             lambda v: between(v, 1, 99.8) - 0.5,
         ),
         (

@@ -78,8 +78,8 @@ def test_a_wrong_translation_is_caught(net, refused, monkeypatch):
 
 def test_a_small_difference_is_refused_with_the_tolerance_that_accepts_it(net, refused, monkeypatch, cli):
     monkeypatch.setattr(operators, "short", lambda epsilon: epsilon + 3e-4)
-    tolerance = refused(net).partition("give --tolerance ")[2].rstrip(".\n")
-    cli("import-onnx", net, "--out", net.with_name("accepted"), "--tolerance", tolerance)
+    tolerance = refused(net).partition("give --max-difference ")[2].rstrip(".\n")
+    cli("import-onnx", net, "--out", net.with_name("accepted"), "--max-difference", tolerance)
 
 
 def test_a_checkpoint_is_not_unpickled(tmp_path, refused):
@@ -149,9 +149,9 @@ def test_external_weights_are_read_only_from_beside_the_file(net, tmp_path, refu
         ("--target affinities", "--layout"),
         ("--target membranes", "not what a channel can hold"),
         ("--normalize percentile", "--percentiles"),
-        ("--normalize fixed --std 0", "--std"),
-        ("--normalize fixed --mean 1,2,3", "has 2 channels"),
-        ("--mean 3", "--normalize fixed"),
+        ("--normalize fixed --divide 0", "--divide"),
+        ("--normalize fixed --subtract 1,2,3", "has 2 channels"),
+        ("--subtract 3", "--normalize fixed"),
         ("--patch 8", "takes an input of 4 x 6 x 8"),
         ("--halo 2", "leaves nothing"),
         ("--axes nyxc", "has the shape 1 x 2 x 4 x 6 x 8"),

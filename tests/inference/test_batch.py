@@ -56,7 +56,7 @@ def test_each_file_gets_its_labels_from_one_loaded_model(predict, monkeypatch, b
     Path("in/._a b.tif").write_bytes(b"\0\5\26\7")
     inputs = sorted(Path("in").iterdir()) if by_shell else ["in/*.tif"]
     reads, read = [], loaded.read_model
-    monkeypatch.setattr(loaded, "read_model", lambda path: reads.append(path) or read(path))
+    monkeypatch.setattr(loaded, "read_model", lambda path, **how: reads.append(path) or read(path, **how))
     assert predict(*inputs, "out/{name}.h5")[0] == dict.fromkeys(NAMES, "done")
     assert reads == ["model"]
     check_outputs()

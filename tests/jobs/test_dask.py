@@ -52,7 +52,7 @@ def cluster(tmp_path_factory):
 
 @pytest.fixture
 def address(cluster):
-    cluster.watcher.wait_for_workers(2)
+    cluster.watcher.wait_for_workers(2, timeout=300)
     return cluster.scheduler_address
 
 
@@ -219,7 +219,7 @@ def test_local_workers_admit_nobody_and_end_quietly_on_ctrl_c():
 def test_local_workers_know_their_rank():
     with contextlib.ExitStack() as stack:
         client = dask.start_workers(2, stack)
-        client.wait_for_workers(2)
+        client.wait_for_workers(2, timeout=300)
         assert sorted(client.run(local_rank).values()) == [0, 1]
 
 

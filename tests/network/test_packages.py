@@ -50,7 +50,7 @@ def test_an_exported_unet_passes_tiles_without_seams_and_comes_back(cli):
     volnet.write_volume("image.h5", image)
     volnet.infer("model", "image.h5", "ours.h5", engine="direct", defects="keep", dtype="float32")
     described = load_description(Path("net.zip").resolve())
-    theirs = core.predict(model=described, inputs=image[None, None].astype("float32"), blocksize_parameter=8)
+    theirs = core.predict(model=described, inputs=image[None, None].astype("float32"), blocksize_parameter=5)
     (theirs,) = (each.data.to_numpy()[0] for each in theirs.members.values())
     inner = (..., *[slice(10, -10)] * 3)  # the two pad a volume's faces in their own ways
     np.testing.assert_allclose(theirs[inner], volnet.read_volume("ours.h5")[inner], atol=1e-4)

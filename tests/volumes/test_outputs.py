@@ -148,7 +148,7 @@ def test_an_unwritable_output_is_refused_before_any_work(refused, ramp):
     np.save("in.npy", ramp())
     assert "cannot be written" in refused("convert", "in.npy", "in.npy/deeper/out.h5")
     assert "inside the output" in refused("convert", "in.npy", "o.zarr", "--scratch", "o.zarr/tmp")
-    assert "names no format" in refused("convert", "in.npy", "out.nii")
+    assert "names no format" in refused("convert", "in.npy", "out.czi")
     assert "--pyramid does not apply" in refused("convert", "in.npy", "out.h5", "--pyramid")
     assert "cannot hold uint64" in refused("convert", "in.npy", "out.mrc", "--dtype", "uint64")
     with (

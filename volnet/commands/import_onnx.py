@@ -64,16 +64,16 @@ class ImportOnnxOptions(Options):
     normalize: str | None = option(
         None,
         "How images were scaled in training. volume, section: to mean 0 and deviation 1. percentile: two of "
-        "them to 0..1. range: the extremes to -1..1. fixed: only by --mean and --std.",
+        "them to 0..1. range: the extremes to -1..1. fixed: only by --subtract and --divide.",
         choices=("volume", "section", "percentile", "range", "fixed", "none"),
     )
     percentiles: tuple[float, ...] | None = option(
         None, "For --normalize percentile. 0,100 are the extremes.", _interval, "LOW,HIGH"
     )
-    mean: tuple[float, ...] | None = option(
+    subtract: tuple[float, ...] | None = option(
         None, "Then subtract this, or one for each channel.", _numbers, "NUMBER[,...]"
     )
-    std: tuple[float, ...] | None = option(
+    divide: tuple[float, ...] | None = option(
         None, "Then divide by this, such as 255.", _numbers, "NUMBER[,...]"
     )
     clip: tuple[float, ...] | None = option(None, "Then hold the values within these.", _interval, "LOW,HIGH")
@@ -98,7 +98,7 @@ class ImportOnnxOptions(Options):
         "What turns the output into probabilities, if the net ends without it.",
         choices=("sigmoid", "softmax", "none"),
     )
-    node: str | None = option(None, "The one output to keep, where the net has several.", text, "NAME")
+    node: str | None = option(None, "The one output to keep, where the net has several.", str, "NAME")
     patch: Triple | None = option(
         None, "The size of the input in training.  [default: the file's]", _size(1), "Z,Y,X"
     )
@@ -114,8 +114,8 @@ class ImportOnnxOptions(Options):
         parse_voxel_size,
         "Z,Y,X",
     )
-    axes: str | None = option(None, "Of the net's input.  [default: nczyx, or ncyx]", _axes, "AXES")
-    tolerance: float | None = option(
+    axes: str | None = option(None, "Of the net's input.  [default: nczyx, or ncyx]", _axes, "ORDER")
+    max_difference: float | None = option(
         None, "How far the net may differ from ONNX Runtime.  [default: 1e-4]", number(float, 1e-9, 1e-2), "X"
     )
     overwrite: bool = OVERWRITE.field()
@@ -130,10 +130,10 @@ class ImportOnnxOptions(Options):
             raise InputError("--layout znn and --offsets both give the order of the channels. Leave one out.")
         if (self.normalize == "percentile") != bool(self.percentiles):
             raise InputError("--normalize percentile and --percentiles go together. Give both.")
-        if (self.normalize in (None, "none") and (self.mean or self.std or self.clip)) or (
-            self.normalize == "fixed" and not (self.mean or self.std or self.clip)
+        if (self.normalize in (None, "none") and (self.subtract or self.divide or self.clip)) or (
+            self.normalize == "fixed" and not (self.subtract or self.divide or self.clip)
         ):
-            raise InputError("A fixed scaling is --normalize fixed with --mean, --std or --clip. Give both.")
+            raise InputError("--normalize fixed goes with --subtract, --divide or --clip. Give both.")
 
     def facts(self, net: "OnnxNet") -> "Facts":
         from volnet.network.onnx_import.meaning import Meaning
@@ -148,7 +148,7 @@ class ImportOnnxOptions(Options):
         outputs = {self.node or net.outputs[0]: meaning} if self.node or meaning != Meaning() else {}
         flat = all("z" not in self.axes if self.axes else len(shape) == 4 for shape in net.inputs.values())
         scaling = self._normalization(flat)
-        return Facts(self.axes, scaling, outputs, self.patch, self.halo, self.voxel_size, self.tolerance)
+        return Facts(self.axes, scaling, outputs, self.patch, self.halo, self.voxel_size, self.max_difference)
 
     def _normalization(self, flat: bool) -> "Normalization | None":
         """A 2D net's pictures each had their own percentiles."""
@@ -158,7 +158,8 @@ class ImportOnnxOptions(Options):
 
         if not self.normalize:
             return None
-        keys = {key: value for key in ("percentiles", "mean", "std", "clip") if (value := getattr(self, key))}
+        flags = {"percentiles": "percentiles", "mean": "subtract", "std": "divide", "clip": "clip"}
+        keys = {key: value for key, flag in flags.items() if (value := getattr(self, flag))}
         keys |= {
             "per_section": flat and bool(self.percentiles),
             "dtype": self.trained_dtype and str(self.trained_dtype),
@@ -167,7 +168,7 @@ class ImportOnnxOptions(Options):
             return Normalization.model_validate({"method": self.normalize, **keys})
         except ValidationError as error:
             first = error.errors()[0]
-            flag = first["loc"][0] if first["loc"] else "normalize"
+            flag = flags.get(str(first["loc"][0]) if first["loc"] else "", "normalize")
             raise InputError(f"--{flag}: {first['msg'].removeprefix('Value error, ')}.") from None
 
 

@@ -67,7 +67,7 @@ def check(
             return found
     remedy = "If the net takes other sizes, give the one that it was trained at as --patch."
     if found < _MOST_BY_ROUNDING:
-        remedy = f"Rounding can do that with large logits. To accept it, give --tolerance {2 * found:.1g}."
+        remedy = f"Rounding can do that. To accept it, give --max-difference {2 * found:.1g}."
     raise InputError(
         f'{net.name} cannot be imported: on a random input of {given}, its output "{name}" differs from '
         f"ONNX Runtime's by {found:.2g}, and {tolerance:g} is allowed. {remedy}"
