@@ -16,6 +16,7 @@ import argparse
 import contextlib
 import json
 import math
+import shutil
 import statistics
 import subprocess
 import sys
@@ -96,6 +97,7 @@ def model_of(program):
 
 
 def warm_training(program, *words):
+    shutil.rmtree("warm", ignore_errors=True)
     run(program, *TRAIN, "--steps=2", "--set=train.validate_every=2", "--out=warm", *words)
 
 
@@ -109,6 +111,7 @@ def training_seconds(steps, *words):
 
 def train(args):
     def whole(program):
+        shutil.rmtree(model_of(program), ignore_errors=True)  # version 1's --overwrite keeps finished work
         done = run(program, *TRAIN, f"--steps={args.steps}", f"--out={model_of(program)}")
         validation = json.loads(done.printed)["validation"]
         print(f"  {program}: loss {validation['loss']:.4f}, VOI {validation['outputs']['output']['voi']:.3f}")
@@ -126,7 +129,9 @@ def predict(args):
 
     def in_two():
         steps = ("infer", old, name, "affinities.h5"), ("segment", "affinities.h5", "old.h5")
-        return sum(run(args.release, *words, "--overwrite").seconds for words in steps)
+        for words in steps:
+            Path(words[-1]).unlink(missing_ok=True)
+        return sum(run(args.release, *words).seconds for words in steps)
 
     def in_one():
         return run(VOLNET, "predict", new, name, "new.h5", "--overwrite").seconds
