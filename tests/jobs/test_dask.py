@@ -16,7 +16,7 @@ import h5py
 import numpy as np
 import pytest
 import zarr
-from ports import assert_only_keys_admit
+from ports import assert_only_keys_admit, listening
 from staged_job import CENTRED, VOLUME, centre, computed, die, die_once, fail, pause, wait_until
 
 from volnet import read_volume, write_volume
@@ -207,6 +207,7 @@ def test_a_lost_scheduler_ends_the_run_with_a_message_and_any_runner_finishes_it
 def test_local_workers_admit_nobody_and_end_quietly_on_ctrl_c():
     with paused_command("'o.h5', workers=2") as command:
         wait_until(lambda: Path("paused").exists() or command.poll() is not None)
+        wait_until(lambda: len(listening(command.pid)) >= 5)  # one worker can begin before the other listens
         assert {host for host, _ in assert_only_keys_admit(command.pid, 5)} == {"127.0.0.1"}
         os.killpg(command.pid, signal.SIGINT)
         said = command.communicate()[1]  # which waits for the workers too, since they hold the pipe

@@ -74,6 +74,12 @@ def takes_steps(process, folder):
     return process.poll() is None
 
 
+def running_command(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.cmdline()
+    return []
+
+
 def ending(process, code):
     """Its messages. They end only when every process that shares its stderr is gone."""
     messages = process.communicate(timeout=PATIENCE)[1]
@@ -110,7 +116,8 @@ def test_a_worker_that_cannot_start_ends_the_job(write_spec, cli, tmp_path, monk
 def test_a_killed_worker_ends_the_job_with_a_message(write_spec, start, tmp_path):
     first = start(write_spec(train=ENDLESS), "--workers", "2")
     assert takes_steps(first, tmp_path / "run"), first.stderr.read()
-    psutil.Process(first.pid).children()[0].kill()
+    children = psutil.Process(first.pid).children()  # another may be compiling kernels
+    next(each for each in children if "local_worker" in " ".join(running_command(each))).kill()
     messages = ending(first, 1)
     assert "Error: Worker 1 was ended by signal 9" in messages
     assert "Repeat the command to resume" in messages
