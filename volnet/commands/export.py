@@ -11,8 +11,6 @@ from volnet.errors import InputError, import_extra
 from volnet.files.output_file import OutputFile
 from volnet.options import OVERWRITE, Options, option, takes
 
-MOST_BYTES = 2**31 - 2**24  # a protobuf message ends at 2 GB
-
 log = logging.getLogger(__name__)
 
 
@@ -51,6 +49,7 @@ def export(model: str | os.PathLike[str], output: str | os.PathLike[str], *, opt
     import_extra("onnxscript", "export", "Exporting a model")
     from volnet.network.model import read_model
     from volnet.network.onnx_export import is_export, to_onnx
+    from volnet.network.onnx_import.reading import MOST_BYTES
     from volnet.zoo.writing import is_package_of, to_package
 
     path, suffixes = Path(output), (".onnx", ".zip")

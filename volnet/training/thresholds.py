@@ -24,7 +24,7 @@ from volnet.training.merging import LabelledGraph
 
 THRESHOLDS = tuple(step / 40 for step in range(1, 40))
 _BACKGROUNDS = tuple(step / 20 for step in range(1, 20))
-DENSE_SCORES = ("voi", "voi_split", "voi_merge", "adapted_rand_error")
+_DENSE_SCORES = ("voi", "voi_split", "voi_merge", "adapted_rand_error")
 # One merge can decide a small volume's score, so a threshold is scored with its neighbours within about this.
 _SMOOTHING = 0.05
 # A merge joins more of a large volume than of a small one, so of two close scores the higher cut is safer.
@@ -40,8 +40,7 @@ Curves = dict[str, np.ndarray]
 
 def chosen_method(voxel_size: Spacing | None, chosen: Mapping[str, Any]) -> Agglomerate:
     """The method with those of its options that are among the `chosen` values."""
-    options = {key: chosen[key] for key in chosen.keys() & Agglomerate.declared()}
-    return Agglomerate(voxel_size, **options)
+    return Agglomerate(voxel_size, **{key: chosen[key] for key in chosen.keys() & Agglomerate.declared()})
 
 
 def _doubt(levels: Sequence[float], usual: float, objects: float) -> np.ndarray:
@@ -84,7 +83,7 @@ def score_cuts(
                     overlap = count_overlap(fragments, truth, known=known, per_section=per_section)
                 assert cut.ids is not None
                 table = overlap.merged(cut.ids)
-            dense = {name: value for name, value in score(table).items() if name in DENSE_SCORES}
+            dense = {name: value for name, value in score(table).items() if name in _DENSE_SCORES}
             rows.append((object_scores(table) if method.background else {}) | dense)
     curves, found = {name: np.array([row[name] for row in rows]) for name in rows[0]}, cut.fragments
     if overlap is None or method.background or per_section:

@@ -107,8 +107,9 @@ class Package:
 
     def model(self, stated: Facts) -> Model:
         """What the user has `stated` overrules the package, once its test is passed."""
-        own = replace(self._facts(), tolerance=stated.tolerance)
-        self._reproduce(model := imported_model(self.net, own))
+        images = list(map(self._test_tensor, self.description.inputs))
+        own = replace(self._facts(images), tolerance=stated.tolerance)
+        self._reproduce(model := imported_model(self.net, own), images)
         if stated == Facts():
             return model
         outputs = {
@@ -118,33 +119,28 @@ class Package:
         given = {key: value for key, value in vars(replace(stated, outputs=outputs)).items() if value}
         return imported_model(self.net, replace(own, **given), check=False)
 
-    def _facts(self) -> Facts:
+    def _facts(self, images: list[np.ndarray]) -> Facts:
         if exported_facts(self.net).sizes:
             return Facts()  # volnet's own ONNX file says more, such as the thresholds and the repairs
         inputs, outputs = self.description.inputs, self.description.outputs
         if (len(inputs), len(outputs)) != (len(self.net.inputs), len(self.net.outputs)):
             raise InputError(f"{self.path} describes other inputs or outputs than its net has. {_BY_HAND}")
         halo = triple(axis.halo for axis in outputs[0].space)
-        shape = self._test_tensor(inputs[0]).shape[2:]
         return Facts(
             axes=inputs[0].letters,
-            normalization=self._normalization(),
+            normalization=self._normalization([image.shape[1] for image in images]),
             outputs={
                 name: Meaning(activation=self._activation(tensor))
                 for name, tensor in zip(self.net.outputs, outputs, strict=True)
             },
-            patch=triple(map(_patch_side, inputs[0].space, shape, halo)),
+            patch=triple(map(_patch_side, inputs[0].space, images[0].shape[2:], halo)),
             halo=halo if any(halo) else None,
             voxel_size=_voxel_size(inputs[0]),
         )
 
-    def _normalization(self) -> Normalization:
+    def _normalization(self, channels: list[int]) -> Normalization:
         try:
-            first, *others = (
-                from_steps(each, self._test_tensor(each).shape[1]) for each in self.description.inputs
-            )
-        except InputError:
-            raise
+            first, *others = map(from_steps, self.description.inputs, channels)
         except (ValueError, KeyError, TypeError) as error:
             raise InputError(f"{self.path}: volnet lacks its preprocessing ({error}). {_BY_HAND}") from None
         if any(other != first for other in others):
@@ -167,13 +163,13 @@ class Package:
             array = np.load(io.BytesIO(self.read(file.source, file.sha256)), allow_pickle=False)
             return in_volnet_order(array, tensor.letters)
 
-    def _reproduce(self, model: Model) -> None:
+    def _reproduce(self, model: Model, images: list[np.ndarray]) -> None:
         inputs, outputs = self.description.inputs, self.description.outputs
         # A 2D net's batch becomes the sections of one volume, and of a 3D net's the first is tried.
         flat = "z" not in inputs[0].letters
         given, expected = (
-            [(each.swapaxes(0, 2) if flat else each)[0] for each in map(self._test_tensor, tensors)]
-            for tensors in (inputs, outputs)
+            [(each.swapaxes(0, 2) if flat else each)[0] for each in arrays]
+            for arrays in (images, list(map(self._test_tensor, outputs)))
         )
         allowed, worst = self.description.tolerance, 0.0
         for tensor, ours, theirs in zip(outputs, run_example(model, given), expected, strict=True):
