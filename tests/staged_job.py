@@ -1,16 +1,21 @@
 """A job of three stages that needs no PyTorch: subtract a volume's mean, rounded down, from each voxel.
 
+`part_of` makes some of them steps of a named stage.
 `at` maps `(stage, task)` to something that happens there. Each computed task leaves a line in `computed`.
 """
 
+import contextlib
 import functools
 import os
 import signal
 import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
+from volnet import read_volume
 from volnet.files.recipe import Recipe
 from volnet.jobs.cluster import Cluster
 from volnet.jobs.runner import run_job
@@ -20,13 +25,20 @@ from volnet.volumes import WriteOptions, open_volume
 
 VOLUME = np.arange(5 * 6 * 7).reshape(5, 6, 7).astype(np.int16)
 CENTRED = VOLUME - VOLUME.sum() // VOLUME.size
+TWELVE = list(range(12))
 
 
-def centre(output, *, input="in.npy", block=(2, 3, 4), at=None, writing=None, revision=1, **cluster):
+def centre(
+    output, *, input="in.npy", block=(2, 3, 4), at=None, writing=None, revision=1, part_of=None, **cluster
+):
     opener = functools.partial(
         _open, input, output, block, at or {}, WriteOptions(**(writing or {})), revision
     )
-    return run_job(opener, Cluster(**cluster))
+    return run_job(functools.partial(_grouped, opener, part_of or {}), Cluster(**cluster))
+
+
+def _grouped(opener, part_of, job):
+    return [replace(stage, part_of=part_of.get(stage.name)) for stage in opener(job)]
 
 
 def _open(input, name, block, at, options, revision, job):
@@ -117,3 +129,21 @@ def pause():
 
 def fail():
     raise OSError(28, "full")
+
+
+def assert_finished(name, expected=CENTRED):
+    np.testing.assert_array_equal(read_volume(name), expected)
+    assert not list(Path().glob("*.partial*"))
+
+
+@contextlib.contextmanager
+def paused(name, task, **options):
+    """A run that stands at a task until the block ends."""
+    with ThreadPoolExecutor(1) as pool:
+        running = pool.submit(centre, name, at={task: pause}, **options)
+        try:
+            wait_until(lambda: Path("paused").exists() or running.done())
+            yield running
+        finally:
+            Path("go").touch()
+        running.result()

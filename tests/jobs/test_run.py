@@ -9,7 +9,7 @@ from volnet.jobs import runner
 from volnet.jobs.executors.local import run_stage
 from volnet.jobs.job import Job
 from volnet.jobs.ledger import Ledger
-from volnet.jobs.stages import block_stage
+from volnet.jobs.stages import Stage, block_stage
 from volnet.jobs.tiling import Tiling
 from volnet.progress import silent
 
@@ -51,7 +51,7 @@ class Disk:
 def ledger_of(folder):
     ledger = Ledger(folder).read_done()
     if ledger.plan is None:
-        ledger.store({}, {"copy": 6})
+        ledger.store({}, [Stage("copy", "Copying", 6)])
     return ledger
 
 
@@ -94,7 +94,7 @@ def test_an_interrupt_keeps_every_block_that_was_computed(tmp_path):
 def test_a_line_torn_by_a_kill_costs_only_its_own_blocks(tmp_path):
     ledger = ledger_of(tmp_path)
     ledger.record("copy", [0, 1])
-    ledger.record("copy", [2, 30])
+    ledger.record("copy", [2, 3])
     (log,) = tmp_path.glob("done-*")
     log.write_bytes(log.read_bytes()[:-4])
     ledger_of(tmp_path).record("copy", [5])

@@ -1,6 +1,5 @@
 """Shards, stages and dry runs, which need no scheduler."""
 
-import contextlib
 import json
 import random
 import shutil
@@ -10,34 +9,15 @@ from pathlib import Path
 import numpy as np
 import pytest
 import zarr
-from staged_job import CENTRED, VOLUME, centre, computed, fail, pause, wait_until
+from staged_job import TWELVE, VOLUME, assert_finished, centre, computed, fail, paused
 
-from volnet import read_volume, write_volume
+from volnet import write_volume
 from volnet.errors import InputError, VolnetError
 from volnet.jobs.cluster import Cluster
 from volnet.jobs.job import Job
 from volnet.progress import silent
 
 STAGES = ("sum", "mean", "subtract")
-TWELVE = list(range(12))
-
-
-def assert_finished(name):
-    np.testing.assert_array_equal(read_volume(name), CENTRED)
-    assert not list(Path().glob("*.partial*"))
-
-
-@contextlib.contextmanager
-def paused(name, task, **options):
-    """A run that stands at a task until the block ends."""
-    with ThreadPoolExecutor(1) as pool:
-        running = pool.submit(centre, name, at={task: pause}, **options)
-        try:
-            wait_until(lambda: Path("paused").exists() or running.done())
-            yield running
-        finally:
-            Path("go").touch()
-        running.result()
 
 
 @pytest.mark.parametrize(

@@ -88,3 +88,19 @@ def is_held(path: Path) -> bool:
             return False
     except BusyError:
         return True
+
+
+def is_locked(path: Path) -> bool:
+    """As `is_held`, for those who watch or wait: many may ask at once, with no right to write."""
+    if sys.platform == "win32" or not _has_locks(path.parent):
+        return path.exists() and is_held(path)
+    import fcntl
+
+    try:
+        with path.open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    except FileNotFoundError:
+        pass
+    return False

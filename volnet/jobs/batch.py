@@ -42,6 +42,8 @@ def run_batch(opener: ItemOpener, items: Sequence[Item], cluster: Cluster, progr
     """Say what became of each input. If any failed, raise an error that names them, with that `report`."""
     if cluster.stage:
         raise InputError("--stage is for one volume. In a batch, each input goes through all stages.")
+    if cluster.steal:
+        raise InputError("--steal is for one volume. In a batch, each shard has its own inputs.")
     shard, shards = cluster.share
     items = items[shard::shards]
     workers, reports = max(min(cluster.workers or 1, len(items)), 1), dict[int, Report]()

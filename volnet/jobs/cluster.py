@@ -44,12 +44,18 @@ class Cluster(Options):
         text,
         "NAME",
     )
+    steal: bool = option(
+        False,
+        "With --shard: take any task that no other shard has, and stay until the job or --stage is done.",
+    )
     dry_run: bool = option(False, "Show the blocks, disk, memory and hours, and write nothing.")
 
     def check(self) -> None:
         given = [f"--{key}" for key in ("workers", "scheduler", "shard") if getattr(self, key) is not None]
         if len(given) > 1:
             raise InputError(f"{' and '.join(given)} each say who does the work. Give only one of them.")
+        if self.steal and self.shard is None:
+            raise InputError("--steal is for shards. Give --shard too, or leave it out.")
 
     @property
     def share(self) -> tuple[int, int]:

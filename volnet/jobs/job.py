@@ -10,7 +10,7 @@ import functools
 import math
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Generator, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
@@ -76,8 +76,9 @@ class Job(contextlib.ExitStack):
                 "without --overwrite."
             )
         # The stages of one run may all carry --overwrite. Only the first starts again.
-        if output.anew and self.cluster.stage in list(Ledger(output.state_folder).counts)[1:]:
-            output.anew = False
+        if output.anew and self.cluster.stage:
+            stages = list(dict.fromkeys(Ledger(output.state_folder).groups.values()))
+            output.anew = self.cluster.stage not in stages[1:]
         if not self.dry_run:
             self._open(output)
         elif not output.decide(read_partial(output.folder)) and not output.finished:
@@ -101,10 +102,17 @@ class Job(contextlib.ExitStack):
     def preload(self, *modules: str) -> None:
         """Say that there is work, for which local workers can import these while this process plans."""
 
-    def plan(self, decide: Callable[[], dict[str, Any]]) -> dict[str, Any]:
-        """The stored plan, or else that of `decide`. Either way it has been through JSON."""
-        if self.ledger.plan is not None and self._may_follow and self._follows():
-            return self.ledger.plan
+    def plan(
+        self, decide: Callable[[], dict[str, Any]], usable: Callable[[dict[str, Any]], bool] = lambda _: True
+    ) -> dict[str, Any]:
+        """The stored plan if it is `usable`, or else that of `decide`. Either has been through JSON."""
+        if (
+            (stored := self.ledger.plan) is not None
+            and self._may_follow
+            and self._follows()
+            and usable(stored)
+        ):
+            return stored
         self._new_plan = plan = plain(decide())
         return plan
 
@@ -138,6 +146,14 @@ class Job(contextlib.ExitStack):
         with self.pending[0].guard(), saving(self.folder / name) as file:
             yield file
 
+    def delete(self, name: str) -> None:
+        """Remove a file or a subfolder of `folder`, if it is there. Only earlier stages may have read it."""
+        with self.pending[0].guard() if self.pending else contextlib.nullcontext():
+            if (path := self.folder / name).is_dir():
+                shutil.rmtree(path, ignore_errors=True)
+            else:
+                path.unlink(missing_ok=True)
+
     def notes(self, offered: Mapping[str, Any] | None = None) -> dict[str, Any]:
         """What every process must compute with. The first to offer any decides it."""
         with self.pending[0].guard():
@@ -165,15 +181,25 @@ class Job(contextlib.ExitStack):
         """Entered while tasks run."""
         return contextlib.nullcontext()
 
-    def run_tasks(self, stage: Stage, todo: Sequence[int], computed: Tell, written: Tell) -> None:
+    def share(self, stage: Stage) -> range:
+        """The tasks that this process answers for."""
+        return range(stage.count)
+
+    def portions(self, stage: Stage) -> Generator[Collection[int]]:
+        """The tasks of its share that are missing. Each portion is recorded before the next is asked for."""
+        yield self.ledger.done[stage.name].missing(self.share(stage))
+
+    def run_tasks(self, stage: Stage, todo: Collection[int], computed: Tell, written: Tell) -> None:
         run_tasks(stage, todo, computed, written)
 
     def adopt(self, stages: Sequence[Stage]) -> None:
         """Store the plan, if it is new, now that its stages are known."""
         if self._new_plan is None and self.ledger.plan is not None:
+            if not self.ledger.has_steps(stages):
+                self.ledger.change_steps(stages)
             return
         # The ledger forgets first, so that a kill leaves no task marked as done whose files are gone.
-        self.ledger.store(self._new_plan or {}, {stage.name: stage.count for stage in stages})
+        self.ledger.store(self._new_plan or {}, stages)
         for output in self.pending:
             for name in (BLOCK_FILES, self.folder.name):
                 shutil.rmtree(output.writer.scratch / name, ignore_errors=True)
@@ -182,7 +208,7 @@ class Job(contextlib.ExitStack):
     def record(self, stage: str, tasks: Sequence[int]) -> None:
         """Make what is written durable, and mark `tasks` as done. Even none binds later runs to the plan."""
         for output in self.pending:
-            output.flush(self.ledger.share_done(len(tasks)))
+            output.flush(self.ledger.share_done(stage, len(tasks)))
         self.ledger.record(stage, tasks)
 
     def finish(self, stages: Sequence[Stage]) -> None:

@@ -226,8 +226,9 @@ class StagedOutput(Output):
     def flush(self, share: float) -> None:
         """Sync, and note that `share` of the job is done. From then on the work is kept, whatever ends it."""
         self.sync()
-        self.partial.begun, self.partial.share_done = True, share
-        self.partial.save()
+        if not self.partial.begun or int(100 * share) != int(100 * self.partial.share_done):
+            self.partial.begun, self.partial.share_done = True, share
+            self.partial.save()
 
     def commit(self, progress: Progress = silent) -> None:
         """Make the output whole, and put it under its name. No other process is writing it."""

@@ -2,8 +2,8 @@
 
 import contextlib
 import functools
+import itertools
 import logging
-import math
 import signal
 import time
 from collections.abc import Callable, Sequence
@@ -13,6 +13,7 @@ from volnet.errors import InputError, Interrupted, did_you_mean, import_extra
 from volnet.jobs.cluster import ALONE, PLAN, Cluster
 from volnet.jobs.executors.local import run_stage
 from volnet.jobs.executors.shard import ShardJob
+from volnet.jobs.forecast import forecast
 from volnet.jobs.job import Job, Opener
 from volnet.jobs.stages import Stage
 from volnet.progress import Progress, silent
@@ -41,12 +42,12 @@ def begin_job(opener: Opener, cluster: Cluster, progress: Progress) -> Callable[
     with contextlib.ExitStack() as holding:
         job = holding.enter_context(kind(cluster, progress))
         stages = job.open(opener)
-        names = [PLAN, *(stage.name for stage in stages)]
+        names = [PLAN, *dict.fromkeys(stage.group for stage in stages)]
         if not job.finished and cluster.stage and cluster.stage not in names:
             raise InputError(f'This job has no stage "{cluster.stage}". {did_you_mean(cluster.stage, names)}')
         report: dict[str, Any] = {"next_stage": None, "stages": []}
         if job.dry_run:
-            report = _forecast(job, stages)
+            report = forecast(job, stages)
         elif _is_one_task(job, stages):
             stage = stages[0]
             run_stage(stage)
@@ -62,6 +63,8 @@ def begin_job(opener: Opener, cluster: Cluster, progress: Progress) -> Callable[
             with job.working():
                 for stage in _chosen(job, stages):
                     run_share(job, stage)
+                    if job.ledger.left(stage.name):  # to other shards
+                        break
             job.finish(stages)
             report = job.ledger.summary()
             _say_what_is_left(job)
@@ -86,10 +89,9 @@ def _is_one_task(job: Job, stages: Sequence[Stage]) -> bool:
 
 def run_share(job: Job, stage: Stage) -> None:
     """Do the missing tasks of this job's share. However that ends, those written are recorded."""
-    ledger, (shard, shards) = job.ledger, job.cluster.share
-    own = range(stage.count)[shard::shards]  # neighbours go to different shards, which spreads empty parts
-    todo = [index for index in own if index not in ledger.done[stage.name]]
-    skipped = len(own) - len(todo)
+    ledger, own = job.ledger, job.share(stage)
+    done = ledger.done[stage.name]
+    skipped = len(own) - len(done.missing(own))
     written: list[int] = []
     recorded_at = -SECONDS_BETWEEN_RECORDS
 
@@ -105,20 +107,27 @@ def run_share(job: Job, stage: Stage) -> None:
         if time.monotonic() - recorded_at >= SECONDS_BETWEEN_RECORDS:
             record()
 
-    if todo and skipped:
+    def show(before: int, computed: int) -> None:
+        stage.show(job.progress, before + computed, len(own))
+
+    if 0 < skipped < len(own):
         log.info("Resuming: %d of %d %ss are finished already.", skipped, len(own), stage.unit)
     try:
-        job.run_tasks(stage, todo, lambda count: stage.show(job.progress, skipped + count, len(own)), add)
-        # Even an empty share is recorded, since it would not be empty under every plan.
-        if written or not ledger.begun:
-            record()
+        with contextlib.closing(job.portions(stage)) as portions:
+            for todo in portions:
+                before = len(done) if len(own) == stage.count else skipped
+                job.run_tasks(stage, todo, functools.partial(show, before), add)
+                # Even an empty share is recorded, since it would not be empty under every plan.
+                if written or not ledger.begun:
+                    with stage.naming("record", written[-1]) if written else contextlib.nullcontext():
+                        record()
     except BaseException as error:
         with contextlib.suppress(Exception):  # the first failure is the one to report
             if written:
                 record()
         if not isinstance(error, KeyboardInterrupt):
             raise
-        kept = f"{len(ledger.done[stage.name])} of {stage.count} {stage.unit}s are"
+        kept = f"{len(done)} of {stage.count} {stage.unit}s are"
         raise Interrupted(
             error.signal if isinstance(error, Interrupted) else signal.SIGINT,
             f"Interrupted. {'The earlier stages are' if stage.is_reduce else kept} kept; "
@@ -127,17 +136,17 @@ def run_share(job: Job, stage: Stage) -> None:
 
 
 def _chosen(job: Job, stages: Sequence[Stage]) -> Sequence[Stage]:
-    """The stages to run. A shard cannot wait for the others, so it takes one: the next, unless told."""
-    cluster, names, first = job.cluster, [stage.name for stage in stages], job.ledger.next_stage
-    left = [] if first is None else stages[names.index(first) :]
-    if cluster.stage is None:
-        return left if cluster.shard is None else left[:1]
-    if cluster.stage in [stage.name for stage in left[1:]]:
+    """The steps to run. A shard that may not wait for the others takes one stage: the next, unless told."""
+    cluster, ledger = job.cluster, job.ledger
+    left = list(itertools.dropwhile(lambda stage: stage.name != ledger.next_step, stages))
+    if cluster.stage is None and (cluster.shard is None or cluster.steal):
+        return left
+    if cluster.stage != ledger.next_stage and cluster.stage in [stage.group for stage in left]:
         raise InputError(
-            f'The stage "{cluster.stage}" cannot start, because {job.ledger.lacking()}. '
-            f"Run --stage {first} first{', with every shard' if cluster.shard is not None else ''}."
+            f'The stage "{cluster.stage}" cannot start, because {ledger.lacking()}. '
+            f"Run --stage {ledger.next_stage} first{', with every shard' if cluster.shard else ''}."
         )
-    return [stage for stage in left if stage.name == cluster.stage]
+    return [stage for stage in left if stage.group == (cluster.stage or ledger.next_stage)]
 
 
 def _say_what_is_left(job: Job) -> None:
@@ -149,28 +158,3 @@ def _say_what_is_left(job: Job) -> None:
         log.info("%s. %s is unfinished: %s.", done, job.pending[0].name, job.ledger.lacking())
     else:
         log.info("Every share is done. The last shard that is still running will finish the output.")
-
-
-def _forecast(job: Job, stages: Sequence[Stage]) -> dict[str, Any]:
-    """Sizes are in bytes, before compression. `hours` is for the tasks that are left, on `workers`."""
-    rows: list[dict[str, Any]] = []
-    sizes = [output.size(stages[-1].count) for output in job.pending]
-    for stage in stages:
-        cost = stage.cost()
-        done = 0 if job.planned_here else len(job.ledger.done.get(stage.name, ()))
-        rounds = math.ceil((stage.count - done) / job.workers)
-        block = list(stage.box(0).shape) if stage.box and stage.count else None
-        hours = float(cost.seconds) * rounds / max(stage.count, 1) / 3600
-        progress = {"name": stage.name, "tasks": stage.count, "done": done}
-        rows.append(progress | {"block": block, "memory": int(cost.memory), "hours": hours})
-        sizes.append((cost.disk, cost.files))
-    return {
-        "next_stage": next((row["name"] for row in rows if row["done"] < row["tasks"]), None),
-        "stages": rows,
-        "workers": job.workers,
-        "memory": max((row["memory"] for row in rows), default=0),
-        "hours": job.seconds_to_plan / 3600 + sum(row["hours"] for row in rows),
-        "hours_to_plan": job.seconds_to_plan / 3600,
-        "disk": int(sum(size for size, _ in sizes)),
-        "files": int(sum(count for _, count in sizes)),
-    }

@@ -28,9 +28,12 @@ class Cost:
 class Stage:
     """Task `i` is `write(i, compute(i, read(i)))`. Tasks may be repeated, in any order and on any machine.
 
-    `name` is for `--stage`, and `title` for the progress bar. `compute` always runs in one thread, and
+    `name` is unique, and `title` is for the progress bar. `compute` always runs in one thread, and
     `read` and `write` in others. `box` says where a task lies. `after` runs in the process that finishes the
     job, just before the outputs are put in place. `unit` is what messages call a task.
+
+    Consecutive stages may be steps of one that users know: they are `part_of` it, and one of them may bear
+    its name instead. `seconds` guesses what all the tasks take on one core, for the share that is done.
     """
 
     name: str
@@ -43,6 +46,13 @@ class Stage:
     cost: Callable[[], Cost] = Cost
     after: Callable[[], None] = lambda: None
     unit: str = "block"
+    part_of: str | None = None
+    seconds: float = 0.0
+
+    @property
+    def group(self) -> str:
+        """The name that `--stage` and reports know it by."""
+        return self.part_of or self.name
 
     @property
     def is_reduce(self) -> bool:
@@ -87,6 +97,8 @@ def block_stage(
     write: Callable[[Box, Any], None],
     compute: Callable[[Box, Any], Any] = lambda box, data: data,
     cost: Callable[[], Cost] = Cost,
+    part_of: str | None = None,
+    seconds: float = 0.0,
 ) -> Stage:
     """A stage with a task for each block: `write(box, compute(box, read(box)))`."""
     return Stage(
@@ -98,4 +110,6 @@ def block_stage(
         write=lambda index, result: write(tiling[index], result),
         box=tiling.__getitem__,
         cost=cost,
+        part_of=part_of,
+        seconds=seconds,
     )

@@ -3,6 +3,7 @@
     <id>.shard    locked by a shard while it runs
     <id>.run      says whose workers may write
     <id>.write    locked by a worker while it writes
+    <id>.claim    locked by the shard that does some tasks, which the id names
 
 A worker may outlive the command that it works for. It locks its `.write` and then looks for the `.run`,
 while the next command deletes the `.run` and then waits for every `.write`. So a late block never lands
@@ -28,6 +29,10 @@ def shard_lock(folder: Path) -> contextlib.AbstractContextManager[None]:
     """Count this process among the running shards of the job in `folder`."""
     (folder / _LOCKS).mkdir(exist_ok=True)
     return exclusive(_new(folder, "shard"), folder, wait=True)
+
+
+def claim_lock(folder: Path, step: int, portion: int) -> Path:
+    return folder / _LOCKS / f"{step}-{portion}.claim"
 
 
 def running_shard(folder: Path) -> Path | None:

@@ -15,8 +15,7 @@ import sys
 import tempfile
 import time
 import uuid
-from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from concurrent.futures import CancelledError
 from multiprocessing import forkserver, resource_tracker
 from pathlib import Path
@@ -30,7 +29,8 @@ from volnet.errors import InputError, VolnetError
 from volnet.files.keys import ensure_key, key_path
 from volnet.jobs import writers
 from volnet.jobs.cluster import PLAN
-from volnet.jobs.executors.dask_worker import TASKS_AT_ONCE, JobSpec, close_job, run_task
+from volnet.jobs.executors.batches import Batches
+from volnet.jobs.executors.dask_worker import TASKS_AT_ONCE, JobSpec, Outcome, close_job, run_batch
 from volnet.jobs.executors.local import Tell
 from volnet.jobs.job import Job, Opener
 from volnet.jobs.stages import Stage
@@ -84,7 +84,7 @@ class DaskJob(Job):
         if starts_workers and _START_METHOD == "forkserver":
             # It takes most of the time of importing TensorStore, which itself must not be forked.
             slow = sys.modules.keys() & {"ml_dtypes"}
-            forkserver.set_forkserver_preload([run_task.__module__, *modules, *slow])
+            forkserver.set_forkserver_preload([run_batch.__module__, *modules, *slow])
             with _blocking_sigint():
                 forkserver.ensure_running()  # which does not wait for it
 
@@ -107,36 +107,37 @@ class DaskJob(Job):
                 run, limit = self._spec.run, SECONDS_TO_CONNECT
                 client.run(close_job, run, wait=not error, on_error="ignore", callback_timeout=limit)
 
-    def run_tasks(self, stage: Stage, todo: Sequence[int], computed: Tell, written: Tell) -> None:
+    def run_tasks(self, stage: Stage, todo: Collection[int], computed: Tell, written: Tell) -> None:
         if stage.is_reduce or not todo:
             return super().run_tasks(stage, todo, computed, written)
         computed(0)
         self._client = self._client or start_workers(self.workers, self._run)
-        for count, index in enumerate(self._completed(self._client, stage, deque(todo)), 1):
+        for count, index in enumerate(self._completed(self._client, stage, Batches(todo)), 1):
             with stage.naming("record", index):
                 written(index)
             computed(count)
 
-    def _completed(self, client: Client, stage: Stage, waiting: deque[int]) -> Iterator[int]:
-        """Each task as it ends. Only a few for each worker are submitted at a time."""
-        running: dict[Future, int] = {}
+    def _completed(self, client: Client, stage: Stage, waiting: Batches) -> Iterator[int]:
+        """Each task as it ends. Only a few batches for each worker are submitted at a time."""
+        running: dict[Future, list[int]] = {}
         ended, failure, polled = queue.SimpleQueue[Future](), None, -_POLL_SECONDS
         try:
-            while waiting or running:
+            while running or (
+                waiting and not failure
+            ):  # what is under way at a failure still ends, and is kept
                 if time.monotonic() - polled >= _POLL_SECONDS:
-                    window, polled = (TASKS_AT_ONCE + 1) * self._count_workers(client), time.monotonic()
-                while waiting and len(running) < window:
-                    key = f"volnet-{stage.name}-{self._spec.run}{waiting[0]:08x}"
-                    future = client.submit(run_task, self._spec, stage.name, waiting[0], key=key)
-                    running[future] = waiting.popleft()
+                    workers, polled = self._count_workers(client), time.monotonic()
+                while not failure and (batch := waiting.take(workers, len(running))):
+                    key = f"volnet-{stage.name}-{uuid.uuid4().hex}"
+                    future = client.submit(run_batch, self._spec, stage.name, batch, key=key)
+                    running[future] = batch
                     future.add_done_callback(ended.put)
                 with contextlib.suppress(queue.Empty):
-                    index = running.pop(future := ended.get(timeout=_POLL_SECONDS))
-                    if error := self._error_of(future, stage, index):
-                        failure = failure or error
-                        waiting.clear()  # what is under way still ends, and is kept
-                    else:
-                        yield index
+                    batch = running.pop(future := ended.get(timeout=_POLL_SECONDS))
+                    outcome = self._outcome(future, stage, batch)
+                    failure = failure or outcome.error
+                    waiting.ended(batch, outcome.done, outcome.seconds)
+                    yield from batch[: outcome.done]
         except Exception as lost:
             if client.status == "running" and not isinstance(lost, OSError | CancelledError):
                 raise
@@ -157,21 +158,24 @@ class DaskJob(Job):
         self._had_workers = present > 0
         return max(present, 1)
 
-    def _error_of(self, future: Future, stage: Stage, index: int) -> VolnetError | None:
+    def _outcome(self, future: Future, stage: Stage, batch: Sequence[int]) -> Outcome:
         try:
             return future.result()
         except KilledWorker as error:
-            return VolnetError(
-                f"{error.allowed_failures + 1} workers died at {stage.task_name(index)}, perhaps for lack "
-                "of memory. Give them more, or delete the unfinished output and give a smaller --memory."
+            later = f" or one of the {len(batch) - 1} after it" * (len(batch) > 1)
+            message = (
+                f"{error.allowed_failures + 1} workers died at {stage.task_name(batch[0])}{later}, "
+                "perhaps for lack of memory. Give them more, or delete the unfinished output and give a "
+                "smaller --memory."
             )
         except (ImportError, RuntimeError) as error:
             if not (isinstance(error, ImportError) or "deserializ" in str(error)):
                 raise
-            return VolnetError(
+            message = (
                 f"The cluster at {self.cluster.scheduler} cannot load the job. "
                 f"Install volnet {__version__} where its scheduler and its workers run."
             )
+        return Outcome(error=VolnetError(message))
 
 
 def _join(address: str) -> Client:

@@ -11,6 +11,7 @@ import logging
 import pickle
 import socket
 import threading
+import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -27,6 +28,8 @@ from volnet.jobs.output import StagedOutput
 from volnet.machine import usable_cores
 
 TASKS_AT_ONCE = 2
+SECONDS_FOR_A_BATCH = 1.0
+"""A worker gives back what it has not begun by then, since quick tasks may be followed by slow ones."""
 
 _computing = ThreadPoolExecutor(1, "volnet-compute")
 _opening, _slots = threading.RLock(), threading.Semaphore(TASKS_AT_ONCE)
@@ -45,6 +48,15 @@ class JobSpec:
     directory: Path
     finished: Sequence[bool]
     version: str
+
+
+@dataclass
+class Outcome:
+    """The first `done` tasks of a batch are durable. An `error` is returned, or it would reach every log."""
+
+    done: int = 0
+    seconds: float = 0.0
+    error: VolnetError | None = None
 
 
 class _WorkerJob(Job):
@@ -88,7 +100,7 @@ class _WorkerJob(Job):
         return super().threads(given) or min(self.cores, usable_cores())
 
 
-def _do(spec: JobSpec, name: str, index: int, cores: int) -> None:
+def _do(spec: JobSpec, name: str, batch: Sequence[int], cores: int, outcome: Outcome) -> None:
     with _opening:
         if spec.run not in _open_jobs:
             for run in list(_open_jobs):
@@ -96,13 +108,23 @@ def _do(spec: JobSpec, name: str, index: int, cores: int) -> None:
             _open_jobs[spec.run] = _computing.submit(_WorkerJob, spec, cores).result()
         job = _open_jobs[spec.run]
         _slots.acquire()
+    started, written = time.monotonic(), 0
     try:
         stage = job.stages[name]
-        result = _computing.submit(stage.call, "compute", index, stage.call("read", index)).result()
-        with stage.naming("write", index):
-            stage.write(index, result)
-            for output in job.pending:
-                output.sync()
+        try:
+            for index in batch:
+                result = _computing.submit(stage.call, "compute", index, stage.call("read", index)).result()
+                stage.call("write", index, result)
+                del result
+                written += 1
+                if time.monotonic() - started > SECONDS_FOR_A_BATCH:
+                    break
+        finally:
+            if written:
+                with stage.naming("write", batch[written - 1]):
+                    for output in job.pending:
+                        output.sync()
+                outcome.done, outcome.seconds = written, time.monotonic() - started
     finally:
         _slots.release()
 
@@ -118,19 +140,18 @@ def _close(run: str) -> None:
             _computing.submit(job.close).result()
 
 
-def run_task(spec: JobSpec, stage: str, index: int) -> VolnetError | None:
-    """An error with a message for the user is returned. Raised, it would reach every log with a traceback."""
-    worker = get_worker()
+def run_batch(spec: JobSpec, stage: str, batch: Sequence[int]) -> Outcome:
+    worker, outcome = get_worker(), Outcome()
     where = "" if spec.cluster.workers else f"Worker {worker.address} on {socket.gethostname()}: "
     try:
-        _do(spec, stage, index, worker.state.nthreads)
+        _do(spec, stage, batch, worker.state.nthreads, outcome)
     except VolnetError as error:
-        return (InputError if isinstance(error, InputError) else VolnetError)(f"{where}{error}")
+        outcome.error = (InputError if isinstance(error, InputError) else VolnetError)(f"{where}{error}")
     except MemoryError:
-        return VolnetError(f"{where}out of memory. Start again with a smaller --memory or --block.")
+        outcome.error = VolnetError(f"{where}out of memory. Start again with a smaller --memory or --block.")
     except OSError as error:  # while opening, since a task's own failures are named
-        return VolnetError(f"{where}{cause_of(error)}. Every machine must see the same files.")
-    return None
+        outcome.error = VolnetError(f"{where}{cause_of(error)}. Every machine must see the same files.")
+    return outcome
 
 
 async def close_job(run: str) -> None:

@@ -7,7 +7,8 @@
 So at most two blocks of input and two of output are in memory at once.
 """
 
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Collection
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -22,7 +23,9 @@ def run_stage(stage: Stage, progress: Progress = silent) -> None:
     run_tasks(stage, range(stage.count), lambda done: stage.show(progress, done, stage.count))
 
 
-def run_tasks(stage: Stage, todo: Sequence[int], computed: Tell, written: Tell = lambda index: None) -> None:
+def run_tasks(
+    stage: Stage, todo: Collection[int], computed: Tell, written: Tell = lambda index: None
+) -> None:
     """`computed` is told how many tasks are, and `written` which one is, in the writer's thread."""
 
     def write(index: int, result: Any) -> None:
@@ -37,12 +40,12 @@ def run_tasks(stage: Stage, todo: Sequence[int], computed: Tell, written: Tell =
             computed(1)
         return
     with ThreadPoolExecutor(1, "volnet-read") as reading, ThreadPoolExecutor(1, "volnet-write") as writing:
-        ahead = reading.submit(stage.call, "read", todo[0])
+        ahead = reading.submit(stage.call, "read", next(iter(todo)))
         behind: Future[None] | None = None
-        for position, index in enumerate(todo):
+        for position, (index, following) in enumerate(itertools.pairwise(itertools.chain(todo, [-1]))):
             data = ahead.result()
-            if position + 1 < len(todo):
-                ahead = reading.submit(stage.call, "read", todo[position + 1])
+            if following >= 0:
+                ahead = reading.submit(stage.call, "read", following)
             result = stage.call("compute", index, data)
             if behind:
                 behind.result()

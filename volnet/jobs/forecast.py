@@ -1,0 +1,43 @@
+"""What a dry run says of a job."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from volnet.jobs.job import Job
+from volnet.jobs.stages import Cost, Stage
+
+
+def forecast(job: Job, stages: Sequence[Stage]) -> dict[str, Any]:
+    """Sizes are in bytes, before compression. `hours` is for the tasks that are left, on `workers`."""
+    costed = [(stage, stage.cost()) for stage in stages]
+    rows = [_row(job, list(steps)) for _, steps in itertools.groupby(costed, lambda pair: pair[0].group)]
+    blocks = next((stage.count for stage in reversed(stages) if stage.box), 1)
+    sizes = [output.size(blocks) for output in job.pending] + [(cost.disk, cost.files) for _, cost in costed]
+    return {
+        "next_stage": next((row["name"] for row in rows if row["done"] < row["tasks"]), None),
+        "stages": rows,
+        "workers": job.workers,
+        "memory": max((row["memory"] for row in rows), default=0),
+        "hours": job.seconds_to_plan / 3600 + sum(row["hours"] for row in rows),
+        "hours_to_plan": job.seconds_to_plan / 3600,
+        "disk": int(sum(size for size, _ in sizes)),
+        "files": int(sum(count for _, count in sizes)),
+    }
+
+
+def _row(job: Job, steps: Sequence[tuple[Stage, Cost]]) -> dict[str, Any]:
+    """A stage's steps taken together."""
+    name = steps[0][0].group
+    row: dict[str, Any] = {"name": name, "tasks": 0, "done": 0, "block": None, "memory": 0, "hours": 0.0}
+    for step, cost in steps:
+        done = 0 if job.planned_here else min(len(job.ledger.done.get(step.name, ())), step.count)
+        rounds = math.ceil((step.count - done) / job.workers)
+        row["tasks"] += step.count
+        row["done"] += done
+        row["memory"] = max(row["memory"], int(cost.memory))
+        row["hours"] += float(cost.seconds) * rounds / max(step.count, 1) / 3600
+        if step.name == name and step.box and step.count:
+            row["block"] = list(step.box(0).shape)
+    return row
