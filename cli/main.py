@@ -24,6 +24,7 @@ COMMANDS = {
     "infer": "Run the net over a volume of any size.",
     "segment": "Turn affinities into labels.",
     "evaluate": "Score labels or affinities against true labels.",
+    "proofread": "Answer questions about doubtful places, and correct the labels.",
     "measure": "Write a table of the objects' sizes, shapes and intensities.",
     "mesh": "Write a closed surface for each object.",
     "skeletonize": "Write centre lines with radii for each object.",

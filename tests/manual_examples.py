@@ -47,6 +47,7 @@ def check_usage(words):
 
 def can_run(words):
     serves = words[0] == "view" and "--png" not in words
+    serves |= words[0] == "proofread" and not {"--list", "--out", "--webknossos"} & set(words)
     slow = words[0] in ("demo", "bench")  # each has a test of its own
     return not (serves or slow or re.search(r"--scheduler|\$|://", " ".join(words)))
 
@@ -62,7 +63,8 @@ def scaled_down(words, flags):
     if words[0] == "train" and "--steps 0" not in " ".join(words):
         patch = "1,4,4" if "vd2d" in " ".join(words) else "8"
         small += ["--steps", "1", "--set", f"train.patch={patch}", "--set", "data.holdout=0"]
-    if "--overwrite" in flags and "--shard" not in words:  # a page may show several ways to make one file
+    writes = words[0] != "proofread" or {"--out", "--webknossos"} & set(words)
+    if "--overwrite" in flags and "--shard" not in words and writes:  # a page may make one file twice
         small.append("--overwrite")
     return small + ["--engine", "direct"] * ("--engine" in flags)
 

@@ -17,6 +17,7 @@ ROOT = Path(__file__).resolve().parents[1]
 ROWS = [
     {"commands"},
     {"training", "zoo"},
+    {"proofreading"},
     {"inference", "report"},
     {"metrics"},
     {"objects"},

@@ -31,6 +31,7 @@ _COMMANDS = (
     "measure",
     "mesh",
     "predict",
+    "proofread",
     "segment",
     "skeletonize",
     "train",
