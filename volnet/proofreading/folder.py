@@ -42,7 +42,8 @@ def content_digest(affinities: Volume) -> str:
 class Record:
     """`options` are those of `segment` that the user gave, and `threshold` and `favour` what it merged with.
 
-    `merging` is the affinities' merging model, if they have one. A project is `ready` once all is written.
+    `merging` is the affinities' merging model, if they have one, and `background` the level of label 0, which
+    is above 0 for objects on a background. A project is `ready` once all is written.
     """
 
     affinities: str
@@ -54,6 +55,7 @@ class Record:
     threshold: float
     merging: dict[str, Any] | None = None
     favour: float = 0.0
+    background: float = 0.0
     ready: bool = False
 
     @classmethod

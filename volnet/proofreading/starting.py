@@ -48,7 +48,9 @@ def start(folder: Path, record: Record, source: Source, memory: int | None, prog
     if not (folder / ANSWERS).exists():
         with saving(folder / ANSWERS) as file:
             file.write(HEADER)
-    replace(record, favour=favour, ready=True).write(folder)
+    replace(record, favour=favour, background=max(source.method.background or 0.0, 0.0), ready=True).write(
+        folder
+    )
     log.info("%s has %d fragments in %d segments.", folder, len(sizes) - 1, segments.max())
 
 
