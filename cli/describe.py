@@ -14,6 +14,7 @@ from volnet.volumes.orientation import ORIENTATION, Orientation
 
 from . import options
 from .console import print_json, print_table, progress_bar
+from .job_status import job_rows
 
 Facts = dict[str, Any]
 Rows = Iterator[list[str]]
@@ -27,7 +28,8 @@ def command(name: str, as_json: bool, **given: Any) -> None:
     """Show what a spec, a model or a volume holds.
 
     For a net: each node's shape, dilation and parameters, the field of view, the valid patch sizes, the
-    operations and the memory. For a volume: its shape, type, voxel size, chunks and values.
+    operations and the memory. For a volume: its shape, type, voxel size, chunks and values. For an
+    output that is being written: its stage, the share done, the failures and the time left.
 
     \b
     Examples:
@@ -47,8 +49,11 @@ def command(name: str, as_json: bool, **given: Any) -> None:
         print_table([*_node_rows(facts)])
         click.echo()
         print_table([*_net_rows(facts), *(_model_rows(facts) if facts["kind"] == "model" else ())])
+    elif not facts["finished"]:
+        print_table([*(_volume_rows(facts) if "shape" in facts else [["output", name]]), *job_rows(facts)])
     else:
-        print_table([*_volume_rows(facts), *(_value_rows if facts["finished"] else _stage_rows)(facts)])
+        replacement = job_rows(facts["replacement"], "replacement") if facts["replacement"] else ()
+        print_table([*_volume_rows(facts), *_value_rows(facts), *replacement])
 
 
 def _commas(values: Iterable[float]) -> str:
@@ -121,13 +126,6 @@ def _volume_rows(facts: Facts) -> Rows:
         value = str(Orientation(**value)) if key == ORIENTATION else value
         nested = isinstance(value, list) and all(isinstance(row, list) for row in value)
         yield [key, " ".join(",".join(map(str, row)) for row in value) if nested else _attribute(key, value)]
-
-
-def _stage_rows(facts: Facts) -> Rows:
-    yield ["unfinished", f"{int(100 * facts['done'])}% is written. Repeat its command to finish it."]
-    for stage in facts.get("stages", ()):
-        turn = ", next" * (stage["name"] == facts["next_stage"])
-        yield [f"stage {stage['name']}", f"{stage['done']} of {stage['tasks']} done{turn}"]
 
 
 def _value_rows(facts: Facts) -> Rows:

@@ -1,5 +1,6 @@
 import errno
 import threading
+from types import SimpleNamespace
 
 import pytest
 
@@ -20,6 +21,7 @@ class Disk:
     """Blocks that are written count only once they are flushed. `failing` raises at a step and block."""
 
     finished = False
+    status = SimpleNamespace(note=lambda **_: None)
 
     def __init__(self, failing=None):
         self.cached, self.durable, self.failing = [], [], failing or {}

@@ -1,4 +1,4 @@
-"""`volnet describe`: what a spec, a model or a volume holds."""
+"""`volnet describe`: what a spec, a model or a volume holds, and how far an unfinished output is."""
 
 import contextlib
 import logging
@@ -12,14 +12,14 @@ import numpy as np
 from volnet.errors import InputError
 from volnet.files.recipe import plain
 from volnet.geometry import Triple, parse_triple
-from volnet.jobs.ledger import Ledger
+from volnet.jobs.watching import job_facts
 from volnet.network.manifest import is_model
 from volnet.options import Options, option, takes
 from volnet.progress import Progress, Update, silent
-from volnet.volumes import Name, ReadOptions, Volume, VolumeInfo, open_volume
+from volnet.volumes import Name, ReadOptions, Volume, VolumeInfo, open_volume, parse_name
 from volnet.volumes.cutting import pieces, read_samples, samples
 from volnet.volumes.kinds import likely_kind
-from volnet.volumes.partial import UnfinishedError
+from volnet.volumes.partial import UnfinishedError, find_job, job_folder, read_partial
 from volnet.volumes.source import ChannelsLastError
 from volnet.volumes.views import as_image, seems_grey
 
@@ -43,6 +43,9 @@ class DescribeOptions(Options):
 @takes(DescribeOptions)
 def describe(name: Name, *, options: DescribeOptions, progress: Progress = silent) -> dict[str, Any]:
     """The facts about a spec, a model or a volume, as `--json` prints them. A net's graph is under "dot"."""
+    with contextlib.suppress(InputError, OSError):  # it need not be the name of an output
+        if (job := read_partial(job_folder(parse_name(name)))) and not job.info:  # a table, or meshes
+            return plain({"name": str(name), **job_facts(job)})
     model = is_model(name) or Path(name).name in ("model.json", "weights.safetensors")
     if not model and not _is_spec(str(name)):
         if options.dot or options.patch or options.overrides:
@@ -93,7 +96,6 @@ def _is_spec(name: str) -> bool:
 
 
 def _volume_facts(name: Name, options: ReadOptions, progress: Progress) -> dict[str, Any]:
-    """An unfinished output has `done` from 0 to 1, and a `next_stage` while a task is left."""
     try:
         volume = open_volume(name, options)
     except ChannelsLastError as doubt:
@@ -102,9 +104,8 @@ def _volume_facts(name: Name, options: ReadOptions, progress: Progress) -> dict[
     except UnfinishedError as unfinished:
         job = unfinished.job
         assert job.info
-        ledger = Ledger(job.folder / "state").read_done()
-        done = ledger.share_done() if ledger.counts else job.share_done
-        return {"name": str(name), **_layout(job.info), "finished": False, "done": done, **ledger.summary()}
+        return {"name": str(name), **_layout(job.info), **job_facts(job)}
+    replacement = find_job(parse_name(name))
     with volume:
         image = as_image(volume) if seems_grey(volume) else volume
         return {
@@ -115,6 +116,8 @@ def _volume_facts(name: Name, options: ReadOptions, progress: Progress) -> dict[
             "kind": likely_kind(image.info, read_samples(image)),
             **_values(volume, progress),
             "next_stage": None,
+            "state": "finished",
+            "replacement": replacement and job_facts(replacement),
         }
 
 

@@ -24,6 +24,7 @@ from volnet.jobs.executors.local import Tell, run_tasks
 from volnet.jobs.ledger import Ledger
 from volnet.jobs.output import StagedOutput
 from volnet.jobs.stages import Stage
+from volnet.jobs.status import Pace
 from volnet.jobs.volume_output import BLOCK_FILES, VolumeOutput
 from volnet.machine import usable_cores, usable_memory
 from volnet.progress import Progress, Update, silent
@@ -56,6 +57,7 @@ class Job(contextlib.ExitStack):
         self._show, self._shown = progress, Update("", 0, 0, "")
         self._new_plan: dict[str, Any] | None = None
         self._may_follow = True
+        self.pace = Pace()
 
     # What an opener calls.
 
@@ -161,6 +163,7 @@ class Job(contextlib.ExitStack):
 
     def progress(self, update: Update) -> None:
         self._shown = update
+        self.note(activity=update.task, count=f"{update.done:.0f} of {update.total:.0f} {update.unit}")
         self._show(update)
 
     def partway(self, share: float) -> None:
@@ -173,6 +176,11 @@ class Job(contextlib.ExitStack):
     def ledger(self) -> Ledger:
         ledger = Ledger(*(output.state_folder for output in self.pending))
         return ledger if self.is_worker else ledger.read_done()
+
+    def note(self, **changes: Any) -> None:
+        """Tell those who watch the outputs. These are fields of a `Run`."""
+        for output in self.outputs:
+            output.status.note(**changes)
 
     def open(self, opener: Opener) -> Sequence[Stage]:
         return opener(self)
@@ -222,16 +230,18 @@ class Job(contextlib.ExitStack):
     def commit(self, stages: Sequence[Stage]) -> None:
         for output in self.pending:
             writers.revoke_workers(output.folder)
+        self.note(activity="Finishing the output", count="")
         for stage in stages:
             stage.after()
         self.close_inputs()
         for output in reversed(self.pending):  # the first holds `folder`, which a repeat would need
-            output.commit(self._show)
+            output.commit(self.progress)
 
     def _open(self, output: StagedOutput) -> None:
         if output.make_folders():
             self._lock(output)
             self.callback(output.leave)
+            self.push(lambda kind, error, trace: output.status.end(error))
             output.start()
 
     def _lock(self, output: StagedOutput) -> None:

@@ -14,6 +14,7 @@ from volnet.files.recipe import Recipe, Stamp
 from volnet.geometry import Triple
 from volnet.jobs import writers
 from volnet.jobs.cluster import Cluster
+from volnet.jobs.status import Status
 from volnet.progress import Progress, silent
 from volnet.volumes import partial as partials
 from volnet.volumes.partial import Partial, read_partial
@@ -109,7 +110,7 @@ class StagedOutput(Output):
         self.writer, self.target, self.options, self.cluster = writer, writer.name, writer.options, cluster
         scratch = self.options.scratch
         self.folder = writer.folder = partials.job_folder(self.target, scratch)
-        self.state_folder = self.folder / "state"
+        self.state_folder, self.status = self.folder / "state", Status(self.folder, cluster)
         staging = str(partials.scratch_folder(self.folder, scratch)) if scratch else ""
         self.partial = self.planned = Partial(recipe.stamp, staging, folder=self.folder)
         self._staged_name = f"{self.name} (staged in {scratch})" if scratch else self.name
@@ -169,7 +170,7 @@ class StagedOutput(Output):
         if running := writers.running_shard(self.folder):
             if self.cluster.shard is None or not self.attach():
                 raise BusyError(self.target, running)
-            return
+            return self.status.begin()
         writers.revoke_workers(self.folder)
         partial = read_partial(self.folder)
         if partial and partial.whole and self.recipe.made(partial.stamp):
@@ -187,6 +188,7 @@ class StagedOutput(Output):
         if not resumed:
             partials.discard(self.folder, self.options.scratch)
         partials.make_folder(self.folder)
+        self.status.begin()
         self._open(fresh=not resumed)
         self.partial.save()
 
@@ -244,6 +246,7 @@ class StagedOutput(Output):
     def _publish(self, progress: Progress) -> None:
         """Hours may have passed since the name was checked, so it is again, while no other job can write."""
         partial, lock = self.partial, partials.publishing_lock(self.target, self.folder)
+        self.status.begin()
         with exclusive(lock, self.target, wait=True), naming(self.name):
             try:
                 if not (partial.whole and self.writer.is_half_published()):
@@ -258,12 +261,14 @@ class StagedOutput(Output):
             finally:
                 partial.save()
             self.writer.publish(progress)
+        self.status.end()
         partials.discard(self.folder, self.options.scratch)
         self.finished = True
 
     def abandon(self) -> None:
         """Keep nothing of an output that can never be finished, so that it blocks no other."""
         self.writer.close()
+        self.status.end()
         partials.discard(self.folder, self.options.scratch)
 
     def leave(self) -> None:

@@ -50,6 +50,7 @@ def begin_job(opener: Opener, cluster: Cluster, progress: Progress) -> Callable[
             report = forecast(job, stages)
         elif _is_one_task(job, stages):
             stage = stages[0]
+            job.note(activity=stage.title)
             run_stage(stage)
             report["stages"] = [{"name": stage.name, "tasks": 1, "done": 1}]
             job.close_inputs()
@@ -93,7 +94,7 @@ def run_share(job: Job, stage: Stage) -> None:
     done = ledger.done[stage.name]
     skipped = len(own) - len(done.missing(own))
     written: list[int] = []
-    recorded_at = -SECONDS_BETWEEN_RECORDS
+    recorded_at, here = -SECONDS_BETWEEN_RECORDS, 0
 
     def record() -> None:
         nonlocal written, recorded_at
@@ -108,8 +109,10 @@ def run_share(job: Job, stage: Stage) -> None:
             record()
 
     def show(before: int, computed: int) -> None:
+        job.note(**job.pace.at(stage.name, ledger.weights[stage.name] * (here + computed)))
         stage.show(job.progress, before + computed, len(own))
 
+    job.note(activity=stage.title, count="", **job.pace.at(stage.name, 0))
     if 0 < skipped < len(own):
         log.info("Resuming: %d of %d %ss are finished already.", skipped, len(own), stage.unit)
     try:
@@ -117,6 +120,7 @@ def run_share(job: Job, stage: Stage) -> None:
             for todo in portions:
                 before = len(done) if len(own) == stage.count else skipped
                 job.run_tasks(stage, todo, functools.partial(show, before), add)
+                here += len(todo)
                 # Even an empty share is recorded, since it would not be empty under every plan.
                 if written or not ledger.begun:
                     with stage.naming("record", written[-1]) if written else contextlib.nullcontext():

@@ -18,36 +18,36 @@ from pathlib import Path
 from volnet.errors import VolnetError
 from volnet.files.locks import exclusive, is_held
 
-_LOCKS = "crew"  # as in version 1, so that a shard of it that is still running is seen
+LOCKS = "crew"  # as in version 1, so that a shard of it that is still running is seen
 
 
 def _new(folder: Path, kind: str) -> Path:
-    return folder / _LOCKS / f"{uuid.uuid4().hex}.{kind}"
+    return folder / LOCKS / f"{uuid.uuid4().hex}.{kind}"
 
 
 def shard_lock(folder: Path) -> contextlib.AbstractContextManager[None]:
     """Count this process among the running shards of the job in `folder`."""
-    (folder / _LOCKS).mkdir(exist_ok=True)
+    (folder / LOCKS).mkdir(exist_ok=True)
     return exclusive(_new(folder, "shard"), folder, wait=True)
 
 
 def claim_lock(folder: Path, step: int, portion: int) -> Path:
-    return folder / _LOCKS / f"{step}-{portion}.claim"
+    return folder / LOCKS / f"{step}-{portion}.claim"
 
 
 def running_shard(folder: Path) -> Path | None:
     """The lock of a shard that is running. Ask under the output's lock, without which none can start."""
-    return next(filter(is_held, folder.glob(f"{_LOCKS}/*.shard")), None)
+    return next(filter(is_held, folder.glob(f"{LOCKS}/*.shard")), None)
 
 
 def admit_workers(folder: Path, run: str) -> None:
-    (folder / _LOCKS).mkdir(exist_ok=True)
-    (folder / _LOCKS / f"{run}.run").touch()
+    (folder / LOCKS).mkdir(exist_ok=True)
+    (folder / LOCKS / f"{run}.run").touch()
 
 
 def is_admitted(folder: Path, run: str) -> bool:
     try:
-        (folder / _LOCKS / f"{run}.run").read_bytes()  # NFS may answer a mere stat from its cache
+        (folder / LOCKS / f"{run}.run").read_bytes()  # NFS may answer a mere stat from its cache
     except OSError:
         return False
     return True
@@ -55,9 +55,9 @@ def is_admitted(folder: Path, run: str) -> bool:
 
 def revoke_workers(folder: Path) -> None:
     """Return once no worker is writing, and none will."""
-    for path in folder.glob(f"{_LOCKS}/*.run"):
+    for path in folder.glob(f"{LOCKS}/*.run"):
         path.unlink(missing_ok=True)
-    for path in folder.glob(f"{_LOCKS}/*.write"):
+    for path in folder.glob(f"{LOCKS}/*.write"):
         with exclusive(path, folder, wait=True):
             pass
 

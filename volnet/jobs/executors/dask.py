@@ -15,7 +15,7 @@ import sys
 import tempfile
 import time
 import uuid
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence, Set
 from concurrent.futures import CancelledError
 from multiprocessing import forkserver, resource_tracker
 from pathlib import Path
@@ -62,7 +62,8 @@ class DaskJob(Job):
     """A job whose tasks go to workers. Local ones start when there is work, and end with it."""
 
     _client: Client | None = None
-    _had_workers = True
+    _present: Set[str] | None = None
+    _lost = 0
 
     def open(self, opener: Opener) -> Sequence[Stage]:
         self._opener = pickle.dumps(opener)
@@ -152,11 +153,13 @@ class DaskJob(Job):
         """Follow a cluster that grows and shrinks."""
         if client.status != "running":
             raise ConnectionError
-        present = len(client.nthreads())
-        if not present and self._had_workers and self.cluster.scheduler:
+        present = set(client.nthreads())
+        if not present and present != self._present and self.cluster.scheduler:
             log.info("The scheduler at %s has no worker. Waiting for one.", self.cluster.scheduler)
-        self._had_workers = present > 0
-        return max(present, 1)
+        self._lost += len((self._present or present) - present)
+        self._present = present
+        self.note(workers=len(present), lost_workers=self._lost)
+        return max(len(present), 1)
 
     def _outcome(self, future: Future, stage: Stage, batch: Sequence[int]) -> Outcome:
         try:
