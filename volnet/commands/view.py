@@ -2,14 +2,11 @@
 
 import contextlib
 import functools
-import logging
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
 
 from volnet.errors import InputError
 from volnet.geometry import Triple, parse_triple
@@ -17,11 +14,10 @@ from volnet.options import OVERWRITE, REGION, REGION_OF, Options, number, option
 from volnet.report.attachments import open_attachments
 from volnet.report.files import check_target
 from volnet.report.layers import make_scene
+from volnet.report.server import until_stopped
 from volnet.volumes import Name, ReadOptions, open_volume, resolve_region
 
 _NO_LABELS = "Meshes, skeletons and tables are shown with their labels. Name those too, with --labels."
-
-log = logging.getLogger(__name__)
 
 
 def _names(given: Any) -> tuple[Name, ...]:
@@ -96,8 +92,4 @@ def view(*volumes: Name, options: ViewOptions, announce: Callable[[str], None] =
         if attachments and scene.layers[-1].limits is not None:
             raise InputError(_NO_LABELS)
         served = serving(scene, options.port or 0, attachments, any_user=options.any_user)
-        announce(address := stack.enter_context(served))
-        tunnel = "{0}:127.0.0.1:{0}".format(urlsplit(address).port)
-        log.info("Open that in a browser. Ctrl-C stops. From another machine, first: ssh -L %s HOST", tunnel)
-        while True:
-            time.sleep(3600)
+        until_stopped(stack.enter_context(served), announce)

@@ -1,26 +1,23 @@
-"""Serve a scene to Neuroglancer, on loopback. Its package brings the client, so no other host is asked."""
+"""Serve a scene to Neuroglancer."""
 
 import contextlib
 import logging
 import math
-import os
-import sys
 import threading
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import numpy as np
 
-from volnet.errors import InputError, import_extra
+from volnet.errors import InputError
 from volnet.geometry import Box, triple
 from volnet.report.attachments import Attachment
 from volnet.report.files import drawable
 from volnet.report.layers import Layer, Scene
+from volnet.report.server import listening
 from volnet.volumes import Volume
 
-_LOOPBACK = "127.0.0.1"
 # Neuroglancer makes the meshes of all objects at once, from the whole volume in memory.
 _MOST_MESHED_VOXELS = 1 << 26
 # The first view shows at most so many voxels, in about so many pixels, lest it read a vast volume whole.
@@ -68,32 +65,6 @@ class LazyArray:
                 raise
 
 
-def _user_of(client: tuple[str, int], port: int) -> int | None:
-    """Whose socket that is, connected to our `port`, on systems that tell."""
-    host = int.from_bytes(bytes(map(int, client[0].split("."))), sys.byteorder)
-    ends = f"{host:08X}:{client[1]:04X}", f":{port:04X}"
-    for table in filter(Path.exists, (Path("/proc/net/tcp"), Path("/proc/net/tcp6"))):
-        for row in map(str.split, table.read_text().splitlines()[1:]):
-            if row[1].endswith(ends[0]) and row[2].endswith(ends[1]):
-                return int(row[7])
-    return None
-
-
-def _keep_others_out(server: Any) -> None:
-    """A token is not enough: any user can read the address in the arguments of a browser started with it."""
-    accept = server.http_server.handle_stream
-
-    def handle_stream(stream: Any, client: tuple[str, int]) -> None:
-        user = _user_of(client, server.port)
-        if user is None or user in (os.getuid(), 0):
-            accept(stream, client)
-        else:
-            stream.close()
-            log.warning("Turned away user %d of this machine. If that was you, give --any-user.", user)
-
-    server.http_server.handle_stream = handle_stream
-
-
 @contextlib.contextmanager
 def serving(
     scene: Scene, port: int, attachments: Sequence[Attachment] = (), *, any_user: bool = False
@@ -102,21 +73,7 @@ def serving(
 
     The attachments belong to the top layer, which has labels.
     """
-    with contextlib.ExitStack() as closer:
-        # Finding no handler, the package would add one that prints each of volnet's notices a second time.
-        logging.root.addHandler(handler := logging.NullHandler())
-        closer.callback(logging.root.removeHandler, handler)
-        neuroglancer = import_extra("neuroglancer", "view", "Viewing without --png")
-        neuroglancer.set_server_bind_address(_LOOPBACK, port)
-        try:
-            viewer = neuroglancer.Viewer(allow_credentials=False)
-        except OSError as error:
-            raise InputError(
-                f"Cannot serve on port {port}: {error.strerror}. Choose another --port."
-            ) from None
-        closer.callback(neuroglancer.stop)
-        if not any_user:
-            _keep_others_out(neuroglancer.server.global_server)
+    with listening(port, "Viewing without --png", any_user=any_user) as (neuroglancer, viewer):
         with viewer.txn() as state:
             _arrange(neuroglancer, state, scene)
             if attachments:
