@@ -117,7 +117,9 @@ def proofread(
     for each in contradictions[-_MOST_SHOWN:]:
         log.warning(each)
     if options.serves:
-        raise InputError("Give --list or --out.")
+        from volnet.proofreading.page import serve
+
+        serve(project, port=options.port or 0, any_user=options.any_user, announce=announce)
     report: dict[str, Any] = {"answers": len(project.answers), "contradictions": contradictions}
     if options.out:
         report |= _write_labels(project, options.out, options, progress)

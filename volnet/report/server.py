@@ -45,8 +45,13 @@ def _keep_others_out(server: Any) -> None:
 
 
 @contextlib.contextmanager
-def listening(port: int, purpose: str, *, any_user: bool) -> Iterator[tuple[ModuleType, Any]]:
-    """The package and an empty viewer, whose random token each route asks for. Port 0 is any."""
+def listening(
+    port: int, purpose: str, *, any_user: bool, shared: bool = True
+) -> Iterator[tuple[ModuleType, Any]]:
+    """The package and an empty viewer, whose random token each route asks for. Port 0 is any.
+
+    All tabs follow the state of a `shared` viewer.
+    """
     with contextlib.ExitStack() as closer:
         # Finding no handler, the package would add one that prints each of volnet's notices a second time.
         logging.root.addHandler(handler := logging.NullHandler())
@@ -54,7 +59,9 @@ def listening(port: int, purpose: str, *, any_user: bool) -> Iterator[tuple[Modu
         neuroglancer = import_extra("neuroglancer", "view", purpose)
         neuroglancer.set_server_bind_address(_LOOPBACK, port)
         try:
-            viewer = neuroglancer.Viewer(allow_credentials=False)
+            viewer = (neuroglancer.Viewer if shared else neuroglancer.UnsynchronizedViewer)(
+                allow_credentials=False
+            )
         except OSError as error:
             raise InputError(
                 f"Cannot serve on port {port}: {error.strerror}. Choose another --port."
