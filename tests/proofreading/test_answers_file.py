@@ -73,9 +73,9 @@ def test_a_program_that_holds_the_file_open_loses_nothing_to_an_undo(row):
 def test_two_writers_lose_nothing(row):
     def answer(pair):
         project = Project(row.folder)
+        project.skip(*pair)
         for _ in range(10):
             project.answer(*pair, True)
-        project.skip(*pair)
 
     with ThreadPoolExecutor() as pool:
         list(pool.map(answer, [(2, 3), (3, 4)]))

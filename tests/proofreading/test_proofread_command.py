@@ -65,10 +65,11 @@ def test_a_script_answers_the_list_and_the_labels_improve(cli):
     ids, fragments, asked = true_ids(), volnet.read_volume("project/fragments.zarr"), set()
     cli("proofread", "project", "--out", "before.h5")
     for _ in range(5):
+        segments = Project(Path("project")).segments
         header, *lines = cli("proofread", "project", "--list", 6).stdout.splitlines()
         assert (header, len(lines)) == ("a,b,z,y,x", 6)
         for a, b, *place in (map(int, line.split(",")) for line in lines):
-            assert fragments[*place] in (a, b)
+            assert segments[fragments[*place]] in segments[[a, b]]
             assert (a, b) not in asked
             asked.add((a, b))
             append((a, b, int(ids[a] == ids[b])))
@@ -91,6 +92,7 @@ def test_no_question_follows_from_the_answers_and_a_reopened_project_asks_the_sa
         differing = {frozenset(segments[row[:2]]) for row in project.answers if not row[2]}
         assert frozenset(segments[[a, b]]) not in differing
         assert question.joined == (segments[a] == segments[b])
+        assert question.position == project.position(a, b)
         project.answer(a, b, ids[a] == ids[b])
         if count % 15 == 0:
             assert project.questions(300) == Project(project.folder).questions(300)

@@ -7,8 +7,29 @@ from scipy.special import expit
 
 Features = dict[str, np.ndarray]
 
-SPLIT = {"bias": 0.0, "mean": 2.0}
-MERGER = {"bias": 0.0, "mean": -2.0}
+SPLIT = {
+    "bias": 0.4,
+    "mean": 3.41,
+    "edges": -0.22,
+    "small_size": -0.58,
+    "small_surface": 0.06,
+    "small_rest": -0.44,
+    "large_size": 0.28,
+    "large_surface": 0.08,
+    "large_rest": -1.64,
+}
+MERGER = {
+    "bias": -5.73,
+    "mean": -2.18,
+    "edges": -0.08,
+    "small_size": -0.01,
+    "large_size": 0.12,
+    "small_part": 0.26,
+    "large_part": -0.04,
+    "own_mean": 0.68,
+    "own_edges": -0.51,
+    "own_size": 0.17,
+}
 
 
 def odds(probability: np.ndarray) -> np.ndarray:

@@ -72,7 +72,7 @@ class Record:
 
 @dataclass(frozen=True)
 class Marks:
-    """The `skipped` pairs of fragments, and the `checked` segments.
+    """The two fragments at the contact of each `skipped` question, and the `checked` segments.
 
     Each of those is a fragment and the voxels that its segment had, so a mark lapses when the segment
     changes.

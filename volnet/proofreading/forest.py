@@ -8,9 +8,11 @@ between two fragments, so there is no other by which they could stay joined.
 """
 
 import copy
+import functools
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import ArrayLike
 from scipy import sparse
 from scipy.sparse import csgraph
 
@@ -48,7 +50,7 @@ class Trees:
         self.parent, self.link = self.number(parent[self.fragments]), link[self.fragments]
         self._order = order
 
-    def number(self, fragments: np.ndarray) -> np.ndarray:
+    def number(self, fragments: ArrayLike) -> np.ndarray:
         return np.searchsorted(self.fragments, fragments)
 
     def apply(self, answers: np.ndarray) -> None:
@@ -73,13 +75,20 @@ class Trees:
             node = parent[node]
         return path
 
+    def weakest(self, a: int, b: int) -> int:
+        """The node below the weakest link between two nodes of one tree, or 0 if all are firm."""
+        nodes = np.array([0, *set(self._path(a)) ^ set(self._path(b))])
+        return int(nodes[np.argmax(self._order[self.link[nodes]])])
+
+    def merged_by(self, node: int) -> tuple[np.ndarray, np.ndarray]:
+        """The fragments that stronger links hold to `node`, and to its parent."""
+        order = self._order[self.link]
+        group = roots_of(self.parent * (order < order[node]))
+        return self.fragments[group == node], self.fragments[group == group[self.parent[node]]]
+
     def _cut_between(self, a: int, b: int) -> bool:
-        """Remove the weakest link between two nodes of one tree, unless all are firm."""
-        nodes = np.array(list(set(self._path(a)) ^ set(self._path(b))), np.int64)
-        nodes = nodes[self.link[nodes] != FIRM]
-        if len(nodes):
-            self.parent[nodes[np.argmax(self._order[self.link[nodes]])]] = 0
-        return bool(len(nodes))
+        self.parent[node := self.weakest(a, b)] = 0
+        return bool(node)
 
     def _link(self, a: int, b: int) -> None:
         """Turn the links above `a` around, and hang it below `b`, which is in another tree."""
@@ -121,6 +130,33 @@ class Forest:
         """A copy of those that consist of these fragments."""
         return Trees(fragments, self.parent, self.link, self.graph.tree.order)
 
+    def representatives(self, pairs: np.ndarray) -> list[list[int]]:
+        """For touching pairs, the largest fragments of their segments, or of the groups that they merged.
+
+        The small fragments at a contact often belong to another object than the rest of their segment does.
+        """
+        fragments = self.members(self.segments[pairs])
+        members = _split(fragments, self.segments[fragments])
+        trees = functools.cache(lambda segment: self.trees(members[segment]))
+        found = []
+        for (a, b), (first, second) in zip(pairs.tolist(), self.segments[pairs].tolist(), strict=True):
+            sides = members[first], members[second]
+            if first == second:
+                sides = trees(first).merged_by(int(trees(first).number(a if self.parent[a] == b else b)))
+            found.append(sorted(int(side[np.argmax(self.graph.sizes[side])]) for side in sides))
+        return found
+
+    def contact_between(self, a: int, b: int) -> int | None:
+        """The row of the best contact between their segments or, within one, of their weakest link."""
+        contacts, segments = self.graph.contacts, self.segments
+        if segments[a] == segments[b]:
+            trees = self.trees(self.members(segments[[a]]))
+            node = segments[a] and trees.weakest(*trees.number([a, b]).tolist())
+            return int(self.graph.tree.contact[trees.link[node]]) if node else None
+        side = (segments == segments[a]) + 2 * (segments == segments[b]).astype(np.uint8)
+        rows = np.flatnonzero(side[contacts.a] + side[contacts.b] == 3)
+        return int(rows[np.argmax(contacts.take(rows).merit(self.graph.sizes))]) if len(rows) else None
+
     def with_answers(self, answers: np.ndarray) -> np.ndarray:
         """The segments that other answers would give."""
         trial = copy.copy(self)
@@ -130,11 +166,10 @@ class Forest:
 
     def follow(self, answers: np.ndarray) -> np.ndarray:
         """Make these the answers. Returns the fragments of the segments whose trees may have changed."""
-        shared = min(len(answers), len(self.answers))
-        shared = int(np.argmax(np.append((answers[:shared] != self.answers[:shared]).any(axis=1), True)))
-        both, self.answers = np.concatenate([self.answers, answers[shared:]]), answers
-        if shared == len(both):
+        before, self.answers = self.answers, answers
+        if not len(changes := _differences(before, answers)):
             return np.zeros(0, np.int64)
+        both, shared = np.concatenate([answers, changes]), len(answers)
 
         # A group is the graph's segments that answers link. Those with new answers are worked out anew.
         named, ends = np.unique(self._start[both[:, :2]], return_inverse=True)
@@ -165,6 +200,15 @@ class Forest:
         heir = best_of(tree, claim, len(fragments) + 1)[tree]  # with no claim, the lowest fragment
         ids = np.where(claim[heir] > 0, first[heir], self.highest + fragments[heir])
         self.segments[fragments] = ids * ((first != 0) | (np.bincount(tree)[tree] > 1))
+
+
+def _differences(old: np.ndarray, new: np.ndarray) -> np.ndarray:
+    """Rows of either, without which both are the same sequence."""
+    old_keys, new_keys = ((rows[:, 0] << 32 | rows[:, 1]) << 1 | rows[:, 2] for rows in (old, new))
+    stays, was_there = np.isin(old_keys, new_keys), np.isin(new_keys, old_keys)
+    count = min(stays.sum(), was_there.sum())
+    alike = np.argmax(np.append(old_keys[stays][:count] != new_keys[was_there][:count], True))
+    return np.concatenate([old[~stays], new[~was_there], old[stays][alike:], new[was_there][alike:]])
 
 
 def _split(values: np.ndarray, groups: np.ndarray) -> dict[int, np.ndarray]:

@@ -1,7 +1,7 @@
 """A project's graph: the fragments, their contacts, and a tree of merges that spans each segment.
 
-Agglomeration joins two groups of fragments at each step. The tree has one link for that merge: one of the
-contacts between the groups, whose fragments are large enough to stand for them. So the weakest link on the
+Agglomeration joins two groups of fragments at each step. The tree has one link for that merge: the best of
+the contacts between the groups. So the weakest link on the
 way between two fragments is the merge that first joined them, and without it the segment falls into two
 parts.
 """
@@ -20,26 +20,22 @@ from volnet.files.atomic import saving
 
 @dataclass(frozen=True)
 class Contacts:
-    """The fragments `a` and `b` share `edges` of this `mean` affinity. The `peak` is at the voxel `place`."""
+    """The fragments `a` and `b` share `edges` of this `mean` affinity. The strongest is at `place`."""
 
     a: np.ndarray
     b: np.ndarray
     edges: np.ndarray
     mean: np.ndarray
-    peak: np.ndarray
     place: np.ndarray
+    """The flat index of a voxel."""
 
     def take(self, rows: np.ndarray) -> "Contacts":
         return Contacts(*(column[rows] for column in vars(self).values()))
 
-    @property
-    def pull(self) -> np.ndarray:
-        """The area, in which weak edges hardly count."""
-        return self.edges * np.square(np.square(self.mean + np.float32(0.01)))
-
     def merit(self, sizes: np.ndarray) -> np.ndarray:
-        """How well each stands for a larger contact. A sliver at a membrane may belong to either side."""
-        return np.minimum(sizes[self.a], sizes[self.b]) * np.sqrt(self.pull)
+        """How well each stands for a larger contact: its area, where weak edges and slivers count little."""
+        smaller = np.minimum(sizes[self.a], sizes[self.b])
+        return self.edges * np.square(np.square(self.mean + 0.01)) * np.sqrt(smaller, dtype=np.float32)
 
 
 @dataclass(frozen=True)

@@ -20,9 +20,10 @@ from volnet.volumes import ReadOptions
 
 
 class Question(NamedTuple):
-    """Whether the fragments `a` and `b`, which touch at `position`, are one object, as now if `joined`.
+    """Whether the fragments `a` and `b` are one object, as they are now if `joined`.
 
-    The present state is wrong with this `probability`, and the answer is expected to take `gain` off VOI.
+    They stand for two sides that meet at `position`. The present state is wrong with this `probability`, and
+    the answer is expected to take `gain` off VOI.
     """
 
     a: int
@@ -123,12 +124,12 @@ class Project:
         return np.flatnonzero(trial == trial[a]), np.flatnonzero(trial == trial[b])
 
     def position(self, a: int, b: int | None = None) -> Triple:
-        """A voxel where the two touch, or else one in or beside `a`. The middle, if that touches nothing."""
+        """Where a question about the two would be asked, or else a voxel in or beside `a`."""
         contacts = self.graph.contacts
-        rows = np.flatnonzero((contacts.a == a) | (contacts.b == a))
-        if not len(rows):
-            return triple(np.array(self.record.shape) // 2)
-        row = rows[np.argmax((contacts.a[rows] == b) | (contacts.b[rows] == b))]
+        if b is None or (row := self.forest.contact_between(a, b)) is None:
+            if not len(rows := np.flatnonzero((contacts.a == a) | (contacts.b == a))):
+                return triple(np.array(self.record.shape) // 2)
+            row = int(rows[0])
         return triple(np.unravel_index(contacts.place[row], self.record.shape))
 
     def checked(self) -> np.ndarray:
@@ -146,9 +147,12 @@ class Project:
         skipped = np.array(list(self._marks.skipped), np.int64).reshape(-1, 2)
         found, contacts = self._ranking.best(count, skipped, self.checked()), self.graph.contacts
         places = np.transpose(np.unravel_index(contacts.place[found.contact], self.record.shape))
-        a, b, joined = contacts.a[found.contact], contacts.b[found.contact], found.first == found.second
-        columns = (each.tolist() for each in (a, b, places, joined, found.probability, found.gain))
-        return [Question(a, b, triple(place), *rest) for a, b, place, *rest in zip(*columns, strict=True)]
+        ends = np.column_stack([contacts.a[found.contact], contacts.b[found.contact]])
+        columns = (
+            each.tolist() for each in (places, found.first == found.second, found.probability, found.gain)
+        )
+        rows = zip(self.forest.representatives(ends), *columns, strict=True)
+        return [Question(a, b, triple(place), *rest) for (a, b), place, *rest in rows]
 
     def progress(self) -> dict[str, Any]:
         """`cuts` counts the links that answers removed, and `joins` the pairs of parts that they joined."""
@@ -178,7 +182,9 @@ class Project:
     def skip(self, a: int, b: int) -> None:
         self._require(a, b)
         with self._changing():
-            self._toggle(Action("skip", a, b), {(min(a, b), max(a, b))} - self._marks.skipped)
+            contacts, row = self.graph.contacts, self.forest.contact_between(a, b)
+            new = set() if row is None else {(int(contacts.a[row]), int(contacts.b[row]))}
+            self._toggle(Action("skip", a, b), new - self._marks.skipped)
 
     def check(self, fragment: int, checked: bool = True) -> None:
         """Mark its segment as whole and free of mergers, or no longer."""

@@ -48,7 +48,7 @@ class Ranking:
 
     def __init__(self, forest: Forest) -> None:
         self.forest, self.graph = forest, forest.graph
-        self.sizes, self._surface, self._total, self._pull = np.zeros((4, forest.id_count))
+        self.sizes, self._surface, self._total = np.zeros((3, forest.id_count))
         self._changed = np.zeros(forest.id_count, bool)
         self._early = self._table(np.flatnonzero(forest.segments))
         self._early = self._early.take(np.argsort(-self._early.gain))
@@ -58,7 +58,6 @@ class Ranking:
         """For the `fragments` of whole segments, whose ids were `before`."""
         changed = self.forest.flags(np.concatenate([before, self.forest.segments[fragments]]))
         self._changed |= changed
-        self.sizes[before] = 0
         kept = self._late.take(~(changed[self._late.first] | changed[self._late.second]))
         new = self._table(fragments[self.forest.segments[fragments] != 0])
         self._late = Table(*map(np.concatenate, zip(kept, new, strict=True)))
@@ -121,29 +120,23 @@ class Ranking:
         rows, a, b = rows[apart], a[apart], b[apart]
         contacts = graph.contacts.take(rows)
         pairs, pair = np.unique(self._keys(a, b), return_inverse=True)
-        values = contacts.edges, contacts.edges * contacts.mean, contacts.pull
-        edges, total, pull = (np.bincount(pair, each, len(pairs)) for each in values)
+        edges, total = (np.bincount(pair, each) for each in (contacts.edges, contacts.edges * contacts.mean))
+        contact = rows[best_of(pair, contacts.merit(graph.sizes), len(pairs))]
         a, b = np.divmod(pairs, count)
 
         ids = segments[fragments]
         self.sizes[ids] = np.bincount(ids, graph.sizes[fragments])[ids]
-        for sums, each in ((self._surface, edges), (self._total, total), (self._pull, pull)):
+        for sums, each in ((self._surface, edges), (self._total, total)):
             sums[ids] = np.bincount(np.concatenate([a, b]), np.tile(each, 2), count)[ids]
 
-        real = a != 0
-        contact = rows[best_of(pair, contacts.merit(graph.sizes), len(pairs))][real]
-        strongest = contacts.mean[best_of(pair, contacts.pull, len(pairs))][real]
-        peak = contacts.peak[best_of(pair, contacts.peak, len(pairs))][real]
-        a, b, edges, total, pull = (each[real] for each in (a, b, edges, total, pull))
+        a, b, edges, total, contact = (each[a != 0] for each in (a, b, edges, total, contact))
         small, large = np.where(self.sizes[a] > self.sizes[b], (b, a), (a, b))
-        features = {"mean": odds(total / edges), "edges": np.log(edges), "strongest": odds(strongest)}
-        features |= {"peak": odds(peak / 255), "density": np.log(pull / edges)}
+        features = {"mean": odds(total / edges), "edges": np.log(edges)}
         for side, ids in (("small", small), ("large", large)):
             features |= {
                 f"{side}_size": np.log(self.sizes[ids]),
                 f"{side}_surface": np.log(self._surface[ids]),
                 f"{side}_rest": odds((self._total[ids] - total + 0.3) / (self._surface[ids] - edges + 1)),
-                f"{side}_pull": np.log(pull / self._pull[ids]),
             }
         return Candidates(contact, _stake(self.sizes[a], self.sizes[b]), features)
 
@@ -165,6 +158,5 @@ class Ranking:
             "own_mean": odds(contacts.mean),
             "own_edges": np.log(contacts.edges),
             "own_size": np.log(np.minimum(graph.sizes[contacts.a], graph.sizes[contacts.b])),
-            "peak": odds(contacts.peak / 255),
         }
         return Candidates(tree.contact[link], _stake(below, beyond), features)

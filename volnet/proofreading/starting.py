@@ -16,7 +16,7 @@ from volnet.jobs.stages import Stage, block_stage
 from volnet.jobs.tiling import Tiling
 from volnet.kernels.graph.indices import index_type
 from volnet.kernels.graph.merging import Rule, merge_regions
-from volnet.kernels.graph.pairs import COUNT, MARK, POSITION_BITS, TOTAL, A, B, marked_position
+from volnet.kernels.graph.pairs import COUNT, MARK, TOTAL, A, B, marked_position
 from volnet.progress import Progress
 from volnet.proofreading.answers import HEADER
 from volnet.proofreading.folder import ANSWERS, FRAGMENTS, GRAPH, Record
@@ -62,7 +62,6 @@ def make_graph(sizes: np.ndarray, segments: np.ndarray, rows: np.ndarray, favour
         rows[:, B].astype(index),
         rows[:, COUNT].astype(np.float32),
         (rows[:, TOTAL] / (255 * rows[:, COUNT])).astype(np.float32),
-        ((rows[:, MARK] >> POSITION_BITS) - 1).astype(np.uint8),
         marked_position(rows[:, MARK]),
     )
     inner = rows[(segments[contacts.a] == segments[contacts.b]) & (segments[contacts.a] != 0)]
