@@ -24,11 +24,11 @@ import volnet
 from volnet.commands.predict import PredictOptions
 from volnet.geometry import Box, format_shape, parse_triple
 from volnet.inference.labels.stack import Stack
-from volnet.inference.labels.stores import InMemory
 from volnet.inference.loaded import LoadedModel
 from volnet.inference.sources import Inputs
 from volnet.inference.stage import predict_stage
 from volnet.jobs.job import TemporaryJob
+from volnet.jobs.stores import InMemory
 from volnet.kernels.graph.running import using_threads
 from volnet.segmentation.cuts import cuts_of_one_block
 from volnet.volumes import ArrayVolume, open_volume, read_padded

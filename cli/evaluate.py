@@ -7,12 +7,13 @@ from typing import Any
 
 import click
 
-from volnet.commands.evaluate import EvaluateOptions, evaluate
+from volnet.commands.evaluate import evaluate
+from volnet.commands.evaluate_options import EvaluateOptions
 from volnet.metrics import titles
 from volnet.metrics.options import USUAL_WORST
 from volnet.metrics.titles import OBJECT_TITLES, SEGMENT_TITLES, Report, format_options, format_score
 
-from . import options
+from . import job_report, options
 from .console import print_json, print_table, progress_bar
 
 
@@ -140,7 +141,7 @@ def command(prediction: str, truth: str | None, as_json: bool, as_csv: bool, **g
       volnet evaluate labels.h5 truth.h5
       volnet evaluate nuclei.tif truth.tif --iou 0.75
       volnet evaluate labels.h5 cremi.hdf:/volumes/labels/neuron_ids --tolerance 25 --json
-      volnet evaluate labels.zarr --skeletons tracings/
+      volnet evaluate labels.zarr --skeletons tracings/ --workers 4
       volnet evaluate affinities.h5 truth.h5 --save-zalis weights.h5
       volnet evaluate labels.zarr truth.zarr --memory 2G --report scores.html --raw em.zarr
     """
@@ -148,7 +149,9 @@ def command(prediction: str, truth: str | None, as_json: bool, as_csv: bool, **g
         raise click.UsageError("--json and --csv both choose how to print. Give one.")
     with progress_bar() as progress:
         report = evaluate(prediction, truth, progress=progress, **given)
-    if as_json or as_csv:
+    if "finished" in report:
+        job_report.show(report, as_json)
+    elif as_json or as_csv:
         (print_json if as_json else _print_csv)(report)
     else:
         _print_report(report, given["worst"] or USUAL_WORST)

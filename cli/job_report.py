@@ -30,6 +30,7 @@ def show(report: dict[str, Any], as_json: bool) -> None:
     return print_table(
         [
             ["disk", f"{format_bytes(report['disk'])} before compression"],
+            ["scratch", f"{format_bytes(report['scratch'])} of that, until the job ends"],
             ["files", f"{report['files']:,}"],
             ["memory", f"{format_bytes(report['memory'])} for each worker"],
             ["hours", f"about {_hours(report['hours'])} on {workers} like this machine"],

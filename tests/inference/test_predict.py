@@ -20,8 +20,8 @@ from inference_samples import (
 
 import volnet
 from volnet.inference.labels.stack import Stack
-from volnet.inference.labels.stores import InFiles
 from volnet.inference.predict import Predictor
+from volnet.jobs.stores import InFiles
 from volnet.volumes import open_volume
 from volnet.volumes.resampling import resampled
 

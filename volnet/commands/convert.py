@@ -1,11 +1,10 @@
 """`volnet convert`: copy, crop, join, average, resample or translate volumes."""
 
-import contextlib
 import functools
 import logging
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,10 +15,16 @@ from volnet.affinities.stored import translated
 from volnet.errors import InputError
 from volnet.files.recipe import plain
 from volnet.geometry import Box, Spacing, format_shape, parse_voxel_size
-from volnet.jobs.copying import copy_volume
+from volnet.jobs.cluster import Cluster
+from volnet.jobs.copying import USUAL_MEMORY, open_copy
+from volnet.jobs.job import Job
+from volnet.jobs.runner import run_job
+from volnet.jobs.sharing import once, sharing
+from volnet.jobs.stages import Stage
 from volnet.objects.source import read_objects
-from volnet.options import REGION, REGION_OF, Options, option, takes
+from volnet.options import MEMORY, REGION, REGION_OF, Options, option, takes
 from volnet.progress import Progress, silent
+from volnet.segmentation.budget import spare
 from volnet.segmentation.dropping import DropOptions, only
 from volnet.volumes import Name, ReadOptions, View, Volume, WriteOptions, crop, open_volume, output_format
 from volnet.volumes.alignment import resolve_region
@@ -67,6 +72,10 @@ class ConvertOptions(Options):
     offsets: Offsets | None = OFFSETS.field()
     to_layout: str | None = option(None, "Write affinities in this layout.", choices=EDGE_LAYOUTS)
     writing: WriteOptions = WriteOptions()
+    memory: int | None = MEMORY.field(
+        help="Memory to plan for in each process, such as 8G.  [default: up to 2G]"
+    )
+    cluster: Cluster = Cluster()
 
     def check(self) -> None:
         if self.kind and not self.resample:
@@ -81,44 +90,52 @@ class ConvertOptions(Options):
 @takes(ConvertOptions)
 def convert(
     input: Name | Sequence[Name], output: Name, *, options: ConvertOptions, progress: Progress = silent
-) -> None:
+) -> dict[str, Any]:
     """Copy volumes of any size into the format that the name `output` says.
 
     Each input is translated and cast, then they are combined, and the region is taken from the result.
-    That is resampled, and objects are dropped last.
+    That is resampled, and objects are dropped last. What comes back is the object that `--json` prints.
+
+    `workers` are spawned, so a script that asks for them must do so under `if __name__ == "__main__":`.
     """
-    inputs = [input] if isinstance(input, str | os.PathLike) else input
-    dtype, concat, mean = options.dtype, options.concat, options.mean
+    inputs = [input] if isinstance(input, str | os.PathLike) else list(input)
+    concat, mean = options.concat, options.mean
     if not inputs or (concat and mean) or (len(inputs) > 1 and not concat and not mean):
         raise InputError(
             f"Give either --concat AXIS to join the {len(inputs)} inputs, or --mean to average them. "
             "For a glob of slices, put it in quotes."
         )
-    raw = output_format(output).znn_layout
-    with contextlib.ExitStack() as stack:
-        volumes = [stack.enter_context(open_volume(name, options.reading, output=output)) for name in inputs]
-        volumes = [
-            _in_layout(volume, options.layout, options.offsets, options.to_layout, raw) for volume in volumes
-        ]
-        # A mean is rounded once, after it is taken. Inputs of several types need one first.
-        if dtype is not None and (
-            not mean or dtype.kind == "f" or len({each.info.dtype for each in volumes}) > 1
-        ):
-            volumes = [cast(volume, dtype) for volume in volumes]
-        volume = averaged(volumes) if mean else concatenated(volumes, concat) if concat else volumes[0]
-        if concat == "c" and options.to_layout is None and "offsets" in volume.info.attrs:
-            volume = _in_layout(volume, None, None, None, raw)
-        volume = crop(volume, resolve_region(volume, options.region, options.region_of, options.reading))
-        if dtype is not None:
-            volume = cast(volume, dtype)
-        if options.resample:
-            volume = _resampled(volume, options.resample, options.kind)
-        if options.dropping:
-            volume = _without_dropped(volume, options, progress)
-        copy_volume(volume, output, options.writing, progress, [options.region_of])
+    return run_job(functools.partial(_open_job, inputs, output, options), options.cluster, progress)
 
 
-def _without_dropped(volume: Volume, options: ConvertOptions, progress: Progress) -> Volume:
+def _open_job(inputs: Sequence[Name], output: Name, options: ConvertOptions, job: Job) -> list[Stage]:
+    dtype, concat, mean, raw = options.dtype, options.concat, options.mean, output_format(output).znn_layout
+    volumes = [job.enter(open_volume(name, options.reading, output=output)) for name in inputs]
+    volumes = [
+        _in_layout(volume, options.layout, options.offsets, options.to_layout, raw) for volume in volumes
+    ]
+    # A mean is rounded once, after it is taken. Inputs of several types need one first.
+    if dtype is not None and (
+        not mean or dtype.kind == "f" or len({each.info.dtype for each in volumes}) > 1
+    ):
+        volumes = [cast(volume, dtype) for volume in volumes]
+    volume = averaged(volumes) if mean else concatenated(volumes, concat) if concat else volumes[0]
+    if concat == "c" and options.to_layout is None and "offsets" in volume.info.attrs:
+        volume = _in_layout(volume, None, None, None, raw)
+    volume = crop(volume, resolve_region(volume, options.region, options.region_of, options.reading))
+    if dtype is not None:
+        volume = cast(volume, dtype)
+    if options.resample:
+        volume = _resampled(volume, options.resample, options.kind)
+    sampled = None
+    if options.dropping:
+        sampled = View(volume, volume.info, volume.read, options.dropping.shaping(), options.labels.shaping())
+        volume = View(sampled, volume.info, _without_dropped(volume, options, job))
+    memory = spare(job.memory(options.memory, USUAL_MEMORY))
+    return open_copy(job, volume, output, options.writing, memory, [options.region_of], sampled=sampled)
+
+
+def _without_dropped(volume: Volume, options: ConvertOptions, job: Job) -> Callable[[Box], np.ndarray]:
     """The stored values stay, so a mask stays a mask. Objects are counted when the first block is read."""
     objects = read_objects(volume, options.labels)
     rule = options.dropping
@@ -126,7 +143,11 @@ def _without_dropped(volume: Volume, options: ConvertOptions, progress: Progress
         options.labels.per_section and rule.drop_edge
     ):  # as `measure` has it: a flat object is whole in any section
         rule = replace(rule, drop_edge=False, drop_side=True)
-    kept = functools.cache(lambda: rule.kept(objects, progress=progress))
+
+    @once
+    def kept() -> np.ndarray:
+        with sharing(job if job.parallel else None, "objects"):
+            return rule.kept(objects, progress=job.progress)
 
     def read(box: Box) -> np.ndarray:
         ids = objects.read(box)
@@ -140,7 +161,7 @@ def _without_dropped(volume: Volume, options: ConvertOptions, progress: Progress
         values[..., dropped] = 0
         return values
 
-    return View(volume, volume.info, read, options.dropping.shaping(), options.labels.shaping())
+    return read
 
 
 def _resampled(volume: Volume, voxel_size: Spacing, kind: str | None) -> Volume:

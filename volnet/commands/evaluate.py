@@ -1,57 +1,26 @@
 """`volnet evaluate`: score labels or affinities against true labels, or along traced skeletons."""
 
-from dataclasses import dataclass
-from os import PathLike
-from typing import TYPE_CHECKING
+import functools
+from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from volnet.commands.evaluate_options import EvaluateOptions
+from volnet.commands.evaluate_scoring import Scoring, names_of
 from volnet.errors import InputError
-from volnet.files.recipe import plain
-from volnet.geometry import Box, Spacing
-from volnet.jobs.job import Job
-from volnet.metrics.options import USUAL_IOU, USUAL_WORST, AffinityOptions, ScoringOptions, SkeletonOptions
-from volnet.metrics.titles import SCORE_TITLES, Report
-from volnet.options import MASK, OVERWRITE, REGION, REGION_OF, THREADS, Options, number, option, takes, text
+from volnet.files.recipe import Recipe
+from volnet.jobs.job import Job, TemporaryJob
+from volnet.jobs.runner import run_job
+from volnet.jobs.stages import Stage
+from volnet.metrics.titles import Report
+from volnet.options import takes
 from volnet.progress import Progress, silent
-from volnet.volumes import Name, ReadOptions, Volume, align, crop, resolve_region
-from volnet.volumes.labels import LabelOptions, as_mask, read_labels
-
-if TYPE_CHECKING:
-    from volnet.metrics.affinities import Sweep
-    from volnet.metrics.tracings import Tracings
-    from volnet.metrics.truth import Reader
-
-
-@dataclass(frozen=True)
-class EvaluateOptions(Options):
-    mask: Name | np.ndarray | None = MASK.field(help="Score only where this is not 0. It may be coarser.")
-    labels: LabelOptions = LabelOptions()
-    scoring: ScoringOptions = ScoringOptions()
-    tracing: SkeletonOptions = SkeletonOptions()
-    worst: int | None = option(
-        None,
-        "List the N worst errors of each kind.  [default: 5, but none for an array without a report, "
-        "and in JSON all along skeletons]",
-        number(int),
-        "N",
-    )
-    affinities: AffinityOptions = AffinityOptions()
-    report: str | None = option(
-        None, "Write a page with the scores, the sweep and pictures of the worst errors.", text, "FILE.html"
-    )
-    raw: Name | np.ndarray | None = option(None, "The image under the report's pictures.", text, "VOLUME")
-    overwrite: bool = OVERWRITE.field()
-    region: str | None = REGION.field()
-    region_of: Name | None = REGION_OF.field()
-    reading: ReadOptions = ReadOptions()
-    threads: int | None = THREADS.field()
-
-    def check(self) -> None:
-        if self.raw is not None and not self.report:
-            raise InputError(
-                "--raw is the image for the pictures of --report. Give that too, or leave it out."
-            )
+from volnet.volumes import Name, resolve_region
+from volnet.volumes.source import file_stamps
 
 
 @takes(EvaluateOptions)
@@ -78,24 +47,63 @@ def evaluate(
     the nearest given, beside "edges" and "zalis".
 
     With `skeletons`, there are "run_length_nm" and "run_length_share" too, and `truth` may be left out.
+
+    A run that leaves `out` unfinished, as a shard may, returns how far the job is, with "finished" false.
+    `workers` are spawned, so a script that asks for them must do so under `if __name__ == "__main__":`.
     """
     from volnet.kernels.graph.running import using_threads
     from volnet.metrics.inputs import open_inputs
+    from volnet.metrics.job import read_scores
 
     if truth is None:
         _require_no_truth(options)
     given = {"prediction": prediction, "truth": truth, "mask": options.mask, "image": options.raw}
-    names = [each for each in (*given.values(), options.region_of) if isinstance(each, str | PathLike)]
-    affinities = options.affinities
-    with using_threads(options.threads), Job() as job:
-        opened = open_inputs(given, options.reading, affinities.layout, affinities.save_zalis, job)
-        scoring = _Scoring(opened, names, options, job, progress)
-        usual = USUAL_WORST if options.report or isinstance(prediction, str | PathLike) else 0
-        return (
-            scoring.by_skeletons()
-            if truth is None
-            else scoring.by_truth(usual if options.worst is None else options.worst)
-        )
+    if not (options.out or options.cluster.workers):
+        affinities = options.affinities
+        with using_threads(options.threads), Job() as job:
+            opened = open_inputs(given, options.reading, affinities.layout, affinities.save_zalis, job)
+            return Scoring(opened, given, options, job, progress).scores()
+    if len(names_of(given, None)) < sum(each is not None for each in given.values()):
+        raise InputError("out and workers are for volumes in files. Give their names, and no arrays.")
+    with TemporaryJob(options.scoring.scratch) as temporary:
+        out = Path(options.out or temporary.folder / "scores.json")
+        report = run_job(functools.partial(_open_job, given, out, options), options.cluster, progress)
+        return read_scores(out) if report["finished"] else report
+
+
+def _open_job(given: Mapping[str, Any], out: Path, options: EvaluateOptions, job: Job) -> list[Stage]:
+    from volnet.kernels.graph.running import using_threads
+    from volnet.metrics.inputs import open_inputs
+    from volnet.metrics.job import add_scores, count_tasks, scoring_steps
+    from volnet.segmentation.budget import default_memory
+
+    opened = open_inputs(given, options.reading, options.affinities.layout, None, job.enter(ExitStack()))
+    region = resolve_region(opened["prediction"], options.region, options.region_of, options.reading)
+    unshaping = {"memory", "scratch", "threads", "overwrite", "out", *options.cluster.declared()}
+    values = {f"--{key}": repr(value) for key, value in options.given().items() if key not in unshaping}
+    if traced := options.tracing.skeletons and Path(options.tracing.skeletons):
+        values["skeletons"] = file_stamps(filter(Path.is_file, [traced, *sorted(traced.rglob("*"))]))
+    recipe, read = (
+        Recipe("evaluate", 1, opened, {**values, "region": region}),
+        names_of(given, options.region_of),
+    )
+    output = add_scores(job, out, recipe, [*read, *filter(None, [traced])], overwrite=options.overwrite)
+    if output.finished:
+        return []
+    memory = job.memory(options.scoring.memory, default_memory())
+    plan = job.plan(lambda: {"memory": memory, "workers": job.workers, "tasks": count_tasks(job)})
+    options = replace(
+        options, scoring=replace(options.scoring, planned_for=(plan["memory"], plan["workers"]))
+    )
+    whole = Scoring(opened, given, options, job, job.progress)
+    for_blocks = replace(options, report=None, raw=None, affinities=replace(options.affinities, zalis=False))
+
+    def score(is_kept: bool) -> Report:
+        with using_threads(job.threads(options.threads)):
+            return (whole if is_kept else Scoring(opened, given, for_blocks, job, job.progress)).scores()
+
+    read_whole = [opened[role] for role in ("prediction", "truth") if role in opened]
+    return scoring_steps(job, output, plan["tasks"], score, read_whole, plan["memory"])
 
 
 def _require_no_truth(options: EvaluateOptions) -> None:
@@ -104,125 +112,4 @@ def _require_no_truth(options: EvaluateOptions) -> None:
     if for_truth := sorted(options.given().keys() & {"tolerance", "iou", "zero", "save_zalis", "zalis_form"}):
         raise InputError(
             f"--{for_truth[0].replace('_', '-')} is for true labels. Give the TRUTH, or leave it out."
-        )
-
-
-class _Scoring:
-    """`opened` has the volumes by their roles, and `names` those that were named."""
-
-    def __init__(
-        self,
-        opened: dict[str, Volume],
-        names: list[Name],
-        options: EvaluateOptions,
-        job: Job,
-        progress: Progress,
-    ) -> None:
-        self.opened, self.names, self.options, self.job, self.progress = opened, names, options, job, progress
-        self.whole, self.mask = opened["prediction"], as_mask(opened["mask"]) if "mask" in opened else None
-        if options.report:
-            from volnet.report.scores import ScorePage
-
-            self.page = ScorePage(options.report, self.whole, opened.get("image"), options.overwrite, names)
-        self.region = resolve_region(self.whole, options.region, options.region_of, options.reading)
-        self.is_part = bool(options.region or options.region_of)
-
-    def by_truth(self, worst: int) -> Report:
-        from volnet.metrics import inputs
-        from volnet.metrics.segments import place_errors, score_segments
-        from volnet.metrics.truth import reader
-
-        whole, options, stored = self.whole, self.options, self.opened["truth"]
-        box = inputs.scored_box(whole, stored, self.region)
-        if not self.is_part:
-            inputs.check_cover(whole, stored, self.mask, options.labels.ignore_ids)
-        labels = read_labels(stored, options.labels, grid=whole, box=box)
-        true = inputs.truth_in(box, labels, whole, self.mask, options.scoring, self.progress)
-
-        swept: Report = {}
-        if sweep := self._sweep(box):
-            from volnet.metrics.affinities import score_affinities
-
-            tracings = self._tracings(box, true.voxel_size)
-            swept, segments = score_affinities(sweep, true, tracings, self.names)
-            traced = segments
-        else:  # skeletons may reach where the truth does not
-            tracings = self._tracings(self.region, true.voxel_size)
-            ids = inputs.predicted_ids(whole, labels, options.labels)
-            segments, traced = reader(crop(ids, box)), reader(crop(ids, self.region))
-        if segments and not options.labels.trust_labels:
-            inputs.check_orientation(segments, true)
-        report = (score_segments(segments, true, worst) if segments else dict.fromkeys(SCORE_TITLES)) | swept
-        if not swept and report["unlabelled"] == 1 and report["voi"] == 0 and not report.get("predicted"):
-            raise InputError(
-                "The prediction is 0 all over the truth's one object, which would count as a perfect match. "
-                "Check that it is the right volume, and that it covers the truth."
-            )
-        place_errors(report, box, whole.info)
-        report |= self._along(tracings, traced)
-
-        tolerance, scoring = options.scoring.tolerance, true.options
-        others: Report = {"voxel_size": true.voxel_size if tolerance else None} | options.labels.given()
-        others |= {"zero": scoring.zero, "iou": scoring.iou or (true.on_background and USUAL_IOU)}
-        shaping = self._in_use(others | swept.get("options", {}), box)
-        report["options"] = plain({"tolerance": tolerance, "per_section": true.per_section}) | shaping
-        if options.report:
-            self.page.write(report, segments, true, box, self.page.traced(tracings, traced, options.worst))
-        return report
-
-    def by_skeletons(self) -> Report:
-        from volnet.metrics.truth import reader
-        from volnet.objects.source import read_objects
-
-        options, box = self.options, self.region
-        tracings = self._tracings(box, self.whole.info.voxel_size)
-        if sweep := self._sweep(box):
-            swept, segments = sweep.score(None, tracings)
-        else:
-            swept, segments = {}, reader(crop(read_objects(self.whole, options.labels), box))
-        shaping = self._in_use(options.labels.given() | swept.pop("options", {}), box)
-        report = self._along(tracings, segments) | swept | {"options": shaping}
-        if options.report:
-            self.page.write_run_lengths(report, box, self.page.traced(tracings, segments, options.worst))
-        return report
-
-    def _sweep(self, box: Box) -> "Sweep | None":
-        """None for a prediction of labels."""
-        from volnet.metrics.inputs import holds_affinities
-
-        options = self.options.affinities
-        if options.layout or options.offsets or holds_affinities(self.whole):
-            from volnet.metrics.affinities import Sweep
-
-            return Sweep(self.job, crop(self.whole, box), options, self.options.scoring, self.progress)
-        if options.segmenting.given() or options.thresholds or options.save_zalis:
-            raise InputError(
-                f"{self.whole.name} holds labels, and the options for segmenting are for affinities. "
-                "Leave them out or, for a probability map, give --layout."
-            )
-        return None
-
-    def _tracings(self, box: Box, voxel_size: Spacing | None) -> "Tracings | None":
-        if not self.options.tracing.skeletons:
-            return None
-        from volnet.metrics.tracings import read_tracings
-
-        mask = self.mask and align(self.whole, self.mask, resample=True)[0]
-        is_part = self.is_part or box != self.region
-        return read_tracings(self.options.tracing, self.whole, voxel_size, box, mask, is_part=is_part)
-
-    def _along(self, tracings: "Tracings | None", segments: "Reader | None") -> Report:
-        if not (tracings and segments):
-            return dict.fromkeys(("run_length_nm", "run_length_share") if tracings else ())
-        from volnet.metrics.run_length import Runs
-
-        runs = Runs(tracings, tracings.look_up(segments, self.progress))
-        return runs.scores() | runs.errors(self.options.worst)
-
-    def _in_use(self, shaping: Report, box: Box) -> Report:
-        """The options that shape the scores, less those that are not set."""
-        masked = self.mask and (self.mask.name if isinstance(self.options.mask, str | PathLike) else True)
-        shaping |= {"mask": masked, "region": self.is_part and str(box)} | self.options.tracing.given()
-        return plain(
-            {key: value for key, value in shaping.items() if value is not None and value is not False}
         )

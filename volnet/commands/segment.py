@@ -3,6 +3,7 @@
 import functools
 import logging
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -21,7 +22,7 @@ from volnet.jobs.runner import run_job
 from volnet.jobs.stages import Stage
 from volnet.jobs.templates import Template
 from volnet.jobs.tiling import Tiling
-from volnet.jobs.volume_output import VolumeOutput
+from volnet.jobs.volume_output import VolumeOutput, fit_files
 from volnet.kernels import graph as kernels
 from volnet.options import BLOCK, MASK, MEMORY, REGION, REGION_OF, THREADS, option, takes, text
 from volnet.progress import Progress, silent
@@ -165,10 +166,13 @@ def _open_outputs(
     )
 
 
-def _plan(source: Source, options: SegmentOptions, job: Job) -> dict[str, Any]:
+def _plan(
+    source: Source, outputs: Iterable[VolumeOutput], options: SegmentOptions, job: Job
+) -> dict[str, Any]:
     from volnet.segmentation.stages import written_block
 
     default = job.memory(options.memory, budget.default_memory())
+    fit_files(outputs, budget.spare(default), budget.WRITTEN_BYTES)
     if job.cluster.stage is None and not job.dry_run:  # or another machine may take the graph
         budget.check_fragments(source, options.memory, saved=bool(options.save_graph))
     block = budget.plan_block(source, options.block, options.memory, default, job.grain, job.workers)
@@ -190,7 +194,7 @@ def _open_job(affinities: Any, output: Name, options: SegmentOptions, job: Job) 
     outputs, graph = _open_outputs(affinities, output, options, source, job)
     if job.finished:
         return []
-    plan = job.plan(lambda: _plan(source, options, job))
+    plan = job.plan(lambda: _plan(source, outputs.values(), options, job))
     if "background" in plan:
         source = source.with_survey(plan["binary"], plan["background"])
     else:  # the job is finished by the rules that made its first blocks

@@ -5,12 +5,14 @@ An image is noise if no cube of any size stands out further than that allows fro
 """
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable
 
 import numpy as np
 import scipy  # which loads its parts when they are first used
 
 from volnet.geometry import Box
+from volnet.jobs.sharing import Arrays, parts_of, shared
+from volnet.jobs.tiling import Tiling
 from volnet.volumes import Volume
 
 _FIRST_TILE, _TILE = (4, 64, 64), (32, 256, 256)
@@ -22,22 +24,27 @@ _LEAST_SIDE = 24  # voxels. A smaller image may be the inside of one object
 def is_blank(volume: Volume) -> bool:
     """Whether every voxel is alike."""
     corner = volume.read(Box.of((1, 1, 1)))
-    return all((volume.read(box) == corner).all() for box in _tiles(volume))
+    return _everywhere(volume, lambda values: bool((values == corner).all()))
 
 
 def is_noise(volume: Volume) -> bool:
     """Whether every channel shows only a detector's noise, and perhaps hot pixels."""
-    parts = (volume.read(box).reshape(-1, *box.shape) for box in _tiles(volume))
-    return all(_is_noise(channel) for part in parts for channel in part)
+    return _everywhere(volume, lambda values: all(map(_is_noise, values.reshape(-1, *values.shape[-3:]))))
 
 
-def _tiles(volume: Volume) -> Iterator[Box]:
-    """Boxes that cover a volume, after a small one in its middle, which nearly always settles it."""
+def _everywhere(volume: Volume, holds: Callable[[np.ndarray], bool]) -> bool:
+    """A small tile in the middle nearly always settles it. Shuffled, the others soon show any specimen."""
     first, shape = (np.minimum(each, volume.info.shape) for each in (_FIRST_TILE, _TILE))
-    yield Box.of(first, (volume.info.shape - first) // 2)
-    spare = volume.info.shape - shape
-    starts = ([*range(0, last, step), last] for last, step in zip(spare, shape, strict=True))
-    yield from (Box.of(shape, start) for start in itertools.product(*starts))
+    if not holds(volume.read(Box.of(first, (volume.info.shape - first) // 2))):
+        return False
+    tiling, last = Tiling(volume.info.box, _TILE), volume.info.shape - shape
+    order = np.random.default_rng(0).permutation(len(tiling))
+
+    def look(part: range) -> Arrays:
+        boxes = (Box.of(shape, np.minimum(tiling[int(order[index])].start, last)) for index in part)
+        return {"holds": np.array(all(holds(volume.read(box)) for box in boxes))}
+
+    return all(found["holds"] for found in shared(parts_of(len(tiling), tiling.box.size), look))
 
 
 def _binned(values: np.ndarray) -> np.ndarray:

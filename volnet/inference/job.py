@@ -66,8 +66,11 @@ def open_job(
     from volnet.inference.stage import predict_stage
 
     planner = Planner(loaded, sources, list(pending), job)
-    predictor = planner.following(job.plan(lambda: planner.decide(pending)))
-    return [predict_stage(sources, predictor, {each: [pending[each].write] for each in pending}, job)]
+    plan, writes = (
+        job.plan(lambda: planner.decide(pending)),
+        {each: [pending[each].write] for each in pending},
+    )
+    return [planner.following(plan, lambda predictor: predict_stage(sources, predictor, writes, job))]
 
 
 def completed(options: AnyOptions, model: Model, job: Job) -> AnyOptions:

@@ -1,8 +1,9 @@
 """Decide a job's blocks and scalings: as the ledger has them, or afresh."""
 
+import functools
 import logging
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -25,7 +26,10 @@ from volnet.inference.predict import Predictor
 from volnet.inference.results import Result
 from volnet.inference.sources import Sources
 from volnet.inference.stated_patch import PatchLayout
+from volnet.jobs.cluster import PLAN
 from volnet.jobs.job import Job
+from volnet.jobs.sharing import deferred, parts_of, together
+from volnet.jobs.stages import Stage
 from volnet.jobs.tiling import Tiling
 from volnet.jobs.volume_output import VolumeOutput
 from volnet.machine import format_bytes
@@ -104,7 +108,8 @@ class Planner:
                 read = read.relative_to(layout.volumes[node])
                 scalings[node] = scale_input(self.sources, node, read, progress)
             elif measured or is_repaired(model, node, volume, options):
-                self.job.seconds_to_plan += seconds_to_measure(volume)
+                workers = self.job.workers if self._measures_on_workers else 1
+                self.job.seconds_to_plan += seconds_to_measure(volume) / workers
         return scalings
 
     def _shows_nothing(self) -> bool:
@@ -120,11 +125,32 @@ class Planner:
 
     def decide(self, outputs: Mapping[Result, VolumeOutput]) -> dict[str, Any]:
         """What the job's ledger is to store. `outputs` are the volumes that the blocks are written into."""
+        for result, output in outputs.items():
+            output.fit_files(functools.partial(self._fits, result))
         plan = self.blocks(_grain(self.layout.graph, outputs, self.job), self.job.workers)
+        if self._measures_on_workers and not self.job.dry_run:
+            return {"blocks": plan.to_json()}
         return {"blocks": plan.to_json(), "scalings": self.scalings(plan, self.job.progress)}
 
-    def following(self, stored: Mapping[str, Any]) -> Predictor:
-        """The predictor for what `decide` gave, now or in an earlier run."""
+    @property
+    def _measures_on_workers(self) -> bool:
+        is_large = any(parts_of(2, each.info.box.size)[1:] for each in self.sources.volumes.values())
+        return is_large and (self.job.parallel or self.job.cluster.stage == PLAN)
+
+    def _fits(self, result: Result, files: Triple) -> bool:
+        """Whether blocks can be whole files of this shape."""
+        if isinstance(self.layout, PatchLayout) or self.layout.graph.block_dependent:
+            block = self._blocks(self.layout, 1).tiling.block
+            return not np.mod(block, _on_first_grid(self.layout.graph, result, files)).any()
+        layout = replace(self.layout, grain=_on_first_grid(self.layout.graph, result, files))
+        limit = self.limit if self.options.block else self.memory
+        return self.needs(given_plan(layout, self.options.block or (1, 1, 1))) <= limit
+
+    def following(self, stored: Mapping[str, Any], stage: Callable[[Predictor], Stage]) -> Stage:
+        """The `stage` of the predictor for what `decide` gave, now or in an earlier run.
+
+        Where that left out the scalings, the processes measure them together before their first blocks.
+        """
         plan = Plan.from_json(stored["blocks"])
         if not self.job.planned_here and self.needs(plan) > self.memory and not self.options.block:
             log.warning(
@@ -133,9 +159,15 @@ class Planner:
             )
         if not self.job.dry_run:
             _log_plan(self.layout, plan, self.needs(plan))
-        if scalings := stored["scalings"]:
-            scalings = {node: Scaling.from_json(each) for node, each in scalings.items()}
-        return self.predictor(plan, scalings)
+
+        def scaled(scalings: Mapping[str, Any] | None) -> Stage:
+            exact = scalings and {node: Scaling.from_json(each) for node, each in scalings.items()}
+            return stage(self.predictor(plan, exact))
+
+        if "scalings" in stored:
+            return scaled(stored["scalings"])
+        measure = functools.partial(self.scalings, plan, self.job.progress)
+        return deferred(scaled({}), lambda: scaled(together(self.job, "scalings", measure)))
 
     def predictor(self, plan: Plan, scalings: Mapping[str, Scaling] | None) -> Predictor:
         planned = replace(self.layout, region=self.layout.region.intersect(plan.tiling.box))
@@ -156,13 +188,18 @@ def _fixed_plan(model: Model, layout: Layout, block: Triple | None) -> Plan:
 
 def _grain(graph: Graph, outputs: Mapping[Result, VolumeOutput], job: Job) -> Triple | None:
     """Blocks keep to the outputs' files where several processes write them, or where those are large."""
-    if not (job.parallel or any(output.options.zarr_shards for output in outputs.values())):
+    if not (job.parallel or any(output.writer.is_sharded for output in outputs.values())):
         return None
-    grain, scale = (1, 1, 1), graph.patches.scale
+    grain = (1, 1, 1)
     for result, output in outputs.items():
-        axes = zip(output.chunks, scale(result.node), scale(graph.outputs[0]), strict=True)
-        grain = triple(map(math.lcm, grain, ((size * own / first).numerator for size, own, first in axes)))
+        grain = triple(map(math.lcm, grain, _on_first_grid(graph, result, output.chunks)))
     return None if grain == (1, 1, 1) else grain
+
+
+def _on_first_grid(graph: Graph, result: Result, files: Triple) -> Triple:
+    """The least block of the first output whose share of `result` is whole files."""
+    axes = zip(files, graph.patches.scale(result.node), graph.patches.scale(graph.outputs[0]), strict=True)
+    return triple((size * own / first).numerator for size, own, first in axes)
 
 
 def _within_mask(layout: Layout, mask: Volume) -> Layout:

@@ -169,7 +169,7 @@ def _summed(reports: list[Report], workers: int, cluster: Cluster) -> Report:
         stage = {"name": "files", "tasks": len(reports), "done": len(by_status["skipped"]), "block": None}
         report |= {"stages": [stage | {"memory": memory, "hours": hours}], "workers": workers}
         report |= {"memory": memory, "hours": hours, "hours_to_plan": 0}
-        report |= {key: sum(each[key] for each in waiting) for key in ("disk", "files")}
+        report |= {key: sum(each[key] for each in waiting) for key in ("disk", "scratch", "files")}
     else:
         log.info(
             "%d done, %d finished already, %d failed.",

@@ -1,9 +1,9 @@
 """Copy a volume into an output, block by block, in little memory and resumably."""
 
-import contextlib
-import functools
 import math
-from collections.abc import Iterable, Sequence
+import time
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -12,17 +12,20 @@ from volnet.files.recipe import Recipe
 from volnet.geometry import Box, Triple, triple
 from volnet.jobs.job import Job
 from volnet.jobs.runner import run_job
-from volnet.jobs.stages import Stage, block_stage
+from volnet.jobs.stages import Cost, Stage, block_stage
+from volnet.jobs.stores import InFiles
 from volnet.jobs.tiling import Tiling
-from volnet.jobs.volume_output import VolumeOutput
+from volnet.jobs.volume_output import VolumeOutput, fit_files
 from volnet.progress import Progress, silent
 from volnet.volumes import AS_USUAL, ArrayVolume, Name, ReadOptions, Volume, WriteOptions
 from volnet.volumes.combine import UnfitValueError
 from volnet.volumes.cutting import piece_shape
-from volnet.volumes.writer import FlatWriter
 
 BLOCK_BYTES = 16 << 20
-LARGEST_BLOCK_BYTES = 64 << 20  # a few blocks are in memory at once
+LARGEST_BLOCK_BYTES = 64 << 20  # unless a file of the input or output is larger
+USUAL_MEMORY = 2 << 30
+_BLOCKS_HELD = 6  # read, waiting and written, each with a copy that is packed
+_SECONDS_PER_BYTE = 4e-9
 
 
 def copy_volume(
@@ -30,47 +33,74 @@ def copy_volume(
     name: Name,
     options: WriteOptions = AS_USUAL,
     progress: Progress = silent,
-    protected: Sequence[Name | None] = (),
     command: str = "convert",
 ) -> None:
-    """Write `volume` under `name`, with its voxel size, offset and attributes."""
-
-    def open_job(job: Job) -> list[Stage]:
-        recipe = Recipe(command, 1, {"input": volume}, version_1=command)
-        output = job.output(name, volume.info, recipe=recipe, protected=protected, options=options)
-        return [] if output.finished else _stages(volume, output, job)
-
-    run_job(open_job, progress=progress)
+    """Write `volume` under `name`, with its voxel size, offset and attributes, in this process."""
+    run_job(lambda job: open_copy(job, volume, name, options, command=command), progress=progress)
 
 
-def _stages(volume: Volume, output: VolumeOutput, job: Job) -> list[Stage]:
-    plan = job.plan(lambda: _plan(volume, output.chunks))
+def open_copy(
+    job: Job,
+    volume: Volume,
+    name: Name,
+    options: WriteOptions,
+    memory: int = USUAL_MEMORY,
+    protected: Sequence[Name | None] = (),
+    command: str = "convert",
+    sampled: Volume | None = None,
+) -> list[Stage]:
+    """The stages of a copy whose blocks take no more than `memory` together.
+
+    Where the first read of `volume` takes a whole pass, `sampled` has its identity and is quick to read.
+    """
+    sampled = sampled or volume
+    recipe = Recipe(command, 1, {"input": sampled}, version_1=command)
+    output = job.output(name, volume.info, recipe=recipe, protected=protected, options=options)
+    if output.finished:
+        return []
+    # Version 1 unpacked into one flat file, which several machines cannot write.
+    plan = job.plan(lambda: _plan(volume, output, memory), lambda stored: "unpacked" not in stored)
 
     def abandon_if_unfit(kind: object, error: BaseException | None, trace: object) -> None:
-        if isinstance(error, UnfitValueError):  # its remedy makes another job, which this one would block
+        # Its remedy makes another job, which this one would block.
+        if isinstance(error, UnfitValueError) and not job.parallel:
             output.abandon()
 
     job.push(abandon_if_unfit)
     blocks = Tiling(volume.info.box, triple(plan["block"]))
-    if "unpacked" not in plan:
-        return [block_stage("copy", "Converting", blocks, read=volume.read, write=output.write)]
-
-    @functools.cache
-    def flat() -> FlatWriter:
-        writer = FlatWriter(output.target, AS_USUAL)
-        writer.info, writer.scratch = volume.info, job.folder
-        writer.open(fresh=not job.ledger.done["unpack"])
-        return job.enter(contextlib.closing(writer))
-
-    def unpack(box: Box, array: np.ndarray) -> None:
-        flat().write(box, array)
-        flat().flush()
-
-    stored = Tiling(volume.info.box, triple(plan["unpacked"]))
+    if "decoded" not in plan:
+        return [_stage("copy", "Converting", blocks, sampled, volume.read, output.write)]
+    decoded = Tiling(volume.info.box, triple(plan["decoded"]))
+    files = InFiles(
+        volume.name, volume.info, job, lambda box: map(decoded.__getitem__, decoded.touching(box))
+    )
+    kept = Cost(disk=volume.info.nbytes, files=len(decoded))
     return [
-        block_stage("unpack", "Unpacking", stored, read=volume.read, write=unpack),
-        block_stage("copy", "Converting", blocks, read=lambda box: flat().read(box), write=output.write),
+        _stage("unpack", "Unpacking", decoded, sampled, volume.read, files.write, kept),
+        _stage("copy", "Converting", blocks, sampled, files.read, output.write),
     ]
+
+
+def _stage(
+    name: str,
+    title: str,
+    tiling: Tiling,
+    volume: Volume,
+    read: Callable[[Box], np.ndarray],
+    write: Callable[[Box, np.ndarray], None],
+    kept: Cost | None = None,
+) -> Stage:
+    def cost() -> Cost:
+        """Writing is taken to be as slow as reading, and a piece in the middle is timed."""
+        info, started = volume.info, time.perf_counter()
+        pieces = Tiling(info.box, piece_shape(info.shape, _voxel_bytes(volume), info.chunks or (1, 1, 1)))
+        volume.read(piece := pieces[len(pieces) // 2])
+        seconds = 2 * (time.perf_counter() - started) * info.box.size / piece.size
+        memory = _BLOCKS_HELD * tiling[0].size * _voxel_bytes(volume)
+        return replace(kept or Cost(), seconds=seconds, memory=memory)
+
+    seconds = volume.info.nbytes * _SECONDS_PER_BYTE
+    return block_stage(name, title, tiling, read=read, write=write, cost=cost, seconds=seconds)
 
 
 def _voxel_bytes(volume: Volume) -> int:
@@ -83,27 +113,27 @@ def _voxel_bytes(volume: Volume) -> int:
     return max(info.voxel_bytes for info in infos) * max(int(shrinkage) // 32, 1)
 
 
-def _blocks_of(volume: Volume, grain: Triple | None) -> Triple:
+def _blocks_of(volume: Volume, grain: Triple | None, largest: int) -> Triple:
     """Whole grains, and whole rows if they fit, because a flat file takes a call for each part of a row."""
     grain, voxel_bytes = grain or (1, 1, 1), _voxel_bytes(volume)
     rows = grain[0] * grain[1] * volume.info.shape[2] * voxel_bytes
-    return piece_shape(
-        volume.info.shape, voxel_bytes, grain, min(max(rows, BLOCK_BYTES), LARGEST_BLOCK_BYTES)
-    )
+    return piece_shape(volume.info.shape, voxel_bytes, grain, min(max(rows, BLOCK_BYTES), largest))
 
 
-def _plan(volume: Volume, chunks: Triple) -> dict[str, Triple]:
-    """Blocks of whole output chunks that waste little of the input chunks they decode."""
-    info = volume.info
+def _plan(volume: Volume, output: VolumeOutput, memory: int) -> dict[str, Triple]:
+    """Blocks of whole output files that waste little of the input chunks they decode."""
+    info, voxel_bytes = volume.info, _voxel_bytes(volume)
+    fit_files([output], memory, _BLOCKS_HELD * voxel_bytes)
+    chunks, largest = output.chunks, min(memory // _BLOCKS_HELD, LARGEST_BLOCK_BYTES)
     stored = np.minimum(info.chunks or 1, info.shape)
-    block = _blocks_of(volume, triple(-(-stored // chunks) * chunks))
-    if chunks == (1, 1, 1) or math.prod(block) * _voxel_bytes(volume) <= LARGEST_BLOCK_BYTES:
+    block = _blocks_of(volume, triple(-(-stored // chunks) * chunks), largest)
+    if chunks == (1, 1, 1) or math.prod(block) * voxel_bytes <= largest:
         return {"block": block}
-    block = piece_shape(info.shape, _voxel_bytes(volume), chunks, LARGEST_BLOCK_BYTES)
+    block = piece_shape(info.shape, voxel_bytes, chunks, largest)
     if np.prod(np.maximum(stored / block, 1)) <= 2:
         return {"block": block}
     # Whole sections in and deep cubes out, say: every block would decode the same sections again.
-    return {"unpacked": _blocks_of(volume, info.chunks), "block": _blocks_of(volume, chunks)}
+    return {"decoded": _blocks_of(volume, info.chunks, largest), "block": _blocks_of(volume, chunks, largest)}
 
 
 def write_volume(

@@ -14,7 +14,8 @@ def forecast(job: Job, stages: Sequence[Stage]) -> dict[str, Any]:
     costed = [(stage, stage.cost()) for stage in stages]
     rows = [_row(job, list(steps)) for _, steps in itertools.groupby(costed, lambda pair: pair[0].group)]
     blocks = next((stage.count for stage in reversed(stages) if stage.box), 1)
-    sizes = [output.size(blocks) for output in job.pending] + [(cost.disk, cost.files) for _, cost in costed]
+    scratch, waiting = peak([cost for _, cost in costed])
+    sizes = [output.size(blocks) for output in job.pending] + [(scratch, waiting)]
     return {
         "next_stage": next((row["name"] for row in rows if row["done"] < row["tasks"]), None),
         "stages": rows,
@@ -23,8 +24,15 @@ def forecast(job: Job, stages: Sequence[Stage]) -> dict[str, Any]:
         "hours": job.seconds_to_plan / 3600 + sum(row["hours"] for row in rows),
         "hours_to_plan": job.seconds_to_plan / 3600,
         "disk": int(sum(size for size, _ in sizes)),
+        "scratch": scratch,
         "files": int(sum(count for _, count in sizes)),
     }
+
+
+def peak(costs: Sequence[Cost]) -> tuple[int, int]:
+    """The most bytes and files that stages of these costs keep at once."""
+    disk = itertools.accumulate((int(cost.disk) for cost in costs), initial=0)
+    return max(disk), max(itertools.accumulate((int(cost.files) for cost in costs), initial=0))
 
 
 def _row(job: Job, steps: Sequence[tuple[Stage, Cost]]) -> dict[str, Any]:
@@ -38,6 +46,6 @@ def _row(job: Job, steps: Sequence[tuple[Stage, Cost]]) -> dict[str, Any]:
         row["done"] += done
         row["memory"] = max(row["memory"], int(cost.memory))
         row["hours"] += float(cost.seconds) * rounds / max(step.count, 1) / 3600
-        if step.name == name and step.box and step.count:
+        if step.box and step.count and (step.name == name or not row["block"]):
             row["block"] = list(step.box(0).shape)
     return row

@@ -13,6 +13,7 @@ from volnet.errors import InputError, Interrupted, did_you_mean, import_extra
 from volnet.jobs.cluster import ALONE, PLAN, Cluster
 from volnet.jobs.executors.local import run_stage
 from volnet.jobs.executors.shard import ShardJob
+from volnet.jobs.finishing import with_finishing
 from volnet.jobs.forecast import forecast
 from volnet.jobs.job import Job, Opener
 from volnet.jobs.stages import Stage
@@ -41,7 +42,7 @@ def begin_job(opener: Opener, cluster: Cluster, progress: Progress) -> Callable[
         kind = DaskJob
     with contextlib.ExitStack() as holding:
         job = holding.enter_context(kind(cluster, progress))
-        stages = job.open(opener)
+        stages = job.open(functools.partial(with_finishing, opener))
         names = [PLAN, *dict.fromkeys(stage.group for stage in stages)]
         if not job.finished and cluster.stage and cluster.stage not in names:
             raise InputError(f'This job has no stage "{cluster.stage}". {did_you_mean(cluster.stage, names)}')

@@ -15,7 +15,8 @@ from volnet.progress import Progress, Update
 class Cost:
     """What a stage takes: `seconds` for all its tasks on one worker, and that worker's `memory` in bytes.
 
-    `disk` (bytes) and `files` count what it keeps for later stages, and not the outputs.
+    `disk` (bytes) and `files` count what it keeps for later stages, and not the outputs. For what it
+    deletes they are negative.
     """
 
     seconds: float = 0.0

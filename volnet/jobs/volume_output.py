@@ -2,11 +2,12 @@
 
 Two machines must not write one file, since a shared file system caches whole pages, and each would undo
 the other's bytes. That rules out a flat file, and a chunk that two blocks share. Such blocks wait in files
-of their own, until one process gathers them.
+of their own, until they are gathered: by one process, or for a large store by the steps in `finishing.py`.
 """
 
+import math
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -22,6 +23,7 @@ from volnet.jobs.output import FOREIGN, StagedOutput
 from volnet.jobs.tiling import Tiling
 from volnet.progress import Progress, Update, silent
 from volnet.volumes import AS_STATED, AS_USUAL, Name, VolumeInfo, WriteOptions, output_format, parse_name
+from volnet.volumes.formats.store_writer import StoreWriter
 from volnet.volumes.freshness import sampled, volumes_of
 from volnet.volumes.inputs import inputs_named, inputs_of, refuse_inputs
 from volnet.volumes.orientation import with_orientation
@@ -71,11 +73,33 @@ class VolumeOutput(StagedOutput):
         self._stored = writer.storable(info).replace(ome_origin=ome_origin)
         super().__init__(writer, _with_storage(sampled(recipe), options), cluster)
         self.planned.info, self.planned.dataset = self._stored, target.dataset
-        self.planned.chunks = writer.choose_chunks(self._stored, block if cluster.parallel else None)
+        self._file_shapes = writer.file_shapes(self._stored, block if cluster.parallel else None)
+        if block and self._file_shapes[1:]:  # shards are too large to be written in parts
+            self._file_shapes = writer.file_shapes(self._stored, block)
+        self.planned.chunks = self._file_shapes[-1]
+
+    @property
+    def store(self) -> StoreWriter | None:
+        return self.writer if isinstance(self.writer, StoreWriter) else None
+
+    def fit_files(self, fits: Callable[[Triple], bool]) -> None:
+        """Take the largest shards for which a block `fits`. Call it only while a new plan is made."""
+        chunks = next(filter(fits, self._file_shapes[:0:-1]), self._file_shapes[0])
+        if not (store := self.store) or not self._file_shapes[1:] or chunks == self.chunks:
+            return
+        self.partial.chunks = store.chunks = chunks
+        if self.started:
+            with naming(self._staged_name):
+                store.clear()
+                self.partial.save()
+                store.open(fresh=True)
 
     def published(self) -> Stamp | None:
         if not self.writer.exists():
             return None
+        if self.store and self.target.remote and (is_own := self.store.upload.is_own()) is not None:
+            self.foreign = "is being uploaded by another job, or was left half uploaded"
+            return None if is_own else FOREIGN
         name = self.target
         if self.format.has_datasets:
             name = parse_name(f"{name.location}:{name.dataset or DEFAULT_DATASET}")
@@ -98,9 +122,11 @@ class VolumeOutput(StagedOutput):
 
     def size(self, blocks: int) -> tuple[int, int]:
         info = self.info
-        if self.format.is_store:
-            channels = 1 if self.format.chunks_hold_channels else info.channels or 1
-            return info.nbytes, channels * len(Tiling(info.box, self.chunks))
+        if store := self.store:
+            levels = [info.frame, *store.levels] * (info.time_points or 1)
+            files = sum(len(Tiling(level.box, self.chunks)) for level in levels)
+            channels = 1 if store.files_hold_channels else info.channels or 1
+            return sum(level.nbytes for level in levels), channels * files
         files = info.shape[0] if self.format.file_per_section else 1
         return info.nbytes, files + blocks * self.cluster.distant
 
@@ -114,14 +140,14 @@ class VolumeOutput(StagedOutput):
         if box.size:
             array = array.reshape(shape).astype(self._stored.dtype, casting="safe", copy=False)
             with self.guard(), naming(self._staged_name):
-                if self.cluster.distant and not self._has_own_files(box):
+                if self.cluster.distant and not self.has_own_files(box):
                     z, y, x = box.start
                     with saving(self.writer.scratch / BLOCK_FILES / str(z) / f"{y}_{x}.npy") as file:
                         np.save(file, array)
                 else:
                     self.writer.write(box, array)
 
-    def _has_own_files(self, box: Box) -> bool:
+    def has_own_files(self, box: Box) -> bool:
         frame = self.info.frame  # chunks start anew at each time point
         box = box.shift((box.start[0] % frame.shape[0] - box.start[0], 0, 0))
         axes = zip(box.start, box.stop, self.chunks, frame.shape, strict=True)
@@ -146,6 +172,12 @@ class VolumeOutput(StagedOutput):
             self.writer.flush()
             for path in group:
                 path.unlink()
+
+
+def fit_files(outputs: Iterable[VolumeOutput], memory: int, voxel_bytes: int) -> None:
+    """Make the outputs' shards so small that a block of one, at `voxel_bytes`, is within `memory`."""
+    for output in outputs:
+        output.fit_files(lambda shape: math.prod(shape) * voxel_bytes <= memory)
 
 
 def _with_storage(recipe: Recipe, options: WriteOptions) -> Recipe:

@@ -2,7 +2,7 @@
 
 import functools
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from volnet.errors import InputError
 from volnet.files.recipe import Recipe, fingerprint
 from volnet.geometry import Box
 from volnet.jobs.job import Job, TemporaryJob
+from volnet.jobs.sharing import Arrays
 from volnet.jobs.volume_output import VolumeOutput
 from volnet.machine import format_bytes
 from volnet.metrics.options import AffinityOptions, ScoringOptions
@@ -24,6 +25,7 @@ from volnet.metrics.titles import Report
 from volnet.metrics.tracings import Tracings
 from volnet.metrics.truth import Reader, Truth
 from volnet.progress import Progress, Update
+from volnet.segmentation.budget import plan_block
 from volnet.segmentation.cuts import cuts_of_volume
 from volnet.segmentation.methods.base import Method
 from volnet.segmentation.source import Source
@@ -64,10 +66,15 @@ class Sweep:
         the range that works.
         """
         scoring, method = self.scoring, self.method
-        temporary = self.job.enter_context(TemporaryJob(scoring.scratch, self.progress))
+        job, block = self.job, scoring.block
+        if not scoring.planned_for:
+            job = job.enter_context(TemporaryJob(scoring.scratch, self.progress))
+        elif method.exact:  # every process of the job must cut the same blocks
+            (memory, workers), grain = scoring.planned_for, self.volume.info.chunks or (1, 1, 1)
+            block = plan_block(self.source, block, memory, memory, grain, workers)
         rows: list[Report] = []
         fragments, segments = None, None
-        for cut in cuts_of_volume(temporary, self.source, self.thresholds, scoring.block, scoring.memory):
+        for cut in cuts_of_volume(job, self.source, self.thresholds, block, scoring.memory):
             is_new, fragments = cut.fragments is not fragments, cut.fragments
             rows.append({"threshold": cut.threshold})
             if truth:
@@ -148,23 +155,32 @@ def _classify(apart: np.ndarray, together: np.ndarray) -> Report:
 def _score_edges(source: Source, truth: Truth) -> list[Report]:
     """For each channel, the scores of the edges that join two voxels that count, not both of label 0."""
     offsets = source.affinities(Box.of((1, 1, 1))).offsets
-    histograms = np.zeros((len(offsets), 2, 256), np.int64)
     channels = [c for c, offset in enumerate(offsets) if not (truth.per_section and offset[0])]
-    for block in truth.blocks("Scoring edges"):
-        around = block.grow(np.abs(offsets).max(axis=0)).intersect(truth.box)
-        values, (labels, counted) = source.affinities(around).values, truth.read(around)
-        for channel in channels:
-            starts = block.intersect(around.shift(-step for step in offsets[channel]))
-            if not starts.size:
-                continue
-            near, far = (box.relative_to(around).slices for box in (starts, starts.shift(offsets[channel])))
-            a, b, levels = labels[near], labels[far], as_levels(values[channel])[near]
-            used = (a != 0) | (b != 0)
-            if counted is not None:
-                used &= counted[near] & counted[far]
-            histograms[channel] += [
-                np.bincount(levels[used & kind], minlength=256) for kind in (a != b, a == b)
-            ]
+
+    def count(blocks: Iterator[tuple[int, Box]]) -> Arrays:
+        histograms = np.zeros((len(offsets), 2, 256), np.int64)
+        for _, block in blocks:
+            around = block.grow(np.abs(offsets).max(axis=0)).intersect(truth.box)
+            values, (labels, counted) = source.affinities(around).values, truth.read(around)
+            for channel in channels:
+                starts = block.intersect(around.shift(-step for step in offsets[channel]))
+                if not starts.size:
+                    continue
+                near, far = (
+                    box.relative_to(around).slices for box in (starts, starts.shift(offsets[channel]))
+                )
+                a, b, levels = labels[near], labels[far], as_levels(values[channel])[near]
+                used = (a != 0) | (b != 0)
+                if counted is not None:
+                    used &= counted[near] & counted[far]
+                histograms[channel] += [
+                    np.bincount(levels[used & kind], minlength=256) for kind in (a != b, a == b)
+                ]
+        return {"histograms": histograms}
+
+    histograms = functools.reduce(
+        np.add, (found["histograms"] for found in truth.in_parts("Scoring edges", count))
+    )
     return [{"offset": list(offsets[channel]), **_classify(*histograms[channel])} for channel in channels]
 
 

@@ -35,6 +35,11 @@ class ScoringOptions(Options):
         text,
         "FOLDER",
     )
+    planned_for: tuple[int, int] | None = None
+    """The memory and the workers that a job's stored plan cuts its blocks for."""
+
+    def block_budget(self, default: int) -> tuple[int, int]:
+        return self.planned_for or (self.memory or default, 1)
 
     def check(self) -> None:
         if self.iou == 0:

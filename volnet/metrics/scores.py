@@ -26,8 +26,11 @@ class Overlap:
     prediction: np.ndarray
     voxels: np.ndarray
 
-    def take(self, entries: np.ndarray) -> "Overlap":
-        return Overlap(*(getattr(self, field.name)[entries] for field in dataclasses.fields(self)))
+    def columns(self) -> dict[str, np.ndarray]:
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+
+    def take(self, entries: np.ndarray | slice) -> "Overlap":
+        return Overlap(*(column[entries] for column in self.columns().values()))
 
     def labelled(self) -> "Overlap":
         """The table of the voxels where the truth is not 0."""
@@ -87,10 +90,15 @@ def count_overlap(
     )
 
 
+def joined(tables: Sequence[Overlap]) -> Overlap:
+    """One table after another."""
+    columns = zip(*(table.columns().values() for table in tables), strict=True)
+    return tables[0] if len(tables) == 1 else Overlap(*map(np.concatenate, columns))
+
+
 def summed(tables: Sequence[Overlap]) -> Overlap:
     """The table of a volume, from those of its blocks."""
-    columns = ([getattr(table, field.name) for table in tables] for field in dataclasses.fields(Overlap))
-    return Overlap(*map(np.concatenate, columns)).pooled()
+    return joined(tables).pooled()
 
 
 def surprise(overlap: Overlap, groups: np.ndarray) -> np.ndarray:

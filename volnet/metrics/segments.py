@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from volnet.geometry import Box
+from volnet.jobs.sharing import Arrays
 from volnet.metrics.objects import Matching
 from volnet.metrics.options import USUAL_IOU
 from volnet.metrics.scores import Overlap, score, summed, surprise
@@ -42,8 +43,10 @@ class _Search:
     def concerns(self, table: Overlap) -> bool:
         return self.section in table.section[_are(self.smaller, table.prediction, table.truth)]
 
-    def visit(self, block: Box, around: Box, prediction: np.ndarray, truth: np.ndarray) -> None:
-        """Look in a block. The arrays hold the box `around` it."""
+    def visit(
+        self, block: Box, around: Box, prediction: np.ndarray, truth: np.ndarray
+    ) -> Iterator[tuple[bool, np.ndarray]]:
+        """The voxels of a block that touch, and those that do not. The arrays hold the box `around` it."""
         if self.truth.per_section:
             block = Box((self.section, *block.start[1:]), (self.section + 1, *block.stop[1:]))
         own = block.relative_to(around)
@@ -59,8 +62,7 @@ class _Search:
                     other = flat + inside * (step * prediction.strides[axis] // prediction.itemsize)
                     touching |= _are(self.larger, prediction.take(other), truth.take(other))
             positions = np.ravel_multi_index([*map(np.add, at, around.start)], self.truth.box.shape)
-            for kind, kept in self.found.items():
-                self.found[kind] = _thinned(np.concatenate([kept, positions[touching == kind]]))
+            yield from ((kind, positions[touching == kind]) for kind in self.found)
 
     def position(self) -> list[int]:
         flat = np.sort(self.found[len(self.found[True]) > 0])
@@ -126,17 +128,31 @@ def score_segments(segments: Reader, truth: Truth, worst: int) -> Report:
         for name, cases in matching.errors().items():
             kind = f"{name}_objects"
             listed[kind] = list(_wrong_objects(matching, truth, kind, cases[:worst]))
-    searches = [search for errors in listed.values() for _, search in errors]
-    for block, table in zip(truth.blocks("Locating errors"), tables, strict=True):
-        if concerned := [search for search in searches if search.concerns(table)]:
-            around = block.grow(1).intersect(truth.box)
-            arrays = truth.beside(segments, around)
-            for search in concerned:
-                search.visit(block, around, *arrays)
+    _locate([search for errors in listed.values() for _, search in errors], segments, truth, tables)
     return score_table(overlap, truth) | {
         kind: [error | {"position": search.position()} for error, search in errors]
         for kind, errors in listed.items()
     }
+
+
+def _locate(searches: list[_Search], segments: Reader, truth: Truth, tables: list[Overlap]) -> None:
+    def look(blocks: Iterator[tuple[int, Box]]) -> Arrays:
+        found: dict[str, np.ndarray] = {}
+        for index, block in blocks:
+            if concerned := [at for at, search in enumerate(searches) if search.concerns(tables[index])]:
+                around = block.grow(1).intersect(truth.box)
+                arrays = truth.beside(segments, around)
+                for at in concerned:
+                    for kind, positions in searches[at].visit(block, around, *arrays):
+                        key = f"{at} {kind:d}"
+                        found[key] = _thinned(np.concatenate([found.get(key, positions[:0]), positions]))
+        return found
+
+    for found in truth.in_parts("Locating errors", look):
+        for key, positions in found.items():
+            at, kind = map(int, key.split())
+            kept = searches[at].found
+            kept[bool(kind)] = _thinned(np.concatenate([kept[bool(kind)], positions]))
 
 
 def place_errors(report: Report, box: Box, info: VolumeInfo) -> None:

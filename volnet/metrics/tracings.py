@@ -9,6 +9,7 @@ import numpy as np
 
 from volnet.errors import InputError
 from volnet.geometry import Box, Spacing, Triple, triple
+from volnet.jobs.sharing import Arrays, parts_of, shared
 from volnet.metrics.options import SkeletonOptions
 from volnet.metrics.truth import Reader
 from volnet.objects.skeletons import nml
@@ -57,13 +58,17 @@ def _values_at(voxels: np.ndarray, read: Reader, block: Triple, progress: Progre
     cells = voxels // block
     order = np.lexsort(cells.T[::-1])
     groups = np.split(order, np.flatnonzero(np.diff(cells[order], axis=0).any(axis=1)) + 1)
-    found = []
-    for done, group in enumerate(groups, 1):
-        own = voxels[group]
-        box = Box(triple(own.min(axis=0)), triple(own.max(axis=0) + 1))
-        found.append(read(box)[*(own - box.start).T])
-        progress(Update("Following skeletons", done, len(groups), "blocks"))
-    return np.concatenate(found)[order.argsort()]
+
+    def look(part: range) -> Arrays:
+        found = []
+        for index in part:
+            own = voxels[groups[index]]
+            box = Box(triple(own.min(axis=0)), triple(own.max(axis=0) + 1))
+            found.append(read(box)[*(own - box.start).T])
+            progress(Update("Following skeletons", index + 1, len(groups), "blocks"))
+        return {"values": np.concatenate(found)}
+
+    return np.concatenate([found["values"] for found in shared(parts_of(len(groups)), look)])[order.argsort()]
 
 
 def read_tracings(

@@ -1,17 +1,19 @@
 """Which voxels of the truth are scored: those that are known, inside the mask and away from borders."""
 
 import functools
+import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 
 from volnet.errors import InputError
 from volnet.geometry import Box, Triple, triple
+from volnet.jobs.sharing import Arrays, parts_of, shared
 from volnet.jobs.tiling import Tiling
 from volnet.machine import usable_memory
 from volnet.metrics.options import ScoringOptions
-from volnet.metrics.scores import Overlap, count_overlap, summed
+from volnet.metrics.scores import Overlap, count_overlap, joined, summed
 from volnet.progress import Progress, Update, silent
 from volnet.segmentation.budget import MemoryLimit, default_memory, fit_block, spare
 from volnet.volumes import ArrayVolume, Volume, VolumeInfo, samples
@@ -92,12 +94,19 @@ class Truth:
             return held + min(2 * held, 160 << 20)  # the rest is for the table, and for the pieces of a mask
 
         grain = prediction.chunks or (1, *self.box.shape[1:])
-        return fit_block(self.box.shape, grain, self._context, needs, self.options.memory or default_memory())
+        return fit_block(
+            self.box.shape, grain, self._context, needs, *self.options.block_budget(default_memory())
+        )
 
-    def blocks(self, task: str) -> Iterator[Box]:
-        for done, box in enumerate(self.tiling, 1):
-            yield box
-            self.progress(Update(task, done, len(self.tiling), "blocks"))
+    def in_parts(self, task: str, work: Callable[[Iterator[tuple[int, Box]]], Arrays]) -> Iterator[Arrays]:
+        """What `work` gives for each run of the numbered blocks, which a job's processes may share."""
+
+        def blocks(part: range) -> Iterator[tuple[int, Box]]:
+            for index in part:
+                yield index, self.tiling[index]
+                self.progress(Update(task, index + 1, len(self.tiling), "blocks"))
+
+        return shared(parts_of(len(self.tiling)), lambda part: work(blocks(part)))
 
     def read(self, box: Box) -> tuple[np.ndarray, np.ndarray | None]:
         """The labels in a box, and where they count: inside the mask and away from borders. None is all."""
@@ -141,21 +150,41 @@ class Truth:
     def overlaps(self, prediction: Reader) -> list[Overlap]:
         """The table of each block."""
         self._check_memory(prediction)
-        most, voxels = self._most_entries, self.box.size
-        tables, entries, done = [], 0, 0
-        for box in self.blocks("Scoring"):
-            arrays, parts = self.beside(prediction, box), []
-            for part in cut(box, piece_shape(box.shape, 1, (1, 1, 1), most // 4)):  # a voxel may be an entry
-                own = (array[part.relative_to(box).slices] for array in arrays)
-                parts.append(count_overlap(*own, per_section=self.per_section, first=part.start[0]))
-                entries, done = entries + len(parts[-1].voxels), done + part.size
-                if entries > most:
-                    self._require(entries / done * voxels)
-            tables.append(summed(parts) if parts[1:] else parts[0])
-            entries += len(tables[-1].voxels) - sum(len(part.voxels) for part in parts)
+
+        def count(blocks: Iterator[tuple[int, Box]]) -> Arrays:
+            tables = self._limited((self._table(prediction, box), box.size) for _, box in blocks)
+            return {"ends": np.cumsum([len(each.voxels) for each in tables]), **joined(tables).columns()}
+
+        def of_blocks() -> Iterator[Overlap]:
+            for found in map(dict, self.in_parts("Scoring", count)):
+                spans, table = itertools.pairwise([0, *found.pop("ends")]), Overlap(**found)
+                yield from (table.take(slice(*span)) for span in spans)
+
+        tables = self._limited(zip(of_blocks(), (box.size for box in self.tiling), strict=True))
         if not any(table.truth.any() for table in tables):
             self.check_any()
         return tables
+
+    def _table(self, prediction: Reader, box: Box) -> Overlap:
+        arrays = self.beside(prediction, box)
+
+        def count(part: Box) -> tuple[Overlap, int]:
+            own = (array[part.relative_to(box).slices] for array in arrays)
+            return count_overlap(*own, per_section=self.per_section, first=part.start[0]), part.size
+
+        shape = piece_shape(box.shape, 1, (1, 1, 1), self._most_entries // 4)  # a voxel may be an entry
+        parts = self._limited(map(count, cut(box, shape)))
+        return summed(parts) if parts[1:] else parts[0]
+
+    def _limited(self, tables: Iterable[tuple[Overlap, int]]) -> list[Overlap]:
+        """Tables of so many voxels each. Too many entries are refused, with what the whole would have."""
+        kept, entries, done = [], 0, 0
+        for table, voxels in tables:
+            kept.append(table)
+            entries, done = entries + len(table.voxels), done + voxels
+            if entries > self._most_entries:
+                self._require(entries / done * self.box.size)
+        return kept
 
     def _check_memory(self, prediction: Reader) -> None:
         """Refuse from samples, before any work, ids that are about as many as the voxels and do not fit."""

@@ -12,8 +12,8 @@ import numpy as np
 from volnet.affinities.edges import Affinities
 from volnet.affinities.layouts import Layout
 from volnet.geometry import Box, Triple
-from volnet.jobs.executors.local import run_stage
 from volnet.jobs.job import Job
+from volnet.jobs.sharing import run_shared
 from volnet.jobs.stages import Stage
 from volnet.jobs.tiling import Tiling
 from volnet.kernels.graph.merging import Rule, merge_regions
@@ -137,5 +137,5 @@ def cuts_of_volume(
         return
     limit = MemoryLimit(memory, "Or take a part with --region.")
     for level, served in labellings(source.method, thresholds).items():
-        run_stage(labelling(job, source, tiling, [level]), job.progress)
+        run_shared(labelling(job, source, tiling, [level]), job.progress)
         yield from cut(Joined(source, Records(job, tiling, level), limit), served, source.method)

@@ -11,6 +11,7 @@ import numpy as np
 from volnet.errors import InputError
 from volnet.files.recipe import Recipe
 from volnet.geometry import Box, Triple
+from volnet.jobs.sharing import Arrays, parts_of, shared
 from volnet.jobs.tiling import Tiling
 from volnet.options import Options, number, option
 from volnet.progress import Progress, Update, silent
@@ -71,15 +72,21 @@ class DropOptions(Options):
         tiling = Tiling(
             info.box, block or piece_shape(info.shape, 1, info.chunks or (1, 1, 1), _PIECE_VOXELS)
         )
-        counted: list[tuple[np.ndarray, np.ndarray]] = []
-        touching = [listed[:0]]
-        for done, box in enumerate(tiling, 1):
-            values = labels.read(box)
-            counted.append(_summed([_runs(values)]))
-            if sum(len(ids) for ids, _ in counted) > 2 * len(counted[0][0]):
-                counted = [_summed(counted)]
-            touching += (np.unique(_runs(face)[0]) for face in _faces(values, box, info.box, axes))
-            progress(Update("Counting objects", done, len(tiling), "blocks"))
+
+        def count(part: range) -> Arrays:
+            counted, touching = [(listed[:0], np.zeros(0, np.int64))], [listed[:0]]
+            for index in part:
+                values = labels.read(box := tiling[index])
+                counted = _with(counted, _summed([_runs(values)]))
+                touching += (np.unique(_runs(face)[0]) for face in _faces(values, box, info.box, axes))
+                progress(Update("Counting objects", index + 1, len(tiling), "blocks"))
+            ids, sizes = _summed(counted)
+            return {"ids": ids, "sizes": sizes, "touching": np.unique(np.concatenate(touching))}
+
+        counted, touching = list[tuple[np.ndarray, np.ndarray]](), []
+        for found in shared(parts_of(len(tiling), info.box.size), count):
+            counted = _with(counted, (found["ids"], found["sizes"]))
+            touching.append(found["touching"])
         ids, sizes = _summed(counted)
         stays = (ids != 0) & (sizes >= (self.drop_smaller or 0)) & (sizes <= (self.drop_larger or np.inf))
         stays &= ~np.isin(ids, np.concatenate(touching))
@@ -107,6 +114,14 @@ def _summed(counted: Iterable[tuple[np.ndarray, np.ndarray]]) -> tuple[np.ndarra
     ids, sizes = map(np.concatenate, zip(*counted, strict=True))
     ids, places = np.unique(ids, return_inverse=True)
     return ids, np.bincount(places, sizes).astype(np.int64)
+
+
+def _with(
+    counted: list[tuple[np.ndarray, np.ndarray]], more: tuple[np.ndarray, np.ndarray]
+) -> list[tuple[np.ndarray, np.ndarray]]:
+    """They are summed whenever they have doubled."""
+    counted.append(more)
+    return [_summed(counted)] if sum(len(ids) for ids, _ in counted) > 2 * len(counted[0][0]) else counted
 
 
 def _faces(values: np.ndarray, box: Box, whole: Box, axes: Sequence[int]) -> Iterable[np.ndarray]:

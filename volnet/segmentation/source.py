@@ -86,7 +86,8 @@ class Source:
         first, info, level = self.first, self.first.info, self.method.background
         cuttings = (samples, pieces) if thorough or info.dtype.itemsize > 1 else (samples,)
         parts = (first.read(box) for cutting in cuttings for box in cutting(info))
-        binary = not self.in_memory and info.dtype.kind == "u" and is_binary(parts, first.name)
+        is_unknown = self.layout.binary is not False and not self.in_memory
+        binary = is_unknown and info.dtype.kind == "u" and is_binary(parts, first.name)
         if level is None and not self.fragments:
             if shows_background(self.with_survey(binary, level).affinities, self.mask, info.shape):
                 level = USUAL_BACKGROUND

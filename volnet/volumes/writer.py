@@ -101,9 +101,17 @@ class Writer(ABC):
         """Whether the finished output that bears `record` has lost a part, and would open all the same."""
         return False
 
-    def choose_chunks(self, info: VolumeInfo, block: Triple | None) -> Triple:
-        """The least that can be staged without rewriting more. It should divide `block`, if one is given."""
-        return 1, 1, 1
+    def file_shapes(self, info: VolumeInfo, block: Triple | None) -> list[Triple]:
+        """The choices for `chunks`, the least that can be staged without rewriting more. The best is last.
+
+        They should divide `block`, if one is given.
+        """
+        return [(1, 1, 1)]
+
+    @property
+    def is_sharded(self) -> bool:
+        """Whether a file holds several chunks."""
+        return False
 
     @abstractmethod
     def open(self, *, fresh: bool) -> None:

@@ -14,6 +14,7 @@ from scipy import ndimage
 from volnet.geometry import Box, triple
 from volnet.inference.images.scaling import Scaling, read_normalized
 from volnet.inference.images.statistics import read_grey, read_mask
+from volnet.jobs.sharing import Arrays, parts_of, shared
 from volnet.volumes import Volume
 
 Polarity = tuple[float, float]
@@ -64,13 +65,20 @@ def reversal(volume: Volume) -> int | None:
     ys, xs = (np.arange(size)[max(size - _SPAN, 0) // 2 :][:_SPAN] for size in plane)
     if depth < 3 or (chance := 30 / math.sqrt(len(ys) * len(xs))) > 0.8 or len(xs) <= _STEP:
         return None
-    stride, agreement = 1 + min(len(ys), len(xs)) // _POINTS, []
-    for z in range(0, depth - 1, _SLAB):
-        grid = read_grey(volume, np.arange(depth)[z : z + _SLAB + 1], ys[::stride], xs[::stride])
-        grid = ndimage.uniform_filter(grid, 3, axes=(1, 2))
-        # The signs of slopes heed neither brightness nor margins.
-        slopes = np.sign(grid[..., _STEP:] - grid[..., :-_STEP])
-        agreement += (slopes[1:] * slopes[:-1]).mean((1, 2)).tolist()
+    stride, firsts = 1 + min(len(ys), len(xs)) // _POINTS, range(0, depth - 1, _SLAB)
+
+    def compare(part: range) -> Arrays:
+        found = []
+        for z in (firsts[index] for index in part):
+            grid = read_grey(volume, np.arange(depth)[z : z + _SLAB + 1], ys[::stride], xs[::stride])
+            grid = ndimage.uniform_filter(grid, 3, axes=(1, 2))
+            # The signs of slopes heed neither brightness nor margins.
+            slopes = np.sign(grid[..., _STEP:] - grid[..., :-_STEP])
+            found.append((slopes[1:] * slopes[:-1]).mean((1, 2)))
+        return {"agreement": np.concatenate(found)}
+
+    parts = parts_of(len(firsts), depth * len(ys) * len(xs))
+    agreement = np.concatenate([found["agreement"] for found in shared(parts, compare)])
     usual = np.quantile(agreement, 0.75)
     opposed = np.flatnonzero(np.less(agreement, -max(usual / 2, chance)))
     return int(opposed[0]) + 1 if usual > chance and len(opposed) else None

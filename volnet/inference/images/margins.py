@@ -11,6 +11,7 @@ import numpy as np
 
 from volnet.geometry import Box
 from volnet.inference.images.statistics import read_grey
+from volnet.jobs.sharing import Arrays, parts_of, shared
 from volnet.volumes import Volume
 
 _PROBES, _SLAB = 9, 64
@@ -55,10 +56,16 @@ def find_margins(volume: Volume, samples: dict[int, np.ndarray], *, has_fills: b
     if not (0.8 < near.mean() / far.mean() < 1.25 and near.std() > 3):
         return lines
     level = np.median([side.level for side in sure])
-    for slab in np.split(zs, range(_SLAB, len(zs), _SLAB)):
-        for side in _fit_sections(volume, slab, samples):
-            if side.sure or abs(side.level - level) < 0.2 * side.contrast:
-                lines[side.at] = side.line
+    slabs = np.split(zs, range(_SLAB, len(zs), _SLAB))
+
+    def fit(part: range) -> Arrays:
+        sides = (side for index in part for side in _fit_sections(volume, slabs[index], samples))
+        kept = [side for side in sides if side.sure or abs(side.level - level) < 0.2 * side.contrast]
+        return {"sides": np.array([(*side.at, *side.line) for side in kept])}
+
+    for found in shared(parts_of(len(slabs), volume.info.box.size), fit):
+        for z, side, *line in found["sides"].tolist():
+            lines[int(z), int(side)] = line
     return lines
 
 

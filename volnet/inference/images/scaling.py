@@ -1,6 +1,7 @@
 """Measure a volume's scaling once, then read any box of it as the net should see it."""
 
 import logging
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
@@ -11,9 +12,17 @@ from volnet.geometry import Box
 from volnet.inference.images.defects import runs
 from volnet.inference.images.percentiles import percentiles
 from volnet.inference.images.repairs import Repairs
-from volnet.inference.images.statistics import Statistics, read_finite, read_mask, section_statistics, tiles
+from volnet.inference.images.statistics import (
+    Statistics,
+    in_parts,
+    read_finite,
+    read_mask,
+    section_statistics,
+    tiles,
+)
 from volnet.inference.images.survey import survey
-from volnet.progress import Progress, Update, silent
+from volnet.jobs.sharing import Arrays, parts_of, shared
+from volnet.progress import Progress, silent
 from volnet.spec.normalization import Normalization
 from volnet.volumes import View, Volume, VolumeInfo, read_padded
 
@@ -177,15 +186,21 @@ def _percentile_scaling(
     volume: Volume, normalization: Normalization, sections: range, mask: Volume | None, progress: Progress
 ) -> Scaling:
     """A section that the mask misses is measured whole."""
-    wanted, whole, found = normalization.percentiles or (), volume.info.box, []
-    boxes = [Box.of((1, *whole.shape[1:]), (z, 0, 0)) for z in sections]
-    for box in boxes if normalization.per_section else [whole]:
-        if (ends := percentiles(volume, box, wanted, mask, progress)) is None:
-            if mask and not normalization.per_section:
-                raise _empty_mask(volume, mask)
-            ends = percentiles(volume, box, wanted, None, progress)
-        found.append(ends)
-    low, high = np.array(found).T
+    wanted, whole = normalization.percentiles or (), volume.info.box
+
+    def of(box: Box) -> np.ndarray | None:
+        if (ends := percentiles(volume, box, wanted, mask, progress)) is not None:
+            return ends
+        if mask and not normalization.per_section:
+            raise _empty_mask(volume, mask)
+        return percentiles(volume, box, wanted, None, progress)
+
+    boxes = (
+        [Box.of((1, *whole.shape[1:]), (z, 0, 0)) for z in sections] if normalization.per_section else [whole]
+    )
+    parts = parts_of(len(boxes), len(boxes) * boxes[0].size)
+    found = shared(parts, lambda part: {"ends": np.array([of(boxes[index]) for index in part])})
+    low, high = np.concatenate([each["ends"] for each in found]).T
     return Scaling(low, _gain(high - low), sections.start * normalization.per_section)
 
 
@@ -219,14 +234,19 @@ def _unit_factor(volume: Volume, trained: str | None, progress: Progress) -> flo
 
 def _find_widening(volume: Volume, progress: Progress) -> float | None:
     """The factor that turns some 8-bit volume into this one, if there is one."""
-    possible, tiling = list(_WIDENINGS.get(volume.info.dtype.name, (1,))), tiles(volume, volume.info.box, 32)
-    for index, box in enumerate(tiling):
-        values = read_finite(volume, box)
-        possible = [factor for factor in possible if _is_8_bit(values / factor)]
-        if not possible:
+    factors = possible = np.array(_WIDENINGS.get(volume.info.dtype.name, (1,)), float)
+
+    def narrow(boxes: Iterator[Box]) -> Arrays:
+        left = factors.tolist()
+        while left and (box := next(boxes, None)):
+            values = read_finite(volume, box)
+            left = [factor for factor in left if _is_8_bit(values / factor)]
+        return {"factors": np.array(left)}
+
+    for found in in_parts(tiles(volume, volume.info.box, 32), progress, narrow):
+        if not (possible := possible[np.isin(possible, found["factors"])]).size:
             return None
-        progress(Update("Measuring", index + 1, len(tiling), "blocks"))
-    return possible[0]
+    return float(possible[0])
 
 
 def _is_8_bit(values: np.ndarray) -> bool:

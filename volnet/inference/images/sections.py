@@ -11,8 +11,10 @@ from scipy import ndimage
 from volnet.inference.images import defects
 from volnet.inference.images.margins import in_margins
 from volnet.inference.images.statistics import read_finite, read_mask, tiles
+from volnet.jobs.sharing import Arrays, parts_of, shared
+from volnet.jobs.tiling import Tiling
 from volnet.progress import Progress, Update
-from volnet.volumes import Volume
+from volnet.volumes import Volume, VolumeInfo
 
 _SAMPLES = 1 << 19
 _PER_SECTION, _LEAST_SAMPLES, _FLAT_SAMPLES = (1 << 10, 1 << 13), 512, 64
@@ -46,22 +48,40 @@ def sample_sections(
     volume: Volume, mask: Volume | None, margins: np.ndarray, progress: Progress
 ) -> tuple[list[Section], set[Value]]:
     """Each section, and the flat values that mean blank. `mask` is on the volume's own grid."""
-    depth, *plane = volume.info.shape
-    sections, votes = [Section() for _ in range(depth)], dict[Value, float]()
-    rate = np.clip(_SAMPLES // depth, *_PER_SECTION) / min(math.prod(plane), _ENOUGH)
     tiling = tiles(volume, volume.info.box)
+    sections, votes = list[Section](), dict[Value, float]()
+    sample = functools.partial(_sample_layers, volume, mask, margins, tiling, progress)
+    for found in shared(parts_of(tiling.counts[0], tiling.box.size), sample):
+        sections += _unpacked(found)
+        for *value, vote in found["votes"].tolist():
+            votes[tuple(value)] = votes.get(tuple(value), 0) + vote
+    progress(Update("Measuring", len(tiling), len(tiling), "blocks"))
+    return sections, {value for value, vote in votes.items() if vote >= 0}
+
+
+def _sample_layers(
+    volume: Volume,
+    mask: Volume | None,
+    margins: np.ndarray,
+    tiling: Tiling,
+    progress: Progress,
+    layers: range,
+) -> Arrays:
+    depth, *plane = volume.info.shape
+    sections, votes = list[Section](), dict[Value, float]()
+    rate = np.clip(_SAMPLES // depth, *_PER_SECTION) / min(math.prod(plane), _ENOUGH)
     _, rows, columns = tiling.counts
     # The corners come first, since margins are there.
     corners = [0, columns - 1, (rows - 1) * columns, rows * columns - 1]
     order = dict.fromkeys(corners + np.random.default_rng(0).permutation(rows * columns).tolist())
-    for first in range(0, len(tiling), len(order)):
+    for first in (index * len(order) for index in layers):
+        sections += (layer := [Section() for _ in range(tiling[first].shape[0])])
         for done, index in enumerate(order):
             progress(Update("Measuring", first + done, len(tiling), "blocks"))
-            layer = sections[(box := tiling[first + index]).slices[0]]
             wanting = [z for z, each in enumerate(layer) if each.imaged < _ENOUGH or done < _LEAST_TILES]
             if not wanting:
                 break
-            if (inside := read_mask(mask, box)).any():
+            if (inside := read_mask(mask, box := tiling[first + index])).any():
                 values = read_finite(volume, box)
                 if margins[box.slices[0]].any():
                     inside &= ~(cut := inside & in_margins(margins, volume.info.shape, box))
@@ -70,8 +90,32 @@ def sample_sections(
                 if len(wanting) < len(layer):
                     values, inside = values[:, wanting], inside[wanting]
                 _add([layer[z] for z in wanting], values, inside, rate, votes)
-    progress(Update("Measuring", len(tiling), len(tiling), "blocks"))
-    return sections, {value for value, vote in votes.items() if vote >= 0}
+    return _packed(sections, votes, volume.info)
+
+
+def _packed(sections: list[Section], votes: dict[Value, float], info: VolumeInfo) -> Arrays:
+    samples = [np.empty((info.channels or 1, 4, 0), info.dtype)]
+    return {
+        "counts": np.array(
+            [(s.imaged, s.margin, s.varies, sum(a.shape[2] for a in s.samples)) for s in sections]
+        ),
+        "samples": np.concatenate(samples + [array for each in sections for array in each.samples], 2),
+        "flat": np.array(
+            [(z, *value, n) for z, s in enumerate(sections) for value, n in s.flat.items()], float
+        ),
+        "votes": np.array([(*value, vote) for value, vote in votes.items()], float),
+    }
+
+
+def _unpacked(arrays: Arrays) -> list[Section]:
+    samples = np.split(arrays["samples"], np.cumsum(arrays["counts"][:-1, 3]), 2)
+    sections = [
+        Section(imaged, [own] if count else [], margin=margin, varies=bool(varies))
+        for (imaged, margin, varies, count), own in zip(arrays["counts"].tolist(), samples, strict=True)
+    ]
+    for z, *value, count in arrays["flat"].tolist():
+        sections[int(z)].flat[tuple(value)] = int(count)
+    return sections
 
 
 def _add(

@@ -1,16 +1,19 @@
 """The mean, spread and extremes of a volume's sections, read a tile at a time."""
 
+import functools
 import time
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from volnet.errors import InputError
 from volnet.geometry import Box
 from volnet.jobs.executors.local import run_stage
+from volnet.jobs.sharing import Arrays, parts_of, shared
 from volnet.jobs.stages import block_stage
 from volnet.jobs.tiling import Tiling
-from volnet.progress import Progress, silent
+from volnet.progress import Progress, Update, silent
 from volnet.volumes import Volume, crop
 from volnet.volumes.cutting import piece_shape
 from volnet.volumes.views import gather, position
@@ -61,8 +64,19 @@ def section_statistics(
     volume: Volume, sections: range, mask: Volume | None = None, progress: Progress = silent
 ) -> Statistics:
     """Measure whole sections, within `mask` (on the volume's own grid) if there is one."""
-    info = volume.info
-    count, mean, squares = np.zeros((3, info.channels or 1, len(sections)))
+    tiling = tiles(volume, Box((sections.start, 0, 0), (sections.stop, *volume.info.shape[1:])))
+    measure = functools.partial(_measure_layers, volume, mask, tiling, progress)
+    found = list(shared(parts_of(tiling.counts[0], tiling.box.size), measure))
+    return Statistics(**{key: np.concatenate([each[key] for each in found], 1) for key in found[0]})
+
+
+def _measure_layers(
+    volume: Volume, mask: Volume | None, tiling: Tiling, progress: Progress, layers: range
+) -> Arrays:
+    per_layer = len(tiling) // tiling.counts[0]
+    first, stop = layers.start * per_layer, layers.stop * per_layer
+    own = Tiling(Box(tiling[first].start, tiling[stop - 1].stop), tiling.block)
+    count, mean, squares = np.zeros((3, volume.info.channels or 1, own.box.shape[0]))
     found = Statistics(count, mean, squares, np.full_like(mean, np.inf), np.full_like(mean, -np.inf))
 
     def read(box: Box) -> tuple[np.ndarray, np.ndarray] | None:
@@ -75,11 +89,24 @@ def section_statistics(
         values, inside = tile
         for channel, z in np.ndindex(values.shape[:2]):
             section = values[channel, z] if mask is None else values[channel, z][inside[z]]
-            found.add((channel, box.start[0] + z - sections.start), section)
+            found.add((channel, box.start[0] + z - own.box.start[0]), section)
 
-    box = Box((sections.start, 0, 0), (sections.stop, *info.shape[1:]))
-    run_stage(block_stage("measure", "Measuring", tiles(volume, box), read=read, write=add), progress)
-    return found
+    def show(update: Update) -> None:
+        progress(replace(update, done=first + update.done, total=len(tiling)))
+
+    run_stage(block_stage("measure", "Measuring", own, read=read, write=add), show)
+    return vars(found)
+
+
+def in_parts(tiling: Tiling, progress: Progress, work: Callable[[Iterator[Box]], Arrays]) -> Iterator[Arrays]:
+    """What `work` gives for each run of the tiles, which a job's processes may share."""
+
+    def boxes(part: range) -> Iterator[Box]:
+        for index in part:
+            yield tiling[index]
+            progress(Update("Measuring", index + 1, len(tiling), "blocks"))
+
+    return shared(parts_of(len(tiling), tiling.box.size), lambda part: work(boxes(part)))
 
 
 def seconds_to_measure(volume: Volume) -> float:

@@ -10,14 +10,18 @@ import numpy as np
 from volnet.errors import InputError
 from volnet.geometry import Box, triple
 from volnet.inference.labels.opened import Labelling
+from volnet.inference.labels.slabs import count_slabs, in_slabs
 from volnet.inference.labels.stack import Stack
-from volnet.inference.labels.stores import InMemory
+from volnet.inference.plan import Plan
 from volnet.inference.sources import Inputs
 from volnet.inference.stage import predict_stage
 from volnet.jobs.executors.local import run_stage
 from volnet.jobs.job import TemporaryJob
+from volnet.jobs.sharing import deferred, once, together
 from volnet.jobs.stages import Stage
+from volnet.jobs.stores import InMemory
 from volnet.jobs.tiling import Tiling
+from volnet.jobs.volume_output import fit_files
 from volnet.segmentation import budget
 from volnet.segmentation.source import Source
 from volnet.segmentation.stages import Segmentation, written_block
@@ -35,7 +39,9 @@ _IN_ONE_PASS: dict[str, Any] = {
 
 
 def plan_blocks(work: Labelling) -> dict[str, Any]:
-    options, stack, grain = work.options, work.stack, work.job.grain
+    options, stack = work.options, work.stack
+    fit_files(work.labels.values(), budget.spare(work.memory), budget.WRITTEN_BYTES)
+    grain = work.job.grain
     source, own = stack.source(stack.kept), (1, 1, 1) if stack.resampling else grain
     if not (work.job.cluster.stage or work.job.dry_run):  # or another machine may take the graph
         budget.check_fragments(source, options.memory, saved=bool(work.graph))
@@ -43,13 +49,15 @@ def plan_blocks(work: Labelling) -> dict[str, Any]:
     # No more voxels than a block has, on either grid.
     finer = np.minimum(stack.resampling.steps, 1) if stack.resampling else np.ones(3)
     written = written_block(triple(np.ceil(finer * block).astype(int)), grain, stack.info.shape, work.memory)
-    return work.planner.decide(work.saved) | {"block": block, "written": written}
+    plan = work.planner.decide(work.saved)
+    slabs = count_slabs(Plan.from_json(plan["blocks"]).tiling, stack.kept.info.nbytes, work.job.workers)
+    return plan | {"block": block, "written": written, "slabs": slabs}
 
 
 def block_stages(work: Labelling, plan: Mapping[str, Any]) -> list[Stage]:
-    job, stack, predictor = work.job, work.stack, work.planner.following(plan)
-    store = stack.files(predictor.plan, job)
-    predicting = work.predicting(stack, predictor, store, job)
+    job, stack, blocks = work.job, work.stack, Plan.from_json(plan["blocks"])
+    store = stack.files(blocks, job)
+    predicting = work.planner.following(plan, lambda predictor: work.predicting(stack, predictor, store, job))
     if not work.segments:
         return [predicting]
     tiling = Tiling(store.info.box, triple(plan["block"]))
@@ -60,31 +68,26 @@ def block_stages(work: Labelling, plan: Mapping[str, Any]) -> list[Stage]:
         last = stack.returned, work.options.dropping
         return Segmentation(job, source, tiling, written, *outputs, None, memory, *last).stages()
 
-    if job.dry_run:
-        cost = replace(predicting.cost(), disk=store.info.nbytes, files=predicting.count)
-        return [replace(predicting, cost=lambda: cost), *segmenting(stack.surveyed(_sampled(work)))]
-
-    @functools.cache
-    def surveyed() -> list[Stage]:
+    def survey() -> tuple[bool, float | None]:
         try:
-            return segmenting(stack.surveyed(store))
+            return False, stack.surveyed(store).method.background
         except InputError:  # its remedy makes another job, which this one would only block
             for output in () if job.parallel else job.pending:
                 output.abandon()
             raise
 
-    stages = enumerate(segmenting(stack.source(store)))
-    return [predicting, *(_deferred(stage, surveyed, position) for position, stage in stages)]
+    if job.dry_run:
+        predicting = replace(predicting, cost=functools.cache(predicting.cost))
+        stages = segmenting(stack.surveyed(_sampled(work)))
+    else:  # the survey is stored, since the blocks that it reads are deleted
+        twins = once(lambda: segmenting(stack.source(store).with_survey(*together(job, "survey", survey))))
+        unsurveyed = enumerate(segmenting(stack.source(store)))
+        stages = [deferred(stage, functools.partial(_at, twins, at)) for at, stage in unsurveyed]
+    return [*in_slabs(predicting, stages[0], plan["slabs"], stack, blocks, store, tiling), *stages[1:]]
 
 
-def _deferred(stage: Stage, stages: Callable[[], list[Stage]], position: int) -> Stage:
-    """`stage` with the tasks of its twin among `stages`, which can be made only when their turn has come."""
-    return replace(
-        stage,
-        read=lambda index: stages()[position].read(index),
-        compute=lambda index, data: stages()[position].compute(index, data),
-        write=lambda index, result: stages()[position].write(index, result),
-    )
+def _at(stages: Callable[[], list[Stage]], position: int) -> Stage:
+    return stages()[position]
 
 
 def _sampled(work: Labelling) -> Volume:

@@ -14,13 +14,13 @@ from volnet.geometry import Box
 from volnet.inference.job import add_output, open_inputs, recipe_of
 from volnet.inference.labels.options import LabellingOptions
 from volnet.inference.labels.stack import Stack
-from volnet.inference.labels.stores import InFiles, InMemory
 from volnet.inference.loaded import LoadedModel
 from volnet.inference.plan import Plan
 from volnet.inference.results import Result
 from volnet.inference.turns import context_sizes
 from volnet.jobs.job import Job
 from volnet.jobs.stages import Stage
+from volnet.jobs.stores import InFiles, InMemory
 from volnet.jobs.templates import Template
 from volnet.jobs.volume_output import VolumeOutput
 from volnet.segmentation import budget

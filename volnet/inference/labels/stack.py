@@ -16,13 +16,13 @@ from volnet.inference.empty import is_blank
 from volnet.inference.job import recipe_of
 from volnet.inference.labels.grids import Resampling
 from volnet.inference.labels.options import LabellingOptions
-from volnet.inference.labels.stores import InFiles
 from volnet.inference.layout import regrid
 from volnet.inference.loaded import LoadedModel
 from volnet.inference.plan import Plan
 from volnet.inference.results import Result
 from volnet.inference.sources import Inputs, Sources, describe_voxel_sizes
 from volnet.jobs.job import Job
+from volnet.jobs.stores import InFiles
 from volnet.network.model import Model
 from volnet.segmentation.outputs import labels_info
 from volnet.segmentation.source import Source
@@ -141,19 +141,26 @@ class Stack:
     def surveyed(self, predicted: Volume) -> Source:
         """With what only the finished prediction tells, and checked as `segment` checks a file."""
         layout_of(predicted, self.options.layout, self.options.offsets)
-        return self.source(predicted).surveyed()
+        source = self.source(predicted)
+        return source.with_survey(False, self.method.background).surveyed()  # a net's bytes run to 255
+
+    def share(self, plan: Plan, index: int) -> Box:
+        """The voxels of the prediction that a block gives."""
+        layout = replace(self.sources.layout, region=self.sources.layout.region.intersect(plan.tiling.box))
+        return layout.share(plan.tiling[index], self.result.node).relative_to(self.result.box)
+
+    def touching(self, plan: Plan, box: Box) -> list[int]:
+        """The blocks that may give any of these voxels of the prediction."""
+        graph, grown = self.sources.layout.graph, box.shift(self.result.box.start).grow(1)
+        return plan.tiling.touching(regrid(graph, grown, self.result.node, graph.outputs[0]))
 
     def files(self, plan: Plan, job: Job) -> InFiles:
         """A place for the prediction in the job's folder."""
-        node, whole = self.result.node, self.result.box
-        layout = replace(self.sources.layout, region=self.sources.layout.region.intersect(plan.tiling.box))
 
         def blocks(box: Box) -> list[Box]:
-            near = regrid(layout.graph, box.shift(whole.start).grow(1), node, layout.graph.outputs[0])
-            shares = (layout.share(plan.tiling[index], node) for index in plan.tiling.touching(near))
-            return [share.relative_to(whole) for share in shares]
+            return [self.share(plan, index) for index in self.touching(plan, box)]
 
-        return InFiles(self.name, self.kept.info, job, blocks)
+        return InFiles(self.name, self.kept.info, job, blocks, int(np.argmax(plan.tiling.counts)))
 
     def is_blank(self) -> bool:
         region = self.given.region

@@ -12,11 +12,12 @@ from volnet.geometry import Box
 from volnet.inference.labels.blocks import block_stages, plan_blocks
 from volnet.inference.labels.opened import Labelling
 from volnet.inference.labels.stack import Stack
-from volnet.inference.labels.stores import InMemory
 from volnet.inference.plan import Plan
 from volnet.jobs.executors.local import run_stage
+from volnet.jobs.forecast import peak
 from volnet.jobs.job import Job, TemporaryJob
 from volnet.jobs.stages import Cost, Stage
+from volnet.jobs.stores import InMemory
 from volnet.progress import Update
 from volnet.segmentation import budget
 from volnet.segmentation.cuts import Cut, cuts_of_one_block, cuts_of_volume
@@ -107,5 +108,5 @@ def _cost(work: Labelling) -> Cost:
     job.seconds_to_plan, memory = 0, max(each.memory for each in costs)
     if work.fits(Plan.from_json(plan["blocks"])):
         return Cost(seconds, memory + work.stack.kept.info.nbytes)
-    disk, files = np.sum([(each.disk, each.files) for each in costs], axis=0) * min(job.workers, count)
+    disk, files = np.multiply(peak(costs), min(job.workers, count))
     return Cost(seconds, memory, disk, files)

@@ -50,7 +50,6 @@ class Format:
     attribute_files: tuple[str, ...] = ()  # its other metadata
     schemes: tuple[str, ...] = ()  # prefixes that name it, as in n5://
     has_groups: bool = False  # any folder in it may be taken for an array
-    chunks_hold_channels: bool = False
 
     @property
     def is_store(self) -> bool:

@@ -8,8 +8,10 @@ import numpy as np
 
 from volnet.errors import InputError
 from volnet.files.atomic import write_json
-from volnet.volumes import Format, ReadOptions, Source, VolumeName
+from volnet.geometry import Triple
+from volnet.volumes import Format, ReadOptions, Source, VolumeInfo, VolumeName
 from volnet.volumes.formats.chunks import UNPACK, Cell, Chunks
+from volnet.volumes.formats.shards import doubled, shard_shapes
 from volnet.volumes.formats.store import Node, Store, find_volume, tensorstore
 from volnet.volumes.formats.store_writer import StoreWriter
 
@@ -93,8 +95,39 @@ class Writer(StoreWriter):
     dtypes = ("uint8", "int8", "uint16", "int16", "uint32", "int32", "uint64", "float32")
     accepts = ("chunks",)
 
+    def file_shapes(self, info: VolumeInfo, block: Triple | None) -> list[Triple]:
+        shards = shard_shapes(info, super().file_shapes(info, None)[0], block)[1:]
+        return super().file_shapes(info, block) + shards
+
+    @property
+    def files_hold_channels(self) -> bool:
+        return True
+
+    @property
+    def _doublings(self) -> list[Triple]:
+        """From the chunks that a shard would have, to the whole volume. A chunk's id has a bit for each."""
+        return list(doubled(self.info.shape, super().file_shapes(self.info, None)[0]))
+
+    @property
+    def is_sharded(self) -> bool:
+        return self.chunks in self._doublings[1:]
+
+    def _sharding(self) -> dict[str, Any]:
+        """Without a hash, the low bits of their ids make a box of the chunks in a shard."""
+        bits = (shapes := self._doublings).index(self.chunks)
+        sharding = {
+            "@type": "neuroglancer_uint64_sharded_v1",
+            "hash": "identity",
+            "preshift_bits": min(bits, 6),
+            "minishard_bits": max(bits - 6, 0),
+            "shard_bits": len(shapes) - 1 - bits,
+            "minishard_index_encoding": "raw",
+            "data_encoding": "raw",
+        }
+        return {"chunk_sizes": [shapes[0][::-1]], "sharding": sharding}
+
     def open_array(self, *, fresh: bool) -> Any:
-        if fresh:  # later, other machines may be reading it
+        if not (self.staged / "info").exists():  # later, other machines may be reading it
             write_json(self.staged / "info", self._description())
         array = _open(Store(str(self.staged)), 0)
         return array if self.info.channels else array[0]
@@ -114,6 +147,7 @@ class Writer(StoreWriter):
             "voxel_offset": start[::-1].tolist(),
             "chunk_sizes": [self.chunks[::-1]],
             "encoding": "raw",
+            **(self._sharding() if self.is_sharded else {}),
         }
         if labels and self.options.compression != "none":
             scale |= {"encoding": "compressed_segmentation", "compressed_segmentation_block_size": [8, 8, 8]}
@@ -136,5 +170,4 @@ FORMAT = Format(
     node_at=node_at,
     store_files=("info",),
     schemes=("precomputed",),
-    chunks_hold_channels=True,
 )

@@ -13,7 +13,7 @@ from types import ModuleType
 from typing import Any
 from urllib.parse import unquote
 
-from volnet.errors import InputError, import_extra
+from volnet.errors import InputError, VolnetError, import_extra
 from volnet.files.recipe import fingerprint
 from volnet.machine import usable_cores
 from volnet.volumes import formats
@@ -30,6 +30,15 @@ def context() -> Any:
     # tensorstore's own 32 retries would keep a mistyped address waiting for a quarter of an hour.
     retries = {f"{kind}_request_retries": {"max_retries": 4} for kind in ("http", "s3", "gcs")}
     return tensorstore().Context({"data_copy_concurrency": {"limit": usable_cores()}, **retries})
+
+
+def wait(future: Any, doing: str) -> Any:
+    """The result of tensorstore's work, which reports a full disk or a lost server as a ValueError."""
+    try:
+        return future.result()
+    except ValueError as error:
+        cause = str(error).split(" [")[0][:400]
+        raise VolnetError(f"Could not {doing}: {cause}. Mend that and repeat the command.") from error
 
 
 def is_denied(error: BaseException | None) -> bool:

@@ -1,5 +1,6 @@
 """Zarr 2 and 3: OME-Zarr 0.4 and 0.5, and to read only, arrays with funlib's or xarray's attributes."""
 
+import functools
 import json
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -11,12 +12,14 @@ from volnet.files.atomic import write_json
 from volnet.geometry import Box, Triple, triple
 from volnet.progress import Progress, Update
 from volnet.volumes import Format, ReadOptions, Source, VolumeInfo, VolumeName
-from volnet.volumes.cutting import chunks_in, chunks_within, pieces, read_samples
+from volnet.volumes.cutting import chunks_in, chunks_within, cut, piece_shape, pieces, read_samples
 from volnet.volumes.formats.chunks import Chunks
-from volnet.volumes.formats.store import Node, Store, find_volume, tensorstore
-from volnet.volumes.formats.store_writer import StoreWriter, wait
+from volnet.volumes.formats.ome_zarr import apply_multiscale, multiscale_of, pyramid_steps
+from volnet.volumes.formats.shards import shard_shapes
+from volnet.volumes.formats.store import Node, Store, find_volume, tensorstore, wait
+from volnet.volumes.formats.store_writer import StoreWriter
 from volnet.volumes.kinds import likely_kind
-from volnet.volumes.metadata import apply_imagej, apply_usual, axis_letters, nanometres, shared_attrs
+from volnet.volumes.metadata import apply_imagej, apply_usual, shared_attrs
 
 DRIVERS = {2: "zarr", 3: "zarr3"}
 GROUP = {"zarr_format": 3, "node_type": "group", "attributes": {}}
@@ -60,7 +63,7 @@ def read(name: VolumeName, options: ReadOptions) -> Source:
     apply_usual(source, attrs, attrs.get("_ARRAY_DIMENSIONS") or chunks.array.domain.labels)
     apply_imagej(source, attrs)
     if image.multiscale:
-        _apply_multiscale(source, image.multiscale, level)
+        apply_multiscale(source, image.multiscale, level)
     return source
 
 
@@ -89,76 +92,6 @@ def _image_above(store: Store) -> tuple[Store, Node, int] | None:
         if node and path in node.levels:
             return group, node, node.levels.index(path)
     return None
-
-
-def _transform(multiscale: dict[str, Any], level: int, rank: int) -> tuple[np.ndarray, np.ndarray]:
-    """A level's scale and translation."""
-    scale, shift = np.ones(rank), np.zeros(rank)
-    for owner in (multiscale["datasets"][level], multiscale):
-        for step in owner.get("coordinateTransformations") or ():
-            scale = scale * step.get("scale", 1)
-            shift = shift * step.get("scale", 1) + step.get("translation", 0)
-    return scale, shift
-
-
-def _apply_multiscale(source: Source, multiscale: dict[str, Any], level: int) -> None:
-    """Take the axes and a level's geometry, as far as OME's metadata state them."""
-    # Before 0.3 there were always five axes, and 0.3 gave only their names.
-    axes = [{"name": axis} if isinstance(axis, str) else axis for axis in multiscale.get("axes", "tczyx")]
-    names = [axis["type"] if axis.get("type") in ("channel", "time") else axis["name"] for axis in axes]
-    units, rank, record = [axis.get("unit") for axis in axes], len(source.shape), source.record
-    source.axes = axis_letters(names, rank) or source.axes
-    scale, shift = _transform(multiscale, level, rank)
-    finest_scale, finest_shift = _transform(multiscale, 0, rank)
-    # OME places a voxel's centre, and volnet its corner. The finest level's offset is its translation, and so
-    # OME's 0 lies half a voxel further on than volnet's:
-    #   level 0  | 0 | 1 | 2 | 3 |     translation 0
-    #   level 1  |   0   |   1   |     translation 0.5, and the same corner
-    #            0 ^ ome_origin
-    origin = (scale if np.array_equal(shift, finest_shift) and not record else finest_scale) / 2
-    if record.get("ome_origin"):
-        origin[-3:] = record["ome_origin"]
-    corner = shift - (scale / 2 - origin)
-    corner[np.abs(corner) < 1e-9 * np.abs(scale)] = 0
-    if any(sizes := list(map(nanometres, scale, units))):
-        places = zip(corner, units, sizes, scale, strict=True)
-        in_nm = [nanometres(at, unit) if size else at / step for at, unit, size, step in places]
-        source.scale, source.origin = sizes, in_nm if corner.any() else None
-        owners = (multiscale, *multiscale["datasets"])
-        steps = [step for owner in owners for step in owner.get("coordinateTransformations") or ()]
-        if not record and any("translation" in step for step in steps):
-            source.ome_origin = list(map(nanometres, origin, units))
-    elif corner.any():
-        source.scale, source.origin = None, (corner / scale).tolist()
-
-
-def _multiscale(info: VolumeInfo, factors: np.ndarray) -> dict[str, Any]:
-    """The axes and levels of an image whose levels are coarser by `factors`."""
-    outer = info.file_axes[:-3]
-    unit = {"unit": "nanometer"} if info.voxel_size else {}
-    size = np.array(info.voxel_size or (1.0, 1.0, 1.0))
-    levels = []
-    for index, factor in enumerate(factors):
-        centre = np.add(info.offset or 0, size * factor / 2) - (info.ome_origin or size / 2)
-        steps = [
-            {"type": "scale", "scale": [1.0] * len(outer) + (size * factor).tolist()},
-            {"type": "translation", "translation": [0.0] * len(outer) + centre.tolist()},
-        ]
-        levels.append({"path": str(index), "coordinateTransformations": steps})
-    axes = [{"name": axis, "type": "time" if axis == "t" else "channel"} for axis in outer]
-    axes += [{"name": axis, "type": "space", **unit} for axis in "zyx"]
-    return {"axes": axes, "datasets": levels}
-
-
-def _pyramid_steps(info: VolumeInfo, chunks: Triple) -> Iterator[Triple]:
-    """The factors from each level to the next, until one chunk holds it. Fine axes are halved first."""
-    shape, size = np.array(info.shape), np.array(info.voxel_size or (1.0, 1.0, 1.0))
-    while (long := shape > 1).any():
-        step = np.where(long & (size < 2 * size[long].min()), 2, 1)
-        yield triple(step)
-        shape, size = -(-shape // step), size * step
-        if (shape <= chunks).all():
-            return
 
 
 def _consolidate(group: Store, between: Sequence[Store], image: Store) -> None:
@@ -210,11 +143,25 @@ class Writer(StoreWriter):
         if self.options.zarr_shards and self.version == 2:
             raise InputError(f"{self.name}: Zarr 2 has no shards. Leave out --zarr-shards, or write Zarr 3.")
 
-    def choose_chunks(self, info: VolumeInfo, block: Triple | None) -> Triple:
+    def file_shapes(self, info: VolumeInfo, block: Triple | None) -> list[Triple]:
         """A shard is one file, and is written whole."""
-        if not self.options.zarr_shards:
-            return super().choose_chunks(info.frame, block)
-        return triple(map(min, self.options.zarr_shards, info.frame.shape))
+        if self.options.zarr_shards:
+            return [triple(map(min, self.options.zarr_shards, info.frame.shape))]
+        chunks = super().file_shapes(info.frame, block)
+        return chunks if self.version == 2 else shard_shapes(info.frame, chunks[0], block, any_multiple=True)
+
+    @property
+    def read_chunks(self) -> Triple:
+        frame = self.info.frame
+        return triple(map(min, self.options.chunks or chunks_within(frame, self.chunks), frame.shape))
+
+    @property
+    def is_sharded(self) -> bool:
+        return bool(self.options.zarr_shards) or self.chunks != self.read_chunks
+
+    @property
+    def files_hold_channels(self) -> bool:
+        return self.is_sharded and not self.options.zarr_shards
 
     def _parts(self, box: Box) -> Iterator[tuple[tuple[Any, ...], slice]]:
         if not self.info.time_points:
@@ -230,15 +177,14 @@ class Writer(StoreWriter):
 
     def _level(self, index: int, shape: tuple[int, ...]) -> Any:
         # A file holds one chunk, or a shard of several.
-        info, chunks, shards, outer = self.info, self.chunks, self.options.zarr_shards, [1] * len(shape[:-3])
-        if shards:
-            chunks = self.options.chunks or chunks_within(info.frame, shards)
-        chunks = triple(map(min, chunks, shape[-3:]))
-        file = -(-np.minimum(self.chunks, shape[-3:]) // chunks) * chunks
+        info, outer = self.info, [1] * len(shape[:-3])
+        chunks = triple(map(min, self.read_chunks, shape[-3:]))
+        file = (-(-np.minimum(self.chunks, shape[-3:]) // chunks) * chunks).tolist()
+        file = [info.channels, *file] if info.channels and self.files_hold_channels else outer + file
         schema = {
             "dtype": info.dtype.name,
             "domain": {"shape": shape},
-            "chunk_layout": {"write_chunk": {"shape": outer + file.tolist()}},
+            "chunk_layout": {"write_chunk": {"shape": file}},
             "fill_value": info.dtype.type(0).item(),
         }
         codec = {"auto": "zstd", "gzip": "gzip", "none": None}[self.options.compression]
@@ -249,35 +195,51 @@ class Writer(StoreWriter):
             codecs: list[Any] = [{"name": "bytes", "configuration": {"endian": "little"}}]
             if codec:
                 codecs.append({"name": codec, "configuration": {"level": 1}})
-            if shards:
+            if self.is_sharded:
                 within = {"chunk_shape": [*outer, *chunks], "codecs": codecs}
                 codecs = [{"name": "sharding_indexed", "configuration": within}]
             metadata = {"codecs": codecs, "dimension_names": [*info.file_axes]}
         store = Store(str(self.staged / str(index)))
         return store.open(DRIVERS[self._version], schema=schema, metadata=metadata, create=True, open=True)
 
-    def _write_pyramid(self, progress: Progress) -> Iterator[Triple]:
-        """Write each coarser level, and give its factors from the one before."""
-        finer, info, outer = self.array, self.info.frame, self.info.file_shape[:-3]
-        # The mean of labels would be another id.
-        method = "stride" if likely_kind(info, read_samples(self)) in ("labels", "mask") else "mean"
-        for index, step in enumerate(_pyramid_steps(info, self.chunks), 1):
-            view = tensorstore().downsample(finer, [1] * len(outer) + [*step], method)
-            info = info.replace(shape=view.shape[-3:])
-            finer = self._level(index, view.shape)
-            # Each piece is read at up to eight times its size.
-            boxes = pieces(info.replace(dtype=np.float64, channels=None), self.chunks)
-            parts = [(*at, *box.slices) for at in np.ndindex(outer) for box in boxes]
-            for done, part in enumerate(parts, 1):
-                wait(finer[part].write(view[part]), f"write {self.name}")
-                progress(Update(f"Level {index}", done, len(parts), "blocks"))
-            yield step
+    @property
+    def _steps(self) -> list[Triple]:
+        return list(pyramid_steps(self.info.frame, self.read_chunks)) if self.options.pyramid else []
+
+    @property
+    def levels(self) -> list[VolumeInfo]:
+        frame, factors = self.info.frame, np.cumprod(self._steps, axis=0)
+        return [frame.replace(shape=triple(-(-np.array(frame.shape) // each))) for each in factors]
+
+    @functools.cached_property
+    def _downsampling(self) -> str:
+        """The mean of labels would be another id."""
+        return "stride" if likely_kind(self.info.frame, read_samples(self)) in ("labels", "mask") else "mean"
+
+    def write_level(self, level: int, box: Box) -> None:
+        info, outer, infos = self.info, self.info.file_shape[:-3], [self.info.frame, *self.levels]
+        finer, coarser = (self._level(at, (*outer, *infos[at].shape)) for at in (level - 1, level))
+        view = tensorstore().downsample(
+            finer, [1] * len(outer) + [*self._steps[level - 1]], self._downsampling
+        )
+        # Each part is read at up to eight times its size, and summed in wider numbers.
+        parts = piece_shape(box.shape, 16 * info.voxel_bytes, self.read_chunks)
+        doing = f"write level {level} of {self.name}"
+        for time in np.ndindex(outer if info.time_points else ()):
+            array = np.empty(info.frame.shape_of(box), info.dtype)
+            for part in cut(box, parts):
+                array[..., *part.relative_to(box).slices] = wait(view[*time, ..., *part.slices].read(), doing)
+            region = coarser[*time, ..., *box.slices]
+            wait(region.write(array, can_reference_source_data_indefinitely=True), doing)
 
     def finish(self, progress: Progress) -> None:
-        steps = self._write_pyramid(progress) if self.options.pyramid else ()
-        factors = np.cumprod([(1, 1, 1), *steps], axis=0)
+        for level, info in list(enumerate(self.levels, 1))[self.levels_written :]:
+            for done, box in enumerate(boxes := pieces(info, self.chunks), 1):
+                self.write_level(level, box)
+                progress(Update(f"Level {level}", done, len(boxes), "blocks"))
+        factors = np.cumprod([(1, 1, 1), *self._steps], axis=0)
         super().finish(progress)
-        multiscale = {"name": self.path.stem, **_multiscale(self.info, factors)}
+        multiscale = {"name": self.path.stem, **multiscale_of(self.info, factors)}
         attrs = {**shared_attrs(self.info.attrs), "volnet": self.record()}
         if self._version == 2:
             write_json(self.staged / ".zgroup", GROUP_2)

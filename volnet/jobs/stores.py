@@ -1,4 +1,4 @@
-"""Where a prediction waits to be segmented: in memory, or in a file for each block in the job's folder.
+"""Where a volume waits for a later stage: in memory, or in a file for each block in the job's folder.
 
 Each keeps as many of the first channels as its description has.
 """
@@ -26,13 +26,23 @@ class InMemory(ArrayVolume):
 
 
 class InFiles(Volume):
-    """No two machines write one file. `blocks` gives those that may touch a box."""
+    """No two machines write one file. `blocks` gives those that may touch a box.
 
-    def __init__(self, name: str, info: VolumeInfo, job: Job, blocks: Callable[[Box], Iterable[Box]]) -> None:
-        self.name, self.info, self._job, self._blocks = name, info, job, blocks
+    The blocks that start at one place along `axis` have a folder, so that they can be deleted together.
+    """
+
+    def __init__(
+        self, name: str, info: VolumeInfo, job: Job, blocks: Callable[[Box], Iterable[Box]], axis: int = 0
+    ) -> None:
+        self.name, self.info, self.axis, self._job, self._blocks = name, info, axis, job, blocks
 
     def _file(self, block: Box) -> str:
-        return "prediction/{}/{}_{}.npy".format(*block.start)
+        across = list(block.start)
+        return "blocks/{}/{}_{}.npy".format(across.pop(self.axis), *across)
+
+    def delete(self, starts: Iterable[int]) -> None:
+        for start in starts:
+            self._job.delete(f"blocks/{start}")
 
     def write(self, block: Box, array: np.ndarray) -> None:
         with self._job.saving(self._file(block)) as file:
@@ -55,4 +65,4 @@ class InFiles(Volume):
         return array
 
     def identity(self) -> str:
-        raise NotImplementedError("a job knows its prediction by the image and the model")
+        raise NotImplementedError("a job knows it by its inputs")
