@@ -43,6 +43,7 @@ _HOMES = {name: f"commands.{name}" for name in _COMMANDS} | {
     "read_volume": "volumes",
     "write_volume": "jobs.copying",
     "load_model": "network.model",
+    "open_graph": "segmentation.graph_folder",
     "zalis": "affinities.zalis",
     "affinities_from_labels": "targets.affinities",
 }

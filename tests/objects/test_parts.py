@@ -8,10 +8,10 @@ from scipy import ndimage
 
 from volnet.errors import InputError
 from volnet.files.recipe import Recipe
+from volnet.jobs.folder_output import FolderOutput
 from volnet.jobs.job import TemporaryJob
 from volnet.jobs.runner import run_job
 from volnet.jobs.tiling import Tiling
-from volnet.objects.folder_output import FolderOutput
 from volnet.objects.options import ObjectOptions
 from volnet.objects.parts import PartFiles, Parts
 from volnet.objects.source import open_objects, plan_block, read_objects

@@ -1,44 +1,10 @@
-import collections
-import math
-from fractions import Fraction
-
 import numpy as np
 import pytest
-from affinity_samples import LONG, NEAREST, blurred, cells, edge_list, in_scan_order, seeds, shapes
+from affinity_samples import LONG, NEAREST, blurred, cells, seeds, shapes, slow_merge
 from hypothesis import given
 from hypothesis import strategies as st
 
 from volnet import affinities_from_labels, evaluate, segment
-
-
-def slow_merge(labels, levels, offsets, *, floor, quantile=None, favour=0, small=math.inf):
-    """Score every contact afresh after each merge. Ties go to the lowest pair of first ids."""
-    first, edges = in_scan_order(labels), edge_list(labels.shape, offsets)
-    labels = first.copy()
-    while True:
-        values, names, touching = collections.defaultdict(list), collections.defaultdict(list), set()
-        for channel, u, v in edges:
-            if 0 != labels[u] != labels[v] != 0:
-                pair = tuple(sorted((labels[u], labels[v])))
-                values[pair].append(int(levels[channel][u]))
-                names[pair].append(sorted((first[u], first[v])))
-                touching |= {pair} if channel < 3 else set()
-        offers = []
-        for pair in touching:
-            found = sorted(values[pair])
-            if quantile is None:
-                score = Fraction(sum(found), 255 * len(found))
-            else:
-                score = Fraction(found[max(math.ceil(quantile * len(found)), 1) - 1], 255)
-            voxels = min(np.count_nonzero(labels == i) for i in pair)
-            boost = math.sqrt(favour / voxels)
-            score = float(score) * (1 + boost) / (1 + float(score) * boost)
-            if score > floor and voxels < small:
-                offers.append((-score, min(names[pair]), pair))
-        if not offers:
-            return in_scan_order(labels)
-        a, b = min(offers)[2]
-        labels[labels == b] = a
 
 
 @given(

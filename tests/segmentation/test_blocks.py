@@ -216,9 +216,9 @@ def test_sums_beyond_32_bits_stay_exact(tmp_path, monkeypatch, weight):
 
 def test_memory_chooses_the_blocks_and_a_graph_beyond_it_is_refused_with_what_it_takes(cli, levels):
     command = "segment", "a.h5", "l.h5", "--method", "components", "--threshold", 1
-    said = cli(*command, "--memory", "1M", code=2).stderr
-    assert re.search(r"in \d+ blocks", said)
-    cli(*command, *re.search(r"--memory \w+", said)[0].split())
+    said = cli(*command, "--memory", "600K", code=2).stderr
+    assert "Segmenting" not in said
+    assert re.search(r"in \d+ blocks", cli(*command, *re.search(r"--memory \w+", said)[0].split()).stderr)
     assert read_volume("l.h5").max() == levels[0].size
     assert "at least --memory" in cli("segment", "a.h5", "m.h5", "--memory", "20K", code=2).stderr
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from volnet import write_volume
-from volnet.segmentation import stages
+from volnet.segmentation import costs
 
 
 @pytest.mark.parametrize(
@@ -23,7 +23,7 @@ def test_each_stage_takes_twice_the_hours_on_a_machine_half_as_fast(
     hours = []
     for slowness in (1, 2):
         ticks = (slowness * tick**2 for tick in itertools.count())  # so that each interval outlasts the last
-        monkeypatch.setattr(stages, "time", SimpleNamespace(perf_counter=ticks.__next__))
+        monkeypatch.setattr(costs, "time", SimpleNamespace(perf_counter=ticks.__next__))
         report = cli("segment", "a.h5", name, "--threshold=0.8", *options, "--dry-run", "--json").stdout
         hours.append(np.array([stage["hours"] for stage in json.loads(report)["stages"]]))
     assert hours[0].min() > 0 and hours[1] == pytest.approx(2 * hours[0])

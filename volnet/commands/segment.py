@@ -16,8 +16,8 @@ from volnet.affinities.stored import layout_of, without_colour
 from volnet.errors import InputError
 from volnet.geometry import Triple, format_shape, triple
 from volnet.jobs.cluster import Cluster
-from volnet.jobs.file_output import FileOutput
 from volnet.jobs.job import Job
+from volnet.jobs.output import StagedOutput
 from volnet.jobs.runner import run_job
 from volnet.jobs.stages import Stage
 from volnet.jobs.templates import Template
@@ -48,7 +48,7 @@ class SegmentOptions(SegmentationOptions):
     mask: Any = MASK.field(help="Segment only where this is not 0. The rest gets label 0.")
     threads: int | None = THREADS.field()
     graph: str | None = option(
-        None, "With --fragments: cut this saved graph, without AFFINITIES.", text, "CSV"
+        None, "With --fragments: cut this saved graph, without AFFINITIES.", text, "GRAPH"
     )
     memory: int | None = MEMORY.field()
     block: Triple | None = BLOCK.field(
@@ -138,18 +138,24 @@ def _open_source(affinities: Any, output: Name, options: SegmentOptions, job: Jo
     return Source(first, layout, method, mask, fragments)
 
 
+def _digest(graph: Path, shape: Triple) -> str:
+    """What stands for a saved graph in a recipe."""
+    from volnet.segmentation import graph_file, graph_folder
+
+    return graph_folder.digest(graph, shape) if graph.is_dir() else graph_file.digest(graph)
+
+
 def _open_outputs(
     affinities: Any, output: Name, options: SegmentOptions, source: Source, job: Job
-) -> tuple[dict[float | str, VolumeOutput], FileOutput | None]:
+) -> tuple[dict[float | str, VolumeOutput], StagedOutput | None]:
     """Those that are not finished yet, as `Segmentation` takes them."""
-    from volnet.segmentation import graph_file
     from volnet.segmentation.outputs import add_outputs, label_names, labels_info
     from volnet.segmentation.recipes import Recipes
 
     thresholds = options.thresholds_for(source.first, source.method)
     names = label_names(Template(os.fspath(output)), thresholds, [options.save_fragments, options.save_graph])
     info = labels_info(source.first.info, options.dtype)
-    digest = options.graph and graph_file.digest(Path(options.graph))
+    digest = options.graph and _digest(Path(options.graph), source.box.shape)
     recipes = Recipes(source, options.segmenting.of_methods.given(), digest, options.block, info.dtype)
     read = [affinities, options.fragments, options.mask] if options.save_graph else []
     protected = [options.region_of, options.graph, *read]
@@ -167,19 +173,19 @@ def _open_outputs(
 
 
 def _plan(
-    source: Source, outputs: Iterable[VolumeOutput], options: SegmentOptions, job: Job
+    source: Source, outputs: Iterable[VolumeOutput], file: str | None, options: SegmentOptions, job: Job
 ) -> dict[str, Any]:
+    """`file` is the saved graph that the job writes or cuts."""
+    from volnet.segmentation.sharded.planning import plan_work
     from volnet.segmentation.stages import written_block
 
     default = job.memory(options.memory, budget.default_memory())
     fit_files(outputs, budget.spare(default), budget.WRITTEN_BYTES)
-    if job.cluster.stage is None and not job.dry_run:  # or another machine may take the graph
-        budget.check_fragments(source, options.memory, saved=bool(options.save_graph))
-    block = budget.plan_block(source, options.block, options.memory, default, job.grain, job.workers)
     source = source.surveyed(thorough=not job.dry_run)
-    return {
-        "block": block,
-        "written": written_block(block, job.grain, source.box.shape, default),
+    thresholds = options.thresholds_for(source.first, source.method)
+    plan = plan_work(job, source, options.block, options.memory, job.grain, thresholds, file)
+    return plan | {
+        "written": written_block(plan["block"], job.grain, source.box.shape, default),
         "binary": bool(source.layout and source.layout.binary),
         "background": source.method.background,
     }
@@ -194,7 +200,8 @@ def _open_job(affinities: Any, output: Name, options: SegmentOptions, job: Job) 
     outputs, graph = _open_outputs(affinities, output, options, source, job)
     if job.finished:
         return []
-    plan = job.plan(lambda: _plan(source, outputs.values(), options, job))
+    file = options.save_graph if graph else options.graph
+    plan = job.plan(lambda: _plan(source, outputs.values(), file, options, job))
     if "background" in plan:
         source = source.with_survey(plan["binary"], plan["background"])
     else:  # the job is finished by the rules that made its first blocks
@@ -204,6 +211,5 @@ def _open_job(affinities: Any, output: Name, options: SegmentOptions, job: Job) 
         blocks = f", in {len(tiling)} blocks of {format_shape(tiling.block)}" * (len(tiling) > 1)
         log.info("Segmenting by %s at threshold %s%s.", source.method.name, levels, blocks)
     saved = Path(options.graph) if options.graph else None
-    return Segmentation(
-        job, source, tiling, written, outputs, graph, saved, options.memory, dropping=options.dropping
-    ).stages()
+    last = {"dropping": options.dropping, "tree": plan.get("tree")}
+    return Segmentation(job, source, tiling, written, outputs, graph, saved, options.memory, **last).stages()

@@ -20,6 +20,7 @@ import numpy as np
 from volnet.errors import InputError
 from volnet.files.recipe import Recipe
 from volnet.geometry import Box, Spacing, Triple, triple
+from volnet.jobs.folder_output import FolderOutput
 from volnet.jobs.job import Job
 from volnet.jobs.stages import Cost, Stage
 from volnet.jobs.tiling import Tiling
@@ -27,7 +28,6 @@ from volnet.kernels import graph as kernels
 from volnet.machine import usable_cores
 from volnet.objects import sharded
 from volnet.objects.cells import Cells
-from volnet.objects.folder_output import FolderOutput
 from volnet.objects.options import ObjectOptions
 from volnet.objects.parts import PartFiles, Parts
 from volnet.objects.source import DEFAULT_MEMORY, open_objects, plan_block

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from volnet.errors import InputError
+from volnet.jobs.folder_output import read_details
 from volnet.objects import sharded
-from volnet.objects.folder_output import read_details
 from volnet.objects.meshes import precomputed as meshes
 from volnet.objects.meshes.formats import read_mesh
 from volnet.objects.skeletons import precomputed as skeletons

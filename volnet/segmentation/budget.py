@@ -25,6 +25,8 @@ _SMALLEST_SIDE = 8
 PIECE_BYTES, _FRAGMENT_BYTES, WRITTEN_BYTES = 48, 48, 20
 _NARROW_CONTACT_BYTES, _WIDE_CONTACT_BYTES, _SAVED_CONTACT_BYTES = 72, 104, 200
 _HISTOGRAM_BYTES = 1024
+NODE_BYTES, LINK_BYTES = 240, 200  # to join a cell's regions, and a link between cells with its nodes
+_SWEPT_CONTACT_BYTES = 160
 _MEASURED_CONTACT_BYTES = 160  # while a block's are summed
 _ABSORBING_BYTES = 52  # for --min-size's wide copy of the contacts, which only agglomeration makes few
 
@@ -62,6 +64,11 @@ def contact_bytes(method: Method, *, narrow: bool = False, saved: bool = False) 
     table = _SAVED_CONTACT_BYTES if saved else _NARROW_CONTACT_BYTES if narrow else _WIDE_CONTACT_BYTES
     absorbs = method.absorbs and not method.merges
     return table + _HISTOGRAM_BYTES * method.scoring.histograms + _ABSORBING_BYTES * absorbs
+
+
+def swept_bytes(histograms: bool) -> int:
+    """The memory for each contact that a part of the tree merges, with the regions at its ends."""
+    return _SWEPT_CONTACT_BYTES + 2 * _HISTOGRAM_BYTES * histograms
 
 
 def graph_bytes(fragments: float, pieces: float, contacts: float, each: int) -> int:
@@ -106,11 +113,23 @@ def fit_block(
 
 
 def plan_block(
-    source: Source, given: Triple | None, memory: int | None, default: int, grain: Triple, workers: int = 1
+    source: Source,
+    given: Triple | None,
+    memory: int | None,
+    default: int,
+    grain: Triple,
+    workers: int = 1,
+    graph: float = 0.0,
 ) -> Triple:
-    """The blocks in which to label: those `given`, or those for `memory`, or for the `default` of that."""
+    """The blocks in which to label: those `given`, or those for `memory`, or for the `default` of that.
+
+    A block's `graph` takes so many bytes for each voxel.
+    """
     shape, method = source.box.shape, source.method
-    needs = functools.partial(block_bytes, source)
+
+    def needs(block: Triple) -> int:
+        return max(block_bytes(source, block), int(graph * method.exact * math.prod(block)))
+
     planned = functools.partial(fit_block, shape, grain, source.context, needs, memory or default)
     if given is None and method.exact:
         return planned(workers)
@@ -142,13 +161,3 @@ class MemoryLimit:
                 f"{format_bytes(self.memory or usable_memory())}. Give --memory {_suggested(needed)} on a "
                 f"machine that has it. {self.remedy}".strip()
             )
-
-
-def check_fragments(source: Source, memory: int | None, *, saved: bool) -> None:
-    """Refuse given fragments whose graph cannot fit, before any block is read."""
-    count, contacts = (int(each * source.box.size) for each in source.fragment_density)
-    each = contact_bytes(source.method, narrow=True, saved=saved)
-    MemoryLimit(memory, "Or give fewer, larger fragments.").require(
-        int(1.1 * graph_bytes(count, count, contacts, each)),
-        f"graph of about {count} fragments and {contacts} contacts",
-    )

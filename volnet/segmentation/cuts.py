@@ -17,16 +17,17 @@ from volnet.jobs.sharing import run_shared
 from volnet.jobs.stages import Stage
 from volnet.jobs.tiling import Tiling
 from volnet.kernels.graph.merging import Rule, merge_regions
-from volnet.kernels.graph.pairs import MARK, combine
 from volnet.kernels.graph.relabelling import look_up
 from volnet.kernels.graph.running import using_threads
 from volnet.segmentation.budget import MemoryLimit, default_memory, plan_block
 from volnet.segmentation.joining import Joined, Records
 from volnet.segmentation.methods.base import Method
 from volnet.segmentation.pieces import Pieces, Record, make_record
-from volnet.segmentation.regions import FRAGMENTS, Fragments, RegionGraph, in_parts, merged_ids, renamed
+from volnet.segmentation.regions import FRAGMENTS, Fragments, RegionGraph, merged_ids, pooled_contacts
 from volnet.segmentation.source import Block, Source
 from volnet.volumes import ArrayVolume, Volume
+
+_LABELLING_SECONDS = 60e-9  # for each voxel
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,8 @@ def labelling(job: Job, source: Source, tiling: Tiling, levels: Sequence[float])
         for level, record in zip(levels, records, strict=True):
             Records(job, tiling, level).save(index, record)
 
-    return Stage("fragments", "Making fragments", len(tiling), label, read, write, box=tiling.__getitem__)
+    title, seconds = "Making fragments", _LABELLING_SECONDS * source.box.size * len(levels)
+    return Stage("fragments", title, len(tiling), label, read, write, tiling.__getitem__, seconds=seconds)
 
 
 def _tidied(
@@ -80,9 +82,8 @@ def _tidied(
     if not method.absorbs:
         return ids
     # Small segments join their best neighbours. The strongest contact on average goes first.
-    touching = (part.compress(part[:, MARK] > 0, axis=0) for part in in_parts(rows()))
-    pooled = combine(np.concatenate([combine(renamed(part, ids)[0]) for part in touching]))
-    merges, _ = merge_regions(pooled, sizes, Rule(), floor=-1.0, small=min(method.min_size or 0, 2**62))
+    pooled = pooled_contacts(rows(), ids, touching=True)
+    merges, _ = merge_regions(pooled, sizes, Rule(), floor=-1.0, small=method.absorbed_size)
     joined = merged_ids(len(sizes) - 1, merges)
     return _without_small(joined[ids], np.bincount(joined, sizes), method.least_size)[0]
 

@@ -3,6 +3,7 @@
 A first pass over the labels decides on each object, and a second gives 0 to those that go.
 """
 
+import functools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
@@ -11,7 +12,7 @@ import numpy as np
 from volnet.errors import InputError
 from volnet.files.recipe import Recipe
 from volnet.geometry import Box, Triple
-from volnet.jobs.sharing import Arrays, parts_of, shared
+from volnet.jobs.sharing import parts_of, shared
 from volnet.jobs.tiling import Tiling
 from volnet.options import Options, number, option
 from volnet.progress import Progress, Update, silent
@@ -62,35 +63,43 @@ class DropOptions(Options):
 
     def kept(self, labels: Volume, block: Triple | None = None, progress: Progress = silent) -> np.ndarray:
         """The ids that stay, in rising order. The labels are read in blocks, which change nothing."""
-        info, limits = labels.info, np.iinfo(labels.info.dtype) if labels.info.dtype.kind != "f" else None
-        listed = np.array(
-            [id for id in self.ids or () if not limits or limits.min <= id <= limits.max], info.dtype
-        )
+        info = labels.info
         if self.given().keys() == {"ids"}:
-            return listed
-        axes = [axis for axis in edge_axes(info.shape) if self.drop_edge or (self.drop_side and axis)]
+            return self._listed(info.dtype)
         tiling = Tiling(
             info.box, block or piece_shape(info.shape, 1, info.chunks or (1, 1, 1), _PIECE_VOXELS)
         )
-
-        def count(part: range) -> Arrays:
-            counted, touching = [(listed[:0], np.zeros(0, np.int64))], [listed[:0]]
-            for index in part:
-                values = labels.read(box := tiling[index])
-                counted = _with(counted, _summed([_runs(values)]))
-                touching += (np.unique(_runs(face)[0]) for face in _faces(values, box, info.box, axes))
-                progress(Update("Counting objects", index + 1, len(tiling), "blocks"))
-            ids, sizes = _summed(counted)
-            return {"ids": ids, "sizes": sizes, "touching": np.unique(np.concatenate(touching))}
-
         counted, touching = list[tuple[np.ndarray, np.ndarray]](), []
-        for found in shared(parts_of(len(tiling), info.box.size), count):
+        tally = functools.partial(self.tally, labels, tiling, progress=progress)
+        for found in shared(parts_of(len(tiling), info.box.size), tally):
             counted = _with(counted, (found["ids"], found["sizes"]))
             touching.append(found["touching"])
         ids, sizes = _summed(counted)
+        return ids[self.stays(ids, sizes, np.isin(ids, np.concatenate(touching)))]
+
+    def tally(
+        self, labels: Volume, tiling: Tiling, blocks: range, progress: Progress = silent
+    ) -> dict[str, np.ndarray]:
+        """The "ids" in these blocks, their "sizes" there, and those "touching" the faces that count."""
+        info, none = labels.info, np.zeros(0, labels.info.dtype)
+        axes = [axis for axis in edge_axes(info.shape) if self.drop_edge or (self.drop_side and axis)]
+        counted, touching = [(none, np.zeros(0, np.int64))], [none]
+        for index in blocks:
+            values = labels.read(box := tiling[index])
+            counted = _with(counted, _summed([_runs(values)]))
+            touching += (np.unique(_runs(face)[0]) for face in _faces(values, box, info.box, axes))
+            progress(Update("Counting objects", index + 1, len(tiling), "blocks"))
+        ids, sizes = _summed(counted)
+        return {"ids": ids, "sizes": sizes, "touching": np.unique(np.concatenate(touching))}
+
+    def stays(self, ids: np.ndarray, sizes: np.ndarray, touches: np.ndarray) -> np.ndarray:
+        """Whether each of these whole objects does."""
         stays = (ids != 0) & (sizes >= (self.drop_smaller or 0)) & (sizes <= (self.drop_larger or np.inf))
-        stays &= ~np.isin(ids, np.concatenate(touching))
-        return ids[stays & np.isin(ids, listed) if self.ids else stays]
+        return stays & ~touches & (np.isin(ids, self._listed(ids.dtype)) if self.ids else True)
+
+    def _listed(self, dtype: np.dtype) -> np.ndarray:
+        limits = np.iinfo(dtype) if dtype.kind != "f" else None
+        return np.array([id for id in self.ids or () if not limits or limits.min <= id <= limits.max], dtype)
 
 
 KEEP_ALL = DropOptions()

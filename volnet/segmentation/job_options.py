@@ -29,7 +29,12 @@ class SegmentationOptions(Options):
     offsets: Offsets | None = OFFSETS.field()
     fragments: Any = option(None, "Agglomerate these fragments, and not the watershed's.", text, "VOLUME")
     save_fragments: str | None = option(None, "Also write the fragments.", text, "VOLUME")
-    save_graph: str | None = option(None, "Also write the contacts and merges of the fragments.", text, "CSV")
+    save_graph: str | None = option(
+        None,
+        "Also write the fragments' contacts and merges: as shards if the name ends in .graph, else as CSV.",
+        text,
+        "GRAPH",
+    )
     dtype: np.dtype | None = option(
         None, "The type of the labels.  [default: uint32, or uint64 if need be]", parse_dtype, "TYPE"
     )

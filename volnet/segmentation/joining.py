@@ -5,7 +5,8 @@ are numbered by their first voxels, and contacts are sums and maxima of integers
 depends on the blocks.
 """
 
-from collections.abc import Iterator
+import bisect
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -20,6 +21,7 @@ from volnet.kernels.graph.sets import join_pairs, new_sets, number_sets
 from volnet.machine import release_memory
 from volnet.progress import Update
 from volnet.segmentation.budget import PIECE_BYTES, MemoryLimit, contact_bytes, graph_bytes
+from volnet.segmentation.methods.base import Method
 from volnet.segmentation.pieces import NOWHERE, Record
 from volnet.segmentation.regions import renamed
 from volnet.segmentation.source import Source
@@ -27,11 +29,22 @@ from volnet.segmentation.source import Source
 
 @dataclass(frozen=True)
 class Records:
-    """The records of all blocks, labelled at one `level`, in the folder of a job."""
+    """The records of all blocks, or `only` of some, labelled at one `level`, in the folder of a job."""
 
     job: Job
     tiling: Tiling
     level: float
+    only: Sequence[int] | None = None
+
+    @property
+    def blocks(self) -> Sequence[int]:
+        """In rising order."""
+        return range(len(self.tiling)) if self.only is None else self.only
+
+    def place(self, index: int) -> int | None:
+        """That of a block among the `blocks`."""
+        place = bisect.bisect_left(self.blocks, index)
+        return place if index in self.blocks[place : place + 1] else None
 
     def _name(self, index: int) -> str:
         return f"pieces-{self.level}/{index // 1000}/{index}.npz"
@@ -44,16 +57,17 @@ class Records:
         return np.load(self.job.folder / self._name(index))
 
     def each(self, task: str) -> Iterator[tuple[int, Record]]:
-        for index in range(len(self.tiling)):
+        for index in self.blocks:
             with self.open(index) as record:
                 yield index, record
-            self.job.progress(Update(task, index + 1, len(self.tiling), "blocks"))
+            if self.only is None:
+                self.job.progress(Update(task, index + 1, len(self.tiling), "blocks"))
 
-    def read(self, box: Box, starts: np.ndarray, ids: np.ndarray, dtype: np.dtype) -> np.ndarray:
-        """The voxels of any box, with the piece `p` of block `b` as `ids[starts[b] + p]`."""
+    def read(self, box: Box, ids: Callable[[int], np.ndarray], dtype: np.dtype) -> np.ndarray:
+        """The voxels of any box, with the piece `p` of block `b` as `ids(b)[p]`."""
         labels = np.zeros(box.shape, dtype)
         for index in self.tiling.touching(box):
-            block, own = self.tiling[index], ids[starts[index] : starts[index + 1]].astype(dtype)
+            block, own = self.tiling[index], ids(index).astype(dtype)
             with self.open(index) as record:
                 if "values" not in record:
                     continue
@@ -65,52 +79,47 @@ class Records:
         return labels
 
 
-class Joined:
-    """The `Fragments` that the pieces form. The piece `p` of block `b` lies in `ids[starts[b] + p]`."""
+def meeting(record: Record, index: int, theirs: Record, other: int, method: Method) -> np.ndarray:
+    """The pairs of pieces that are one, where the halo of the block `index` lies in the `other`."""
+    halo, rim = record[f"halo_{other}"], theirs[f"rim_{index}"]
+    return method.joined(overlaps(halo.astype(np.int64), rim.astype(np.int64)))[:, :2]
 
-    def __init__(self, source: Source, records: Records, limit: MemoryLimit) -> None:
-        self.records, self.box, self.method, self.limit = records, source.box, source.method, limit
-        sizes = [record["sizes"] for _, record in records.each("Reading fragments")]
-        self.starts = np.cumsum([0, *map(len, sizes)])
-        pieces = int(self.starts[-1])
-        limit.require(pieces * PIECE_BYTES, f"joining of {pieces - len(sizes)} pieces of fragments")
-        if source.fragments:
-            zero = np.zeros(1, source.fragments.info.dtype)
-            named = [record.get("names", zero) for _, record in records.each("Joining blocks")]
-            names, sets = np.unique(np.concatenate(named), return_inverse=True)
-        else:
-            names, sets = None, self._sets_by_faces()
-        totals = np.bincount(sets, np.concatenate(sizes, dtype=np.float64))
-        firsts = np.full(len(totals), NOWHERE)
-        of_blocks = (record["firsts"] for _, record in records.each("Joining blocks"))
-        np.minimum.at(firsts, sets, np.concatenate(list(of_blocks)))
-        self.count = int(np.count_nonzero(totals))
-        order = np.argsort(firsts, kind="stable")[: self.count]  # quick on runs that are in order
-        numbers = np.zeros(len(totals), index_type(len(totals)))
-        numbers[order] = np.arange(1, self.count + 1)
-        self._given_names = None if names is None else np.insert(names[order], 0, 0)
-        self.sizes, self.ids = np.insert(totals[order].astype(np.int64), 0, 0), numbers[sets]
 
-    def _sets_by_faces(self) -> np.ndarray:
-        """Each piece's set, after joining those that two blocks have put on the same voxels."""
-        parent = new_sets(int(self.starts[-1]))
-        for index, record in self.records.each("Joining blocks"):
-            for name in (name for name in record if name.startswith("halo_")):
-                other = int(name.removeprefix("halo_"))
-                with self.records.open(other) as theirs:
-                    if "values" not in theirs:
-                        continue
-                    rows = overlaps(record[name].astype(np.int64), theirs[f"rim_{index}"].astype(np.int64))
-                join_pairs(parent, self.method.joined(rows)[:, :2] + self.starts[[index, other]])
-        return number_sets(parent)
+def sets_by_faces(records: Records, starts: np.ndarray, method: Method) -> np.ndarray:
+    """Each piece's set, after joining those that two of the blocks have put on the same voxels."""
+    parent = new_sets(int(starts[-1]))
+    for start, (index, record) in zip(starts, records.each("Joining blocks"), strict=False):
+        for other in (int(name.removeprefix("halo_")) for name in record if name.startswith("halo_")):
+            if (place := records.place(other)) is not None:
+                with records.open(other) as theirs:
+                    if "values" in theirs:
+                        pairs = meeting(record, index, theirs, other, method)
+                        join_pairs(parent, pairs + np.array([start, starts[place]]))
+    return number_sets(parent)
 
-    @property
-    def names(self) -> np.ndarray:
-        """The id by which the user knows each fragment."""
-        return np.arange(len(self.sizes)) if self._given_names is None else self._given_names
+
+class Gathered:
+    """The `Fragments` of some blocks. The piece `p` of the `i`-th lies in `ids[starts[i] + p]`."""
+
+    def __init__(
+        self,
+        method: Method,
+        records: Records,
+        limit: MemoryLimit,
+        starts: np.ndarray,
+        ids: np.ndarray,
+        sizes: np.ndarray,
+    ) -> None:
+        self.method, self.records, self.limit, self.box = method, records, limit, records.tiling.box
+        self.starts, self.ids, self.sizes, self.count = starts, ids, sizes, len(sizes) - 1
+
+    def _ids_of(self, index: int) -> np.ndarray:
+        place = self.records.place(index)
+        assert place is not None
+        return self.ids[self.starts[place] : self.starts[place + 1]]
 
     def read(self, box: Box) -> np.ndarray:
-        return self.records.read(box, self.starts, self.ids, self.ids.dtype)
+        return self.records.read(box, self._ids_of, np.dtype(index_type(self.count)))
 
     def at(self, voxels: np.ndarray) -> np.ndarray:
         """The fragment at each z, y, x row, and 0 outside the volume."""
@@ -128,7 +137,7 @@ class Joined:
         for index, record in self.records.each(task):
             if "contacts_0" in record:
                 rows = np.stack([record[f"contacts_{column}"] for column in range(5)], axis=1, dtype=np.int64)
-                yield record, *renamed(rows, self.ids[self.starts[index] :])
+                yield record, *renamed(rows, self._ids_of(index))
 
     def contacts(self, *, saved: bool = False, wide: bool = False) -> np.ndarray:
         """In 32 bits where those can hold them, or a refusal if they do not fit into the memory."""
@@ -167,3 +176,33 @@ class Joined:
 
     def _keys(self, rows: np.ndarray) -> np.ndarray:
         return rows[:, A].astype(np.uint64) * np.uint64(len(self.sizes)) + rows[:, B].astype(np.uint64)
+
+
+class Joined(Gathered):
+    """Those of the whole volume, joined by one process."""
+
+    def __init__(self, source: Source, records: Records, limit: MemoryLimit) -> None:
+        sizes = [record["sizes"] for _, record in records.each("Reading fragments")]
+        starts = np.cumsum([0, *map(len, sizes)])
+        limit.require(starts[-1] * PIECE_BYTES, f"joining of {starts[-1] - len(sizes)} pieces of fragments")
+        if source.fragments:
+            zero = np.zeros(1, source.fragments.info.dtype)
+            named = [record.get("names", zero) for _, record in records.each("Joining blocks")]
+            names, sets = np.unique(np.concatenate(named), return_inverse=True)
+        else:
+            names, sets = None, sets_by_faces(records, starts, source.method)
+        totals = np.bincount(sets, np.concatenate(sizes, dtype=np.float64))
+        firsts = np.full(len(totals), NOWHERE)
+        of_blocks = (record["firsts"] for _, record in records.each("Joining blocks"))
+        np.minimum.at(firsts, sets, np.concatenate(list(of_blocks)))
+        order = np.argsort(firsts, kind="stable")[: np.count_nonzero(totals)]  # quick on runs in order
+        numbers = np.zeros(len(totals), index_type(len(totals)))
+        numbers[order] = np.arange(1, len(order) + 1)
+        self._given_names = None if names is None else np.insert(names[order], 0, 0)
+        totals = np.insert(totals[order].astype(np.int64), 0, 0)
+        super().__init__(source.method, records, limit, starts, numbers[sets], totals)
+
+    @property
+    def names(self) -> np.ndarray:
+        """The id by which the user knows each fragment."""
+        return np.arange(len(self.sizes)) if self._given_names is None else self._given_names

@@ -10,11 +10,13 @@ from volnet.errors import InputError
 from volnet.files.recipe import Recipe
 from volnet.geometry import Triple
 from volnet.jobs.file_output import FileOutput
+from volnet.jobs.folder_output import FolderOutput
 from volnet.jobs.job import Job
+from volnet.jobs.output import StagedOutput
 from volnet.jobs.templates import Template
 from volnet.jobs.volume_output import VolumeOutput
 from volnet.kernels.graph.indices import index_type
-from volnet.segmentation import graph_file
+from volnet.segmentation import graph_file, graph_folder
 from volnet.segmentation.dropping import KEEP_ALL, DropOptions
 from volnet.segmentation.job_options import SegmentationOptions
 from volnet.segmentation.recipes import Recipes
@@ -53,7 +55,7 @@ def add_outputs(
     protected: Sequence[Name | None],
     extend: Callable[[Recipe], Recipe] = lambda recipe: recipe,
     dropping: DropOptions = KEEP_ALL,
-) -> tuple[dict[float | str, VolumeOutput], FileOutput | None]:
+) -> tuple[dict[float | str, VolumeOutput], StagedOutput | None]:
     """Those that are not finished yet, as `Segmentation` takes them. `protected` names all that is read."""
     first, method = recipes.source.first, recipes.source.method
     add = functools.partial(job.output, protected=protected, options=writing, block=block)
@@ -65,17 +67,14 @@ def add_outputs(
         keys, attrs = ["method", "threshold"] * method.knows_threshold(first) + ["min_size"], first.info.attrs
         chosen = info.replace(attrs={key: attrs[key] for key in keys if key in attrs})
         outputs["fragments"] = add(options.save_fragments, chosen, recipe=extend(recipes.fragments()))
-    graph = None
+    graph: StagedOutput | None = None
     if options.save_graph:
-        graph = FileOutput(
-            job,
-            Path(options.save_graph),
-            recipe=extend(recipes.graph()),
-            saved_as=graph_file.SAVED_AS,
-            stamp_of=graph_file.stamp_of,
-            protected=protected,
-            overwrite=writing.overwrite,
+        kind: Callable[..., StagedOutput] = functools.partial(
+            FileOutput, saved_as=graph_file.SAVED_AS, stamp_of=graph_file.stamp_of
         )
-        job.add(graph)
+        if graph_folder.is_folder_name(options.save_graph):
+            kind = functools.partial(FolderOutput, names=graph_folder.FILE_NAMES)
+        path, recipe = Path(options.save_graph), extend(recipes.graph())
+        graph = job.add(kind(job, path, recipe=recipe, protected=protected, overwrite=writing.overwrite))
     pending = {key: each for key, each in outputs.items() if not each.finished}
     return pending, graph if graph and not graph.finished else None

@@ -87,3 +87,10 @@ def renamed(rows: np.ndarray, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     rows = rows.compress(remain, axis=0).astype(np.int64, copy=False)
     rows[:, 0], rows[:, 1] = np.minimum(a, b)[remain], np.maximum(a, b)[remain]
     return rows, remain
+
+
+def pooled_contacts(rows: np.ndarray, ids: np.ndarray, *, touching: bool = False) -> np.ndarray:
+    """Those between the regions `ids[region]`, of all rows or just of those whose regions are `touching`."""
+    combine, parts = kernels.pairs.combine, in_parts(rows, 2**16)
+    used = (part.compress(part[:, kernels.pairs.MARK] > 0, axis=0) for part in parts) if touching else parts
+    return combine(np.concatenate([combine(renamed(part, ids)[0]) for part in used]))

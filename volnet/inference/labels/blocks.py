@@ -23,6 +23,7 @@ from volnet.jobs.stores import InMemory
 from volnet.jobs.tiling import Tiling
 from volnet.jobs.volume_output import fit_files
 from volnet.segmentation import budget
+from volnet.segmentation.sharded.planning import plan_work
 from volnet.segmentation.source import Source
 from volnet.segmentation.stages import Segmentation, written_block
 from volnet.volumes import View, Volume, crop, read_padded
@@ -43,15 +44,14 @@ def plan_blocks(work: Labelling) -> dict[str, Any]:
     fit_files(work.labels.values(), budget.spare(work.memory), budget.WRITTEN_BYTES)
     grain = work.job.grain
     source, own = stack.source(stack.kept), (1, 1, 1) if stack.resampling else grain
-    if not (work.job.cluster.stage or work.job.dry_run):  # or another machine may take the graph
-        budget.check_fragments(source, options.memory, saved=bool(work.graph))
-    block = budget.plan_block(source, options.block, options.memory, work.memory, own, work.job.workers)
+    file = options.save_graph if work.graph else None
+    block, tree = plan_work(work.job, source, options.block, options.memory, own, (), file).values()
     # No more voxels than a block has, on either grid.
     finer = np.minimum(stack.resampling.steps, 1) if stack.resampling else np.ones(3)
     written = written_block(triple(np.ceil(finer * block).astype(int)), grain, stack.info.shape, work.memory)
     plan = work.planner.decide(work.saved)
     slabs = count_slabs(Plan.from_json(plan["blocks"]).tiling, stack.kept.info.nbytes, work.job.workers)
-    return plan | {"block": block, "written": written, "slabs": slabs}
+    return plan | {"block": block, "written": written, "slabs": slabs, "tree": tree}
 
 
 def block_stages(work: Labelling, plan: Mapping[str, Any]) -> list[Stage]:
@@ -65,7 +65,7 @@ def block_stages(work: Labelling, plan: Mapping[str, Any]) -> list[Stage]:
 
     def segmenting(source: Source) -> list[Stage]:
         outputs, memory = (work.labels, work.graph), work.options.memory
-        last = stack.returned, work.options.dropping
+        last = stack.returned, work.options.dropping, plan["tree"]
         return Segmentation(job, source, tiling, written, *outputs, None, memory, *last).stages()
 
     def survey() -> tuple[bool, float | None]:

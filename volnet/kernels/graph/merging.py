@@ -6,6 +6,11 @@ the contact that holds the lowest pair of ids goes first, and ids follow the pos
 A contact with a small region can be favoured, since a sliver is seldom an object of its own: the odds of its
 score are multiplied by `1 + sqrt(favour / voxels)`. Regions only grow, so such a score only falls, and is
 brought up to date when it reaches the top of the queue.
+
+A pooled contact never scores above the better of its parts. So a part of a graph can be merged alone, if the
+regions that reach beyond it are frozen (Lu et al., 2021): where one of those would merge, its partner freezes
+too, and every merge that is made is one of the whole graph. Freezing goes first among equal scores, since the
+order of ties does not survive pooling.
 """
 
 import math
@@ -13,15 +18,25 @@ from typing import NamedTuple
 
 import numpy as np
 
-from volnet.kernels.graph.adjacency import GONE, Adjacency, add_edge, contract, ends_of, new_adjacency
+from volnet.kernels.graph.adjacency import (
+    GONE,
+    Adjacency,
+    add_edge,
+    contract,
+    edge_between,
+    ends_of,
+    new_adjacency,
+)
 from volnet.kernels.graph.indices import index_type
 from volnet.kernels.graph.pairs import COUNT, MARK, TOTAL, A, B
 from volnet.kernels.graph.running import at, loop, step
 from volnet.kernels.graph.sets import new_sets
 
 NO_HISTOGRAMS = np.zeros((0, 256), np.uint32)
+ANY_SIZE = 2**62
 MANY_EDGES = 2**24  # the levels of fewer edges always sum to a number of 32 bits
 _BUCKET_SIZE = 16  # contacts, on average
+_FROZEN_LEAD = 1 + 2.0**-40  # more than the rounding of a score
 
 
 class Rule(NamedTuple):
@@ -140,6 +155,7 @@ def _merge(
     floor: float,
     sizes: np.ndarray,
     small: int,
+    frozen: np.ndarray,
     graph: Adjacency,
     parent: np.ndarray,
     queue: _Queue,
@@ -151,8 +167,11 @@ def _merge(
     count, buckets = len(rows), len(queue.following) - len(rows)
     waiting = done = np.int64(0)
     for row in range(count):
-        add_edge(graph, row + 1, np.int64(rows[row, A]), np.int64(rows[row, B]))
-        _move(queue, row, count + buckets - 1)
+        a, b = np.int64(rows[row, A]), np.int64(rows[row, B])
+        if add_edge(graph, row + 1, a, b):
+            _move(queue, row, count + buckets - 1)
+        else:
+            _pool(rows, rule, at(edge_between(graph, a, b) - 1), at(row))
     head = count + buckets - 1  # of the bucket whose turn it is. Its ring holds what has to be scored again
     while head >= count:
         contact, queued = np.int64(queue.following[at(head)]), np.nan
@@ -167,10 +186,15 @@ def _merge(
                 continue
         _move(queue, contact, contact)
         a, b = ends_of(graph, np.int64(edge_of[at(contact)]))
-        if a == GONE or not rows[at(contact), MARK]:
+        if a == GONE:
+            continue
+        # Regions that do not touch cannot merge, but a frozen one may yet come to touch the other.
+        frozen_ends = frozen[at(a)] + frozen[at(b)] if len(frozen) else 0
+        if frozen_ends == 2 or not (frozen_ends or rows[at(contact), MARK]):
             continue
         voxels = min(sizes[at(a)], sizes[at(b)])
-        queue.latest[at(contact)] = score = _score(rows, rule, at(contact), voxels)
+        score = _score(rows, rule, at(contact), voxels) * (_FROZEN_LEAD if frozen_ends else 1.0)
+        queue.latest[at(contact)] = score
         if score <= floor or voxels >= small:
             continue
         own = count + np.int64(score * buckets)
@@ -179,6 +203,13 @@ def _merge(
         elif score != queued:
             _push(queue, waiting, score, contact)
             waiting += 1
+        elif frozen_ends:
+            region = b if frozen[at(a)] else a
+            frozen[at(region)], half = 1, np.int64(graph.first[at(region)])
+            while half:
+                if graph.ends[at(half)] != GONE:
+                    _move(queue, np.int64(contact_of[at(half >> 1)]), head)
+                half = np.int64(graph.following[at(half)])
         else:
             merged[done], levels[done] = contact, score
             done += 1
@@ -200,7 +231,7 @@ def _merge(
 def _pool(rows: np.ndarray, rule: Rule, kept: int, gone: int) -> None:
     bins, total = rule.bins, _total(rows, rule.carries, kept) + _total(rows, rule.carries, gone)
     rows[kept, COUNT] += rows[gone, COUNT]
-    rows[kept, TOTAL] = total
+    rows[kept, TOTAL], rows[gone, COUNT] = total, 0
     if rows[kept, COUNT] >= MANY_EDGES:
         rule.carries[kept] = (total - np.int64(rows[kept, TOTAL])) >> 32
     if rows[gone, MARK] > rows[kept, MARK]:  # a contact goes by the ids on either side of its strongest edge
@@ -210,8 +241,28 @@ def _pool(rows: np.ndarray, rule: Rule, kept: int, gone: int) -> None:
             bins[kept, level] += bins[gone, level]
 
 
+def merge_contacts(
+    rows: np.ndarray, sizes: np.ndarray, rule: Rule, floor: float, small: int, frozen: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """As `merge_regions`, but each merge is given as the row in which its contact was pooled.
+
+    A row that was pooled into an earlier one is left with a COUNT of 0. A pair may have several rows.
+    `frozen` is empty, or has a byte for each region. One member of each segment that freezes is set in it.
+    """
+    count = len(rows)
+    index, rule = index_type(2 * count + 2), rule._replace(carries=np.zeros(count, np.uint8))
+    heap = np.empty(3 * count + 1), np.empty(3 * count + 1, index)  # of which little is ever touched
+    rings = np.arange(count + count // _BUCKET_SIZE + 1, dtype=index)
+    queue = _Queue(*heap, np.empty(count, np.float32), rings, rings.copy())
+    state = frozen, new_adjacency(len(sizes), count), new_sets(len(sizes)), queue
+    edge_of, contact_of = np.arange(1, count + 1, dtype=index), np.arange(-1, count, dtype=index)
+    merged, levels = np.empty(len(sizes), index), np.empty(len(sizes))
+    done = _merge(rows, rule, floor, sizes.copy(), small, *state, edge_of, contact_of, merged, levels)
+    return merged[:done], levels[:done]
+
+
 def merge_regions(
-    rows: np.ndarray, sizes: np.ndarray, rule: Rule, *, floor: float, small: int = 2**62
+    rows: np.ndarray, sizes: np.ndarray, rule: Rule, *, floor: float, small: int = ANY_SIZE
 ) -> tuple[np.ndarray, np.ndarray]:
     """Merge while a score is above `floor`, and only where one side has fewer than `small` voxels.
 
@@ -219,14 +270,5 @@ def merge_regions(
     They may be `uint32`, as long as all their COUNTs together are.
     Returns the merges in order, each as two touching regions of the input, and the score of each.
     """
-    count = len(rows)
-    index, rule = index_type(2 * count + 2), rule._replace(carries=np.zeros(count, np.uint8))
-    heap = np.empty(2 * count + 1), np.empty(2 * count + 1, index)
-    rings = np.arange(count + count // _BUCKET_SIZE + 1, dtype=index)
-    queue = _Queue(*heap, np.empty(count, np.float32), rings, rings.copy())
-    state = new_adjacency(len(sizes), count), new_sets(len(sizes)), queue
-    edge_of, contact_of = np.arange(1, count + 1, dtype=index), np.arange(-1, count, dtype=index)
-    merged, levels = np.empty(len(sizes), index), np.empty(len(sizes))
-    done = _merge(rows, rule, floor, sizes.copy(), small, *state, edge_of, contact_of, merged, levels)
-    del heap, rings, queue, state, edge_of, contact_of
-    return rows[merged[:done], :2], levels[:done]
+    merged, levels = merge_contacts(rows, sizes, rule, floor, small, np.zeros(0, np.uint8))
+    return rows[merged, :2], levels

@@ -44,6 +44,33 @@ def _strongest(rows: np.ndarray, shape: Triple) -> np.ndarray:
     return np.array(np.unravel_index(marked_position(rows[:, MARK]), shape))
 
 
+def voxel_steps(voxel_size: Spacing | None) -> np.ndarray:
+    steps = np.array(voxel_size or (1, 1, 1), float)
+    return steps[:, None] / steps.min()
+
+
+def _top_two(owners: np.ndarray, values: np.ndarray, count: int) -> np.ndarray:
+    best, second = found = np.zeros((2, count))
+    np.maximum.at(best, owners, values)
+    is_best = values == best[owners]
+    np.maximum.at(second, owners, values * ~is_best)
+    np.copyto(second, best, where=np.bincount(owners, is_best, count) > 1)
+    return found
+
+
+def surfaces_of(rows: np.ndarray, count: int) -> np.ndarray:
+    """Over each segment's contacts: their edges, total and pull, and the highest mean and the next."""
+    ends, sums = np.concatenate([rows[:, A], rows[:, B]]), (rows[:, COUNT], rows[:, TOTAL], _pull(rows))
+    totals = [np.bincount(ends, np.tile(values, 2), count) for values in sums]  # which floats hold exactly
+    return np.concatenate([totals, _top_two(ends, np.tile(_mean(rows), 2), count)])
+
+
+def pooled_surfaces(parts: np.ndarray, owners: np.ndarray, count: int) -> np.ndarray:
+    """Those of all contacts, from the columns of `surfaces_of` for some contacts of each of the `owners`."""
+    totals = [np.bincount(owners, values, count) for values in parts[:3]]
+    return np.concatenate([totals, _top_two(np.tile(owners, 2), parts[3:].ravel(), count)])
+
+
 @dataclass(frozen=True)
 class Segments:
     """Fragment `f` lies in segment `ids[f]`, and `rows` are the contacts between segments.
@@ -59,29 +86,34 @@ class Segments:
     shape: Triple
     steps: np.ndarray
     """The voxel size in units of the finest, as a column."""
+    surfaces: np.ndarray | None = None
+    """As `surfaces_of` gives them, where the `rows` are only some of the segments' contacts."""
 
     @classmethod
     def of(
         cls, ids: np.ndarray, sizes: np.ndarray, rows: np.ndarray, shape: Triple, voxel_size: Spacing | None
     ) -> Self:
         """From the `sizes` and the contacts of the fragments."""
-        sizes, steps = np.bincount(ids, sizes).astype(np.int64), np.array(voxel_size or (1, 1, 1), float)
+        sizes = np.bincount(ids, sizes).astype(np.int64)
         moments, pooled = np.zeros((4 + len(_PAIRS), len(sizes)), np.int64), []
         for part in in_parts(rows, _PART):
             at, ends = _strongest(part, shape), ids[part[:, :2].T]
             for total, power in zip(moments, (1, *at, *(at[i] * at[j] for i, j in _PAIRS)), strict=True):
                 np.add.at(total, ends.ravel(), np.tile(part[:, COUNT] * power, 2))
             pooled.append(combine(renamed(part, ids)[0]))
-        return cls(ids, sizes, combine(np.concatenate(pooled)), moments, shape, steps[:, None] / steps.min())
+        return cls(ids, sizes, combine(np.concatenate(pooled)), moments, shape, voxel_steps(voxel_size))
 
     def merged(self, merges: np.ndarray) -> Self:
         """Once these pairs of segments are one."""
-        ids = merged_ids(len(self.sizes) - 1, merges)
+        return self.grouped(merged_ids(len(self.sizes) - 1, merges))
+
+    def grouped(self, ids: np.ndarray) -> Self:
+        """Once each segment has become `ids[segment]`."""
         sizes = np.bincount(ids, self.sizes).astype(np.int64)
         moments = np.zeros((len(self.moments), len(sizes)), np.int64)
         np.add.at(moments.T, ids, self.moments.T)
         rows = combine(renamed(self.rows, ids)[0])
-        return replace(self, ids=ids[self.ids], sizes=sizes, rows=rows, moments=moments)
+        return replace(self, ids=ids[self.ids], sizes=sizes, rows=rows, moments=moments, surfaces=None)
 
     def levels(self, model: MergingModel) -> np.ndarray:
         """The model's for each contact."""
@@ -89,17 +121,7 @@ class Segments:
 
     @functools.cached_property
     def _surfaces(self) -> np.ndarray:
-        """Over each segment's contacts: their edges, total and pull, and the highest mean and the next."""
-        rows, found = self.rows, np.zeros((5, len(self.sizes)))  # which holds such sums exactly
-        ends, means = np.concatenate([rows[:, A], rows[:, B]]), np.tile(_mean(rows), 2)
-        for total, values in zip(found, (rows[:, COUNT], rows[:, TOTAL], _pull(rows)), strict=False):
-            total += np.bincount(ends, np.tile(values, 2), len(total))
-        best, second = found[3:]
-        np.maximum.at(best, ends, means)
-        is_best = means == best[ends]
-        np.maximum.at(second, ends, means * ~is_best)
-        np.copyto(second, best, where=np.bincount(ends, is_best, len(best)) > 1)
-        return found
+        return surfaces_of(self.rows, len(self.sizes)) if self.surfaces is None else self.surfaces
 
     def _spread(self, segments: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Their centres, their `(3, 3, n)` covariances scaled to a trace of 1, and those traces."""

@@ -5,7 +5,7 @@ down to its floor. That is mean linkage, so each phase is reducible. The next on
 """
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -18,8 +18,23 @@ from volnet.segmentation.regions import Contacts, RegionGraph, merged_ids, renam
 
 PLAIN_FLOOR = 0.7
 # The plain phase's merges get the levels above this, so that any lower threshold is a probability.
-_SURE = 0.95
+SURE = 0.95
 _FLOORS = (0.9, 0.8, 0.7, 0.6, 0.5, 0.0)
+
+
+def plain_levels(scores: np.ndarray, floor: float = PLAIN_FLOOR) -> np.ndarray:
+    return 1 - (1 - scores) * ((1 - SURE) / (1 - floor))
+
+
+def learned_phases(floor: float) -> Iterator[tuple[float, float]]:
+    """For each phase that merging down to `floor` takes: the highest level of its merges, and its floor.
+
+    A higher threshold ends before the phase.
+    """
+    for highest, lowest in itertools.pairwise((SURE, *_FLOORS)):
+        yield highest, max(lowest, floor)
+        if lowest <= floor:
+            return
 
 
 def plain_phase(
@@ -28,7 +43,7 @@ def plain_phase(
     """The segments that the mean affinity makes above `floor`, and its merges."""
     sizes = fragments.sizes
     merges, scores = merge_regions(fragments.contacts(), sizes, Rule(favour=favour), floor=floor)
-    ids, levels = merged_ids(len(sizes) - 1, merges), 1 - (1 - scores) * ((1 - _SURE) / (1 - floor))
+    ids, levels = merged_ids(len(sizes) - 1, merges), plain_levels(scores, floor)
     segments = Segments.of(ids, sizes, fragments.contacts(), fragments.box.shape, voxel_size)
     return segments, RegionGraph(merges, levels)
 
@@ -49,11 +64,11 @@ def merge_in_phases(
     if floor is None:
         saved = fragments.contacts(saved=True)
         scores = score_contacts(saved, fragments.sizes, Rule(favour=favour))
-    for highest, lowest in itertools.pairwise((_SURE, *_FLOORS)):
+    for highest, lowest in learned_phases(floor or 0.0):
         probabilities, rows = segments.levels(model), segments.rows.copy()
         rows[:, TOTAL] = probabilities * rows[:, COUNT]
-        pairs, found = merge_regions(rows, segments.sizes, Rule(), floor=max(lowest, floor or 0))
-        levels.append(found.clip(max=highest))  # since a higher threshold ends before this phase
+        pairs, found = merge_regions(rows, segments.sizes, Rule(), floor=lowest)
+        levels.append(found.clip(max=highest))
         if floor is None:  # a merge goes by the two fragments at its strongest edge
             between, apart = renamed(saved, segments.ids)
             find, strongest = _finder(segments), np.zeros(len(rows), np.int64)
@@ -65,7 +80,7 @@ def merge_in_phases(
             members = np.zeros(len(segments.sizes), np.int64)
             members[segments.ids] = np.arange(len(segments.ids))
             merges.append(members[pairs])
-        if floor is not None and lowest <= floor:
+        if lowest == (floor or 0.0):
             break
         segments = segments.merged(pairs)
     return RegionGraph(np.concatenate(merges), np.minimum.accumulate(np.concatenate(levels)), saved, scores)

@@ -123,19 +123,26 @@ class Agglomerate(Watershed):
         return RegionGraph(merges, np.minimum.accumulate(scores), *saved)
 
 
-def favoured_size(sizes: np.ndarray) -> int:
-    """`favour_small` for objects of these sizes. It falls with the square of the median voxel's object."""
-    rising = np.sort(sizes)
-    total = np.cumsum(rising)
-    typical = rising[np.searchsorted(total, total[-1] / 2)]
+def favoured_size(sizes: np.ndarray, counts: np.ndarray | None = None) -> int:
+    """`favour_small` for objects of these sizes. It falls with the square of the median voxel's object.
+
+    With `counts`, there are so many objects of each size.
+    """
+    order = np.argsort(sizes)
+    total = np.cumsum((sizes if counts is None else sizes * counts)[order])
+    typical = sizes[order[np.searchsorted(total, total[-1] / 2)]]
     return int(FAVOUR_SMALL * min(typical / _LARGE_OBJECT, 1) ** 2)
+
+
+def likely_pairs(rows: np.ndarray) -> np.ndarray:
+    """The contacts that join regions into the objects whose sizes decide `favour_small`."""
+    _, _, count, mark, total = rows.T
+    return rows.compress((mark > 0) & (total > _LIKELY * 255.0 * count), axis=0)[:, :2].astype(np.int64)
 
 
 def _object_sizes(rows: np.ndarray, sizes: np.ndarray) -> np.ndarray:
     """Roughly, and rather too large: the sizes of the regions once all likely contacts have joined them."""
     parent = kernels.sets.new_sets(len(sizes))
     for part in in_parts(rows):
-        _, _, count, mark, total = part.T
-        likely = (mark > 0) & (total > _LIKELY * 255.0 * count)
-        kernels.sets.join_pairs(parent, part.compress(likely, axis=0)[:, :2].astype(np.int64))
+        kernels.sets.join_pairs(parent, likely_pairs(part))
     return np.bincount(kernels.sets.number_sets(parent), sizes)

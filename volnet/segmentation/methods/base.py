@@ -76,6 +76,16 @@ class Method(Options):
         return (self.min_size or 0) > 1
 
     @property
+    def absorbed_size(self) -> int:
+        """The size below which they do."""
+        return min(self.min_size or 0, 2**62)
+
+    @property
+    def usual_regions(self) -> float:
+        """The regions that `label` makes for each voxel, on predictions like those for FIB-25."""
+        return 0.003 if self.merges or self.singletons == "background" else 0.1
+
+    @property
     def least_size(self) -> int:
         """The size below which a segment gets label 0, once it has no neighbour to join."""
         return 0 if self.background == NO_BACKGROUND else self.min_size or 0
