@@ -12,6 +12,7 @@ from volnet.network.manifest import SPEC, is_model
 from volnet.network.model import Model, read_model
 from volnet.spec.load import Spec, load_spec, parse_spec
 from volnet.spec.training import Names, Source
+from volnet.training.data.project_labels import with_images
 from volnet.training.options import USUAL_MINUTES, RunOptions, SpecOptions
 from volnet.training.planning.text import plan_spec
 from volnet.training.record import read_record
@@ -41,6 +42,7 @@ class Origin:
 
 
 def resolve_spec(name: Name | None, run: RunOptions, options: SpecOptions) -> tuple[Spec, Origin]:
+    options = with_images(options, planned=name is None)
     if bool(options.raw) != bool(options.labels):
         raise InputError("--raw and --labels go together. Give both, or list the volumes in the spec.")
     if name is None:

@@ -7,6 +7,7 @@ from pathlib import Path
 from volnet.errors import InputError
 from volnet.jobs.patterns import expand, stacks_in
 from volnet.spec.training import Names
+from volnet.training.data.project_labels import names_project
 from volnet.training.options import SpecOptions, Volumes
 from volnet.volumes import relative_name
 
@@ -57,7 +58,7 @@ def _names(given: Volumes, nodes: Sequence[str], flag: str) -> list[Names]:
             return [
                 relative_name(each, Path.cwd())
                 for name in given
-                for each in expand(stacks_in(name)) or [name]
+                for each in ([name] if names_project(name) else expand(stacks_in(name)) or [name])
             ]
         given = {node: name for node, equals, name in pairs if equals}
         if len(given) < len(pairs):

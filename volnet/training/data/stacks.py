@@ -18,6 +18,7 @@ from volnet.spec.load import Spec
 from volnet.spec.training import Names, Source
 from volnet.targets import Target
 from volnet.targets.codes import OTHER, UNKNOWN
+from volnet.training.data.project_labels import AS_CODED, checked_codes, masked, names_project
 from volnet.volumes import (
     ReadOptions,
     View,
@@ -168,10 +169,14 @@ def _open_stack(
             continue
         target, mask_name = spec.target.of(node), masks.get(node)
         if (key := (name, mask_name, target.classes, target.needs_ids, target.context[0] > 0)) not in views:
-            aligned(stored := opened(name))
             mask = aligned(as_mask(opened(mask_name)), True) if mask_name else None
-            labels = _true_labels(stored, reference, box, source, target)
-            views[key] = coded(labels, mask, source, target.classes)
+            if names_project(name):
+                views[key] = masked(aligned(checked_codes(name, target, opened), True), mask)
+                source = source.model_copy(update=AS_CODED)
+            else:
+                aligned(stored := opened(name))
+                labels = _true_labels(stored, reference, box, source, target)
+                views[key] = coded(labels, mask, source, target.classes)
         codes[node] = views[key]
         zeros[node] = target.classes.index(0) + 1 if 0 in target.classes else 0
     return Stack(source, images, codes, box, zeros)
