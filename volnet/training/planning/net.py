@@ -10,18 +10,21 @@ from volnet.targets.objects import WIDEST_RIM
 from volnet.training.planning.survey import Survey
 
 _WIDTHS = (16, 32, 64, 96)
-# Finer voxels than this get a fourth level, or the net would not see across a neurite. In nm.
-_FINE = 7
+_WIDEST_STRIDE = 4
+_PATCH_VOXELS = 64_000  # of those that the net works on
+_MOST_PATCH_VOXELS = 260_000  # of the image, since each is warped and gets a loss
+_BATCH = 2
+_SHORT, _LONG = 2, 60  # minutes
+
+# For dense tissue. Lengths are in nm.
+_COARSEST = 13  # working voxels, beyond which membranes are misplaced
+_FINE = 10  # working voxels, below which three levels may not see across a neurite
 _LONG_RANGE = 30
-_PATCH_VOXELS = 64_000
 
 # For objects on a background. Their diameters are in the voxels that the net works on.
 _LEAST_DIAMETER = 11
-_WIDEST_STRIDE = 4
 _SEEN_BY_THREE_LEVELS = 24
 _RIM = 0.25  # of a diameter
-_MOST_PATCH_VOXELS = 260_000  # of the image, since each is warped and gets a loss
-_SHORT, _LONG = 2, 60  # minutes: below one the patch is halved, and from the other on the voxels are finer
 
 
 class Plan(NamedTuple):
@@ -34,31 +37,53 @@ class Plan(NamedTuple):
     reach: list[Any]
     """The target's `rim` for objects on a background, and else its `offsets`."""
     patch_voxels: int
+    batch: int = _BATCH
 
 
 def plan_net(survey: Survey, minutes: float) -> Plan:
+    return (
+        _for_objects(survey, survey.thickness, minutes) if survey.thickness else _for_tissue(survey, minutes)
+    )
+
+
+def _for_tissue(survey: Survey, minutes: float) -> Plan:
+    """A fourth level only where the second is flat: a net that sees far along z learns a patch's padding."""
     size, flat = np.array(survey.voxel_size), survey.shape[0] == 1
-    if survey.thickness is None:
-        kernels, pools = _levels(size, survey.shape, 4 if min(size) < _FINE or flat else 3)
-        offsets = _offsets(survey.voxel_size, survey.per_section)
-        return Plan((1, 1, 1), _WIDTHS[: len(kernels)], kernels, pools, offsets, _PATCH_VOXELS)
+    stride = _stride(_COARSEST / size, survey)
+    fine = (size * stride)[1:].min()
+    levels = 4 if flat or (fine < _FINE and size[0] >= 4 * fine) else 3
+    kernels, pools = _levels(survey, stride, levels)
+    offsets = _offsets(survey.voxel_size, survey.per_section)
+    voxels = min(_PATCH_VOXELS * int(stride.prod()), _MOST_PATCH_VOXELS)
+    batch = 1 if stride.max() > 1 else _BATCH
+    return Plan(triple(stride), _WIDTHS[:levels], kernels, pools, offsets, voxels, batch)
+
+
+def _for_objects(survey: Survey, thickness: Spacing, minutes: float) -> Plan:
+    size, flat = np.array(survey.voxel_size), survey.shape[0] == 1
     # The narrowest axis counts, but for sections so thick that an object fills only one or two.
-    counted = [not survey.per_section and survey.thickness[0] >= 4, True, True]
-    diameter = np.multiply(survey.thickness, size)[counted].min() / size
+    counted = [not survey.per_section and thickness[0] >= 4, True, True]
+    diameter = np.multiply(thickness, size)[counted].min() / size
     least = _LEAST_DIAMETER * (2 if minutes >= _LONG else 1)
-    stride = 2 ** np.log2(np.clip(diameter / least, 1, _WIDEST_STRIDE)).astype(int)
-    stride[0] = 1 if survey.per_section else stride[0]
+    stride = _stride(diameter / least, survey)
     levels = 3 if (diameter / stride).max() <= _SEEN_BY_THREE_LEVELS and survey.light and not flat else 4
-    kernels, pools = _levels(size * stride, triple(-(-np.array(survey.shape) // stride)), levels)
+    kernels, pools = _levels(survey, stride, levels)
     rim = np.maximum(diameter * min(_RIM, WIDEST_RIM / diameter.max()), 1).round(1)
     rim[0] *= not survey.per_section
     voxels = min(_PATCH_VOXELS * int(stride.prod()), _MOST_PATCH_VOXELS) // (2 if minutes < _SHORT else 1)
     return Plan(triple(stride), _WIDTHS[:levels], kernels, pools, rim.tolist(), voxels)
 
 
-def _levels(spacing: np.ndarray, shape: Triple, count: int) -> tuple[list[Triple], list[Triple]]:
+def _stride(most: np.ndarray, survey: Survey) -> np.ndarray:
+    """Powers of two, up to these."""
+    stride = 2 ** np.log2(np.clip(most, 1, _WIDEST_STRIDE)).astype(int)
+    stride[0] = 1 if survey.per_section else stride[0]
+    return stride
+
+
+def _levels(survey: Survey, stride: np.ndarray, count: int) -> tuple[list[Triple], list[Triple]]:
     """The kernel of each level, and the pooling between them."""
-    extent, kernels, pools = np.array(shape), [], []
+    spacing, extent, kernels, pools = stride * survey.voxel_size, -(-np.array(survey.shape) // stride), [], []
     for _ in range(count):
         fine = (spacing < 2 * spacing[extent > 1].min(initial=spacing.max())) & (extent > 1)
         kernels.append(triple(np.where(fine, 3, 1)))

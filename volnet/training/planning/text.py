@@ -15,8 +15,6 @@ from volnet.training.planning.net import Plan, plan_net, plan_patch
 from volnet.training.planning.survey import Survey, survey_stacks
 from volnet.volumes import relative_name
 
-_BATCH = 2
-
 _flow = json.JSONEncoder(ensure_ascii=False).encode
 
 
@@ -32,7 +30,7 @@ def plan_spec(
     while True:
         spec = parse_spec(text := _spec_text(survey, plan, [{**each, **keys} for each in stacks], minutes))
         shapes = spec.graph.shapes(spec.graph.patches.input_sizes(plan_patch(plan, survey)))
-        if training_memory(spec.graph, shapes, _BATCH) <= usable_memory() / 4 or plan.patch_voxels < 1000:
+        if training_memory(spec.graph, shapes, plan.batch) <= usable_memory() / 4 or plan.patch_voxels < 1000:
             return text
         plan = plan._replace(patch_voxels=plan.patch_voxels // 2)
 
@@ -71,7 +69,7 @@ def _augment(survey: Survey, depth: int) -> list[str]:
 
 def _spec_text(survey: Survey, plan: Plan, sources: Sequence[Mapping[str, Any]], minutes: float) -> str:
     patch, item, key = plan_patch(plan, survey), "\n    ", "\n  "
-    stride = f"{item}stride: {_flow(plan.stride)}  # the objects are large enough for coarser voxels"
+    stride = f"{item}stride: {_flow(plan.stride)}  # coarser voxels show enough"
     on_objects = f"{key}on_objects: 0.4  # the share of patches that are placed on one"
     return f"""\
 # Planned by `volnet init`. `volnet describe` shows the net, and `volnet train` trains it.
@@ -95,7 +93,7 @@ target:
 train:
   minutes: {minutes:g}  # or `steps:`, with which a run repeats exactly
   patch: {_flow(patch)}  # the output's size in each step
-  batch: {_BATCH}{on_objects * bool(survey.thickness)}
+  batch: {plan.batch}{on_objects * bool(survey.thickness)}
   loss: {{bce: 1.0{", dice: 0.5" * bool(survey.thickness)}}}
   optimizer: muon
   augment:
