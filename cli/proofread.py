@@ -28,6 +28,8 @@ def command(folder: str, as_json: bool, **given: Any) -> None:
       volnet proofread project --affinities affinities.h5 --raw em.h5:/raw
       volnet proofread project --list 20
       volnet proofread project --out corrected.h5
+      volnet proofread project --out improved.h5 --learn
+      volnet proofread project --webknossos agglomerates/proofread
     """
     with progress_bar() as progress:
         report = proofread(folder, progress=progress, announce=click.echo, **given)

@@ -111,7 +111,8 @@ def test_contradictions_are_shown(cli):
 def test_labels_are_kept_until_the_answers_change(cli):
     cli("proofread", "project", "--out", "labels.h5")
     cli("proofread", "project", "--out", "labels.h5")
-    append((1, 2, 1))
+    (question,) = volnet.proofread("project", list=1)["questions"]
+    append((question["a"], question["b"], int(not question["joined"])))
     assert "answers" in cli("proofread", "project", "--out", "labels.h5", code=2).stderr
     cli("proofread", "project", "--out", "labels.h5", "--overwrite")
 
@@ -167,7 +168,7 @@ def test_files_of_another_owner_or_version_are_refused(cli):
     Path("mine").mkdir()
     Path("mine/answers.csv").write_text("mine")
     assert "no project.json" in cli("proofread", "mine", "--affinities", "a.h5", "--list", 1, code=2).stderr
-    Path("project/graph/tree_parent.npy").write_bytes(b"")
+    Path("project/graph/sizes.npy").write_bytes(b"")
     assert "damaged" in cli("proofread", "project", "--list", 1, code=2).stderr
     Path("project/project.json").write_text('{"version": 2}')
     assert "Upgrade" in cli("proofread", "project", "--list", 1, code=2).stderr

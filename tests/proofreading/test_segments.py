@@ -8,8 +8,9 @@ from hypothesis import strategies as st
 from project_samples import drawn_project, groups
 
 from volnet.proofreading.answers import overruled
-from volnet.proofreading.forest import Forest, sums_below
+from volnet.proofreading.forest import Forest
 from volnet.proofreading.starting import make_graph
+from volnet.proofreading.trees import sums_below
 
 RING = [[1, 2, 3, 7], [4, 5, 6, 7]]
 STRENGTHS = {(1, 2): 0.95, (4, 5): 0.96, (1, 4): 0.97, (2, 5): 0.94, (3, 6): 0.98, (2, 3): 0.7, (5, 6): 0.6}

@@ -1,11 +1,14 @@
 """`volnet proofread`: ask about the doubtful places of a segmentation, and apply the answers."""
 
 import functools
+import hashlib
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from volnet.affinities.layouts import LAYOUT, OFFSETS, Offsets
 from volnet.commands.segment import SegmentOptions, _open_source
@@ -29,7 +32,6 @@ from volnet.proofreading.folder import (
     is_project,
     locked,
 )
-from volnet.segmentation.learned.model import ATTRIBUTE
 from volnet.segmentation.methods import METHODS
 from volnet.segmentation.options import THRESHOLDS, SegmentingOptions
 from volnet.volumes import Name, ReadOptions, WriteOptions, open_volume, relative_name
@@ -67,6 +69,12 @@ class ProofreadOptions(Options):
     raw: str | None = option(None, "The image to show and to train on. It is remembered.", text, "VOLUME")
     list: int | None = option(None, "Print the N best open questions as CSV: a,b,z,y,x.", number(int), "N")
     out: str | None = option(None, "Write the labels with every answer applied.", text, "VOLUME")
+    webknossos: str | None = option(
+        None, "Write the fragments' graph as an agglomerate attachment for webKnossos.", text, "FOLDER"
+    )
+    learn: bool = option(
+        False, "In what is written, also join the segments that a model refitted to the answers would join."
+    )
     port: int | None = _OF_VIEW["port"].field()
     any_user: bool = _OF_VIEW["any_user"].field()
     starting: StartOptions = StartOptions()
@@ -78,16 +86,21 @@ class ProofreadOptions(Options):
 
     @property
     def serves(self) -> bool:
-        return self.list is None and not self.out
+        return self.list is None and not self.out and not self.webknossos
 
     def check(self) -> None:
         for_labels = {*self.cluster.given(), *self.writing.given(), *self.given().keys() & {"block"}}
-        if not self.out and (given := sorted(for_labels)):
+        for_labels |= self.given().keys() & {"learn"}
+        if not self.out and (
+            given := sorted(for_labels - ({"overwrite", "learn"} if self.webknossos else set()))
+        ):
             raise InputError(
                 f"--{given[0].replace('_', '-')} is for writing labels. Give --out, or leave it out."
             )
+        if self.webknossos and self.cluster.given():
+            raise InputError("--webknossos is written by one process. Give it in a command of its own.")
         if not self.serves and (self.port is not None or self.any_user):
-            raise InputError("--list and --out serve no page. Leave out --port and --any-user.")
+            raise InputError("--list, --out and --webknossos serve no page. Leave out --port and --any-user.")
 
 
 @takes(ProofreadOptions)
@@ -100,7 +113,7 @@ def proofread(
 ) -> dict[str, Any]:
     """Open the project in `folder`, or start it from `affinities` with the options of `segment`.
 
-    With neither `list` nor `out`, it serves the page until stopped, and will `announce` its address.
+    Without `list`, `out` and `webknossos`, it serves the page until stopped, and will `announce` its address.
     Otherwise it returns the object that `--json` prints. Its `questions` each have `a`, `b`, `z`, `y`, `x`,
     whether those fragments are `joined` now, the `probability` that this is wrong, and the expected `gain` in
     bits of VOI.
@@ -121,14 +134,14 @@ def proofread(
 
         serve(project, port=options.port or 0, any_user=options.any_user, announce=announce)
     report: dict[str, Any] = {"answers": len(project.answers), "contradictions": contradictions}
-    if options.out:
-        report |= _write_labels(project, options.out, options, progress)
     if options.list is not None:
         report["questions"] = [
             {"a": each.a, "b": each.b, **dict(zip("zyx", each.position, strict=True))}
             | {"joined": each.joined, "probability": each.probability, "gain": each.gain}
             for each in (project.questions(options.list) if options.list else ())
         ]
+    if options.out or options.webknossos:
+        report |= _write(project, options, progress)
     return report
 
 
@@ -186,8 +199,9 @@ def _start(folder: Path, given: dict[str, Any], options: ProofreadOptions, progr
         (threshold,) = segmenting.thresholds_for(source.first, source.method)
         digest = content_digest(job.enter(open_volume(options.affinities, segmenting.reading)))
         info, name = source.first.info, relative_name(options.affinities, Path.cwd())
+        model = getattr(source.method, "model", None)
         record = Record(
-            name, digest, None, given, info.shape, info.voxel_size, threshold, info.attrs.get(ATTRIBUTE)
+            name, digest, None, given, info.shape, info.voxel_size, threshold, model and model.record()
         )
         folder.mkdir(parents=True, exist_ok=True)
         with locked(folder):
@@ -195,19 +209,34 @@ def _start(folder: Path, given: dict[str, Any], options: ProofreadOptions, progr
                 start(folder, record, source, options.memory, progress)
 
 
-def _write_labels(
-    project: "Project", output: str, options: ProofreadOptions, progress: Progress
-) -> dict[str, Any]:
+def _write(project: "Project", options: ProofreadOptions, progress: Progress) -> dict[str, Any]:
+    from volnet.proofreading import webknossos
     from volnet.proofreading.forest import answered_ids
 
-    answers = project.standing
-    ids = functools.partial(answered_ids, project.folder, answers)
-    digests = {
-        "graph": fingerprint(project.record.digest, project.record.options),
-        "answers": fingerprint(answers),
-    }
-    protected = project.affinities, project.raw, *map(project.record.options.get, ("mask", "fragments"))
-    opener = functools.partial(
-        labels.open_job, project.fragments, output, ids, digests, protected, options.writing, options.block
-    )
-    return run_job(opener, options.cluster, progress)
+    forest, record = project.forest, project.record
+    report: dict[str, Any] = {}
+    if options.learn:
+        from volnet.proofreading.learning import learned_joins
+
+        joins = learned_joins(forest, record, project.checked())
+        log.info("The refitted model makes %d more joins.", len(joins))
+        forest.follow(np.concatenate([forest.answers, joins]))
+        report["learned_joins"] = len(joins)
+    digest = hashlib.sha256(forest.segments.data).hexdigest()
+    if options.webknossos:
+        path, of_graph = Path(options.webknossos), fingerprint(record.digest, digest, forest.answers)
+        if webknossos.is_exported(path, of_graph, overwrite=options.writing.overwrite):
+            log.info("%s is up to date.", path)
+        else:
+            with open_volume(project.fragments) as fragments:
+                webknossos.export(forest, fragments, path, of_graph, progress)
+            log.info("Wrote %s, for the fragments in %s.", path, project.fragments)
+    if options.out:
+        ids = functools.partial(answered_ids, project.folder, forest.answers)
+        protected = project.affinities, project.raw, *map(record.options.get, ("mask", "fragments"))
+        names = project.fragments, options.out
+        opener = functools.partial(
+            labels.open_job, *names, ids, digest, protected, options.writing, options.block
+        )
+        report |= run_job(opener, options.cluster, progress)
+    return report

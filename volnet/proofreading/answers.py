@@ -128,6 +128,10 @@ def fault_of(a: int, b: int, same: bool, fragments: int) -> str | None:
     return f"Both sides are the fragment {a}, which cannot be parted." if a == b and not same else None
 
 
+def without_overruled(rows: np.ndarray) -> np.ndarray:
+    return np.delete(rows, list(overruled(rows)), axis=0)
+
+
 def overruled(rows: np.ndarray) -> dict[int, int]:
     """For each row that later ones contradict, one of those.
 

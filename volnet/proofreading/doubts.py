@@ -1,4 +1,8 @@
-"""How likely a split or a merger is to be wrong: a logistic regression for each, on any affinities."""
+"""How likely a split or a merger is to be wrong: a logistic regression for each, on any affinities.
+
+`questions.py` has the features. `benchmarks/proofreading_weights.py` fitted the weights, on predictions for
+the training volumes of FIB-25 and SNEMI3D and for gala's volume.
+"""
 
 from collections.abc import Mapping
 

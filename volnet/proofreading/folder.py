@@ -16,8 +16,8 @@ from volnet.volumes import Volume
 from volnet.volumes.freshness import sample_digest
 
 RECORD, FRAGMENTS, GRAPH = "project.json", "fragments.zarr", "graph"
-ANSWERS, MARKS, MODEL = "answers.csv", "marks.json", "merging.json"
-OWN_NAMES = FRAGMENTS, GRAPH, ANSWERS, MARKS, MODEL
+ANSWERS, MARKS = "answers.csv", "marks.json"
+OWN_NAMES = FRAGMENTS, GRAPH, ANSWERS, MARKS
 
 _FORMAT = RecordFormat(1, "Copy the project again.")
 _MARKS = RecordFormat(1, "Delete it, which forgets what was checked and skipped, and no answer.")
@@ -42,7 +42,7 @@ def content_digest(affinities: Volume) -> str:
 class Record:
     """`options` are those of `segment` that the user gave, and `threshold` and `favour` what it merged with.
 
-    `merging` is the affinities' merging model, if they have one, and `background` the level of label 0, which
+    `merging` is the merging model, if it used one, and `background` the level of label 0, which
     is above 0 for objects on a background. A project is `ready` once all is written.
     """
 

@@ -11,11 +11,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import DTypeLike
 from scipy import sparse
 from scipy.sparse import csgraph
 
 from volnet.errors import InputError
 from volnet.files.atomic import saving
+from volnet.kernels import graph as kernels
 
 
 @dataclass(frozen=True)
@@ -26,8 +28,25 @@ class Contacts:
     b: np.ndarray
     edges: np.ndarray
     mean: np.ndarray
+    peak: np.ndarray
+    """The strongest's affinity, in 255ths."""
     place: np.ndarray
     """The flat index of a voxel."""
+
+    @classmethod
+    def of(cls, rows: np.ndarray, index: DTypeLike) -> "Contacts":
+        """From a table of `kernels.graph.pairs`."""
+        a, b, edges, marks, total = rows.T
+        mean, peak = total / (255 * edges), (marks >> kernels.pairs.POSITION_BITS) - 1
+        numbers = a.astype(index), b.astype(index), edges.astype(np.float32), mean.astype(np.float32)
+        return cls(*numbers, peak.astype(np.uint8), kernels.pairs.marked_position(marks))
+
+    def table(self) -> np.ndarray:
+        marks = kernels.pairs.remarked(
+            (self.peak.astype(np.int64) + 1) << kernels.pairs.POSITION_BITS, self.place
+        )
+        total = np.rint(self.edges.astype(float) * self.mean * 255)
+        return np.stack([self.a, self.b, self.edges, marks, total], axis=1, dtype=np.int64, casting="unsafe")
 
     def take(self, rows: np.ndarray) -> "Contacts":
         return Contacts(*(column[rows] for column in vars(self).values()))
@@ -57,18 +76,41 @@ class Tree:
 
 @dataclass(frozen=True)
 class Graph:
-    """The voxels and the segment of each fragment before any answer, from the fragment 0."""
+    """The voxels and the segment of each fragment before any answer, from the fragment 0.
+
+    Contacts are sorted by `a`, and `by_b` sorts them by `b`. `starts` has where each fragment's begin in
+    both.
+    """
 
     sizes: np.ndarray
     segments: np.ndarray
+    starts: np.ndarray
+    by_b: np.ndarray
     contacts: Contacts
     tree: Tree
 
+    @classmethod
+    def of(cls, sizes: np.ndarray, segments: np.ndarray, contacts: Contacts, merges: np.ndarray) -> "Graph":
+        """From the `merges` that make the segments: pairs of fragments, in order."""
+        starts = np.cumsum(
+            [np.bincount(ends + 1, minlength=len(sizes) + 1) for ends in (contacts.a, contacts.b)], axis=1
+        )
+        by_b = np.argsort(contacts.b, kind="stable")
+        return cls(sizes, segments, starts, by_b, contacts, _span(sizes, segments, contacts, merges))
+
+    def contacts_of(self, fragments: np.ndarray) -> np.ndarray:
+        """The rows with an end among these, each once."""
+        own = np.zeros(len(self.sizes), bool)
+        own[fragments] = True
+        as_a, as_b = (_ranges(starts[fragments], starts[fragments + 1]) for starts in self.starts)
+        as_b = self.by_b[as_b]
+        return np.concatenate([as_a, as_b[~own[self.contacts.a[as_b]]]])
+
     def save(self, folder: Path) -> None:
-        parts = {"fragment": {"sizes": self.sizes, "segments": self.segments}}
-        for part, columns in (parts | {"contact": vars(self.contacts), "tree": vars(self.tree)}).items():
+        own = {name: each for name, each in vars(self).items() if isinstance(each, np.ndarray)}
+        for prefix, columns in {"": own, "contact_": vars(self.contacts), "tree_": vars(self.tree)}.items():
             for name, column in columns.items():
-                with saving(folder / f"{part}_{name}.npy") as file:
+                with saving(folder / f"{prefix}{name}.npy") as file:
                     np.save(file, column)
 
     @classmethod
@@ -86,7 +128,12 @@ class Graph:
 
         contacts = Contacts(*(load(f"contact_{each.name}") for each in dataclasses.fields(Contacts)))
         tree = Tree(*(load(f"tree_{each.name}") for each in dataclasses.fields(Tree)))
-        return cls(load("fragment_sizes"), load("fragment_segments"), contacts, tree)
+        return cls(load("sizes"), load("segments"), load("starts"), load("by_b"), contacts, tree)
+
+
+def _ranges(starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
+    counts = stops - starts
+    return np.arange(counts.sum()) + np.repeat(stops - np.cumsum(counts), counts)
 
 
 def best_of(groups: np.ndarray, merit: np.ndarray, count: int) -> np.ndarray:
@@ -98,8 +145,7 @@ def best_of(groups: np.ndarray, merit: np.ndarray, count: int) -> np.ndarray:
     return found
 
 
-def span(sizes: np.ndarray, segments: np.ndarray, contacts: Contacts, merges: np.ndarray) -> Tree:
-    """From the `merges` that make the segments: pairs of fragments, in order."""
+def _span(sizes: np.ndarray, segments: np.ndarray, contacts: Contacts, merges: np.ndarray) -> Tree:
     above, when, sides = _dendrogram(sizes, merges)
     inner = np.flatnonzero((segments[contacts.a] == segments[contacts.b]) & (segments[contacts.a] != 0))
     own = contacts.take(inner)

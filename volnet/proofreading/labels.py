@@ -27,15 +27,15 @@ def open_job(
     fragments: str,
     output: Name,
     ids: Callable[[], np.ndarray],
-    digests: dict[str, str | None],
+    digest: str,
     protected: Sequence[Name | None],
     writing: WriteOptions,
     block: Triple | None,
     job: Job,
 ) -> list[Stage]:
-    """`ids` gives the segment of each fragment, and `digests` stand for what that follows from."""
+    """`ids` gives the segment of each fragment, and `digest` stands for them."""
     volume = job.enter(open_volume(fragments))
-    info, recipe = volume.info, Recipe("proofread", 1, {"fragments": volume, **digests})
+    info, recipe = volume.info, Recipe("proofread", 1, {"fragments": volume, "answers": digest})
     labels = job.output(
         output, info.replace(chunks=None), recipe=recipe, protected=protected, options=writing, block=block
     )

@@ -11,7 +11,7 @@ import numpy as np
 
 from volnet.errors import InputError
 from volnet.geometry import Triple, triple
-from volnet.proofreading.answers import Answers, fault_of, overruled
+from volnet.proofreading.answers import Answers, fault_of, overruled, without_overruled
 from volnet.proofreading.folder import ANSWERS, FRAGMENTS, GRAPH, MARKS, Marks, Record, locked
 from volnet.proofreading.forest import Forest
 from volnet.proofreading.graph import Graph
@@ -80,7 +80,7 @@ class Project:
         before = self.segments.copy()
         changed = self.forest.follow(np.delete(self.answers, list(self._overruled), axis=0))
         if len(changed) and "_ranking" in vars(self):
-            self._ranking.update(changed, before[changed])
+            self._ranking.update(changed, before)
         self._voxels = np.bincount(self.segments, self.sizes)
         self.revision += 1
 
@@ -120,14 +120,16 @@ class Project:
         self._require(a, b, same=False)
         if not self.segments[a] == self.segments[b] != 0:
             return self.members(a), self.members(b)
-        trial = self.forest.with_answers(_without_overruled(np.append(self.standing, [[a, b, 0]], axis=0)))
+        if parts := self.forest.parts(a, b):
+            return parts
+        trial = self.forest.with_answers(without_overruled(np.append(self.standing, [[a, b, 0]], axis=0)))
         return np.flatnonzero(trial == trial[a]), np.flatnonzero(trial == trial[b])
 
     def position(self, a: int, b: int | None = None) -> Triple:
         """Where a question about the two would be asked, or else a voxel in or beside `a`."""
         contacts = self.graph.contacts
         if b is None or (row := self.forest.contact_between(a, b)) is None:
-            if not len(rows := np.flatnonzero((contacts.a == a) | (contacts.b == a))):
+            if not len(rows := self.graph.contacts_of(np.array([a]))):
                 return triple(np.array(self.record.shape) // 2)
             row = int(rows[0])
         return triple(np.unravel_index(contacts.place[row], self.record.shape))
@@ -157,8 +159,12 @@ class Project:
     def progress(self) -> dict[str, Any]:
         """`cuts` counts the links that answers removed, and `joins` the pairs of parts that they joined."""
         first, checked = self.graph.segments, self.checked()
-        touched = self.forest.flags(first[self.standing[:, :2]])[first] & (first != 0)
-        parts = len(np.unique(first[touched] * self.forest.id_count + self.segments[touched]))
+        # Each part of a segment of the graph has its root, or a fragment that is parted from its parent.
+        touched = np.flatnonzero(self.segments != self.segments[self.graph.tree.parent])
+        touched = touched[first[touched] != 0]
+        parts = len(
+            np.unique(first[touched].astype(np.int64) * self.forest.id_count + self.segments[touched])
+        )
         return {
             "answers": len(self.answers),
             "joins": parts - len(np.unique(self.segments[touched])),
@@ -168,7 +174,7 @@ class Project:
             "checked_share": float(self._voxels[checked].sum() / max(self._voxels.sum(), 1)),
             "segments": int(np.count_nonzero(self._voxels[1:])),
             "contradictions": len(self._overruled),
-            "expected_error": self._ranking.total(checked),
+            "expected_error": self._ranking.total,
         }
 
     # Changes. Each is on the disk when it returns.
@@ -239,7 +245,3 @@ class Project:
     def _require(self, a: int, b: int, *, same: bool = True) -> None:
         if fault := fault_of(a, b, same, len(self.sizes) - 1):
             raise InputError(fault)
-
-
-def _without_overruled(answers: np.ndarray) -> np.ndarray:
-    return np.delete(answers, list(overruled(answers)), axis=0)

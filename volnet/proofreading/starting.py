@@ -16,11 +16,11 @@ from volnet.jobs.stages import Stage, block_stage
 from volnet.jobs.tiling import Tiling
 from volnet.kernels.graph.indices import index_type
 from volnet.kernels.graph.merging import Rule, merge_regions
-from volnet.kernels.graph.pairs import COUNT, MARK, TOTAL, A, B, marked_position
+from volnet.kernels.graph.pairs import MARK
 from volnet.progress import Progress
 from volnet.proofreading.answers import HEADER
 from volnet.proofreading.folder import ANSWERS, FRAGMENTS, GRAPH, Record
-from volnet.proofreading.graph import Contacts, Graph, span
+from volnet.proofreading.graph import Contacts, Graph
 from volnet.segmentation.budget import default_memory, plan_block
 from volnet.segmentation.cuts import Cut, cuts_of_volume
 from volnet.segmentation.methods.agglomerate import favoured_size
@@ -57,16 +57,10 @@ def start(folder: Path, record: Record, source: Source, memory: int | None, prog
 def make_graph(sizes: np.ndarray, segments: np.ndarray, rows: np.ndarray, favour: float) -> Graph:
     """From the contacts' `rows`. Whatever rule made the segments, their trees follow the mean affinity."""
     rows, index = rows[rows[:, MARK] > 0], index_type(len(sizes))
-    contacts = Contacts(
-        rows[:, A].astype(index),
-        rows[:, B].astype(index),
-        rows[:, COUNT].astype(np.float32),
-        (rows[:, TOTAL] / (255 * rows[:, COUNT])).astype(np.float32),
-        marked_position(rows[:, MARK]),
-    )
+    contacts = Contacts.of(rows, index)
     inner = rows[(segments[contacts.a] == segments[contacts.b]) & (segments[contacts.a] != 0)]
     merges, _ = merge_regions(inner, sizes, Rule(favour=float(favour)), floor=-1.0)
-    return Graph(sizes, segments.astype(index), contacts, span(sizes, segments, contacts, merges))
+    return Graph.of(sizes, segments.astype(index), contacts, merges)
 
 
 def _write_fragments(path: Path, source: Source, cut: Cut, block: Triple, progress: Progress) -> None:
