@@ -33,8 +33,10 @@ def row(tmp_path):
 def test_each_way_to_save_reads_alike_and_takes_changes(tmp_path, content):
     (path := tmp_path / "answers.csv").write_bytes(content)
     assert Answers.read(path, 99).rows.tolist() == [[12, 34, 1], [5, 6, 0]]
-    Answers.read(path, 99).append(7, 9, True)
-    Answers.read(path, 99).remove(0)
+    (known := Answers.read(path, 99)).append(7, 9, True)
+    grown = Answers.read(path, 99, known)
+    assert grown.lines.tolist() == Answers.read(path, 99).lines.tolist()
+    grown.remove(0)
     assert Answers.read(path, 99).rows.tolist() == [[5, 6, 0], [7, 9, 1]]
 
 

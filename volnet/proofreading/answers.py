@@ -41,21 +41,27 @@ class Answers:
     torn: int | None = None
 
     @classmethod
-    def read(cls, path: Path, fragments: int) -> "Answers":
+    def read(cls, path: Path, fragments: int, known: "Answers | None" = None) -> "Answers":
+        """Where the file has only grown since it was `known`, only the new lines are parsed."""
         try:
             content = path.read_bytes()
         except FileNotFoundError:
             raise InputError(
                 f"{path} is missing. Put it back or, to start with no answers, make an empty file there."
             ) from None
-        text = content.decode("utf-8-sig", errors="replace")  # only a user's own notes are not ASCII
+        if not (
+            known and known.content.endswith(b"\n") and len(known.rows) and content.startswith(known.content)
+        ):
+            known = None
+        # Only a user's own notes are not ASCII.
+        text = content[len(known.content) if known else 0 :].decode("utf-8-sig", errors="replace")
         if "\0" in text[:100]:
             raise InputError(f"{path} is not UTF-8 text. Save it again as CSV UTF-8.")
-        header = _HEADER.search(text)
-        delimiter = header[1] if header else ","
+        header = None if known else _HEADER.search(text)
+        delimiter = known.delimiter if known else header[1] if header else ","
         titles = len(text[: header.end()].encode().splitlines()) if header else 0
-        found, torn = [], None
-        for first, last, cells, ended in _records(path, text, delimiter):
+        found, torn, before = [], None, len(known.content.splitlines()) if known else 0
+        for first, last, cells, ended in _records(path, text, delimiter, before):
             if not any(cells) or (first <= titles and not _WHOLE.fullmatch(cells[0])):
                 continue
             if not ended and not "".join(cells[2:]):
@@ -63,6 +69,8 @@ class Answers:
             elif [cell.lower() for cell in cells[:3]] != ["a", "b", "same"]:
                 found.append((*_parse(cells, fragments, f"{path}:{first}"), first, last))
         table = np.array(found, np.int64).reshape(-1, 5)
+        if known:
+            table = np.concatenate([np.hstack([known.rows, known.lines]), table])
         return cls(path, content, table[:, :3], table[:, 3:], delimiter, torn)
 
     def append(self, a: int, b: int, same: bool) -> None:
@@ -92,16 +100,18 @@ class Answers:
             file.write(b"\n" * (stop - start))
 
 
-def _records(path: Path, text: str, delimiter: str) -> Iterator[tuple[int, int, list[str], bool]]:
-    """The first and last line of each, its cells, and whether a line break ends it."""
+def _records(
+    path: Path, text: str, delimiter: str, before: int
+) -> Iterator[tuple[int, int, list[str], bool]]:
+    """The first and last line of each, its cells, and whether a line break ends it. Lines came `before`."""
     lines = io.StringIO(text, newline="").readlines()
-    reader, first = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True), 1
+    reader, first = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True), before + 1
     try:
         for cells in reader:
             if len(cells) == 1:  # a script's row, after a spreadsheet chose another delimiter
                 cells = cells[0].split(",")
-            last = reader.line_num
-            yield first, last, [cell.strip() for cell in cells], lines[last - 1][-1] in "\r\n"
+            last = before + reader.line_num
+            yield first, last, [cell.strip() for cell in cells], lines[reader.line_num - 1][-1] in "\r\n"
             first = last + 1
     except csv.Error as error:
         raise InputError(f"{path}:{first}: {error}. Mend the quotation marks in this row.") from None

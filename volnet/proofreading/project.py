@@ -75,7 +75,9 @@ class Project:
 
     def _read(self) -> None:
         count = len(self.sizes) - 1
-        self._file, self._marks = Answers.read(self.folder / ANSWERS, count), Marks.read(self.folder, count)
+        marks = Marks.read(self.folder, count)
+        self._file: Answers = Answers.read(self.folder / ANSWERS, count, vars(self).get("_file"))
+        self._marks = marks
         self._overruled = overruled(self.answers)
         before = self.segments.copy()
         changed = self.forest.follow(np.delete(self.answers, list(self._overruled), axis=0))
@@ -160,15 +162,14 @@ class Project:
         """`cuts` counts the links that answers removed, and `joins` the pairs of parts that they joined."""
         first, checked = self.graph.segments, self.checked()
         # Each part of a segment of the graph has its root, or a fragment that is parted from its parent.
-        touched = np.flatnonzero(self.segments != self.segments[self.graph.tree.parent])
-        touched = touched[first[touched] != 0]
-        parts = len(
-            np.unique(first[touched].astype(np.int64) * self.forest.id_count + self.segments[touched])
+        heads = np.flatnonzero((self.segments != self.segments[self.graph.tree.parent]) & (first != 0))
+        parts = np.count_nonzero(
+            np.diff(np.sort(first[heads] + self.segments[heads] * len(first)), prepend=0)
         )
         return {
             "answers": len(self.answers),
-            "joins": parts - len(np.unique(self.segments[touched])),
-            "cuts": parts - len(np.unique(first[touched])),
+            "joins": int(parts - np.count_nonzero(self.forest.flags(self.segments[heads]))),
+            "cuts": int(parts - self.forest.highest),
             "skipped": len(self._marks.skipped),
             "checked": len(checked),
             "checked_share": float(self._voxels[checked].sum() / max(self._voxels.sum(), 1)),
