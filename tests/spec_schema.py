@@ -85,7 +85,15 @@ class _WithShortForms(GenerateJsonSchema):
         return False
 
 
+def _build(kind: Any) -> None:
+    """Sections are built on first use, and the schema shows defaults that no command may have used yet."""
+    for each in kind.__subclasses__():
+        each.model_rebuild()
+        _build(each)
+
+
 def json_schema() -> dict[str, Any]:
+    _build(Section)
     schema = SpecFile.model_json_schema(schema_generator=_WithShortForms)
     network = schema["properties"]["network"]
     network["anyOf"] = [{"$ref": network.pop("$ref")}, {"type": "string"}]
