@@ -63,5 +63,7 @@ def _summarise(result: dict[str, Any]) -> None:
         for node, scores in validation["outputs"].items():
             line = _ON_BACKGROUND if "f1" in scores else _DENSE
             click.echo(f"{node}: {line.format_map(scores)}")
+        if result["model_labelled"]:
+            click.echo("Sparse labels give no truth in 3D, so those scores are against model-labelled ids.")
     if (report := Path(result["model"], REPORT)).exists():
         click.echo(f"Report: {report}")

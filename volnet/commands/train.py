@@ -33,8 +33,9 @@ def train(spec: Name | None = None, *, options: TrainOptions, progress: Progress
     names by node. Under torchrun every process calls this function, and all return the result of rank 0.
 
     Returns "model" (the folder), "steps" and "minutes" so far, "kept_step" (whose weights the model has),
-    and their "validation" loss, thresholds and scores. With `preview` nothing is trained, and it returns
-    only "preview", the path of a picture of the first patches.
+    their "validation" loss, thresholds and scores, and whether it learnt from data that were
+    "model_labelled", as it does from sparse labels. With `preview` nothing is trained, and it returns only
+    "preview", the path of a picture of the first patches.
     """
     from volnet.training.distributed.launch import launched_group
     from volnet.training.distributed.world import find_world
@@ -60,6 +61,7 @@ def train(spec: Name | None = None, *, options: TrainOptions, progress: Progress
                 "minutes": record.seconds / 60,
                 "kept_step": record.best_step,
                 "validation": record.validation or None,
+                "model_labelled": record.model_labelled,
             }
         group.broadcast({"result": result})
     return result

@@ -20,6 +20,7 @@ from volnet.volumes.inputs import input_paths
 from volnet.volumes.partial import Partial
 
 MOMENTA, IMPORT = "momenta.safetensors", "import.json"
+LOCK = ".volnet-lock"
 
 
 def model_files(folder: Name) -> list[Path]:
@@ -86,7 +87,7 @@ class ModelOutput(Output):
                 stack.callback(_remove_if_empty, folder)
             try:
                 folder.mkdir(parents=True, exist_ok=True)
-                stack.enter_context(exclusive(folder / ".volnet-lock", folder))
+                stack.enter_context(exclusive(folder / LOCK, folder))
             except OSError as error:
                 raise InputError(
                     f"Cannot write to {folder}: {error.strerror}. Choose another --out."

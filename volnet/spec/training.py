@@ -47,6 +47,8 @@ class Source(Section):
     """For a mask or a class map, the values whose connected pieces are the objects."""
     trust_labels: bool = written_if_set(False)
     """Take the labels as they are, and refuse none."""
+    sparse: bool = written_if_set(False)
+    """Only some sections are painted, with ids that hold within each."""
     voxel_size: VoxelSize | None = None
     axes: str | None = None
     input_dtype: str | None = None

@@ -16,11 +16,13 @@ from volnet.spec.costs import training_memory
 from volnet.spec.load import Spec
 from volnet.spec.normalization import Normalization
 from volnet.training.data.loading import load_stacks, resolve_normalizations
+from volnet.training.data.model_labels import MODEL_LABELS, with_model_labels
 from volnet.training.data.sampling import Sampler, patch_size
 from volnet.training.data.stacks import Stack, open_stacks
 from volnet.training.data.voxel_index import VoxelIndex, split_data
 from volnet.training.objectives.objective import Objective, plan_objectives
 from volnet.training.schedule import step_limit
+from volnet.training.sparse.teacher import linked_outputs
 from volnet.volumes import Volume
 
 # The share of memory that volumes may fill. The rest of them is read from disk as patches need it.
@@ -38,6 +40,8 @@ class LoadedData:
     validation: Sequence[VoxelIndex]
     normalizations: dict[str, Normalization]
     voxel_size: Spacing | None
+    stacks: Sequence[Stack]
+    """All of the spec's, before anything was held out."""
 
 
 @dataclass(frozen=True)
@@ -45,6 +49,14 @@ class Dataset:
     spec: Spec
     objectives: dict[str, Objective]
     stacks: Sequence[Stack]
+    model_labels: bytes | None = None
+    """Those that are learnt in place of sparse labels."""
+    _loaded: list[LoadedData] = dataclasses.field(default_factory=list, init=False)
+
+    @property
+    def files(self) -> dict[str, bytes]:
+        """What is saved with each checkpoint."""
+        return {MODEL_LABELS: self.model_labels} if self.model_labels else {}
 
     @property
     def volumes(self) -> list[Volume]:
@@ -65,17 +77,25 @@ class Dataset:
             )
 
     def load(self, progress: Progress, *, workers: int = 1, repair: bool = True) -> LoadedData:
-        """`workers` share this machine's memory."""
-        spec = self.spec
+        """`workers` share this machine's memory. It is loaded once."""
+        if not self._loaded:
+            self._loaded.append(self._load(progress, workers, repair))
+        return self._loaded[0]
+
+    def _load(self, progress: Progress, workers: int, repair: bool) -> LoadedData:
+        spec, stacks = self.spec, self.stacks
+        if self.model_labels:
+            stacks = with_model_labels(stacks, self.model_labels, linked_outputs(spec))
         given = {node: spec.data.normalization(node) for node in spec.graph.inputs}
         normalizations = resolve_normalizations(given, self.stacks[0].images, repair=repair)
         memory = int(_SHARE_FOR_VOLUMES * usable_memory()) // workers
-        stacks = load_stacks(self.stacks, normalizations, memory, progress)
+        stacks = load_stacks(stacks, normalizations, memory, progress)
         training, validation = split_data(spec, stacks)
         voxel_size = next((stack.voxel_size for stack in stacks if stack.voxel_size), None)
         if voxel_size is None:
             log.info(_NO_VOXEL_SIZE)
-        return LoadedData(Sampler(spec, self.objectives, training), validation, normalizations, voxel_size)
+        sampler = Sampler(spec, self.objectives, training)
+        return LoadedData(sampler, validation, normalizations, voxel_size, stacks)
 
 
 @contextlib.contextmanager

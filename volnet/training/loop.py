@@ -221,7 +221,7 @@ class MainTrainer(Trainer):
         self.record.log_bytes = self._log.sync() if self.record.step else 0
         self.model = dataclasses.replace(self.model, engines=dict(self.learner.network.choices))
         files = {RECORD: self.record.model_dump_json(indent=2).encode(), STATE: pack_tensors(state)}
-        write_model(self.folder, self.model, files)
+        write_model(self.folder, self.model, files | self.dataset.files)
         self._reporter.update(self.record)
         self._saved = self.record.step, time.monotonic()  # even if a worker has been lost meanwhile
 

@@ -41,6 +41,10 @@ class SourceOptions(Options):
         "What label 0 means: no object, nothing known, or objects that were not painted.",
         choices=("background", "unlabelled", "other"),
     )
+    sparse: bool = option(
+        False,
+        "Only some sections are painted, in 2D: learn 3D objects from them. A plan finds that by itself.",
+    )
 
     def spec_keys(self) -> dict[str, Any]:
         """Those that were given, as keys of an entry of `data.train`."""

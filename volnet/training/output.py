@@ -15,10 +15,11 @@ from volnet.jobs.output import FOREIGN
 from volnet.network.folder import INCOMING, READY, read_file
 from volnet.network.manifest import MANIFEST, SPEC, WEIGHTS, is_model, read_manifest
 from volnet.network.model import Model, read_extra, read_model, write_model
-from volnet.network.output import ModelOutput, holds_only, model_files
+from volnet.network.output import LOCK, ModelOutput, holds_only, model_files
 from volnet.report.files import drawn_by_volnet
 from volnet.spec.dump import dump_spec, network_section
 from volnet.spec.load import Spec
+from volnet.training.data.model_labels import MODEL_LABELS
 from volnet.training.dataset import Dataset, volume_names
 from volnet.training.overrides import Origin
 from volnet.training.record import FORMAT, LOG, RECORD, STATE, Record, read_record
@@ -33,7 +34,10 @@ _ORIGIN = "starting model"
 REPLACEMENT = ".replacement"
 # In there, this says which model was given up, so that the run can be resumed without --overwrite.
 _REPLACES = "replaces"
-_RUN_FILES = (MANIFEST, SPEC, WEIGHTS, INCOMING, READY, RECORD, STATE, LOG, REPORT, _REPLACES)
+# For sparse labels, a 2D net is trained here first. The record of the run that waits for it lies beside it.
+TEACHER, _WAITING = ".teacher", "waiting.json"
+_EXTRA_FILES = (RECORD, STATE, MODEL_LABELS)
+_RUN_FILES = (MANIFEST, SPEC, WEIGHTS, INCOMING, READY, *_EXTRA_FILES, LOG, REPORT)
 
 
 def write_untrained(folder: Path, model: Model, origin: Origin, *, overwrite: bool) -> None:
@@ -74,7 +78,10 @@ class RunOutput(ModelOutput):
         replacement = self.folder / REPLACEMENT
         with contextlib.suppress(InputError, FileNotFoundError):  # a damaged one counts as none
             if not self._in_place and holds(replacement / _REPLACES, self.signature().encode()):
-                return Partial(self._stamp(replacement) or FOREIGN, replaces=self.signature())
+                stamp = self._stamp(replacement) if is_model(replacement) else _waiting_stamp(replacement)
+                return Partial(stamp or FOREIGN, replaces=self.signature())
+        if not is_model(self.folder) and (stamp := _waiting_stamp(self.folder)):
+            return Partial(stamp, begun=True)
         return None
 
     def _stamp(self, folder: Path) -> Stamp | None:
@@ -87,28 +94,53 @@ class RunOutput(ModelOutput):
         """The folder that the run is saved in."""
         return self.folder / REPLACEMENT if self.replaces else self.folder
 
+    @property
+    def has_checkpoint(self) -> bool:
+        return bool(self.finished or self.resumed) and is_model(self.place)
+
     def open_record(self) -> Record:
         """That of the run to resume, or else a new one."""
-        if (self.finished or self.resumed) and (saved := read_record(self.place)):
+        if self.has_checkpoint and (saved := read_record(self.place)):
             return saved.model_copy(update={"volnet_training": FORMAT.version, "recipe": self.recipe.stamp})
-        if self.replaces:
+        if self.replaces and not self.resumed:
             shutil.rmtree(self.place, ignore_errors=True)
             with saving(self.place / _REPLACES) as file:
                 file.write(self.replaces.encode())
         return Record(recipe=self.recipe.stamp, origin=self._origin, planned_minutes=self._planned_minutes)
 
+    def open_teacher(self, record: Record) -> Path:
+        """The folder of the 2D net that the run waits for. One of another run is given up."""
+        folder = self.place / TEACHER
+        if _waiting_stamp(self.place) != record.recipe or self.overwrite:
+            self.remove_teacher()
+            with saving(folder / _WAITING) as file:
+                file.write(record.model_dump_json().encode())
+        return folder
+
+    def remove_teacher(self) -> None:
+        (self.place / TEACHER / _WAITING).unlink(missing_ok=True)  # first, so that no remains are resumed
+        shutil.rmtree(self.place / TEACHER, ignore_errors=True)
+
     def commit(self) -> None:
         """Put a finished run in the place of the model that `--overwrite` gives up."""
         folder, place = self.folder, self.place
         self.check()
-        files = {name: read_extra(place, name) or b"" for name in (RECORD, STATE)}
+        files = {name: content for name in _EXTRA_FILES if (content := read_extra(place, name))}
         with saving(folder / LOG) as file:
             file.write((place / LOG).read_bytes())
             write_model(folder, read_model(place), files)
         (folder / REPORT).unlink(missing_ok=True)
         with contextlib.suppress(FileNotFoundError):  # a run goes on even if it cannot write its report
             (place / REPORT).replace(folder / REPORT)
+        shutil.rmtree(folder / TEACHER, ignore_errors=True)
         shutil.rmtree(place)
+
+
+def _waiting_stamp(place: Path) -> Stamp | None:
+    path = place / TEACHER / _WAITING
+    with contextlib.suppress(InputError, FileNotFoundError):  # a damaged one counts as none
+        return FORMAT.read(path.read_bytes(), path, Record.model_validate).recipe
+    return None
 
 
 def _files_at_stake(folder: Path, spec: Spec, origin: Origin, overwrite: bool) -> dict[str, Any]:
@@ -128,9 +160,10 @@ def _files_at_stake(folder: Path, spec: Spec, origin: Origin, overwrite: bool) -
     unlisted = {
         LOG: lambda path: _has_run(folder) or (is_model(folder) and drawn_by_volnet(folder / REPORT)),
         REPORT: lambda path: drawn_by_volnet(path) or not path.is_file(),
-        REPLACEMENT: lambda path: holds_only(path, _RUN_FILES),
+        REPLACEMENT: lambda path: holds_only(path, (*_RUN_FILES, _REPLACES, TEACHER)),
+        TEACHER: lambda path: holds_only(path, (*_RUN_FILES, _WAITING, LOCK)),
     }
-    return {"inputs": inputs, "extra_files": [RECORD, STATE], "unlisted": unlisted}
+    return {"inputs": inputs, "extra_files": _EXTRA_FILES, "unlisted": unlisted}
 
 
 def _has_run(folder: Path) -> bool:

@@ -36,6 +36,8 @@ class Record(BaseModel):
     """Those that its spec was planned for, if it was. More of them later do not change the net."""
     repairs: bool = True
     """Whether images are repaired. A run that version 1 began goes on without."""
+    model_labelled: bool = False
+    """Whether it learns from a 2D net's labels. The `seconds` then begin with that net's."""
     step: int = 0
     seconds: float = 0
     validated_step: int = 0

@@ -19,6 +19,7 @@ from volnet.spec.training import Names, Source
 from volnet.targets import Target
 from volnet.targets.codes import OTHER, UNKNOWN
 from volnet.training.data.project_labels import AS_CODED, checked_codes, masked, names_project
+from volnet.training.data.unpainted import find_unpainted
 from volnet.volumes import (
     ReadOptions,
     View,
@@ -176,7 +177,7 @@ def _open_stack(
             else:
                 aligned(stored := opened(name))
                 labels = _true_labels(stored, reference, box, source, target)
-                views[key] = coded(labels, mask, source, target.classes)
+                views[key] = coded(labels, mask, source, box, target.classes)
         codes[node] = views[key]
         zeros[node] = target.classes.index(0) + 1 if 0 in target.classes else 0
     return Stack(source, images, codes, box, zeros)
@@ -184,14 +185,16 @@ def _open_stack(
 
 def _true_labels(stored: Volume, image: Volume, box: Box, source: Source, target: Target) -> Labels:
     across, pieces = target.context[0] > 0, target.needs_ids
-    options = LabelOptions(source.foreground, source.ignore_ids, not across, source.trust_labels)
+    options = LabelOptions(
+        source.foreground, source.ignore_ids, source.sparse or not across, source.trust_labels
+    )
     labels = read_labels(
         stored, options, grid=image, box=box, image=image, classes=target.classes, as_pieces=pieces
     )
-    if across and labels.per_section and (pieces or not labels.foreground):
+    if across and labels.per_section and not source.sparse and (pieces or not labels.foreground):
         raise InputError(
             f"{stored.name} is 2D: it does not say which objects of two sections are the same. Add "
-            "--per-section, which leaves out the target's offsets along z. If it does say so, add "
+            "--sparse to learn 3D objects from it, or --per-section for 2D ones. If it does say so, add "
             f"{labels.insist}."
         )
     return labels
@@ -211,11 +214,19 @@ def _by_node(names: Names, valid: Sequence[str], needed: Collection[str], what: 
     return {node: names[node] for node in valid if node in names}
 
 
-def coded(labels: Labels, mask: Volume | None, source: Source, classes: Sequence[int] = ()) -> Volume:
+def coded(
+    labels: Labels, mask: Volume | None, source: Source, within: Box, classes: Sequence[int] = ()
+) -> Volume:
+    """To be read `within` a box."""
+    in_part = source.zero is None and not classes and 0 not in labels.foreground
+    unpainted = find_unpainted(labels.stored, within, in_part=in_part) if source.sparse else None
+
     def read(box: Box) -> np.ndarray:
         codes = encode(labels.volume.read(box), source, classes, labels.unknown)
         if mask is not None:
             codes[mask.read(box) == 0] = UNKNOWN
+        if unpainted:
+            codes[unpainted(box)] = UNKNOWN
         return codes
 
     stored = labels.stored  # how it is read follows from it and from the source's keys

@@ -189,11 +189,11 @@ def check_labels(spec: Spec, voxels: VoxelIndex) -> None:
     sections = np.flatnonzero(voxels.profiles[0])
     targets = [spec.target.of(node) for node in stack.codes]
     across = any(target.needs_ids and target.context[0] for target in targets)
-    chosen = stack.source.trust_labels or stack.source.mask
+    chosen = stack.source.trust_labels or stack.source.mask or stack.source.sparse
     if across and len(sections) > 1 and np.diff(sections).min() > 1 and not chosen:
         raise InputError(
             f"{stack.name}: No two sections in a row are labelled, so affinities along z cannot be learnt. "
-            "Add --per-section, which leaves them out, or --trust-labels."
+            "Add --sparse to learn 3D objects all the same, or --per-section for 2D ones."
         )
     for node, share in voxels.zeros.items():
         if share > MOST_ZEROS and stack.source.zero is None and not spec.target.of(node).classes:

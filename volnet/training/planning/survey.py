@@ -20,12 +20,14 @@ from volnet.training.data.loading import measure_images, resolve_normalizations
 from volnet.training.data.stacks import Stack, coded
 from volnet.training.data.voxel_index import MOST_ZEROS, ask_for_zero, index_painted, part_around
 from volnet.training.options import SourceOptions
+from volnet.training.sparse.detection import has_paint, painted_runs, section_step
 from volnet.volumes import Volume, align, as_image, as_mask, crop, open_volume, resolve_region
 from volnet.volumes.labels import Labels, read_labels, signs
 
 _LIGHT = 150  # nm: no section for electron microscopy is this thick
 _CHECKED_VOXELS = 1 << 24
 _MOST_SURVEYED = 8  # stacks
+_SPARSE = "%s is painted on a few sections. The net will find 3D objects, or with --per-section 2D ones."
 
 log = logging.getLogger(__name__)
 
@@ -44,6 +46,8 @@ class Survey:
     zero: str | None
     thickness: Spacing | None
     """Of objects on a background, in voxels along each axis. None where they fill the volume."""
+    sparse: frozenset[int] = frozenset()
+    """The places of the stacks that are painted on a few sections."""
 
     @property
     def serial(self) -> bool:
@@ -53,7 +57,10 @@ class Survey:
 
 def survey_stacks(stacks: Sequence[Mapping[str, str]], options: SourceOptions) -> Survey:
     """Each stack has the names of its "raw", "labels" and any "mask". The first decides most."""
-    first, *others = found = [_survey(each, options) for each in stacks[:: len(stacks) // _MOST_SURVEYED + 1]]
+    found = [_survey(each, options) for each in stacks[:: len(stacks) // _MOST_SURVEYED + 1]]
+    if len(found) < len(stacks) and any(each.sparse for each in found):  # which only its own labels can tell
+        found = [_survey(each, options) for each in stacks]
+    first, *others = found
     thicknesses = [each.thickness for each in found if each.thickness]
     return dataclasses.replace(
         first,
@@ -61,6 +68,7 @@ def survey_stacks(stacks: Sequence[Mapping[str, str]], options: SourceOptions) -
         per_section=any(each.per_section for each in found),
         zero=first.zero or next((each.zero for each in others if each.zero), None),
         thickness=spacing(np.median(thicknesses, axis=0)) if thicknesses else None,
+        sparse=frozenset(at for at, each in enumerate(found) if each.sparse),
     )
 
 
@@ -83,34 +91,55 @@ def _survey(names: Mapping[str, str], options: SourceOptions) -> Survey:
         labels = read_labels(beside["labels"], options.meaning, grid=image, box=box, image=image)
         _check_image(image, labels.sample[0][0])
         per_section, stated = _is_per_section(labels), image.info.voxel_size or ids.info.voxel_size
+        runs = painted_runs(labels, mask, box)
         # Light microscopy is known by its voxel size, or else by bright things on a dark ground.
-        alone, sparse, bright = _brightness(image, labels)
-        light = stated[0] >= _LIGHT if stated else alone or sparse
-        zero, thickness = options.zero, None
+        alone, dark, bright = _brightness(image, labels, painted_only=bool(runs) or options.sparse)
+        light = stated[0] >= _LIGHT if stated else alone or dark
+        trust, zero, thickness = options.meaning.trust_labels, options.zero, None
+        source = Source(raw=image.name, labels=labels.volume.name, trust_labels=trust)
+        step = section_step(image, labels.sample[0][0], box) if runs or options.sparse else None
+        sparse = options.sparse or step is not None
+        if light and len(runs) == 1 and sparse and not options.sparse:
+            # That may be all there is, as in one layer of cells, unless the image shows that they go on.
+            sparse = len(_painted_codes(image, labels, mask, box, source)) <= len(runs[0])
+        if sparse:
+            per_section = options.meaning.per_section or box.shape[0] == 1
+            if not (per_section or options.sparse):
+                log.info(_SPARSE, names["labels"])
         if zero in (None, "background"):
-            codes = _painted_codes(image, labels, mask, box, options)
+            stated_zero = "background" if light or alone else zero
+            source = source.model_copy(update={"sparse": sparse, "zero": stated_zero})
+            codes = _painted_codes(image, labels, mask, box, source)
             zero = zero or _meaning_of_zero(labels, codes, light or alone)
             thickness = _thickness(codes) if lie_on_background([codes]) else None
-        elif light and bright and not options.meaning.trust_labels:
+        elif light and bright and not trust:
             raise InputError(
                 f"{names['labels']} marks bright objects on a dark ground, and with --zero {zero} none of "
                 "that ground is labelled, so the net could not learn it. Paint every object in one part of "
                 "the stack, and give that as --region, with --zero background. If the objects fill the "
                 "stack, add --trust-labels."
             )
-    size = stated or _assumed_size(names["raw"], labels, box.shape[0], per_section)
-    channels, dark_ground = image.info.channels or 1, light and (alone or sparse)
-    return Survey(box.shape, channels, size, per_section, light, dark_ground, zero, thickness)
+    size = stated or _assumed_size(names["raw"], labels, box.shape[0], per_section or sparse, step)
+    if sparse and thickness:  # no section shows it along z
+        thickness = thickness[1] * size[1] / size[0], *thickness[1:]
+    shape = (1, *box.shape[1:]) if sparse and per_section else box.shape
+    channels, dark_ground = image.info.channels or 1, light and (alone or dark)
+    return Survey(
+        shape, channels, size, per_section, light, dark_ground, zero, thickness, frozenset([0] * sparse)
+    )
 
 
-def _assumed_size(name: str, labels: Labels, depth: int, per_section: bool) -> Spacing:
-    """A section is worth as many voxels along y or x as the labels change faster across it."""
-    thickness = 10 if depth > 1 else 1
-    if not per_section:
+def _assumed_size(name: str, labels: Labels, depth: int, flat: bool, step: int | None) -> Spacing:
+    """A section is worth as many voxels along y or x as the labels change faster across it.
+
+    Where they are `flat`, the image's `step` tells, if that was measured.
+    """
+    thickness = step or (10 if depth > 1 else 1)
+    if not flat:
         blocks = [block for _, block in labels.sample]
         thickness = max(round(signs.change(blocks, (0,)) / max(signs.change(blocks), 1e-6)), 1)
     log.info(
-        "%s states no voxel size. From the labels, the plan assumes voxels in the ratio %s. "
+        "%s states no voxel size. From the data, the plan assumes voxels in the ratio %s. "
         "Give --voxel-size for a better one.",
         name,
         format_shape((thickness, 1, 1)),
@@ -134,11 +163,14 @@ def _is_per_section(labels: Labels) -> bool:
     return labels.per_section or not any((np.diff(sections) == 1).any() for sections in painted)
 
 
-def _brightness(image: Volume, labels: Labels) -> tuple[bool, bool, bool]:
+def _brightness(image: Volume, labels: Labels, *, painted_only: bool) -> tuple[bool, bool, bool]:
     """Whether only the objects are bright, unlike neurites; whether little is; and whether they are."""
-    parts, blocks = zip(*labels.sample, strict=True)
-    grey = np.concatenate([image.read(part).reshape(-1, part.size).mean(axis=0)[::7] for part in parts])
-    inside = np.concatenate([block.ravel()[::7] != 0 for block in blocks])
+    greys, insides = [], []
+    for part, block in labels.sample:
+        used = has_paint(block) if painted_only and has_paint(block).any() else slice(None)
+        greys.append(image.read(part).reshape(-1, *part.shape).mean(axis=0)[used].ravel()[::7])
+        insides.append(block[used].ravel()[::7] != 0)
+    grey, inside = np.concatenate(greys), np.concatenate(insides)
     low, middle, high = np.nanpercentile(grey, (2, 50, 98))
     alone = 0 < inside.mean() < 0.6 and np.sum(grey[~inside] > np.median(grey[inside])) < 0.2 * inside.sum()
     bright = not inside.all() and np.mean(grey[~inside] > np.median(grey[inside])) < 0.25
@@ -146,13 +178,12 @@ def _brightness(image: Volume, labels: Labels) -> tuple[bool, bool, bool]:
 
 
 def _painted_codes(
-    image: Volume, labels: Labels, mask: Volume | None, box: Box, options: SourceOptions
+    image: Volume, labels: Labels, mask: Volume | None, box: Box, source: Source
 ) -> np.ndarray:
     """As training would see them, in as much around the first sample as is examined whole."""
     sampled = labels.sample[0][0]
     part = part_around(np.add(sampled.start, sampled.stop) // 2, box)
-    source = Source(raw=image.name, labels=labels.volume.name, trust_labels=options.meaning.trust_labels)
-    codes = coded(dataclasses.replace(labels, volume=labels.values), mask, source)
+    codes = coded(dataclasses.replace(labels, volume=labels.values), mask, source, part)
     painted = index_painted(Stack(source, {"": image}, {"": codes}, part, {"": 0})).stack
     return painted.read_codes("", painted.box)
 

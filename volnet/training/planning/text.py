@@ -26,9 +26,12 @@ def plan_spec(
     if (back := os.path.relpath(Path.cwd(), folder.resolve())) != ".":
         stacks = [{key: relative_name(name, back) for key, name in each.items()} for each in stacks]
     keys = dataclasses.replace(options, zero=survey.zero).spec_keys()
+    sources = [
+        {**each, **keys} | ({"sparse": True} if at in survey.sparse else {}) for at, each in enumerate(stacks)
+    ]
     plan = plan_net(survey, minutes)
     while True:
-        spec = parse_spec(text := _spec_text(survey, plan, [{**each, **keys} for each in stacks], minutes))
+        spec = parse_spec(text := _spec_text(survey, plan, sources, minutes))
         shapes = spec.graph.shapes(spec.graph.patches.input_sizes(plan_patch(plan, survey)))
         if training_memory(spec.graph, shapes, plan.batch) <= usable_memory() / 4 or plan.patch_voxels < 1000:
             return text

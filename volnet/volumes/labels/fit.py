@@ -6,13 +6,14 @@ import numpy as np
 import scipy
 
 from volnet.geometry import Box, triple
-from volnet.volumes.labels.signs import changes
+from volnet.volumes.labels.signs import changes, painted_sections
 
 _DEEPEST, _DECODED = 24, 1 << 25  # a file may decode whole sections
 _FLIPS: tuple[tuple[int, ...], ...] = ((0,), (1,), (2,), (1, 2), (0, 1, 2))
 _CLEARLY_WORSE = 0.75  # labels are refused only if they fit less than this share as well as another way
 # A fit counts in units of the fit by chance, which is the root mean square over all shifts.
 _CHANCE, _CERTAIN = 2.5, 6
+_FEWEST_PIECES = 12
 # Brightness and its gradient are compared with the outlines, and brightness also with the objects.
 _COMPARED = (0, 0), (1, 0), (0, 1)
 
@@ -46,8 +47,8 @@ def find_misfit(image: Read, labels: Read, box: Box, near: Box, *, must_follow: 
     peak = np.unravel_index(fits[peaks.argmax()].argmax(), part.shape)
     shift = list(triple((peak + shape // 2) % shape - shape // 2))
     others = {f"shifted: it fits best when moved by {shift} voxels (z, y, x)": peaks}
-    for how, ids in turned(labels, box, part):
-        moved = _marks(ids)
+    for how, other in turned(labels, box, part):
+        moved = _marks(other)
         others[how] = np.array([abs(np.mean(features[i] * moved[j])) for i, j in _COMPARED])
     how, best = max(others.items(), key=lambda other: other[1].max())
     # The best of many shifts fits well by chance, and a large object still fits well a few voxels off.
@@ -57,6 +58,7 @@ def find_misfit(image: Read, labels: Read, box: Box, near: Box, *, must_follow: 
     elif best is peaks:
         needed = _CERTAIN
     enough = min(part.shape[1:]) >= 96 or best.max() > 0.4  # a few objects can fit anywhere
+    enough &= not _are_few_on_sections(ids)
     if enough and here.max() < worse * best.max() and (best / chance)[best.argmax()] > needed:
         return f"looks {how}. Check how it was cropped and saved"
     detail = _standard(values)
@@ -64,6 +66,15 @@ def find_misfit(image: Read, labels: Read, box: Box, near: Box, *, must_follow: 
     if must_follow and enough and structured and (here / chance).max() < _CHANCE and here.max() < 0.1:
         return "has outlines that do not follow the image. Check that the two belong together, and line up"
     return None
+
+
+def _are_few_on_sections(ids: np.ndarray) -> bool:
+    """Whether a few sections show a few objects, which fit the sections beside theirs as well."""
+    painted = ids[painted_sections(ids)]
+    if 2 * len(painted) > len(ids):
+        return False
+    inside = (painted != 0) & ~(changes(painted, 1)[0] | changes(painted, 2)[0]).reshape(painted.shape)
+    return sum(scipy.ndimage.label(section)[1] for section in inside) < _FEWEST_PIECES
 
 
 def turned(labels: Read, box: Box, part: Box) -> Iterator[tuple[str, np.ndarray]]:

@@ -217,7 +217,7 @@ def _are_per_section(name: str, blocks: signs.Blocks, values: Sequence[int]) -> 
     if signs.change(blocks, (0,)) < 0.8 and signs.blending(blocks, values, (0,)) > _BLENDED_ALONG_Z:
         raise InputError(_BLENDING.format(name))
     restarts = signs.restarts(blocks)
-    if not restarts and (objects := signs.object_classes(blocks, values)):
+    if not restarts and (objects := signs.object_classes(signs.split_if_sparse(blocks), values)):
         raise InputError(
             f"{name} looks like a class map: its few values ({_listed(values)}) each mark many separate "
             f"things. Name those whose pieces are the objects, as in --foreground {_listed(objects, ',')}. "

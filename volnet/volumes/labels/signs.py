@@ -191,6 +191,14 @@ def painted_sections(block: np.ndarray) -> np.ndarray:
     return np.flatnonzero(block.any(axis=(1, 2)))
 
 
+def split_if_sparse(blocks: Blocks) -> Blocks:
+    """Their painted sections as blocks, if no two lie in a row, since each may then use the same ids."""
+    painted = list(map(painted_sections, blocks))
+    if any((np.diff(sections) == 1).any() for sections in painted):
+        return blocks
+    return [block[z : z + 1] for block, some in zip(blocks, painted, strict=True) for z in some] or blocks
+
+
 def restarts(blocks: Blocks) -> bool:
     """Whether ids say nothing across sections: few voxels keep theirs, or outlines go on under other ids."""
     pairs = []
