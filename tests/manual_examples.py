@@ -78,6 +78,7 @@ def samples(base):
     volumes = {
         "em.h5:/raw new.h5:/raw em.zarr slices/*.png stack.tif stacks/a.tif": raw,
         "em.h5:/labels new.h5:/labels labels.h5 labels.tif painted/a.tif truth.h5": labels,
+        "sections.h5": labels * (np.arange(len(labels)) % 4 == 1)[:, None, None],
         "cremi.hdf:/volumes/labels/neuron_ids": labels,
         "affinities.h5 affinities.zarr": affinities,
         "theirs.h5": 1 - affinities,

@@ -99,7 +99,7 @@ def _survey(names: Mapping[str, str], options: SourceOptions) -> Survey:
         source = Source(raw=image.name, labels=labels.volume.name, trust_labels=trust)
         step = section_step(image, labels.sample[0][0], box) if runs or options.sparse else None
         sparse = options.sparse or step is not None
-        if light and len(runs) == 1 and sparse and not options.sparse:
+        if (light or alone) and len(runs) == 1 and sparse and not options.sparse:
             # That may be all there is, as in one layer of cells, unless the image shows that they go on.
             sparse = len(_painted_codes(image, labels, mask, box, source)) <= len(runs[0])
         if sparse:
