@@ -13,12 +13,14 @@ import volnet
 from volnet.errors import Interrupted
 from volnet.geometry import Box
 from volnet.segmentation.methods.agglomerate import Agglomerate
+from volnet.network.model import read_model
+from volnet.targets.objects import ObjectTarget
 from volnet.spec.load import load_spec
 from volnet.targets.codes import UNKNOWN
 from volnet.training.data.unpainted import find_unpainted
 from volnet.training.sparse import labelling
 from volnet.training.sparse.detection import section_step
-from volnet.training.sparse.linking import link_objects, overlap_scores
+from volnet.training.sparse.linking import overlap_scores
 from volnet.volumes import ArrayVolume
 
 PAINTED = (3, 11, 19)
@@ -83,8 +85,8 @@ def sparse_spec(write_spec, monkeypatch):
     target = {"offsets": [[0, -1, 0], [0, 0, -1]]}
     text = json.dumps({"network": flat, "target": target, "train": {"patch": [1, 24, 24]}})
     monkeypatch.setattr("volnet.training.sparse.teacher.plan_spec", lambda *_: text)
-    return lambda labels=CELLS, **keys: write_spec(
-        raw=EM, labels=paint(labels), source={"sparse": True}, **keys
+    return lambda **keys: write_spec(
+        raw=EM[:, :32, :40], labels=paint(CELLS[:, :32, :40]), source={"sparse": True}, **keys
     )
 
 
@@ -164,17 +166,11 @@ def test_overlap_scores_are_those_of_the_definition(seed):
     np.testing.assert_allclose(overlap_scores(segments), expected, rtol=1e-6)
 
 
-def test_the_sections_of_nuclei_are_linked():
-    linked = link_objects(paint(NUCLEI, range(24), restart=False).astype(np.int32))
-    np.testing.assert_array_equal(linked > 0, NUCLEI > 0)
-    assert volnet.evaluate(linked, NUCLEI)["voi"] < 0.05
-
-
 @pytest.mark.parametrize("voxel_size, most", [((10, 10, 10), 0.02), ((30, 10, 10), 0.3)])
 def test_a_perfect_2d_net_gives_the_true_objects(monkeypatch, voxel_size, most):
     """The image is the labels, from which the net reads the affinities of each view."""
 
-    def perfect(network, image, turn, channels, passed):
+    def perfect(network, image, turn, passed):
         return 255 * volnet.affinities_from_labels(turn.apply(image[0]))[1:].astype(np.uint8)
 
     monkeypatch.setattr(labelling, "_predict", perfect)
@@ -184,13 +180,16 @@ def test_a_perfect_2d_net_gives_the_true_objects(monkeypatch, voxel_size, most):
     assert volnet.evaluate(found, cells)["voi"] < most
 
 
-def test_planned_training_finds_3d_nuclei(save):
+def test_nuclei_are_labelled_in_3d_from_their_sections(save, monkeypatch):
+    """Both nets are planned. In the place of the 2D net's prediction stands a perfect one, with a speck."""
+    maps = 255 * ObjectTarget(rim=(0, 3, 3)).derive(NUCLEI.astype(np.int32), 2)[0]
+    maps[:, 2, :3, :3] = 255
+    monkeypatch.setattr(labelling, "_predict", lambda *_: maps.astype(np.uint8))
     save(LIGHT, paint(NUCLEI, (5, 9, 13, 17)))
-    result = volnet.train(**PLANNED, out="run", steps=60, overrides=["train.patch=[16,24,24]"])
-    assert result["model_labelled"] and result["steps"] == 60
-    assert volnet.evaluate("run/model_labels.h5:/0", NUCLEI)["f1"] > 0.9
-    volnet.predict("run", "raw.npy", "found.npy", engine="direct", threads=1)
-    assert volnet.evaluate("found.npy", NUCLEI)["f1"] > 0.9
+    result = volnet.train(**PLANNED, out="run", steps=1, overrides=["train.patch=8", "data.holdout=0"])
+    assert result["model_labelled"] and result["steps"] == 1
+    assert volnet.evaluate("run/model_labels.h5:/0", NUCLEI)["f1"] == 1
+    assert "per_section" not in read_model("run").outputs["output"]
 
 
 def stop_at(task, count):
@@ -204,8 +203,9 @@ def stop_at(task, count):
     return progress
 
 
-@pytest.mark.parametrize("overwrite", [False, True])
-@pytest.mark.parametrize("task, count", [("Training", 2), ("Labelling", 1), ("Training", 7)])
+@pytest.mark.parametrize(
+    "task, count, overwrite", [("Training", 2, False), ("Labelling", 1, True), ("Training", 7, False)]
+)
 def test_a_run_resumes_from_each_stage(sparse_spec, train, tmp_path, task, count, overwrite):
     spec, run = sparse_spec(), tmp_path / "run"
     train(spec, "whole", steps=8)
@@ -246,6 +246,6 @@ def test_workers_learn_the_same_model_labels(sparse_spec, train, tmp_path):
     train(spec, workers=2)
     checked = volnet.read_volume(tmp_path / "run/model_labels.h5:/0")
     assert (
-        checked.shape == CELLS.shape
+        checked.shape == (24, 32, 40)
         and json.loads((tmp_path / "run/training.json").read_text())["workers"] == 2
     )

@@ -23,14 +23,16 @@ from volnet.segmentation.cuts import cuts_in_memory
 from volnet.segmentation.methods.agglomerate import Agglomerate
 from volnet.spec.training import Train
 from volnet.targets.affinities import AffinityTarget
+from volnet.targets.base import Target
 from volnet.targets.codes import UNKNOWN
+from volnet.targets.objects import ObjectTarget
 from volnet.training.data.model_labels import pack_labels
 from volnet.training.data.stacks import Stack
 from volnet.training.data.voxel_index import VoxelIndex
 from volnet.training.dataset import LoadedData
 from volnet.training.schedule import step_limit
 from volnet.training.sparse.detection import section_step
-from volnet.training.sparse.linking import affinities_along_z, link_objects, segment_tissue
+from volnet.training.sparse.linking import affinities_along_z, segment_objects, segment_tissue
 from volnet.training.thresholds import chosen_method
 from volnet.volumes import ArrayVolume
 from volnet.volumes.cutting import cut
@@ -49,7 +51,7 @@ def label_stacks(
     """The model labels of the sparse ones among the stacks that the 2D `model` was trained with."""
     sparse = {index: stack for index, stack in enumerate(data.stacks) if stack.source.sparse}
     network, node = model.network(runtime), model.spec.graph.outputs[0]
-    objective, stamp, found = data.sampler.objectives[node], model.outputs[node], {}
+    target, stamp, found = model.spec.target.of(node), model.outputs[node], {}
     indexes = [*data.sampler.data, *data.validation]  # one for each stack, since nothing was held out
     for done, (index, stack) in enumerate(sparse.items()):
 
@@ -62,11 +64,9 @@ def label_stacks(
         image, codes = stack.read_image(network.graph.inputs[0], box), stack.read_codes(node, box)
         method = chosen_method(size, stamp)
         with using_threads(torch.get_num_threads()):
-            if stamp.get("layout") == OBJECTS:
-                output = _predict(network, image, Symmetry(), 2, passed)
-                ids = _objects(
-                    objective.affinities(output / np.float32(255)), codes, method, stamp["threshold"]
-                )
+            if isinstance(target, ObjectTarget):
+                _with_painted(maps := _predict(network, image, Symmetry(), passed), codes, target)
+                ids = segment_objects(maps, target.rim[1] * size[1] / size[0], method, stamp["threshold"])
             else:
                 ids = _tissue(network, image, codes, method, passed)
         found[index] = box, ids, next(iter(stack.images.values())).info.cropped(box)
@@ -100,16 +100,16 @@ def _choose_part(stack: Stack, index: VoxelIndex, voxels: int) -> tuple[Box, Spa
 
 
 def _predict(
-    network: Network, image: np.ndarray, turn: Symmetry, channels: int, passed: Callable[[float], None]
+    network: Network, image: np.ndarray, turn: Symmetry, passed: Callable[[float], None]
 ) -> np.ndarray:
-    """As bytes, the first channels of the prediction for a `(c, z, y, x)` image that is moved by `turn`."""
+    """As bytes, the first two channels of the prediction for a `(c, z, y, x)` image that is moved by `turn`."""
     graph, moved = network.graph, turn.apply(image)
     whole = Box.of(moved.shape[1:])
-    values, depth = np.empty((channels, *whole.shape), np.uint8), max(_SLAB_VOXELS // moved[0, 0].size, 1)
+    values, depth = np.empty((2, *whole.shape), np.uint8), max(_SLAB_VOXELS // moved[0, 0].size, 1)
     for slab in cut(whole, (depth, *whole.shape[1:])):
         volume = ArrayVolume(np.ascontiguousarray(moved[:, *slab.slices]))
         output = predict(network, {graph.inputs[0]: volume}, {graph.inputs[0]: _AS_IT_IS})[graph.outputs[0]]
-        values[:, *slab.slices] = as_levels(output[:channels])
+        values[:, *slab.slices] = as_levels(output[:2])
         passed(slab.stop[0] / whole.stop[0])
     return values
 
@@ -133,23 +133,19 @@ def _tissue(
     assert method.voxel_size
     values, turns = np.zeros((3, *codes.shape), np.uint8), _turns(method.voxel_size)
     for done, turn in enumerate(turns):
-        output = _predict(network, image, turn, 2, lambda share: passed((done + share) / (len(turns) + 1)))  # noqa: B023
+        output = _predict(network, image, turn, lambda share: passed((done + share) / (len(turns) + 1)))  # noqa: B023
         for axis, moved in zip((1, 2), output, strict=True):
             # A flipped edge is stored at its other end.
             values[turn.order[axis]] += turn.inverse.apply(np.roll(moved, -turn.flips[axis], axis)) // 2
-    painted = np.flatnonzero((codes != UNKNOWN).any(axis=(1, 2)))
-    joined, known = AffinityTarget(offsets=DEFAULT_OFFSETS[1:]).derive(codes[painted], 2)
-    values[1:, painted] = np.where(known, np.uint8(255) * joined, values[1:, painted])
+    _with_painted(values[1:], codes, AffinityTarget(offsets=DEFAULT_OFFSETS[1:]))
     if all(turn.order[0] == 0 for turn in turns):
         values[0] = affinities_along_z(values[1:], method)
-    zeros = np.count_nonzero(codes[painted] == 0) / max(np.count_nonzero(codes[painted] >= 0), 1)
+    zeros = np.count_nonzero(codes == 0) / max(np.count_nonzero(codes >= 0), 1)
     return segment_tissue(values, method, zeros)
 
 
-def _objects(predicted: Affinities, codes: np.ndarray, method: Agglomerate, threshold: float) -> np.ndarray:
-    (found,) = cuts_in_memory(predicted, method, [threshold])
-    segments = found.labels().astype(np.int32)
-    for z in np.flatnonzero((codes != UNKNOWN).any(axis=(1, 2))):
-        own = renumber(codes[z].clip(0))[0]
-        segments[z] = np.where(codes[z] >= 0, (own + segments.max()) * (own > 0), segments[z])
-    return link_objects(segments)
+def _with_painted(values: np.ndarray, codes: np.ndarray, target: Target) -> None:
+    """Put the target's own values, as bytes, in the place of the predicted ones wherever they are known."""
+    painted = np.flatnonzero((codes != UNKNOWN).any(axis=(1, 2)))
+    true, known = target.derive(codes[painted], len(values))
+    values[:, painted] = np.where(known, 255 * true.astype(np.float32), values[:, painted])

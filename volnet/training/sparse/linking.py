@@ -1,10 +1,11 @@
-"""Ids in 3D from what a 2D net predicts in each section, by the overlap of segments in adjacent sections."""
+"""Ids in 3D from what a 2D net predicts in each section."""
 
 import dataclasses
 
 import numpy as np
+from scipy import ndimage
 
-from volnet.affinities.edges import Affinities, edge_ends
+from volnet.affinities.edges import Affinities, edge_ends, weaker_voxels
 from volnet.affinities.layouts import DEFAULT_OFFSETS
 from volnet.segmentation.background import NO_BACKGROUND
 from volnet.segmentation.cuts import cuts_in_memory
@@ -14,7 +15,8 @@ from volnet.volumes import ArrayVolume
 # Each section is cut at several thresholds, so that no one merge or split decides a link.
 _SECTION_THRESHOLDS = (0.3, 0.5, 0.7)
 _TISSUE_THRESHOLD = 0.425
-_LEAST_OVERLAP = 0.4
+# For objects on a background. A plan's rim is a quarter of their diameter, and smoothing lowers their depth.
+_SMOOTHING, _RIMS_ACROSS, _LOWERED = 0.3, 4, 0.8
 
 
 def overlap_scores(segments: np.ndarray) -> np.ndarray:
@@ -59,14 +61,17 @@ def segment_tissue(values: np.ndarray, method: Agglomerate, zeros: float) -> np.
     return ids
 
 
-def link_objects(segments: np.ndarray) -> np.ndarray:
-    """Join the 2D objects on a background that overlap enough. No id may occur in two sections."""
-    values = np.zeros((3, *segments.shape), np.uint8)
-    values[0] = 255 * overlap_scores(segments)
-    method = Agglomerate(favour_small=0, background=NO_BACKGROUND)
-    edges = Affinities(values, DEFAULT_OFFSETS)
-    (cut,) = cuts_in_memory(edges, method, [_LEAST_OVERLAP], fragments=ArrayVolume(segments))
-    return _ids(cut.labels()) * (segments > 0)
+def segment_objects(maps: np.ndarray, rim: float, method: Agglomerate, threshold: float) -> np.ndarray:
+    """Objects on a background, from each section's foreground and depth, as bytes. `rim` is in sections.
+
+    Smoothing along z evens out the sections' errors, and lowers the depth where two objects meet end to end.
+    The `method` and the `threshold` are those for 2D objects.
+    """
+    smooth = ndimage.gaussian_filter1d(maps, _SMOOTHING * rim, axis=1, mode="nearest")
+    least = round((method.min_size or 0) * max(_RIMS_ACROSS * rim, 1))
+    edges = Affinities(weaker_voxels(smooth[1], DEFAULT_OFFSETS), DEFAULT_OFFSETS, smooth[0])
+    (cut,) = cuts_in_memory(edges, dataclasses.replace(method, min_size=least), [_LOWERED * threshold])
+    return _ids(cut.labels())
 
 
 def _ids(labels: np.ndarray) -> np.ndarray:

@@ -143,7 +143,7 @@ def read_labels(
     elif is_flat and not classes:
         per_section |= _are_per_section(whole.name, cleaned, values)
     if per_section and not options.per_section:
-        log.info(f"{whole.name} looks 2D, so its objects count within one section only.")
+        log.info(f"{whole.name} looks 2D, so its ids count within one section only.")
 
     said = {"--foreground": foreground, "--ignore-ids": (*options.ignore_ids, *shown) if shown else ()}
     insist = " ".join(["--trust-labels", *(f"{key}={_listed(ids, ',')}" for key, ids in said.items() if ids)])
