@@ -12,11 +12,11 @@ from scipy import ndimage
 import volnet
 from volnet.errors import Interrupted
 from volnet.geometry import Box
-from volnet.segmentation.methods.agglomerate import Agglomerate
 from volnet.network.model import read_model
-from volnet.targets.objects import ObjectTarget
+from volnet.segmentation.methods.agglomerate import Agglomerate
 from volnet.spec.load import load_spec
 from volnet.targets.codes import UNKNOWN
+from volnet.targets.objects import ObjectTarget
 from volnet.training.data.unpainted import find_unpainted
 from volnet.training.sparse import labelling
 from volnet.training.sparse.detection import section_step

@@ -6,9 +6,8 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from volnet.affinities.edges import Affinities, as_levels
-from volnet.affinities.ids import renumber
-from volnet.affinities.layouts import DEFAULT_OFFSETS, OBJECTS
+from volnet.affinities.edges import as_levels
+from volnet.affinities.layouts import DEFAULT_OFFSETS
 from volnet.affinities.symmetry import Symmetry, symmetries
 from volnet.geometry import Box, Spacing
 from volnet.inference.images.scaling import Scaling
@@ -19,7 +18,6 @@ from volnet.network.model import Model
 from volnet.network.module import Network
 from volnet.network.runtime import Runtime
 from volnet.progress import Progress, Update
-from volnet.segmentation.cuts import cuts_in_memory
 from volnet.segmentation.methods.agglomerate import Agglomerate
 from volnet.spec.training import Train
 from volnet.targets.affinities import AffinityTarget
@@ -102,7 +100,7 @@ def _choose_part(stack: Stack, index: VoxelIndex, voxels: int) -> tuple[Box, Spa
 def _predict(
     network: Network, image: np.ndarray, turn: Symmetry, passed: Callable[[float], None]
 ) -> np.ndarray:
-    """As bytes, the first two channels of the prediction for a `(c, z, y, x)` image that is moved by `turn`."""
+    """As bytes, the first two channels that are predicted for a `(c, z, y, x)` image moved by `turn`."""
     graph, moved = network.graph, turn.apply(image)
     whole = Box.of(moved.shape[1:])
     values, depth = np.empty((2, *whole.shape), np.uint8), max(_SLAB_VOXELS // moved[0, 0].size, 1)

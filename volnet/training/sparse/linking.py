@@ -10,7 +10,6 @@ from volnet.affinities.layouts import DEFAULT_OFFSETS
 from volnet.segmentation.background import NO_BACKGROUND
 from volnet.segmentation.cuts import cuts_in_memory
 from volnet.segmentation.methods.agglomerate import Agglomerate
-from volnet.volumes import ArrayVolume
 
 # Each section is cut at several thresholds, so that no one merge or split decides a link.
 _SECTION_THRESHOLDS = (0.3, 0.5, 0.7)
