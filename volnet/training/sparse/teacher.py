@@ -7,12 +7,14 @@ from volnet.network.manifest import is_model
 from volnet.network.model import read_model
 from volnet.spec.load import Spec, parse_spec
 from volnet.spec.training import Names, Source
+from volnet.training.data.sampling import patch_size
 from volnet.training.options import USUAL_MINUTES, SourceOptions
 from volnet.training.planning.text import plan_spec
 from volnet.training.schedule import step_limit
 
 _SHARE_OF_MINUTES = 0.2
 _STEPS_FOR_EACH = 0.5  # of the 3D net, whose steps take longer
+_BATCH, _LEAST_SIDE = 4, 128
 
 
 def linked_outputs(spec: Spec) -> list[str]:
@@ -46,8 +48,15 @@ def teacher_spec(spec: Spec, folder: Path) -> Spec:
         options = SourceOptions.of(dict(first) | {"per_section": True})
         minutes = _SHARE_OF_MINUTES * (spec.train.minutes or USUAL_MINUTES)
         planned = parse_spec(plan_spec([names], Path(), options, minutes), Path("teacher"))
+        planned = _with_smaller_patches(planned)
     shared = {"seed": spec.train.seed, "exchange": spec.train.exchange}
     return dataclasses.replace(planned, data=data, train=planned.train.model_copy(update=budget | shared))
+
+
+def _with_smaller_patches(spec: Spec) -> Spec:
+    """Several to a step, each augmented its own way, since there are few labels to learn from."""
+    patch = spec.graph.patches.round_up([max(side // 3, min(side, _LEAST_SIDE)) for side in patch_size(spec)])
+    return dataclasses.replace(spec, train=spec.train.model_copy(update={"patch": patch, "batch": _BATCH}))
 
 
 def _of_node(names: Names | None, node: str) -> str | None:
