@@ -1,6 +1,6 @@
 """Segmentation beyond memory: time and memory as the volume grows, and what blocks do to the mutex watershed.
 
-    python benchmarks/out_of_core.py [growth mutex] [--voxels 1e8 1e9] [--memory 2G] [--folder DIR]
+    python benchmarks/out_of_core.py [growth memory workers mutex] [--voxels 1e8 1e9] [--memory 2G]
 
 Needs ../shared/data and tensorstore. The large input repeats a U-Net's prediction for FIB-25, mirrored along
 each axis, so it has a real prediction's fragments and contacts. It is a compressed Zarr whose chunks are hard
@@ -11,14 +11,20 @@ import argparse
 import itertools
 import json
 import os
+import subprocess
+import sys
 import tempfile
 import time
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 from segmentation import NEAREST, in_new_process, load, megabytes
 
 import volnet
+from volnet.jobs import runner
+from volnet.segmentation.sharded.merging import Merging
+from volnet.volumes import open_volume, pieces
 
 CHUNK = 80
 
@@ -53,51 +59,95 @@ def link_cube(period, folder, side):
 
 
 def peak_bytes():
-    return megabytes("VmHWM") * 2**20
+    return int(megabytes("VmHWM") * 2**20)
 
 
-def timed_stages(affinities, output, memory):
-    """The seconds of each stage, the peak of the process in it, and what the dry run foresaw."""
-    options = {"offsets": NEAREST, "memory": memory}
-    volnet.segment(affinities, output.with_name("warm.npy"), region="0:20,0:20,0:20", block=10, **options)
-    foreseen, found = volnet.segment(affinities, output, dry_run=True, **options), {}
-    for stage in foreseen["stages"]:
+def timed_steps(affinities, output, options):
+    """On one thread: the idle process's memory, the plan, and each step's stage, tasks, CPU seconds and peak.
+
+    Also the contacts that each level of the tree took in, in each sweep.
+    """
+    options = {"offsets": NEAREST, "threads": 1, **options}
+    for graph in (None, output.with_name("warm.graph")):  # loads the kernels
+        warm = {"region": "0:20,0:20,0:20", "block": 10, "save_graph": graph, "overwrite": True}
+        volnet.segment(affinities, output.with_name("warm.zarr"), **options | warm)
+    idle, plan, steps, taken = int(megabytes("VmRSS") * 2**20), {}, [], []
+    run_share, merged = runner.run_share, Merging._merged
+
+    def timed(job, stage):
+        plan.update(job.ledger.plan)
         Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-        start = time.perf_counter()
-        volnet.segment(affinities, output, stage=stage["name"], **options)
-        found[stage["name"]] = time.perf_counter() - start, peak_bytes()
-    return found, foreseen
+        start = time.process_time()
+        run_share(job, stage)
+        steps.append((stage.group, stage.count, time.process_time() - start, peak_bytes()))
+        print(f"    {stage.name} {stage.title}: {stage.count} tasks, {steps[-1][2]:.1f} s", file=sys.stderr)
+
+    def counted(self, graph, level, floor):
+        taken.append((len(steps), level, len(graph["rows"]), floor))
+        return merged(self, graph, level, floor)
+
+    start = time.process_time()
+    with mock.patch.object(runner, "run_share", timed), mock.patch.object(Merging, "_merged", counted):
+        volnet.segment(affinities, output, **options)
+    return time.process_time() - start, idle, plan, steps, taken
 
 
-def timed_scores(labels, memory):
-    start = time.perf_counter()
-    report = volnet.evaluate(labels, labels, memory=memory, worst=0)
-    return time.perf_counter() - start, peak_bytes(), report
+def cube(folder, voxels):
+    side = round(voxels ** (1 / 3))
+    if not (folder / "period").exists():
+        write_period(folder / "period")
+    if not (folder / f"{side}.zarr").exists():
+        link_cube(folder / "period", folder / f"{side}.zarr", side)
+    return folder / f"{side}.zarr", side**3
+
+
+def measured(folder, voxels, memory):
+    """Print the figures of one run. Gives its labels' name and its seconds for each voxel."""
+    (affinities, voxels), output = cube(folder, voxels), folder / f"labels-{voxels:g}-{memory}.zarr"
+    seconds, idle, plan, steps, taken = in_new_process(timed_steps, affinities, output, {"memory": memory})
+    alone = seconds - sum(spent for _, tasks, spent, _ in steps if tasks > 1)
+    print(
+        f"{voxels:.2g} voxels under --memory {memory}: {seconds:.1f} s, {1e9 * seconds / voxels:.0f} ns a voxel, "
+        f"{alone / seconds:.1%} of it alone; idle {idle >> 20} MB; blocks {plan['block']}, tree {plan['tree']}"
+    )
+    for name, own in itertools.groupby(steps, lambda step: step[0]):
+        _, tasks, spent, peaks = zip(*own, strict=True)
+        print(f"  {name:9} {sum(tasks):4} tasks {sum(spent):7.1f} s, peak {max(peaks) >> 20} MB")
+    total = sum(count for step, _, count, _ in taken if step == taken[0][0])
+    for (_, level), own in itertools.groupby(taken, lambda part: part[:2]):
+        *_, counts, floors = zip(*own, strict=True)
+        print(
+            f"  level {level}: {len(counts)} parts merge {sum(counts) / total:.1%} of {total} contacts, "
+            f"at most {max(counts)}, down to {max(floors):.3f}"
+        )
+    return output, seconds / voxels
 
 
 def growth(folder, arguments):
-    write_period(folder / "period")
-    costs = []
-    for side in (round(voxels ** (1 / 3)) for voxels in arguments.voxels):
-        place, voxels = folder / str(side), side**3
-        place.mkdir()
-        link_cube(folder / "period", place / "a.zarr", side)
-        stages, foreseen = in_new_process(timed_stages, place / "a.zarr", place / "l.zarr", arguments.memory)
-        seconds = sum(seconds for seconds, _ in stages.values())
-        costs.append(seconds / voxels)
-        print(
-            f"{voxels:.2g} voxels under --memory {arguments.memory}: {seconds:.1f} s, "
-            f"{1e9 * costs[-1]:.0f} ns a voxel"
-        )
-        for (name, (seconds, peak)), planned in zip(stages.items(), foreseen["stages"], strict=True):
-            print(
-                f"  {name:9} {planned['tasks']:4} tasks {seconds:6.1f} s, peak {peak / 2**30:.2f} GB "
-                f"(dry run: {3600 * planned['hours']:.0f} s, {planned['memory'] / 2**30:.2f} GB)"
-            )
-        seconds, peak, report = in_new_process(timed_scores, place / "l.zarr", arguments.memory)
-        assert report["voxels"] == voxels
-        print(f"  evaluate of its {report['segments']} segments {seconds:.1f} s, peak {peak / 2**30:.2f} GB")
-    print(f"time for each voxel, largest against smallest: {costs[-1] / costs[0]:.2f}x (target 1.5x at most)")
+    costs = [measured(folder, voxels, arguments.memory)[1] for voxels in arguments.voxels]
+    print(f"time for each voxel, largest against smallest: {costs[-1] / costs[0]:.2f}x (target 1.3x at most)")
+
+
+def are_equal(*names):
+    with open_volume(names[0]) as one, open_volume(names[1]) as other:
+        return all(np.array_equal(one.read(box), other.read(box)) for box in pieces(one.info))
+
+
+def little_memory(folder, arguments):
+    labels = [measured(folder, 5e8, memory)[0] for memory in ("200M", "8G")]
+    print(f"the labels are equal: {are_equal(*labels)}")
+
+
+def workers(folder, arguments):
+    """The whole command, with one thread for each worker."""
+    (affinities, voxels), seconds = cube(folder, arguments.voxels[-1]), []
+    command = [Path(sys.executable).with_name("volnet"), "segment", "--layout=volnet", "--threads=1"]
+    for count in arguments.workers:
+        start = time.perf_counter()
+        options = f"--workers={count}", f"--memory={arguments.memory}"
+        subprocess.run([*command, *options, affinities, folder / f"{count}-workers.zarr"], check=True)
+        seconds.append(time.perf_counter() - start)
+        print(f"{voxels:.2g} voxels on {count} workers: {seconds[-1]:.1f} s, {seconds[0] / seconds[-1]:.2f}x")
 
 
 def mutex(folder, arguments):
@@ -118,11 +168,12 @@ def mutex(folder, arguments):
 
 
 if __name__ == "__main__":
-    parts = {"growth": growth, "mutex": mutex}
+    parts = {"growth": growth, "memory": little_memory, "workers": workers, "mutex": mutex}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("parts", nargs="*", help=" ".join(parts))
     parser.add_argument("--voxels", nargs="+", type=float, default=[1e8, 1e9])
     parser.add_argument("--memory", default="2G")
+    parser.add_argument("--workers", nargs="+", type=int, default=[1, 2])
     parser.add_argument("--folder", help="Where to work. 10^9 voxels take 3 GB there meanwhile.")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory(dir=arguments.folder) as folder:

@@ -34,6 +34,7 @@ from volnet.kernels.graph.sets import new_sets
 
 NO_HISTOGRAMS = np.zeros((0, 256), np.uint32)
 ANY_SIZE = 2**62
+WAITING = 1  # the bit of a region that another has frozen
 MANY_EDGES = 2**24  # the levels of fewer edges always sum to a number of 32 bits
 _BUCKET_SIZE = 16  # contacts, on average
 _FROZEN_LEAD = 1 + 2.0**-40  # more than the rounding of a score
@@ -168,6 +169,8 @@ def _merge(
     waiting = done = np.int64(0)
     for row in range(count):
         a, b = np.int64(rows[row, A]), np.int64(rows[row, B])
+        if len(frozen) and frozen[a] and frozen[b] and (frozen[a] | frozen[b]) & WAITING:
+            continue
         if add_edge(graph, row + 1, a, b):
             _move(queue, row, count + buckets - 1)
         else:
@@ -189,7 +192,7 @@ def _merge(
         if a == GONE:
             continue
         # Regions that do not touch cannot merge, but a frozen one may yet come to touch the other.
-        frozen_ends = frozen[at(a)] + frozen[at(b)] if len(frozen) else 0
+        frozen_ends = (frozen[at(a)] > 0) + (frozen[at(b)] > 0) if len(frozen) else 0
         if frozen_ends == 2 or not (frozen_ends or rows[at(contact), MARK]):
             continue
         voxels = min(sizes[at(a)], sizes[at(b)])
@@ -205,7 +208,8 @@ def _merge(
             waiting += 1
         elif frozen_ends:
             region = b if frozen[at(a)] else a
-            frozen[at(region)], half = 1, np.int64(graph.first[at(region)])
+            frozen[at(region)] = max(frozen[at(a)], frozen[at(b)]) | WAITING
+            half = np.int64(graph.first[at(region)])
             while half:
                 if graph.ends[at(half)] != GONE:
                     _move(queue, np.int64(contact_of[at(half >> 1)]), head)
@@ -247,7 +251,8 @@ def merge_contacts(
     """As `merge_regions`, but each merge is given as the row in which its contact was pooled.
 
     A row that was pooled into an earlier one is left with a COUNT of 0. A pair may have several rows.
-    `frozen` is empty, or has a byte for each region. One member of each segment that freezes is set in it.
+    `frozen` is empty, or has a byte for each region. One member of a segment that freezes gets the byte of
+    the one that it waits for, with `WAITING` set. A region that has that bit at the start has no pair twice.
     """
     count = len(rows)
     index, rule = index_type(2 * count + 2), rule._replace(carries=np.zeros(count, np.uint8))

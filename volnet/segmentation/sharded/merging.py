@@ -1,7 +1,8 @@
 """A phase of agglomeration, as sweeps up the tree.
 
 In each part the open regions are frozen, and so is whatever would merge with a frozen one. The contacts
-between frozen regions go up. The rest are merged, or can never merge again.
+between frozen regions go up. The rest are merged, or can never merge again. A node that goes up has a fourth
+column: twice the height of the open region that it waits for. Below that height it only passes through.
 
 A long neurite stays open up to the top, and so do the slivers that wait to join it, so what goes up grows
 with the volume and not only with the faces. A part that cannot hold it all takes the regions with the best
@@ -120,25 +121,26 @@ class Merging:
     def _left(self, before: Sweep, cell: int) -> Table:
         """What a cell handed up in the sweep `before`, with the merges that were made above it."""
         stored = before.files[0][cell]
-        nodes, places = before.resolved(cell, stored["nodes"], above=True)
+        nodes, places = before.resolved(cell, stored["nodes"][:, :3], above=True)
         rows, remain = renamed(stored["rows"], places)
         graph = {name: stored[name].compress(remain, axis=0) for name in _OF_ROWS[1:] if name in stored}
         return graph | {"nodes": nodes, "rows": rows}
 
     def _merged(self, graph: Table, level: int, floor: float) -> Table:
-        linkage, nodes = self.linkage, graph.pop("nodes")
+        linkage, (nodes, causes) = self.linkage, np.hsplit(graph.pop("nodes"), [3])
         if "keys" not in graph:  # made only for the rows that go up
             graph["keys"] = graph["rows"][:, :2].astype(np.uint32)
         rule = Rule(graph.get("bins", NO_HISTOGRAMS), linkage.quantile, linkage.favour())
-        rows, frozen = graph["rows"], (nodes[:, HEIGHT] > level).view(np.uint8)
+        rows, frozen = graph["rows"], (causes[:, 0] if level else 2 * nodes[:, HEIGHT]).astype(np.uint8)
+        frozen *= frozen // 2 > level
         merged, scores = merge_contacts(rows, nodes[:, SIZE].copy(), rule, floor, linkage.small, frozen)
         joined = Grouping.joining(nodes, rows[merged, :2])
         # Long-range edges can lift a score above an earlier one, which it still has to wait for.
         table = {"marks": rows[merged, MARK], "scores": np.minimum.accumulate(scores)}
         table |= changes(nodes, joined) | {"floor": np.array([floor])}
 
-        sizes = joined.nodes[:, SIZE].copy()
-        waiting = joined.places * (np.bincount(joined.places, frozen) > 0)[joined.places]
+        sizes, causes = joined.nodes[:, SIZE].copy(), np.bincount(joined.places, frozen).astype(np.int64)
+        waiting = joined.places * (causes > 0)[joined.places]
         a, b = waiting[rows[:, A]], waiting[rows[:, B]]
         up = (a != b) & (a != 0) & (b != 0) & (rows[:, COUNT] != 0)
         if linkage.small < ANY_SIZE:
@@ -150,7 +152,11 @@ class Merging:
         if graph["keys"].dtype == np.uint32:
             graph["keys"] = nodes[:, ID].astype(float)[graph["keys"]]
         graph["ranks"] = self._ranks(graph, joined.nodes, level)
-        return table | graph | {"nodes": handed_up(joined.nodes, graph["rows"][:, :2])}
+        return (
+            table
+            | graph
+            | {"nodes": handed_up(np.column_stack([joined.nodes, causes]), graph["rows"][:, :2])}
+        )
 
     def _ranks(self, graph: Table, nodes: np.ndarray, level: int) -> np.ndarray:
         """For each contact, the number of `_FLOORS` above which both its regions may still merge."""
