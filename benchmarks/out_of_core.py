@@ -23,7 +23,7 @@ from segmentation import NEAREST, in_new_process, load, megabytes
 
 import volnet
 from volnet.jobs import runner
-from volnet.segmentation.sharded.merging import Merging
+from volnet.segmentation.sharded.merging import FLOORS, Merging
 from volnet.volumes import open_volume, pieces
 
 CHUNK = 80
@@ -83,8 +83,9 @@ def timed_steps(affinities, output, options):
         print(f"    {stage.name} {stage.title}: {stage.count} tasks, {steps[-1][2]:.1f} s", file=sys.stderr)
 
     def counted(self, graph, level, floor):
-        taken.append((len(steps), level, len(graph["rows"]), floor))
-        return merged(self, graph, level, floor)
+        count, table = len(graph["rows"]), merged(self, graph, level, floor)
+        taken.append((len(steps), level, count, floor, int((table["ranks"] == len(FLOORS)).sum())))
+        return table
 
     start = time.process_time()
     with mock.patch.object(runner, "run_share", timed), mock.patch.object(Merging, "_merged", counted):
@@ -107,18 +108,18 @@ def measured(folder, voxels, memory):
     seconds, idle, plan, steps, taken = in_new_process(timed_steps, affinities, output, {"memory": memory})
     alone = seconds - sum(spent for _, tasks, spent, _ in steps if tasks > 1)
     print(
-        f"{voxels:.2g} voxels under --memory {memory}: {seconds:.1f} s, {1e9 * seconds / voxels:.0f} ns a voxel, "
-        f"{alone / seconds:.1%} of it alone; idle {idle >> 20} MB; blocks {plan['block']}, tree {plan['tree']}"
+        f"{voxels:.2g} voxels under --memory {memory}: {seconds:.1f} s, {1e9 * seconds / voxels:.0f} ns a "
+        f"voxel, {alone / seconds:.1%} alone; idle {idle >> 20} MB; {plan['block']}, {plan['tree']}"
     )
     for name, own in itertools.groupby(steps, lambda step: step[0]):
         _, tasks, spent, peaks = zip(*own, strict=True)
         print(f"  {name:9} {sum(tasks):4} tasks {sum(spent):7.1f} s, peak {max(peaks) >> 20} MB")
-    total = sum(count for step, _, count, _ in taken if step == taken[0][0])
+    total = sum(count for step, _, count, *_ in taken if step == taken[0][0])
     for (_, level), own in itertools.groupby(taken, lambda part: part[:2]):
-        *_, counts, floors = zip(*own, strict=True)
+        *_, counts, floors, tied = zip(*own, strict=True)
         print(
-            f"  level {level}: {len(counts)} parts merge {sum(counts) / total:.1%} of {total} contacts, "
-            f"at most {max(counts)}, down to {max(floors):.3f}"
+            f"  level {level}: {len(counts)} parts take {sum(counts) / total:.1%} of {total} contacts, up to "
+            f"{max(counts)}, down to {max(floors):.3f}; they hand up {sum(tied)} that no sweep can leave out"
         )
     return output, seconds / voxels
 

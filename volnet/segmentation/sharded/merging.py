@@ -24,7 +24,7 @@ from volnet.segmentation.sharded.steps import Steps, Stored, Table
 from volnet.segmentation.sharded.sweeps import Children, Sweep, changes, handed_up, pooled
 
 # Those at which a part may stop. Most scores lie close to 1.
-_FLOORS = 1 - np.geomspace(1, 1e-9, 4096)
+FLOORS = 1 - np.geomspace(1, 1e-9, 4096)
 _OF_ROWS = "rows", "keys", "bins"
 
 
@@ -99,17 +99,17 @@ class Merging:
 
     def _floor(self, children: Children, *, is_last: bool) -> float:
         """The lowest at which the contacts that matter fit into the memory."""
-        floor, counts, has_bins = self.linkage.floor, np.zeros(len(_FLOORS) + 1, np.int64), False
+        floor, counts, has_bins = self.linkage.floor, np.zeros(len(FLOORS) + 1, np.int64), False
         for child in children():
             counts += np.bincount(child["ranks"], minlength=len(counts))
             floor, has_bins = max(floor, child["floor"][0]), "bins" in child
-        # `above[i]` contacts matter above `_FLOORS[i - 1]`.
+        # `above[i]` contacts matter above `FLOORS[i - 1]`.
         above, lowest = np.cumsum(counts[::-1])[::-1], _rank(floor)
         fitting = np.searchsorted(-above, -(self.steps.memory // swept_bytes(has_bins)))
         if not is_last and lowest < fitting < len(above):
-            return float(_FLOORS[fitting - 1])
+            return float(FLOORS[fitting - 1])
         if not is_last and fitting == len(above):
-            floor = max(floor, float(_FLOORS[-1]))
+            floor = max(floor, float(FLOORS[-1]))
         self._require(int(above[_rank(floor)]), has_bins)
         return float(floor)
 
@@ -159,16 +159,16 @@ class Merging:
         )
 
     def _ranks(self, graph: Table, nodes: np.ndarray, level: int) -> np.ndarray:
-        """For each contact, the number of `_FLOORS` above which both its regions may still merge."""
+        """For each contact, the number of `FLOORS` above which both its regions may still merge."""
         rule = Rule(graph.get("bins", NO_HISTOGRAMS), self.linkage.quantile, self.linkage.favour())
         rows, best = graph["rows"], np.where(nodes[:, HEIGHT] > level, 1.0, -1.0)
         scores = score_contacts(rows, nodes[:, SIZE].copy(), rule)
         for side in (A, B):
             np.maximum.at(best, rows[:, side], scores)
-        ranks = np.searchsorted(_FLOORS, best + 1e-12).astype(np.uint16)  # more than a score's rounding
+        ranks = np.searchsorted(FLOORS, best + 1e-12).astype(np.uint16)  # more than a score's rounding
         return np.minimum(ranks[rows[:, A]], ranks[rows[:, B]])
 
 
 def _rank(floor: float) -> int:
     """The least rank of a contact that can matter above this floor."""
-    return int(np.searchsorted(_FLOORS, floor, "right"))
+    return int(np.searchsorted(FLOORS, floor, "right"))
