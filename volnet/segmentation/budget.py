@@ -26,7 +26,7 @@ PIECE_BYTES, _FRAGMENT_BYTES, WRITTEN_BYTES = 48, 48, 20
 _NARROW_CONTACT_BYTES, _WIDE_CONTACT_BYTES, _SAVED_CONTACT_BYTES = 72, 104, 200
 _HISTOGRAM_BYTES = 1024
 NODE_BYTES, LINK_BYTES = 240, 200  # to join a cell's regions, and a link between cells with its nodes
-_SWEPT_CONTACT_BYTES = 160
+_SWEPT_CONTACT_BYTES = 176
 _MEASURED_CONTACT_BYTES = 160  # while a block's are summed
 _ABSORBING_BYTES = 52  # for --min-size's wide copy of the contacts, which only agglomeration makes few
 

@@ -194,6 +194,7 @@ def _merge(
         # Regions that do not touch cannot merge, but a frozen one may yet come to touch the other.
         frozen_ends = (frozen[at(a)] > 0) + (frozen[at(b)] > 0) if len(frozen) else 0
         if frozen_ends == 2 or not (frozen_ends or rows[at(contact), MARK]):
+            queue.latest[at(contact)] = np.inf
             continue
         voxels = min(sizes[at(a)], sizes[at(b)])
         score = _score(rows, rule, at(contact), voxels) * (_FROZEN_LEAD if frozen_ends else 1.0)
@@ -210,9 +211,13 @@ def _merge(
             region = b if frozen[at(a)] else a
             frozen[at(region)] = max(frozen[at(a)], frozen[at(b)]) | WAITING
             half = np.int64(graph.first[at(region)])
-            while half:
-                if graph.ends[at(half)] != GONE:
-                    _move(queue, np.int64(contact_of[at(half >> 1)]), head)
+            while half:  # its contacts in lower buckets will be scored again anyway
+                other = np.int64(contact_of[at(half >> 1)])
+                if (
+                    queue.latest[at(other)] + 1e-6 >= (head - count) / buckets
+                    and graph.ends[at(half)] != GONE
+                ):
+                    _move(queue, other, head)
                 half = np.int64(graph.following[at(half)])
         else:
             merged[done], levels[done] = contact, score

@@ -100,9 +100,9 @@ class Steps:
         files = Files(self.job, f"graph-{len(self.stages) + 1}-{self.tag}")
 
         def compute(index: int, _: None) -> None:  # which also writes, so that one table is held at a time
+            release_memory()
             if (table := task(index)) is not None:
                 files.save(index, table)
-                release_memory()
 
         seconds = weight * 1e-9 * self.tree.tiling.box.size
         self.stages.append(
