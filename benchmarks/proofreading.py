@@ -14,6 +14,7 @@ from pathlib import Path
 
 import numpy as np
 from scipy import sparse
+from scipy.sparse import csgraph
 
 import volnet
 from volnet.kernels.graph.merging import Rule, score_contacts
@@ -53,6 +54,15 @@ class Case:
     def same(self, a: int, b: int) -> bool:
         return bool(self.true_ids[a] == self.true_ids[b])
 
+    def reachable(self) -> float:
+        """The share of the gap that goes if only the fragments of an object that touch are joined."""
+        contacts = self.project.graph.contacts
+        same = self.true_ids[contacts.a] == self.true_ids[contacts.b]
+        links = sparse.coo_array(
+            (np.ones(same.sum()), (contacts.a[same], contacts.b[same])), (len(self.true_ids),) * 2
+        )
+        return self.removed(csgraph.connected_components(links, directed=False)[1])
+
     def restart(self) -> None:
         (self.project.folder / "answers.csv").write_text("a,b,same\n")
         self.project.refresh()
@@ -66,9 +76,12 @@ def voi(overlap: Overlap, segments: np.ndarray) -> float:
 def ranked(case: Case) -> Iterator[float]:
     """The share of the gap that is gone after each answer."""
     case.restart()
-    while questions := case.project.questions():
-        case.project.answer(*questions[0][:2], case.same(*questions[0][:2]))
-        yield case.removed(case.project.segments)
+    project, share = case.project, 0.0
+    while questions := project.questions():
+        (question,) = questions
+        project.answer(question.a, question.b, same := case.same(question.a, question.b))
+        share = share if same == question.joined else case.removed(project.segments)
+        yield share
 
 
 def closest_first(case: Case) -> Iterator[float]:
@@ -168,6 +181,7 @@ def main() -> None:
             f"{name}: {len(case.true_ids) - 1} fragments, VOI {case.default:.3f}, perfect {case.perfect:.3f}"
         )
         print(f"  {ANSWERS} answers remove {reached:.1%}, and closest first {plain[: ANSWERS + 1][-1]:.1%}")
+        print(f"  all answers about touching fragments would remove {case.reachable():.1%}")
         for goal in (0.5, reached):
             print(f"  for {goal:.1%}: {needed(ours, goal)} answers, and closest first {needed(plain, goal)}")
         for side, (before, after) in zip(("right", "left"), learning(case), strict=True):

@@ -100,6 +100,18 @@ def test_no_question_follows_from_the_answers_and_a_reopened_project_asks_the_sa
     assert min(project.progress()["cuts"], project.progress()["joins"]) > 0
 
 
+@pytest.mark.parametrize("level", [0, 1])
+def test_a_volume_with_no_contacts_has_no_questions(level):
+    affinities = np.full((3, 2, 5, 7), level, np.float32)
+    volnet.write_volume("flat.h5", affinities)
+    report = volnet.proofread(
+        "new", affinities="flat.h5", list=5, out="out.h5", learn=True, webknossos="view"
+    )
+    assert report["questions"] == []
+    assert np.array_equal(volnet.read_volume("out.h5"), volnet.segment(affinities))
+    assert Project(Path("new")).progress()["segments"] == level
+
+
 def test_contradictions_are_shown(cli):
     append((1, 2, 1), (2, 1, 0))
     result = cli("proofread", "project", "--list", 1, "--json")

@@ -89,6 +89,8 @@ class ProofreadOptions(Options):
         return self.list is None and not self.out and not self.webknossos
 
     def check(self) -> None:
+        if any(isinstance(each, np.ndarray) for each in self.given().values()):
+            raise InputError("A project is made from volumes in files. Give their names, and no arrays.")
         for_labels = {*self.cluster.given(), *self.writing.given(), *self.given().keys() & {"block"}}
         for_labels |= self.given().keys() & {"learn"}
         if not self.out and (
