@@ -177,7 +177,8 @@ def _dendrogram(sizes: np.ndarray, merges: np.ndarray) -> tuple[np.ndarray, np.n
 
     Also the voxels of each merge's smaller and larger side.
     """
-    above, when, voxels, sides = list(range(len(sizes))), [len(merges)] * len(sizes), sizes.tolist(), []
+    above, when, voxels = list(range(len(sizes))), [len(merges)] * len(sizes), sizes.tolist()
+    sides: list[int] = []
     for merge, (a, b) in enumerate(zip(*merges.T.tolist(), strict=True)):
         while above[a] != a:
             a = above[a]
