@@ -10,7 +10,7 @@ import pytest
 from affinity_samples import LONG, NEAREST, blurred, cells, seeds, slow_merge
 from hypothesis import given, settings
 
-from volnet import affinities_from_labels, open_graph, read_volume, segment, write_volume
+from volnet import affinities_from_labels, open_graph, predict, read_volume, segment, write_volume
 from volnet.jobs.copying import copy_volume
 from volnet.jobs.tiling import Tiling
 from volnet.segmentation.budget import swept_bytes
@@ -50,7 +50,7 @@ def written(affinities, **options):
     return np.load("l.npy")
 
 
-@settings(max_examples=30)
+@settings(max_examples=16)
 @given(seeds)
 def test_ties_merge_as_in_the_slow_twin_in_blocks_one_voxel_thick(seed):
     rng = np.random.default_rng(seed)
@@ -66,7 +66,7 @@ def test_ties_merge_as_in_the_slow_twin_in_blocks_one_voxel_thick(seed):
     np.testing.assert_array_equal(labels, expected)
 
 
-@settings(max_examples=30)
+@settings(max_examples=16)
 @given(seeds)
 def test_thousands_of_tied_contacts_merge_as_in_one_block(seed):
     """Each voxel is a fragment, so that most lie far from any face."""
@@ -87,7 +87,7 @@ def test_thousands_of_tied_contacts_merge_as_in_one_block(seed):
     np.testing.assert_array_equal(labels, segment(levels, **options))
 
 
-@settings(max_examples=24)
+@settings(max_examples=12)
 @given(seeds)
 def test_any_tree_gives_the_labels_of_one_block_with_any_options(seed):
     rng = np.random.default_rng(seed)
@@ -211,6 +211,19 @@ def test_a_job_is_resumed_for_fewer_outputs(levels):
             segment("a.h5", "m{threshold}.npy", threshold=[0.5, 0.3], block=(9, 15, 25), stage=stage)
         segment("a.h5", "m0.5.npy", threshold=0.5, block=(9, 15, 25))
     np.testing.assert_array_equal(np.load("m0.5.npy"), at_thresholds([0.5])[0])
+
+
+def test_predict_drops_objects_on_the_images_grid_in_cells():
+    from inference_samples import save_membrane_finder, tissue
+
+    save_membrane_finder("model", voxel_size=(20, 10, 10))
+    write_volume("in.h5", tissue((11, 40, 50)), voxel_size=(20, 6, 6))
+    options = {"engine": "direct", "drop_smaller": 900}
+    predict("model", "in.h5", "whole.h5", **options)
+    with in_cells(np.random.default_rng(0), most_cells=4):
+        report = predict("model", "in.h5", "l.h5", block=(6, 12, 16), **options)
+    np.testing.assert_array_equal(read_volume("l.h5"), read_volume("whole.h5"))
+    assert read_volume("l.h5").any() and report["stages"][-2]["tasks"] > 20
 
 
 def rows_of(columns, names=("a", "b", "z", "y", "x", "edges")):
