@@ -31,6 +31,7 @@ def command(names: tuple[str, ...], as_json: bool, **given: Any) -> None:
       volnet segment membranes.tif labels.tif --layout boundary --min-size 100
       volnet segment affinities.h5 labels.h5 --save-fragments f.h5 --save-graph g.csv
       volnet segment --fragments f.h5 --graph g.csv --threshold 0.6 labels_0.6.h5
+      volnet segment affinities.zarr labels.zarr --save-fragments f.zarr --save-graph g.graph
     """
     if len(names) != (1 if given["graph"] else 2):
         raise click.UsageError(USAGE)

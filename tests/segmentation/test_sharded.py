@@ -249,6 +249,14 @@ def test_a_graph_folder_is_the_csv_file_and_is_cut_in_other_cells(levels, option
         np.testing.assert_array_equal(cut, expected)
 
 
+def test_a_csv_file_of_any_name_is_cut_and_a_folder_is_saved_late(levels, tmp_path):
+    whole = at_thresholds([0.45], save_graph="g.csv", save_fragments="f.npy")
+    (tmp_path / "g.csv").rename("old.graph")
+    segment("a.h5", "l0.45.npy", threshold=0.45, save_graph="new.graph")
+    for graph in ("old.graph", "new.graph"):
+        np.testing.assert_array_equal(at_thresholds([0.45], None, fragments="f.npy", graph=graph), whole)
+
+
 def test_a_graph_folder_is_read_by_region_and_by_segment(levels):
     fragments = at_thresholds([1], method="watershed")[0] * np.uint64(0x9E3779B97F4A7C15)
     write_volume("f.npy", fragments)

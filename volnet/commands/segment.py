@@ -4,7 +4,7 @@ import functools
 import logging
 import os
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -211,5 +211,5 @@ def _open_job(affinities: Any, output: Name, options: SegmentOptions, job: Job) 
         blocks = f", in {len(tiling)} blocks of {format_shape(tiling.block)}" * (len(tiling) > 1)
         log.info("Segmenting by %s at threshold %s%s.", source.method.name, levels, blocks)
     saved = Path(options.graph) if options.graph else None
-    last = {"dropping": options.dropping, "tree": plan.get("tree")}
-    return Segmentation(job, source, tiling, written, outputs, graph, saved, options.memory, **last).stages()
+    planned = Segmentation(job, source, tiling, written, outputs, graph, saved, options.memory)
+    return replace(planned, dropping=options.dropping, tree=plan.get("tree")).stages()

@@ -27,8 +27,10 @@ Columns = dict[str, np.ndarray]
 
 
 def is_folder_name(name: str | os.PathLike[str] | None) -> bool:
-    """Whether a graph of this name is a folder, and not a CSV file."""
-    return name is not None and (Path(name).suffix.lower() == SUFFIX or (Path(name) / INDEX).is_file())
+    """Whether a graph of this name is a folder. A CSV file that is there already may have any name."""
+    if name is None or (path := Path(name)).is_file():
+        return False
+    return path.suffix.lower() == SUFFIX or (path / INDEX).is_file()
 
 
 def shard_name(shard: int) -> str:

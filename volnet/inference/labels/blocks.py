@@ -65,8 +65,10 @@ def block_stages(work: Labelling, plan: Mapping[str, Any]) -> list[Stage]:
 
     def segmenting(source: Source) -> list[Stage]:
         outputs, memory = (work.labels, work.graph), work.options.memory
-        last = stack.returned, work.options.dropping, plan["tree"]
-        return Segmentation(job, source, tiling, written, *outputs, None, memory, *last).stages()
+        last = stack.returned, work.options.dropping
+        return Segmentation(
+            job, source, tiling, written, *outputs, None, memory, *last, tree=plan["tree"]
+        ).stages()
 
     def survey() -> tuple[bool, float | None]:
         try:

@@ -30,7 +30,7 @@ class WholeContacts:
             table = gather(cell)
             rows, ids, is_open = table["rows"], table["nodes"][:, ID], table["nodes"][:, HEIGHT] > 0
             shared = np.flatnonzero(is_open[rows[:, A]] & is_open[rows[:, B]])
-            sent = {name: table[name][shared] for name in ("rows", "bins") if name in table}
+            sent: Table = {name: table[name][shared] for name in ("rows", "bins") if name in table}
             pairs = sent["rows"][:, :2] = ids[sent["rows"][:, :2]]
             buckets = scattered(3 * pairs[:, A] + pairs[:, B], steps.tree.cells)
             return Sent(sent, buckets, table | {"shared": shared})

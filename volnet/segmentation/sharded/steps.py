@@ -27,7 +27,7 @@ def _narrow(values: np.ndarray) -> np.ndarray:
 
 def _encoded(table: Table) -> bytes:
     """The table is emptied, so that its arrays are freed one by one."""
-    stored, forms = {}, {}
+    stored, forms = Table(), dict[str, str]()
     while table:
         name, array = table.popitem()
         apart = array.ndim == 2 and array.shape[1] <= _FEW_COLUMNS
