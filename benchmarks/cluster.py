@@ -1,9 +1,7 @@
 """What `infer` and `segment` do on several workers, with real processes.
 
-    python benchmarks/cluster.py kills     twenty runs, each killed at some moment and repeated; five minutes
-    python benchmarks/cluster.py disk      the disk fills during a run; two. It needs `unshare`
-    python benchmarks/cluster.py hosts     network namespaces as separate hosts; one. It needs root
-    python benchmarks/cluster.py plan      a million blocks, and the cost of one; one
+    python benchmarks/cluster.py hosts     network namespaces as separate hosts; a minute. It needs root
+    python benchmarks/cluster.py plan      a million blocks, and the cost of one; a minute
 
 Each exits non-zero if an output is wrong. It needs Linux.
 """
@@ -12,7 +10,6 @@ import argparse
 import contextlib
 import json
 import os
-import random
 import shutil
 import signal
 import subprocess
@@ -54,7 +51,7 @@ def make_model(spec):
 def make_small_jobs(side):
     """The inputs of INFER and SEGMENT, and what one process makes of them."""
     make_model(parse_spec(SMALL_NET))
-    raw, labels = generate_tissue((side,) * 3, 0)
+    raw, labels = (np.tile(each, (2, 2, 2)) for each in generate_tissue((side // 2,) * 3, 0))
     noise = np.random.default_rng(1).random((3, *labels.shape), np.float32)
     volnet.write_volume("raw.zarr", raw, chunks=32)
     volnet.write_volume(
@@ -90,95 +87,6 @@ def check(name, job):
         sys.exit(f"{name} differs from what one process gives")
     shutil.rmtree(name) if Path(name).is_dir() else Path(name).unlink()
     return "identical"
-
-
-def wait_for_a_block(name, command):
-    while command.poll() is None and not any(Path(f"{name}.partial").glob("state/done-*")):
-        time.sleep(0.005)
-
-
-class Dask(contextlib.ExitStack):
-    """A scheduler and two workers, any of which can be killed and started again."""
-
-    def __init__(self):
-        super().__init__()
-        self.processes = {}
-        self.callback(lambda: [kill(process) for process in self.processes.values()])
-
-    def mend(self):
-        where, alive = ("--scheduler-file=dask.json", "--host=127.0.0.1", *secure()), self.processes
-        if "scheduler" not in alive or alive["scheduler"].poll() is not None:
-            for process in alive.values():
-                kill(process)
-            Path("dask.json").unlink(missing_ok=True)
-            alive["scheduler"] = start(DASK, "scheduler", "--port=0", *where)
-        for name in ("worker", "other"):
-            if name not in alive or alive[name].poll() is not None:
-                alive[name] = start(DASK, "worker", "--nthreads=1", "--no-nanny", *where)
-        while True:
-            with contextlib.suppress(FileNotFoundError, ValueError):
-                return "--scheduler=" + json.loads(Path("dask.json").read_text())["address"]
-            time.sleep(0.05)
-
-
-def kills(args):
-    make_small_jobs(args.side or 128)
-    chance, spans = random.Random(args.seed), {}
-    print(f"{'job':8}{'output':9}{'killed':11}{'after':>7}{'exit':>6}{'kept':>6}  repeated")
-    with Dask() as dask:
-        for job in (INFER, SEGMENT) * 2:  # the second time, the workers have loaded their libraries
-            command = start(VOLNET, *job, "out.zarr", dask.mend())
-            wait_for_a_block("out.zarr", command)
-            started = time.perf_counter()
-            command.wait()
-            spans[job] = time.perf_counter() - started
-            check("out.zarr", job)
-        for number in range(args.runs):
-            job, victim = (INFER, SEGMENT)[number % 2], ("worker", "scheduler", "client")[number % 3]
-            while True:
-                name, delay = chance.choice(["out.zarr", "out.h5"]), chance.uniform(0, 0.9 * spans[job])
-                command = start(VOLNET, *job, name, dask.mend())
-                wait_for_a_block(name, command)
-                time.sleep(delay)
-                if command.poll() is None and Path(f"{name}.partial").exists():
-                    break
-                command.wait()  # it was through before the kill, which would prove nothing
-                check(name, job)
-                spans[job] = delay
-            kill(command if victim == "client" else dask.processes[victim])
-            code, state = command.wait(), json.loads(run("describe", name, "--json")[1])
-            if code == 0 and not state["finished"]:
-                sys.exit("An unfinished run exited 0")
-            run(*job, name, dask.mend())
-            row = f"{job[0]:8}{name:9}{victim:11}{delay:6.2f}s{code:6}{state.get('done', 1):6.0%}"
-            print(f"{row}  {check(name, job)}", flush=True)
-
-
-def disk(args):
-    make_small_jobs(args.side or 96)
-    Path("disk").mkdir()
-    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=128m", "disk", "disk"], check=True)
-    try:
-        for job, name, who in [
-            (INFER, "disk/out.h5", "--quiet"),
-            (INFER, "disk/out.zarr", "--workers=2"),
-            (INFER, "disk/out.tif", "--shard=0/1"),
-            (SEGMENT, "disk/out.zarr", "--quiet"),
-            (SEGMENT, "disk/out.h5", "--workers=2"),
-        ]:
-            command = subprocess.Popen([VOLNET, *job, name, who], stderr=subprocess.PIPE, text=True)
-            wait_for_a_block(name, command)
-            with contextlib.suppress(OSError), Path("disk/filler").open("wb", 0) as filler:
-                while True:
-                    filler.write(bytes(1 << 20))
-            said = command.communicate()[1]
-            if command.returncode != 1 or "No space left" not in said or "Traceback" in said:
-                sys.exit(f"On a full disk, {job[0]} exited {command.returncode}:\n{said}")
-            Path("disk/filler").unlink()
-            run(*job, name, who)
-            print(f"{job[0]} {name} {who}: exit 1, then {check(name, job)}\n  {said.splitlines()[-1]}")
-    finally:
-        subprocess.run(["umount", "--lazy", "disk"], check=True)
 
 
 def hosts(args):
@@ -223,20 +131,13 @@ def plan(args):
 
 
 def main():
-    parts = {part.__name__: part for part in (kills, disk, hosts, plan)}
+    parts = {part.__name__: part for part in (hosts, plan)}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("part", choices=parts)
     parser.add_argument("--side", type=int, help="the volume's length in voxels")
-    parser.add_argument("--runs", type=int, default=20, help="how many to kill")
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--unshared", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
-    if args.part == "disk" and not args.unshared:  # a small disk that no other process sees
-        os.execvp(
-            "unshare", ["unshare", "--map-root-user", "--mount", sys.executable, *sys.argv, "--unshared"]
-        )
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that no scheduler is left behind
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         parts[args.part](args)

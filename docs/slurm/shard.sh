@@ -2,6 +2,7 @@
 # One share of a job for each task of a Slurm array. Submit it again to finish what was killed.
 #
 #   sbatch shard.sh infer run em.zarr affinities.zarr --dtype uint8
+#   sbatch shard.sh segment affinities.zarr labels.zarr --steal    # all stages in one array
 #
 #SBATCH --array=0-15
 #SBATCH --cpus-per-task=4

@@ -3,6 +3,8 @@
 import contextlib
 import os
 import shutil
+import subprocess
+import sys
 import threading
 from pathlib import Path
 
@@ -10,6 +12,7 @@ import numpy as np
 import pytest
 
 import volnet
+from volnet.volumes.formats.store import Store
 
 SEGMENT = ("segment", "a.npy", "l.h5", "--threshold=0.85", "--block=4,6,4", "--threads=1")
 SEGMENT += ("--favour-small=4000",)
@@ -58,3 +61,34 @@ def test_segment_by_shards_is_finished_alike_after_a_kill_at_any_rename(cli, tmp
         cli(*SEGMENT, *EXTRAS) if number % 8 else by_shards()
         assert results() == expected, copy
         assert not Path("l.h5.partial").exists() and not Path("f.zarr.partial").exists(), copy
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs fork")
+@pytest.mark.usefixtures("shared")
+def test_commands_and_shards_that_are_killed_in_random_steps_give_the_same_labels():
+    script = Path(__file__).parents[2] / "benchmarks/kills.py"
+    done = subprocess.run(
+        [sys.executable, script, "kills", "--kills=4", "--on-dask=0"], capture_output=True, text=True
+    )
+    assert done.returncode == 0 and "4 kills, and 0 faults" in done.stdout, done.stdout + done.stderr
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs a limit on the size of files")
+@pytest.mark.parametrize("name", ["o.zarr", "o.n5/v"])
+def test_a_store_whose_metadata_find_no_room_fails_with_a_message(name):
+    import resource
+
+    store = Path(name.split("/")[0]).resolve()
+    before, create = resource.getrlimit(resource.RLIMIT_FSIZE), Store.open
+
+    def without_room(*args, **spec):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (0, before[1]))
+        try:
+            return create(*args, **spec)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, before)
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(volnet.VolnetError, match="Could not write"):
+        patch.setattr(Store, "open", without_room)
+        volnet.convert("in.npy", name)
+    assert not store.exists()

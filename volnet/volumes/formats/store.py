@@ -142,7 +142,7 @@ class Store:
     def open(self, driver: str, **spec: Any) -> Any:
         try:
             opening = tensorstore().open({"driver": driver, "kvstore": self.spec, **spec}, context=context())
-            return opening.result()
+            return wait(opening, f"write {self.location}") if spec.get("create") else opening.result()
         except ValueError as error:
             if codec := re.search('"[^"]+"(?= is not registered)|filters(?= are not supported)', str(error)):
                 raise InputError(
