@@ -1,10 +1,12 @@
 """Accuracy on dense tissue: `volnet train` with no spec, for several seeds, scored on labels it never saw.
 
-    python benchmarks/accuracy.py FOLDER [--sets fib25 snemi3d] [--seeds 0 1 2] [--minutes 15 | --steps N]
+    python benchmarks/accuracy.py FOLDER [--sets NAME ...] [--seeds 0 1 2] [--minutes 15 | --steps N]
         [--set KEY=VALUE] [--variant NAME KEY=VALUE ...] [--cut NAME OPTION=VALUE ...] [--test]
 
 Each run trains on a part of a training volume, of which `train` holds out its own validation data, and is
 scored on the rest. With --test, which is for final figures only, it trains on all and is scored on `test`.
+
+The sets are fib25, snemi3d, and snemi3d-sparse, which has five evenly spaced sections with ids of their own.
 
 A variant is another way to train, by overrides of the planned spec. A cut is another way to segment the
 same prediction, by options of `volnet.evaluate`:
@@ -24,12 +26,13 @@ import logging
 import subprocess
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import yaml
+from skimage import measure as regions
 
 import volnet
 from volnet.metrics.scores import count_overlap, score
@@ -55,6 +58,8 @@ class Part:
 class Task:
     train: Part
     scored: Mapping[str, Part]
+    sections: int | None = None
+    """How many keep their labels."""
 
 
 FIB25, SNEMI3D = "fib25.h5:/train", "snemi3d.h5:/train"
@@ -68,6 +73,8 @@ HELD_OUT = {
     ),
 }
 TEST = {name: Task(Part(f"{name}.h5:/train"), {"test": Part(f"{name}.h5:/test")}) for name in HELD_OUT}
+for tasks in (HELD_OUT, TEST):
+    tasks["snemi3d-sparse"] = replace(tasks["snemi3d"], sections=5)
 
 
 def run_volnet(run: Path, *arguments: object) -> None:
@@ -76,12 +83,24 @@ def run_volnet(run: Path, *arguments: object) -> None:
             sys.exit(f"volnet {arguments[0]} failed. See {log.name}")
 
 
+def write_sections(labels: str, count: int, output: Path) -> None:
+    dense = volnet.read_volume(labels)
+    sparse = np.zeros_like(dense)
+    for z in (2 * np.arange(count) + 1) * len(dense) // (2 * count):
+        sparse[z] = regions.label(dense[z], connectivity=1)
+    volnet.write_volume(output, sparse)
+
+
 def predictions(
     task: Task, run: Path, training: Sequence[object], options: argparse.Namespace
 ) -> Iterator[tuple[str, Path]]:
     """Train and predict what is not there yet. Both commands resume, and refuse the outputs of another."""
     run.mkdir(parents=True, exist_ok=True)
     raw, labels = (task.train.volume(options.data, dataset) for dataset in ("raw", "labels"))
+    if task.sections:
+        if not (painted := run / "sections.h5").exists():
+            write_sections(labels, task.sections, painted)
+        labels = str(painted)
     threads = ["--threads", options.threads] if options.threads else []
     data = "--raw", raw, "--labels", labels, "--region", task.train.region
     run_volnet(run, "train", *data, *training, *threads, "--out", run / "model")
