@@ -14,7 +14,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -34,10 +34,12 @@ from volnet.segmentation.dropping import KEEP_ALL, DropOptions, only
 from volnet.segmentation.joining import Records
 from volnet.segmentation.outputs import labels_info
 from volnet.segmentation.regions import FRAGMENTS
-from volnet.segmentation.sharded.pipeline import InCells
 from volnet.segmentation.source import Source
 from volnet.segmentation.whole_graph import InOneTask
 from volnet.volumes import View, Volume
+
+if TYPE_CHECKING:
+    from volnet.segmentation.sharded.pipeline import InCells
 
 Key = float | str
 """That of an output: its threshold, or "fragments"."""
@@ -85,8 +87,12 @@ class Segmentation:
         return [replace(stage, cost=lambda cost=cost: cost) for stage, cost in costed]  # type: ignore[misc]
 
     @functools.cached_property
-    def _merged(self) -> InOneTask | InCells:
-        return InCells(self, self.tree) if self.tree else InOneTask(self)
+    def _merged(self) -> "InOneTask | InCells":
+        if not self.tree:
+            return InOneTask(self)
+        from volnet.segmentation.sharded.pipeline import InCells  # which a small job need not load
+
+        return InCells(self, self.tree)
 
     @property
     def levels(self) -> dict[float, list[float]]:
