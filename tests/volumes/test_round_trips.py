@@ -87,7 +87,7 @@ def test_a_flat_file_is_indexed_like_an_array(data):
     flat = FlatArray(Path("flat"), shape, array.dtype, 4, "r+")
     written, read = data.draw(boxes_in(shape)), data.draw(boxes_in(shape))
     array[written.slices] += 7
-    flat.write(written.slices, array[written.slices])
+    flat.write(written.slices, array[written.slices], alone=data.draw(st.booleans()))
     np.testing.assert_array_equal(flat.read(read.slices), array[read.slices])
     flat.close()
     assert Path("flat").read_bytes() == b"head" + array.tobytes()

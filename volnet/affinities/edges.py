@@ -190,6 +190,11 @@ def is_binary(parts: Iterable[np.ndarray], name: str) -> bool:
 def probabilities(array: np.ndarray, layout: Layout, name: str, origin: Triple = (0, 0, 0)) -> np.ndarray:
     """The checked channels of an array, with 1 meaning one object. The array is not changed."""
     binary = is_binary([array[..., -1, :], array], name) if layout.binary is None else layout.binary
+    if layout.binary and array.max() > 1:  # a large volume is judged by a part of it
+        raise InputError(
+            f"{name} holds only 0 and 1 in most of it, but {array.max()} in the block at "
+            f"{format_position(origin)}. Store it on one scale, as floats from 0 to 1."
+        )
     values = check_values(array > 0 if binary else array, name, origin)
     return (full_scale(values) - values if layout.inverted else values).reshape(-1, *values.shape[-3:])
 

@@ -53,6 +53,7 @@ class VolumeOutput(StagedOutput):
         self.info, self.format = info, output_format(name)
         target, volumes = parse_name(name), volumes_of(recipe)
         writer = self.format.writer(target, options)
+        writer.is_alone = not cluster.workers  # other machines leave their blocks to be gathered
         self._inputs = [*inputs_of(volumes), *inputs_named(protected, name)]
         refuse_inputs(target, self.format, writer.replaced(), self._inputs)
         if self.format.is_store and options.scratch and is_within(Path(options.scratch), writer.path):

@@ -20,7 +20,8 @@ from volnet.geometry import Box, Triple
 from volnet.kernels import graph as kernels
 from volnet.segmentation.background import USUAL_BACKGROUND, shows_background
 from volnet.segmentation.methods.base import Method
-from volnet.volumes import Volume, crop, pieces, samples
+from volnet.volumes import Volume, crop
+from volnet.volumes.cutting import read_until_shown
 
 
 @dataclass(frozen=True)
@@ -79,13 +80,12 @@ class Source:
     def surveyed(self, *, thorough: bool = True) -> "Source":
         """With what samples of the volume say, so that every block is read alike.
 
-        Where they hold no byte above 1, a `thorough` survey reads on until it finds one.
+        Where they hold no byte above 1, a `thorough` survey reads on until it finds one, or has seen enough.
         """
         if self.layout is None:
             return self
         first, info, level = self.first, self.first.info, self.method.background
-        cuttings = (samples, pieces) if thorough or info.dtype.itemsize > 1 else (samples,)
-        parts = (first.read(box) for cutting in cuttings for box in cutting(info))
+        parts = read_until_shown(first, thorough=thorough or info.dtype.itemsize > 1)
         is_unknown = self.layout.binary is not False and not self.in_memory
         binary = is_unknown and info.dtype.kind == "u" and is_binary(parts, first.name)
         if level is None and not self.fragments:

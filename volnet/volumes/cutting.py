@@ -17,6 +17,7 @@ _WHOLE = 1 << 20  # a box of so many voxels is its own sample
 _BLOCKS, _TRIES = 3, 24
 _DECODED = 1 << 26  # the voxels that reading may decode, counted in whole chunks
 _SEARCHED = 1 << 29
+SHOWN_VOXELS = 1 << 30
 
 
 def default_chunks(info: VolumeInfo) -> Triple:
@@ -84,6 +85,16 @@ def samples(info: VolumeInfo, count: int = 5, voxels: int = 1 << 18) -> list[Box
 def read_samples(volume: Volume | Writer, **size: int) -> list[np.ndarray]:
     """The voxels of the `samples` of a volume, or of an output that is being written."""
     return [volume.read(box) for box in samples(volume.info, **size)]
+
+
+def read_until_shown(volume: Volume, *, thorough: bool) -> Iterator[np.ndarray]:
+    """The samples, and if `thorough` then shuffled pieces, until enough of them hold more than 0."""
+    yield from map(volume.read, samples(volume.info))
+    boxes, shown = pieces(volume.info) if thorough else [], 0
+    for index in np.random.default_rng(0).permutation(len(boxes)):
+        yield (values := volume.read(boxes[index]))
+        if (shown := shown + boxes[index].size * bool(values.any())) >= SHOWN_VOXELS:
+            return
 
 
 def sample_blocks(volume: Volume, box: Box, *, search: bool = True) -> list[tuple[Box, np.ndarray]]:

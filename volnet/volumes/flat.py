@@ -43,7 +43,7 @@ class FlatArray:
             need = f"{format_shape(shape)} {dtype.name} voxels need {claimed} bytes"
             raise truncated(path, f"{need}, and it has {held}")
         self._file = file or io.FileIO(path, mode)
-        self.lock = threading.Lock()
+        self.lock = threading.RLock()
 
     def source(self, axes: str | None = None, **details: Any) -> Source:
         return Source(self.shape, self.dtype, self.read, axes, close=self.close, **details)
@@ -63,14 +63,21 @@ class FlatArray:
             starts = np.add.outer(starts, np.arange(size, dtype=np.int64) * stride)
         return zip(np.ravel(starts).tolist(), array.reshape(-1, *array.shape[inner:]), strict=True)
 
+    def _cheapest(self, sizes: Sequence[int], passes: int) -> int:
+        """The first axis of each call. Short rows are cheaper to take together with the gaps between them."""
+
+        def cost(inner: int) -> int:
+            call = self._span(sizes, inner) + self._call_bytes
+            return math.prod(sizes[:inner]) * call * (1 if self._is_solid(sizes, inner) else passes)
+
+        usable = (
+            k for k in range(len(sizes)) if self._is_solid(sizes, k) or self._span(sizes, k) <= SPAN_BYTES
+        )
+        return min(usable, key=cost)
+
     def read(self, index: Index) -> np.ndarray:
         array = np.empty([r.stop - r.start for r in index], self.dtype)
-        sizes = array.shape
-        # Short rows are cheaper to read together with the gaps between them.
-        inner = min(
-            (k for k in range(array.ndim) if self._is_solid(sizes, k) or self._span(sizes, k) <= SPAN_BYTES),
-            key=lambda k: math.prod(sizes[:k]) * (self._span(sizes, k) + self._call_bytes),
-        )
+        sizes, inner = array.shape, self._cheapest(array.shape, 1)
         span = None if self._is_solid(sizes, inner) else np.empty(self._span(sizes, inner), np.uint8)
         for start, piece in self._pieces(index, array, inner):
             self._transfer(start, piece if span is None else span, write=False)
@@ -78,14 +85,21 @@ class FlatArray:
                 piece[...] = np.ndarray(piece.shape, self.dtype, span, strides=self.strides[inner:])
         return array
 
-    def write(self, index: Index, array: np.ndarray) -> None:
+    def write(self, index: Index, array: np.ndarray, *, alone: bool = False) -> None:
+        """A process that writes the file `alone` may read the gaps between rows and write them back."""
         array = np.ascontiguousarray(array, self.dtype)
-        inner = next(k for k in range(array.ndim) if self._is_solid(array.shape, k))
+        sizes, solid = array.shape, next(k for k in range(array.ndim) if self._is_solid(array.shape, k))
+        inner = min(self._cheapest(sizes, 2), solid) if alone else solid
+        span = None if inner == solid else np.empty(self._span(sizes, inner), np.uint8)
         for start, piece in self._pieces(index, array, inner):
-            self._transfer(start, piece, write=True)
+            with self.lock:
+                if span is not None:
+                    self._transfer(start, span, write=False)
+                    np.ndarray(piece.shape, self.dtype, span, strides=self.strides[inner:])[...] = piece
+                self._transfer(start, piece if span is None else span, write=True)
         # This has Linux start on the disk now, so that a flush finds little left to wait for. A page that
         # holds rows of the next block too would be written twice, so only for long runs.
-        if hasattr(os, "posix_fadvise") and piece.nbytes >= EAGER_BYTES:
+        if hasattr(os, "posix_fadvise") and span is None and piece.nbytes >= EAGER_BYTES:
             length = self._span(array.shape, 0)
             first = start + piece.nbytes - length
             os.posix_fadvise(self._file.fileno(), first, length, os.POSIX_FADV_DONTNEED)

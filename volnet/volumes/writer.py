@@ -38,6 +38,7 @@ class Writer(ABC):
     dtypes: tuple[str, ...] | None = None  # narrowest first, or None for any
     accepts: tuple[str, ...] = ()  # the storage options that mean something in this format
     holds_time: bool = False
+    is_alone: bool = False  # no other process writes what is staged
     info: VolumeInfo
     chunks: Triple = (1, 1, 1)
     recipe: Stamp
@@ -186,7 +187,8 @@ class FlatWriter(Writer):
 
     def write(self, box: Box, array: np.ndarray) -> None:
         assert self.array
-        self.array.write(self._index(box), np.einsum(f"{stored_axes(self.info)}->{self.axes}", array))
+        stored = np.einsum(f"{stored_axes(self.info)}->{self.axes}", array)
+        self.array.write(self._index(box), stored, alone=self.is_alone)
 
     def read(self, box: Box) -> np.ndarray:
         assert self.array
