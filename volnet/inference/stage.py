@@ -9,6 +9,7 @@ import torch
 from volnet.errors import VolnetError
 from volnet.geometry import Box
 from volnet.inference.memory import plan_memory
+from volnet.inference.plan import block_work
 from volnet.inference.predict import Computed, Context, Predictor
 from volnet.inference.results import Result
 from volnet.inference.sources import Sources
@@ -22,6 +23,8 @@ from volnet.volumes import (
 
 Wanted = Mapping[Result, np.ndarray]
 Write = Callable[[Box, np.ndarray], None]
+
+_WORK_PER_SECOND = 5e10  # on one core, roughly
 
 
 def _compute_first(predictor: Predictor, box: Box, context: Context, engine: str, job: Job) -> Computed:
@@ -109,8 +112,16 @@ def predict_stage(
         memory = plan_memory(predictor.network, layout, predictor.outputs, plan)
         return Cost(predictor.estimate_seconds(sources.mask), memory)
 
+    seconds = len(plan.tiling) * len(layout.turns) * block_work(layout.graph, plan.patch) / _WORK_PER_SECOND
     return block_stage(
-        "predict", "Predicting", plan.tiling, read=read, write=write, compute=compute, cost=cost
+        "predict",
+        "Predicting",
+        plan.tiling,
+        read=read,
+        write=write,
+        compute=compute,
+        cost=cost,
+        seconds=seconds,
     )
 
 

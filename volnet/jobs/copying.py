@@ -15,6 +15,7 @@ from volnet.jobs.runner import run_job
 from volnet.jobs.stages import Cost, Stage, block_stage
 from volnet.jobs.stores import InFiles
 from volnet.jobs.tiling import Tiling
+from volnet.jobs.trimming import trimming
 from volnet.jobs.volume_output import VolumeOutput, fit_files
 from volnet.progress import Progress, silent
 from volnet.volumes import AS_USUAL, ArrayVolume, Name, ReadOptions, Volume, WriteOptions
@@ -67,9 +68,9 @@ def open_copy(
             output.abandon()
 
     job.push(abandon_if_unfit)
-    blocks = Tiling(volume.info.box, triple(plan["block"]))
+    blocks, write = Tiling(volume.info.box, triple(plan["block"])), trimming(output.write, memory // 2)
     if "decoded" not in plan:
-        return [_stage("copy", "Converting", blocks, sampled, volume.read, output.write)]
+        return [_stage("copy", "Converting", blocks, sampled, volume.read, write)]
     decoded = Tiling(volume.info.box, triple(plan["decoded"]))
     files = InFiles(
         volume.name, volume.info, job, lambda box: map(decoded.__getitem__, decoded.touching(box))
@@ -77,7 +78,7 @@ def open_copy(
     kept = Cost(disk=volume.info.nbytes, files=len(decoded))
     return [
         _stage("unpack", "Unpacking", decoded, sampled, volume.read, files.write, kept),
-        _stage("copy", "Converting", blocks, sampled, files.read, output.write),
+        _stage("copy", "Converting", blocks, sampled, files.read, write),
     ]
 
 

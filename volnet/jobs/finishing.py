@@ -24,6 +24,7 @@ from volnet.jobs.cluster import PLAN
 from volnet.jobs.job import Job, Opener
 from volnet.jobs.stages import Stage
 from volnet.jobs.tiling import Tiling
+from volnet.jobs.trimming import trimming
 from volnet.jobs.volume_output import BLOCK_FILES, VolumeOutput
 from volnet.progress import silent
 from volnet.volumes import VolumeInfo
@@ -35,6 +36,7 @@ TASK_BYTES = 8 << 20
 FILES_OF_A_LARGE_STORE = 1024
 _FILES_PER_TASK, _MOST_TASKS = 32, 1024
 _SECONDS_PER_BYTE = 2e-9
+_SLACK_BYTES = 96 << 20
 
 
 def with_finishing(opener: Opener, job: Job) -> Sequence[Stage]:
@@ -71,7 +73,7 @@ def _guarded(output: VolumeOutput, work: Callable[[int], object]) -> Callable[[i
         with output.guard():
             work(index)
 
-    return compute
+    return trimming(compute, _SLACK_BYTES)
 
 
 def _pyramid(output: VolumeOutput, store: StoreWriter) -> Iterator[Stage]:
