@@ -62,8 +62,8 @@ def files_in(folder):
 
 
 def run(title, *words, watched=None):
-    """Print the time and each process's peak. Give what it printed, and the most bytes in `watched`."""
-    peaks, disk, start = {}, 0, time.perf_counter()
+    """Print each process's peak and CPU time. Give what it printed, and the most bytes in `watched`."""
+    peaks, seconds, disk, start = {}, {}, 0, time.perf_counter()
     with tempfile.TemporaryFile() as printed, tempfile.TemporaryFile() as notices:
         client = psutil.Popen([VOLNET, *map(str, words), "--json"], stdout=printed, stderr=notices)
         while client.poll() is None:
@@ -71,15 +71,15 @@ def run(title, *words, watched=None):
                 for process in (client, *client.children(recursive=True)):
                     status = Path(f"/proc/{process.pid}/status").read_text()
                     peaks[process.pid] = 1024 * int(re.search(r"VmHWM:\s*(\d+)", status)[1])
+                    seconds[process.pid] = sum(process.cpu_times()[:2])
                 disk = max(disk, sum(path.stat().st_size for path in files_in(watched)) if watched else 0)
             time.sleep(0.25)
         printed.seek(0), notices.seek(0)
         if client.returncode:
             sys.exit(notices.read().decode())
-        own, others = format_bytes(peaks.pop(client.pid)), format_bytes(max(peaks.values(), default=0))
-        print(
-            f"{title}: {time.perf_counter() - start:.1f} s, client {own}, largest worker {others}", flush=True
-        )
+        busiest = sorted(seconds.keys() - {client.pid}, key=seconds.get)[-2:]
+        each = [f"{format_bytes(peaks[pid])} and {seconds[pid]:.1f} s" for pid in (client.pid, *busiest)]
+        print(f"{title}: {time.perf_counter() - start:.1f} s. The client and any workers: {each}", flush=True)
         return json.load(printed), disk
 
 
