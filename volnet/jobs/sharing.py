@@ -80,7 +80,7 @@ def together(job: Job, name: str, compute: Callable[[], Any]) -> Any:
 @contextlib.contextmanager
 def sharing(job: Job | None, name: str = "") -> Iterator[None]:
     """As `together`, for a result that each process works out from the parts. None turns sharing off."""
-    token = _passes.set(job and (job, (f"{name}/{number}" for number in itertools.count())))
+    token = _passes.set((job, (f"{name}/{number}" for number in itertools.count())) if job else None)
     try:
         yield
     finally:

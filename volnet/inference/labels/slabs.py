@@ -54,7 +54,7 @@ def in_slabs(
     predicted = _by_block(slab_of_layer, plan.tiling, axis)
     for box in sample_boxes(store.info.shape):
         predicted[stack.touching(plan, box)] = 0
-    sizes = math.prod(np.ix_(*(stop - start for start, stop in edges))).ravel() * store.info.voxel_bytes
+    sizes = np.ravel(math.prod(np.ix_(*(stop - start for start, stop in edges)))) * store.info.voxel_bytes
     labelled, freed = _by_block(labelled, tiling, axis), _by_block(deleted, plan.tiling, axis)
 
     steps = []
