@@ -14,6 +14,6 @@ def test_a_volume_of_0_and_1_is_judged_by_a_part_and_a_byte_found_later_is_refus
     parts = list(cutting.read_until_shown(ArrayVolume(values), thorough=True))
     assert len(parts) == len(cutting.samples(ArrayVolume(values).info)) + 2
     values[:, 7, 4, 4] = 200
-    volnet.write_volume(tmp_path / "in.h5", values, offsets=-np.eye(3, dtype=int))
+    volnet.write_volume(tmp_path / "in.npy", values, offsets=-np.eye(3, dtype=int))
     with pytest.raises(volnet.InputError, match="only 0 and 1 in most of it, but 200"):
-        volnet.segment(tmp_path / "in.h5", tmp_path / "out.h5", block=(10, 8, 9))
+        volnet.segment(tmp_path / "in.npy", tmp_path / "out.h5", block=(10, 8, 9))

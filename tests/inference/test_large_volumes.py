@@ -91,6 +91,7 @@ def test_slabs_resume_after_the_surveyed_blocks_are_gone_and_leave_no_prediction
     assert not Path("out.zarr.partial/staged/work/blocks/0").exists()
     assert predict("out.zarr", block=block, shard="1/3", stage="predict")["next_stage"] == "graph"
     assert not list(Path().glob("out.zarr.partial/staged/work/blocks/*"))
+    assert predict("out.zarr", block=block, shard="0/3", stage="fragments")["next_stage"] == "graph"
     np.testing.assert_array_equal(predict("out.zarr", block=block), whole)
 
 

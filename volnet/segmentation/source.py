@@ -86,7 +86,8 @@ class Source:
             return self
         first, info, level = self.first, self.first.info, self.method.background
         parts = read_until_shown(first, thorough=thorough or info.dtype.itemsize > 1)
-        is_unknown = self.layout.binary is not False and not self.in_memory
+        is_predicted = "method" in info.attrs and info.dtype == np.uint8  # a trained net's bytes run to 255
+        is_unknown = self.layout.binary is not False and not (self.in_memory or is_predicted)
         binary = is_unknown and info.dtype.kind == "u" and is_binary(parts, first.name)
         if level is None and not self.fragments:
             if shows_background(self.with_survey(binary, level).affinities, self.mask, info.shape):

@@ -76,7 +76,8 @@ def in_slabs(
             ),
         ]
         steps += made if count == 1 else [_of_slab(step, slab, count, predicting.name) for step in made]
-    return steps
+    # A script may ask for the stage by its name, whatever the volume's size.
+    return steps if count == 1 else [*steps, Stage(fragments.group, fragments.title, 0)]
 
 
 def _edges(tiling: Tiling, box: Callable[[int], Box], axis: int) -> np.ndarray:
