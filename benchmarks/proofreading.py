@@ -31,9 +31,9 @@ ANSWERS = 100
 class Case:
     """A new project, and its truth. Truth 0 is ignored."""
 
-    def __init__(self, folder: Path, affinities: str, truth: str, **options: float) -> None:
+    def __init__(self, folder: Path, affinities: str, truth: str) -> None:
         shutil.rmtree(folder, ignore_errors=True)
-        volnet.proofread(folder, affinities=affinities, list=0, **options)
+        volnet.proofread(folder, affinities=affinities, list=0)
         self.project = Project(folder)
         name, _, region = truth.partition("#")
         self.fragments, self.truth = map(

@@ -2,8 +2,7 @@
 
     python benchmarks/proofreading_weights.py FOLDER --case affinities.h5 'fib25.h5:/train/labels#120:170,:,:'
 
-Each case is segmented at its threshold, and 0.1 above and below. A question's target is the share of its
-stake that the true answer removes.
+A question's target is the share of its stake that the true answer removes.
 """
 
 import argparse
@@ -61,7 +60,7 @@ def examples(case: Case) -> tuple[Examples, Examples]:
 
 
 def fit(found: list[Examples]) -> dict[str, float]:
-    """Every segmentation weighs the same."""
+    """Every case weighs the same."""
     names = list(found[0][0].features)
     values = np.concatenate([np.column_stack([each.features[name] for name in names]) for each, _ in found])
     targets = np.concatenate([shares for _, shares in found]).clip(0, 1)
@@ -86,13 +85,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("folder", type=Path, help="for a project")
     parser.add_argument("--case", nargs=2, action="append", required=True, metavar=("AFFINITIES", "TRUTH"))
-    arguments, found = parser.parse_args(), []
-    for names in arguments.case:
-        found.append(examples(case := Case(arguments.folder / "fitting", *names)))
-        record = case.project.record
-        for threshold in (record.threshold - 0.1, record.threshold + 0.1):
-            options = {"threshold": threshold, "favour_small": record.favour}
-            found.append(examples(Case(arguments.folder / "fitting", *names, **options)))
+    arguments = parser.parse_args()
+    found = [examples(Case(arguments.folder / "fitting", *names)) for names in arguments.case]
     for name, each in zip(("SPLIT", "MERGER"), zip(*found, strict=True), strict=True):
         print(name, "=", fit(list(each)))
 

@@ -12,27 +12,27 @@ from scipy.special import expit
 Features = dict[str, np.ndarray]
 
 SPLIT = {
-    "bias": 0.4,
-    "mean": 3.41,
-    "edges": -0.22,
-    "small_size": -0.58,
-    "small_surface": 0.06,
-    "small_rest": -0.44,
-    "large_size": 0.28,
-    "large_surface": 0.08,
-    "large_rest": -1.64,
+    "bias": 2.02,
+    "mean": 3.73,
+    "edges": -0.35,
+    "small_size": -0.37,
+    "small_surface": -0.15,
+    "small_rest": -0.17,
+    "large_size": 0.38,
+    "large_surface": -0.16,
+    "large_rest": -2.25,
 }
 MERGER = {
-    "bias": -5.73,
-    "mean": -2.18,
-    "edges": -0.08,
-    "small_size": -0.01,
-    "large_size": 0.12,
-    "small_part": 0.26,
-    "large_part": -0.04,
-    "own_mean": 0.68,
-    "own_edges": -0.51,
-    "own_size": 0.17,
+    "bias": -6.89,
+    "mean": -1.43,
+    "edges": 0.4,
+    "small_size": -0.07,
+    "large_size": 0.04,
+    "small_part": 0.33,
+    "large_part": 0.21,
+    "own_mean": 0.19,
+    "own_edges": -0.95,
+    "own_size": -0.17,
 }
 
 
