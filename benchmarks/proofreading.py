@@ -118,7 +118,7 @@ def learning(case: Case) -> list[tuple[float, float]]:
     for answered_left in (True, False):
         case.restart()
         while len(project.answers) < ANSWERS:
-            asked = (each for count in (8, 10**3, 10**6) for each in project.questions(count))
+            asked = (each for count in 8 ** np.arange(1, 8) for each in project.questions(count))
             a, b, *_ = next(each for each in asked if (each.position[2] < middle) == answered_left)
             project.answer(a, b, case.same(a, b))
         half = np.s_[..., middle:] if answered_left else np.s_[..., :middle]
