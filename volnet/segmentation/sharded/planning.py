@@ -29,7 +29,7 @@ _MARGIN = 1.25
 _MOST_SWEEPS, _MOST_CHILDREN = 40, 8
 # What a part hands up, measured on FIB-25. On either side of a face, so many fragments' widths are open, and
 # so many are frozen. This share of the rest waits for long neurites.
-_OPEN_WIDTHS, _FROZEN_WIDTHS, _WAITING = 0.6, 6.0, 0.1
+_OPEN_WIDTHS, _FROZEN_WIDTHS, _WAITING = 1.1, 6.0, 0.1
 
 
 class Density(NamedTuple):
@@ -86,7 +86,7 @@ class Estimate:
     def open(self, children: Triple, parents: Triple) -> float:
         """The bytes that a parent must hold at once: the regions at its children's faces."""
         voxels = self._near_faces(children, _OPEN_WIDTHS) * self._largest(parents)
-        links = 3 * voxels * self.density.regions  # to a port on each face that a region lies at
+        links = 2 * voxels * self.density.regions  # to a port on each face that a region lies at
         return max(self._merging(voxels), links * budget.LINK_BYTES)
 
     def at_least(self, levels: list[Triple]) -> int:
