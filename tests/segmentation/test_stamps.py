@@ -50,13 +50,13 @@ def test_small_objects_stay_apart_across_faint_membranes():
 
 def test_a_fragment_for_each_voxel_is_refused_before_any_block(cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    truth = cells((20, 40, 50))
+    truth = cells((30, 50, 50))
     write_volume("a.h5", affinities_from_labels(truth))
     write_volume("f.h5", np.arange(1, truth.size + 1, dtype=np.uint32).reshape(truth.shape))
     command = "segment", "a.h5", "l.h5", "--fragments", "f.h5", "--memory"
     with monkeypatch.context() as patched:
         patched.delattr(cuts, "make_record")
-        said = cli(*command, "5M", code=2).stderr
+        said = cli(*command, "20M", code=2).stderr
     assert "largest part of the graph" in said
     cli(*command, said.split("Give --memory ")[1].split()[0])
     assert evaluate(read_volume("l.h5"), truth)["voi"] < 0.01

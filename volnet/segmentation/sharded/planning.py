@@ -15,6 +15,7 @@ from volnet.errors import InputError
 from volnet.geometry import Triple, triple
 from volnet.jobs.job import Job
 from volnet.jobs.tiling import Tiling
+from volnet.kernels.graph.pairs import COUNT, TOTAL
 from volnet.segmentation import budget
 from volnet.segmentation.budget import MemoryLimit
 from volnet.segmentation.cuts import labellings
@@ -33,10 +34,11 @@ _OPEN_WIDTHS, _FROZEN_WIDTHS, _WAITING = 1.1, 6.0, 0.1
 
 
 class Density(NamedTuple):
-    """The regions and contacts for each voxel."""
+    """The regions and contacts for each voxel, and the share of the contacts whose mean is exactly 1."""
 
     regions: float
     contacts: float
+    saturated: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -56,7 +58,7 @@ class Estimate:
         voxels = self.tiling.box.size
         narrow = voxels < 2**32  # about where the edges of all contacts outgrow 32 bits
         each = budget.contact_bytes(self.source.method, narrow=narrow, saved=saved)
-        (regions, contacts), pieces = np.multiply(self.density, voxels), self._pieces(voxels)
+        (regions, contacts), pieces = np.multiply(self.density[:2], voxels), self._pieces(voxels)
         return max(budget.graph_bytes(regions, pieces, contacts, each), int(pieces * budget.PIECE_BYTES))
 
     def _merging(self, voxels: float) -> float:
@@ -87,7 +89,9 @@ class Estimate:
         """The bytes that a parent must hold at once: the regions at its children's faces."""
         voxels = self._near_faces(children, _OPEN_WIDTHS) * self._largest(parents)
         links = 2 * voxels * self.density.regions  # to a port on each face that a region lies at
-        return max(self._merging(voxels), links * budget.LINK_BYTES)
+        # No sweep stops among equal scores. Where most contacts tie, they join whole objects to the faces.
+        tied = self._largest(parents) * max(2 * self.density.saturated - 1, 0)
+        return max(self._merging(min(voxels + 2 * tied, self._largest(parents))), links * budget.LINK_BYTES)
 
     def at_least(self, levels: list[Triple]) -> int:
         """The memory below which the tree cannot work."""
@@ -114,7 +118,9 @@ def _sampled(source: Source, thresholds: Sequence[float]) -> list[Density]:
             record = make_record(part, Tiling(part.box, box.shape), 0, part.read(part.box), level)
             counts = len(record["sizes"]) - 1, len(record.get("contacts_0", ()))
             regions, contacts = np.divide(counts, box.size)
-            found.append(Density(regions, contacts if source.layout else _contacts(regions)))
+            edges, total = (record.get(f"contacts_{column}", np.zeros(0)) for column in (COUNT, TOTAL))
+            saturated = np.count_nonzero(total == 255.0 * edges) / max(len(edges), 1)
+            found.append(Density(regions, contacts if source.layout else _contacts(regions), saturated))
     return found
 
 
@@ -138,6 +144,7 @@ def _levels(estimate: Estimate, memory: int, workers: int) -> list[Triple]:
             len(halvings) < 2
             or math.prod(levels[-1]) > _MOST_CHILDREN * math.prod(halvings[-1])
             or estimate.handed_up(levels[-1], halvings[-1]) > most
+            or _MARGIN * estimate.open(levels[-1], halvings[-1]) > memory
         ):
             levels.append(parents)
     return levels
@@ -196,8 +203,8 @@ def plan_graph(
     if fits and not file and len(_levels(high, 2**62, job.workers)) == 1:
         return None
     levels = _levels(high, usable, job.workers)
-    if may_refuse:
-        MemoryLimit(memory).require(mean.at_least(levels), "largest part of the graph")
+    if may_refuse and not (limit := MemoryLimit(memory)).holds(needed := mean.at_least(levels)):
+        limit.require(int(_MARGIN * needed), "largest part of the graph")  # more memory makes another tree
     handed = max((high.handed_up(*each) for each in itertools.pairwise(levels)), default=0)
     all_fits = not handed or _MARGIN * high.in_cell(levels[-1]) <= usable
     sweeps = 1 if all_fits else min(math.ceil(2 * handed / usable) + 1, _MOST_SWEEPS)
