@@ -7,6 +7,7 @@ import argparse
 import contextlib
 import itertools
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -21,6 +22,7 @@ import volnet
 sys.path.insert(0, str(Path(__file__).parents[1] / "benchmarks"))
 from cluster import INFER, SEGMENT, check, make_small_jobs
 
+IN_STEPS = (*SEGMENT, "--save-graph=out.graph")  # for which the stage "graph" has many steps
 _caught = set()
 
 
@@ -84,8 +86,9 @@ def shard(full):
 
 def steal(full):
     """One array does all stages, though one task is killed outright and one requeued."""
-    job = submit(*["--array=0-2"] * (not full), "shard.sh", *SEGMENT, "out.zarr", "--steal")
+    job = submit(*["--array=0-2"] * (not full), "shard.sh", *IN_STEPS, "out.zarr", "--steal")
     caught("out.zarr", "fragments", signal.SIGKILL)
+    assert volnet.describe("out.zarr")["stages"][1]["tasks"] > 10
     say("scontrol", "requeue", caught("out.zarr", "graph"))
     states = ended(job)
     assert states.count("COMPLETED") == len(states) - 1, states
@@ -95,9 +98,9 @@ def steal(full):
 def stages(full):
     """A requeued task is waited for. One that is cancelled while it waits fails the script."""
     os.environ |= {} if full else {"SHARDS": "2"}
-    command = ["stages.sh", *SEGMENT, "out.zarr"]
+    command = ["stages.sh", *IN_STEPS, "out.zarr"]
     job = submit(*command)
-    say("scontrol", "requeue", caught("out.zarr", "fragments"))
+    say("scontrol", "requeue", caught("out.zarr", "graph"))
     say("scontrol", "requeuehold", task := caught("out.zarr", "labels"))
     wait_for(lambda: say("squeue", "-h", "--states=PENDING"), 0.5)
     say("scancel", task)
@@ -109,7 +112,7 @@ def stages(full):
 
 def dask(full):
     """The whole job is requeued, and leaves no key behind."""
-    job = submit(*["--ntasks=2"] * (not full), "dask.sh", *SEGMENT, "out.zarr")
+    job = submit(*["--ntasks=2"] * (not full), "dask.sh", *IN_STEPS, "out.zarr")
     say("scontrol", "requeue", caught("out.zarr", "fragments"))
     assert (states := ended(job)) == ["COMPLETED"], states
     assert not list(Path().glob(".volnet-job-*"))
@@ -135,10 +138,12 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts), help=f"some of: {', '.join(parts)}")
     parser.add_argument("--full", action="store_true", help="16 tasks at once, which need about 8 GB")
+    parser.add_argument("--side", type=int, default=128, help="enough voxels to catch a task at work")
     args = parser.parse_args()
-    make_small_jobs(128)
+    make_small_jobs(args.side, [SEGMENT, *[INFER] * ("shard" in args.parts)])
     for name in args.parts:
         print(f"{name}: {parts[name](args.full)}", flush=True)
+        shutil.rmtree("out.graph", ignore_errors=True)
 
 
 if __name__ == "__main__":

@@ -48,7 +48,7 @@ def make_model(spec):
     write_model("model", Model(spec, Network(spec.graph).state_dict()))
 
 
-def make_small_jobs(side):
+def make_small_jobs(side, jobs=(INFER, SEGMENT)):
     """The inputs of INFER and SEGMENT, and what one process makes of them."""
     make_model(parse_spec(SMALL_NET))
     raw, labels = (np.tile(each, (2, 2, 2)) for each in generate_tissue((side // 2,) * 3, 0))
@@ -57,7 +57,7 @@ def make_small_jobs(side):
     volnet.write_volume(
         "affinities.zarr", 0.7 * volnet.affinities_from_labels(labels) + 0.3 * noise, chunks=32
     )
-    for job in (INFER, SEGMENT):
+    for job in jobs:
         run(*job, f"{job[0]}.npy")
 
 

@@ -52,9 +52,9 @@ class Fork:
 
     def wait(self):
         if self.code is None:
-            with self._lines:
-                self.reach(None)
+            self.reach(None)
             self.code = os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
+            self._lines.close()
             self.said = self.log.read_text()
             self.log.unlink()
         return self.code

@@ -151,7 +151,8 @@ def kill_once(trials, victim, step, chance):
 
 def kills(trials, args):
     chance, steps, hits = random.Random(args.seed), trials.steps(), collections.Counter()
-    while hits.total() + trials.faults < args.kills:
+    steps = [step for step in steps if step.startswith(args.step)]
+    while hits.total() < args.kills and trials.faults < 10:
         # Those on Dask come last, and are fewer, since each takes five times as long.
         on_dask = hits.total() >= args.kills * (1 - args.on_dask)
         victim = (ON_DASK if on_dask else ALONE)[hits.total() % 3]
@@ -216,6 +217,7 @@ def main():
     parser.add_argument("--job", choices=JOBS, default="segment")
     parser.add_argument("--kills", type=int, default=200)
     parser.add_argument("--on-dask", type=float, default=0.1, help="the share of the kills")
+    parser.add_argument("--step", default="", help="aim the kills at the steps whose names begin so")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--unshared", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()

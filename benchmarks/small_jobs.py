@@ -73,7 +73,7 @@ def predict():
     from volnet.inference.labels import slabs
 
     save_membrane_finder("model")
-    np.save("image.npy", tissue((192, 26, 28)))
+    np.save("image.npy", tissue((96, 26, 28)))
     start, options = ["predict", "model", "image.npy"], ["--engine=direct", "--threads=1", "--block=16,13,14"]
     command(*start, "labels.npy", *options, "--quiet")
     lower_limits()
@@ -81,7 +81,7 @@ def predict():
     statistics.piece_shape = lambda *args: cutting.piece_shape(*args, 40_000)
     command(*start, "warm.npy", *options, "--quiet")
     labels = f"{PLACE}/labels.h5"
-    stages = ["predict", "fragments", "graph", "labels"]
+    stages = ["predict", "graph", "labels"]  # each slab makes its own fragments
     return SmallJob([*start, labels, *options], stages, {labels: np.load("labels.npy")})
 
 

@@ -81,6 +81,12 @@ def test_a_running_shard_keeps_other_jobs_out_and_is_left_to_commit(describe):
     assert_finished("o.zarr")
 
 
+def test_a_whole_job_clears_away_the_lock_of_a_killed_shard():
+    Path(".o.zarr.volnet-turn").touch()
+    centre("o.zarr")
+    assert not list(Path().glob(".*"))
+
+
 def test_a_whole_job_keeps_shards_out():
     with paused("o.zarr", ("sum", 0)), pytest.raises(InputError, match="another job"):
         centre("o.zarr", shard="0/2")

@@ -6,10 +6,11 @@ import logging
 import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from pathlib import Path
 
 from volnet.errors import InputError
 from volnet.files.atomic import naming
-from volnet.files.locks import BusyError, exclusive, lock_beside
+from volnet.files.locks import BusyError, exclusive, is_held, lock_beside
 from volnet.files.recipe import Recipe, Stamp
 from volnet.geometry import Triple
 from volnet.jobs import writers
@@ -133,7 +134,10 @@ class StagedOutput(Output):
         return file_stamps([path]) if path in self.writer.replaced() else None  # or it holds more than this
 
     def lock(self, purpose: str = "lock", *, wait: bool = False) -> contextlib.AbstractContextManager[None]:
-        return exclusive(lock_beside(self.folder.with_suffix(""), purpose), self.target, wait=wait)
+        return exclusive(self._lock_file(purpose), self.target, wait=wait)
+
+    def _lock_file(self, purpose: str) -> Path:
+        return lock_beside(self.folder.with_suffix(""), purpose)
 
     def make_folders(self) -> bool:
         """Make the folders that it is to lie in. False says that it is finished, in a read-only one."""
@@ -172,6 +176,8 @@ class StagedOutput(Output):
                 raise BusyError(self.target, running)
             return self.status.begin()
         writers.revoke_workers(self.folder)
+        if self.cluster.shard is None and (turn := self._lock_file("turn")).exists():
+            is_held(turn)  # which clears away that of a killed shard
         partial = read_partial(self.folder)
         if partial and partial.whole and self.recipe.made(partial.stamp):
             self._use(partial)

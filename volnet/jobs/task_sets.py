@@ -41,7 +41,7 @@ class _Selection(Collection[int]):
         return self._size
 
     def __contains__(self, index: object) -> bool:
-        return index in iter(self)
+        return any(index == each for each in self)
 
     def __iter__(self) -> Iterator[int]:
         return itertools.compress(self._numbers, self._chosen)
