@@ -1,5 +1,6 @@
 """2D ids on a few sections train a net that finds 3D objects."""
 
+import dataclasses
 import json
 import signal
 
@@ -12,12 +13,15 @@ from scipy import ndimage
 import volnet
 from volnet.errors import Interrupted
 from volnet.geometry import Box
-from volnet.network.model import read_model
+from volnet.network.model import read_extra, read_model
+from volnet.progress import silent
 from volnet.segmentation.methods.agglomerate import Agglomerate
 from volnet.spec.load import load_spec
 from volnet.targets.codes import UNKNOWN
 from volnet.targets.objects import ObjectTarget
+from volnet.training.data.model_labels import pack_labels
 from volnet.training.data.unpainted import find_unpainted
+from volnet.training.dataset import open_dataset
 from volnet.training.sparse import labelling
 from volnet.training.sparse.detection import section_step
 from volnet.training.sparse.linking import overlap_scores
@@ -241,11 +245,33 @@ def test_a_users_files_are_not_replaced(sparse_spec, train, tmp_path):
             train(sparse_spec(), name[0], overwrite=True)
 
 
-def test_workers_learn_the_same_model_labels(sparse_spec, train, tmp_path):
+def test_a_refused_run_does_not_block_the_advised_one(sparse_spec, write_spec, train):
+    spec = write_spec(raw=LIGHT, labels=paint(NUCLEI * (NUCLEI % 3 == 1)), source={"sparse": True})
+    with pytest.raises(volnet.InputError, match="--zero background"):
+        train(spec, steps=1)
+    assert train(spec, steps=1, zero="background")["model_labelled"]
+
+
+def test_dense_stacks_beside_sparse_ones_keep_their_labels(save, sparse_spec):
+    save(EM, paint(CELLS))
+    np.save("dense.npy", CELLS)
+    both = {"raw": ["raw.npy"] * 2, "labels": ["dense.npy", "labels.npy"]}
+    volnet.train(**PLANNED | both, out="run", steps=1, overrides=["train.patch=8", "data.holdout=0"])
+    model = read_model("run")
+    assert [source.sparse for source in model.spec.data.train] == [False, True]
+    with open_dataset(model.spec) as dataset:
+        labelled = dataclasses.replace(dataset, model_labels=read_extra("run", "model_labels.h5"))
+        dense, linked = (stack.read_codes("output", stack.box) for stack in labelled.load(silent).stacks)
+    np.testing.assert_array_equal(dense, CELLS)
+    np.testing.assert_array_equal(linked, volnet.read_volume("run/model_labels.h5:/1"))
+
+
+def test_every_worker_learns_the_model_labels(sparse_spec, train, read_log, monkeypatch):
+    ids = ArrayVolume(CELLS[2:, :30, 5:40])
+    labels = pack_labels({0: (ids.info.box.shift((2, 0, 5)), ids.array, ids.info)})
+    monkeypatch.setattr("volnet.training.job.label_stacks", lambda *_: labels)
     spec = sparse_spec(network={"unet": {"widths": [4], "convs": 1, "padding": "same", "norm": "none"}})
-    train(spec, workers=2)
-    checked = volnet.read_volume(tmp_path / "run/model_labels.h5:/0")
-    assert (
-        checked.shape == (24, 32, 40)
-        and json.loads((tmp_path / "run/training.json").read_text())["workers"] == 2
-    )
+    train(spec, "two", workers=2)
+    train(spec, "one", overrides=["train.batch=2"])
+    two, one = ([entry["loss"] for entry in read_log(name)] for name in ("two", "one"))
+    assert two == pytest.approx(one, rel=1e-4)

@@ -81,7 +81,7 @@ class RunOutput(ModelOutput):
                 stamp = self._stamp(replacement) if is_model(replacement) else _waiting_stamp(replacement)
                 return Partial(stamp or FOREIGN, replaces=self.signature())
         if not is_model(self.folder) and (stamp := _waiting_stamp(self.folder)):
-            return Partial(stamp, begun=True)
+            return Partial(stamp, begun=is_model(self.folder / TEACHER))
         return None
 
     def _stamp(self, folder: Path) -> Stamp | None:
