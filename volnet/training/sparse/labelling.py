@@ -138,7 +138,7 @@ def _tissue(
     _with_painted(values[1:], codes, AffinityTarget(offsets=DEFAULT_OFFSETS[1:]))
     if all(turn.order[0] == 0 for turn in turns):
         values[0] = affinities_along_z(values[1:], method)
-    zeros = np.count_nonzero(codes == 0) / max(np.count_nonzero(codes >= 0), 1)
+    zeros = int(np.count_nonzero(codes == 0)) / max(int(np.count_nonzero(codes >= 0)), 1)
     return segment_tissue(values, method, zeros)
 
 
