@@ -13,6 +13,7 @@ from onnx_samples import perturbed, save_module
 from volnet.cli.main import volnet as group
 
 import volnet
+from volnet.proofreading.project import Project
 from volnet.spec.load import parse_spec
 from volnet.spec.schema import SpecFile
 from volnet.synthetic import generate_tissue
@@ -120,6 +121,15 @@ def add_znn_files(shared):
     )
 
 
+def stand_in_for_the_page(words, cli):
+    """Start the project, answer a question, and check a segment."""
+    cli(*words, "--list", "0")
+    project = Project(Path(words[1]))
+    for question in project.questions():
+        project.answer(question.a, question.b, True)
+    project.check(int(project.sizes.argmax()))
+
+
 def run_examples(text, cli, request):
     """Run a page's blocks of code in order, in a folder of their own."""
     tmp_path, monkeypatch = map(request.getfixturevalue, ("tmp_path", "monkeypatch"))
@@ -147,3 +157,5 @@ def run_examples(text, cli, request):
                 flags = check_usage(words)
                 if can_run(words):
                     cli(*scaled_down(words, flags))
+                elif words[0] == "proofread":
+                    stand_in_for_the_page(words, cli)

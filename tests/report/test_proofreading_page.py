@@ -241,6 +241,7 @@ def test_a_stale_tab_answers_the_question_that_it_shows(folder):
         one, two = ask(address, "next"), ask(address, "next")
         assert ask(address, "poll", two) == {}
         following = ask(address, "same", one)
+        assert following["mended"] == [one["sides"][0]["segment"] != one["sides"][1]["segment"]]
         assert fragments_of(following) != (pair := fragments_of(two))
         assert "Look again" in ask(address, "undo", two)["result"] and rows(folder) == [(*pair, 1)]
         assert fragments_of(ask(address, "poll", two)) == pair
@@ -301,6 +302,11 @@ def test_the_image_and_the_colours_lie_on_the_fragments_of_a_region(folder):
     assert np.corrcoef(np.frombuffer(image, np.uint8), ramp[1:5, 4:12, 11:40].ravel())[0, 1] > 0.999
     colours = np.frombuffer(gzip.decompress(colours), np.uint16)
     assert (colours[:15] == 1).all() and (colours[15:23] > 3).all() and (colours[23:] == 2).all()
+
+
+def test_an_image_that_cannot_be_placed_is_refused(folder, cli):
+    volnet.write_volume(other := folder.with_name("other.npy"), np.zeros((3, 4, 5), np.uint8))
+    assert "the image that --raw names" in cli("proofread", folder, "--raw", other, code=2).stderr
 
 
 def test_a_cached_volume_reads_as_the_volume():

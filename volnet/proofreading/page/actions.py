@@ -20,7 +20,7 @@ from volnet.proofreading.project import Project
 ORANGE, BLUE, CHECKED = 1, 2, 3
 """The colours in `page.js`. Any other segment has a higher one."""
 _KEPT_COLOURINGS = 16
-_LISTED_CONTRADICTIONS = 50
+_LISTED_CONTRADICTIONS, _RECENT_ANSWERS = 50, 20
 _PICK_REACH = 3  # voxels between a surface in 3D and its segment
 _CHANGED = "Another tab or program has changed the project."
 
@@ -63,12 +63,15 @@ class Actions:
         self.project, self.voxels = project, voxels
         self.colourings: dict[int, Colouring] = {}
         self.ahead = [each.position for each in project.questions(1)]
-        self._lock, self._numbers, self._closed = threading.Lock(), itertools.count(1), False
+        self._mended: dict[
+            tuple[int, int], bool
+        ] = {}  # whether the answer to a question changed its segments
+        self._lock, self._numbers, self.closed = threading.Lock(), itertools.count(1), False
 
     def close(self) -> None:
         """Wait for an answer that is being written, and take no more."""
         with self._lock:
-            self._closed = True
+            self.closed = True
 
     def layout(self) -> dict[str, Any]:
         info = self.voxels.fragments.info
@@ -85,7 +88,7 @@ class Actions:
     def take(self, request: Request) -> dict[str, Any]:
         """The tab's new state, or nothing if that stays. A change is on the disk by then."""
         with self._lock:
-            if self._closed:
+            if self.closed:
                 raise InputError("volnet is stopping.")
             self.project.refresh()
             shown, action = request.shown, request.action
@@ -121,7 +124,8 @@ class Actions:
             raise InputError("That needs two sides. Double-click two points, or press Esc for a question.")
         project, (a, b) = self.project, (each.fragment for each in shown.picks)
         project.members(a), project.members(b)  # these refuse what is no fragment
-        first, second = project.segments[[a, b]]
+        first, second = project.segments[[a, b]].tolist()
+        joined = first == second != 0
         if action == "skip":
             project.skip(a, b)
             result = "Skipped."
@@ -133,7 +137,9 @@ class Actions:
                 ("same", False): f"Saved: joined {first} and {second} into segment {now[0]}.",
                 ("different", True): f"Saved: parted segment {first} into {now[0]} and {now[1]}.",
                 ("different", False): f"Saved: segments {first} and {second} stay apart.",
-            }[action, bool(first == second != 0)]
+            }[action, joined]
+            if shown.asked:
+                self._mended[a, b] = (action == "same") != joined
         if shown.asked:
             return self._next(result)
         return self._show(shown.picks[: 1 if action == "same" else 2], result)
@@ -150,6 +156,7 @@ class Actions:
         if not (undone := self.project.undo()):
             return self._show(shown.picks, "There is nothing to undo.", shown.asked)
         kind, a, b = undone
+        self._mended.pop((a, b), None)
         if a == b:
             picks = [Pick(fragment=a, point=self.project.position(a))]
         else:
@@ -200,5 +207,6 @@ class Actions:
                 for segment, side in zip(segments[ends].tolist(), sides, strict=True)
             ],
             "progress": project.progress(),
+            "mended": list(self._mended.values())[-_RECENT_ANSWERS:],
             "contradictions": project.contradictions[-_LISTED_CONTRADICTIONS:],
         }

@@ -35,6 +35,11 @@ class _Handler(web.RequestHandler):
     def on_connection_close(self) -> None:
         self.wanted = False
 
+    def log_exception(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        """Tornado's own log is not shown."""
+        if not isinstance(error, web.HTTPError) and not self.actions.closed:
+            log.error("The page's request failed.", exc_info=error)
+
     def colouring(self, number: str) -> Colouring:
         if (found := self.actions.colourings.get(int(number))) is None:
             raise web.HTTPError(404)
@@ -112,7 +117,11 @@ class _Surfaces(_Handler):
             self.write(await self.computed(surface.near))
         elif self.wanted:
             self.write(
-                await self.computed(surface.far, self.actions.project.graph.contacts, lambda: self.wanted)
+                await self.computed(
+                    surface.far,
+                    self.actions.project.graph.contacts,
+                    lambda: self.wanted and not self.actions.closed,
+                )
             )
 
 

@@ -9,11 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from volnet.errors import InputError
 from volnet.geometry import Box, Spacing, Triple, triple
 from volnet.jobs.tiling import Tiling
 from volnet.proofreading.project import Project
 from volnet.report.layers import Layer, make_layer
-from volnet.volumes import View, Volume, open_volume
+from volnet.volumes import View, Volume, align, open_volume
 
 FIELD = 200
 """The finest voxels across a section, until the user zooms."""
@@ -81,10 +82,15 @@ class Voxels:
 @contextlib.contextmanager
 def open_voxels(project: Project) -> Iterator[Voxels]:
     """The affinities stand in for an image that the project does not name."""
-    name, kind = (project.raw, "image") if project.raw else (project.affinities, None)
     reading = project.reading.secondary() if project.raw else project.reading
-    with open_volume(project.fragments) as stored, open_volume(name, reading) as opened:
-        info, layer = stored.info, make_layer(stored, opened, kind)
+    with contextlib.ExitStack() as closer:
+        stored = closer.enter_context(open_volume(project.fragments))
+        try:
+            opened = closer.enter_context(open_volume(project.raw or project.affinities, reading))
+            align(stored, opened, resample=True)  # answers given on a misplaced image would be wrong
+        except InputError as error:
+            raise InputError(f"{error} The page shows the image that --raw names.") from None
+        info, layer = stored.info, make_layer(stored, opened, "image" if project.raw else None)
         size, block = info.voxel_size or (1.0, 1.0, 1.0), info.chunks or _BLOCK
         image = View(opened, info.replace(dtype=np.uint8), functools.partial(_grey, layer))
         stride = triple(max(round(2 * min(size) / each), 1) for each in size)

@@ -107,8 +107,7 @@ function wording([first, second]) {
     return {
       mode: "Your pick",
       question: `Segment ${first.segment}`,
-      hint: "Double-click another segment to join it, or a second point in this one to part it. " +
-        "If it is whole and has no merger, mark it as checked: training learns from those.",
+      hint: "Double-click another segment to join it, or this one again to part it. If it is right, check it.",
       check: first.checked ? "No longer checked" : "Mark as checked",
     };
   }
@@ -123,7 +122,7 @@ function wording([first, second]) {
   };
 }
 
-function fillPanel({ sides, result, progress, contradictions }) {
+function fillPanel({ sides, result, progress, mended, contradictions }) {
   const words = wording(sides);
   for (const id of ["mode", "question", "hint"]) $(`#${id}`).textContent = words[id];
   for (const id of ["same", "different", "skip", "check"]) {
@@ -141,12 +140,12 @@ function fillPanel({ sides, result, progress, contradictions }) {
   $("#contradictions summary").textContent = `Contradictions: ${progress.contradictions}. The later answer counts.`;
   $("#contradictions ul").replaceChildren(...contradictions.reverse().map((text) => element("li", text)));
   const rows = {
-    Answers: `${count(progress.answers)}, and ${count(progress.skipped)} skipped`,
+    Answers: `${count(progress.answers)} given, ${count(progress.skipped)} skipped`,
     Changes: `${count(progress.joins)} joined, ${count(progress.cuts)} parted`,
     Checked: `${count(progress.checked)} of ${count(progress.segments)} segments, ` +
       `${(100 * progress.checked_share).toFixed(1)}% of the volume`,
-    "Left to gain": `about ${progress.expected_error.toFixed(2)} of VOI`,
   };
+  if (mended.length) rows.Lately = `${mended.filter(Boolean).length} of ${mended.length} questions found an error`;
   $("#progress").replaceChildren(...Object.entries(rows).flatMap(([key, text]) => [element("dt", key), element("dd", text)]));
 }
 
@@ -197,7 +196,9 @@ async function poll() {
 
 function onKey(event) {
   if (event.ctrlKey || event.metaKey || event.altKey || event.target.closest("input, textarea, select")) return;
-  const key = event.key.toLowerCase(), down = event.type === "keydown";
+  // On a keyboard without Latin letters, the key's place counts.
+  const key = (/^[ -~]+$/.test(event.key) ? event.key : event.code.replace("Key", "")).toLowerCase();
+  const down = event.type === "keydown";
   const button = [...document.querySelectorAll("button")].find((each) => each.dataset.key === key);
   if (!button && !["a", "t", "x", "n"].includes(key)) return; // x and n would clear the sides and add a layer
   event.stopPropagation();
