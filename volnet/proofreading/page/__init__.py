@@ -31,6 +31,8 @@ def serving(project: Project, port: int = 0, *, any_user: bool = False) -> Itera
 
         actions = Actions(project, closer.enter_context(open_voxels(project)))
         closer.callback(actions.close)
+        with viewer.config_state.txn() as config:
+            config.show_layer_hover_values = False  # a colour's number would pass for a segment's id
         add_routes(neuroglancer.server.global_server.app, viewer.token, actions)
         yield viewer.get_viewer_url().partition("#")[0]
 

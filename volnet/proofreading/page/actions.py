@@ -57,12 +57,11 @@ class Colouring:
 
 
 class Actions:
-    """`ahead` has the points of the questions that may come next."""
+    """One request at a time uses the project. Any thread may read the `colourings`, which never change."""
 
     def __init__(self, project: Project, voxels: Voxels) -> None:
         self.project, self.voxels = project, voxels
         self.colourings: dict[int, Colouring] = {}
-        self.ahead = [each.position for each in project.questions(1)]
         self._mended: dict[
             tuple[int, int], bool
         ] = {}  # whether the answer to a question changed its segments
@@ -72,6 +71,13 @@ class Actions:
         """Wait for an answer that is being written, and take no more."""
         with self._lock:
             self.closed = True
+
+    def read_ahead(self) -> None:
+        """Have the sections of the questions in memory that may come next."""
+        with self._lock:
+            following = self.project.questions(3)[1:]
+        for question in following:
+            self.voxels.read_ahead(question.position)
 
     def layout(self) -> dict[str, Any]:
         info = self.voxels.fragments.info
@@ -114,9 +120,8 @@ class Actions:
         return {} if shown.colouring in self.colourings else self._show(shown.picks, "", shown.asked)
 
     def _next(self, result: str = "") -> dict[str, Any]:
-        found = self.project.questions(3)
-        self.ahead = [each.position for each in found[1:]]
-        picks = [Pick(fragment=end, point=each.position) for each in found[:1] for end in (each.a, each.b)]
+        found = self.project.questions()
+        picks = [Pick(fragment=end, point=each.position) for each in found for end in (each.a, each.b)]
         return self._show(picks, result, asked=True, fly=True)
 
     def _answer(self, shown: Shown, action: str) -> dict[str, Any]:
@@ -134,9 +139,9 @@ class Actions:
             now = project.segments[[a, b]]
             result = {
                 ("same", True): f"Saved: segment {first} stays whole.",
-                ("same", False): f"Saved: joined {first} and {second} into segment {now[0]}.",
-                ("different", True): f"Saved: parted segment {first} into {now[0]} and {now[1]}.",
-                ("different", False): f"Saved: segments {first} and {second} stay apart.",
+                ("same", False): f"Saved: joined {first} and {second} as {now[0]}.",
+                ("different", True): f"Saved: parted {first} into {now[0]} and {now[1]}.",
+                ("different", False): f"Saved: {first} and {second} stay apart.",
             }[action, joined]
             if shown.asked:
                 self._mended[a, b] = (action == "same") != joined

@@ -81,8 +81,7 @@ class _Project(_Handler):
         self.finish(state)
         if state.get("fly"):
             await asyncio.sleep(2 * _SECTIONS_FIRST)
-            for point in self.actions.ahead:
-                await self.computed(self.voxels.read_ahead, point)
+            await self.computed(self.actions.read_ahead)
 
 
 class _Image(_Handler):

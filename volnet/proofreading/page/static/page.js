@@ -1,7 +1,7 @@
 // The panel, and the Neuroglancer beside it. actions.py says what each request does.
 
 const COLOURS = { 1: "#ff8a1f", 2: "#1fa2ff", 3: "#2ee66b" }; // orange, blue, checked
-const OPACITY = 0.35, OTHERS_OPACITY = 0.16;
+const OPACITY = 0.35, OTHERS_OPACITY = 0.12;
 const POLL_MS = 1000;
 // A question takes no answer before it can have been seen, so a key that bounces answers only one.
 const LEAST_SEEN_MS = 250, MOST_LOADING_MS = 5000;
@@ -35,13 +35,15 @@ let showAll = false, bare = false;
 function arrange({ name, shape, voxel_size, scale_bar, field }) {
   document.title = `${name}: volnet proofread`;
   const dimensions = Object.fromEntries([..."zyx"].map((axis, i) => [axis, [voxel_size[i], "nm"]]));
+  // Neuroglancer would copy its state into the frame's address, which fails on a layer that is half made.
+  viewer.state.changed.handlers.clear();
   viewer.state.reset();
   viewer.state.restoreState({
     dimensions,
     displayDimensions: [..."xyz"],
     position: shape.map((size) => size / 2),
     crossSectionScale: (2 * field) / Math.max(frame.innerWidth, frame.innerHeight),
-    projectionScale: 3 * field,
+    projectionScale: 2 * field,
     projectionOrientation: [-0.25, 0.25, 0.07, 0.93],
     layout: shape[0] === 1 ? "xy" : "4panel",
     crossSectionBackgroundColor: "#2a2f36",
@@ -142,8 +144,7 @@ function fillPanel({ sides, result, progress, mended, contradictions }) {
   const rows = {
     Answers: `${count(progress.answers)} given, ${count(progress.skipped)} skipped`,
     Changes: `${count(progress.joins)} joined, ${count(progress.cuts)} parted`,
-    Checked: `${count(progress.checked)} of ${count(progress.segments)} segments, ` +
-      `${(100 * progress.checked_share).toFixed(1)}% of the volume`,
+    Checked: `${count(progress.checked)} of ${count(progress.segments)} (${(100 * progress.checked_share).toFixed(1)}% of voxels)`,
   };
   if (mended.length) rows.Lately = `${mended.filter(Boolean).length} of ${mended.length} questions found an error`;
   $("#progress").replaceChildren(...Object.entries(rows).flatMap(([key, text]) => [element("dt", key), element("dd", text)]));
