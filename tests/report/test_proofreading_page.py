@@ -278,6 +278,16 @@ def test_a_click_on_a_surface_picks_its_own_side(folder):
             assert fragments_of(ask(address, "pick", both, point=[2, 5, 25], colour=colour)) == (fragment,)
 
 
+def test_the_far_surface_of_a_question_that_was_left_is_not_made(folder, monkeypatch):
+    monkeypatch.setattr("volnet.proofreading.page.surfaces._CELL", 4)
+    with serving(Project(folder)) as address:
+        state = ask(address, "next")
+        far = f"{address}colours/{state['shown']['colouring']}/surfaces/1:far"
+        assert len(DIRECT.open(far).read()) > 4
+        ask(address, "skip", state)
+        assert DIRECT.open(far).read() == bytes(4)
+
+
 def test_every_route_asks_for_the_token(folder):
     with serving(Project(folder)) as address:
         number = ask(address, "next")["shown"]["colouring"]

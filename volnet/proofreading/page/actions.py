@@ -48,16 +48,21 @@ class Request(BaseModel):
     colour: int = 0
 
 
-@dataclass(frozen=True)
+@dataclass
 class Colouring:
-    """The colour of each fragment, and the points from which the two sides' surfaces start."""
+    """The colour of each fragment, and the points from which the two sides' surfaces start.
+
+    Once its tab has `left` it, its surfaces are cut short: the browser would wait for them, and with them
+    hold the connections that the next answer needs.
+    """
 
     colours: np.ndarray
     points: list[Triple]
+    left: bool = False
 
 
 class Actions:
-    """One request at a time uses the project. Any thread may read the `colourings`, which never change."""
+    """One request at a time uses the project. Any thread may read the `colourings`."""
 
     def __init__(self, project: Project, voxels: Voxels) -> None:
         self.project, self.voxels = project, voxels
@@ -71,6 +76,11 @@ class Actions:
         """Wait for an answer that is being written, and take no more."""
         with self._lock:
             self.closed = True
+
+    def still_shows(self, colouring: Colouring) -> bool:
+        """It waits for any request that is under way, so work that keeps asking never slows an answer."""
+        with self._lock:
+            return not (self.closed or colouring.left)
 
     def read_ahead(self) -> None:
         """Have the sections of the questions in memory that may come next."""
@@ -97,21 +107,27 @@ class Actions:
             if self.closed:
                 raise InputError("volnet is stopping.")
             self.project.refresh()
-            shown, action = request.shown, request.action
-            stale = shown.revision != self.project.revision
-            if action == "next":
-                return self._next()
-            if action == "pick":
-                return self._pick(shown, request.point, request.colour)
-            if action == "poll":
-                return self._poll(shown, stale)
-            if action in ("check", "undo") and stale:
-                return self._show(shown.picks, f"{_CHANGED} Look again, and repeat the key.", shown.asked)
-            if action == "undo":
-                return self._undo(shown)
-            if action == "check":
-                return self._check(shown.picks)
-            return self._answer(shown, action)
+            before = self.colourings.get(request.shown.colouring)
+            if (state := self._take(request)) and before:
+                before.left = True
+            return state
+
+    def _take(self, request: Request) -> dict[str, Any]:
+        shown, action = request.shown, request.action
+        stale = shown.revision != self.project.revision
+        if action == "next":
+            return self._next()
+        if action == "pick":
+            return self._pick(shown, request.point, request.colour)
+        if action == "poll":
+            return self._poll(shown, stale)
+        if action in ("check", "undo") and stale:
+            return self._show(shown.picks, f"{_CHANGED} Look again, and repeat the key.", shown.asked)
+        if action == "undo":
+            return self._undo(shown)
+        if action == "check":
+            return self._check(shown.picks)
+        return self._answer(shown, action)
 
     def _poll(self, shown: Shown, stale: bool) -> dict[str, Any]:
         """It never brings another question, for which a key might already be on its way."""

@@ -22,7 +22,7 @@ from volnet.volumes import Volume
 _STATIC = str(Path(__file__).with_name("static"))
 _BOX = r"(\d{1,9})-(\d{1,9})_(\d{1,9})-(\d{1,9})_(\d{1,9})-(\d{1,9})"
 _MOST_CHUNK_VOXELS = 1 << 20
-_SECTIONS_FIRST = 0.25  # seconds for which work that can wait leaves the cores to the sections
+_SECTIONS_FIRST = 0.7  # seconds for which reading ahead leaves the cores to the sections
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)
@@ -80,7 +80,7 @@ class _Project(_Handler):
             state = {"error": str(error)}
         self.finish(state)
         if state.get("fly"):
-            await asyncio.sleep(2 * _SECTIONS_FIRST)
+            await asyncio.sleep(_SECTIONS_FIRST)
             await self.computed(self.actions.read_ahead)
 
 
@@ -97,7 +97,7 @@ class _Colours(_Handler):
         if bounds:
             await self.send_chunk(self.voxels.fragments, bounds, self.colouring(number).colours)
         else:
-            self.write(self.voxels.describe("uint16", type="segmentation", mesh="surfaces"))
+            self.write(self.voxels.describe("uint16", type="segmentation"))
 
 
 class _Surfaces(_Handler):
@@ -110,18 +110,15 @@ class _Surfaces(_Handler):
         if part == "0" or not point:
             self.write({"fragments": [f"{colour}:{each}" for each in ("near", "far") if point]})
             return
-        await asyncio.sleep(_SECTIONS_FIRST * (part == "far"))
         surface = Surface(self.voxels, colouring.colours == int(colour), point[0])
         if part == "near":
             self.write(await self.computed(surface.near))
-        elif self.wanted:
-            self.write(
-                await self.computed(
-                    surface.far,
-                    self.actions.project.graph.contacts,
-                    lambda: self.wanted and not self.actions.closed,
-                )
-            )
+            return
+
+        def wanted() -> bool:
+            return self.wanted and self.actions.still_shows(colouring)
+
+        self.write(await self.computed(surface.far, self.actions.project.graph.contacts, wanted))
 
 
 def add_routes(app: web.Application, token: str, actions: Actions) -> None:

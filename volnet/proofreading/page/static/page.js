@@ -15,6 +15,7 @@ const STOPPED = "volnet does not answer. Every answer that was shown as saved is
 const $ = (selector) => document.querySelector(selector);
 const sleep = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
 const source = (path) => `precomputed://${new URL(path, location.href)}`;
+const specification = (url) => ({ url, enableDefaultSubsources: true, subsources: new Map() });
 const element = (tag, textContent) => Object.assign(document.createElement(tag), { textContent });
 const count = (number) => number.toLocaleString("en");
 
@@ -51,6 +52,7 @@ function arrange({ name, shape, voxel_size, scale_bar, field }) {
     showSlices: false,
     showScaleBar: scale_bar,
     showDefaultAnnotations: false,
+    prefetch: false, // it would take each flight for a speed
     layers: [
       { name: "image", type: "image", source: source("image"), opacity: 1 },
       { name: "segments", type: "segmentation", segmentColors: COLOURS, hoverHighlight: false },
@@ -69,8 +71,9 @@ function tint() {
 }
 
 function draw(fly) {
-  const [colours] = layer("segments").layer.dataSources;
-  colours.spec = { ...colours.spec, url: source(`colours/${shown.colouring}`), transform: undefined };
+  const [colours, surfaces] = layer("segments").layer.dataSources;
+  if (surfaces) surfaces.spec = specification("");
+  colours.spec = specification(source(`colours/${shown.colouring}`));
   const points = shown.picks.map(({ point }) => point.map((at) => at + 0.5));
   if (fly && points.length) viewer.position.value = frame.Float32Array.from(points[0]);
   const rings = layer("points").layer.localAnnotations;
@@ -88,7 +91,10 @@ function sectionsAreLoaded() {
 async function waitUntilSeen(colouring) {
   const start = performance.now();
   while (!sectionsAreLoaded() && performance.now() - start < MOST_LOADING_MS) await sleep(10);
-  if (colouring === shown.colouring) document.body.dataset.loaded = colouring;
+  if (colouring !== shown.colouring) return;
+  // Only now, so that the sections do not wait for the meshes.
+  layer("segments").layer.addDataSource(specification(source(`colours/${colouring}/surfaces`)));
+  document.body.dataset.loaded = colouring;
   await sleep(LEAST_SEEN_MS - (performance.now() - start));
   if (colouring === shown.colouring) enable(true);
 }
