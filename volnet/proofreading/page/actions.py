@@ -33,7 +33,7 @@ class Pick(BaseModel):
 class Shown(BaseModel):
     """Up to two picks, which a question made if `asked`, as they were at a `revision` of the project."""
 
-    picks: list[Pick] = Field([], max_length=2)
+    picks: list[Pick] = Field(default=[], max_length=2)
     asked: bool = False
     revision: int = 0
     colouring: int = 0
