@@ -175,7 +175,6 @@ class Project:
             "checked_share": float(self._voxels[checked].sum() / max(self._voxels.sum(), 1)),
             "segments": int(np.count_nonzero(self._voxels[1:])),
             "contradictions": len(self._overruled),
-            "expected_error": self._ranking.total,
         }
 
     # Changes. Each is on the disk when it returns.

@@ -72,10 +72,6 @@ class Ranking:
         self.borders = np.hstack([self.borders.compress(~stale, axis=1), new])
         self._splits = np.hstack([self._splits.compress(~stale, axis=1), scores])
 
-    @property
-    def total(self) -> float:
-        return float(self._splits[1].sum())
-
     def best(self, count: int, skipped: np.ndarray, checked: np.ndarray) -> Table:
         """Without the `skipped` contacts, the `checked` segments, and segments that differ."""
         forest, contacts, done = self.forest, self.graph.contacts, self.forest.flags(checked)
