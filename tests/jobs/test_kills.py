@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from staged_job import centre
 
 import volnet
 from volnet.volumes.formats.store import Store
@@ -92,3 +93,11 @@ def test_a_store_whose_metadata_find_no_room_fails_with_a_message(name):
         patch.setattr(Store, "open", without_room)
         volnet.convert("in.npy", name)
     assert not store.exists()
+
+
+def test_metadata_that_a_kill_left_half_written_are_not_published():
+    centre("o.zarr", stage="sum")
+    Path("o.zarr.partial/store/.0123456789abcdef.volnet-draft").touch()
+    centre("o.zarr")
+    assert not list(Path("o.zarr").glob(".*"))
+    assert centre("o.zarr", writing={"overwrite": True})["finished"]

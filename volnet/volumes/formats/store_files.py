@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from volnet.files.atomic import write_json
+from volnet.files.atomic import DRAFT, write_json
 from volnet.volumes.formats import metadata_files
 from volnet.volumes.formats.store import Store, node_at
 from volnet.volumes.metadata import SHARED_ATTRS
@@ -48,8 +48,15 @@ def is_chunk_file(key: str) -> bool:
     return key.rpartition("/")[2] not in metadata_files() and not key.endswith(_LITTER)
 
 
+def delete_drafts(staged: Path) -> None:
+    """Metadata that a kill caught half written would pass for a chunk, and later for the user's file."""
+    for draft in staged.glob(f".*{DRAFT}"):
+        draft.unlink()
+
+
 def note_chunk_files(staged: Path) -> None:
     """Add their number to volnet's record, since an absent chunk reads as zeros, and nothing else tells."""
+    delete_drafts(staged)
     count = sum(map(is_chunk_file, files_under(staged)))
     for path in filter(Path.is_file, map(staged.joinpath, metadata_files())):
         metadata = json.loads(path.read_bytes())

@@ -17,7 +17,13 @@ from volnet.progress import Progress
 from volnet.volumes import VolumeInfo, VolumeName, WriteOptions
 from volnet.volumes.cutting import chunks_within, default_chunks
 from volnet.volumes.formats.store import Store, node_at, wait
-from volnet.volumes.formats.store_files import files_under, foreign, is_chunk_file, note_chunk_files
+from volnet.volumes.formats.store_files import (
+    delete_drafts,
+    files_under,
+    foreign,
+    is_chunk_file,
+    note_chunk_files,
+)
 from volnet.volumes.formats.upload import Upload
 from volnet.volumes.names import enclosing_store
 from volnet.volumes.writer import Writer
@@ -135,6 +141,7 @@ class StoreWriter(Writer):
     def finish(self, progress: Progress) -> None:
         for stale in self.staged.rglob("*.__lock"):  # chunks that a kill caught half written
             stale.unlink()
+        delete_drafts(self.staged)
 
     def publish(self, progress: Progress) -> None:
         note_chunk_files(self.staged)
