@@ -206,4 +206,8 @@ def test_all_gaps_between_single_painted_sections_are_unpainted(cli, shared, tmp
     labels[np.arange(100) % 20 != 10] = 0
     np.save(tmp_path / "l.npy", labels)
     names = f"{shared}/data/nuclei.h5:/plant_a/raw", tmp_path / "l.npy"
-    assert "95 of the 100 planes" in cli("init", *names, "--out", tmp_path / "s.yaml").stderr
+    assert "painted on a few sections" in cli("init", *names, "--out", tmp_path / "s.yaml").stderr
+    with open_dataset(load_spec(tmp_path / "s.yaml")) as dataset:
+        stack = dataset.stacks[0]
+        unknown = (stack.read_codes("output", stack.box) == UNKNOWN).all(axis=(1, 2))
+    np.testing.assert_array_equal(unknown, np.arange(100) % 20 != 10)
