@@ -200,6 +200,7 @@ def _open_job(affinities: Any, output: Name, options: SegmentOptions, job: Job) 
     outputs, graph = _open_outputs(affinities, output, options, source, job)
     if job.finished:
         return []
+    job.preload("volnet.segmentation.stages", "volnet.segmentation.sharded.pipeline")
     file = options.save_graph if graph else options.graph
     plan = job.plan(lambda: _plan(source, outputs.values(), file, options, job))
     if "background" in plan:

@@ -125,9 +125,10 @@ def _sampled(source: Source, thresholds: Sequence[float]) -> list[Density]:
 
 
 def _levels(estimate: Estimate, memory: int, workers: int) -> list[Triple]:
-    """Halve the longest side until the cells fit and each worker has one. Then skip needless levels."""
+    """Halve the longest side until the cells fit and keep the workers busy. Then skip needless levels."""
     tiling, halvings = estimate.tiling, [triple(1)]
-    wanted = min(workers, estimate.in_cell(halvings[0]) // _SMALLEST_SHARE)
+    # Cells are whole blocks, and so unequal: with one for each worker, all would wait for the largest.
+    wanted = min(2 * workers - 1, estimate.in_cell(halvings[0]) // _SMALLEST_SHARE)
     while halvings[-1] != tiling.counts and (
         _MARGIN * estimate.in_cell(halvings[-1]) > memory or math.prod(halvings[-1]) < wanted
     ):
