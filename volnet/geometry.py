@@ -103,6 +103,13 @@ class Box:
         """The least box that holds both."""
         return Box(triple(map(min, self.start, other.start)), triple(map(max, self.stop, other.stop)))
 
+    def part_around(self, middle: "Box", shape: Iterable[int]) -> "Box":
+        """A box of `shape` that is centred on `middle`, but moved and cut to lie within this one."""
+        size = triple(map(min, shape, self.shape))
+        centred = ((a + b - n) // 2 for a, b, n in zip(middle.start, middle.stop, size, strict=True))
+        last = map(operator.sub, self.stop, size)
+        return Box.of(size, map(min, map(max, centred, self.start), last))
+
     def scaled(self, ratios: Sequence[Fraction | int]) -> "Box":
         """The voxels that it touches on a grid with `ratios` times as many."""
         start, stop = (map(operator.mul, corner, ratios) for corner in (self.start, self.stop))

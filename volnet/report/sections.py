@@ -44,8 +44,7 @@ class Panel:
 
 def box_around(voxel: ArrayLike, shape: ArrayLike, within: Box) -> Box:
     """A box of `shape` with the voxel in its middle, but moved and cut to lie `within`."""
-    size = np.minimum(shape, within.shape)
-    return Box.of(size, np.clip(np.subtract(voxel, size // 2), within.start, within.stop - size))
+    return within.part_around(Box.of((1, 1, 1), np.asarray(voxel)), np.broadcast_to(shape, 3))
 
 
 def sections_through(

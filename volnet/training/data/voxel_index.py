@@ -65,7 +65,7 @@ def part_around(voxel: ArrayLike, box: Box) -> Box:
     size = np.array(box.shape)
     while size.prod() > _MOST_VOXELS:
         size[size.argmax()] = size.max() * 7 // 8
-    return Box.of(size, np.clip(np.subtract(voxel, size // 2), box.start, box.stop - size))
+    return box.part_around(Box.of((1, 1, 1), np.asarray(voxel)), size)
 
 
 def _quantile(counts: np.ndarray, share: float) -> int:

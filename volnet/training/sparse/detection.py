@@ -20,7 +20,7 @@ def painted_runs(labels: Labels, mask: Volume | None, box: Box) -> list[range]:
     if not (mask or labels.per_section) and all(has_paint(block).all() for _, block in labels.sample):
         return []
     depth = min(box.shape[0], _MOST_SECTIONS)
-    part = _around(labels.sample[0][0], (depth, *[math.isqrt(_MOST_VOXELS // depth)] * 2), box)
+    part = box.part_around(labels.sample[0][0], (depth, *[math.isqrt(_MOST_VOXELS // depth)] * 2))
     values = without(labels.values.read(part), labels.unknown)
     painted = has_paint(values if mask is None else values * (mask.read(part) != 0))
     ends = np.flatnonzero(np.diff(painted, prepend=False, append=False)).reshape(-1, 2) + part.start[0]
@@ -40,7 +40,7 @@ def section_step(image: Volume, near: Box, box: Box) -> int | None:
 
     None if its sections have nothing in common, as in a stack of separate pictures.
     """
-    part = _around(near, (_PAIRS + 1, _SIDE, _SIDE), box)
+    part = box.part_around(near, (_PAIRS + 1, _SIDE, _SIDE))
     grey = np.nan_to_num(image.read(part).reshape(-1, *part.shape).mean(axis=0, dtype=np.float32))
     grey -= grey.mean(axis=(1, 2), keepdims=True)
     grey /= grey.std(axis=(1, 2), keepdims=True).clip(1e-12)
@@ -53,8 +53,3 @@ def section_step(image: Volume, near: Box, box: Box) -> int | None:
     across, lags = correlation(grey[1:], grey[:-1]), range(1, min(_FARTHEST + 1, part.shape[2]))
     within = np.array([correlation(grey[..., lag:], grey[..., :-lag]) for lag in lags])
     return lags[np.abs(within - across).argmin()] if across > _UNRELATED * within[0] else None
-
-
-def _around(middle: Box, shape: tuple[int, ...], box: Box) -> Box:
-    size = np.minimum(shape, box.shape)
-    return Box.of(size, np.clip((np.add(middle.start, middle.stop) - size) // 2, box.start, box.stop - size))

@@ -94,7 +94,7 @@ def _choose_part(stack: Stack, index: VoxelIndex, voxels: int) -> tuple[Box, Spa
     while shape.prod() > voxels:
         longest = np.argmax((shape > 1) * shape * size)
         shape[longest] = shape[longest] * 15 // 16
-    return Box.of(shape, np.clip(middle - shape // 2, box.start, box.stop - shape)), size
+    return box.part_around(Box.of((1, 1, 1), middle), shape), size
 
 
 def _predict(

@@ -28,8 +28,7 @@ def find_misfit(image: Read, labels: Read, box: Box, near: Box, *, must_follow: 
     """
     shape = np.minimum(box.shape, (2 * near.shape[0], *[160 if near.shape[0] > 2 else 512] * 2))
     shape[0] = min(shape[0], _DEEPEST, max(_DECODED // (box.shape[1] * box.shape[2]), near.shape[0]))
-    start = np.clip((np.add(near.start, near.stop) - shape) // 2, box.start, box.stop - shape)
-    part = Box.of(shape, triple(start))
+    part = box.part_around(near, shape)
     values, ids = image(part).reshape(-1, *part.shape).mean(axis=0, dtype=np.float32), labels(part)
     outlined = min(part.shape[1:]) >= 24 and 0 < np.mean(ids[..., 1:] != ids[..., :-1]) < 0.25
     if not outlined or not np.isfinite(values).all():
