@@ -101,13 +101,23 @@ def test_validation_scores_are_those_of_the_commands(write_spec, train, tissue, 
 def test_a_lucky_threshold_beside_a_cliff_is_passed_over():
     voi = np.full(len(thresholds.THRESHOLDS), 3.0)
     voi[10], voi[22:32] = 0.8, 1.0
-    assert 0.63 < thresholds.choose_threshold({"voi": voi}, 1)[1]["threshold"] < 0.72
+    assert 0.63 < thresholds.choose_threshold({"voi": voi}, 1, 0.35)[1]["threshold"] < 0.72
 
 
-@pytest.mark.parametrize(("slope", "threshold"), [(0, 0.6), (0.1, 0.4), (40, 0.3)])
-def test_of_thresholds_that_score_about_alike_a_higher_one_is_chosen(slope, threshold):
-    voi = 1 + slope * np.abs(np.subtract(thresholds.THRESHOLDS, 0.3))
-    assert thresholds.choose_threshold({"voi": voi}, 1)[1]["threshold"] == threshold
+@pytest.mark.parametrize(
+    ("slope", "volumes", "threshold"), [(0, 1, 0.35), (0.2, 1, 0.375), (0.2, 4, 0.45), (40, 1, 0.6)]
+)
+def test_a_threshold_leaves_the_usual_one_as_far_as_the_scores_bear_out(slope, volumes, threshold):
+    voi = 1 + slope * np.abs(np.subtract(thresholds.THRESHOLDS, 0.6))
+    assert thresholds.choose_threshold({"voi": voi}, volumes, 0.35)[1]["threshold"] == threshold
+
+
+@pytest.mark.parametrize(
+    ("settings", "threshold"), [({}, 0.35), ({"balance": "none"}, 0.7), ({"loss": "zalis"}, 0.5)]
+)
+def test_without_validation_the_threshold_follows_the_loss(write_spec, train, tmp_path, settings, threshold):
+    train(write_spec(data={"holdout": 0}, train=settings))
+    assert read_model(tmp_path / "run").outputs["output"]["threshold"] == threshold
 
 
 def test_leaks_into_unpainted_tissue_count_in_validation():

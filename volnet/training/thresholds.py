@@ -21,15 +21,15 @@ from volnet.segmentation.methods.agglomerate import Agglomerate
 from volnet.targets.codes import OTHER, UNKNOWN
 from volnet.training.data.objects import painted_objects
 from volnet.training.merging import LabelledGraph
+from volnet.training.objectives.objective import Objective
 
 THRESHOLDS = tuple(step / 40 for step in range(1, 40))
 _BACKGROUNDS = tuple(step / 20 for step in range(1, 20))
 _DENSE_SCORES = ("voi", "voi_split", "voi_merge", "adapted_rand_error")
 # One merge can decide a small volume's score, so a threshold is scored with its neighbours within about this.
 _SMOOTHING = 0.05
-# A merge joins more of a large volume than of a small one, so of two close scores the higher cut is safer.
-_ABOUT_EQUAL = 1.02
-_MOST_RAISES = 4
+# Where the mean affinity best parts dense objects in 3D, after a loss with and without balance.
+_BALANCED, _UNBALANCED = 0.35, 0.7
 _FEW_SPLITS, _MARGIN = 0.05, 0.125
 SADDLE = 0.9
 """The quantile for a depth. Every contact is low at the rim, so only its top tells one object from two."""
@@ -44,7 +44,10 @@ def chosen_method(voxel_size: Spacing | None, chosen: Mapping[str, Any]) -> Aggl
 
 
 def _doubt(levels: Sequence[float], usual: float, objects: float) -> np.ndarray:
-    """What a level must gain over the usual one: up to one object's share, which chance can give or take."""
+    """What a level must gain over the usual one: up to one object's share, which chance can give or take.
+
+    A dense volume counts as one object, since one merge can decide its VOI.
+    """
     return (np.subtract(levels, usual) / 0.5) ** 2 / objects
 
 
@@ -91,7 +94,14 @@ def score_cuts(
     return curves, LabelledGraph(found.box, found.sizes, found.contacts(), method.voxel_size, overlap)
 
 
-def usual_threshold(ideal: Iterable[Curves]) -> float:
+def tissue_threshold(objective: Objective) -> float:
+    """For dense objects: what validation starts from. In 2D, or with ZALIS alone, it is the method's own."""
+    if objective.target.per_section or list(objective.losses) == ["zalis"]:
+        return Agglomerate.threshold
+    return _UNBALANCED if objective.balance == "none" else _BALANCED
+
+
+def depth_threshold(ideal: Iterable[Curves]) -> float:
     """For a depth: as high as the `ideal` predictions for the training labels allow, less a margin.
 
     A high one parts more of the objects that touch, of which the labels may show none. It is lower for
@@ -106,14 +116,8 @@ def choose_threshold(
     curves: Curves, count: float = 1, usual: float = Agglomerate.threshold
 ) -> tuple[float, dict[str, float]]:
     """The least smoothed error, and the threshold to use with its scores, for a volume of `count` objects."""
-    on_background = "panoptic_quality" in curves
-    errors = 1 - curves["panoptic_quality"] if on_background else curves["voi"]
+    errors = 1 - curves["panoptic_quality"] if "panoptic_quality" in curves else curves["voi"]
     smoothed = ndimage.gaussian_filter1d(errors, _SMOOTHING / THRESHOLDS[0], mode="nearest")
-    if on_background:
-        best = chosen = np.argmin(smoothed + _doubt(THRESHOLDS, usual, count))
-    else:
-        best = np.lexsort((np.abs(np.subtract(THRESHOLDS, 0.5)), smoothed.round(9)))[0]
-        above = smoothed[best : best + 1 + _MOST_RAISES]
-        chosen = best + np.flatnonzero(above <= _ABOUT_EQUAL * smoothed[best])[-1]
-    scores = {name: float(curve[chosen]) for name, curve in curves.items()}
-    return float(smoothed[best]), {"threshold": THRESHOLDS[chosen], **scores}
+    best = np.argmin(smoothed + _doubt(THRESHOLDS, usual, count))
+    scores = {name: float(curve[best]) for name, curve in curves.items()}
+    return float(smoothed[best]), {"threshold": THRESHOLDS[best], **scores}

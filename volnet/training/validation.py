@@ -32,8 +32,9 @@ from volnet.training.thresholds import (
     choose_background,
     choose_threshold,
     chosen_method,
+    depth_threshold,
     score_cuts,
-    usual_threshold,
+    tissue_threshold,
 )
 
 _MOST_STAMPED = 8  # volumes
@@ -171,9 +172,11 @@ def stamp_of(graph: Graph, node: str, objective: Objective, data: Sequence[Voxel
     stamp["favour_small"] = favoured_size(sizes)
     if on_background:
         stamp["min_size"] = least_size(sizes, whole)
+    else:
+        stamp |= {"method": Agglomerate.name, "threshold": tissue_threshold(objective)}
     if has_depth:
         stamp |= {"method": Agglomerate.name, "quantile": SADDLE}
-        stamp["threshold"] = usual_threshold(
+        stamp["threshold"] = depth_threshold(
             score_cuts(
                 objective.affinities(objective.derive(codes)[0]),
                 codes,
