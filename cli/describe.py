@@ -51,6 +51,8 @@ def command(name: str, as_json: bool, **given: Any) -> None:
         print_table([*_net_rows(facts), *(_model_rows(facts) if facts["kind"] == "model" else ())])
     elif not facts["finished"]:
         print_table([*(_volume_rows(facts) if "shape" in facts else [["output", name]]), *job_rows(facts)])
+    elif facts["kind"] == "graph":
+        print_table([*_graph_rows(facts)])
     else:
         replacement = job_rows(facts["replacement"], "replacement") if facts["replacement"] else ()
         print_table([*_volume_rows(facts), *_value_rows(facts), *replacement])
@@ -111,6 +113,13 @@ def _model_rows(facts: Facts) -> Rows:
         yield ["Engines", f"{listed} (--json lists them by layer and pass)"]
     else:
         yield ["Engines", "none stored; they are chosen when the net runs"]
+
+
+def _graph_rows(facts: Facts) -> Rows:
+    yield ["graph", facts["name"]]
+    yield ["of a volume of", f"{format_shape(facts['shape'])} (z, y, x)"]
+    yield ["contacts", f"{facts['contacts']:,}"]
+    yield ["shards", f"{facts['shards']:,}"]
 
 
 def _volume_rows(facts: Facts) -> Rows:

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import zarr
 from inference_samples import chain, conv, interrupt_at_block, save_membrane_finder, save_model, tissue
+from killed_copies import assert_alike_after_any_kill
 
 import volnet
 from volnet.files.recipe import Recipe, plain
@@ -93,6 +94,18 @@ def test_slabs_resume_after_the_surveyed_blocks_are_gone_and_leave_no_prediction
     assert not list(Path().glob("out.zarr.partial/staged/work/blocks/*"))
     assert predict("out.zarr", block=block, shard="0/3", stage="fragments")["next_stage"] == "graph"
     np.testing.assert_array_equal(predict("out.zarr", block=block), whole)
+
+
+def test_slabs_are_finished_alike_after_a_kill_at_any_rename(tmp_path, monkeypatch):
+    monkeypatch.setattr("volnet.jobs.runner.SECONDS_BETWEEN_RECORDS", 0)
+    (folder := tmp_path / "unbroken").mkdir()
+    monkeypatch.chdir(folder)
+    save_membrane_finder("model")
+    np.save("in.npy", tissue((100, 13, 14)))
+    kills = assert_alike_after_any_kill(
+        lambda: predict("out.zarr", block=(25, 13, 14)), lambda: volnet.read_volume("out.zarr").tolist()
+    )
+    assert kills > 15 and volnet.read_volume("out.zarr").max() > 1
 
 
 @pytest.mark.parametrize("options", [{"block": (8, 8, 12)}, {"memory": "250K"}])

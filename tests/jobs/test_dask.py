@@ -30,6 +30,7 @@ from staged_job import (
     wait_until,
 )
 
+import volnet
 from volnet import write_volume
 from volnet.errors import InputError, VolnetError
 from volnet.files.keys import ensure_key
@@ -95,6 +96,18 @@ def test_workers_open_a_job_once_and_do_each_task_once(address, name):
     opened = Path("opened").read_text().split()
     assert len(opened) == len(set(opened)) and str(os.getpid()) not in opened
     assert_finished(name)
+
+
+def test_convert_and_evaluate_give_on_a_scheduler_what_they_give_alone(address):
+    labels = np.indices((9, 22, 31)).sum(axis=0, dtype=np.uint32) // 7 + 1
+    write_volume("truth.npy", labels)
+    write_volume("shifted.npy", np.roll(labels, 2, 2))
+    volnet.convert("shifted.npy", "o.zarr", chunks=4, pyramid=True, scheduler=address)
+    np.testing.assert_array_equal(volnet.read_volume("o.zarr"), np.load("shifted.npy"))
+    options = {"block": (5, 8, 16), "trust_labels": True}
+    shared = volnet.evaluate("o.zarr", "truth.npy", out="scores.json", scheduler=address, **options)
+    assert shared == json.loads(json.dumps(volnet.evaluate("o.zarr", "truth.npy", **options)))
+    assert shared["voi"] > 0.5
 
 
 def test_workers_let_go_of_an_input_whose_file_takes_the_output(address):

@@ -1,15 +1,13 @@
 """A job of several stages and outputs is killed at every step that changes the disk."""
 
-import contextlib
 import os
-import shutil
 import subprocess
 import sys
-import threading
 from pathlib import Path
 
 import numpy as np
 import pytest
+from killed_copies import assert_alike_after_any_kill, copied_at_each_rename
 from staged_job import centre
 
 import volnet
@@ -18,25 +16,6 @@ from volnet.volumes.formats.store import Store
 SEGMENT = ("segment", "a.npy", "l.h5", "--threshold=0.85", "--block=4,6,4", "--threads=1")
 SEGMENT += ("--favour-small=4000",)
 EXTRAS = ("--save-fragments=f.zarr", "--save-graph=g.csv")
-
-
-@contextlib.contextmanager
-def copied_at_each_rename(folder):
-    """Keep the folder as a kill would leave it, with nothing tidied away, just after each rename."""
-    copies, lock = [], threading.Lock()
-
-    def copying(rename):
-        def wrapped(source, target):
-            with lock:
-                rename(source, target)
-                copies.append(shutil.copytree(folder, folder.with_name(f"killed-{len(copies)}")))
-
-        return wrapped
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Path, "replace", copying(Path.replace))
-        patch.setattr(Path, "rename", copying(Path.rename))
-        yield copies
 
 
 def results():
@@ -62,6 +41,36 @@ def test_segment_by_shards_is_finished_alike_after_a_kill_at_any_rename(cli, tmp
         cli(*SEGMENT, *EXTRAS) if number % 8 else by_shards()
         assert results() == expected, copy
         assert not Path("l.h5.partial").exists() and not Path("f.zarr.partial").exists(), copy
+
+
+def test_a_pyramid_is_finished_alike_after_a_kill_at_any_rename(tmp_path, monkeypatch):
+    monkeypatch.setattr("volnet.jobs.finishing.TASK_BYTES", 1000)
+    monkeypatch.setattr("volnet.jobs.copying.LARGEST_BLOCK_BYTES", 20_000)
+    monkeypatch.setattr("volnet.jobs.runner.SECONDS_BETWEEN_RECORDS", 0)
+    (folder := tmp_path / "unbroken").mkdir()
+    os.chdir(folder)
+    np.save("in.npy", np.arange(17 * 30 * 41, dtype=np.uint16).reshape(17, 30, 41))
+
+    def chunks():
+        files = filter(Path.is_file, Path("o.zarr").rglob("*"))
+        return {path: path.read_bytes() for path in files}
+
+    kills = assert_alike_after_any_kill(
+        lambda: volnet.convert("in.npy", "o.zarr", chunks=8, pyramid=True), chunks
+    )
+    assert kills > 5 and Path("o.zarr/2").is_dir()
+
+
+def test_scores_are_finished_alike_after_a_kill_at_any_rename(tmp_path):
+    (folder := tmp_path / "unbroken").mkdir()
+    os.chdir(folder)
+    np.save("truth.npy", truth := np.indices((6, 12, 17)).sum(axis=0) // 7 + 1)
+    np.save("a.npy", np.random.default_rng(0).random((3, *truth.shape), np.float32))
+    options = {"layout": "volnet", "block": (6, 7, 9), "trust_labels": True, "thresholds": [0.5, 0.8]}
+    kills = assert_alike_after_any_kill(
+        lambda: volnet.evaluate("a.npy", "truth.npy", out="s.json", **options), Path("s.json").read_text
+    )
+    assert kills > 15
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs fork")

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -255,6 +256,20 @@ def test_a_csv_file_of_any_name_is_cut_and_a_folder_is_saved_late(levels, tmp_pa
     segment("a.h5", "l0.45.npy", threshold=0.45, save_graph="new.graph")
     for graph in ("old.graph", "new.graph"):
         np.testing.assert_array_equal(at_thresholds([0.45], None, fragments="f.npy", graph=graph), whole)
+
+
+def test_a_graph_folder_is_described(levels, cli):
+    with in_cells(np.random.default_rng(0)):
+        at_thresholds([0.45], save_graph="g.graph", block=(5, 15, 13))
+    facts, count = (
+        json.loads(cli("describe", "g.graph", "--json").stdout),
+        len(open_graph("g.graph").contacts()["a"]),
+    )
+    assert (facts["kind"], facts["contacts"]) == ("graph", count)
+    assert facts["shards"] == len(list(Path("g.graph").glob("*.safetensors"))) > 1
+    assert f"{count:,}" in cli("describe", "g.graph").stdout
+    Path("g.graph/1.safetensors").unlink()
+    assert "1.safetensors is missing" in cli("describe", "g.graph", code=2).stderr
 
 
 def test_a_graph_folder_is_read_by_region_and_by_segment(levels):

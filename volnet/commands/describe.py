@@ -1,4 +1,4 @@
-"""`volnet describe`: what a spec, a model or a volume holds, and how far an unfinished output is."""
+"""`volnet describe`: what a spec, model, volume or graph holds, and how far an unfinished output is."""
 
 import contextlib
 import logging
@@ -16,6 +16,7 @@ from volnet.jobs.watching import job_facts
 from volnet.network.manifest import is_model
 from volnet.options import Options, option, takes
 from volnet.progress import Progress, Update, silent
+from volnet.segmentation.graph_folder import SavedGraph, is_folder_name
 from volnet.volumes import Name, ReadOptions, Volume, VolumeInfo, open_volume, parse_name
 from volnet.volumes.cutting import pieces, read_samples, samples
 from volnet.volumes.kinds import likely_kind
@@ -42,7 +43,7 @@ class DescribeOptions(Options):
 
 @takes(DescribeOptions)
 def describe(name: Name, *, options: DescribeOptions, progress: Progress = silent) -> dict[str, Any]:
-    """The facts about a spec, a model or a volume, as `--json` prints them. A net's graph is under "dot"."""
+    """The facts about a spec, model, volume or saved graph, as `--json` prints them."""
     with contextlib.suppress(InputError, OSError):  # it need not be the name of an output
         if (job := read_partial(job_folder(parse_name(name)))) and not job.info:  # a table, or meshes
             return plain({"name": str(name), **job_facts(job)})
@@ -50,6 +51,8 @@ def describe(name: Name, *, options: DescribeOptions, progress: Progress = silen
     if not model and not _is_spec(str(name)):
         if options.dot or options.patch or options.overrides:
             raise InputError(f'--dot, --patch and --set are for nets, and "{name}" is not a spec or a model.')
+        if is_folder_name(name):
+            return plain({"name": str(name), **SavedGraph(name).summary(), "finished": True})
         return plain(_volume_facts(name, options.reading, progress))
     if options.reading.given():
         raise InputError(

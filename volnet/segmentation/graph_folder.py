@@ -82,6 +82,11 @@ class SavedGraph:
                 f"{self.path / shard_name(shard)} is missing or damaged. Save the graph again."
             ) from error
 
+    def summary(self) -> dict[str, Any]:
+        """What `describe` says. Only the shards' headers are read."""
+        counts = [self._open(shard).get_slice("a").get_shape()[0] for shard in range(len(self.shards))]
+        return {"kind": "graph", "shape": self.shape, "shards": len(counts), "contacts": sum(counts)}
+
     def _slices(self, shard: int) -> Iterator[Columns]:
         """At least one, each in the types that users are given."""
         file = self._open(shard)
