@@ -59,6 +59,13 @@ def read_page(folder):
     return (folder / "report.html").read_text(encoding="utf-8")
 
 
+@pytest.mark.parametrize("sparse", [False, True])
+def test_the_page_says_when_scores_are_against_model_labels(cli, write_spec, tissue, tmp_path, sparse):
+    labels = tissue[1] * (np.arange(12) % 4 == 1)[:, None, None] if sparse else tissue[1]
+    cli("train", write_spec(labels=labels, source={"sparse": sparse}), "--out", tmp_path / "run", *PLAIN)
+    assert ("against model-labelled ids" in read_page(tmp_path / "run")) == sparse
+
+
 def test_the_page_shows_the_run_and_keeps_names_as_text(cli, visit, write_spec, tmp_path, hostile):
     spec = write_spec(hidden=hostile, name=hostile)
     result = json.loads(cli("train", spec, "--out", tmp_path / "run", "--json", *PLAIN).stdout)

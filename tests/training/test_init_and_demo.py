@@ -8,6 +8,8 @@ from scipy import ndimage
 import volnet
 from volnet.spec.load import load_spec
 from volnet.synthetic import generate_tissue
+from volnet.training.planning.net import plan_net, plan_patch
+from volnet.training.planning.survey import Survey
 
 DIRECT = ("--engine", "direct", "--threads", "1")
 
@@ -28,6 +30,42 @@ def test_init_plans_for_thick_sections_and_2d_labels(cli, shared, tmp_path):
     z, y, x = spec.graph.patches.field_of_view()
     assert y == x and 0.5 < z * 50 / (y * 4) < 2
     assert not any(z for z, _, _ in spec.target.offsets) and spec.data.normalize.method == "section"
+
+
+def dense(voxel_size, shape=(100, 1000, 1000)):
+    return Survey(shape, 1, voxel_size, False, False, False, None, None)
+
+
+@pytest.mark.parametrize(
+    ("voxel_size", "along_z"),
+    [
+        ((10, 10, 10), [3, 3, 3]),
+        ((8, 4, 4), [3, 3, 3]),
+        ((30, 6, 6), [1, 3, 3, 1]),
+        ((40, 4, 4), [1, 1, 3, 3]),
+    ],
+)
+def test_only_sections_get_a_fourth_level_and_it_sees_no_further_along_z(voxel_size, along_z):
+    plan = plan_net(dense(voxel_size), 15)
+    assert [kernel[0] for kernel in plan.kernels] == along_z
+    assert len(plan.widths) == len(plan.pools) + 1 == len(along_z)
+    assert np.prod([pool[0] for pool in plan.pools]) == 2 ** (along_z.count(3) - 1)
+
+
+def test_the_net_and_the_patch_for_tissue_grow_with_the_minutes():
+    plans = [plan_net(survey := dense((30, 6, 6)), minutes) for minutes in (0, 15, 60)]
+    for sizes in (
+        [sum(each.widths) for each in plans],
+        [np.prod(plan_patch(each, survey)) for each in plans],
+    ):
+        assert sizes[0] < sizes[1] < sizes[2]
+
+
+@pytest.mark.parametrize(("name", "varied"), [("fib25", True), ("snemi3d", False)])
+def test_little_tissue_is_augmented_more(shared, tmp_path, name, varied):
+    names = (f"{shared}/data/{name}.h5:/train/{each}" for each in ("raw", "labels"))
+    augment = load_spec(volnet.init(*names, out=tmp_path / "s.yaml")).train.augment
+    assert (augment.zoom > 1, augment.noise > 0) == (varied, varied)
 
 
 @pytest.mark.parametrize("part, voxel_size", [(np.s_[:], 10), (np.s_[:3, :9], (40, 4, 4)), (np.s_[5], None)])

@@ -12,6 +12,7 @@ from volnet.jobs.job import Job
 from volnet.jobs.stages import Stage
 from volnet.machine import release_memory
 from volnet.segmentation.budget import MemoryLimit
+from volnet.segmentation.pieces import narrowed
 from volnet.segmentation.sharded.tree import Tree
 
 Table = dict[str, np.ndarray]
@@ -20,9 +21,8 @@ _FEW_COLUMNS = 16  # are stored apart, so that each takes only the bytes that it
 
 
 def _narrow(values: np.ndarray) -> np.ndarray:
-    if values.dtype.kind in "iu" and values.min(initial=0) >= 0:
-        return values.astype(np.min_scalar_type(values.max(initial=0)), order="C")
-    return np.ascontiguousarray(values)
+    is_natural = values.dtype.kind in "iu" and values.min(initial=0) >= 0
+    return np.ascontiguousarray(narrowed(values) if is_natural else values)
 
 
 def _encoded(table: Table) -> bytes:

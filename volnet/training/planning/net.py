@@ -18,8 +18,14 @@ _SHORT, _LONG = 2, 60  # minutes
 
 # For dense tissue. Lengths are in nm.
 _COARSEST = 13  # working voxels, beyond which membranes are misplaced
-_FINE = 10  # working voxels, below which three levels may not see across a neurite
 _LONG_RANGE = 30
+_TISSUE_PATCH_VOXELS = 170_000  # of those that the net works on. A smaller patch is mostly near its padding
+# From so many minutes on: the widths, and the most voxels of the image in a patch.
+_SIZES = {
+    0: (_WIDTHS, _MOST_PATCH_VOXELS),
+    10: ((16, 48, 96, 96), 420_000),
+    45: ((32, 64, 128, 128), 500_000),
+}
 
 # For objects on a background. Their diameters are in the voxels that the net works on.
 _LEAST_DIAMETER = 11
@@ -47,16 +53,20 @@ def plan_net(survey: Survey, minutes: float) -> Plan:
 
 
 def _for_tissue(survey: Survey, minutes: float) -> Plan:
-    """A fourth level only where the second is flat: a net that sees far along z learns a patch's padding."""
-    size, flat = np.array(survey.voxel_size), survey.shape[0] == 1
-    stride = _stride(_COARSEST / size, survey)
-    fine = (size * stride)[1:].min()
-    levels = 4 if flat or (fine < _FINE and size[0] >= 4 * fine) else 3
-    kernels, pools = _levels(survey, stride, levels)
+    """A net that sees far along z learns a patch's padding.
+
+    So there is a fourth level only where the first is flat, and it is flat too unless the second is.
+    """
+    stride = _stride(_COARSEST / np.array(survey.voxel_size), survey)
+    kernels, pools = _levels(survey, stride, 4)
+    if kernels[0][0] > 1:
+        del kernels[3], pools[2]
+    elif kernels[1][0] > 1:
+        kernels[3], pools[2] = (1, *kernels[3][1:]), (1, *pools[2][1:])
+    widths, most = _SIZES[max(least for least in _SIZES if least <= minutes)]
     offsets = _offsets(survey.voxel_size, survey.per_section)
-    voxels = min(_PATCH_VOXELS * int(stride.prod()), _MOST_PATCH_VOXELS)
-    batch = 1 if stride.max() > 1 else _BATCH
-    return Plan(triple(stride), _WIDTHS[:levels], kernels, pools, offsets, voxels, batch)
+    voxels = min(_TISSUE_PATCH_VOXELS * int(stride.prod()), most)
+    return Plan(triple(stride), widths[: len(kernels)], kernels, pools, offsets, voxels, batch=1)
 
 
 def _for_objects(survey: Survey, thickness: Spacing, minutes: float) -> Plan:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import math
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -15,6 +16,7 @@ from volnet.training.planning.net import Plan, plan_net, plan_patch
 from volnet.training.planning.survey import Survey, survey_stacks
 from volnet.volumes import relative_name
 
+_MUCH_TISSUE = 1 << 24  # voxels
 _flow = json.JSONEncoder(ensure_ascii=False).encode
 
 
@@ -55,18 +57,25 @@ def _target(survey: Survey, plan: Plan) -> list[str]:
 
 
 def _augment(survey: Survey, depth: int) -> list[str]:
-    lines = [f"intensity: {0.25 if survey.thickness and not survey.dark_ground else 0.1}"]
+    # Much tissue varies enough by itself, and more changes only slow the learning.
+    varied = bool(survey.thickness) or math.prod(survey.shape) < _MUCH_TISSUE
+    lines = [f"intensity: {0.25 if varied and not survey.dark_ground else 0.1}"]
     if survey.serial and depth > 1:
         lines += ["misalign: 0.1  # chances of the faults that sections have", "missing: 0.05", "blur: 0.05"]
-    turns = 0.7 if survey.thickness else 0.5
-    lines.append(f"rotate: {turns}  # the chance of a turn about z, besides flips and transposes")
+    lines.append(
+        f"rotate: {0.7 if varied else 0.5}  # the chance of a turn about z, besides flips and transposes"
+    )
     lines.append("elastic: 0.5  # the chance of a smooth warp")
     if survey.thickness:
         lines += ["zoom: 1.4  # objects differ in size", "mirror: 0.4  # and many are cut by a stack's faces"]
+    elif varied:
+        lines.append("zoom: 1.25  # of the turned patches")
     if survey.light:
         lines.append("transpose: false  # light blurs most along z")
     if survey.dark_ground:
-        lines += ["gain: 2  # and in brightness, from stack to stack and with depth", "noise: 0.2"]
+        lines.append("gain: 2  # brightness differs from stack to stack, and with depth")
+    if survey.dark_ground or (varied and not survey.thickness):
+        lines.append("noise: 0.2")
     return lines
 
 
@@ -80,7 +89,7 @@ volnet: 1
 network:
   unet:
     input_channels: {survey.channels}{stride * (max(plan.stride) > 1)}
-    widths: {_flow(plan.widths)}  # channels at each level; double them for hours on a GPU
+    widths: {_flow(plan.widths)}  # channels at each level; double them on a GPU
     kernels: {_flow(plan.kernels)}  # z, y, x, at each level
     pools: {_flow(plan.pools)}
     padding: same
@@ -98,7 +107,7 @@ train:
   patch: {_flow(patch)}  # the output's size in each step
   batch: {plan.batch}{on_objects * bool(survey.thickness)}
   loss: {{bce: 1.0{", dice: 0.5" * bool(survey.thickness)}}}
-  optimizer: muon
+  optimizer: {"muon" if survey.thickness else "{type: muon, rate: 0.024, weight_decay: 0.1}"}
   augment:
     {item.join(_augment(survey, patch[0]))}
 """
