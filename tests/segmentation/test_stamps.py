@@ -48,6 +48,16 @@ def test_small_objects_stay_apart_across_faint_membranes():
     assert evaluate(segment(faint), truth)["voi"] < 0.3
 
 
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+def test_a_thick_sheath_that_a_net_is_sure_of_is_segmented_as_its_bytes_are(dtype):
+    floats = blurred(affinities_from_labels(cells((14, 40, 50))), noise=0.1).clip(0.01, 1).astype(dtype)
+    floats[:, :, 12:28] = 1e-4
+    labels = segment(floats, background=0)
+    assert labels.all()
+    levels = np.rint(floats * np.float32(255)).clip(1).astype(np.uint8)
+    np.testing.assert_array_equal(labels, segment(levels, background=0))
+
+
 def test_a_fragment_for_each_voxel_is_refused_before_any_block(cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     truth = cells((30, 50, 50))

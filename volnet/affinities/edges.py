@@ -31,9 +31,9 @@ def full_scale(values: np.ndarray) -> int:
     return 255 if values.dtype == np.uint8 else 1
 
 
-def as_levels(values: np.ndarray) -> np.ndarray:
+def as_levels(values: np.ndarray, least: int = 0) -> np.ndarray:
     """Affinities rounded to bytes, so that sums are exact and every stored type gives the same segments."""
-    return values if values.dtype == np.uint8 else kernels.levels.round_to_bytes(values)
+    return values if values.dtype == np.uint8 else kernels.levels.round_to_bytes(values, least)
 
 
 @functools.cache

@@ -47,7 +47,8 @@ class Watershed(Method):
 
     def prepare(self, affinities: Affinities) -> Affinities:
         used = affinities if self.scoring.long_range else affinities.without_long_range()
-        return Affinities(as_levels(used.values), used.offsets)  # once, for the steps that would each round
+        # Once, for the steps that would each round. Where only 0 is the background, no other value becomes 0.
+        return Affinities(as_levels(used.values, least=int(self.background == 0)), used.offsets)
 
     def label_part(
         self, affinities: Affinities, threshold: float, mask: np.ndarray | None, part: Box
