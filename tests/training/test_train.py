@@ -94,7 +94,8 @@ def test_validation_scores_are_those_of_the_commands(write_spec, train, tissue, 
     source = {"raw": "raw.npy", "labels": "labels.npy"}
     scores = train(write_spec(data={"validation": [source]}))["validation"]["outputs"]["output"]
     volnet.infer(tmp_path / "run", tmp_path / "raw.npy", tmp_path / "out.h5", engine="direct")
-    segments = volnet.segment(volnet.read_volume(tmp_path / "out.h5"), threshold=scores["threshold"])
+    volnet.segment(tmp_path / "out.h5", tmp_path / "segments.h5")
+    segments = volnet.read_volume(tmp_path / "segments.h5")
     assert volnet.evaluate(segments, tissue[1])["voi"] == pytest.approx(scores["voi"], abs=1e-3)
 
 
