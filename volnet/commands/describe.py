@@ -43,7 +43,10 @@ class DescribeOptions(Options):
 
 @takes(DescribeOptions)
 def describe(name: Name, *, options: DescribeOptions, progress: Progress = silent) -> dict[str, Any]:
-    """The facts about a spec, model, volume or saved graph, as `--json` prints them."""
+    """The facts about a spec, model, volume or saved graph, as `--json` prints them.
+
+    A net's Graphviz text is under "dot".
+    """
     with contextlib.suppress(InputError, OSError):  # it need not be the name of an output
         if (job := read_partial(job_folder(parse_name(name)))) and not job.info:  # a table, or meshes
             return plain({"name": str(name), **job_facts(job)})
