@@ -96,7 +96,7 @@ def score_cuts(
 
 def tissue_threshold(objective: Objective) -> float:
     """For dense objects: what validation starts from. In 2D, or with ZALIS alone, it is the method's own."""
-    if objective.target.per_section or list(objective.losses) == ["zalis"]:
+    if objective.target.per_section or objective.zalis_alone:
         return Agglomerate.threshold
     return _UNBALANCED if objective.balance == "none" else _BALANCED
 

@@ -142,7 +142,7 @@ class Validator:
         if objective.squashing:
             values = values.logit(1e-7) if objective.squashing == "sigmoid" else values.clamp_min(1e-30).log()
         truth = objective.truth([objective.derive(codes)])
-        alone = list(objective.losses) == ["zalis"]  # its weight depends on the volume's size
+        alone = objective.zalis_alone  # its weight depends on the volume's size
         return float(sum(Losses(values, truth, objective, self.settings).weighted(with_zalis=alone).values()))
 
 

@@ -48,6 +48,10 @@ class Objective:
     def reading(self) -> Reading | None:
         return self.target.reading(self.channels)
 
+    @property
+    def zalis_alone(self) -> bool:
+        return list(self.losses) == ["zalis"]
+
     def derive(self, codes: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """From coded labels: the `(c, z, y, x)` target, where it is known, and the labels as grown."""
         codes = grow_boundaries(codes, self.target.grow)
@@ -150,6 +154,6 @@ def _loss_fault(name: str, objective: Objective, zalis: Zalis) -> str | None:
         return (
             f'The loss "zalis" needs output "{name}" to be affinities between neighbours, or a boundary map.'
         )
-    if list(losses) == ["zalis"] and zalis.start:
+    if objective.zalis_alone and zalis.start:
         return f'Nothing is learnt before "zalis" starts at step {zalis.start}. Add a loss such as "bce".'
     return None
